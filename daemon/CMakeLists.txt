@@ -1,0 +1,3 @@
+# Each folder may include only those before it.
+add_subdirectory(base)
+add_subdirectory(ir)

@@ -1,0 +1,111 @@
+/* backend.h: what a device must do to run plans.
+ *
+ * Each operation names the thread that may call it. "Loader" operations may block, and several
+ * threads may be in them at once. Device-thread operations on a GPU never wait for it.
+ */
+#pragma once
+
+#include "ir/plan.h"
+
+#define MAX_STREAMS 4
+
+/* What the compiler needs to know about a backend. */
+struct target {
+    enum precision precision;
+    bool tensor_cores;  /* Products want their widths padded to 16 bytes. */
+    double batch_flops; /* About the most work that one batch should hold. */
+};
+
+/* Runs `work(argument)` on the device thread, and returns when it has. */
+struct device_call {
+    void (*run)(void *self, void (*work)(void *argument), void *argument);
+    void *self;
+};
+
+/* The device memory that the device thread lends to an executable, aligned to ARENA_ALIGNMENT. */
+struct binding {
+    void *const *weights;      /* One for each of the plan's, already uploaded. */
+    void *arenas[MAX_STREAMS]; /* arena_bytes() each. Other plans use them between batches. */
+
+    /* Only while prepare() runs, for timing alternatives. */
+    void *scratch; /* arena_bytes(). */
+    struct device_call on_device;
+};
+
+/* Memory for one batch: addresses from pin(), aligned to LAUNCH_ALIGNMENT. The arrays of
+ * addresses need only last for the call; what they point to, until poll() says done. */
+struct launch {
+    int64_t units; /* From 1 to the plan's max_units. */
+    void *const *inputs;
+    void *const *outputs;
+    uint32_t *faults; /* max_units of them, the first `units` zeroed. Unused without plan faults. */
+    uint64_t seed;    /* Different for every batch. */
+};
+
+#define LAUNCH_ALIGNMENT 16
+
+/* Fields that a backend cannot know are -1. */
+struct device_readings {
+    double memory_used_bytes, memory_total_bytes;
+    double utilization_ratio, power_watts, temperature_celsius;
+};
+
+struct backend;
+struct executable;
+
+struct backend_ops {
+    /* Device thread: the pool's slabs, aligned to ARENA_ALIGNMENT. Freeing may wait for the GPU. */
+    gpud_status (*allocate)(struct backend *self, size_t bytes, void **memory, gpud_error *err);
+    void (*release)(struct backend *self, void *memory);
+
+    /* Loader: lets the device use page-aligned host memory, at `*address`. */
+    gpud_status (*pin)(struct backend *self, void *host, size_t bytes, void **address,
+                       gpud_error *err);
+    void (*unpin)(struct backend *self, void *host);
+
+    /* Loader: returns once the bytes are on the device. */
+    gpud_status (*upload)(struct backend *self, void *memory, const void *host, size_t bytes,
+                          gpud_error *err);
+
+    /* Any thread: what one stream needs to run the plan's largest batch. */
+    size_t (*arena_bytes)(const struct backend *self, const struct plan *plan);
+
+    /* Loader: compiles kernels and captures graphs. The plan and the lent memory outlive the
+     * executable, which is destroyed only while no batch of it is in flight. */
+    gpud_status (*prepare)(struct backend *self, const struct plan *plan,
+                           const struct binding *binding, struct executable **out, gpud_error *err);
+    void (*destroy)(struct backend *self, struct executable *executable);
+
+    /* Device thread: starts a batch on an idle stream. The CPU backend also finishes it. */
+    gpud_status (*launch)(struct backend *self, struct executable *executable, int stream,
+                          const struct launch *launch, gpud_error *err);
+
+    /* Device thread: has the stream's batch ended? Cheap enough to spin on. Any failure here means
+     * that the device is lost. */
+    gpud_status (*poll)(struct backend *self, int stream, bool *done, gpud_error *err);
+
+    /* Any thread but the loop and the device thread: it may block for milliseconds. */
+    void (*read_device)(struct backend *self, struct device_readings *readings);
+
+    /* Device thread, last of all. */
+    void (*close)(struct backend *self);
+};
+
+struct backend {
+    const struct backend_ops *ops;
+    char kind[8];   /* "cpu" or "cuda". */
+    char name[128]; /* Such as "NVIDIA H100 80GB HBM3". */
+    int streams;    /* How many batches may be in flight: 1 to MAX_STREAMS. */
+    size_t memory_bytes;
+    struct target target;
+};
+
+struct backend_options {
+    const char *device; /* "auto", "cpu", "cuda", "cuda:N" or "cuda:UUID". */
+    enum precision precision;
+    const char *cache_dir; /* For compiled kernels and tuning; made if missing. NULL: no cache. */
+};
+
+/* Device thread. With "auto", a warning in the log says why the GPU is not used, if it is not. */
+gpud_status backend_open(const struct backend_options *options, struct backend **out,
+                         gpud_error *err);

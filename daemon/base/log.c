@@ -1,0 +1,39 @@
+#include "base/log.h"
+
+#include <stdarg.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+static atomic_int threshold = LOG_LEVEL_INFO;
+
+void log_set_level(enum log_level level)
+{
+    threshold = (int)level;
+}
+
+void log_line(enum log_level level, const char *format, ...)
+{
+    static const struct {
+        const char *terminal, *journal;
+    } prefixes[] = {
+        [LOG_LEVEL_ERROR] = {"gpud: error: ", "<3>"},
+        [LOG_LEVEL_WARNING] = {"gpud: warning: ", "<4>"},
+        [LOG_LEVEL_INFO] = {"gpud: ", "<6>"},
+        [LOG_LEVEL_DEBUG] = {"gpud: debug: ", "<7>"},
+    };
+    if ((int)level > threshold)
+        return;
+
+    char line[2048];
+    va_list args;
+    va_start(args, format);
+    vsnprintf(line, sizeof line, format, args);
+    va_end(args);
+    for (char *c = line; *c; c++) {
+        if ((unsigned char)*c < ' ' || *c == '\x7f')
+            *c = '?';
+    }
+    fprintf(stderr, "%s%s\n",
+            getenv("JOURNAL_STREAM") ? prefixes[level].journal : prefixes[level].terminal, line);
+}

@@ -1,0 +1,27 @@
+/* text.h: a string that grows, and sizes as people read them.
+ *
+ * A zeroed struct is empty. A failed allocation sets `failed` and drops all later writes, so a
+ * writer checks once, at the end.
+ */
+#pragma once
+
+#include <stdbool.h>
+
+#include "base/macros.h"
+
+struct text {
+    char *chars; /* NUL-terminated; NULL until the first write. */
+    size_t length, capacity;
+    bool failed;
+};
+
+void text_printf(struct text *t, const char *format, ...) PRINTF_LIKE(2, 3);
+void text_free(struct text *t);
+
+/* A few words returned by value, for use in a message: printf("%s", bytes_label(n).chars). */
+struct label {
+    char chars[128];
+};
+
+/* Such as "912 MiB". */
+struct label bytes_label(size_t bytes);

@@ -1,0 +1,34 @@
+/* compiler.h: turns a model into a plan: lower, batch, fold, fuse, place.
+ *
+ * Thread: any; calls share nothing but the source, which they only read.
+ * Ownership: the source must outlive its plans.
+ */
+#pragma once
+
+#include "backend/backend.h"
+#include "ir/builder.h"
+
+/* A model, in whatever format. lower() adds its graph to the builder and sets every output, or
+ * leaves an error in the builder. It is called several times, from any threads. */
+struct source {
+    struct signature signature;
+    void (*lower)(const struct source *self, struct builder *b, struct value *const *inputs,
+                  struct value **outputs);
+};
+
+/* Makes a plan that serves a call, which has passed signature_check(). */
+gpud_status compile(const struct source *source, const struct target *target,
+                    const struct argument *arguments, struct plan **out, gpud_error *err);
+
+/* Compiles with no call at hand, so that refusals come at load. `*out` may be NULL on success,
+ * if only a call can tell which shapes or values the model takes. `*guessed` is set if the plan
+ * has made-up sizes on dynamic axes other than the rows', and so may never serve a call. */
+gpud_status compile_trial(const struct source *source, const struct target *target,
+                          struct plan **out, bool *guessed, gpud_error *err);
+
+/* Computes weight `index`, in the layout and type that the plan wants, into host memory.
+ * One thread at a time for each plan. */
+gpud_status plan_compute_weight(const struct plan *plan, size_t index, void *host, gpud_error *err);
+
+/* Accepts NULL. */
+void plan_free(struct plan *plan);

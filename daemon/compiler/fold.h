@@ -1,0 +1,20 @@
+/* fold.h: evaluates, while lowering, the values that decide shapes and branches.
+ *
+ * Such a value may come from constants, weights and small inputs. The plan is then keyed by those
+ * inputs' values. Errors are left in the builder.
+ */
+#pragma once
+
+#include "ir/builder.h"
+
+/* Is the value made of constants and small integer or bool inputs alone? Then a branch on it can
+ * be decided now. Evaluates nothing. */
+bool fold_is_decidable(struct builder *b, struct value *v);
+
+/* The value's elements, or NULL on failure. Fails if any of them counts rows. */
+const void *fold_data(struct builder *b, struct value *v);
+
+/* Up to `capacity` elements of any type, as integers. Returns how many, or 0 on failure.
+ * fold_ints() fails if one counts rows. fold_sizes() lets those through, to be used in a shape. */
+int fold_ints(struct builder *b, struct value *v, int64_t *out, int capacity);
+int fold_sizes(struct builder *b, struct value *v, int64_t *out, int capacity);

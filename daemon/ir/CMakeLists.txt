@@ -1,0 +1,6 @@
+# Types and shapes stand alone, because the client library uses them too.
+add_library(gpud_types STATIC dtype.c shape.c)
+target_link_libraries(gpud_types PUBLIC gpud_base)
+
+add_library(gpud_ir STATIC ops.c)
+target_link_libraries(gpud_ir PUBLIC gpud_types)

@@ -1,0 +1,82 @@
+/* kernel.h: a fused expression of maps, gathers and reductions, with one store.
+ *
+ * A kernel runs once for each unit of a batch. Within a unit it visits `points` points, numbered
+ * from 0, which form rows of `row_length` consecutive points. Each instruction gives a value at
+ * every point.
+ */
+#pragma once
+
+#include <stdbool.h>
+
+#include "ir/dtype.h"
+#include "ir/ops.h"
+
+#define MAX_DIGITS 12
+#define MAX_GUARDS 4
+
+/* offset + sum of strides[d] * digit d. */
+struct affine {
+    int64_t offset;
+    int64_t strides[MAX_DIGITS];
+};
+
+/* Holds where 0 <= at < limit. */
+struct guard {
+    struct affine at;
+    int64_t limit;
+};
+
+/* Turns a point into an element's index. The point's number is written in mixed radix, with
+ * `sizes` as the radices, most significant first; their product is `points`. Where a guard does
+ * not hold, the index may be out of range, and memory must not be touched. */
+struct access {
+    int digits; /* At least 1. */
+    int64_t sizes[MAX_DIGITS];
+    struct affine at;
+    int guard_count;
+    struct guard guards[MAX_GUARDS];
+};
+
+enum instruction_kind {
+    DO_LITERAL, /* The element in `literal`. */
+    DO_INDEX,   /* The access's index, as int64. */
+    DO_GUARD,   /* Whether all the access's guards hold, as bool. */
+    DO_LOAD,    /* buffer[index]; zero where a guard fails. A bool loads as 0 or 1. */
+    DO_GATHER,  /* buffer[index + operand 0 * gather.stride], likewise. See `gather`. */
+    DO_RANDOM,  /* Uniform float32 in (0, 1): a function of seed, draw, unit and index. */
+    DO_MAP,     /* `op` of the operands. */
+    DO_REDUCE,  /* Operand 0 combined by `op` over the point's row. */
+};
+
+struct instruction {
+    enum instruction_kind kind;
+    gpud_dtype dtype; /* Of the result. */
+    enum map_op op;
+    int operands[3]; /* Earlier instructions. */
+    int buffer;
+    const struct access *access;
+    bool per_row; /* The value is the same all along a row. */
+    union {
+        uint64_t literal;
+        int64_t draw;
+        /* An operand in [-size, 0) has `size` added. One outside [-size, size) loads zero and,
+         * if the guards hold, sets the unit's fault to `fault`. */
+        struct {
+            int64_t size, stride;
+            uint32_t fault;
+        } gather;
+    };
+};
+
+struct kernel {
+    int64_t points;     /* From 1 to INT32_MAX. */
+    int64_t row_length; /* 1 if nothing is reduced. */
+    int instruction_count;
+    const struct instruction *instructions;
+
+    /* The last instruction, which has the buffer's type, is stored here. There are no guards. If
+     * `store_per_row`, all points of a row have the same index and value. */
+    int buffer;
+    const struct access *store;
+    bool store_per_row;
+};

@@ -1,0 +1,79 @@
+/* plan.h: a model compiled for some input shapes, and how calls map onto its units.
+ *
+ * Thread: any, once compiled; nothing here changes or allocates.
+ * Ownership: compiler.h makes and frees plans.
+ */
+#pragma once
+
+#include "ir/signature.h"
+#include "ir/step.h"
+
+enum precision {
+    PRECISION_FP32,
+    PRECISION_TF32,
+    PRECISION_FP16,
+    PRECISION_BF16,
+    PRECISION_COUNT,
+};
+
+/* "fp32" and so on. */
+extern const char *const precision_names[PRECISION_COUNT];
+
+/* An input or output. A batch holds `unit_bytes` of it for each unit, one after another. */
+struct plan_port {
+    gpud_dtype dtype;
+    struct shape shape; /* In a call of one unit. */
+    size_t unit_bytes;
+    int row_axis;    /* The axis that grows with the rows, or -1. */
+    int64_t outer;   /* A call's tensor is [outer, units, unit_bytes / outer]. */
+    bool shared;     /* It has no rows: all units of a call get, or give, the whole tensor. */
+    const void *key; /* If set, the plan serves only calls whose input has these bytes. */
+};
+
+struct plan_weight {
+    struct digest id; /* Plans of one model can share the weights whose ids are equal. */
+    size_t bytes;     /* Never 0. */
+};
+
+enum batching {
+    BATCH_ROWS,     /* Rows are independent: a unit is a row. */
+    BATCH_REQUESTS, /* A unit is a whole request, or one of those stacked in a call. */
+};
+
+struct plan {
+    const struct signature *signature;
+    struct plan_port *inputs, *outputs;
+    enum batching batching;
+    const char *batching_reason; /* Why rows are not the unit, or NULL. */
+
+    struct program program;
+    enum precision precision;
+    int64_t max_units; /* The most that a batch may hold. A larger call is split. */
+    double unit_flops;
+
+    size_t weight_count;
+    struct plan_weight *weights;
+
+    /* A unit's fault f > 0 means faults[f - 1], a message for GPUD_INVALID. */
+    size_t fault_count;
+    const char **faults;
+};
+
+/* Does the plan serve this call? `fit` comes from signature_check(), and gets the unit count. */
+bool plan_match(const struct plan *plan, const struct argument *arguments, struct fit *fit);
+
+/* The shape of an output in a call that matched. Its rank may exceed GPUD_MAX_RANK. */
+struct shape plan_output_shape(const struct plan *plan, size_t output, struct fit fit);
+
+/* The size of the port's tensor in a call of `units` units. */
+size_t plan_port_bytes(const struct plan_port *port, int64_t units);
+
+/* If so, units [first, first + count) of a call's tensor are already laid out as a batch wants
+ * them, from byte first * unit_bytes. */
+bool plan_port_is_dense(const struct plan_port *port);
+
+/* Copy units [first, first + count) of a call with `units` units to and from a batch. */
+void plan_port_pack(const struct plan_port *port, const void *tensor, int64_t units, int64_t first,
+                    int64_t count, void *batch);
+void plan_port_unpack(const struct plan_port *port, const void *batch, int64_t units, int64_t first,
+                      int64_t count, void *tensor);

@@ -1,0 +1,106 @@
+/* value.h: a tensor in a graph of primitives, and the primitive that makes it.
+ *
+ * Every value is dense and row-major. Values belong to their builder and never change, except
+ * that folding may fill in `data`.
+ */
+#pragma once
+
+#include "base/digest.h"
+#include "ir/dtype.h"
+#include "ir/ops.h"
+#include "ir/shape.h"
+
+/* builder.h says what each one means. */
+enum prim {
+    PRIM_INPUT,
+    PRIM_CONSTANT,
+    PRIM_IOTA,
+    PRIM_RANDOM,
+    PRIM_MAP,
+    PRIM_REDUCE,
+    PRIM_GATHER,
+    /* These six only move elements, and cost nothing inside a kernel. */
+    PRIM_RESHAPE,
+    PRIM_PERMUTE,
+    PRIM_EXPAND,
+    PRIM_SLICE,
+    PRIM_WINDOW,
+    PRIM_PAD,
+    /* These always write their result to memory. */
+    PRIM_CONCAT,
+    PRIM_SCATTER,
+    PRIM_SORT,
+    PRIM_SCAN,
+    PRIM_MATMUL,
+    PRIM_CONV,
+};
+
+/* The operands of PRIM_MATMUL and PRIM_CONV. The compiler adds the last two, which may be NULL. */
+enum {
+    PRODUCT_LEFT,
+    PRODUCT_RIGHT,
+    PRODUCT_BIAS,
+    PRODUCT_ADDEND,
+    PRODUCT_OPERANDS,
+};
+
+/* Fields that a primitive does not use are zero. There is no padding, so it can be hashed. */
+struct attributes {
+    enum map_op op; /* MAP, REDUCE, SCATTER; and the activation of MATMUL and CONV. */
+    int axis;       /* GATHER, SCATTER, SLICE, WINDOW, PAD, CONCAT. */
+    union {
+        int64_t index;          /* INPUT: its position. RANDOM: which draw it is. */
+        int64_t axes;           /* REDUCE: a bit for each. */
+        int64_t descending;     /* SORT */
+        int8_t order[MAX_RANK]; /* PERMUTE */
+        struct {
+            int64_t start, step, dilation; /* SLICE, WINDOW */
+        };
+        struct {
+            int64_t before; /* PAD */
+            uint64_t fill;  /* One element. */
+        };
+        struct conv_geometry conv;
+    };
+};
+
+struct value {
+    enum prim prim;
+    gpud_dtype dtype;
+    struct shape shape;
+    struct attributes attr;
+    int operand_count;
+    struct value **operands;
+
+    const void *data; /* The elements, if they are known. Aligned for their type. */
+    bool varies;      /* It depends on an input or a random draw. */
+    bool is_weight;   /* It depends on a weight. */
+    bool counts_rows; /* Some of its elements are multiples of the symbolic row count. */
+
+    size_t id;            /* Operands have lower ids. */
+    struct digest digest; /* Equal for equal computations, in all plans of one model. */
+    const char *origin;   /* The node that it came from, for messages. */
+
+    /* For the pass that is walking the graph. */
+    size_t visit, position;
+};
+
+static inline int64_t value_count(const struct value *v)
+{
+    return shape_count(&v->shape);
+}
+
+static inline size_t value_bytes(const struct value *v)
+{
+    return (size_t)value_count(v) * dtype_size(v->dtype);
+}
+
+static inline bool value_only_moves(const struct value *v)
+{
+    return v->prim >= PRIM_RESHAPE && v->prim <= PRIM_PAD;
+}
+
+static inline bool value_is_product(const struct value *v)
+{
+    return v->prim == PRIM_MATMUL || v->prim == PRIM_CONV;
+}

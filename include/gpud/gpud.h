@@ -1,0 +1,206 @@
+/* gpud.h: run ONNX models on a GPU that the gpud daemon owns.
+ *
+ * A first program connects, opens a model, infers and closes. There is nothing to set up first.
+ *
+ * Threads: clients, models and queues may be shared by any number of threads. Only a function
+ * that closes or frees an object must not overlap other uses of it.
+ * fork: a child may go on using the clients and models that it inherited.
+ * Errors: a function that can fail returns a status and, unless `err` is NULL, fills `err`.
+ * Options: NULL means the defaults, and so does zero in any field. Set `size` to the struct's
+ * sizeof, so that later releases can add fields.
+ */
+#ifndef GPUD_GPUD_H
+#define GPUD_GPUD_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define GPUD_API __attribute__((visibility("default")))
+
+/* ---- Errors ---- */
+
+typedef enum gpud_status {
+    GPUD_OK = 0,
+    GPUD_INVALID = 1,     /* An argument, a tensor or a file is wrong. */
+    GPUD_NOT_FOUND = 2,   /* No such model or version. */
+    GPUD_UNSUPPORTED = 3, /* Valid, but gpud cannot do it. */
+    GPUD_NO_MEMORY = 4,   /* It does not fit on the host or on the device. */
+    GPUD_BUSY = 5,        /* A queue is full. Try again. */
+    GPUD_TIMEOUT = 6,     /* The deadline passed. */
+    GPUD_CANCELLED = 7,   /* The call was given up before it ended. */
+    GPUD_UNAVAILABLE = 8, /* No daemon answers, or it is stopping. Try again. */
+    GPUD_DENIED = 9,      /* The caller lacks permission. */
+    GPUD_INTERNAL = 10    /* A fault in gpud or in the device. */
+} gpud_status;
+
+typedef struct gpud_error {
+    gpud_status status;
+    char message[1020];
+} gpud_error;
+
+/* A short lower-case name such as "not_found". Never NULL. */
+GPUD_API const char *gpud_status_name(gpud_status status);
+
+/* The library's release, such as "0.1.0". */
+GPUD_API const char *gpud_version(void);
+
+/* ---- Tensors ---- */
+
+#define GPUD_MAX_RANK 8
+
+/* The numbers are ONNX's. */
+typedef enum gpud_dtype {
+    GPUD_NO_DTYPE = 0,
+    GPUD_FLOAT32 = 1,
+    GPUD_UINT8 = 2,
+    GPUD_INT8 = 3,
+    GPUD_UINT16 = 4,
+    GPUD_INT16 = 5,
+    GPUD_INT32 = 6,
+    GPUD_INT64 = 7,
+    GPUD_BOOL = 9, /* One byte; anything but zero is true. */
+    GPUD_FLOAT16 = 10,
+    GPUD_FLOAT64 = 11,
+    GPUD_UINT32 = 12,
+    GPUD_UINT64 = 13,
+    GPUD_BFLOAT16 = 16
+} gpud_dtype;
+
+/* NumPy's name, such as "float32", and the bytes of one element. An unknown type gives "unknown"
+ * and 0. */
+GPUD_API const char *gpud_dtype_name(gpud_dtype dtype);
+GPUD_API size_t gpud_dtype_size(gpud_dtype dtype);
+
+/* A dense row-major array. Start from all zeros, and set what you need.
+ *
+ * An input has dtype, rank, shape, data and bytes, the size of the memory at `data`.
+ * An output has data and bytes, and the call fills in the rest. If `data` is NULL, the call also
+ * allocates it and sets `bytes`; pass it to gpud_free() afterwards. */
+typedef struct gpud_tensor {
+    const char *name; /* NULL: the model's input or output at this position. */
+    gpud_dtype dtype;
+    int32_t rank;
+    int64_t shape[GPUD_MAX_RANK];
+    void *data;
+    size_t bytes;
+    uint64_t reserved[2]; /* Zero. */
+} gpud_tensor;
+
+/* Frees an output or a report that the library allocated. Accepts NULL. */
+GPUD_API void gpud_free(void *memory);
+
+/* ---- Clients ---- */
+
+typedef struct gpud_client gpud_client;
+
+enum {
+    GPUD_CONNECT_NO_SHARED_MEMORY = 1 /* Send tensors through the socket, even to a local daemon. */
+};
+
+typedef struct gpud_connect_options {
+    uint32_t size;
+    uint32_t flags;      /* GPUD_CONNECT_* */
+    uint64_t timeout_us; /* For connecting, and for each call that sets none. Default: 60 s. */
+} gpud_connect_options;
+
+/* `server` is a socket's path or HOST:PORT. NULL means $GPUD_SERVER or, without that, the user's
+ * own daemon and then the system's. */
+GPUD_API gpud_status gpud_connect(const char *server, const gpud_connect_options *options,
+                                  gpud_client **client, gpud_error *err);
+
+/* Also closes the client's models and queues, and frees its buffers. Accepts NULL. */
+GPUD_API void gpud_close(gpud_client *client);
+
+/* Asks the daemon about "status" or "models". `*json` is an object; pass it to gpud_free(). */
+GPUD_API gpud_status gpud_report(gpud_client *client, const char *topic, char **json,
+                                 gpud_error *err);
+
+/* ---- Models ---- */
+
+typedef struct gpud_model gpud_model;
+
+typedef struct gpud_model_options {
+    uint32_t size;
+    uint32_t flags;   /* Zero. */
+    uint64_t version; /* Default: the newest. */
+} gpud_model_options;
+
+/* An input or output as the model declares it. The library owns it, and may add fields. */
+typedef struct gpud_port {
+    const char *name;
+    gpud_dtype dtype;
+    int32_t rank;                 /* -1 if the model does not say. */
+    int64_t shape[GPUD_MAX_RANK]; /* -1 on an axis whose size may vary. */
+} gpud_port;
+
+GPUD_API gpud_status gpud_model_open(gpud_client *client, const char *name,
+                                     const gpud_model_options *options, gpud_model **model,
+                                     gpud_error *err);
+
+/* Accepts NULL. */
+GPUD_API void gpud_model_close(gpud_model *model);
+
+GPUD_API size_t gpud_model_input_count(const gpud_model *model);
+GPUD_API size_t gpud_model_output_count(const gpud_model *model);
+
+/* NULL past the last one. Valid until the model is closed. */
+GPUD_API const gpud_port *gpud_model_input(const gpud_model *model, size_t index);
+GPUD_API const gpud_port *gpud_model_output(const gpud_model *model, size_t index);
+
+/* ---- Inference ---- */
+
+typedef struct gpud_call_options {
+    uint32_t size;
+    uint32_t flags;      /* Zero. */
+    uint64_t timeout_us; /* Default: the client's. */
+    uint64_t *version;   /* If set, receives the version of the model that answered. */
+} gpud_call_options;
+
+/* Runs the model and waits for it. Give every input, and the outputs that you want. */
+GPUD_API gpud_status gpud_infer(gpud_model *model, const gpud_tensor *inputs, size_t input_count,
+                                gpud_tensor *outputs, size_t output_count,
+                                const gpud_call_options *options, gpud_error *err);
+
+/* A queue collects calls that run while their caller does something else. */
+typedef struct gpud_queue gpud_queue;
+
+GPUD_API gpud_status gpud_queue_open(gpud_client *client, gpud_queue **queue, gpud_error *err);
+
+/* Gives up the calls that were not collected. Accepts NULL. */
+GPUD_API void gpud_queue_close(gpud_queue *queue);
+
+/* A descriptor for poll() or an event loop: readable while gpud_collect() has a call to give.
+ * Do not read or close it. */
+GPUD_API int gpud_queue_fd(const gpud_queue *queue);
+
+/* Starts what gpud_infer() does. On success, the call comes out of gpud_collect() exactly once.
+ * Until then, keep the inputs' data, the `outputs` array and its data, and `*options->version`
+ * alive and untouched. `tag` is yours, and is not NULL. */
+GPUD_API gpud_status gpud_submit(gpud_queue *queue, gpud_model *model, const gpud_tensor *inputs,
+                                 size_t input_count, gpud_tensor *outputs, size_t output_count,
+                                 const gpud_call_options *options, void *tag, gpud_error *err);
+
+/* Takes one call that has ended, sets `*tag`, and returns that call's status. If none ends within
+ * `wait_us` (0: do not wait), `*tag` is NULL and the status is GPUD_OK. */
+GPUD_API gpud_status gpud_collect(gpud_queue *queue, uint64_t wait_us, void **tag, gpud_error *err);
+
+/* ---- Buffers ---- */
+
+/* Zeroed, page-aligned memory that the GPU reads and writes where it lies. A tensor whose data is
+ * anywhere inside a buffer is not copied by the library. With a remote daemon, a buffer is
+ * ordinary memory. After a call that timed out, the daemon may still write that call's outputs. */
+GPUD_API gpud_status gpud_buffer_alloc(gpud_client *client, size_t bytes, void **buffer,
+                                       gpud_error *err);
+
+/* Accepts NULL. */
+GPUD_API gpud_status gpud_buffer_free(gpud_client *client, void *buffer, gpud_error *err);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
