@@ -1,0 +1,49 @@
+/* config.h: the daemon's settings, from its flags and an INI file. A flag beats the file.
+ *
+ * Thread: read once at the start; any thread may then look.
+ * Ownership: the strings belong to the struct until config_free().
+ */
+#pragma once
+
+#include <stdio.h>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/region.h"
+#include "ir/plan.h"
+
+enum config_action {
+    CONFIG_SERVE,
+    CONFIG_SHOW_HELP,
+    CONFIG_SHOW_VERSION,
+};
+
+/* Where a setting was not given, its field is NULL or 0 unless a default is named. */
+struct config {
+    enum config_action action;
+
+    const char *socket;   /* NULL: the place where clients look by default. */
+    unsigned socket_mode; /* Default: 0660. */
+    const char *listen;   /* HOST:PORT or [IPV6]:PORT, well-formed but not yet resolved. */
+    const char *http;     /* Likewise. */
+    size_t queue_limit;   /* Requests that may wait at once. Default: 4096. */
+    enum log_level log_level;
+
+    const char *models; /* A folder. */
+
+    const char *device; /* As in struct backend_options. Default: "auto". */
+    enum precision precision;
+    size_t memory_limit_bytes;
+    const char *cache; /* The default comes from the environment, and is NULL if that has none. */
+
+    struct region strings;
+};
+
+/* Fills all of `config`, which needs config_free() even after a failure. A failure's message names
+ * the flag, or the file and line. */
+gpud_status config_read(struct config *config, int argc, char *const *argv, gpud_error *err);
+
+/* Prints what CONFIG_SHOW_HELP or CONFIG_SHOW_VERSION asks for. */
+void config_show(enum config_action action, FILE *out);
+
+void config_free(struct config *config);
