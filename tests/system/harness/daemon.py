@@ -1,0 +1,162 @@
+"""A gpud of one's own, with a temporary socket, model folder and log."""
+
+import contextlib
+import http.client
+import os
+import shlex
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import onnx
+
+from .library import Client, GpudError, Model
+from .programs import PATIENCE_S, find_program, run_cli
+
+
+def free_address() -> str:
+    """HOST:PORT on loopback, where nothing listens."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+class Daemon:
+    """Starts on entering a `with` block. Leaving it raises unless the daemon stops cleanly.
+
+    A model is a ModelProto, an .onnx file, or a folder that holds model.onnx.
+    """
+
+    def __init__(
+        self,
+        models: Mapping[str, onnx.ModelProto | Path] | None = None,
+        *,
+        device: str = "cpu",
+        precision: str = "fp32",
+        http: bool = False,
+        flags: Sequence[object] = (),
+        env: Mapping[str, str] | None = None,
+    ) -> None:
+        # Not pytest's tmp_path, which can be too long for a socket's address.
+        self.folder = Path(tempfile.mkdtemp(prefix="gpud-"))
+        self.socket = self.folder / "gpud.sock"
+        self.models = self.folder / "models"
+        self.log_path = self.folder / "log"
+        self.http = free_address() if http else None
+        self.env = {**os.environ, **(env or {})}
+        self.flags = ["--socket", self.socket, "--models", self.models, "--device", device]
+        self.flags += ["--precision", precision, *(["--http", self.http] if self.http else [])]
+        self.flags += [str(flag) for flag in flags]
+        self.clients: list[Client] = []
+        self.running = False
+        self.models.mkdir()
+        for name, model in (models or {}).items():
+            self.add_model(name, model)
+
+    def add_model(self, name: str, model: onnx.ModelProto | Path) -> None:
+        if isinstance(model, Path):
+            (self.models / (name if model.is_dir() else f"{name}.onnx")).symlink_to(model.resolve())
+        else:
+            (self.models / f"{name}.onnx").write_bytes(model.SerializeToString())
+
+    def start(self) -> None:
+        """Returns once the daemon is ready. `client` is then connected to it."""
+        wrapper = shlex.split(os.environ.get("GPUD_WRAPPER", ""))
+        with self.log_path.open("ab") as log:
+            self.process = subprocess.Popen(
+                [*wrapper, find_program("gpud"), *map(str, self.flags)],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=self.env,
+            )
+        self.running = True
+        try:
+            self.client = self.await_readiness()
+        except BaseException:
+            self.kill()
+            raise
+
+    def await_readiness(self) -> Client:
+        deadline = time.monotonic() + PATIENCE_S
+        while self.process.poll() is None and time.monotonic() < deadline:
+            try:
+                return self.connect()
+            except GpudError as error:
+                if error.status != "unavailable":
+                    raise
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(0.01)
+        raise AssertionError(f"gpud did not start (status {self.process.poll()}):\n{self.log()}")
+
+    def stop(self) -> None:
+        """Sends SIGTERM, and raises if the daemon had died or does not exit with 0."""
+        if not self.running:
+            return
+        died = self.process.poll() is not None
+        try:
+            self.process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(PATIENCE_S)
+        finally:
+            self.kill()
+        if died or self.process.returncode != 0:
+            when = "before" if died else "after"
+            status = self.process.returncode
+            raise AssertionError(f"gpud ended with status {status} {when} SIGTERM:\n{self.log()}")
+
+    def kill(self) -> None:
+        """Ends the daemon on purpose, so that no exit status is held against it."""
+        self.process.kill()
+        self.process.wait()
+        self.running = False
+
+    def log(self) -> str:
+        return self.log_path.read_text(errors="replace")
+
+    def connect(self, shared_memory: bool = True) -> Client:
+        """Another client, which is closed at the end of the `with` block."""
+        self.clients.append(Client(self.socket, shared_memory))
+        return self.clients[-1]
+
+    def model(self, name: str) -> Model:
+        return self.client.model(name)
+
+    def model_report(self, name: str) -> Any:
+        return next(m for m in self.client.report("models")["models"] if m["name"] == name)
+
+    def cli(
+        self, *arguments: object, stdin: bytes = b"", check: bool = True
+    ) -> subprocess.CompletedProcess[str]:
+        return run_cli("--server", self.socket, *arguments, stdin=stdin, check=check)
+
+    def metric(self, name: str) -> float:
+        """The sum of the samples of one metric. Needs `http=True`."""
+        assert self.http is not None
+        with contextlib.closing(http.client.HTTPConnection(self.http, timeout=PATIENCE_S)) as link:
+            link.request("GET", "/metrics")
+            lines = link.getresponse().read().decode().splitlines()
+        samples = [line for line in lines if line.startswith((f"{name} ", f"{name}{{"))]
+        assert samples, f"no metric is named {name}"
+        return sum(float(line.rpartition(" ")[2]) for line in samples)
+
+    def __enter__(self) -> Self:
+        try:
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            for client in self.clients:
+                client.close()
+            self.stop()
+        finally:
+            shutil.rmtree(self.folder)
