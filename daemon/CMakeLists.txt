@@ -1,3 +1,4 @@
 # Each folder may include only those before it.
 add_subdirectory(base)
 add_subdirectory(ir)
+add_subdirectory(onnx)

@@ -1,0 +1,142 @@
+/* node.h: what an operator's lowering sees of its node, and the row that describes an operator.
+ *
+ * Thread: that of the builder. Ownership: a node lasts for one call of its lowering; attributes
+ * belong to the model, and outlive its plans.
+ *
+ * Functions that take a builder leave their errors there and return something harmless. A wrong
+ * shape or value is GPUD_INVALID; a valid form that gpud lacks is GPUD_UNSUPPORTED.
+ */
+#pragma once
+
+#include <limits.h>
+
+#include "ir/builder.h"
+
+/* A tensor that the file holds. `data` is aligned, and as long as the shape says. */
+struct tensor {
+    gpud_dtype dtype;
+    struct shape shape;
+    const void *data;
+};
+
+/* The numbers are ONNX's. */
+enum attribute_type {
+    ATTR_FLOAT = 1,
+    ATTR_INT = 2,
+    ATTR_STRING = 3,
+    ATTR_TENSOR = 4,
+    ATTR_GRAPH = 5,
+    ATTR_FLOATS = 6,
+    ATTR_INTS = 7,
+    ATTR_STRINGS = 8,
+};
+
+struct attribute {
+    const char *name;
+    enum attribute_type type;
+    size_t count; /* 1, unless it is a list. */
+    union {
+        const float *floats;
+        const int64_t *ints;
+        const char *const *strings;
+        const struct tensor *tensor;
+        const struct graph *graph;
+    };
+};
+
+struct node {
+    const struct op_def *op;
+    int opset; /* The version of the operator's domain that the model imports. */
+    size_t attribute_count;
+    const struct attribute *attributes;
+
+    size_t input_count, output_count;
+    struct value **inputs;  /* NULL where one is left out. */
+    struct value **outputs; /* Set through node_set_output(). */
+
+    /* Inside a branch that runs whether it is taken or not: the bool scalar that says if it is. */
+    struct value *taken;
+    struct value **slots; /* The values of the graph so far, which a branch may read. */
+};
+
+/* ---- Operators ---- */
+
+#define VARIADIC INT_MAX
+
+/* A table of these ends with a row of zeros. operators.c lists the tables. */
+struct op_def {
+    const char *name;
+    struct {
+        int min, max; /* The first `min` may not be left out. */
+    } inputs;
+    int outputs;            /* The most; 0 means 1. */
+    const char *attributes; /* Every name that it takes in any opset, with spaces between. */
+
+    /* Returns the first output. Without it, the operator is `map` applied to the one input. */
+    struct value *(*lower)(struct builder *b, const struct node *node);
+    enum map_op map; /* Like `variant`, it may also tell apart operators that share a lowering. */
+    int variant;
+
+    /* Optional. Called at load on a node that has attributes but no values yet. Returns what gpud
+     * lacks for it, such as "string labels", or NULL. */
+    const char *(*lacks)(const struct node *node);
+    const char *limits; /* For the manual's table; may be NULL. */
+};
+
+/* ---- Inputs and outputs ---- */
+
+/* Fails if the input is left out. */
+struct value *node_input(struct builder *b, const struct node *node, size_t index);
+
+/* NULL if it is left out. */
+struct value *node_optional(const struct node *node, size_t index);
+
+/* An input that is used as indices. Unlike node_input(), it cannot fault in a branch not taken. */
+struct value *node_indices(struct builder *b, const struct node *node, size_t index);
+
+/* Integers that are the attribute `name` in old opsets and an input in later ones, and must be
+ * known now. Returns how many there are; 0 if neither is given. */
+int node_ints(struct builder *b, const struct node *node, const char *name, size_t index,
+              int64_t *out, int capacity);
+
+/* For the outputs after the first. One that the node does not have is dropped. */
+void node_set_output(const struct node *node, size_t index, struct value *value);
+
+/* ---- Attributes. One of another type than that asked for is an error. ---- */
+
+/* NULL if the node has none of that name. */
+const struct attribute *attr_find(const struct node *node, const char *name);
+
+/* Fails, and returns false, if it is missing. */
+bool attr_require(struct builder *b, const struct node *node, const char *name);
+
+int64_t attr_int(struct builder *b, const struct node *node, const char *name, int64_t fallback);
+double attr_float(struct builder *b, const struct node *node, const char *name, double fallback);
+const char *attr_string(struct builder *b, const struct node *node, const char *name,
+                        const char *fallback);
+
+/* A string's position among `choices`, such as "constant reflect edge"; 0 if it is missing. */
+int attr_choice(struct builder *b, const struct node *node, const char *name, const char *choices);
+
+/* The attribute `name`, or else `fallback`, as an axis from 0 to rank - 1. */
+int attr_axis(struct builder *b, const struct node *node, const char *name, int64_t fallback,
+              int rank);
+
+/* An element type, such as Cast's "to". */
+gpud_dtype attr_dtype(struct builder *b, const struct node *node, const char *name,
+                      gpud_dtype fallback);
+
+/* A list that is missing has a count of 0. */
+const int64_t *attr_ints(struct builder *b, const struct node *node, const char *name,
+                         size_t *count);
+const float *attr_floats(struct builder *b, const struct node *node, const char *name,
+                         size_t *count);
+const char *const *attr_strings(struct builder *b, const struct node *node, const char *name,
+                                size_t *count);
+
+/* NULL if it is missing. */
+const struct tensor *attr_tensor(struct builder *b, const struct node *node, const char *name);
+const struct graph *attr_graph(struct builder *b, const struct node *node, const char *name);
+
+/* The position of `word` in a list with spaces between its words, or -1. The list may be NULL. */
+int word_position(const char *list, const char *word);
