@@ -8,7 +8,7 @@
  */
 #pragma once
 
-#include <stdint.h>
+#include "gpud/gpud.h"
 
 enum map_class {
     ON_ANY,     /* Every type. On bool, the result is then tested against zero. */
@@ -80,6 +80,9 @@ struct map_info {
 };
 
 extern const struct map_info map_ops[MAP_OP_COUNT];
+
+/* The element that MAP_ADD, MAP_MUL, MAP_MAX or MAP_MIN leaves others unchanged with. */
+uint64_t map_identity(enum map_op op, gpud_dtype dtype);
 
 /* Convolutions have this many spatial axes; those with fewer get leading axes of size 1. */
 #define CONV_AXES 3

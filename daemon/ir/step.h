@@ -98,6 +98,7 @@ enum step_kind {
 
 struct step {
     enum step_kind kind;
+    bool joins_previous; /* Both are kernels, and may run at the same time. */
     union {
         struct kernel kernel;
         struct matmul matmul;

@@ -104,3 +104,15 @@ static inline bool value_is_product(const struct value *v)
 {
     return v->prim == PRIM_MATMUL || v->prim == PRIM_CONV;
 }
+
+static inline bool value_is_map(const struct value *v, enum map_op op)
+{
+    return v->prim == PRIM_MAP && v->attr.op == op;
+}
+
+/* Is it a half type cast to float32? That loses nothing and costs nothing. */
+static inline bool value_is_widened(const struct value *v)
+{
+    return value_is_map(v, MAP_CAST) && v->dtype == GPUD_FLOAT32 &&
+           dtype_is_half(v->operands[0]->dtype);
+}

@@ -1,0 +1,294 @@
+#include "ir/graph.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* Bounds what a small file can make the compiler allocate, such as by unrolling. */
+#define MAX_VALUES ((size_t)4 << 20)
+
+struct builder {
+    struct region memory;
+    bool symbolic;
+    const char *origin;
+    gpud_error error;
+    struct value failure;
+
+    size_t value_count, visit;
+    struct value **table; /* Open addressing by digest, at most half full. */
+    size_t table_size;
+};
+
+struct builder *builder_create(bool symbolic)
+{
+    static const float zero = 0;
+    struct builder *b = calloc(1, sizeof *b);
+    if (b) {
+        b->symbolic = symbolic;
+        b->failure = (struct value){.prim = PRIM_CONSTANT, .dtype = GPUD_FLOAT32, .data = &zero};
+    }
+    return b;
+}
+
+void builder_free(struct builder *b)
+{
+    if (!b)
+        return;
+    region_free(&b->memory);
+    free(b->table);
+    free(b);
+}
+
+struct value *graph_failure(struct builder *b)
+{
+    return &b->failure;
+}
+
+struct value *builder_fail(struct builder *b, gpud_status status, const char *format, ...)
+{
+    if (!builder_failed(b)) {
+        va_list args;
+        va_start(args, format);
+        error_vformat(&b->error, status, format, args);
+        va_end(args);
+        if (b->origin)
+            error_prefix(&b->error, "%s", b->origin);
+    }
+    return &b->failure;
+}
+
+bool builder_failed(const struct builder *b)
+{
+    return b->error.status != GPUD_OK;
+}
+
+gpud_status builder_status(const struct builder *b, gpud_error *err)
+{
+    if (err && builder_failed(b))
+        *err = b->error;
+    return b->error.status;
+}
+
+const char *builder_set_origin(struct builder *b, const char *origin)
+{
+    const char *before = b->origin;
+    b->origin = origin;
+    return before;
+}
+
+void *builder_alloc(struct builder *b, size_t count, size_t element_bytes)
+{
+    void *memory = region_alloc(&b->memory, count, element_bytes);
+    if (!memory)
+        builder_fail(b, GPUD_NO_MEMORY, "out of host memory");
+    return memory;
+}
+
+bool builder_counts_rows(const struct builder *b, int64_t size)
+{
+    return b->symbolic && size != 0 && size % SYMBOLIC_ROWS == 0;
+}
+
+bool builder_require_fixed(struct builder *b, int64_t size)
+{
+    if (builder_counts_rows(b, size))
+        builder_fail(b, GPUD_UNSUPPORTED, "it depends on the number of rows");
+    return !builder_failed(b);
+}
+
+void graph_end_symbolic(struct builder *b)
+{
+    b->symbolic = false;
+}
+
+bool graph_can_add(struct builder *b, struct value *const *operands, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        if (!operands[i])
+            builder_fail(b, GPUD_INVALID, "a required input is missing");
+    }
+    return !builder_failed(b);
+}
+
+bool graph_has_axis(struct builder *b, struct value *x, int axis)
+{
+    if (graph_can_add(b, &x, 1) && (axis < 0 || axis >= x->shape.rank))
+        builder_fail(b, GPUD_INVALID, "shape %s has no axis %d", shape_label(&x->shape).chars,
+                     axis);
+    return !builder_failed(b);
+}
+
+static struct value **find_slot(struct value **table, size_t size, struct digest digest)
+{
+    size_t at = digest.low & (size - 1);
+    while (table[at] && !digest_equal(table[at]->digest, digest))
+        at = (at + 1) & (size - 1);
+    return &table[at];
+}
+
+static bool make_room(struct builder *b)
+{
+    if (2 * b->value_count < b->table_size)
+        return true;
+    if (b->value_count >= MAX_VALUES) {
+        builder_fail(b, GPUD_UNSUPPORTED, "the graph needs more than %zu primitives", MAX_VALUES);
+        return false;
+    }
+    size_t size = max_size(2 * b->table_size, 256);
+    struct value **table = calloc(size, sizeof(struct value *));
+    if (!table) {
+        builder_fail(b, GPUD_NO_MEMORY, "out of host memory");
+        return false;
+    }
+    for (size_t i = 0; i < b->table_size; i++) {
+        if (b->table[i])
+            *find_slot(table, size, b->table[i]->digest) = b->table[i];
+    }
+    free(b->table);
+    b->table = table;
+    b->table_size = size;
+    return true;
+}
+
+static struct digest digest_of(const struct value *v)
+{
+    struct digest d = {0};
+    digest_add_word(&d, (uint64_t)v->prim << 32 | (uint64_t)v->dtype << 8 | v->counts_rows);
+    digest_add(&d, v->shape.dims, (size_t)v->shape.rank * sizeof(int64_t));
+    digest_add(&d, &v->attr, sizeof v->attr);
+    for (int i = 0; i < v->operand_count; i++) {
+        struct digest operand = v->operands[i] ? v->operands[i]->digest : (struct digest){0};
+        digest_add(&d, &operand, sizeof operand);
+    }
+    /* A weight is named by where the model keeps it, and never read here. */
+    if (v->prim == PRIM_CONSTANT && v->is_weight)
+        digest_add_word(&d, (uintptr_t)v->data);
+    else if (v->prim == PRIM_CONSTANT)
+        digest_add(&d, v->data, value_bytes(v));
+    return d;
+}
+
+/* The fields of the sketch that count, with the flags that follow from them. */
+static struct value complete(const struct value *sketch)
+{
+    static const uint64_t nothing = 0;
+    struct value v = {.prim = PRIM_CONSTANT, .dtype = sketch->dtype, .shape = sketch->shape};
+    if (value_count(sketch) == 0) {
+        v.data = &nothing;
+    } else if (sketch->prim == PRIM_CONSTANT) {
+        v.data = sketch->data;
+        v.is_weight = sketch->is_weight;
+        v.counts_rows = sketch->counts_rows;
+    } else {
+        v.prim = sketch->prim;
+        v.attr = sketch->attr;
+        v.operand_count = sketch->operand_count;
+        v.operands = sketch->operands;
+        v.varies = v.prim == PRIM_INPUT || v.prim == PRIM_RANDOM;
+    }
+    for (int i = 0; i < v.operand_count; i++) {
+        if (v.operands[i]) {
+            v.varies |= v.operands[i]->varies;
+            v.is_weight |= v.operands[i]->is_weight;
+            v.counts_rows |= v.operands[i]->counts_rows;
+        }
+    }
+    v.digest = digest_of(&v);
+    return v;
+}
+
+struct value *graph_add(struct builder *b, const struct value *sketch)
+{
+    size_t bytes;
+    gpud_error err;
+    if (shape_bytes(&sketch->shape, dtype_size(sketch->dtype), &bytes, &err) != GPUD_OK)
+        return builder_fail(b, err.status, "%s", err.message);
+    if (dtype_kind(sketch->dtype) == KIND_NONE)
+        return builder_fail(b, GPUD_UNSUPPORTED, "element type %d is not supported", sketch->dtype);
+    if (builder_failed(b) || !make_room(b))
+        return &b->failure;
+
+    struct value v = complete(sketch);
+    struct value **slot = find_slot(b->table, b->table_size, v.digest);
+    if (*slot)
+        return *slot;
+
+    if (v.prim == PRIM_CONSTANT && !v.is_weight)
+        v.data = region_copy(&b->memory, v.data, bytes);
+    v.operands =
+        region_copy(&b->memory, v.operands, (size_t)v.operand_count * sizeof(struct value *));
+    v.id = b->value_count;
+    v.origin = b->origin;
+    if (v.operands && (v.prim != PRIM_CONSTANT || v.data))
+        *slot = region_copy(&b->memory, &v, sizeof v);
+    if (!*slot)
+        return builder_fail(b, GPUD_NO_MEMORY, "out of host memory");
+    b->value_count++;
+    return *slot;
+}
+
+struct value *graph_copy(struct builder *b, const struct value *model, struct value **operands)
+{
+    struct value sketch = *model;
+    sketch.operands = operands;
+    return graph_add(b, &sketch);
+}
+
+struct value *ir_random(struct builder *b, struct shape shape)
+{
+    /* The count of values differs at each draw, so no two draws are twins. */
+    return graph_add(b, &(struct value){.prim = PRIM_RANDOM,
+                                        .dtype = GPUD_FLOAT32,
+                                        .shape = shape,
+                                        .attr.index = (int64_t)b->value_count});
+}
+
+static void visit(struct builder *b, struct walk *walk, struct value *v)
+{
+    if (!v || v->visit == b->visit || builder_failed(b))
+        return;
+    if ((walk->count & (walk->count - 1)) == 0) {
+        struct value **larger =
+            reallocarray(walk->values, max_size(2 * walk->count, 1), sizeof(struct value *));
+        if (!larger) {
+            builder_fail(b, GPUD_NO_MEMORY, "out of host memory");
+            return;
+        }
+        walk->values = larger;
+    }
+    v->visit = b->visit;
+    walk->values[walk->count++] = v;
+}
+
+static int compare_ids(const void *a, const void *b)
+{
+    size_t x = (*(struct value *const *)a)->id, y = (*(struct value *const *)b)->id;
+    return (x > y) - (x < y);
+}
+
+struct walk graph_walk(struct builder *b, struct value *const *roots, size_t root_count,
+                       bool (*stop)(const struct value *v))
+{
+    struct walk walk = {0};
+    b->visit++;
+    for (size_t i = 0; i < root_count; i++)
+        visit(b, &walk, roots[i]);
+    for (size_t next = 0; next < walk.count; next++) {
+        const struct value *v = walk.values[next];
+        for (int i = 0; i < v->operand_count && !(stop && stop(v)); i++)
+            visit(b, &walk, v->operands[i]);
+    }
+    if (builder_failed(b) || walk.count == 0) {
+        walk_free(&walk);
+        return walk;
+    }
+    qsort(walk.values, walk.count, sizeof(struct value *), compare_ids);
+    for (size_t i = 0; i < walk.count; i++)
+        walk.values[i]->position = i;
+    return walk;
+}
+
+void walk_free(struct walk *walk)
+{
+    free(walk->values);
+    *walk = (struct walk){0};
+}

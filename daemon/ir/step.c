@@ -1,0 +1,58 @@
+#include "ir/step.h"
+
+int step_writes(const struct step *step)
+{
+    switch (step->kind) {
+    case STEP_KERNEL:
+        return step->kernel.buffer;
+    case STEP_MATMUL:
+        return step->matmul.then.out;
+    case STEP_CONV:
+        return step->conv.then.out;
+    case STEP_SCATTER:
+        return step->scatter.out;
+    default:
+        return step->lines.out;
+    }
+}
+
+static int add(int *buffers, int count, int buffer)
+{
+    for (int i = 0; i < count; i++) {
+        if (buffers[i] == buffer)
+            return count;
+    }
+    if (buffer != NO_BUFFER)
+        buffers[count++] = buffer;
+    return count;
+}
+
+static int add_product(int *buffers, int left, int right, const struct epilogue *then)
+{
+    int count = add(buffers, add(buffers, 0, left), right);
+    return add(buffers, add(buffers, count, then->bias), then->addend);
+}
+
+int step_reads(const struct step *step, int buffers[MAX_STEP_READS])
+{
+    int count = 0;
+    switch (step->kind) {
+    case STEP_KERNEL:
+        for (int i = 0; i < step->kernel.instruction_count; i++) {
+            const struct instruction *in = &step->kernel.instructions[i];
+            if (in->kind == DO_LOAD || in->kind == DO_GATHER)
+                count = add(buffers, count, in->buffer);
+        }
+        return count;
+    case STEP_MATMUL:
+        return add_product(buffers, step->matmul.left.buffer, step->matmul.right.buffer,
+                           &step->matmul.then);
+    case STEP_CONV:
+        return add_product(buffers, step->conv.in, step->conv.filters, &step->conv.then);
+    case STEP_SCATTER:
+        count = add(buffers, add(buffers, 0, step->scatter.out), step->scatter.indices);
+        return add(buffers, count, step->scatter.updates);
+    default:
+        return add(buffers, 0, step->lines.in);
+    }
+}
