@@ -1,0 +1,149 @@
+#include "config/config.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/suggest.h"
+#include "config/file.h"
+#include "config/options.h"
+
+/* The flags are the settings, and then these. */
+enum {
+    FLAG_CONFIG = OPTION_COUNT,
+    FLAG_HELP,
+    FLAG_VERSION,
+    FLAG_COUNT
+};
+
+static const struct option_def commands[FLAG_COUNT - OPTION_COUNT] = {
+    {"config", .argument = "FILE", .help = "read settings from an INI file; flags beat it"},
+    {"help", .argument = "", .help = "print this text"},
+    {"version", .argument = "", .help = "print the release"},
+};
+
+static const struct option_def *flag_def(size_t flag)
+{
+    return flag < OPTION_COUNT ? &option_defs[flag] : &commands[flag - OPTION_COUNT];
+}
+
+/* No abbreviations: a later flag would make them ambiguous. */
+static gpud_status find_flag(const char *word, size_t *flag, gpud_error *err)
+{
+    if (word[0] != '-')
+        return error_set(err, GPUD_INVALID,
+                         "unexpected argument '%s'; to serve a folder, use --models DIR", word);
+    if (strcmp(word, "-h") == 0)
+        word = "--help";
+
+    char name[64];
+    size_t dashes = strspn(word, "-");
+    snprintf(name, sizeof name, "%.*s", (int)strcspn(word + dashes, "="), word + dashes);
+    struct suggestion nearest = {.typed = name};
+    for (*flag = 0; *flag < FLAG_COUNT; ++*flag) {
+        const struct option_def *def = flag_def(*flag);
+        bool same = dashes == 2 && strcmp(name, def->name) == 0;
+        if (same && !def->argument)
+            return error_set(err, GPUD_INVALID, "'%s' is not a flag but a key of the --config file",
+                             name);
+        if (same)
+            return GPUD_OK;
+        if (def->argument)
+            suggestion_offer(&nearest, def->name);
+    }
+    if (!suggestion_is_close(&nearest))
+        return error_set(err, GPUD_INVALID, "unknown flag '%s'; gpud --help lists them", word);
+    return error_set(err, GPUD_INVALID, "unknown flag '%s'; the nearest is --%s", word,
+                     nearest.best);
+}
+
+/* Sets values[flag] for each flag that is given, to the last of its values. */
+static gpud_status split_flags(int argc, char *const *argv, const char *values[FLAG_COUNT],
+                               gpud_error *err)
+{
+    for (int i = 1; i < argc; i++) {
+        size_t flag = 0;
+        gpud_status status = find_flag(argv[i], &flag, err);
+        if (status != GPUD_OK)
+            return status;
+
+        const struct option_def *def = flag_def(flag);
+        const char *equals = strchr(argv[i], '=');
+        if (!def->argument[0])
+            values[flag] = "";
+        else if (equals)
+            values[flag] = equals + 1;
+        else if (i + 1 < argc && strncmp(argv[i + 1], "--", 2) != 0)
+            values[flag] = argv[++i];
+        else
+            return error_set(err, GPUD_INVALID, "--%s needs a value: %s", def->name, def->argument);
+    }
+    return GPUD_OK;
+}
+
+static gpud_status find_default_cache(struct config *config, gpud_error *err)
+{
+    static const struct {
+        const char *variable, *below;
+    } places[] = {{"CACHE_DIRECTORY", ""}, {"XDG_CACHE_HOME", "/gpud"}, {"HOME", "/.cache/gpud"}};
+
+    for (size_t i = 0; i < ARRAY_LEN(places); i++) {
+        const char *folder = getenv(places[i].variable);
+        if (folder && folder[0] == '/')
+            return option_keep(config, folder, places[i].below, &config->cache, err);
+    }
+    return GPUD_OK;
+}
+
+gpud_status config_read(struct config *config, int argc, char *const *argv, gpud_error *err)
+{
+    *config = (struct config){
+        .socket_mode = 0660,
+        .queue_limit = 4096,
+        .log_level = LOG_LEVEL_INFO,
+        .device = "auto",
+        .precision = PRECISION_FP32,
+    };
+    const char *values[FLAG_COUNT] = {0};
+    gpud_status status = split_flags(argc, argv, values, err);
+    if (status != GPUD_OK)
+        return status;
+    if (values[FLAG_HELP] || values[FLAG_VERSION]) {
+        config->action = values[FLAG_HELP] ? CONFIG_SHOW_HELP : CONFIG_SHOW_VERSION;
+        return GPUD_OK;
+    }
+
+    status = find_default_cache(config, err);
+    if (status == GPUD_OK && values[FLAG_CONFIG])
+        status = config_file_read(config, values[FLAG_CONFIG], err);
+    for (size_t i = 0; status == GPUD_OK && i < OPTION_COUNT; i++) {
+        if (!values[i])
+            continue;
+        status = option_defs[i].set(config, (struct option_value){values[i], ""}, err);
+        if (status != GPUD_OK)
+            error_prefix(err, "--%s", option_defs[i].name);
+    }
+    return status;
+}
+
+void config_show(enum config_action action, FILE *out)
+{
+    if (action == CONFIG_SHOW_VERSION) {
+        fputs("gpud " GPUD_VERSION "\n", out);
+        return;
+    }
+    fputs("Usage: gpud [FLAG]...\n"
+          "Owns one GPU and runs ONNX models on it for any number of threads and processes.\n\n",
+          out);
+    for (size_t flag = 0; flag < FLAG_COUNT; flag++) {
+        const struct option_def *def = flag_def(flag);
+        if (def->argument)
+            fprintf(out, "  --%s %-*s %s\n", def->name, 18 - (int)strlen(def->name), def->argument,
+                    def->help);
+    }
+    fputs("\nExample: gpud --models ./models --precision fp16\n", out);
+}
+
+void config_free(struct config *config)
+{
+    region_free(&config->strings);
+}

@@ -1,0 +1,235 @@
+#include "config/options.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <sys/un.h>
+
+#include "base/suggest.h"
+#include "base/text.h"
+
+#define DIGITS "0123456789"
+#define MAX_QUEUE_LIMIT 1000000
+
+static bool consists_of(const char *text, const char *allowed)
+{
+    return text[0] && !text[strspn(text, allowed)];
+}
+
+/* Too many digits give ULLONG_MAX, which every caller's limit refuses. */
+static bool is_number_up_to(const char *text, unsigned long long limit)
+{
+    return consists_of(text, DIGITS) && strtoull(text, NULL, 10) <= limit;
+}
+
+gpud_status option_keep(struct config *config, const char *head, const char *tail,
+                        const char **field, gpud_error *err)
+{
+    size_t bytes = strlen(head) + strlen(tail) + 1;
+    char *joined = region_alloc(&config->strings, bytes, 1);
+    if (!joined)
+        return error_no_memory(err);
+    snprintf(joined, bytes, "%s%s", head, tail);
+    *field = joined;
+    return GPUD_OK;
+}
+
+static gpud_status parse_path(struct config *config, struct option_value value, const char **field,
+                              gpud_error *err)
+{
+    if (!value.text[0])
+        return error_set(err, GPUD_INVALID, "the path is empty");
+    if (strncmp(value.text, "~/", 2) != 0)
+        return option_keep(config, value.text[0] == '/' ? "" : value.folder, value.text, field,
+                           err);
+
+    const char *home = getenv("HOME");
+    if (!home || !home[0])
+        return error_set(err, GPUD_INVALID, "'%s' starts with ~, but HOME is not set", value.text);
+    return option_keep(config, home, value.text + 1, field, err);
+}
+
+static gpud_status parse_address(struct config *config, const char *text, const char **field,
+                                 gpud_error *err)
+{
+    if (!text[0]) {
+        *field = NULL;
+        return GPUD_OK;
+    }
+    const char *colon = strrchr(text, ':');
+    bool bracketed = colon && text[0] == '[' && colon[-1] == ']' && colon > text + 2;
+    bool plain = colon && colon > text && text + strcspn(text, ":/[] \t") == colon;
+    if (!bracketed && !plain)
+        return error_set(err, GPUD_INVALID,
+                         "'%s' is not HOST:PORT, such as 127.0.0.1:8000 or [::1]:8000", text);
+    if (!is_number_up_to(colon + 1, UINT16_MAX))
+        return error_set(err, GPUD_INVALID, "the port '%s' is not a number from 0 to 65535",
+                         colon + 1);
+    return option_keep(config, "", text, field, err);
+}
+
+static gpud_status parse_choice(const char *text, const char *const *names, size_t count,
+                                size_t *choice, gpud_error *err)
+{
+    struct suggestion nearest = {.typed = text};
+    for (size_t i = 0; i < count; i++) {
+        if (strcasecmp(text, names[i]) == 0) {
+            *choice = i;
+            return GPUD_OK;
+        }
+        suggestion_offer(&nearest, names[i]);
+    }
+
+    struct text all = {0};
+    for (size_t i = 0; i < count; i++)
+        text_printf(&all, "%s%s", i ? ", " : "", names[i]);
+    error_format(err, GPUD_INVALID, "'%s' is not one of %s; the nearest is '%s'", text,
+                 all.failed ? "the choices" : all.chars, nearest.best);
+    text_free(&all);
+    return GPUD_INVALID;
+}
+
+/* Returns 0 for anything but the likes of G, Gi, GiB (powers of 1024) and GB (of 1000). */
+static double unit_bytes(const char *unit)
+{
+    static const char prefixes[] = "KMGT";
+    if (!unit[0] || strcasecmp(unit, "B") == 0)
+        return 1;
+    const char *prefix = strchr(prefixes, toupper((unsigned char)unit[0]));
+    bool decimal = strcasecmp(unit + 1, "B") == 0;
+    bool binary = !unit[1] || strcasecmp(unit + 1, "i") == 0 || strcasecmp(unit + 1, "iB") == 0;
+    if (!prefix || (!decimal && !binary))
+        return 0;
+
+    double bytes = 1;
+    for (const char *p = prefixes; p <= prefix; p++)
+        bytes *= decimal ? 1000 : 1024;
+    return bytes;
+}
+
+static gpud_status set_models(struct config *config, struct option_value value, gpud_error *err)
+{
+    return parse_path(config, value, &config->models, err);
+}
+
+static gpud_status set_socket(struct config *config, struct option_value value, gpud_error *err)
+{
+    const size_t limit = sizeof((struct sockaddr_un *)NULL)->sun_path - 1;
+    gpud_status status = parse_path(config, value, &config->socket, err);
+    if (status == GPUD_OK && strlen(config->socket) > limit)
+        return error_set(err, GPUD_INVALID, "a socket's path may have %zu bytes, and '%s' has %zu",
+                         limit, config->socket, strlen(config->socket));
+    return status;
+}
+
+static gpud_status set_socket_mode(struct config *config, struct option_value value,
+                                   gpud_error *err)
+{
+    unsigned long mode = strtoul(value.text, NULL, 8);
+    if (!consists_of(value.text, "01234567") || strlen(value.text) < 3 || mode > 0777)
+        return error_set(err, GPUD_INVALID, "'%s' is not an octal mode, such as 0660", value.text);
+    config->socket_mode = (unsigned)mode;
+    return GPUD_OK;
+}
+
+static gpud_status set_listen(struct config *config, struct option_value value, gpud_error *err)
+{
+    return parse_address(config, value.text, &config->listen, err);
+}
+
+static gpud_status set_http(struct config *config, struct option_value value, gpud_error *err)
+{
+    return parse_address(config, value.text, &config->http, err);
+}
+
+static gpud_status set_queue_limit(struct config *config, struct option_value value,
+                                   gpud_error *err)
+{
+    config->queue_limit = strtoul(value.text, NULL, 10);
+    if (!is_number_up_to(value.text, MAX_QUEUE_LIMIT) || config->queue_limit == 0)
+        return error_set(err, GPUD_INVALID, "'%s' is not a whole number from 1 to %d", value.text,
+                         MAX_QUEUE_LIMIT);
+    return GPUD_OK;
+}
+
+static gpud_status set_log_level(struct config *config, struct option_value value, gpud_error *err)
+{
+    static const char *const names[] = {
+        [LOG_LEVEL_ERROR] = "error",
+        [LOG_LEVEL_WARNING] = "warning",
+        [LOG_LEVEL_INFO] = "info",
+        [LOG_LEVEL_DEBUG] = "debug",
+    };
+    size_t choice = 0;
+    gpud_status status = parse_choice(value.text, names, ARRAY_LEN(names), &choice, err);
+    config->log_level = (enum log_level)choice;
+    return status;
+}
+
+static gpud_status set_device(struct config *config, struct option_value value, gpud_error *err)
+{
+    static const char *const kinds[] = {"auto", "cpu", "cuda"};
+    if (strncasecmp(value.text, "cuda:", strlen("cuda:")) == 0) {
+        const char *which = value.text + strlen("cuda:");
+        bool prefixed = strncmp(which, "GPU-", 4) == 0 || strncmp(which, "MIG-", 4) == 0;
+        const char *uuid = prefixed ? which + 4 : which;
+        bool is_uuid = consists_of(uuid, DIGITS "abcdefABCDEF-") && strlen(uuid) >= 8;
+        if (!is_uuid && !is_number_up_to(which, INT16_MAX))
+            return error_set(
+                err, GPUD_INVALID,
+                "'%s' is neither a GPU's number nor its UUID; nvidia-smi -L lists both", which);
+        return option_keep(config, "cuda:", which, &config->device, err);
+    }
+    size_t choice = 0;
+    gpud_status status = parse_choice(value.text, kinds, ARRAY_LEN(kinds), &choice, err);
+    config->device = kinds[choice];
+    return status;
+}
+
+static gpud_status set_precision(struct config *config, struct option_value value, gpud_error *err)
+{
+    size_t choice = 0;
+    gpud_status status = parse_choice(value.text, precision_names, PRECISION_COUNT, &choice, err);
+    config->precision = (enum precision)choice;
+    return status;
+}
+
+static gpud_status set_memory_limit(struct config *config, struct option_value value,
+                                    gpud_error *err)
+{
+    char *end = NULL;
+    double number = strtod(value.text, &end);
+    double unit = unit_bytes(end + strspn(end, " "));
+    if (end == value.text || end != value.text + strspn(value.text, DIGITS ".") || unit == 0)
+        return error_set(err, GPUD_INVALID, "'%s' is not a size, such as 512M or 1.5G", value.text);
+
+    double bytes = number * unit;
+    if (bytes < (double)MIB)
+        return error_set(err, GPUD_INVALID, "'%s' is less than 1 MiB%s", value.text,
+                         *end ? "" : "; add a unit, as in 512M or 8G");
+    if (bytes >= (double)(SIZE_MAX / 2))
+        return error_set(err, GPUD_INVALID, "'%s' is too large", value.text);
+    config->memory_limit_bytes = (size_t)bytes;
+    return GPUD_OK;
+}
+
+static gpud_status set_cache(struct config *config, struct option_value value, gpud_error *err)
+{
+    return parse_path(config, value, &config->cache, err);
+}
+
+const struct option_def option_defs[] = {
+    {"models", "server", "DIR", "serve the ONNX models in this folder", set_models},
+    {"socket", "server", "PATH", "the Unix socket (default: where clients look)", set_socket},
+    {"socket-mode", "server", .set = set_socket_mode},
+    {"listen", "server", "HOST:PORT", "also accept clients over TCP", set_listen},
+    {"http", "server", "HOST:PORT", "serve /metrics and health checks", set_http},
+    {"queue-limit", "server", .set = set_queue_limit},
+    {"log-level", "server", "LEVEL", "error, warning, info (default) or debug", set_log_level},
+    {"device", "device", "DEVICE", "auto (default), cpu, cuda, cuda:N or cuda:UUID", set_device},
+    {"precision", "device", "P", "fp32 (default), tf32, fp16 or bf16", set_precision},
+    {"memory-limit", "device", "SIZE", "the most device memory to take, such as 8G",
+     set_memory_limit},
+    {"cache", "device", "DIR", "keep compiled kernels here (default: ~/.cache/gpud)", set_cache},
+};

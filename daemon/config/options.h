@@ -1,0 +1,25 @@
+/* options.h: the table of settings. A row is a key of the INI file, and most are also a flag. */
+#pragma once
+
+#include "config/config.h"
+
+/* A value as the user wrote it. */
+struct option_value {
+    const char *text;
+    const char *folder; /* What a relative path is relative to: "", or ending in '/'. */
+};
+
+struct option_def {
+    const char *name; /* The key, and the flag without its dashes. */
+    const char *section;
+    const char *argument; /* What --help calls the value. NULL: only a key. */
+    const char *help;
+    gpud_status (*set)(struct config *config, struct option_value value, gpud_error *err);
+};
+
+#define OPTION_COUNT 11
+extern const struct option_def option_defs[OPTION_COUNT];
+
+/* Points `*field` at a copy of `head` followed by `tail`, which `config` owns. */
+gpud_status option_keep(struct config *config, const char *head, const char *tail,
+                        const char **field, gpud_error *err);
