@@ -1,5 +1,6 @@
 # Each folder may include only those before it.
 add_subdirectory(base)
 add_subdirectory(ir)
+add_subdirectory(backend/cpu)
 add_subdirectory(config)
 add_subdirectory(onnx)

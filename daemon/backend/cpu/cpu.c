@@ -1,0 +1,249 @@
+#include "backend/cpu/cpu.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "backend/cpu/gemm.h"
+#include "backend/cpu/steps.h"
+
+#define BATCH_FLOPS 2e9
+
+struct executable {
+    const struct program *program;
+    char *arena;
+    void *weights[];
+};
+
+/* ---- Programs ---- */
+
+char *batch_address(const struct batch_memory *memory, int buffer, int64_t unit)
+{
+    if (buffer == NO_BUFFER || memory->buffers[buffer].count == 0)
+        return NULL;
+    const struct buffer *b = &memory->buffers[buffer];
+    const size_t skipped = (size_t)unit * buffer_bytes(b);
+    switch (b->home) {
+    case HOME_INPUT:
+        return (char *)memory->launch->inputs[b->index] + skipped;
+    case HOME_OUTPUT:
+        return (char *)memory->launch->outputs[b->index] + skipped;
+    case HOME_ARENA:
+        return memory->arena + b->offset * (size_t)memory->launch->units + skipped;
+    default:
+        return memory->weights[b->index];
+    }
+}
+
+static size_t scratch_bytes(const struct step *step, const struct buffer *buffers, int64_t units)
+{
+    switch (step->kind) {
+    case STEP_KERNEL:
+        return kernel_scratch_bytes(&step->kernel, units);
+    case STEP_MATMUL:
+        return matmul_scratch_bytes(&step->matmul, buffers);
+    case STEP_CONV:
+        return conv_scratch_bytes(&step->conv, buffers);
+    case STEP_SORT:
+        return sort_scratch_bytes(&step->lines);
+    default:
+        return 0;
+    }
+}
+
+/* The program's arena, and after it the scratch of its most demanding step. Never 0. */
+static size_t working_bytes(const struct program *program, int64_t units)
+{
+    size_t scratch = 1;
+    for (size_t i = 0; i < program->step_count; i++)
+        scratch = max_size(scratch, scratch_bytes(&program->steps[i], program->buffers, units));
+    return program->arena_bytes * (size_t)units + align_up(scratch, ARENA_ALIGNMENT);
+}
+
+static void run_step(const struct step *step, const struct batch_memory *memory)
+{
+    switch (step->kind) {
+    case STEP_KERNEL:
+        run_kernel(&step->kernel, memory);
+        break;
+    case STEP_MATMUL:
+        run_matmul(&step->matmul, memory);
+        break;
+    case STEP_CONV:
+        run_conv(&step->conv, memory);
+        break;
+    case STEP_SCATTER:
+        run_scatter(&step->scatter, memory);
+        break;
+    case STEP_SORT:
+        run_sort(&step->lines, memory);
+        break;
+    case STEP_SCAN:
+        run_scan(&step->lines, memory);
+        break;
+    }
+}
+
+static void run_program(const struct program *program, void *const *weights,
+                        const struct launch *launch, void *arena)
+{
+    const struct batch_memory memory = {
+        .buffers = program->buffers,
+        .launch = launch,
+        .weights = weights,
+        .arena = arena,
+        .scratch = (char *)arena + program->arena_bytes * (size_t)launch->units,
+    };
+    for (size_t i = 0; i < program->step_count; i++)
+        run_step(&program->steps[i], &memory);
+}
+
+static gpud_status allocate_aligned(size_t bytes, void **memory, gpud_error *err)
+{
+    if (posix_memalign(memory, ARENA_ALIGNMENT, bytes) != 0)
+        return error_set(err, GPUD_NO_MEMORY, "out of host memory: %zu bytes are needed", bytes);
+    return GPUD_OK;
+}
+
+gpud_status cpu_run_program(const struct program *program, void *const *weights,
+                            const struct launch *launch, gpud_error *err)
+{
+    void *arena = NULL;
+    gpud_status status = allocate_aligned(working_bytes(program, launch->units), &arena, err);
+    if (status != GPUD_OK)
+        return status;
+    gemm_init();
+    run_program(program, weights, launch, arena);
+    free(arena);
+    return GPUD_OK;
+}
+
+/* ---- The backend ---- */
+
+static gpud_status cpu_allocate(struct backend *self, size_t bytes, void **memory, gpud_error *err)
+{
+    return allocate_aligned(bytes, memory, err);
+}
+
+static void cpu_release(struct backend *self, void *memory)
+{
+    free(memory);
+}
+
+static gpud_status cpu_pin(struct backend *self, void *host, size_t bytes, void **address,
+                           gpud_error *err)
+{
+    *address = host;
+    return GPUD_OK;
+}
+
+static void cpu_unpin(struct backend *self, void *host)
+{
+}
+
+static gpud_status cpu_upload(struct backend *self, void *memory, const void *host, size_t bytes,
+                              gpud_error *err)
+{
+    memcpy(memory, host, bytes);
+    return GPUD_OK;
+}
+
+static size_t cpu_arena_bytes(const struct backend *self, const struct plan *plan)
+{
+    return working_bytes(&plan->program, plan->max_units);
+}
+
+static gpud_status cpu_prepare(struct backend *self, const struct plan *plan,
+                               const struct binding *binding, struct executable **out,
+                               gpud_error *err)
+{
+    struct executable *executable =
+        malloc(sizeof *executable + plan->weight_count * sizeof(void *));
+    if (!executable)
+        return error_no_memory(err);
+    executable->program = &plan->program;
+    executable->arena = binding->arenas[0];
+    for (size_t i = 0; i < plan->weight_count; i++)
+        executable->weights[i] = binding->weights[i];
+    *out = executable;
+    return GPUD_OK;
+}
+
+static void cpu_destroy(struct backend *self, struct executable *executable)
+{
+    free(executable);
+}
+
+static gpud_status cpu_launch(struct backend *self, struct executable *executable, int stream,
+                              const struct launch *launch, gpud_error *err)
+{
+    run_program(executable->program, executable->weights, launch, executable->arena);
+    return GPUD_OK;
+}
+
+static gpud_status cpu_poll(struct backend *self, int stream, bool *done, gpud_error *err)
+{
+    *done = true;
+    return GPUD_OK;
+}
+
+static void cpu_read_device(struct backend *self, struct device_readings *readings)
+{
+    *readings = (struct device_readings){-1, -1, -1, -1, -1};
+}
+
+static void cpu_close(struct backend *self)
+{
+    free(self);
+}
+
+static const struct backend_ops cpu_ops = {
+    .allocate = cpu_allocate,
+    .release = cpu_release,
+    .pin = cpu_pin,
+    .unpin = cpu_unpin,
+    .upload = cpu_upload,
+    .arena_bytes = cpu_arena_bytes,
+    .prepare = cpu_prepare,
+    .destroy = cpu_destroy,
+    .launch = cpu_launch,
+    .poll = cpu_poll,
+    .read_device = cpu_read_device,
+    .close = cpu_close,
+};
+
+/* Leaves `name` alone where the kernel does not tell, as on most ARM machines. */
+static void read_processor_name(char *name, size_t capacity)
+{
+    FILE *file = fopen("/proc/cpuinfo", "re");
+    if (!file)
+        return;
+    char line[256], found[128];
+    while (fgets(line, sizeof line, file)) {
+        if (sscanf(line, "model name : %127[^\n]", found) == 1) {
+            (void)snprintf(name, capacity, "%s", found);
+            break;
+        }
+    }
+    (void)fclose(file);
+}
+
+gpud_status cpu_backend_open(enum precision precision, struct backend **out, gpud_error *err)
+{
+    struct backend *self = malloc(sizeof *self);
+    if (!self)
+        return error_no_memory(err);
+    *self = (struct backend){
+        .ops = &cpu_ops,
+        .kind = "cpu",
+        .name = "CPU",
+        .streams = 1,
+        .memory_bytes = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE),
+        .target = {.precision = precision, .batch_flops = BATCH_FLOPS},
+    };
+    read_processor_name(self->name, sizeof self->name);
+    gemm_init();
+    *out = self;
+    return GPUD_OK;
+}

@@ -1,0 +1,229 @@
+#include "backend/cpu/gemm.h"
+
+#include <cblas.h>
+#include <math.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "backend/cpu/lanes.h"
+
+/* Operands that need converting go through scratch in squares with this side. */
+#define SIDE 256
+
+/* Otherwise a product is cut into bands of rows, so that the epilogue finds them in the cache. */
+#define BAND_ROWS 512
+
+static void set_up_openblas(void)
+{
+    /* Its workers spin between products, and sharing work among them allocates. */
+    if (!getenv("OPENBLAS_NUM_THREADS"))
+        openblas_set_num_threads(1);
+}
+
+void gemm_init(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, set_up_openblas);
+}
+
+struct gemm_result gemm_result(const struct epilogue *then, const struct batch_memory *memory,
+                               int64_t unit, int64_t columns)
+{
+    return (struct gemm_result){
+        .dtype = memory->buffers[then->out].dtype,
+        .out = batch_address(memory, then->out, unit),
+        .bias = batch_address(memory, then->bias, unit),
+        .addend = batch_address(memory, then->addend, unit),
+        .row_stride = columns,
+        .relu = then->activation == MAP_RELU,
+        .tf32 = then->tf32,
+    };
+}
+
+struct gemm_result gemm_result_at(const struct gemm_result *result, int64_t row, int64_t column)
+{
+    const int64_t size = (int64_t)dtype_size(result->dtype);
+    const int64_t offset = (row * result->row_stride + column) * size;
+    struct gemm_result part = *result;
+    part.out += offset;
+    if (part.addend)
+        part.addend += offset;
+    if (part.bias)
+        part.bias += column * size;
+    return part;
+}
+
+/* The common case, in one pass. `sums` may be the output itself. */
+VECTORISED static void finish_float32(const struct gemm_result *result, const float *sums,
+                                      int64_t sums_stride, int64_t rows, int64_t columns)
+{
+    const float *bias = (const float *)result->bias;
+    const float least = result->relu ? 0 : -INFINITY;
+    for (int64_t r = 0; r < rows; r++) {
+        const float *from = sums + r * sums_stride;
+        const float *addend =
+            result->addend ? (const float *)result->addend + r * result->row_stride : NULL;
+        float *to = (float *)result->out + r * result->row_stride;
+#pragma GCC ivdep
+        for (int64_t i = 0; i < columns; i++) {
+            float x = from[i];
+            if (bias)
+                x += bias[i];
+            if (addend)
+                x += addend[i];
+            to[i] = x < least ? least : x;
+        }
+    }
+}
+
+static void add_to(gpud_dtype dtype, void *sums, const void *memory, int64_t index, int64_t count)
+{
+    float spare[SIDE];
+    const void *lanes = lanes_view(dtype, memory, index, count, spare);
+    lanes_map(MAP_ADD, dtype, (const void *[3]){sums, lanes}, count, sums);
+}
+
+static void finish(const struct gemm_result *result, void *sums, int64_t sums_stride, int64_t rows,
+                   int64_t columns)
+{
+    const gpud_dtype dtype = result->dtype;
+    if (dtype == GPUD_FLOAT32) {
+        finish_float32(result, sums, sums_stride, rows, columns);
+        return;
+    }
+    for (int64_t r = 0; r < rows; r++) {
+        for (int64_t c = 0; c < columns; c += SIDE) {
+            const int64_t count = min_i64(SIDE, columns - c), index = r * result->row_stride + c;
+            char *lanes = (char *)sums + (r * sums_stride + c) * lane_bytes(dtype);
+            if (result->bias)
+                add_to(dtype, lanes, result->bias, c, count);
+            if (result->addend)
+                add_to(dtype, lanes, result->addend, index, count);
+            if (result->relu)
+                lanes_map(MAP_RELU, dtype, (const void *[3]){lanes}, count, lanes);
+            if (sums != result->out)
+                lanes_store(dtype, result->out, dense_block(index, count), lanes);
+        }
+    }
+}
+
+void gemm_finish(const struct gemm_result *result, void *sums, int64_t rows, int64_t columns)
+{
+    finish(result, sums, columns, rows, columns);
+}
+
+/* How BLAS names an operand's layout. The stride of an axis of size 1 may be anything. */
+static enum CBLAS_TRANSPOSE layout(struct gemm_operand x, int64_t rows, int64_t columns,
+                                   blasint *leading)
+{
+    if (columns == 1 ? x.row_stride >= 1 : x.column_stride == 1) {
+        *leading = (blasint)(rows == 1 ? columns : x.row_stride);
+        return CblasNoTrans;
+    }
+    *leading = (blasint)(columns == 1 ? rows : x.column_stride);
+    return CblasTrans;
+}
+
+/* sums = left * right + keep * sums, on float or double. */
+static void multiply(const struct gemm *g, float keep, void *sums, int64_t sums_stride)
+{
+    blasint m = (blasint)g->m, n = (blasint)g->n, k = (blasint)g->k, lda, ldb;
+    enum CBLAS_TRANSPOSE a = layout(g->left, m, k, &lda), b = layout(g->right, k, n, &ldb);
+    const void *left = g->left.data, *right = g->right.data;
+    if (g->result.dtype == GPUD_FLOAT64)
+        cblas_dgemm(CblasRowMajor, a, b, m, n, k, 1, left, lda, right, ldb, keep, sums,
+                    (blasint)sums_stride);
+    else if (m == 1 && b == CblasNoTrans && keep != 0)
+        cblas_sgemv(CblasRowMajor, CblasTrans, k, n, 1, right, ldb, left, a == CblasTrans ? lda : 1,
+                    keep, sums, 1);
+    else if (m == 1 && keep != 0)
+        cblas_sgemv(CblasRowMajor, CblasNoTrans, n, k, 1, right, ldb, left,
+                    a == CblasTrans ? lda : 1, keep, sums, 1);
+    else
+        cblas_sgemm(CblasRowMajor, a, b, m, n, k, 1, left, lda, right, ldb, keep, sums,
+                    (blasint)sums_stride);
+}
+
+static void run_in_place(const struct gemm *g)
+{
+    const int64_t size = lane_bytes(g->result.dtype);
+    for (int64_t row = 0; row < g->m; row += BAND_ROWS) {
+        struct gemm band = *g;
+        band.m = min_i64(BAND_ROWS, g->m - row);
+        band.left.data += row * g->left.row_stride * size;
+        const struct gemm_result to = gemm_result_at(&g->result, row, 0);
+
+        /* One row is a gemv, which would scale what `out` held, and so keep a NaN. */
+        if (band.m == 1)
+            memset(to.out, 0, (size_t)(g->n * size));
+        multiply(&band, band.m == 1, to.out, to.row_stride);
+        if (to.bias || to.addend || to.relu)
+            finish(&to, to.out, to.row_stride, band.m, g->n);
+    }
+}
+
+/* To the nearest, ties away from zero, as tensor cores do. */
+VECTORISED static void round_to_tf32(float *lanes, int64_t count)
+{
+    for (int64_t i = 0; i < count; i++) {
+        union {
+            float value;
+            uint32_t bits;
+        } x = {lanes[i]};
+        x.bits = (x.bits + 0x1000U) & ~0x1fffU;
+        lanes[i] = isnan(lanes[i]) ? lanes[i] : x.value;
+    }
+}
+
+/* Converts part of an operand to float, in the order in which it lies in memory. */
+static struct gemm_operand convert(const struct gemm_result *result, struct gemm_operand x,
+                                   int64_t row, int64_t rows, int64_t column, int64_t columns,
+                                   float *lanes)
+{
+    const int64_t index = row * x.row_stride + column * x.column_stride;
+    const bool by_row = x.column_stride == 1;
+    lanes_load(result->dtype, x.data,
+               by_row ? (struct block){index, columns, 1, rows, x.row_stride}
+                      : (struct block){index, rows, x.row_stride, columns, x.column_stride},
+               lanes);
+    if (result->dtype == GPUD_FLOAT32)
+        round_to_tf32(lanes, rows * columns);
+    return (struct gemm_operand){(const char *)lanes, by_row ? columns : 1, by_row ? 1 : rows};
+}
+
+static void run_converted(const struct gemm *g, float *scratch)
+{
+    float *left = scratch, *right = left + (size_t)SIDE * SIDE, *sums = right + (size_t)SIDE * SIDE;
+    for (int64_t row = 0; row < g->m; row += SIDE) {
+        for (int64_t column = 0; column < g->n; column += SIDE) {
+            struct gemm part = {
+                .m = min_i64(SIDE, g->m - row),
+                .n = min_i64(SIDE, g->n - column),
+                .result = gemm_result_at(&g->result, row, column),
+            };
+            memset(sums, 0, (size_t)(part.m * part.n) * sizeof(float));
+            for (int64_t depth = 0; depth < g->k; depth += SIDE) {
+                part.k = min_i64(SIDE, g->k - depth);
+                part.left = convert(&g->result, g->left, row, part.m, depth, part.k, left);
+                part.right = convert(&g->result, g->right, depth, part.k, column, part.n, right);
+                multiply(&part, 1, sums, part.n);
+            }
+            gemm_finish(&part.result, sums, part.m, part.n);
+        }
+    }
+}
+
+size_t gemm_scratch_bytes(gpud_dtype dtype, bool tf32)
+{
+    bool converts = dtype_is_half(dtype) || (tf32 && dtype == GPUD_FLOAT32);
+    return converts ? 3 * sizeof(float) * SIDE * SIDE : 0;
+}
+
+void gemm_run(const struct gemm *gemm, void *scratch)
+{
+    if (gemm_scratch_bytes(gemm->result.dtype, gemm->result.tf32) > 0)
+        run_converted(gemm, scratch);
+    else
+        run_in_place(gemm);
+}

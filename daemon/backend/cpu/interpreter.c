@@ -1,0 +1,405 @@
+/* Runs a kernel a tile of points at a time, one instruction over the whole tile.
+ *
+ * The rows of all units form one table, and a tile is a rectangle of it, in one of three shapes:
+ * several whole rows; a piece of one long row; or one column of many rows, which suits pooling and
+ * reductions over an outer axis. Where a tile is narrower than a row, each reduction is a pass of
+ * its own along the rows, and recomputes the values that it needs.
+ */
+#include <string.h>
+
+#include "backend/cpu/steps.h"
+#include "backend/cpu/walk.h"
+
+#define TILE_POINTS 1024
+#define TILE_ALIGNMENT 64
+#define SPARE_TILES 3
+
+/* A row shorter than this does not fill the vector registers. */
+#define SHORT_ROW 16
+
+/* Puts the unit above the 32 bits of a random draw's index. */
+#define RANDOM_UNIT_STRIDE (INT64_C(1) << 32)
+
+/* An instruction's state. The store has one too. */
+struct slot {
+    const void *lanes; /* Its values for the tile: `own`, or a buffer's memory. */
+    void *own;
+    bool per_row; /* It has one lane for each row. */
+    bool ready, needed;
+
+    char *memory;
+    bool splits; /* `rows` and `along` are valid. */
+    struct walk points, rows, along;
+};
+
+struct machine {
+    const struct kernel *kernel;
+    const struct launch *launch;
+    struct slot *slots;
+    void *spares[SPARE_TILES];
+    int64_t tile_points;
+    bool by_column;
+    int64_t row, rows, column, columns; /* The tile. */
+    int64_t max_columns;
+};
+
+static int64_t tile_points(const struct kernel *kernel, int64_t units)
+{
+    return min_i64(TILE_POINTS, kernel->points * min_i64(units, TILE_POINTS));
+}
+
+static size_t tile_bytes(const struct kernel *kernel, int64_t units)
+{
+    return align_up((size_t)tile_points(kernel, units) * MAX_LANE_BYTES, TILE_ALIGNMENT);
+}
+
+size_t kernel_scratch_bytes(const struct kernel *kernel, int64_t units)
+{
+    size_t count = (size_t)kernel->instruction_count;
+    return (count + SPARE_TILES) * tile_bytes(kernel, units) + (count + 1) * sizeof(struct slot);
+}
+
+static int operand_count(const struct instruction *in)
+{
+    if (in->kind == DO_MAP)
+        return map_ops[in->op].operands;
+    return in->kind == DO_GATHER || in->kind == DO_REDUCE;
+}
+
+static bool has_access(const struct instruction *in)
+{
+    return in->kind != DO_LITERAL && in->kind != DO_MAP && in->kind != DO_REDUCE;
+}
+
+static int64_t lane_count(const struct machine *m, const struct slot *slot)
+{
+    return slot->per_row ? m->rows : m->rows * m->columns;
+}
+
+/* ---- Accesses ---- */
+
+static void start_cursor(const struct machine *m, const struct slot *slot, struct cursor *cursor)
+{
+    if (slot->per_row || m->by_column) {
+        cursor_start(cursor, &slot->rows, m->row, m->rows);
+        if (!slot->per_row)
+            walk_add_sums(&slot->along, m->column, cursor->sums);
+    } else {
+        cursor_start(cursor, &slot->points, m->row * m->kernel->row_length + m->column,
+                     m->rows * m->columns);
+    }
+}
+
+static void load(const struct machine *m, gpud_dtype dtype, struct slot *slot)
+{
+    struct cursor cursor;
+    start_cursor(m, slot, &cursor);
+    for (char *to = slot->own; cursor.left > 0;) {
+        struct block block;
+        bool holds = cursor_next(&cursor, &block);
+        if (holds && block.stride == 1 && block.count == lane_count(m, slot)) {
+            slot->lanes = lanes_view(dtype, slot->memory, block.index, block.count, to);
+            return;
+        }
+        int64_t bytes = block.count * block.repeats * lane_bytes(dtype);
+        if (holds)
+            lanes_load(dtype, slot->memory, block, to);
+        else
+            memset(to, 0, (size_t)bytes);
+        to += bytes;
+    }
+}
+
+static void store(const struct machine *m, gpud_dtype dtype, const struct slot *slot,
+                  const char *lanes)
+{
+    struct cursor cursor;
+    start_cursor(m, slot, &cursor);
+    while (cursor.left > 0) {
+        struct block block;
+        cursor_next(&cursor, &block);
+        lanes_store(dtype, slot->memory, block, lanes);
+        lanes += block.count * block.repeats * lane_bytes(dtype);
+    }
+}
+
+/* Writes each point's index, and whether its guards hold. */
+VECTORISED static void locate(const struct machine *m, const struct slot *slot,
+                              int64_t *restrict indices, int64_t *restrict holds)
+{
+    struct cursor cursor;
+    start_cursor(m, slot, &cursor);
+    while (cursor.left > 0) {
+        struct block next;
+        const bool all_hold = cursor_next(&cursor, &next);
+        const struct block block = next;
+        for (int64_t r = 0; r < block.repeats; r++) {
+            for (int64_t i = 0; i < block.count; i++) {
+                *indices++ = block.index + r * block.repeat_stride + i * block.stride;
+                *holds++ = all_hold;
+            }
+        }
+    }
+}
+
+/* ---- Instructions ---- */
+
+/* An operand's values with as many lanes as `user` has. */
+static const void *operand(const struct machine *m, int index, const struct slot *user, void *spare)
+{
+    const struct slot *slot = &m->slots[index];
+    const struct instruction *in = &m->kernel->instructions[index];
+    if (!slot->per_row || user->per_row || m->columns == 1 || in->kind == DO_LITERAL)
+        return slot->lanes;
+    lanes_spread(in->dtype, slot->lanes, m->rows, m->columns, spare);
+    return spare;
+}
+
+static void gather(const struct machine *m, const struct instruction *in, struct slot *slot)
+{
+    int64_t *indices = m->spares[0], *holds = m->spares[1];
+    const int64_t *choices = operand(m, in->operands[0], slot, m->spares[2]);
+    const int64_t size = in->gather.size, stride = in->gather.stride, count = lane_count(m, slot);
+    locate(m, slot, indices, holds);
+    for (int64_t i = 0; i < count; i++) {
+        int64_t choice = choices[i] < 0 ? choices[i] + size : choices[i];
+        bool in_range = (uint64_t)choice < (uint64_t)size;
+        if (holds[i] && !in_range && in->gather.fault != 0) {
+            int64_t row = m->row + (slot->per_row ? i : i / m->columns);
+            m->launch->faults[row * m->kernel->row_length / m->kernel->points] = in->gather.fault;
+        }
+        indices[i] = holds[i] && in_range ? indices[i] + choice * stride : -1;
+    }
+    lanes_gather(in->dtype, slot->memory, indices, count, slot->own);
+}
+
+/* The finaliser of SplitMix64. */
+static uint64_t mix(uint64_t x)
+{
+    x = (x ^ (x >> 30)) * UINT64_C(0xbf58476d1ce4e5b9);
+    x = (x ^ (x >> 27)) * UINT64_C(0x94d049bb133111eb);
+    return x ^ (x >> 31);
+}
+
+static void draw(const struct machine *m, const struct instruction *in, struct slot *slot)
+{
+    const uint64_t golden = UINT64_C(0x9e3779b97f4a7c15);
+    uint64_t key = mix(mix(m->launch->seed + golden) + (uint64_t)in->draw * golden);
+    int64_t *indices = m->spares[0];
+    float *out = slot->own;
+    locate(m, slot, indices, m->spares[1]);
+    for (int64_t i = 0, count = lane_count(m, slot); i < count; i++) {
+        uint64_t bits = mix(mix((uint64_t)indices[i] * golden + key) ^ key);
+        out[i] = ((float)(bits >> 41) + 0.5F) * 0x1p-23F; /* Exact, so never 0 or 1. */
+    }
+}
+
+static void map(const struct machine *m, const struct instruction *in, struct slot *slot)
+{
+    const void *operands[3] = {0};
+    int count = operand_count(in);
+    for (int i = 0; i < count; i++)
+        operands[i] = operand(m, in->operands[i], slot, m->spares[i]);
+    gpud_dtype dtype = m->kernel->instructions[in->operands[count - 1]].dtype;
+    if (in->op == MAP_CAST)
+        lanes_cast(dtype, operands[0], lane_count(m, slot), in->dtype, slot->own);
+    else
+        lanes_map(in->op, dtype, operands, lane_count(m, slot), slot->own);
+}
+
+static void execute(const struct machine *m, int index)
+{
+    const struct instruction *in = &m->kernel->instructions[index];
+    struct slot *slot = &m->slots[index];
+    slot->lanes = slot->own;
+    switch (in->kind) {
+    case DO_INDEX:
+        locate(m, slot, slot->own, m->spares[0]);
+        break;
+    case DO_GUARD:
+        locate(m, slot, m->spares[0], slot->own);
+        break;
+    case DO_LOAD:
+        load(m, in->dtype, slot);
+        break;
+    case DO_GATHER:
+        gather(m, in, slot);
+        break;
+    case DO_RANDOM:
+        draw(m, in, slot);
+        break;
+    case DO_MAP:
+        map(m, in, slot);
+        break;
+    case DO_LITERAL: /* Filled once, by set_up(). */
+    case DO_REDUCE:  /* A pass of its own. */
+        break;
+    }
+}
+
+/* ---- Passes along the rows ---- */
+
+/* Marks the instructions that must run, for each tile of a pass, to give `result`. */
+static void mark_needed(const struct machine *m, int result)
+{
+    for (int i = 0; i <= result; i++)
+        m->slots[i].needed = i == result && !m->slots[i].ready;
+    for (int i = result; i >= 0; i--) {
+        const struct instruction *in = &m->kernel->instructions[i];
+        for (int j = 0; m->slots[i].needed && j < operand_count(in); j++)
+            m->slots[in->operands[j]].needed = !m->slots[in->operands[j]].ready;
+    }
+}
+
+/* Moves the tile to `column`, and computes `result` there. */
+static void evaluate(struct machine *m, int result, int64_t column)
+{
+    m->column = column;
+    m->columns = min_i64(m->max_columns, m->kernel->row_length - column);
+    if (column == 0)
+        mark_needed(m, result);
+    for (int i = 0; i <= result; i++) {
+        struct slot *slot = &m->slots[i];
+        if (slot->needed && !slot->ready) {
+            execute(m, i);
+            slot->ready = slot->per_row || m->columns == m->kernel->row_length;
+        }
+    }
+}
+
+static void reduce(struct machine *m, const struct instruction *in, struct slot *slot)
+{
+    static const struct slot per_point = {0};
+    const gpud_dtype wide = total_dtype(in->dtype);
+    void *totals = slot->own, *part = m->spares[1];
+    for (int64_t column = 0; column < m->kernel->row_length; column += m->max_columns) {
+        evaluate(m, in->operands[0], column);
+        const void *lanes = operand(m, in->operands[0], &per_point, m->spares[0]);
+        void *to = column == 0 ? totals : part;
+        if (m->columns == 1)
+            lanes_cast(in->dtype, lanes, m->rows, wide, to);
+        else
+            lanes_reduce(in->op, in->dtype, lanes, m->rows, m->columns, to);
+        if (column > 0)
+            lanes_map(in->op, wide, (const void *[3]){totals, part}, m->rows, totals);
+    }
+    if (wide != in->dtype) {
+        lanes_cast(wide, totals, m->rows, GPUD_FLOAT32, part);
+        memcpy(totals, part, (size_t)m->rows * sizeof(float));
+    }
+    slot->ready = true;
+}
+
+static void run_rows(struct machine *m)
+{
+    const struct kernel *kernel = m->kernel;
+    const int last = kernel->instruction_count - 1;
+    for (int i = 0; i <= last; i++) {
+        m->slots[i].ready = kernel->instructions[i].kind == DO_LITERAL;
+        if (kernel->instructions[i].kind == DO_REDUCE)
+            reduce(m, &kernel->instructions[i], &m->slots[i]);
+    }
+    const struct slot *out = &m->slots[last + 1];
+    const int64_t width = out->per_row ? 1 : kernel->row_length;
+    for (int64_t column = 0; column < width; column += m->max_columns) {
+        evaluate(m, last, column);
+        store(m, kernel->instructions[last].dtype, out, operand(m, last, out, m->spares[0]));
+    }
+}
+
+/* ---- Setting up ---- */
+
+static void set_access(const struct machine *m, struct slot *slot, const struct access *access,
+                       int64_t unit_stride)
+{
+    const int64_t row_length = m->kernel->row_length;
+    walk_init(&slot->points, access, m->launch->units, unit_stride);
+    slot->splits =
+        row_length > 1 && walk_split(&slot->points, row_length, &slot->rows, &slot->along);
+    slot->per_row &= slot->splits;
+}
+
+static void set_up(const struct machine *m, const struct batch_memory *memory, int index)
+{
+    const struct instruction *in = &m->kernel->instructions[index];
+    struct slot *slot = &m->slots[index];
+    slot->lanes = slot->own;
+    slot->per_row = !has_access(in) || in->per_row;
+    for (int i = 0; in->kind != DO_REDUCE && i < operand_count(in); i++)
+        slot->per_row &= m->slots[in->operands[i]].per_row;
+
+    if (in->kind == DO_LITERAL) {
+        union {
+            uint64_t u64;
+            uint32_t u32;
+            uint16_t u16;
+            float f32;
+            double f64;
+        } element = {in->literal};
+        lanes_load(in->dtype, &element, (struct block){.count = m->tile_points, .repeats = 1},
+                   slot->own);
+    } else if (in->kind == DO_LOAD || in->kind == DO_GATHER) {
+        slot->memory = batch_address(memory, in->buffer, 0);
+        set_access(m, slot, in->access, buffer_unit_stride(&memory->buffers[in->buffer]));
+    } else if (has_access(in)) {
+        set_access(m, slot, in->access, in->kind == DO_RANDOM ? RANDOM_UNIT_STRIDE : 0);
+    }
+}
+
+/* How many elements a walk takes from memory at a stretch. */
+static int64_t run_length(const struct walk *walk)
+{
+    int64_t stride = walk->digits[0].strides[0];
+    return stride == 0 || stride == 1 ? min_i64(walk->digits[0].size, SHORT_ROW) : 1;
+}
+
+static bool columns_are_faster(const struct machine *m, int64_t all_rows)
+{
+    const struct kernel *kernel = m->kernel;
+    if (kernel->row_length == 1 || all_rows < SHORT_ROW)
+        return false;
+    int64_t advantage = kernel->row_length < SHORT_ROW / 2 ? SHORT_ROW : 0;
+    for (int i = 0; i <= kernel->instruction_count; i++) {
+        const struct slot *slot = &m->slots[i];
+        if (slot->per_row ||
+            (i < kernel->instruction_count && !has_access(&kernel->instructions[i])))
+            continue;
+        if (!slot->splits)
+            return false;
+        advantage += run_length(&slot->rows) - run_length(&slot->points);
+    }
+    return advantage > 0;
+}
+
+void run_kernel(const struct kernel *kernel, const struct batch_memory *memory)
+{
+    const int count = kernel->instruction_count;
+    const int64_t units = memory->launch->units;
+    const size_t bytes = tile_bytes(kernel, units);
+    char *tiles = memory->scratch;
+    struct machine m = {
+        .kernel = kernel,
+        .launch = memory->launch,
+        .slots = (struct slot *)(tiles + (size_t)(count + SPARE_TILES) * bytes),
+        .tile_points = tile_points(kernel, units),
+    };
+    for (int i = 0; i < SPARE_TILES; i++, tiles += bytes)
+        m.spares[i] = tiles;
+    for (int i = 0; i < count; i++, tiles += bytes) {
+        m.slots[i].own = tiles;
+        set_up(&m, memory, i);
+    }
+    struct slot *out = &m.slots[count];
+    out->per_row = kernel->store_per_row && m.slots[count - 1].per_row;
+    out->memory = batch_address(memory, kernel->buffer, 0);
+    set_access(&m, out, kernel->store, buffer_unit_stride(&memory->buffers[kernel->buffer]));
+
+    const int64_t all_rows = units * (kernel->points / kernel->row_length);
+    m.by_column = columns_are_faster(&m, all_rows);
+    m.max_columns = m.by_column ? 1 : min_i64(kernel->row_length, m.tile_points);
+    const int64_t max_rows = m.tile_points / m.max_columns;
+    for (m.row = 0; m.row < all_rows; m.row += max_rows) {
+        m.rows = min_i64(max_rows, all_rows - m.row);
+        run_rows(&m);
+    }
+}
