@@ -1,0 +1,177 @@
+#include "server/metrics.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/error.h"
+
+struct family {
+    const char *name, *type, *help;
+    size_t offset; /* Of its field, in the struct that its table describes. */
+};
+
+static const struct family daemon_families[] = {
+    {"gpud_connections", "gauge", "Open connections of the native protocol.",
+     offsetof(struct stats, connections)},
+    {"gpud_pool_used_bytes", "gauge", "Device memory that the pool has lent out.",
+     offsetof(struct stats, pool_used_bytes)},
+    {"gpud_pool_reserved_bytes", "gauge", "Device memory that the pool holds, lent or not.",
+     offsetof(struct stats, pool_reserved_bytes)},
+    {"gpud_pool_limit_bytes", "gauge", "The most device memory that the pool may hold.",
+     offsetof(struct stats, pool_limit_bytes)},
+    {"gpud_pinned_bytes", "gauge", "Host memory that is pinned for the device.",
+     offsetof(struct stats, pinned_bytes)},
+    {"gpud_device_allocations_total", "counter", "Times that the pool took memory from the device.",
+     offsetof(struct stats, device_allocations)},
+};
+
+static const struct family reading_families[] = {
+    {"gpud_device_memory_used_bytes", "gauge", "Device memory in use, by all processes.",
+     offsetof(struct device_readings, memory_used_bytes)},
+    {"gpud_device_memory_total_bytes", "gauge", "All of the device's memory.",
+     offsetof(struct device_readings, memory_total_bytes)},
+    {"gpud_device_utilization_ratio", "gauge", "The share of recent time in which a kernel ran.",
+     offsetof(struct device_readings, utilization_ratio)},
+    {"gpud_device_power_watts", "gauge", "The power that the device draws.",
+     offsetof(struct device_readings, power_watts)},
+    {"gpud_device_temperature_celsius", "gauge", "The device's temperature.",
+     offsetof(struct device_readings, temperature_celsius)},
+};
+
+static const struct histogram_family {
+    struct family family;
+    size_t bounds;    /* How many of the histogram's bounds are shown. */
+    uint64_t step;    /* The first bound, in the units of the histogram's sum. */
+    uint64_t divisor; /* From those units to the metric's. */
+} histogram_families[] = {
+    {{"gpud_queue_duration_seconds", "histogram", "From a request's arrival to its first batch.",
+      offsetof(struct model_stats, queue_time)},
+     HISTOGRAM_BOUNDS,
+     NS_PER_US,
+     NS_PER_S},
+    {{"gpud_run_duration_seconds", "histogram", "From a batch's launch to its end.",
+      offsetof(struct model_stats, run_time)},
+     HISTOGRAM_BOUNDS,
+     NS_PER_US,
+     NS_PER_S},
+    {{"gpud_batch_size", "histogram", "Rows in a batch, or requests if the model mixes its rows.",
+      offsetof(struct model_stats, batch_units)},
+     17,
+     1,
+     1},
+};
+
+static const void *field(const void *record, const struct family *family)
+{
+    return (const char *)record + family->offset;
+}
+
+static void write_heading(struct text *out, const struct family *family)
+{
+    text_printf(out, "# HELP %s %s\n# TYPE %s %s\n", family->name, family->help, family->name,
+                family->type);
+}
+
+static void write_label(struct text *out, const char *name, const char *value)
+{
+    text_printf(out, "%s=\"", name);
+    for (;; value++) {
+        size_t plain = strcspn(value, "\\\"\n");
+        text_printf(out, "%.*s", (int)plain, value);
+        value += plain;
+        if (!*value)
+            break;
+        text_printf(out, "\\%c", *value == '\n' ? 'n' : *value);
+    }
+    text_printf(out, "\"");
+}
+
+/* Leaves the labels open. */
+static void start_sample(struct text *out, const struct family *family, const char *suffix,
+                         const struct model_stats *model)
+{
+    text_printf(out, "%s%s{", family->name, suffix);
+    write_label(out, "model", model->name);
+}
+
+static void write_info(struct text *out, const struct backend *backend)
+{
+    static const struct family info = {"gpud_info", "gauge", "Always 1; see its labels."};
+    write_heading(out, &info);
+    text_printf(out, "%s{release=\"%s\",precision=\"%s\",device=\"%s\",", info.name, GPUD_VERSION,
+                precision_names[backend->target.precision], backend->kind);
+    write_label(out, "device_name", backend->name);
+    text_printf(out, "} 1\n");
+}
+
+static void write_model_counters(struct text *out, const struct model_stats *models)
+{
+    static const struct family requests = {"gpud_requests_total", "counter",
+                                           "Requests that have ended, by model and outcome."};
+    static const struct family batches = {"gpud_batches_total", "counter",
+                                          "Batches that have run, by model."};
+    write_heading(out, &requests);
+    for (const struct model_stats *model = models; model; model = model->next) {
+        for (int status = 0; status < STATUS_COUNT; status++) {
+            start_sample(out, &requests, "", model);
+            text_printf(out, ",outcome=\"%s\"} %" PRIu64 "\n", status_name((gpud_status)status),
+                        atomic_load(&model->requests[status]));
+        }
+    }
+    write_heading(out, &batches);
+    for (const struct model_stats *model = models; model; model = model->next) {
+        start_sample(out, &batches, "", model);
+        text_printf(out, "} %" PRIu64 "\n", atomic_load(&model->batches));
+    }
+}
+
+/* Each count is read once, so the buckets and the total agree while the device thread adds more. */
+static void write_histogram(struct text *out, const struct histogram_family *kind,
+                            const struct model_stats *model)
+{
+    const struct family *family = &kind->family;
+    const struct histogram *histogram = field(model, family);
+    uint64_t total = 0;
+    for (size_t i = 0; i <= HISTOGRAM_BOUNDS; i++) {
+        total += atomic_load(&histogram->counts[i]);
+        if (i < kind->bounds) {
+            double bound = (double)(kind->step << i) / (double)kind->divisor;
+            start_sample(out, family, "_bucket", model);
+            text_printf(out, ",le=\"%.15g\"} %" PRIu64 "\n", bound, total);
+        }
+    }
+    start_sample(out, family, "_bucket", model);
+    text_printf(out, ",le=\"+Inf\"} %" PRIu64 "\n", total);
+    start_sample(out, family, "_sum", model);
+    text_printf(out, "} %.15g\n", (double)atomic_load(&histogram->sum) / (double)kind->divisor);
+    start_sample(out, family, "_count", model);
+    text_printf(out, "} %" PRIu64 "\n", total);
+}
+
+void metrics_write(struct text *out, const struct stats *stats, const struct backend *backend,
+                   const struct device_readings *readings)
+{
+    if (backend)
+        write_info(out, backend);
+    write_model_counters(out, stats->models);
+    for (size_t i = 0; i < ARRAY_LEN(histogram_families); i++) {
+        write_heading(out, &histogram_families[i].family);
+        for (const struct model_stats *model = stats->models; model; model = model->next)
+            write_histogram(out, &histogram_families[i], model);
+    }
+    for (size_t i = 0; i < ARRAY_LEN(daemon_families); i++) {
+        const struct family *family = &daemon_families[i];
+        const _Atomic uint64_t *value = field(stats, family);
+        write_heading(out, family);
+        text_printf(out, "%s %" PRIu64 "\n", family->name, atomic_load(value));
+    }
+    for (size_t i = 0; readings && i < ARRAY_LEN(reading_families); i++) {
+        const struct family *family = &reading_families[i];
+        const double *value = field(readings, family);
+        if (*value >= 0) {
+            write_heading(out, family);
+            text_printf(out, "%s %.15g\n", family->name, *value);
+        }
+    }
+}
