@@ -14,7 +14,7 @@ void error_vformat(gpud_error *err, gpud_status status, const char *format, va_l
     PRINTF_LIKE(3, 0);
 
 /* Fills `err` and yields `status`. A macro, so that static analysis sees the value. */
-#define error_set(err, status, ...) (error_format(err, status, __VA_ARGS__), (status))
+#define error_set(err, status, ...) (error_format(err, status, __VA_ARGS__), (gpud_status)(status))
 #define error_no_memory(err) error_set(err, GPUD_NO_MEMORY, "out of host memory")
 
 /* Puts "context: " before the message. */

@@ -18,3 +18,10 @@ const void *fold_data(struct builder *b, struct value *v);
  * fold_ints() fails if one counts rows. fold_sizes() lets those through, to be used in a shape. */
 int fold_ints(struct builder *b, struct value *v, int64_t *out, int capacity);
 int fold_sizes(struct builder *b, struct value *v, int64_t *out, int capacity);
+
+/* Computes a value that depends on no input into `host`, and keeps nothing. */
+void fold_into(struct builder *b, struct value *v, void *host);
+
+/* Evaluates what the outputs need that is made from the row count, so that the sizes of other axes
+ * come apart from it; and the scalars that are made of literals. */
+void fold_loose_ends(struct builder *b, struct value *const *outputs, size_t count);

@@ -77,6 +77,8 @@ struct value {
     bool is_weight;   /* It depends on a weight. */
     bool counts_rows; /* Some of its elements are multiples of the symbolic row count. */
 
+    const void *offered; /* Of a small input: the call's elements, which folding may take. */
+
     size_t id;            /* Operands have lower ids. */
     struct digest digest; /* Equal for equal computations, in all plans of one model. */
     const char *origin;   /* The node that it came from, for messages. */

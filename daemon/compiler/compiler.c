@@ -1,0 +1,231 @@
+/* compiler.c: chooses the unit of batching.
+ *
+ * Axis names only suggest which axes may be the rows. Each suggestion is put to the proof, and if
+ * none holds, the unit is the whole request, which is right for any model.
+ */
+#include <stdlib.h>
+#include <string.h>
+
+#include "compiler/lower.h"
+
+#define MAX_CANDIDATES 4
+#define TRIAL_SIZE 64
+
+/* Each row gets its own copy of an input without rows, which must therefore be small. */
+#define MAX_SHARED_BYTES (4 * KIB)
+
+struct attempt {
+    const struct source *source;
+    const struct target *target;
+    struct argument arguments[MAX_PORTS];
+    int row_axes[MAX_PORTS];
+    gpud_error reason; /* Why the rows are not the unit. */
+    bool keyed;
+};
+
+static size_t argument_bytes(const struct argument *argument)
+{
+    return (size_t)shape_count(&argument->shape) * dtype_size(argument->dtype);
+}
+
+static bool is_dynamic(const struct port *port, int axis)
+{
+    return port->any_rank || port->shape.dims[axis] < 0;
+}
+
+static bool has_name(const struct port *port, int axis, const char *name)
+{
+    return !port->any_rank && port->axis_names[axis] && strcmp(port->axis_names[axis], name) == 0;
+}
+
+/* Takes as the rows each input's first dynamic axis that has `name`; any name, if NULL. */
+static void choose_axes(const struct attempt *a, const char *name, int *row_axes)
+{
+    for (size_t i = 0; i < a->source->signature.input_count; i++) {
+        const struct port *port = &a->source->signature.inputs[i];
+        row_axes[i] = -1;
+        for (int axis = a->arguments[i].shape.rank; axis-- > 0;) {
+            if (is_dynamic(port, axis) && (!name || has_name(port, axis, name)))
+                row_axes[i] = axis;
+        }
+    }
+}
+
+/* Why the chosen axes cannot be the rows of this call, or NULL. */
+static const char *objection(const struct attempt *a)
+{
+    int64_t rows = -1;
+    size_t row_bytes = 0, shared_bytes = 0;
+    for (size_t i = 0; i < a->source->signature.input_count; i++) {
+        const struct argument *argument = &a->arguments[i];
+        size_t bytes = argument_bytes(argument);
+        if (a->row_axes[i] < 0) {
+            shared_bytes += bytes;
+            continue;
+        }
+        int64_t size = argument->shape.dims[a->row_axes[i]];
+        if (size == 0)
+            return "the call has no rows";
+        if (rows >= 0 && size != rows)
+            return "its inputs differ in their number of rows";
+        rows = size;
+        row_bytes += bytes / (size_t)rows;
+    }
+    if (rows < 0)
+        return "its shapes are fixed";
+    return shared_bytes > max_size(row_bytes, MAX_SHARED_BYTES) ? "a large input has no rows"
+                                                                : NULL;
+}
+
+/* NULL first, then the names of the first dynamic axes that are declared. */
+static size_t list_candidates(const struct signature *signature, const char **names)
+{
+    size_t count = 1;
+    names[0] = NULL;
+    for (const struct port *p = signature->inputs; p < signature->inputs + signature->input_count;
+         p++) {
+        for (int axis = 0; !p->any_rank && axis < p->shape.rank && count < MAX_CANDIDATES; axis++) {
+            bool fresh = p->shape.dims[axis] < 0 && p->axis_names[axis];
+            for (size_t i = 1; i < count && fresh; i++)
+                fresh = !has_name(p, axis, names[i]);
+            if (fresh)
+                names[count++] = p->axis_names[axis];
+        }
+    }
+    return count;
+}
+
+static struct plan *try_rows(struct attempt *a)
+{
+    const char *names[MAX_CANDIDATES];
+    int first_choice[MAX_PORTS];
+    size_t count = list_candidates(&a->source->signature, names);
+    choose_axes(a, NULL, first_choice);
+    for (size_t i = 0; i < count; i++) {
+        choose_axes(a, names[i], a->row_axes);
+        if (i > 0 &&
+            memcmp(a->row_axes, first_choice, a->source->signature.input_count * sizeof(int)) == 0)
+            continue;
+        struct plan *plan = NULL;
+        gpud_error *reason = i == 0 ? &a->reason : NULL;
+        if (objection(a))
+            error_format(reason, GPUD_UNSUPPORTED, "%s", objection(a));
+        else if (lower_to_plan(a->source, a->target, a->arguments, a->row_axes, NULL, &plan,
+                               &a->keyed, reason) == GPUD_OK)
+            return plan;
+    }
+    if (a->reason.status == GPUD_INVALID)
+        error_format(&a->reason, GPUD_INVALID, "it does not accept every number of rows");
+    return NULL;
+}
+
+static gpud_status try_requests(struct attempt *a, struct plan **out, gpud_error *err)
+{
+    return lower_to_plan(a->source, a->target, a->arguments, NULL, a->reason.message, out,
+                         &a->keyed, err);
+}
+
+static struct attempt *begin(const struct source *source, const struct target *target)
+{
+    struct attempt *a = calloc(1, sizeof *a);
+    if (a) {
+        a->source = source;
+        a->target = target;
+    }
+    return a;
+}
+
+gpud_status compile(const struct source *source, const struct target *target,
+                    const struct argument *arguments, struct plan **out, gpud_error *err)
+{
+    struct fit fit;
+    gpud_status status = signature_check(&source->signature, arguments, &fit, err);
+    if (status != GPUD_OK)
+        return status;
+    struct attempt *a = begin(source, target);
+    if (!a)
+        return error_no_memory(err);
+    for (size_t i = 0; i < source->signature.input_count; i++) {
+        a->arguments[i] = arguments[i];
+        if (fit.stacking != STACK_NONE)
+            a->arguments[i].shape = source->signature.inputs[i].shape;
+        if (argument_bytes(&arguments[i]) > MAX_KEY_BYTES)
+            a->arguments[i].data = NULL;
+    }
+    *out = try_rows(a);
+    if (!*out)
+        status = try_requests(a, out, err);
+    if (status == GPUD_OK && a->keyed && fit.units > 1) {
+        plan_free(*out);
+        *out = NULL;
+        status = error_set(err, GPUD_UNSUPPORTED,
+                           "calls cannot be stacked, because an input's values decide a shape");
+    }
+    free(a);
+    return status;
+}
+
+/* Gives each input's first dynamic axis `rows`, and any other a made-up size. Returns how many
+ * dynamic axes there are that are not an input's first axis. */
+static int invent_arguments(struct attempt *a, int64_t rows, bool *has_other_axes)
+{
+    static const uint64_t zeros[MAX_KEY_BYTES / sizeof(uint64_t)];
+    int later_axes = 0;
+    for (size_t i = 0; i < a->source->signature.input_count; i++) {
+        const struct port *port = &a->source->signature.inputs[i];
+        a->arguments[i] = (struct argument){port->dtype, port->shape, zeros};
+        for (int axis = 0, seen = 0; axis < port->shape.rank; axis++) {
+            if (port->shape.dims[axis] >= 0)
+                continue;
+            a->arguments[i].shape.dims[axis] = seen ? TRIAL_SIZE : rows;
+            *has_other_axes |= seen++ > 0;
+            later_axes += axis > 0;
+        }
+    }
+    return later_axes;
+}
+
+static gpud_status run_trial(struct attempt *a, struct plan **out, bool *guessed, gpud_error *err)
+{
+    /* A model may declare a dynamic batch and yet have one size written into it. */
+    static const int64_t row_counts[] = {1, 2, 3, 4, 5, 6, 8, 10, 16, 32, 64, 100, 128, 256};
+    int later_axes = invent_arguments(a, 1, guessed);
+    *out = try_rows(a);
+    if (*out)
+        return GPUD_OK;
+    gpud_status status = try_requests(a, out, err);
+    choose_axes(a, NULL, a->row_axes);
+    bool has_rows = false;
+    for (size_t i = 0; i < a->source->signature.input_count; i++)
+        has_rows |= a->row_axes[i] >= 0;
+    *guessed |= later_axes > 0;
+    for (size_t i = 1; has_rows && !*guessed && status == GPUD_INVALID && i < ARRAY_LEN(row_counts);
+         i++) {
+        invent_arguments(a, row_counts[i], guessed);
+        if (try_requests(a, out, NULL) == GPUD_OK)
+            status = GPUD_OK;
+    }
+    return status;
+}
+
+gpud_status compile_trial(const struct source *source, const struct target *target,
+                          struct plan **out, bool *guessed, gpud_error *err)
+{
+    *out = NULL;
+    *guessed = false;
+    for (size_t i = 0; i < source->signature.input_count; i++) {
+        if (source->signature.inputs[i].any_rank)
+            return GPUD_OK;
+    }
+    struct attempt *a = begin(source, target);
+    if (!a)
+        return error_no_memory(err);
+    gpud_status status = run_trial(a, out, guessed, err);
+
+    /* Made-up sizes or values may be what is wrong. */
+    *guessed |= a->keyed;
+    if ((status == GPUD_INVALID && *guessed) || (status != GPUD_NO_MEMORY && a->keyed))
+        status = GPUD_OK;
+    free(a);
+    return status;
+}

@@ -1,0 +1,231 @@
+#include "compiler/fold.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "backend/cpu/cpu.h"
+#include "compiler/fuse.h"
+
+/* Shapes and branches are decided by small tensors. */
+#define MAX_FOLDED_BYTES (256 * MIB)
+
+void fold_into(struct builder *b, struct value *v, void *host)
+{
+    struct region memory = {0};
+    struct fused fused;
+    fuse(b, &v, 1, FUSE_FOLD, &memory, &fused);
+    void **weights = region_alloc(&memory, fused.weight_count, sizeof(void *));
+    if (!weights)
+        builder_fail(b, GPUD_NO_MEMORY, "out of host memory");
+    if (weights && !builder_failed(b)) {
+        for (size_t i = 0; i < fused.weight_count; i++)
+            weights[i] = (void *)fused.weights[i]->data;
+        uint32_t fault = 0;
+        struct launch launch = {.units = 1, .outputs = &host, .faults = &fault};
+        gpud_error err;
+        if (cpu_run_program(&fused.program, weights, &launch, &err) != GPUD_OK) {
+            builder_fail(b, err.status, "%s", err.message);
+        } else if (fault) {
+            builder_set_origin(b, NULL); /* The message names its own node. */
+            builder_fail(b, GPUD_INVALID, "%s", fused.faults[fault - 1]);
+        }
+    }
+    region_free(&memory);
+}
+
+static bool is_rows(const struct builder *b, const struct value *v, size_t i)
+{
+    return (v->dtype == GPUD_INT64 || v->dtype == GPUD_INT32) &&
+           builder_counts_rows(b, element_get_int(v->dtype, v->data, i));
+}
+
+static bool has_rows(const struct builder *b, const struct value *v)
+{
+    for (size_t i = 0; builder_counts_rows(b, SYMBOLIC_ROWS) && i < (size_t)value_count(v); i++) {
+        if (is_rows(b, v, i))
+            return true;
+    }
+    return false;
+}
+
+/* Does element i of a map come out as it would for every row count from 1 up? */
+static bool holds_for_all_rows(const struct builder *b, const struct value *v, size_t i)
+{
+    const struct value *x = v->operands[0], *y = v->operands[v->operand_count - 1];
+    bool x_rows = is_rows(b, x, i), y_rows = is_rows(b, y, i);
+    if (v->attr.op == MAP_WHERE || (!x_rows && !y_rows))
+        return true;
+    int64_t left = element_get_int(x->dtype, x->data, i);
+    int64_t right = element_get_int(y->dtype, y->data, i);
+    int64_t result = element_get_int(v->dtype, v->data, i), exact;
+    int64_t rows = x_rows ? left : right, other = x_rows ? right : left;
+    bool both = x_rows && y_rows;
+    switch (v->attr.op) {
+    case MAP_CAST:
+    case MAP_ABS:
+        return is_rows(b, v, i) && result == left;
+    case MAP_ADD:
+        return !__builtin_add_overflow(left, right, &exact) && exact == result && (both || !other);
+    case MAP_SUB:
+        return !__builtin_sub_overflow(left, right, &exact) && exact == result && (both || !other);
+    case MAP_MUL:
+        return !__builtin_mul_overflow(left, right, &exact) && exact == result && !both;
+    case MAP_DIV:
+        return x_rows && right > 0 && left % right == 0;
+    case MAP_MAX:
+        return both || (rows > 0 && other <= 1);
+    case MAP_EQ:
+    case MAP_LT:
+    case MAP_LE:
+    case MAP_MIN:
+        return both || (rows > 0 && other <= 0);
+    default:
+        return false;
+    }
+}
+
+/* A product of sizes is a multiple of the row count, unless it has wrapped or has it twice. */
+static bool multiplies_sizes(const struct builder *b, const struct value *v)
+{
+    if (v->attr.op != MAP_MUL || value_count(v) != 1 || !is_rows(b, v, 0))
+        return false;
+    return !builder_counts_rows(b, element_get_int(v->dtype, v->data, 0) / SYMBOLIC_ROWS);
+}
+
+/* Having evaluated a value made from the row count, checks that it is right for any. */
+static void follow_rows(struct builder *b, struct value *v)
+{
+    bool sound = value_only_moves(v) || v->prim == PRIM_CONCAT || v->prim == PRIM_MAP ||
+                 (v->prim == PRIM_GATHER && !v->operands[1]->counts_rows) ||
+                 (v->prim == PRIM_REDUCE && multiplies_sizes(b, v));
+    for (size_t i = 0; v->prim == PRIM_MAP && sound && i < (size_t)value_count(v); i++)
+        sound = holds_for_all_rows(b, v, i);
+    /* An ordinary number that only looks like a multiple would be taken for one. */
+    for (int i = 0; i < v->operand_count && sound; i++)
+        sound = v->operands[i]->counts_rows || !has_rows(b, v->operands[i]);
+    if (!sound)
+        builder_require_fixed(b, SYMBOLIC_ROWS);
+    v->counts_rows = has_rows(b, v);
+}
+
+static bool operands_count_rows(const struct value *v)
+{
+    for (int i = 0; i < v->operand_count; i++) {
+        if (v->operands[i] && v->operands[i]->counts_rows)
+            return true;
+    }
+    return false;
+}
+
+/* Its operands are known. */
+static void evaluate_one(struct builder *b, struct value *v)
+{
+    for (int axis = 0; axis < v->shape.rank; axis++)
+        builder_require_fixed(b, v->shape.dims[axis]);
+    if (v->prim == PRIM_INPUT && v->offered) {
+        v->data = v->offered;
+        return;
+    }
+    if (v->prim == PRIM_INPUT || v->prim == PRIM_RANDOM || value_bytes(v) > MAX_FOLDED_BYTES)
+        builder_fail(b, GPUD_UNSUPPORTED,
+                     "a shape or an option depends on data; only constants and inputs of up to %d "
+                     "bytes may decide one",
+                     MAX_KEY_BYTES);
+    void *data = builder_failed(b) ? NULL : builder_alloc(b, value_bytes(v), 1);
+    if (!data)
+        return;
+    fold_into(b, v, data);
+    v->data = data;
+    v->counts_rows = false;
+    if (operands_count_rows(v) && !builder_failed(b))
+        follow_rows(b, v);
+}
+
+static bool evaluate(struct builder *b, struct value *v)
+{
+    if (!graph_can_add(b, &v, 1))
+        return false;
+    struct walk walk = graph_walk(b, &v, 1, value_is_known);
+    /* An input that cannot be known says so before anything is computed. */
+    for (size_t i = 0; i < walk.count; i++) {
+        if (!walk.values[i]->data && walk.values[i]->operand_count == 0)
+            evaluate_one(b, walk.values[i]);
+    }
+    for (size_t i = 0; i < walk.count && !builder_failed(b); i++) {
+        if (!walk.values[i]->data)
+            evaluate_one(b, walk.values[i]);
+    }
+    walk_free(&walk);
+    return !builder_failed(b);
+}
+
+static bool is_fixed(const struct value *v)
+{
+    return !v->varies;
+}
+
+bool fold_is_decidable(struct builder *b, struct value *v)
+{
+    struct walk walk = graph_walk(b, &v, 1, is_fixed);
+    bool decidable = walk.count > 0;
+    for (size_t i = 0; i < walk.count; i++) {
+        const struct value *part = walk.values[i];
+        if (part->prim == PRIM_RANDOM ||
+            (part->prim == PRIM_INPUT && (!part->offered || dtype_is_float(part->dtype))))
+            decidable = false;
+    }
+    walk_free(&walk);
+    return decidable;
+}
+
+const void *fold_data(struct builder *b, struct value *v)
+{
+    if (evaluate(b, v) && v->counts_rows)
+        builder_require_fixed(b, SYMBOLIC_ROWS);
+    return builder_failed(b) ? NULL : v->data;
+}
+
+int fold_sizes(struct builder *b, struct value *v, int64_t *out, int capacity)
+{
+    if (v && value_count(v) > capacity)
+        builder_fail(b, GPUD_INVALID, "expected at most %d values, got %" PRId64, capacity,
+                     value_count(v));
+    if (!evaluate(b, v) || (!v->counts_rows && has_rows(b, v))) {
+        builder_require_fixed(b, SYMBOLIC_ROWS);
+        return 0;
+    }
+    for (size_t i = 0; i < (size_t)value_count(v); i++)
+        out[i] = element_get_int(v->dtype, v->data, i);
+    return (int)value_count(v);
+}
+
+int fold_ints(struct builder *b, struct value *v, int64_t *out, int capacity)
+{
+    int count = fold_sizes(b, v, out, capacity);
+    return fold_data(b, v) ? count : 0;
+}
+
+static bool has_known_operands(const struct value *v)
+{
+    for (int i = 0; i < v->operand_count; i++) {
+        if (v->operands[i] && !v->operands[i]->data)
+            return false;
+    }
+    return true;
+}
+
+void fold_loose_ends(struct builder *b, struct value *const *outputs, size_t count)
+{
+    struct walk walk = graph_walk(b, outputs, count, value_is_known);
+    for (size_t i = 0; i < walk.count && !builder_failed(b); i++) {
+        struct value *v = walk.values[i];
+        if (v->data || v->varies)
+            continue;
+        v->counts_rows = operands_count_rows(v);
+        builder_set_origin(b, v->origin);
+        if (v->counts_rows || (!v->is_weight && value_count(v) == 1 && has_known_operands(v)))
+            evaluate(b, v);
+    }
+    builder_set_origin(b, NULL);
+    walk_free(&walk);
+}

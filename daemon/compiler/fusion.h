@@ -1,0 +1,85 @@
+/* fusion.h: the state that the parts of fuse() share.
+ *
+ * Values are visited users first. A user asks for a value's elements with a request. When the
+ * value's turn comes, it either joins the one kernel that asked, and passes the request on to its
+ * operands, or is stored by a step of its own and loaded by all who asked.
+ */
+#pragma once
+
+#include "compiler/fuse.h"
+#include "compiler/indexing.h"
+
+/* An instruction, while its operands are still being found. */
+struct term {
+    struct instruction instruction;
+    struct access access;
+    struct term *operands[3];
+    struct term *next; /* Made earlier, so it runs later. */
+    int number;
+};
+
+/* A step in the making. Only kernels have terms. */
+struct draft {
+    struct step step;
+    struct access store;
+    struct term *terms, *root;
+    int operations;
+    bool reads_arena, reads_input;
+    struct draft *next; /* Made earlier, so it runs later. */
+};
+
+struct request {
+    struct draft *kernel;
+    struct access access;
+    struct term **answer;
+    struct request *next;
+};
+
+struct demand {
+    struct request *requests;
+    int buffer;            /* NO_BUFFER until the value is to be stored. */
+    int transposed_buffer; /* Of a weight on the right of a matmul. */
+};
+
+struct fusion {
+    struct builder *b;
+    enum fuse_mode mode;
+    struct region scratch, *memory;
+    struct fused *out;
+    struct demand *demands; /* By position. */
+    struct draft *drafts;
+};
+
+/* fuse.c. Those that return a pointer give NULL on failure, and all leave errors in the builder. */
+void *fusion_alloc(struct fusion *f, struct region *region, size_t count, size_t element_bytes);
+struct draft *fusion_add_step(struct fusion *f, struct step step);
+int fusion_add_weight(struct fusion *f, struct value *v);
+uint32_t fusion_add_fault(struct fusion *f, const struct value *v);
+bool fusion_is_weight(const struct fusion *f, const struct value *v);
+
+/* The buffer that will hold the value's elements, densely. */
+int fusion_store(struct fusion *f, struct value *v);
+
+/* kernels.c: a new kernel that writes the value to `buffer`, at `store`. */
+void kernel_copy(struct fusion *f, struct value *v, int buffer, struct access store);
+
+/* Answers the requests for a value inside the kernels that made them, if that is possible and
+ * cheap. Otherwise it leaves some, and the value must be stored. */
+void kernel_inline(struct fusion *f, struct value *v);
+
+/* Answers a request with a load. */
+void kernel_load(struct fusion *f, struct request *request, int buffer);
+
+/* A new kernel that computes the value itself. */
+void kernel_compute(struct fusion *f, struct value *v, int buffer);
+
+/* Numbers a kernel's terms and copies them into its step. */
+void kernel_finish(struct fusion *f, struct draft *kernel);
+
+/* steps.c: adds the steps that compute a value into its buffer. */
+void steps_compute(struct fusion *f, struct value *v, int buffer);
+
+/* The value as a strided view of some buffer, which it returns. Nothing is copied if the movements
+ * before it allow that and `accept`, unless NULL, likes the result. */
+int steps_view(struct fusion *f, struct value *v, struct view *view,
+               bool (*accept)(const struct view *view, int64_t buffer_count));

@@ -1,0 +1,49 @@
+/* indexing.h: follows an access through the primitives that move elements.
+ *
+ * Accesses are kept in a canonical form, so that two that index alike compare equal. A function
+ * that returns false leaves its access unusable: the movement must then be done in memory.
+ */
+#pragma once
+
+#include "ir/kernel.h"
+#include "ir/value.h"
+
+/* Element (i0, i1, ...) of a result is element offset + i0 * strides[0] + ... of the source. */
+struct view {
+    struct shape shape;
+    int64_t strides[MAX_RANK];
+    int64_t offset;
+    /* Unless `inside` is 0, only `inside` positions of this axis, from `before`, have a source. */
+    int padded_axis;
+    int64_t before, inside;
+};
+
+struct view view_dense(const struct shape *shape);
+
+/* Of a value for which value_only_moves(). */
+struct view view_of_movement(const struct value *v);
+
+/* Visits the view's elements in order. It has no padding. */
+struct access access_of_view(const struct view *view);
+struct access access_identity(int64_t points);
+
+/* From indexing the view's result to indexing its source. Always true for access_identity(). */
+bool access_through(struct access *a, const struct view *view);
+
+/* From indexing a reduction's result, alike all along each row, to indexing its operand. */
+bool access_into_reduction(struct access *a, const struct value *reduction);
+
+/* Makes each point into `count` consecutive points with its index. */
+bool access_repeat(struct access *a, int64_t count);
+
+/* How many consecutive points have the same index. */
+int64_t access_run(const struct access *a);
+
+/* How many times over the access visits its elements, from broadcasting alone. */
+int64_t access_repeats(const struct access *a);
+
+int64_t access_points(const struct access *a);
+bool access_equal(const struct access *a, const struct access *b);
+
+/* Sets the strides and offset of `view` so that it visits what the access does, if it can. */
+bool access_as_view(const struct access *a, struct view *view);

@@ -1,0 +1,292 @@
+/* kernels.c: grows kernels backwards from the value that each stores. */
+#include <string.h>
+
+#include "compiler/fusion.h"
+
+/* An operation has at most three operands, which bounds the buffers that a kernel reads. */
+#define MAX_OPERATIONS ((MAX_STEP_READS - 8) / 2)
+
+/* Up to this many points, computing a value many times costs less than another kernel. */
+#define FEW_POINTS 4096
+
+static struct demand *demand_for(struct fusion *f, const struct value *v)
+{
+    return &f->demands[v->position];
+}
+
+static void ask(struct fusion *f, struct value *v, struct draft *kernel,
+                const struct access *access, struct term **answer)
+{
+    struct request *request = fusion_alloc(f, &f->scratch, 1, sizeof *request);
+    if (!request)
+        return;
+    *request = (struct request){kernel, *access, answer, demand_for(f, v)->requests};
+    demand_for(f, v)->requests = request;
+}
+
+/* An access made before its kernel took in a reduction has one point for each row. */
+static void catch_up(struct fusion *f, const struct draft *kernel, struct access *access)
+{
+    int64_t missing = kernel->step.kernel.points / access_points(access);
+    if (missing > 1 && !access_repeat(access, missing))
+        builder_fail(f->b, GPUD_UNSUPPORTED, "its indexing needs more than %d axes", MAX_DIGITS);
+}
+
+static struct term *add_term(struct fusion *f, struct draft *kernel, struct term **answer,
+                             struct instruction instruction, const struct access *access)
+{
+    struct term *term = fusion_alloc(f, &f->scratch, 1, sizeof *term);
+    if (!term)
+        return NULL;
+    term->instruction = instruction;
+    if (access) {
+        term->access = *access;
+        term->instruction.access = &term->access;
+    }
+    term->next = kernel->terms;
+    kernel->terms = *answer = term;
+    return term;
+}
+
+static void note_read(struct fusion *f, struct draft *kernel, int buffer)
+{
+    if (buffer == NO_BUFFER)
+        return;
+    kernel->reads_arena |= f->out->program.buffers[buffer].home == HOME_ARENA;
+    kernel->reads_input |= f->out->program.buffers[buffer].home == HOME_INPUT;
+}
+
+void kernel_load(struct fusion *f, struct request *request, int buffer)
+{
+    struct draft *kernel = request->kernel;
+    catch_up(f, kernel, &request->access);
+    /* Only the newest terms can be shared, since a term must run before all its users. */
+    for (struct term *t = kernel->terms; t && t->instruction.kind == DO_LOAD; t = t->next) {
+        if (t->instruction.buffer == buffer && access_equal(&t->access, &request->access)) {
+            *request->answer = t;
+            return;
+        }
+    }
+    gpud_dtype dtype = f->out->program.buffers[buffer].dtype;
+    add_term(f, kernel, request->answer, (struct instruction){DO_LOAD, dtype, .buffer = buffer},
+             &request->access);
+    note_read(f, kernel, buffer);
+}
+
+static void add_literal(struct fusion *f, struct draft *kernel, struct term **answer,
+                        gpud_dtype dtype, const void *element)
+{
+    struct instruction literal = {DO_LITERAL, dtype};
+    memcpy(&literal.literal, element, dtype_size(dtype));
+    add_term(f, kernel, answer, literal, NULL);
+}
+
+static bool inline_movement(struct fusion *f, struct value *v, const struct request *r)
+{
+    struct view view = view_of_movement(v);
+    struct access access = r->access;
+    if (!access_through(&access, &view))
+        return false;
+    struct term **answer = r->answer;
+    if (v->prim == PRIM_PAD) {
+        struct term *choice =
+            add_term(f, r->kernel, answer, (struct instruction){DO_MAP, v->dtype, MAP_WHERE}, NULL);
+        if (!choice)
+            return true;
+        add_term(f, r->kernel, &choice->operands[0], (struct instruction){DO_GUARD, GPUD_BOOL},
+                 &access);
+        add_literal(f, r->kernel, &choice->operands[2], v->dtype, &v->attr.fill);
+        answer = &choice->operands[1];
+    }
+    ask(f, v->operands[0], r->kernel, &access, answer);
+    return true;
+}
+
+static bool inline_map(struct fusion *f, struct value *v, const struct request *r)
+{
+    struct term *term =
+        add_term(f, r->kernel, r->answer, (struct instruction){DO_MAP, v->dtype, v->attr.op}, NULL);
+    for (int i = 0; term && i < v->operand_count; i++)
+        ask(f, v->operands[i], r->kernel, &r->access, &term->operands[i]);
+    return true;
+}
+
+static bool inline_gather(struct fusion *f, struct value *v, const struct request *r)
+{
+    struct view view;
+    int axis = v->attr.axis;
+    struct instruction gather = {DO_GATHER, v->dtype,
+                                 .buffer = steps_view(f, v->operands[0], &view, NULL)};
+    gather.gather.size = view.shape.dims[axis];
+    gather.gather.stride = view.strides[axis];
+    view.shape = v->shape;
+    view.strides[axis] = 0;
+    struct access access = r->access;
+    if (!access_through(&access, &view))
+        return false;
+
+    gather.gather.fault = fusion_add_fault(f, v);
+    struct term *term = add_term(f, r->kernel, r->answer, gather, &access);
+    if (term)
+        ask(f, v->operands[1], r->kernel, &r->access, &term->operands[0]);
+    note_read(f, r->kernel, gather.buffer);
+    return true;
+}
+
+/* A reduction joins a kernel that wants each result once along a row of the right length. A
+ * kernel that has no rows yet, and wants each result just once, grows them. */
+static bool inline_reduction(struct fusion *f, struct value *v, const struct request *r)
+{
+    struct kernel *kernel = &r->kernel->step.kernel;
+    int64_t length = value_count(v->operands[0]) / value_count(v);
+    struct access access = r->access;
+    bool grows = kernel->row_length == 1 && access_repeats(&access) == 1;
+    if (grows && (kernel->points > INT32_MAX / length || !access_repeat(&access, length)))
+        return false;
+    if (access_run(&access) != length || access_repeats(&access) != length ||
+        (kernel->row_length != 1 && kernel->row_length != length) ||
+        !access_into_reduction(&access, v))
+        return false;
+
+    kernel->row_length = length;
+    if (grows) {
+        kernel->points *= length;
+        kernel->store_per_row = true;
+    }
+    struct term *term = add_term(f, r->kernel, r->answer,
+                                 (struct instruction){DO_REDUCE, v->dtype, v->attr.op}, NULL);
+    if (term)
+        ask(f, v->operands[0], r->kernel, &access, &term->operands[0]);
+    return true;
+}
+
+/* Computes the value for one request. False if the request's indexing does not allow it. */
+static bool inline_value(struct fusion *f, struct value *v, const struct request *r)
+{
+    switch (v->prim) {
+    case PRIM_IOTA:
+        add_term(f, r->kernel, r->answer, (struct instruction){DO_INDEX, v->dtype}, &r->access);
+        return true;
+    case PRIM_RANDOM:
+        add_term(f, r->kernel, r->answer,
+                 (struct instruction){DO_RANDOM, v->dtype, .draw = v->attr.index}, &r->access);
+        return true;
+    case PRIM_MAP:
+        return inline_map(f, v, r);
+    case PRIM_GATHER:
+        return inline_gather(f, v, r);
+    case PRIM_REDUCE:
+        return inline_reduction(f, v, r);
+    default:
+        return value_only_moves(v) && inline_movement(f, v, r);
+    }
+}
+
+/* So cheap that each user may as well do it again. */
+static bool is_free(const struct value *v)
+{
+    return value_only_moves(v) || value_is_widened(v) || v->prim == PRIM_IOTA;
+}
+
+static bool is_worth_inlining(const struct value *v, const struct request *first)
+{
+    for (const struct request *r = first->next; r; r = r->next) {
+        if (r->kernel != first->kernel || !access_equal(&r->access, &first->access))
+            return false;
+    }
+    const struct kernel *kernel = &first->kernel->step.kernel;
+    int64_t computed = kernel->points / access_run(&first->access);
+    return first->kernel->operations < MAX_OPERATIONS &&
+           (kernel->points <= FEW_POINTS || computed / 8 <= value_count(v));
+}
+
+void kernel_inline(struct fusion *f, struct value *v)
+{
+    struct request **link = &demand_for(f, v)->requests;
+    for (struct request *r = *link; r; r = r->next)
+        catch_up(f, r->kernel, &r->access);
+
+    if (v->data && !v->is_weight && value_count(v) == 1) {
+        for (; *link; *link = (*link)->next)
+            add_literal(f, (*link)->kernel, (*link)->answer, v->dtype, v->data);
+    } else if (v->data) {
+        return;
+    } else if (is_free(v)) {
+        while (*link) {
+            if (inline_value(f, v, *link))
+                *link = (*link)->next;
+            else
+                link = &(*link)->next;
+        }
+    } else if (*link && !fusion_is_weight(f, v) && is_worth_inlining(v, *link) &&
+               inline_value(f, v, *link)) {
+        (*link)->kernel->operations++;
+        for (struct request *r = (*link)->next; r; r = r->next)
+            *r->answer = *(*link)->answer;
+        *link = NULL;
+    }
+}
+
+static struct draft *add_kernel(struct fusion *f, const struct value *v, int buffer,
+                                struct access store)
+{
+    struct kernel kernel = {.points = value_count(v), .row_length = 1, .buffer = buffer};
+    struct draft *draft = fusion_add_step(f, (struct step){STEP_KERNEL, .kernel = kernel});
+    if (draft)
+        draft->store = store;
+    return draft;
+}
+
+void kernel_copy(struct fusion *f, struct value *v, int buffer, struct access store)
+{
+    struct access all = access_identity(value_count(v));
+    struct draft *kernel = add_kernel(f, v, buffer, store);
+    if (kernel)
+        ask(f, v, kernel, &all, &kernel->root);
+}
+
+void kernel_compute(struct fusion *f, struct value *v, int buffer)
+{
+    struct access all = access_identity(value_count(v));
+    struct draft *kernel = add_kernel(f, v, buffer, all);
+    if (!kernel)
+        return;
+    struct request request = {kernel, all, &kernel->root};
+    if (!inline_value(f, v, &request))
+        builder_fail(f->b, GPUD_UNSUPPORTED,
+                     "a tensor of shape %s is too large or has too many axes",
+                     shape_label(&v->operands[0]->shape).chars);
+}
+
+static const struct access *keep_access(struct fusion *f, const struct draft *kernel,
+                                        struct access access)
+{
+    struct access *kept = fusion_alloc(f, f->memory, 1, sizeof *kept);
+    catch_up(f, kernel, &access);
+    if (kept)
+        *kept = access;
+    return kept;
+}
+
+void kernel_finish(struct fusion *f, struct draft *draft)
+{
+    struct kernel *kernel = &draft->step.kernel;
+    for (struct term *t = draft->terms; t; t = t->next)
+        t->number = kernel->instruction_count++;
+    struct instruction *list =
+        fusion_alloc(f, f->memory, (size_t)kernel->instruction_count, sizeof *list);
+    kernel->instructions = list;
+    kernel->store = keep_access(f, draft, draft->store);
+
+    for (struct term *t = draft->terms; t && list && !builder_failed(f->b); t = t->next) {
+        struct instruction *in = &list[t->number];
+        *in = t->instruction;
+        if (in->access)
+            in->access = keep_access(f, draft, t->access);
+        in->per_row = !in->access || access_run(in->access) % kernel->row_length == 0;
+        for (int i = 0; i < 3 && t->operands[i]; i++) {
+            in->operands[i] = t->operands[i]->number;
+            in->per_row &= in->kind == DO_REDUCE || list[in->operands[i]].per_row;
+        }
+    }
+}

@@ -1,0 +1,93 @@
+#include "compiler/place.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/macros.h"
+
+/* Times are step numbers. Steps that run together have the number of their first. */
+struct life {
+    size_t written, last_used;
+    bool is_written, is_placed;
+};
+
+/* The buffers that hold memory, by rising offset. */
+struct occupied {
+    int *buffers;
+    size_t count;
+};
+
+static bool may_join(const struct program *program, size_t at, const struct life *lives, size_t now)
+{
+    const struct step *step = &program->steps[at];
+    if (at == 0 || at == program->entry_count || at == program->step_count - program->exit_count ||
+        step->kind != STEP_KERNEL || step[-1].kind != STEP_KERNEL)
+        return false;
+    int reads[MAX_STEP_READS];
+    for (int i = step_reads(step, reads); i-- > 0;) {
+        if (lives[reads[i]].is_written && lives[reads[i]].written == now)
+            return false;
+    }
+    return true;
+}
+
+static void find_lives(struct program *program, struct life *lives)
+{
+    for (size_t at = 0, now = 0; at < program->step_count; at++) {
+        struct step *step = &program->steps[at];
+        step->joins_previous = may_join(program, at, lives, now);
+        if (!step->joins_previous)
+            now = at;
+        int reads[MAX_STEP_READS];
+        for (int i = step_reads(step, reads); i-- > 0;)
+            lives[reads[i]].last_used = now;
+        lives[step_writes(step)] = (struct life){now, now, .is_written = true};
+    }
+}
+
+static size_t end_of(const struct buffer *buffer)
+{
+    return buffer->offset + align_up(buffer_bytes(buffer), ARENA_ALIGNMENT);
+}
+
+/* Puts the buffer in the first gap that holds it. */
+static void occupy(struct program *program, struct occupied *o, int id)
+{
+    struct buffer *buffer = &program->buffers[id];
+    size_t at = 0;
+    for (; at < o->count && end_of(buffer) > program->buffers[o->buffers[at]].offset; at++)
+        buffer->offset = end_of(&program->buffers[o->buffers[at]]);
+    memmove(o->buffers + at + 1, o->buffers + at, (o->count++ - at) * sizeof(int));
+    o->buffers[at] = id;
+    program->arena_bytes = max_size(program->arena_bytes, end_of(buffer));
+}
+
+static void vacate(struct occupied *o, const struct life *lives, size_t now)
+{
+    size_t kept = 0;
+    for (size_t i = 0; i < o->count; i++) {
+        if (lives[o->buffers[i]].last_used >= now)
+            o->buffers[kept++] = o->buffers[i];
+    }
+    o->count = kept;
+}
+
+bool place(struct program *program)
+{
+    struct life *lives = calloc(program->buffer_count + 1, sizeof *lives);
+    struct occupied occupied = {calloc(program->buffer_count + 1, sizeof(int))};
+    bool ok = lives && occupied.buffers;
+    if (ok)
+        find_lives(program, lives);
+    for (size_t at = 0; ok && at < program->step_count; at++) {
+        int id = step_writes(&program->steps[at]);
+        if (!program->steps[at].joins_previous)
+            vacate(&occupied, lives, at);
+        if (program->buffers[id].home == HOME_ARENA && !lives[id].is_placed)
+            occupy(program, &occupied, id);
+        lives[id].is_placed = true;
+    }
+    free(occupied.buffers);
+    free(lives);
+    return ok;
+}

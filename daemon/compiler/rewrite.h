@@ -1,0 +1,48 @@
+/* rewrite.h: the passes that replace a graph with a better one, and the loop that they share.
+ *
+ * Each replaces the outputs in place, and leaves errors in the builder.
+ */
+#pragma once
+
+#include "backend/backend.h"
+#include "ir/graph.h"
+
+struct outputs {
+    struct value **values;
+    size_t count;
+};
+
+/* Gives what replaces `old`, whose operands have been replaced by `operands`. It must not walk. */
+typedef struct value *rewrite_rule(void *context, struct builder *b, const struct value *old,
+                                   struct value **operands);
+
+/* Applies a rule to the outputs' walk, operands first. A known value has NULL for `operands`. */
+void rewrite(struct builder *b, const struct walk *walk, struct outputs outputs, rewrite_rule *rule,
+             void *context);
+
+/* A walk, and a zeroed note for each of its values, by position. NULL on failure. */
+void *rewrite_prepare(struct builder *b, struct outputs outputs, struct walk *walk,
+                      size_t note_bytes);
+
+/* Where a value has its rows: element i along `axis` belongs to row i / inner % rows. */
+struct row_axis {
+    int axis;      /* -1 if it has no rows. */
+    int64_t inner; /* 0 if any will do, because the value is the same all along the axis. */
+};
+
+/* batch.c: fails unless the rows are independent. Then makes the graph that of one row, and known
+ * values into constants. Tells where each output has its rows. */
+void separate_rows(struct builder *b, struct outputs outputs, struct row_axis *places);
+
+/* layout.c: moves permutes and reshapes after the work that ignores them, where they cancel. */
+void sink_movements(struct builder *b, struct outputs outputs);
+
+/* epilogue.c: folds scales, biases, residuals and ReLU into the products before them. */
+void fuse_epilogues(struct builder *b, struct outputs outputs, enum precision precision);
+
+/* precision.c: narrows the products' operands, and pads their widths. */
+void narrow_products(struct builder *b, struct outputs outputs, enum precision precision);
+void pad_products(struct builder *b, struct outputs outputs, enum precision precision);
+
+/* range.c: marks, by position, what may be too large for a half type. NULL on failure. */
+bool *find_wide_values(struct builder *b, const struct walk *walk, enum precision precision);

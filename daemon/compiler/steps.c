@@ -1,0 +1,202 @@
+/* steps.c: the steps that compute a stored value, and the buffers that they need. */
+#include "compiler/fusion.h"
+
+/* Bounds the work of looking through movements, for each user of a chain of them. */
+#define MAX_MOVEMENTS 32
+
+static bool is_stored(const struct fusion *f, const struct value *v)
+{
+    return v->data || f->demands[v->position].buffer != NO_BUFFER;
+}
+
+/* Follows the movements before `v`. Returns where they start, or NULL if no view can do them. */
+static struct value *find_view(const struct fusion *f, struct value *v, struct view *view)
+{
+    struct access access = access_identity(value_count(v));
+    view->shape = v->shape;
+    for (int i = 0; i < MAX_MOVEMENTS && value_only_moves(v) && !is_stored(f, v); i++) {
+        struct view movement = view_of_movement(v);
+        if (!access_through(&access, &movement))
+            return NULL;
+        v = v->operands[0];
+    }
+    return access_as_view(&access, view) ? v : NULL;
+}
+
+int steps_view(struct fusion *f, struct value *v, struct view *view,
+               bool (*accept)(const struct view *view, int64_t buffer_count))
+{
+    *view = (struct view){0};
+    struct value *source = find_view(f, v, view);
+    if (source && (!accept || accept(view, value_count(source))))
+        return fusion_store(f, source);
+    if (!accept && v->prim == PRIM_EXPAND && !is_stored(f, v)) {
+        *view = view_of_movement(v);
+        return fusion_store(f, v->operands[0]);
+    }
+    *view = view_dense(&v->shape);
+    return fusion_store(f, v);
+}
+
+/* Axes of size 1 have no stride of their own, so they get the one that BLAS wants. */
+static struct matrix matrix_of(const struct view *view, int buffer)
+{
+    struct matrix m = {buffer, view->offset, view->strides[0], view->strides[1], view->strides[2]};
+    int64_t rows = view->shape.dims[1], columns = view->shape.dims[2];
+    if (columns == 1)
+        m.column_stride = rows == 1 || m.row_stride != 1 ? 1 : rows;
+    if (rows == 1)
+        m.row_stride = m.column_stride == 1 ? columns : 1;
+    if (view->shape.dims[0] == 1)
+        m.batch_stride = 0;
+    return m;
+}
+
+/* BLAS can read it at full speed, and units continue its batches. */
+static bool is_matrix(const struct view *view, int64_t buffer_count)
+{
+    struct matrix m = matrix_of(view, NO_BUFFER);
+    int64_t batches = view->shape.dims[0], rows = view->shape.dims[1],
+            columns = view->shape.dims[2];
+    bool by_rows = m.column_stride == 1 && m.row_stride >= columns;
+    bool by_columns = m.row_stride == 1 && m.column_stride >= rows;
+    bool whole = shape_count(&view->shape) == buffer_count;
+    bool aligned = (m.offset | (by_rows ? m.row_stride : m.column_stride) | buffer_count) % 8 == 0;
+    return (by_rows || by_columns) && (whole || aligned) &&
+           (batches == 1 || m.batch_stride * batches == buffer_count);
+}
+
+/* Units also continue its rows, so that a whole batch is one product with a weight. */
+static bool is_stack_of_rows(const struct view *view, int64_t buffer_count)
+{
+    struct matrix m = matrix_of(view, NO_BUFFER);
+    int64_t rows = view->shape.dims[1];
+    return is_matrix(view, buffer_count) && m.column_stride == 1 &&
+           (rows == 1 || view->shape.dims[0] > 1 || m.row_stride * rows == buffer_count);
+}
+
+static struct matrix operand_matrix(struct fusion *f, struct value *v,
+                                    bool (*accept)(const struct view *view, int64_t buffer_count))
+{
+    struct view view;
+    int buffer = steps_view(f, v, &view, accept);
+    return matrix_of(&view, buffer);
+}
+
+/* Tensor cores want both operands to run along k. */
+static struct matrix weight_matrix(struct fusion *f, struct value *v)
+{
+    int *buffer = &f->demands[v->position].transposed_buffer;
+    if (*buffer == NO_BUFFER)
+        *buffer = fusion_add_weight(f, ir_move_axis(f->b, v, 2, 1));
+    int64_t k = v->shape.dims[1], n = v->shape.dims[2];
+    return matrix_of(&(struct view){v->shape, {n * k, 1, k}}, *buffer);
+}
+
+static struct epilogue epilogue_of(struct fusion *f, const struct value *v, int out)
+{
+    struct value *bias = v->operands[PRODUCT_BIAS], *addend = v->operands[PRODUCT_ADDEND];
+    return (struct epilogue){
+        .out = out,
+        .bias = bias ? fusion_store(f, bias) : NO_BUFFER,
+        .addend = addend ? fusion_store(f, addend) : NO_BUFFER,
+        .activation = v->attr.op,
+    };
+}
+
+static void compute_matmul(struct fusion *f, const struct value *v, int out)
+{
+    struct value *left = v->operands[PRODUCT_LEFT], *right = v->operands[PRODUCT_RIGHT];
+    bool by_weight = f->mode == FUSE_PLAN && !right->varies;
+    struct matmul matmul = {
+        .batches = v->shape.dims[0],
+        .m = v->shape.dims[1],
+        .n = v->shape.dims[2],
+        .k = left->shape.dims[2],
+    };
+    matmul.left = operand_matrix(f, left, by_weight ? is_stack_of_rows : is_matrix);
+    matmul.right = by_weight ? weight_matrix(f, right) : operand_matrix(f, right, is_matrix);
+    matmul.then = epilogue_of(f, v, out);
+    fusion_add_step(f, (struct step){STEP_MATMUL, .matmul = matmul});
+}
+
+static void compute_conv(struct fusion *f, const struct value *v, int out)
+{
+    struct value *in = v->operands[PRODUCT_LEFT], *filters = v->operands[PRODUCT_RIGHT];
+    struct conv conv = {
+        .images = v->shape.dims[0],
+        .in_channels = in->shape.dims[CONV_AXES + 1],
+        .out_channels = v->shape.dims[CONV_AXES + 1],
+        .geometry = v->attr.conv,
+    };
+    for (int i = 0; i < CONV_AXES; i++) {
+        conv.in_size[i] = in->shape.dims[i + 1];
+        conv.filter_size[i] = filters->shape.dims[i + 1];
+        conv.out_size[i] = v->shape.dims[i + 1];
+    }
+    conv.in = fusion_store(f, in);
+    conv.filters = fusion_store(f, filters);
+    conv.then = epilogue_of(f, v, out);
+    fusion_add_step(f, (struct step){STEP_CONV, .conv = conv});
+}
+
+static void compute_concat(struct fusion *f, const struct value *v, int out)
+{
+    struct view place = view_dense(&v->shape);
+    for (int i = 0; i < v->operand_count; i++) {
+        place.shape = v->operands[i]->shape;
+        kernel_copy(f, v->operands[i], out, access_of_view(&place));
+        place.offset += place.shape.dims[v->attr.axis] * place.strides[v->attr.axis];
+    }
+}
+
+static void compute_scatter(struct fusion *f, const struct value *v, int out)
+{
+    int axis = v->attr.axis;
+    struct scatter scatter = {
+        .out = out,
+        .outer = shape_span(&v->shape, 0, axis),
+        .size = v->shape.dims[axis],
+        .count = v->operands[2]->shape.dims[axis],
+        .inner = shape_span(&v->shape, axis + 1, v->shape.rank),
+        .op = v->attr.op,
+        .fault = fusion_add_fault(f, v),
+    };
+    scatter.indices = fusion_store(f, v->operands[1]);
+    scatter.updates = fusion_store(f, v->operands[2]);
+    fusion_add_step(f, (struct step){STEP_SCATTER, .scatter = scatter});
+    /* Steps are made last first, so this copy runs before the scatter. */
+    kernel_copy(f, v->operands[0], out, access_identity(value_count(v)));
+}
+
+static void compute_lines(struct fusion *f, const struct value *v, int out)
+{
+    int64_t length = v->shape.dims[v->shape.rank - 1];
+    struct lines lines = {fusion_store(f, v->operands[0]), out, value_count(v) / length, length,
+                          v->attr.descending};
+    fusion_add_step(f, (struct step){v->prim == PRIM_SORT ? STEP_SORT : STEP_SCAN, .lines = lines});
+}
+
+void steps_compute(struct fusion *f, struct value *v, int buffer)
+{
+    switch (v->prim) {
+    case PRIM_MATMUL:
+        compute_matmul(f, v, buffer);
+        break;
+    case PRIM_CONV:
+        compute_conv(f, v, buffer);
+        break;
+    case PRIM_CONCAT:
+        compute_concat(f, v, buffer);
+        break;
+    case PRIM_SCATTER:
+        compute_scatter(f, v, buffer);
+        break;
+    case PRIM_SORT:
+    case PRIM_SCAN:
+        compute_lines(f, v, buffer);
+        break;
+    default:
+        kernel_compute(f, v, buffer);
+    }
+}
