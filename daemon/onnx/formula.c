@@ -54,6 +54,11 @@ struct value *widened(struct builder *b, struct value *x)
     return dtype_is_half(x->dtype) ? ir_cast(b, x, GPUD_FLOAT32) : x;
 }
 
+struct value *as_float(struct builder *b, struct value *x)
+{
+    return dtype_is_float(x->dtype) ? widened(b, x) : ir_cast(b, x, GPUD_FLOAT64);
+}
+
 struct value *quantize(struct builder *b, struct value *x, struct value *zero_point,
                        gpud_dtype dtype)
 {
@@ -71,6 +76,17 @@ struct value *quantize(struct builder *b, struct value *x, struct value *zero_po
     x = clamp(b, x, like(b, x, element_get_float(dtype, &least, 0)),
               like(b, x, element_get_float(dtype, &greatest, 0)));
     return ir_cast(b, x, dtype);
+}
+
+struct value *matmul(struct builder *b, struct value *x, struct value *y)
+{
+    bool is_row = x->shape.rank == 1, is_column = y->shape.rank == 1;
+    struct value *product =
+        ir_matmul(b, is_row ? unsqueeze(b, x, 0) : x, is_column ? unsqueeze(b, y, 1) : y);
+    int rank = product->shape.rank;
+    if (builder_failed(b))
+        return product;
+    return squeeze(b, product, (unsigned)is_row << (rank - 2) | (unsigned)is_column << (rank - 1));
 }
 
 /* Reshapes x, with the sizes of `middle` in place of its axes [from, to). */
@@ -119,6 +135,16 @@ struct value *merge_axes(struct builder *b, struct value *x, int from, int to)
 struct value *split_axis(struct builder *b, struct value *x, int axis, int64_t outer, int64_t inner)
 {
     return replace_axes(b, x, axis, axis + 1, SHAPE(outer, inner));
+}
+
+struct value *repeat_axis(struct builder *b, struct value *x, int axis, int64_t count)
+{
+    x = unsqueeze(b, x, axis);
+    if (builder_failed(b))
+        return x;
+    struct shape shape = x->shape;
+    shape.dims[axis] = count;
+    return ir_expand(b, x, shape);
 }
 
 struct value *along_axis(struct builder *b, struct value *x, int axis, int rank)

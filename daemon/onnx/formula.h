@@ -25,6 +25,12 @@ static inline unsigned axis_range(int from, int to)
  * names the value, such as "input A". */
 bool require_rank(struct builder *b, const struct value *x, const char *what, int min, int max);
 
+/* Is it one element, at `data`, that a lowering may depend on? */
+static inline bool is_literal(const struct value *x)
+{
+    return x->prim == PRIM_CONSTANT && !x->is_weight && !x->counts_rows && value_count(x) == 1;
+}
+
 /* ---- Arithmetic ---- */
 
 /* A scalar of x's type. */
@@ -59,10 +65,16 @@ struct value *clamp(struct builder *b, struct value *x, struct value *low, struc
 /* x as float32 if it is float16 or bfloat16, so that a formula rounds only at its end. */
 struct value *widened(struct builder *b, struct value *x);
 
+/* The same, and an integer as float64. */
+struct value *as_float(struct builder *b, struct value *x);
+
 /* Rounds to the nearest integer, ties to even, adds the zero point, which may be NULL, and
  * saturates to the integer type `dtype`. */
 struct value *quantize(struct builder *b, struct value *x, struct value *zero_point,
                        gpud_dtype dtype);
+
+/* NumPy's matmul(): as ir_matmul(), and either operand may be a vector. */
+struct value *matmul(struct builder *b, struct value *x, struct value *y);
 
 /* ---- Shapes ---- */
 
@@ -76,6 +88,9 @@ struct value *squeeze(struct builder *b, struct value *x, unsigned axes);
 struct value *merge_axes(struct builder *b, struct value *x, int from, int to);
 struct value *split_axis(struct builder *b, struct value *x, int axis, int64_t outer,
                          int64_t inner);
+
+/* Adds an axis along which x is repeated `count` times. */
+struct value *repeat_axis(struct builder *b, struct value *x, int axis, int64_t count);
 
 /* Gives x `rank` axes by adding ones on both sides, so that its first axis becomes `axis`. This
  * lets a vector with an element for each channel broadcast. */

@@ -45,6 +45,22 @@ int node_ints(struct builder *b, const struct node *node, const char *name, size
     return (int)count;
 }
 
+int64_t node_int(struct builder *b, const struct node *node, size_t index)
+{
+    int64_t number;
+    if (fold_ints(b, node_input(b, node, index), &number, 1) == 1)
+        return number;
+    builder_fail(b, GPUD_INVALID, "input %zu is empty; expected one element", index);
+    return 0;
+}
+
+struct shape node_sizes(struct builder *b, const struct node *node, size_t index)
+{
+    struct shape shape = SCALAR_SHAPE;
+    shape.rank = fold_sizes(b, node_input(b, node, index), shape.dims, MAX_RANK);
+    return shape;
+}
+
 void node_set_output(const struct node *node, size_t index, struct value *value)
 {
     if (index < node->output_count)

@@ -17,6 +17,7 @@ struct tensor {
     gpud_dtype dtype;
     struct shape shape;
     const void *data;
+    bool is_weight; /* It is no small literal. */
 };
 
 /* The numbers are ONNX's. */
@@ -98,6 +99,12 @@ struct value *node_indices(struct builder *b, const struct node *node, size_t in
  * known now. Returns how many there are; 0 if neither is given. */
 int node_ints(struct builder *b, const struct node *node, const char *name, size_t index,
               int64_t *out, int capacity);
+
+/* An input of one element that must be known now; 0 on failure. */
+int64_t node_int(struct builder *b, const struct node *node, size_t index);
+
+/* An input that lists sizes, which may count rows. They are not checked yet. */
+struct shape node_sizes(struct builder *b, const struct node *node, size_t index);
 
 /* For the outputs after the first. One that the node does not have is dropped. */
 void node_set_output(const struct node *node, size_t index, struct value *value);

@@ -5,9 +5,23 @@
 
 #define ONNX_DOMAIN "ai.onnx"
 #define ML_DOMAIN "ai.onnx.ml"
+#define NEWEST_OPSET 28
+#define NEWEST_ML_OPSET 5
 
 /* X(name, domain, title). The file ops/name.c defines the table name_ops. */
-#define OP_FAMILIES(X) X(elementwise, ONNX_DOMAIN, "Elementwise")
+#define OP_FAMILIES(X)                           \
+    X(elementwise, ONNX_DOMAIN, "Elementwise")   \
+    X(activation, ONNX_DOMAIN, "Activations")    \
+    X(reduce, ONNX_DOMAIN, "Reductions")         \
+    X(matrix, ONNX_DOMAIN, "Matrix products")    \
+    X(shape, ONNX_DOMAIN, "Shapes")              \
+    X(slice, ONNX_DOMAIN, "Slicing and padding") \
+    X(index, ONNX_DOMAIN, "Indexing")            \
+    X(constant, ONNX_DOMAIN, "Constants")        \
+    X(random, ONNX_DOMAIN, "Sampling")           \
+    X(control, ONNX_DOMAIN, "Control")           \
+    X(quantize, ONNX_DOMAIN, "Quantization")     \
+    X(map_output, ML_DOMAIN, "Map outputs")
 
 #define X(name, domain, title) extern const struct op_def name##_ops[];
 OP_FAMILIES(X)

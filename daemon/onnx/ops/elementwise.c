@@ -49,8 +49,7 @@ static struct value *lower_mean(struct builder *b, const struct node *node)
 static struct value *lower_pow(struct builder *b, const struct node *node)
 {
     struct value *x = node_input(b, node, 0), *y = second(b, node);
-    bool literal = y->prim == PRIM_CONSTANT && !y->is_weight && !y->counts_rows &&
-                   value_count(y) == 1 && y->shape.rank <= x->shape.rank;
+    bool literal = is_literal(y) && y->shape.rank <= x->shape.rank;
     double exponent = literal ? element_get_float(y->dtype, y->data, 0) : 0;
     struct value *base = widened(b, x);
     if (exponent == 2 || exponent == 3) {
@@ -78,8 +77,15 @@ static struct value *lower_mod(struct builder *b, const struct node *node)
 static struct value *lower_shift(struct builder *b, const struct node *node)
 {
     attr_require(b, node, "direction");
-    enum map_op op = attr_choice(b, node, "direction", "LEFT RIGHT") ? MAP_SHR : MAP_SHL;
-    return map2(b, op, node_input(b, node, 0), node_input(b, node, 1));
+    struct value *x = node_input(b, node, 0), *bits = node_input(b, node, 1);
+    if (attr_choice(b, node, "direction", "LEFT RIGHT") == 0)
+        return map2(b, MAP_SHL, x, bits);
+    if (dtype_kind(x->dtype) != KIND_SIGNED)
+        return map2(b, MAP_SHR, x, bits);
+
+    /* Inverting a negative number before and after shifts ones in. */
+    struct value *sign = map1(b, MAP_NEG, ir_cast(b, map2(b, MAP_LT, x, like(b, x, 0)), x->dtype));
+    return map2(b, MAP_XOR, map2(b, MAP_SHR, map2(b, MAP_XOR, x, sign), bits), sign);
 }
 
 static struct value *lower_reciprocal(struct builder *b, const struct node *node)

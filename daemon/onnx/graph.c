@@ -1,0 +1,132 @@
+#include "onnx/graph.h"
+
+#include <stdlib.h>
+
+/* A node needs its inputs and its captures. */
+static size_t need_count(const struct graph_node *n)
+{
+    return n->node.input_count + n->capture_count;
+}
+
+static struct slot *need(const struct graph_node *n, size_t index)
+{
+    size_t inputs = n->node.input_count;
+    return index < inputs ? n->inputs[index] : n->captures[index - inputs];
+}
+
+/* Depth first, with the stack linked through the nodes, since a chain may be very long. */
+static gpud_status sort_from(const struct graph *graph, struct graph_node *n,
+                             struct graph_node **sorted, size_t *count, gpud_error *err)
+{
+    while (n && n->state != SORTED) {
+        n->state = OPEN;
+        if (n->next_need == need_count(n)) {
+            n->state = SORTED;
+            sorted[(*count)++] = n;
+            n = n->needed_by;
+            continue;
+        }
+        const struct slot *slot = need(n, n->next_need++);
+        struct graph_node *producer = slot && slot->owner == graph ? slot->producer : NULL;
+        if (producer && producer->state == OPEN)
+            return error_set(err, GPUD_INVALID, "%s: it is part of a cycle", n->origin);
+        if (producer && producer->state == UNSEEN) {
+            producer->needed_by = n;
+            n = producer;
+        }
+    }
+    return GPUD_OK;
+}
+
+/* Leaves out the node's unused outputs. If any remains, marks what the node needs. */
+static bool keep_if_used(const struct graph *graph, struct graph_node *n)
+{
+    bool used = false;
+    for (size_t i = 0; i < n->node.output_count; i++) {
+        if (n->outputs[i] && n->outputs[i]->is_used)
+            used = true;
+        else
+            n->outputs[i] = NULL;
+    }
+    for (size_t i = 0; used && i < need_count(n); i++) {
+        struct slot *slot = need(n, i);
+        if (slot && slot->owner == graph)
+            slot->is_used = true;
+    }
+    return used;
+}
+
+gpud_status graph_sort(struct graph *graph, gpud_error *err)
+{
+    struct graph_node **sorted = calloc(graph->node_count + 1, sizeof *sorted);
+    if (!sorted)
+        return error_no_memory(err);
+    size_t count = 0;
+    gpud_status status = GPUD_OK;
+    for (size_t i = 0; status == GPUD_OK && i < graph->node_count; i++)
+        status = sort_from(graph, graph->nodes[i], sorted, &count, err);
+
+    for (size_t i = 0; i < graph->output_count; i++)
+        graph->outputs[i]->is_used |= graph->outputs[i]->owner == graph;
+    for (size_t i = count; i-- > 0;)
+        if (!keep_if_used(graph, sorted[i]))
+            sorted[i] = NULL;
+    graph->node_count = 0;
+    for (size_t i = 0; i < count; i++)
+        if (sorted[i])
+            graph->nodes[graph->node_count++] = sorted[i];
+    free(sorted);
+    return status;
+}
+
+struct value *graph_lower_tensor(struct builder *b, const struct tensor *tensor)
+{
+    return tensor->is_weight ? ir_weight(b, tensor->dtype, tensor->shape, tensor->data)
+                             : ir_constant(b, tensor->dtype, tensor->shape, tensor->data);
+}
+
+static struct value *slot_value(struct builder *b, const struct slot *slot, struct value **slots)
+{
+    struct value **value = &slots[slot->number];
+    if (!*value && slot->initializer)
+        *value = graph_lower_tensor(b, slot->initializer);
+    return *value ? *value : builder_fail(b, GPUD_INVALID, "nothing gives a branch its input");
+}
+
+static void lower_node(struct builder *b, const struct graph_node *n, struct value **slots,
+                       struct value *taken)
+{
+    struct node node = n->node;
+    node.slots = slots;
+    node.taken = taken;
+    node.inputs = builder_alloc(b, node.input_count + node.output_count, sizeof *node.inputs);
+    if (!node.inputs)
+        return;
+    node.outputs = node.inputs + node.input_count;
+    for (size_t i = 0; i < node.input_count; i++)
+        node.inputs[i] = n->inputs[i] ? slot_value(b, n->inputs[i], slots) : NULL;
+    if (builder_failed(b))
+        return;
+
+    node_set_output(&node, 0,
+                    node.op->lower ? node.op->lower(b, &node)
+                                   : map1(b, node.op->map, node_input(b, &node, 0)));
+    for (size_t i = 0; i < node.output_count; i++) {
+        if (n->outputs[i] && !node.outputs[i])
+            builder_fail(b, GPUD_UNSUPPORTED, "output %zu is not supported", i);
+        if (n->outputs[i])
+            slots[n->outputs[i]->number] = node.outputs[i];
+    }
+}
+
+void graph_lower(struct builder *b, const struct graph *graph, struct value **slots,
+                 struct value *taken, struct value **outputs)
+{
+    for (size_t i = 0; i < graph->node_count && !builder_failed(b); i++) {
+        const char *outer = builder_set_origin(b, graph->nodes[i]->origin);
+        lower_node(b, graph->nodes[i], slots, taken);
+        builder_set_origin(b, outer);
+    }
+    for (size_t i = 0; i < graph->output_count; i++)
+        outputs[i] = slot_value(b, graph->outputs[i], slots);
+}

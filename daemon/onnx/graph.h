@@ -1,0 +1,59 @@
+/* graph.h: a model's nodes, with names resolved and functions expanded, ready to be lowered.
+ *
+ * Thread: any, once it is read. Ownership: all of it belongs to the model.
+ */
+#pragma once
+
+#include "onnx/node.h"
+
+/* A named tensor. Numbers are unique in a model, its nested graphs included. Where an input or an
+ * output is left out, there is NULL in place of a slot. */
+struct slot {
+    size_t number;
+    const struct tensor *initializer; /* Or NULL. */
+
+    /* The rest is for reading the file. */
+    struct graph *owner;
+    struct graph_node *producer; /* NULL for an input or an initializer. */
+    bool is_used;
+    const char *lacks; /* Why gpud cannot hold this initializer; or NULL. */
+};
+
+struct graph_node {
+    struct node node;   /* With no values. */
+    const char *origin; /* Such as "node 'fc1' (Gemm)". */
+    struct slot **inputs, **outputs;
+    size_t capture_count;
+    struct slot **captures; /* What its nested graphs read from the graph that it is in. */
+
+    /* For sorting. */
+    enum {
+        UNSEEN,
+        OPEN,
+        SORTED
+    } state;
+    size_t next_need;
+    struct graph_node *needed_by;
+};
+
+struct graph {
+    size_t input_count, output_count, node_count;
+    struct slot **inputs; /* NULL for one that has an initializer. */
+    struct slot **outputs;
+    struct graph_node **nodes;
+
+    /* While it is read: the captures of the node at hand. */
+    size_t capture_count;
+    struct slot **captures;
+};
+
+/* Puts each node after those that it needs, and drops what no output needs. Fails on a cycle. */
+gpud_status graph_sort(struct graph *graph, gpud_error *err);
+
+/* `slots` holds values by slot number, with those of the graph's inputs and captures set. `taken`
+ * is as in struct node. Sets all the outputs, even on failure. */
+void graph_lower(struct builder *b, const struct graph *graph, struct value **slots,
+                 struct value *taken, struct value **outputs);
+
+/* A weight or a constant, as the tensor says. */
+struct value *graph_lower_tensor(struct builder *b, const struct tensor *tensor);

@@ -1,0 +1,123 @@
+#include "onnx/onnx.h"
+
+#include <stdlib.h>
+
+#include "onnx/reader.h"
+
+/* Decoding inflates a field of two bytes up to 100 times, but most of a large file is weights. */
+#define BASE_BUDGET_BYTES (16 * MIB)
+#define MAX_INFLATION 64
+#define MAX_INFLATED_BYTES (2 * GIB)
+#define WEIGHT_INFLATION 4
+
+#define EXPANSION_PER_BYTE 4
+#define LACKS_IN_ERROR 4
+
+static void lower(const struct source *source, struct builder *b, struct value *const *inputs,
+                  struct value **outputs)
+{
+    const struct onnx_model *model = CONTAINER_OF(source, struct onnx_model, source);
+    const struct graph *graph = &model->graph;
+    struct value **slots = builder_alloc(b, model->slot_count, sizeof *slots);
+    if (!slots)
+        return;
+    for (size_t i = 0; i < graph->input_count; i++)
+        if (graph->inputs[i])
+            slots[graph->inputs[i]->number] = *inputs++;
+    graph_lower(b, graph, slots, NULL, outputs);
+
+    for (size_t i = 0; i < graph->output_count; i++) {
+        const struct port *port = &source->signature.outputs[i];
+        if (outputs[i]->dtype != port->dtype)
+            builder_fail(b, GPUD_INVALID, "output '%s' is declared as %s, but is computed as %s",
+                         port->name, dtype_name(port->dtype), dtype_name(outputs[i]->dtype));
+    }
+}
+
+static gpud_status decode(struct reader *r, const char *path, Pb__Model **out)
+{
+    ProtobufCBinaryData file = {0};
+    gpud_status status = files_read_model(&r->files, path, &file.data, &file.len, r->err);
+    r->model->decoder.budget_bytes = BASE_BUDGET_BYTES + WEIGHT_INFLATION * file.len +
+                                     min_size(MAX_INFLATION * file.len, MAX_INFLATED_BYTES);
+    r->expansion_bytes = BASE_BUDGET_BYTES / 4 + EXPANSION_PER_BYTE * file.len;
+
+    void *proto = NULL;
+    if (status == GPUD_OK)
+        status = decoder_unpack(&r->model->decoder, &pb__model__descriptor, file, &proto, r->err);
+    *out = proto;
+    free(file.data);
+    return status;
+}
+
+static gpud_status read_model(struct reader *r, const Pb__Model *proto)
+{
+    if (!proto->graph)
+        return error_set(r->err, GPUD_INVALID, "not valid ONNX: it has no graph");
+    r->model->summary.producer =
+        reader_format(&r->model->region, "%.80s%s%.80s", proto->producer_name,
+                      *proto->producer_version ? " " : "", proto->producer_version);
+    if (!r->model->summary.producer)
+        return error_no_memory(r->err);
+    gpud_status status = read_main_graph(r, proto);
+    return status == GPUD_OK ? read_ports(r, proto->graph) : status;
+}
+
+gpud_status onnx_load(const char *path, struct onnx_model **out, gpud_error *err)
+{
+    struct reader r = {.model = calloc(1, sizeof *r.model), .err = err};
+    if (!r.model)
+        return error_no_memory(err);
+    r.model->source.lower = lower;
+
+    Pb__Model *proto = NULL;
+    gpud_status status = decode(&r, path, &proto);
+    if (status == GPUD_OK)
+        status = read_model(&r, proto);
+    decoder_release(&r.model->decoder, proto);
+    names_free(&r.functions);
+    region_free(&r.temporary);
+    files_free(&r.files);
+
+    if (status == GPUD_OK)
+        *out = r.model;
+    else
+        onnx_free(r.model);
+    return status;
+}
+
+gpud_status onnx_check(const struct onnx_model *model, struct text *all, gpud_error *err)
+{
+    if (model->lack_count == 0)
+        return GPUD_OK;
+    for (size_t i = 0; all && i < model->lack_count; i++)
+        text_printf(all, "%s\n", model->lacks[i]);
+
+    struct text first = {0};
+    for (size_t i = 0; i < min_size(model->lack_count, LACKS_IN_ERROR); i++)
+        text_printf(&first, "%s%s", i ? "; " : "", model->lacks[i]);
+    if (model->lack_count > LACKS_IN_ERROR)
+        text_printf(&first, "; and %zu more", model->lack_count - LACKS_IN_ERROR);
+    error_format(err, GPUD_UNSUPPORTED, "%s", first.failed ? model->lacks[0] : first.chars);
+    text_free(&first);
+    return GPUD_UNSUPPORTED;
+}
+
+const struct source *onnx_source(const struct onnx_model *model)
+{
+    return &model->source;
+}
+
+struct onnx_summary onnx_summarize(const struct onnx_model *model)
+{
+    return model->summary;
+}
+
+void onnx_free(struct onnx_model *model)
+{
+    if (!model)
+        return;
+    decoder_free(&model->decoder);
+    region_free(&model->region);
+    free(model);
+}

@@ -1,0 +1,201 @@
+/* Operators that cut, join and extend axes. */
+#include <inttypes.h>
+
+#include "compiler/fold.h"
+#include "onnx/formula.h"
+#include "onnx/operators.h"
+
+/* No size is near this, so sums of a few such amounts cannot overflow. */
+#define MAX_AMOUNT (INT64_C(1) << 58)
+
+enum pad_mode {
+    PAD_CONSTANT,
+    PAD_REFLECT,
+    PAD_EDGE,
+    PAD_WRAP
+};
+
+/* The axes that a node names, or else the first `fallback` axes. Returns how many. */
+static int listed_axes(struct builder *b, const struct node *node, size_t index, int fallback,
+                       int axes[MAX_RANK])
+{
+    int rank = node_input(b, node, 0)->shape.rank;
+    int64_t list[MAX_RANK];
+    int count = node_ints(b, node, "axes", index, list, MAX_RANK);
+    if (count == 0)
+        for (; count < fallback; count++)
+            list[count] = count;
+    normal_axes(b, list, count, rank);
+    for (int i = 0; i < count; i++)
+        axes[i] = normal_axis(b, list[i], rank);
+    return count;
+}
+
+/* Python's x[start:end:step] on one axis. */
+static struct value *slice_axis(struct builder *b, struct value *x, int axis, int64_t start,
+                                int64_t end, int64_t step)
+{
+    int64_t size = x->shape.dims[axis];
+    bool is_whole = end == size || end >= (builder_counts_rows(b, size) ? INT32_MAX : size);
+    if (start == 0 && step == 1 && is_whole && (end == size || !builder_counts_rows(b, end)))
+        return x;
+    builder_require_fixed(b, size);
+    builder_require_fixed(b, end);
+    if (step == 0)
+        return builder_fail(b, GPUD_INVALID, "a step is 0");
+
+    step = min_i64(max_i64(step, -MAX_AMOUNT), MAX_AMOUNT);
+    int64_t top = step > 0 ? size : size - 1;
+    start = min_i64(max_i64(start < 0 ? start + size : start, 0), top);
+    end = min_i64(max_i64(end < 0 ? end + size : end, step > 0 ? 0 : -1), top);
+    int64_t count = step > 0 ? ceil_div(max_i64(end - start, 0), step)
+                             : ceil_div(max_i64(start - end, 0), -step);
+    return ir_slice(b, x, axis, start, count, step);
+}
+
+static struct value *lower_slice(struct builder *b, const struct node *node)
+{
+    struct value *x = node_input(b, node, 0), *sizes = node_optional(node, 2);
+    if (!sizes || !node_optional(node, 1))
+        attr_require(b, node, "starts");
+    int64_t starts[MAX_RANK], ends[MAX_RANK], steps[MAX_RANK];
+    int axes[MAX_RANK];
+    int count = node_ints(b, node, "starts", 1, starts, MAX_RANK);
+    int end_count = sizes ? fold_sizes(b, sizes, ends, MAX_RANK)
+                          : node_ints(b, node, "ends", 2, ends, MAX_RANK);
+    int step_count = node_ints(b, node, "steps", 4, steps, MAX_RANK);
+    if (end_count != count || listed_axes(b, node, 3, count, axes) != count ||
+        (step_count && step_count != count))
+        return builder_fail(b, GPUD_INVALID,
+                            "there are %d starts, but not as many ends, axes and steps", count);
+    for (int i = 0; i < count && !builder_failed(b); i++)
+        x = slice_axis(b, x, axes[i], starts[i], ends[i], step_count ? steps[i] : 1);
+    return x;
+}
+
+static struct value *lower_concat(struct builder *b, const struct node *node)
+{
+    attr_require(b, node, "axis");
+    int axis = attr_axis(b, node, "axis", 0, node_input(b, node, 0)->shape.rank);
+    return ir_concat(b, node->inputs, node->input_count, axis);
+}
+
+static struct value *lower_split(struct builder *b, const struct node *node)
+{
+    struct value *x = node_input(b, node, 0);
+    int axis = attr_axis(b, node, "axis", 0, x->shape.rank), count = (int)node->output_count;
+    int64_t size = x->shape.dims[axis], start = 0;
+    int64_t *parts = builder_alloc(b, node->output_count, sizeof *parts);
+    if (!parts || !builder_require_fixed(b, size))
+        return x;
+    int given = node_ints(b, node, "split", 1, parts, count);
+    if ((given ? given : attr_int(b, node, "num_outputs", count)) != count)
+        return builder_fail(b, GPUD_INVALID, "the number of parts is not that of the %d outputs",
+                            count);
+    if (!given && size % count != 0 && !attr_find(node, "num_outputs"))
+        return builder_fail(b, GPUD_INVALID, "%" PRId64 " does not divide into %d equal parts",
+                            size, count);
+
+    for (int i = 0; i < count && !builder_failed(b); i++) {
+        int64_t part = given ? parts[i] : min_i64(ceil_div(size, count), size - start);
+        node_set_output(node, (size_t)i, ir_slice(b, x, axis, start, part, 1));
+        start += builder_failed(b) ? 0 : part;
+    }
+    if (start != size)
+        return builder_fail(b, GPUD_INVALID, "the parts add up to %" PRId64 "; expected %" PRId64,
+                            start, size);
+    return node->outputs[0];
+}
+
+/* Where each element of a padded axis comes from. */
+static struct value *pad_sources(struct builder *b, enum pad_mode mode, int64_t size,
+                                 int64_t before, int64_t after)
+{
+    struct value *at = ir_iota(b, before + size + after);
+    if (mode == PAD_EDGE || size == 1)
+        return clamp(b, subtract(b, at, ir_int(b, GPUD_INT64, before)), like(b, at, 0),
+                     ir_int(b, GPUD_INT64, size - 1));
+
+    int64_t period = mode == PAD_WRAP ? size : 2 * (size - 1);
+    struct value *length = ir_int(b, GPUD_INT64, period);
+    at = map2(b, MAP_REM, add(b, at, ir_int(b, GPUD_INT64, period - before % period)), length);
+    return mode == PAD_WRAP ? at : map2(b, MAP_MIN, at, subtract(b, length, at));
+}
+
+/* A negative amount crops, before anything is added. */
+static struct value *pad_axis(struct builder *b, struct value *x, int axis, int64_t before,
+                              int64_t after, enum pad_mode mode, const void *fill)
+{
+    int64_t size = x->shape.dims[axis];
+    if ((before == 0 && after == 0) || !builder_require_fixed(b, size))
+        return x;
+    if (min_i64(before, after) < -size || max_i64(before, after) > MAX_AMOUNT)
+        return builder_fail(b, GPUD_INVALID,
+                            "cannot pad %" PRId64 " elements by %" PRId64 " and %" PRId64, size,
+                            before, after);
+    size += min_i64(before, 0) + min_i64(after, 0);
+    x = ir_slice(b, x, axis, max_i64(-before, 0), size, 1);
+    before = max_i64(before, 0);
+    after = max_i64(after, 0);
+    if (mode == PAD_CONSTANT || before + after == 0)
+        return ir_pad(b, x, axis, before, after, fill);
+    if (size <= 0)
+        return builder_fail(b, GPUD_INVALID, "axis %d has no elements to pad with", axis);
+    return take(b, x, pad_sources(b, mode, size, before, after), axis);
+}
+
+static struct value *pad(struct builder *b, const struct node *node, struct value *x,
+                         enum pad_mode mode, const void *fill)
+{
+    int axes[MAX_RANK];
+    int64_t pads[2 * MAX_RANK];
+    int count = listed_axes(b, node, 3, x->shape.rank, axes);
+    int given = node_ints(b, node, "pads", 1, pads, 2 * MAX_RANK);
+    if (given != 2 * count)
+        return builder_fail(b, GPUD_INVALID, "there are %d pads; expected %d", given, 2 * count);
+    for (int i = 0; i < count && !builder_failed(b); i++)
+        x = pad_axis(b, x, axes[i], pads[i], pads[count + i], mode, fill);
+    return x;
+}
+
+static struct value *lower_pad(struct builder *b, const struct node *node)
+{
+    struct value *x = node_input(b, node, 0), *fill = node_optional(node, 2);
+    enum pad_mode mode = (enum pad_mode)attr_choice(b, node, "mode", "constant reflect edge wrap");
+    if (!fill || value_count(fill) == 0 || mode != PAD_CONSTANT)
+        fill = like(b, x, attr_float(b, node, "value", 0));
+    if (is_literal(fill) && fill->dtype == x->dtype)
+        return pad(b, node, x, mode, fill->data);
+
+    struct value *inside = pad(b, node, filled(b, GPUD_BOOL, x->shape, 1), mode, NULL);
+    return ir_where(b, inside, pad(b, node, x, mode, NULL), ir_reshape(b, fill, SCALAR_SHAPE));
+}
+
+static struct value *lower_center_crop_pad(struct builder *b, const struct node *node)
+{
+    struct value *x = node_input(b, node, 0);
+    int axes[MAX_RANK];
+    struct shape target = node_sizes(b, node, 1);
+    size_t bytes;
+    if (listed_axes(b, node, 2, x->shape.rank, axes) != target.rank ||
+        shape_bytes(&target, 1, &bytes, NULL) != GPUD_OK)
+        return builder_fail(b, GPUD_INVALID, "the shape %s does not fit the axes",
+                            shape_label(&target).chars);
+    for (int i = 0; i < target.rank && !builder_failed(b); i++) {
+        int64_t change = target.dims[i] - x->shape.dims[axes[i]];
+        if (change != 0)
+            builder_require_fixed(b, target.dims[i]);
+        x = pad_axis(b, x, axes[i], change / 2, change - change / 2, PAD_CONSTANT, NULL);
+    }
+    return x;
+}
+
+const struct op_def slice_ops[] = {
+    {"CenterCropPad", .inputs = {2, 2}, .attributes = "axes", .lower = lower_center_crop_pad},
+    {"Concat", .inputs = {1, VARIADIC}, .attributes = "axis", .lower = lower_concat},
+    {"Pad", .inputs = {1, 4}, .attributes = "mode pads value", .lower = lower_pad},
+    {"Slice", .inputs = {1, 5}, .attributes = "axes starts ends", .lower = lower_slice},
+    {"Split", .inputs = {1, 2}, .outputs = VARIADIC, .attributes = "axis num_outputs split",
+     .lower = lower_split},
+    {0},
+};

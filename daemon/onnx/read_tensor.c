@@ -1,0 +1,151 @@
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "onnx/reader.h"
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "raw tensor data is used as it is");
+
+#define LOCATION_EXTERNAL 1
+#define MAX_LITERAL_BYTES 256
+
+const char *reader_lacks_dtype(int64_t number)
+{
+    static const char *const types[] = {
+        [8] = "the type string",          [14] = "the type complex64",
+        [15] = "the type complex128",     [17] = "the type float8e4m3fn",
+        [18] = "the type float8e4m3fnuz", [19] = "the type float8e5m2",
+        [20] = "the type float8e5m2fnuz", [21] = "the type uint4",
+        [22] = "the type int4",           [23] = "the type float4e2m1",
+        [24] = "the type float8e8m0",     [25] = "the type uint2",
+        [26] = "the type int2",           [27] = "the type float6e2m3",
+        [28] = "the type float6e3m2",
+    };
+    if (number <= 0 || number >= (int64_t)ARRAY_LEN(types))
+        return "an unknown element type";
+    return types[number];
+}
+
+static bool parse_size(const char *text, uint64_t *out)
+{
+    char *end;
+    errno = 0;
+    *out = strtoull(text, &end, 10);
+    return text[0] >= '0' && text[0] <= '9' && !*end && !errno;
+}
+
+static gpud_status read_external(struct reader *r, const Pb__Tensor *proto, size_t bytes,
+                                 void **out)
+{
+    const char *location = "";
+    uint64_t offset = 0, length = bytes;
+    for (size_t i = 0; i < proto->n_external_data; i++) {
+        const Pb__Entry *entry = proto->external_data[i];
+        int key = word_position("location offset length", entry->key);
+        if (key == 0)
+            location = entry->value;
+        else if (key > 0 && !parse_size(entry->value, key == 1 ? &offset : &length))
+            return error_set(r->err, GPUD_INVALID, "the external data's %s is '%s'", entry->key,
+                             entry->value);
+    }
+    if (!*location)
+        return error_set(r->err, GPUD_INVALID, "the external data has no location");
+    if (length != bytes)
+        return error_set(r->err, GPUD_INVALID,
+                         "the external data has %" PRIu64 " bytes; expected %zu", length, bytes);
+    return files_read_data(&r->files, location, offset, bytes, &r->model->region, out, r->err);
+}
+
+/* A repeated field that holds a tensor's elements. */
+struct field {
+    void *data;
+    size_t count, element_bytes;
+};
+
+static struct field typed_field(const Pb__Tensor *proto, gpud_dtype dtype)
+{
+    switch (dtype) {
+    case GPUD_FLOAT32:
+        return (struct field){proto->float_data, proto->n_float_data, sizeof(float)};
+    case GPUD_FLOAT64:
+        return (struct field){proto->double_data, proto->n_double_data, sizeof(double)};
+    case GPUD_INT64:
+        return (struct field){proto->int64_data, proto->n_int64_data, sizeof(int64_t)};
+    case GPUD_UINT32:
+    case GPUD_UINT64:
+        return (struct field){proto->uint64_data, proto->n_uint64_data, sizeof(uint64_t)};
+    default:
+        return (struct field){proto->int32_data, proto->n_int32_data, sizeof(int32_t)};
+    }
+}
+
+static gpud_status read_typed(struct reader *r, const Pb__Tensor *proto, gpud_dtype dtype,
+                              size_t count, void **out)
+{
+    struct field field = typed_field(proto, dtype);
+    size_t size = dtype_size(dtype);
+    if (field.count != count)
+        return error_set(r->err, GPUD_INVALID, "it has %zu elements; expected %zu", field.count,
+                         count);
+    if (count && field.element_bytes == size) {
+        *out = decoder_keep(&r->model->decoder, field.data);
+        return GPUD_OK;
+    }
+
+    /* A narrow element is in the low bytes of a wide one. */
+    char *narrow = *out = region_alloc(&r->model->region, count, size);
+    if (!narrow)
+        return error_no_memory(r->err);
+    for (size_t i = 0; i < count; i++)
+        memcpy(narrow + i * size, (const char *)field.data + i * field.element_bytes, size);
+    return GPUD_OK;
+}
+
+static gpud_status read_elements(struct reader *r, const Pb__Tensor *proto, gpud_dtype dtype,
+                                 size_t bytes, void **out)
+{
+    if (proto->data_location == LOCATION_EXTERNAL)
+        return read_external(r, proto, bytes, out);
+    if (proto->raw_data.len == 0)
+        return read_typed(r, proto, dtype, bytes / dtype_size(dtype), out);
+    if (proto->raw_data.len != bytes)
+        return error_set(r->err, GPUD_INVALID, "it has %zu bytes; expected %zu",
+                         proto->raw_data.len, bytes);
+    *out = decoder_keep(&r->model->decoder, proto->raw_data.data);
+    return GPUD_OK;
+}
+
+gpud_status read_tensor(struct reader *r, const Pb__Tensor *proto, bool is_initializer,
+                        const struct tensor **out)
+{
+    if (proto->n_dims > MAX_RANK)
+        return error_set(r->err, GPUD_INVALID, "it has %zu axes; the limit is %d", proto->n_dims,
+                         MAX_RANK);
+    struct tensor *tensor = region_alloc(&r->model->region, 1, sizeof *tensor);
+    if (!tensor)
+        return error_no_memory(r->err);
+    tensor->dtype = (gpud_dtype)proto->data_type;
+    for (size_t i = 0; i < proto->n_dims; i++)
+        tensor->shape.dims[tensor->shape.rank++] = proto->dims[i];
+
+    size_t bytes;
+    void *data;
+    gpud_status status = shape_bytes(&tensor->shape, dtype_size(tensor->dtype), &bytes, r->err);
+    if (status == GPUD_OK)
+        status = read_elements(r, proto, tensor->dtype, bytes, &data);
+    if (status != GPUD_OK)
+        return status;
+    for (size_t i = 0; tensor->dtype == GPUD_BOOL && i < bytes; i++)
+        ((uint8_t *)data)[i] = ((uint8_t *)data)[i] != 0;
+
+    tensor->data = data;
+    tensor->is_weight =
+        bytes > MAX_LITERAL_BYTES || (bytes && is_initializer && dtype_is_float(tensor->dtype));
+    if (tensor->is_weight) {
+        r->model->summary.parameter_count += (size_t)shape_count(&tensor->shape);
+        r->model->summary.parameter_bytes += bytes;
+    }
+    *out = tensor;
+    return GPUD_OK;
+}

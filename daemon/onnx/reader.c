@@ -1,0 +1,29 @@
+#include "onnx/reader.h"
+
+#include <stdio.h>
+
+const char *reader_format(struct region *region, const char *pattern, ...)
+{
+    va_list args;
+    va_start(args, pattern);
+    size_t bytes = (size_t)vsnprintf(NULL, 0, pattern, args) + 1;
+    va_end(args);
+    char *text = region_alloc(region, bytes, 1);
+    va_start(args, pattern);
+    if (text)
+        vsnprintf(text, bytes, pattern, args);
+    va_end(args);
+    return text;
+}
+
+gpud_status reader_note_lack(struct reader *r, const char *subject, const char *what)
+{
+    struct onnx_model *model = r->model;
+    const char *line = reader_format(&model->region, "%s: %s is not supported", subject, what);
+    const char **lacks = region_grow(&model->region, model->lacks, model->lack_count, sizeof line);
+    if (!line || !lacks)
+        return error_no_memory(r->err);
+    model->lacks = lacks;
+    lacks[model->lack_count++] = line;
+    return GPUD_OK;
+}

@@ -1,0 +1,72 @@
+/* reader.h: what the parts of onnx_load() share while they turn messages into a model.
+ *
+ * Thread: the one that loads. A malformed file is an error. What is valid but unsupported is only
+ * noted, so that onnx_check() can list all of it.
+ */
+#pragma once
+
+#include "onnx.pb-c.h"
+#include "onnx/decoder.h"
+#include "onnx/files.h"
+#include "onnx/graph.h"
+#include "onnx/onnx.h"
+
+struct onnx_model {
+    struct source source;
+    struct onnx_summary summary;
+    struct graph graph;
+    size_t slot_count;
+
+    size_t lack_count;
+    const char **lacks; /* A line for each thing that gpud cannot do. */
+
+    /* These hold everything above. */
+    struct region region;
+    struct decoder decoder;
+};
+
+struct reader {
+    struct onnx_model *model;
+    struct files files;
+    struct names functions;  /* Each Pb__Function, under its domain, name and overload. */
+    size_t expansion_bytes;  /* How much more of their bodies may be expanded. */
+    int depth;               /* Of nested graphs and calls. */
+    struct region temporary; /* Lasts until the model is read. */
+    gpud_error *err;
+    bool named_node; /* The error says which node it is about. */
+};
+
+/* NULL if out of memory. */
+const char *reader_format(struct region *region, const char *pattern, ...) PRINTF_LIKE(2, 3);
+
+/* Notes that `subject` has `what`, which gpud lacks. */
+gpud_status reader_note_lack(struct reader *r, const char *subject, const char *what);
+
+/* ---- read_graph.c ---- */
+
+/* Fills in the model's graph. */
+gpud_status read_main_graph(struct reader *r, const Pb__Model *proto);
+
+/* ---- read_tensor.c ---- */
+
+/* NULL if gpud has the element type; otherwise such as "the type float8e5m2". */
+const char *reader_lacks_dtype(int64_t number);
+
+/* For a type that gpud has. A float initializer is a weight, and so is any large tensor. */
+gpud_status read_tensor(struct reader *r, const Pb__Tensor *proto, bool is_initializer,
+                        const struct tensor **out);
+
+/* ---- read_attribute.c ---- */
+
+enum attribute_type reader_attribute_type(const Pb__Attribute *proto);
+
+/* What gpud lacks to hold the attribute's value, or NULL. */
+const char *reader_lacks_attribute(const char *name, const Pb__Attribute *proto);
+
+/* For an attribute that gpud can hold, other than a graph. Leaves the name alone. */
+gpud_status read_attribute(struct reader *r, const Pb__Attribute *proto, struct attribute *out);
+
+/* ---- read_ports.c ---- */
+
+/* Fills in the model's signature, after its graph. */
+gpud_status read_ports(struct reader *r, const Pb__Graph *proto);
