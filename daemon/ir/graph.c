@@ -196,6 +196,15 @@ static struct value complete(const struct value *sketch)
     return v;
 }
 
+/* Walks stop at a folded value, so a pass that makes it again must not see its operands. */
+static struct value *as_constant(struct builder *b, const struct value *folded)
+{
+    struct value sketch = *folded;
+    sketch.prim = PRIM_CONSTANT;
+    sketch.is_weight = false;
+    return graph_add(b, &sketch);
+}
+
 struct value *graph_add(struct builder *b, const struct value *sketch)
 {
     size_t bytes;
@@ -210,7 +219,7 @@ struct value *graph_add(struct builder *b, const struct value *sketch)
     struct value v = complete(sketch);
     struct value **slot = find_slot(b->table, b->table_size, v.digest);
     if (*slot)
-        return *slot;
+        return (*slot)->data && v.operand_count > 0 ? as_constant(b, *slot) : *slot;
 
     if (v.prim == PRIM_CONSTANT && !v.is_weight)
         v.data = region_copy(&b->memory, v.data, bytes);
