@@ -5,7 +5,7 @@
 int normal_axis(struct builder *b, int64_t axis, int rank)
 {
     if (axis >= -rank && axis < rank)
-        return (int)(axis < 0 ? axis + rank : axis);
+        return (int)((uint64_t)(axis + rank) % (unsigned)rank);
     builder_fail(b, GPUD_INVALID, "there is no axis %" PRId64 " among %d axes", axis, rank);
     return 0;
 }

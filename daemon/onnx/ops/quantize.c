@@ -91,7 +91,11 @@ static struct value *lower_matmul_integer(struct builder *b, const struct node *
 
 static struct value *lower_qlinear_matmul(struct builder *b, const struct node *node)
 {
+    /* ONNX's test cases wrap a signed result up to release 1.21, and saturate it in 1.23. */
     struct value *const *in = node->inputs;
+    if (in[7]->dtype != GPUD_UINT8)
+        return builder_fail(b, GPUD_UNSUPPORTED, "a result of type %s is not supported",
+                            dtype_name(in[7]->dtype));
     struct value *sums =
         matmul(b, centered(b, in[0], by_row(b, in[2])), centered(b, in[3], by_column(b, in[5])));
     struct value *scale =
@@ -106,7 +110,8 @@ const struct op_def quantize_ops[] = {
      .lower = lower_dequantize},
     {"DynamicQuantizeLinear", .inputs = {1, 1}, .outputs = 3, .lower = lower_dynamic_quantize},
     {"MatMulInteger", .inputs = {2, 4}, .lower = lower_matmul_integer},
-    {"QLinearMatMul", .inputs = {8, 8}, .lower = lower_qlinear_matmul},
+    {"QLinearMatMul", .inputs = {8, 8}, .lower = lower_qlinear_matmul,
+     .limits = "the result is uint8"},
     {"QuantizeLinear", .inputs = {2, 3},
      .attributes = "axis block_size output_dtype precision saturate", .lower = lower_quantize},
     {0},
