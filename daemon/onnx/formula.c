@@ -231,3 +231,15 @@ struct value *log_softmax(struct builder *b, struct value *x, unsigned axes)
     struct value *sum = ir_reduce(b, MAP_ADD, map1(b, MAP_EXP, shifted), axes);
     return ir_cast(b, subtract(b, shifted, map1(b, MAP_LOG, sum)), x->dtype);
 }
+
+struct value *divide_unless_zero(struct builder *b, struct value *x, struct value *y)
+{
+    return divide(b, x, ir_where(b, map2(b, MAP_EQ, y, like(b, y, 0)), like(b, y, 1), y));
+}
+
+struct value *unit_norm(struct builder *b, struct value *x, unsigned axes, bool euclidean)
+{
+    struct value *terms = euclidean ? multiply(b, x, x) : map1(b, MAP_ABS, x);
+    struct value *sum = ir_reduce(b, MAP_ADD, terms, axes);
+    return divide_unless_zero(b, x, euclidean ? map1(b, MAP_SQRT, sum) : sum);
+}

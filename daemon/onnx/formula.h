@@ -115,3 +115,9 @@ struct value *arg_extreme(struct builder *b, enum map_op op, struct value *x, in
 /* These keep x's shape. */
 struct value *softmax(struct builder *b, struct value *x, unsigned axes);
 struct value *log_softmax(struct builder *b, struct value *x, unsigned axes);
+
+/* x / y, or x where y is zero. */
+struct value *divide_unless_zero(struct builder *b, struct value *x, struct value *y);
+
+/* x over its L1 or L2 norm. Zeros stay zeros. */
+struct value *unit_norm(struct builder *b, struct value *x, unsigned axes, bool euclidean);
