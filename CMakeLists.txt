@@ -13,6 +13,7 @@ endif()
 include(cmake/options.cmake)
 
 add_subdirectory(daemon)
+add_subdirectory(client/cli)
 if(GPUD_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests/unit)

@@ -5,17 +5,19 @@ import http.client
 import os
 import shlex
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
+import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import onnx
 
-from .library import Client, GpudError, Model
+from .library import Arrays, Client, GpudError, Model
 from .programs import PATIENCE_S, find_program, run_cli
 
 
@@ -129,6 +131,34 @@ class Daemon:
 
     def model_report(self, name: str) -> Any:
         return next(m for m in self.client.report("models")["models"] if m["name"] == name)
+
+    def infer_together(self, name: str, calls: Sequence[Arrays]) -> list[Arrays]:
+        """Makes calls that all wait at once, because the daemon is paused while they are sent."""
+        model, pid = self.model(name), self.client.report("status")["pid"]
+        # Sending can block on a full socket, so the pause also ends by itself.
+        resume = threading.Timer(0.5, os.kill, (pid, signal.SIGCONT))
+        with self.client.queue() as queue:
+            # The first call may have to ask the daemon for shared memory or for a plan.
+            queue.submit(model, calls[0])
+            queue.collect_all()
+            os.kill(pid, signal.SIGSTOP)
+            resume.start()
+            try:
+                for inputs in calls:
+                    queue.submit(model, inputs)
+            finally:
+                resume.cancel()
+                os.kill(pid, signal.SIGCONT)
+            return queue.collect_all()
+
+    @contextlib.contextmanager
+    def expect_batching(self, name: str) -> Iterator[None]:
+        """Raises unless the block's calls of the model took fewer batches than requests."""
+        before = self.model_report(name)
+        yield
+        after = self.model_report(name)
+        requests, batches = (after[key] - before[key] for key in ("requests", "batches"))
+        assert 0 < batches < requests, f"{requests} requests took {batches} batches"
 
     def cli(
         self, *arguments: object, stdin: bytes = b"", check: bool = True

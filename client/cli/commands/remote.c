@@ -1,0 +1,42 @@
+#include "cli/commands/remote.h"
+
+#include <string.h>
+
+gpud_status remote_open(const char *server, const char *name, struct remote_model *remote,
+                        gpud_error *err)
+{
+    remote->client = NULL;
+    gpud_status status = gpud_connect(server, NULL, &remote->client, err);
+    if (status == GPUD_OK)
+        status = gpud_model_open(remote->client, name, NULL, &remote->model, err);
+    if (status != GPUD_OK)
+        return status;
+
+    size_t count = gpud_model_input_count(remote->model);
+    if (max_size(count, gpud_model_output_count(remote->model)) > MAX_PORTS)
+        return error_set(err, GPUD_UNSUPPORTED, "model '%s' has over %d inputs or outputs", name,
+                         MAX_PORTS);
+    for (size_t i = 0; i < count; i++) {
+        const gpud_port *declared = gpud_model_input(remote->model, i);
+        struct port *port = &remote->inputs[i];
+        *port = (struct port){declared->name, declared->dtype, .any_rank = declared->rank < 0};
+        port->shape.rank = port->any_rank ? 0 : declared->rank;
+        memcpy(port->shape.dims, declared->shape, sizeof declared->shape);
+    }
+    remote->signature = (struct signature){.input_count = count, .inputs = remote->inputs};
+    return GPUD_OK;
+}
+
+gpud_status remote_report(gpud_client *client, const char *topic, json_t **report, gpud_error *err)
+{
+    char *text;
+    gpud_status status = gpud_report(client, topic, &text, err);
+    if (status != GPUD_OK)
+        return status;
+    json_error_t cause;
+    *report = json_loads(text, 0, &cause);
+    gpud_free(text);
+    if (!*report)
+        return error_set(err, GPUD_INTERNAL, "the daemon's report is not JSON: %s", cause.text);
+    return GPUD_OK;
+}

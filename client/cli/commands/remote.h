@@ -1,0 +1,20 @@
+/* remote.h: the daemon and its models, in the forms that the commands work with. */
+#pragma once
+
+#include <jansson.h>
+
+#include "ir/signature.h"
+
+struct remote_model {
+    gpud_client *client;
+    gpud_model *model;
+    struct signature signature; /* Only its inputs. */
+    struct port inputs[MAX_PORTS];
+};
+
+/* Close `remote->client` afterwards, even after a failure. */
+gpud_status remote_open(const char *server, const char *name, struct remote_model *remote,
+                        gpud_error *err);
+
+/* The caller releases `*report`. */
+gpud_status remote_report(gpud_client *client, const char *topic, json_t **report, gpud_error *err);

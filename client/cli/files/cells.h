@@ -1,0 +1,23 @@
+/* cells.h: splits delimited text into rows of cells. */
+#pragma once
+
+#include "base/error.h"
+#include "base/region.h"
+
+/* Cells have no quotes or spaces around them, and the last one of a row is never empty. */
+struct row {
+    size_t line;
+    size_t count;
+    char **cells;
+};
+
+struct cells {
+    char delimiter; /* ' ' stands for any run of spaces. */
+    size_t row_count;
+    struct row *rows;
+    struct region memory;
+};
+
+/* Finds the delimiter, and leaves out empty rows and lines that start with '#'. Lines end in '\n'.
+ * The cells point into `text`, which is changed. Free `memory` even after a failure. */
+gpud_status cells_split(char *text, struct cells *cells, gpud_error *err);

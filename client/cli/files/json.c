@@ -1,0 +1,174 @@
+#include "cli/files/json.h"
+
+#include <jansson.h>
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "cli/files/numbers.h"
+
+#define SPACE " \t\n"
+
+/* A walk over one tensor's nested arrays. */
+struct walk {
+    struct shape shape;
+    struct shape position;
+    struct numbers numbers;
+    gpud_error *err;
+};
+
+static const char *kind_of(const json_t *value)
+{
+    static const char *const kinds[] = {
+        [JSON_OBJECT] = "an object", [JSON_ARRAY] = "an array", [JSON_STRING] = "a string",
+        [JSON_INTEGER] = "a number", [JSON_REAL] = "a number",  [JSON_TRUE] = "true",
+        [JSON_FALSE] = "false",      [JSON_NULL] = "null",
+    };
+    return kinds[json_typeof(value)];
+}
+
+/* JSON has no numbers for these. */
+static bool add_special(struct numbers *numbers, const char *word)
+{
+    static const struct {
+        const char *word;
+        double value;
+    } specials[] = {{"NaN", NAN}, {"Infinity", INFINITY}, {"-Infinity", -INFINITY}};
+    for (size_t i = 0; word && i < ARRAY_LEN(specials); i++) {
+        if (strcmp(word, specials[i].word) == 0) {
+            numbers_add_float(numbers, specials[i].value);
+            return true;
+        }
+    }
+    return false;
+}
+
+static gpud_status visit_number(struct walk *walk, const json_t *value)
+{
+    if (json_is_integer(value))
+        numbers_add_int(&walk->numbers, json_integer_value(value));
+    else if (json_is_boolean(value))
+        numbers_add_int(&walk->numbers, json_is_true(value));
+    else if (json_is_real(value))
+        numbers_add_float(&walk->numbers, json_real_value(value));
+    else if (!add_special(&walk->numbers, json_string_value(value)))
+        return error_set(walk->err, GPUD_INVALID, "expected a number at %s, but found %s",
+                         shape_label(&walk->position).chars, kind_of(value));
+    return GPUD_OK;
+}
+
+static gpud_status visit(struct walk *walk, const json_t *value, int axis)
+{
+    walk->position.rank = axis;
+    if (axis == walk->shape.rank)
+        return visit_number(walk, value);
+    size_t size = (size_t)walk->shape.dims[axis];
+    if (!json_is_array(value))
+        return error_set(walk->err, GPUD_INVALID, "expected an array of %zu at %s, but found %s",
+                         size, shape_label(&walk->position).chars, kind_of(value));
+    if (json_array_size(value) != size)
+        return error_set(walk->err, GPUD_INVALID,
+                         "the array at %s has %zu elements, but the first has %zu",
+                         shape_label(&walk->position).chars, json_array_size(value), size);
+    gpud_status status = GPUD_OK;
+    for (size_t i = 0; status == GPUD_OK && i < size; i++) {
+        walk->position.dims[axis] = (int64_t)i;
+        status = visit(walk, json_array_get(value, i), axis + 1);
+    }
+    return status;
+}
+
+static gpud_status add_tensor(const json_t *value, const char *name, struct tensors *list,
+                              gpud_error *err)
+{
+    struct walk walk = {.err = err};
+    for (const json_t *first = value; json_is_array(first); first = json_array_get(first, 0)) {
+        if (walk.shape.rank == GPUD_MAX_RANK)
+            return error_set(err, GPUD_INVALID, "arrays are nested over %d deep", GPUD_MAX_RANK);
+        walk.shape.dims[walk.shape.rank++] = (int64_t)json_array_size(first);
+    }
+    gpud_status status = visit(&walk, value, 0);
+    if (status == GPUD_OK)
+        status = numbers_to_tensor(&walk.numbers, name, &walk.shape, list, err);
+    if (status != GPUD_OK && name)
+        error_prefix(err, "'%s'", name);
+    numbers_free(&walk.numbers);
+    return status;
+}
+
+/* Stacks what every record has under `name`. */
+static gpud_status add_field(const json_t *records, const char *name, struct tensors *list,
+                             gpud_error *err)
+{
+    size_t field_count = json_object_size(json_array_get(records, 0));
+    json_t *rows = json_array();
+    gpud_status status = GPUD_OK;
+    for (size_t i = 0; status == GPUD_OK && i < json_array_size(records); i++) {
+        const json_t *record = json_array_get(records, i);
+        json_t *row = json_object_get(record, name);
+        if (!row || json_object_size(record) != field_count)
+            status = error_set(err, GPUD_INVALID,
+                               "record %zu does not have the same names as the first", i + 1);
+        else if (json_array_append(rows, row) != 0)
+            status = error_no_memory(err);
+    }
+    if (status == GPUD_OK)
+        status = add_tensor(rows, name, list, err);
+    json_decref(rows);
+    return status;
+}
+
+static gpud_status add_document(json_t *document, struct tensors *list, gpud_error *err)
+{
+    bool records = json_is_array(document);
+    json_t *object = records ? json_array_get(document, 0) : document;
+    if (!json_is_object(object))
+        return add_tensor(document, NULL, list, err);
+    const char *name;
+    json_t *value;
+    json_object_foreach (object, name, value) {
+        gpud_status status =
+            records ? add_field(document, name, list, err) : add_tensor(value, name, list, err);
+        if (status != GPUD_OK)
+            return status;
+    }
+    return GPUD_OK;
+}
+
+static size_t line_at(const char *text, const char *position)
+{
+    size_t line = 1;
+    for (; text < position; text++)
+        line += *text == '\n';
+    return line;
+}
+
+static gpud_status load_documents(const char *text, json_t *documents, gpud_error *err)
+{
+    const size_t flags = JSON_DISABLE_EOF_CHECK | JSON_DECODE_ANY | JSON_REJECT_DUPLICATES;
+    for (const char *at = text + strspn(text, SPACE); *at; at += strspn(at, SPACE)) {
+        json_error_t cause;
+        json_t *document = json_loads(at, flags, &cause);
+        if (!document)
+            return error_set(err, GPUD_INVALID, "line %zu: %s",
+                             line_at(text, at) + (size_t)max_i64(cause.line - 1, 0), cause.text);
+        if (json_array_append_new(documents, document) != 0)
+            return error_no_memory(err);
+        at += cause.position;
+    }
+    return GPUD_OK;
+}
+
+gpud_status json_parse_tensors(const char *text, struct tensors *list, gpud_error *err)
+{
+    /* Jansson counts positions in an int. */
+    if (strlen(text) > INT32_MAX)
+        return error_set(err, GPUD_UNSUPPORTED, "JSON over 2 GiB cannot be read; use .npy");
+    json_t *documents = json_array();
+    gpud_status status = load_documents(text, documents, err);
+    bool single = json_array_size(documents) == 1;
+    if (status == GPUD_OK)
+        status = add_document(single ? json_array_get(documents, 0) : documents, list, err);
+    json_decref(documents);
+    return status;
+}

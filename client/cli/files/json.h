@@ -1,0 +1,11 @@
+/* json.h: tensors as JSON or JSON Lines.
+ *
+ * A document is a nested array, or an object of them by name. Several documents, or an array of
+ * objects, are rows: they are stacked on a new first axis.
+ */
+#pragma once
+
+#include "cli/files/tensors.h"
+
+/* Appends the tensors to `list`. */
+gpud_status json_parse_tensors(const char *text, struct tensors *list, gpud_error *err);

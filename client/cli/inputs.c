@@ -1,0 +1,188 @@
+#include "cli/inputs.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/suggest.h"
+#include "cli/adapt.h"
+#include "cli/files/file.h"
+
+/* A tensor on its way to an input. */
+struct offer {
+    gpud_tensor tensor;
+    bool table;
+    const char *path; /* NULL while there is none. */
+};
+
+struct gathering {
+    const struct signature *model;
+    struct offer named[MAX_PORTS], unnamed[MAX_PORTS];
+    size_t unnamed_count;
+    gpud_error *err;
+};
+
+/* The model's input count, if there is none of that name. */
+static size_t find_input(const struct signature *model, const char *name)
+{
+    size_t index = 0;
+    while (index < model->input_count && strcmp(model->inputs[index].name, name) != 0)
+        index++;
+    return index;
+}
+
+/* Ends a message by naming the model's inputs. */
+static gpud_status add_input_names(const struct gathering *g)
+{
+    struct text names = {0};
+    for (size_t i = 0; i < g->model->input_count; i++)
+        text_printf(&names, "%s'%s'", i ? ", " : "", g->model->inputs[i].name);
+    gpud_error start = *g->err;
+    error_format(g->err, start.status, "%s; the model takes %s", start.message,
+                 names.chars ? names.chars : "no inputs");
+    text_free(&names);
+    return start.status;
+}
+
+static gpud_status refuse_name(const struct gathering *g, const char *name, const char *path)
+{
+    struct suggestion nearest = {.typed = name};
+    for (size_t i = 0; i < g->model->input_count; i++)
+        suggestion_offer(&nearest, g->model->inputs[i].name);
+    if (g->model->input_count > 1 && suggestion_is_close(&nearest))
+        error_format(g->err, GPUD_INVALID, "%s: no input is named '%s' (did you mean '%s'?)",
+                     file_title(path), name, nearest.best);
+    else
+        error_format(g->err, GPUD_INVALID, "%s: no input is named '%s'", file_title(path), name);
+    return add_input_names(g);
+}
+
+static gpud_status take(struct gathering *g, const char *name, struct offer offer)
+{
+    size_t index = name ? find_input(g->model, name) : 0;
+    /* numpy.savez() calls the arrays that it is given no names for arr_0, arr_1 and so on. */
+    if (!name || (index == g->model->input_count && strncmp(name, "arr_", 4) == 0)) {
+        if (g->unnamed_count < MAX_PORTS)
+            g->unnamed[g->unnamed_count] = offer;
+        g->unnamed_count++;
+        return GPUD_OK;
+    }
+    if (index == g->model->input_count)
+        return refuse_name(g, name, offer.path);
+    if (g->named[index].path)
+        return error_set(g->err, GPUD_INVALID, "input '%s' is given twice, by %s and by %s", name,
+                         file_title(g->named[index].path), file_title(offer.path));
+    g->named[index] = offer;
+    return GPUD_OK;
+}
+
+static bool columns_name_inputs(const struct signature *model, const struct tensor_file *file)
+{
+    for (int64_t i = 0; file->column_names && i < file->tensors.items[0].shape[1]; i++)
+        if (find_input(model, file->column_names[i]) == model->input_count)
+            return false;
+    return file->column_names != NULL;
+}
+
+static gpud_status take_columns(struct gathering *g, struct tensor_file *file, const char *path)
+{
+    const gpud_tensor table = file->tensors.items[0];
+    size_t rows = (size_t)table.shape[0], columns = (size_t)table.shape[1];
+    size_t width = dtype_size(table.dtype);
+    gpud_status status = GPUD_OK;
+    for (size_t c = 0; status == GPUD_OK && c < columns; c++) {
+        gpud_tensor *column;
+        status = tensors_add(&file->tensors, NULL, table.dtype, &SHAPE(table.shape[0], 1), &column,
+                             g->err);
+        if (status != GPUD_OK)
+            break;
+        for (size_t r = 0; r < rows; r++)
+            memcpy((char *)column->data + r * width, (char *)table.data + (r * columns + c) * width,
+                   width);
+        status = take(g, file->column_names[c], (struct offer){*column, true, path});
+    }
+    return status;
+}
+
+static gpud_status take_file(struct gathering *g, struct tensor_file *file, const char *name,
+                             const char *path)
+{
+    const struct tensors *all = &file->tensors;
+    if (name) {
+        const gpud_tensor *chosen = all->count == 1 ? all->items : tensors_find(all, name);
+        if (!chosen)
+            return error_set(g->err, GPUD_INVALID, "%s: none of its %zu tensors is named '%s'",
+                             file_title(path), all->count, name);
+        return take(g, name, (struct offer){*chosen, file->table, path});
+    }
+    if (columns_name_inputs(g->model, file))
+        return take_columns(g, file, path);
+    gpud_status status = GPUD_OK;
+    for (size_t i = 0; status == GPUD_OK && i < all->count; i++)
+        status = take(g, all->items[i].name, (struct offer){all->items[i], file->table, path});
+    return status;
+}
+
+/* Both names and paths may hold '='. */
+static gpud_status take_word(struct gathering *g, const char *word, struct tensor_file *file)
+{
+    const char *name = NULL, *path = word;
+    for (size_t i = 0; i < g->model->input_count; i++) {
+        const char *candidate = g->model->inputs[i].name;
+        size_t length = strlen(candidate);
+        if (strncmp(word, candidate, length) == 0 && word[length] == '=') {
+            name = candidate;
+            path = word + length + 1;
+        }
+    }
+    const char *equals = strchr(word, '=');
+    if (!name && equals && access(word, F_OK) != 0) {
+        char *typed = strndup(word, (size_t)(equals - word));
+        gpud_status status = typed ? refuse_name(g, typed, word) : error_no_memory(g->err);
+        free(typed);
+        return status;
+    }
+    gpud_status status = file_read(path, file, g->err);
+    return status == GPUD_OK ? take_file(g, file, name, path) : status;
+}
+
+static gpud_status adapt_all(const struct gathering *g, struct tensors *inputs)
+{
+    size_t unnamed_used = 0;
+    for (size_t i = 0; i < g->model->input_count; i++) {
+        const struct port *port = &g->model->inputs[i];
+        const struct offer *offer = g->named[i].path ? &g->named[i] : &g->unnamed[unnamed_used++];
+        if (!offer->path) {
+            error_format(g->err, GPUD_INVALID, "input '%s' is missing", port->name);
+            return add_input_names(g);
+        }
+        gpud_status status = adapt_input(&offer->tensor, offer->table, port, inputs, g->err);
+        if (status != GPUD_OK) {
+            error_prefix(g->err, "%s", file_title(offer->path));
+            return status;
+        }
+    }
+    if (unnamed_used == g->unnamed_count)
+        return GPUD_OK;
+    error_format(g->err, GPUD_INVALID, "%zu tensors were given",
+                 inputs->count + g->unnamed_count - unnamed_used);
+    return add_input_names(g);
+}
+
+gpud_status inputs_read(const struct signature *model, char *const *words, size_t word_count,
+                        struct tensors *inputs, gpud_error *err)
+{
+    struct tensor_file *files = calloc(word_count + 1, sizeof *files);
+    if (!files)
+        return error_no_memory(err);
+    struct gathering g = {.model = model, .err = err};
+    gpud_status status = GPUD_OK;
+    for (size_t i = 0; status == GPUD_OK && i < word_count; i++)
+        status = take_word(&g, words[i], &files[i]);
+    if (status == GPUD_OK)
+        status = adapt_all(&g, inputs);
+    for (size_t i = 0; i < word_count; i++)
+        tensors_free(&files[i].tensors);
+    free(files);
+    return status;
+}

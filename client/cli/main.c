@@ -1,0 +1,176 @@
+/* gpud-cli: reads the command line, and runs a command or prints its help. */
+#include <stdio.h>
+#include <string.h>
+
+#include "base/suggest.h"
+#include "cli/callers.h"
+#include "cli/commands/commands.h"
+
+enum option {
+    OUTPUT,
+    THREADS,
+    ROWS,
+    SECONDS,
+    PRECISION,
+    SERVER,
+    JSON,
+    HELP,
+    VERSION
+};
+
+#define BIT(option) (1U << (option))
+#define COMMON_OPTIONS (BIT(SERVER) | BIT(JSON) | BIT(HELP) | BIT(VERSION))
+#define AT(field) offsetof(struct invocation, field)
+
+static const struct option_def options[] = {
+    [OUTPUT] = {"--output", OPTION_TEXT, AT(output), 0, "-o", "FILE",
+                "save the outputs as .npz or .npy; - is standard output"},
+    [THREADS] = {"--threads", OPTION_COUNT, AT(threads), MAX_CALLERS, NULL, "N",
+                 "callers at once (default: 1)"},
+    [ROWS] = {"--rows", OPTION_COUNT, AT(rows), INT32_MAX, NULL, "N",
+              "rows of random input in each call (default: 1)"},
+    [SECONDS] = {"--seconds", OPTION_DECIMAL, AT(seconds), 86400, NULL, "S",
+                 "how long to measure (default: 3)"},
+    [PRECISION] = {"--precision", OPTION_TEXT, AT(precision), 0, NULL, "P",
+                   "compare tf32, fp16 or bf16 with fp32"},
+    [SERVER] = {"--server", OPTION_TEXT, AT(server), 0, NULL, "PATH|HOST:PORT",
+                "the daemon (default: $GPUD_SERVER, yours, the system's)"},
+    [JSON] = {"--json", OPTION_FLAG, AT(json), 0, NULL, NULL, "print results and errors as JSON"},
+    [HELP] = {"--help", OPTION_FLAG, AT(help), 0, "-h", NULL, "show help"},
+    [VERSION] = {"--version", OPTION_FLAG, AT(version), 0, NULL, NULL, "show the release"},
+};
+
+static const struct command {
+    const char *name;
+    gpud_status (*run)(const struct invocation *call, gpud_error *err);
+    const char *operands; /* NULL: none. Otherwise the first is required. */
+    unsigned options;
+    const char *summary, *details, *examples;
+} commands[] = {
+    {"infer", command_infer, "MODEL [NAME=]FILE...", BIT(OUTPUT), "Run a model on files",
+     "A FILE is .npy, .npz, JSON or CSV, and - is standard input. Tensors with no name go to\n"
+     "the model's inputs in order. Numbers are converted to the model's type, and a missing\n"
+     "batch axis is added.\n",
+     "  gpud-cli infer digits images.csv\n"
+     "  gpud-cli infer policy obs=obs.npy mask=mask.npy -o actions.npz\n"
+     "  echo '[0.5, 1.5]' | gpud-cli infer surrogate - --json\n"},
+    {"models", command_models, NULL, 0, "List the daemon's models",
+     "Shows each model's inputs, outputs, batching and use, or why it failed to load.\n",
+     "  gpud-cli models\n"
+     "  gpud-cli models --json | jq -r '.models[].name'\n"},
+    {"status", command_status, NULL, 0, "Show the daemon's device, memory and work",
+     "Exits with 0 only if the daemon answers.\n",
+     "  gpud-cli status\n"
+     "  gpud-cli --server gpu-host:7400 status --json\n"},
+    {"bench", command_bench, "MODEL [[NAME=]FILE...]", BIT(THREADS) | BIT(ROWS) | BIT(SECONDS),
+     "Measure a model's rate and latency",
+     "Each thread makes one blocking call after another, on random inputs or on the files.\n",
+     "  gpud-cli bench digits --threads 64\n"
+     "  gpud-cli bench digits --rows 1024 --seconds 10\n"},
+    {"inspect", command_inspect, "FILE.onnx [[NAME=]FILE...]", BIT(PRECISION),
+     "Show what gpud makes of an ONNX file",
+     "Needs no daemon. Shows inputs, outputs, memory, batching and every unsupported node.\n"
+     "Files give it real inputs to work with, in place of random ones.\n",
+     "  gpud-cli inspect model.onnx\n"
+     "  gpud-cli inspect model.onnx --precision fp16 inputs.npz\n"},
+};
+
+static void print_overview(void)
+{
+    puts("Usage: gpud-cli [OPTION]... COMMAND [ARGUMENT]...\n\nCommands:");
+    for (size_t i = 0; i < ARRAY_LEN(commands); i++)
+        printf("  %-9s %s\n", commands[i].name, commands[i].summary);
+    puts("\nOptions:");
+    options_print(options, ARRAY_LEN(options), COMMON_OPTIONS);
+    puts("\nExamples:");
+    for (size_t i = 0; i < ARRAY_LEN(commands); i++)
+        printf("%.*s\n", (int)strcspn(commands[i].examples, "\n"), commands[i].examples);
+    puts("\n'gpud-cli help COMMAND' says more about a command.");
+}
+
+static void print_help(const struct command *command)
+{
+    printf("Usage: gpud-cli %s [OPTION]... %s\n\n%s.\n%s\nOptions:\n", command->name,
+           command->operands ? command->operands : "", command->summary, command->details);
+    options_print(options, ARRAY_LEN(options), command->options | COMMON_OPTIONS);
+    printf("\nExamples:\n%s", command->examples);
+}
+
+static const char *take_operand(struct operands *operands)
+{
+    if (operands->count == 0)
+        return NULL;
+    operands->count--;
+    return *operands->words++;
+}
+
+static gpud_status find_command(const char *name, const struct command **command, gpud_error *err)
+{
+    struct suggestion nearest = {.typed = name};
+    for (*command = commands; *command < commands + ARRAY_LEN(commands); ++*command) {
+        if (strcmp(name, (*command)->name) == 0)
+            return GPUD_OK;
+        suggestion_offer(&nearest, (*command)->name);
+    }
+    if (suggestion_is_close(&nearest))
+        return error_set(err, GPUD_INVALID, "unknown command '%s'; did you mean '%s'?", name,
+                         nearest.best);
+    return error_set(err, GPUD_INVALID, "unknown command '%s'; 'gpud-cli help' lists them", name);
+}
+
+static gpud_status check_usage(const struct command *command, const struct operands *operands,
+                               unsigned given, gpud_error *err)
+{
+    unsigned foreign = given & ~(command->options | COMMON_OPTIONS);
+    if (foreign)
+        return error_set(err, GPUD_INVALID, "%s has no option %s; see 'gpud-cli help %s'",
+                         command->name, options[__builtin_ctz(foreign)].name, command->name);
+    if (command->operands && operands->count == 0)
+        return error_set(err, GPUD_INVALID, "%s needs %s; see 'gpud-cli help %s'", command->name,
+                         command->operands, command->name);
+    if (!command->operands && operands->count > 0)
+        return error_set(err, GPUD_INVALID, "%s takes no arguments, but got '%s'", command->name,
+                         operands->words[0]);
+    return GPUD_OK;
+}
+
+/* `*command` stays NULL if none is named. */
+static gpud_status parse(struct invocation *call, const struct command **command, gpud_error *err)
+{
+    unsigned given;
+    gpud_status status =
+        options_parse(options, ARRAY_LEN(options), call, &call->operands, &given, err);
+    const char *name = take_operand(&call->operands);
+    if (name && strcmp(name, "help") == 0) {
+        call->help = true;
+        name = take_operand(&call->operands);
+    }
+    if (status != GPUD_OK || !name)
+        return status;
+    status = find_command(name, command, err);
+    if (status != GPUD_OK || call->help || call->version)
+        return status;
+    return check_usage(*command, &call->operands, given, err);
+}
+
+int main(int argc, char **argv)
+{
+    struct invocation call = {.operands = {(size_t)argc - 1, argv + 1}};
+    const struct command *command = NULL;
+    gpud_error err;
+    if (parse(&call, &command, &err) != GPUD_OK)
+        return output_usage_error(&err, call.json);
+
+    gpud_status status = GPUD_OK;
+    if (call.version)
+        puts("gpud-cli " GPUD_VERSION);
+    else if (!command)
+        print_overview();
+    else if (call.help)
+        print_help(command);
+    else
+        status = command->run(&call, &err);
+    if (!command && !call.help && !call.version)
+        return EXIT_USAGE;
+    return output_finish(status, &err, call.json);
+}

@@ -1,0 +1,37 @@
+/* options.h: parses a command line by a table. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "base/error.h"
+
+enum option_kind {
+    OPTION_FLAG,    /* Sets a bool. */
+    OPTION_TEXT,    /* Sets a const char *. */
+    OPTION_COUNT,   /* Sets an int64_t, from 1 to `limit`. */
+    OPTION_DECIMAL, /* Sets a double, above 0 and up to `limit`. */
+};
+
+struct option_def {
+    const char *name; /* Such as "--rows". */
+    enum option_kind kind;
+    size_t offset; /* Of the field that it sets. */
+    int64_t limit;
+    const char *alias;        /* Such as "-o", or NULL. */
+    const char *value, *help; /* For options_print(). */
+};
+
+/* The words that are not options. */
+struct operands {
+    size_t count;
+    char **words;
+};
+
+/* Options may stand anywhere before "--", as "--name value" or "--name=value". `operands` holds
+ * the words to parse, and is left with the others. Bit i of `*given` is set if option i came.
+ * Parsing goes on past a mistake, and reports the first. */
+gpud_status options_parse(const struct option_def *defs, size_t count, void *fields,
+                          struct operands *operands, unsigned *given, gpud_error *err);
+
+/* Prints a line for each option whose bit is set in `chosen`. */
+void options_print(const struct option_def *defs, size_t count, unsigned chosen);

@@ -1,0 +1,132 @@
+#include "cli/output.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+gpud_status output_report(json_t *report, bool json, void (*print_text)(const json_t *report),
+                          gpud_error *err)
+{
+    if (!report)
+        return error_no_memory(err);
+    if (json) {
+        json_dumpf(report, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(10));
+        putchar('\n');
+    } else {
+        print_text(report);
+    }
+    json_decref(report);
+    return GPUD_OK;
+}
+
+json_t *output_error(const char *status, const char *message)
+{
+    return json_pack("{s{ss so}}", "error", "status", status, "message", output_string(message));
+}
+
+static void print_error(const char *status, const char *message, bool json)
+{
+    fflush(stdout);
+    fprintf(stderr, "gpud-cli: %s\n", message);
+    if (json)
+        output_report(output_error(status, message), true, NULL, NULL);
+}
+
+int output_finish(gpud_status status, gpud_error *err, bool json)
+{
+    /* Scripts depend on these: docs/cli.md lists them. */
+    static const int exit_codes[] = {
+        [GPUD_OK] = 0,        [GPUD_INTERNAL] = 1,    [GPUD_CANCELLED] = 1,   [GPUD_INVALID] = 3,
+        [GPUD_NOT_FOUND] = 4, [GPUD_UNSUPPORTED] = 5, [GPUD_UNAVAILABLE] = 6, [GPUD_BUSY] = 7,
+        [GPUD_TIMEOUT] = 7,   [GPUD_NO_MEMORY] = 8,   [GPUD_DENIED] = 9,
+    };
+    if (status == GPUD_OK && (fflush(stdout) != 0 || ferror(stdout)))
+        status = error_set(err, GPUD_INTERNAL, "cannot write the results: %s", strerror(errno));
+    if (status != GPUD_OK)
+        print_error(status_name(status), err->message, json);
+    return (size_t)status < ARRAY_LEN(exit_codes) ? exit_codes[status] : EXIT_FAILURE;
+}
+
+int output_usage_error(const gpud_error *err, bool json)
+{
+    print_error("usage", err->message, json);
+    return EXIT_USAGE;
+}
+
+json_t *output_string(const char *chars)
+{
+    json_t *string = json_string(chars);
+    char *plain = string ? NULL : strdup(chars);
+    if (!plain)
+        return string;
+    for (char *c = plain; *c; c++)
+        if ((unsigned char)*c >= 0x80)
+            *c = '?';
+    string = json_string(plain);
+    free(plain);
+    return string;
+}
+
+const char *report_text(const json_t *object, const char *key)
+{
+    const char *text = json_string_value(json_object_get(object, key));
+    return text ? text : "";
+}
+
+double report_number(const json_t *object, const char *key)
+{
+    return json_number_value(json_object_get(object, key));
+}
+
+struct label report_size(const json_t *object, const char *key)
+{
+    return bytes_label((size_t)report_number(object, key));
+}
+
+static void print_name(const char *name)
+{
+    printf("  %-12s ", name);
+}
+
+void output_field(const char *name, const char *format, ...)
+{
+    print_name(name);
+    va_list args;
+    va_start(args, format);
+    vprintf(format, args);
+    va_end(args);
+    putchar('\n');
+}
+
+static void print_ports(const char *kind, const json_t *ports)
+{
+    size_t index, axis;
+    const json_t *port, *size;
+    json_array_foreach (ports, index, port) {
+        const json_t *shape = json_object_get(port, "shape");
+        print_name(kind);
+        printf("%s: %s [%s", report_text(port, "name"), report_text(port, "dtype"),
+               json_is_array(shape) ? "" : "...");
+        json_array_foreach (shape, axis, size) {
+            fputs(axis ? ", " : "", stdout);
+            if (json_is_integer(size) && json_integer_value(size) >= 0)
+                printf("%" JSON_INTEGER_FORMAT, json_integer_value(size));
+            else
+                fputs(json_is_string(size) ? json_string_value(size) : "?", stdout);
+        }
+        puts("]");
+    }
+}
+
+void output_model(const json_t *model)
+{
+    print_ports("input", json_object_get(model, "inputs"));
+    print_ports("output", json_object_get(model, "outputs"));
+    const char *batching = report_text(model, "batching");
+    const char *reason = report_text(model, "batching_reason");
+    if (strcmp(batching, "rows") == 0)
+        output_field("batching", "by rows, which are independent");
+    else if (*batching)
+        output_field("batching", "by whole requests%s%s", *reason ? ": " : "", reason);
+}

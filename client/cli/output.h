@@ -1,0 +1,35 @@
+/* output.h: what the commands print, and how they end. */
+#pragma once
+
+#include <jansson.h>
+#include <stdbool.h>
+
+#include "base/error.h"
+#include "base/text.h"
+
+#define EXIT_USAGE 2
+
+/* Prints a report, as JSON or by `print_text`, and releases it. NULL means that memory ran out. */
+gpud_status output_report(json_t *report, bool json, void (*print_text)(const json_t *report),
+                          gpud_error *err);
+
+/* Prints the failure, if there is one, and returns the program's exit code. */
+int output_finish(gpud_status status, gpud_error *err, bool json);
+int output_usage_error(const gpud_error *err, bool json);
+
+/* An object whose one field, "error", has the status and the message. */
+json_t *output_error(const char *status, const char *message);
+
+/* A JSON string in which bytes that are not UTF-8 have become '?'. */
+json_t *output_string(const char *chars);
+
+/* A report's fields. One that is missing gives "" or 0. */
+const char *report_text(const json_t *object, const char *key);
+double report_number(const json_t *object, const char *key);
+struct label report_size(const json_t *object, const char *key);
+
+/* Prints a line of the form "name    value". */
+void output_field(const char *name, const char *format, ...) PRINTF_LIKE(2, 3);
+
+/* Prints the inputs, outputs and batching of a model, given as in the daemon's report. */
+void output_model(const json_t *model);

@@ -1,0 +1,1 @@
+gpud_unit_test(timings LIBRARIES gpud_cli_common)
