@@ -8,6 +8,9 @@
 /* No size is near this, so sums of a few such amounts cannot overflow. */
 #define MAX_AMOUNT (INT64_C(1) << 58)
 
+/* The least number that exporters write for "to the end"; it is tf2onnx's. */
+#define OPEN_END 1000000000
+
 enum pad_mode {
     PAD_CONSTANT,
     PAD_REFLECT,
@@ -36,7 +39,7 @@ static struct value *slice_axis(struct builder *b, struct value *x, int axis, in
                                 int64_t end, int64_t step)
 {
     int64_t size = x->shape.dims[axis];
-    bool is_whole = end == size || end >= (builder_counts_rows(b, size) ? INT32_MAX : size);
+    bool is_whole = end == size || end >= (builder_counts_rows(b, size) ? OPEN_END : size);
     if (start == 0 && step == 1 && is_whole && (end == size || !builder_counts_rows(b, end)))
         return x;
     builder_require_fixed(b, size);
