@@ -93,6 +93,12 @@ static struct value *slot_value(struct builder *b, const struct slot *slot, stru
     return *value ? *value : builder_fail(b, GPUD_INVALID, "nothing gives a branch its input");
 }
 
+static struct value *lower_map(struct builder *b, const struct node *node)
+{
+    struct value *x = node_input(b, node, 0);
+    return node->op->map == MAP_NONE ? x : map1(b, node->op->map, x);
+}
+
 static void lower_node(struct builder *b, const struct graph_node *n, struct value **slots,
                        struct value *taken)
 {
@@ -108,9 +114,7 @@ static void lower_node(struct builder *b, const struct graph_node *n, struct val
     if (builder_failed(b))
         return;
 
-    node_set_output(&node, 0,
-                    node.op->lower ? node.op->lower(b, &node)
-                                   : map1(b, node.op->map, node_input(b, &node, 0)));
+    node_set_output(&node, 0, (node.op->lower ? node.op->lower : lower_map)(b, &node));
     for (size_t i = 0; i < node.output_count; i++) {
         if (n->outputs[i] && !node.outputs[i])
             builder_fail(b, GPUD_UNSUPPORTED, "output %zu is not supported", i);

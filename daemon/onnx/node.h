@@ -73,7 +73,7 @@ struct op_def {
     int outputs;            /* The most; 0 means 1. */
     const char *attributes; /* Every name that it takes in any opset, with spaces between. */
 
-    /* Returns the first output. Without it, the operator is `map` applied to the one input. */
+    /* Returns the first output. Without it, that is the input, with `map` applied if it is set. */
     struct value *(*lower)(struct builder *b, const struct node *node);
     enum map_op map; /* Like `variant`, it may also tell apart operators that share a lowering. */
     int variant;

@@ -1,5 +1,6 @@
 #include "onnx/operators.h"
 
+#include <ctype.h>
 #include <string.h>
 
 static const struct family {
@@ -20,6 +21,19 @@ const struct op_def *operators_find(const char *domain, const char *name)
     return NULL;
 }
 
+/* Neighbours with the same limits share one sentence. */
+static void describe_limits(const struct op_def *op, struct text *out)
+{
+    for (; op->name; op++) {
+        if (!op->limits)
+            continue;
+        if (op[1].limits && strcmp(op[1].limits, op->limits) == 0)
+            text_printf(out, " %s,", op->name);
+        else
+            text_printf(out, " %s: %c%s.", op->name, tolower(op->limits[0]), op->limits + 1);
+    }
+}
+
 void operators_describe(struct text *out)
 {
     text_printf(out, "| Family | Operators | Limits |\n|---|---|---|\n");
@@ -27,9 +41,7 @@ void operators_describe(struct text *out)
         text_printf(out, "| %s |", families[i].title);
         for (const struct op_def *op = families[i].ops; op->name; op++)
             text_printf(out, " %s%s", op->name, op[1].name ? "," : " |");
-        for (const struct op_def *op = families[i].ops; op->name; op++)
-            if (op->limits)
-                text_printf(out, " %s: %s.", op->name, op->limits);
+        describe_limits(families[i].ops, out);
         text_printf(out, " |\n");
     }
 }

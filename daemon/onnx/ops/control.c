@@ -6,11 +6,6 @@
 
 #define FIRST_BOOL_MASK_OPSET 10
 
-static struct value *lower_identity(struct builder *b, const struct node *node)
-{
-    return node_input(b, node, 0);
-}
-
 static bool is_nonzero(struct builder *b, struct value *scalar)
 {
     int64_t flag = 0;
@@ -76,14 +71,8 @@ static struct value *lower_if(struct builder *b, const struct node *node)
 const struct op_def control_ops[] = {
     {"Dropout", .inputs = {1, 3}, .outputs = 2, .attributes = "is_test ratio seed",
      .lower = lower_dropout, .limits = "not in training mode"},
-    {"Identity", .inputs = {1, 1}, .lower = lower_identity},
+    {"Identity", .inputs = {1, 1}},
     {"If", .inputs = {1, 1}, .outputs = VARIADIC, .attributes = "then_branch else_branch",
      .lower = lower_if, .limits = "on computed data, both branches run and must give equal shapes"},
-    {0},
-};
-
-const struct op_def map_output_ops[] = {
-    {"ZipMap", .inputs = {1, 1}, .attributes = "classlabels_int64s classlabels_strings",
-     .lower = lower_identity, .limits = "served as its tensor of probabilities"},
     {0},
 };

@@ -296,5 +296,7 @@ const struct op_def tabular_ops[] = {
     {"OneHotEncoder", .inputs = {1, 1}, .attributes = "cats_int64s cats_strings zeros",
      .lower = lower_one_hot_encoder, NO_STRINGS},
     {"Scaler", .inputs = {1, 1}, .attributes = "offset scale", .lower = lower_scaler},
+    {"ZipMap", .inputs = {1, 1}, .attributes = "classlabels_int64s classlabels_strings",
+     .limits = "served as its tensor of probabilities"},
     {0},
 };
