@@ -7,6 +7,14 @@ from onnx_text import parse, random_inputs
 
 X = "(float[N,3,4] x) => (float[] y)"
 
+# r is the column 0, 1, ... of x's rows, and k is the row 0, 1, 2.
+NUMBERED = (
+    "(float[N,3] x) => (float[] y) <int64 zero={0}, int64 one={1}, int64 two={2}, int64 three={3},"
+    " int64[1] last={-1}> {s = Shape(x) n = Gather(s, zero) a = Range(zero, n, one)"
+    " r = Unsqueeze(a, last) k = Range(zero, three, one) "
+)
+TUPLES = "e = Expand(r, s) f = Expand(j, s) u = Unsqueeze(e, last) v = Unsqueeze(f, last) "
+
 # name: (opset, graph). The rows of these are independent, and gpud must see it.
 BY_ROWS = {
     "slice_attributes": (9, X + "{y = Slice<starts=[1,-3], ends=[9,-1], axes=[1,2]>(x)}"),
@@ -75,6 +83,21 @@ BY_ROWS = {
     "gather_nd_by_row": (
         13,
         "(float[N,3,4,2] x, int64[N,5,2] i) => (float[] y) {y = GatherND<batch_dims=1>(x, i)}",
+    ),
+    "gather_from_own_row": (
+        13,
+        NUMBERED + "j = Sub(two, k) " + TUPLES + "i = Concat<axis=-1>(u, v) y = GatherND(x, i)}",
+    ),
+    "scatter_to_own_row": (
+        13,
+        NUMBERED
+        + "j = Sub(two, k) "
+        + TUPLES
+        + "i = Concat<axis=-1>(u, v) y = ScatterND(x, i, x)}",
+    ),
+    "flat_gather_from_own_row": (
+        13,
+        NUMBERED + "m = Mul(r, three) i = Add(k, m) f = Flatten<axis=2>(x) y = Gather(f, i)}",
     ),
     "one_hot": (
         11,
@@ -181,6 +204,21 @@ BY_REQUESTS = {
     "mean_of_rows": (11, X + "{m = ReduceMean<axes=[0]>(x) y = Sub(x, m)}"),
     "softmax_of_all": (11, X + "{y = Softmax<axis=0>(x)}"),
     "divide_by_size": (13, X + "{n = Size(x) f = Cast<to=1>(n) y = Div(x, f)}"),
+    "row_numbers": (13, NUMBERED + "f = Cast<to=1>(r) y = Add(x, f)}"),
+    "gather_from_earlier_row": (
+        13,
+        NUMBERED + "j = Sub(two, k) " + TUPLES + "p = Sub(u, one) i = Concat<axis=-1>(p, v)"
+        " y = GatherND(x, i)}",
+    ),
+    "flat_gather_across_rows": (
+        13,
+        NUMBERED + "m = Mul(r, two) i = Add(k, m) f = Flatten<axis=2>(x) y = Gather(f, i)}",
+    ),
+    "flat_gather_before_own_row": (
+        13,
+        NUMBERED + "m = Mul(r, three) j = Neg(k) i = Add(j, m) f = Flatten<axis=2>(x)"
+        " y = Gather(f, i)}",
+    ),
     "triangle": (14, "(float[N,4] x) => (float[] y) {y = Trilu<upper=0>(x)}"),
     "table_by_row": (
         15,

@@ -75,6 +75,12 @@ static int64_t count_floats(struct builder *b, struct value *const bounds[3])
 static struct value *lower_range(struct builder *b, const struct node *node)
 {
     gpud_dtype dtype = node_input(b, node, 0)->dtype;
+    if (dtype == GPUD_INT64 && node_int(b, node, 0) == 0 && node_int(b, node, 2) == 1) {
+        int64_t limit = 0; /* It may count rows. */
+        fold_sizes(b, ir_reshape(b, node_input(b, node, 1), SCALAR_SHAPE), &limit, 1);
+        return ir_iota(b, max_i64(limit, 0));
+    }
+
     struct value *bounds[3];
     for (size_t i = 0; i < 3; i++)
         bounds[i] = ir_reshape(b, widened(b, node_input(b, node, i)), SCALAR_SHAPE);

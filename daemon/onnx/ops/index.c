@@ -2,29 +2,10 @@
 #include <inttypes.h>
 
 #include "onnx/formula.h"
+#include "onnx/numbering.h"
 #include "onnx/operators.h"
 
 #define FIRST_NEGATIVE_ONE_HOT_OPSET 11
-
-static struct value *lower_gather(struct builder *b, const struct node *node)
-{
-    struct value *x = node_input(b, node, 0), *given = node_input(b, node, 1);
-    struct value *indices = node_indices(b, node, 1);
-    int axis = attr_axis(b, node, "axis", 0, x->shape.rank);
-    if (builder_failed(b) || !is_literal(given) || given->shape.rank > 1)
-        return take(b, x, indices, axis);
-
-    /* A slice needs no check when it runs. */
-    int64_t size = x->shape.dims[axis], index = element_get_int(given->dtype, given->data, 0);
-    if (index >= -size && index < size) {
-        x = ir_slice(b, x, axis, index < 0 ? index + size : index, 1, 1);
-        return given->shape.rank == 0 ? squeeze(b, x, 1U << axis) : x;
-    }
-    if (node->taken)
-        return take(b, x, indices, axis);
-    return builder_fail(b, GPUD_INVALID, "index %" PRId64 " is outside axis %d of %s", index, axis,
-                        shape_label(&x->shape).chars);
-}
 
 /* The part of x that elementwise indices reach, which may be smaller on the other axes. */
 static struct value *corner(struct builder *b, struct value *x, const struct value *indices,
@@ -67,16 +48,17 @@ static struct value *lower_scatter_elements(struct builder *b, const struct node
     return ir_where(b, inside, y, x);
 }
 
-/* How many of x's axes, from `first` on, the tuples along the last axis of `indices` index. */
-static int tuple_length(struct builder *b, const struct value *x, const struct value *indices,
-                        int64_t first)
+/* Checks the tuples along the last axis of `*indices`, which index x after its batch axes, and may
+ * turn some components into more batch axes. Returns how many of those there are. */
+static int prepare_tuples(struct builder *b, const struct value *x, struct value **indices,
+                          int64_t batch_axes)
 {
-    int rank = indices->shape.rank;
-    int64_t length = rank > 0 ? indices->shape.dims[rank - 1] : 0;
-    if (first < 0 || first >= rank || length > x->shape.rank - first)
+    const struct shape *shape = &(*indices)->shape;
+    if (batch_axes < 0 || batch_axes >= shape->rank ||
+        shape->dims[shape->rank - 1] > x->shape.rank - batch_axes)
         builder_fail(b, GPUD_INVALID, "indices %s do not fit %s after %" PRId64 " batch axes",
-                     shape_label(&indices->shape).chars, shape_label(&x->shape).chars, first);
-    return builder_failed(b) ? 0 : (int)length;
+                     shape_label(shape).chars, shape_label(&x->shape).chars, batch_axes);
+    return builder_failed(b) ? 0 : numbering_peel_tuples(b, x, indices, (int)batch_axes);
 }
 
 /* Turns each tuple into one position in the merged axes, on a last axis of size 1. A component
@@ -103,15 +85,14 @@ static struct value *flat_positions(struct builder *b, const struct value *x, st
     return ir_where(b, valid, flat, ir_int(b, GPUD_INT64, total));
 }
 
-static struct value *lower_gather_nd(struct builder *b, const struct node *node)
+static struct value *gather_nd(struct builder *b, struct value *x, struct value *indices,
+                               int64_t batch_axes)
 {
-    struct value *x = node_input(b, node, 0), *indices = node_indices(b, node, 1);
-    int64_t batch_axes = attr_int(b, node, "batch_dims", 0);
-    int length = tuple_length(b, x, indices, batch_axes);
+    int first = prepare_tuples(b, x, &indices, batch_axes), last = indices->shape.rank - 1;
     if (builder_failed(b))
         return x;
 
-    int first = (int)batch_axes, last = indices->shape.rank - 1;
+    int length = (int)indices->shape.dims[last];
     struct value *flat = flat_positions(b, x, indices, first, length);
     x = merge_axes(b, x, first, first + length);
     for (int i = first; i < last; i++)
@@ -119,22 +100,56 @@ static struct value *lower_gather_nd(struct builder *b, const struct node *node)
     return squeeze(b, ir_gather(b, x, along_axis(b, flat, 0, x->shape.rank), last), 1U << last);
 }
 
+static struct value *lower_gather_nd(struct builder *b, const struct node *node)
+{
+    return gather_nd(b, node_input(b, node, 0), node_indices(b, node, 1),
+                     attr_int(b, node, "batch_dims", 0));
+}
+
+static struct value *lower_gather(struct builder *b, const struct node *node)
+{
+    struct value *x = node_input(b, node, 0), *given = node_input(b, node, 1);
+    struct value *indices = node_indices(b, node, 1);
+    int axis = attr_axis(b, node, "axis", 0, x->shape.rank);
+    struct value *offsets = axis == 0 ? numbering_peel_flat(b, indices, x->shape.dims[0]) : NULL;
+    if (offsets) {
+        int64_t count = offsets->shape.dims[0];
+        return gather_nd(b, split_axis(b, x, 0, count, x->shape.dims[0] / count),
+                         unsqueeze(b, offsets, offsets->shape.rank), 1);
+    }
+    if (builder_failed(b) || !is_literal(given) || given->shape.rank > 1)
+        return take(b, x, indices, axis);
+
+    /* A slice needs no check when it runs. */
+    int64_t size = x->shape.dims[axis], index = element_get_int(given->dtype, given->data, 0);
+    if (index >= -size && index < size) {
+        x = ir_slice(b, x, axis, index < 0 ? index + size : index, 1, 1);
+        return given->shape.rank == 0 ? squeeze(b, x, 1U << axis) : x;
+    }
+    if (node->taken)
+        return take(b, x, indices, axis);
+    return builder_fail(b, GPUD_INVALID, "index %" PRId64 " is outside axis %d of %s", index, axis,
+                        shape_label(&x->shape).chars);
+}
+
 static struct value *lower_scatter_nd(struct builder *b, const struct node *node)
 {
     struct value *x = node_input(b, node, 0), *indices = node_indices(b, node, 1);
-    int length = tuple_length(b, x, indices, 0), last = indices->shape.rank - 1;
+    int first = prepare_tuples(b, x, &indices, 0), last = indices->shape.rank - 1;
     if (builder_failed(b))
         return x;
 
-    struct value *flat = merge_axes(b, flat_positions(b, x, indices, 0, length), 0, last + 1);
-    struct value *lines = merge_axes(b, x, 0, length);
-    struct value *updates = merge_axes(b, node_input(b, node, 2), 0, last);
-    if (updates->shape.dims[0] != flat->shape.dims[0])
+    int length = (int)indices->shape.dims[last];
+    struct value *flat =
+        merge_axes(b, flat_positions(b, x, indices, first, length), first, last + 1);
+    struct value *lines = merge_axes(b, x, first, first + length);
+    struct value *updates = merge_axes(b, node_input(b, node, 2), first, last);
+    if (updates->shape.dims[first] != flat->shape.dims[first])
         return builder_fail(b, GPUD_INVALID,
                             "there are %" PRId64 " updates for %" PRId64 " indices",
-                            updates->shape.dims[0], flat->shape.dims[0]);
+                            updates->shape.dims[first], flat->shape.dims[first]);
     flat = along_axis(b, flat, 0, lines->shape.rank);
-    return ir_reshape(b, ir_scatter(b, scatter_op(b, node), lines, flat, updates, 0), x->shape);
+    return ir_reshape(b, ir_scatter(b, scatter_op(b, node), lines, flat, updates, first), x->shape);
 }
 
 static struct value *lower_tensor_scatter(struct builder *b, const struct node *node)

@@ -1,0 +1,100 @@
+#include "onnx/numbering.h"
+
+#include "compiler/fold.h"
+
+/* Exporters use a few movements; the bound keeps lowering linear. */
+#define MAX_MOVEMENTS 16
+
+static bool keeps_every_element(const struct value *v)
+{
+    return v->prim == PRIM_RESHAPE || v->prim == PRIM_PERMUTE || v->prim == PRIM_EXPAND;
+}
+
+/* The operand's axis that such a movement carries to `axis` unchanged, or -1. */
+static int source_axis(const struct value *v, int axis)
+{
+    const struct shape *to = &v->shape, *from = &v->operands[0]->shape;
+    if (v->prim == PRIM_PERMUTE)
+        return (unsigned char)v->attr.order[axis];
+    if (v->prim == PRIM_EXPAND)
+        return from->dims[axis] == to->dims[axis] ? axis : -1;
+    for (int i = 0; i < from->rank; i++)
+        if (from->dims[i] == to->dims[axis] && shape_span(from, 0, i) == shape_span(to, 0, axis))
+            return i;
+    return -1;
+}
+
+/* The value behind v's movements, in which `*axis` is then found. It is -1 if they lose it. */
+static const struct value *follow_axis(const struct value *v, int *axis)
+{
+    for (int i = 0; i < MAX_MOVEMENTS && *axis >= 0 && keeps_every_element(v); i++) {
+        *axis = source_axis(v, *axis);
+        v = v->operands[0];
+    }
+    return v;
+}
+
+/* Is every element its own position along the axis? */
+static bool is_position(const struct value *v, int axis)
+{
+    return follow_axis(v, &axis)->prim == PRIM_IOTA && axis >= 0;
+}
+
+static struct value *elements_of(struct value *v)
+{
+    for (int i = 0; i < MAX_MOVEMENTS && keeps_every_element(v); i++)
+        v = v->operands[0];
+    return v;
+}
+
+int numbering_peel_tuples(struct builder *b, const struct value *x, struct value **indices,
+                          int first)
+{
+    const struct value *tuples = *indices;
+    int last = tuples->shape.rank - 1, count = 0;
+    if (tuples->prim != PRIM_CONCAT || tuples->attr.axis != last)
+        return first;
+    for (; count + 1 < tuples->operand_count && first + count < last; count++) {
+        const struct value *part = tuples->operands[count];
+        int axis = first + count;
+        if (part->shape.dims[last] != 1 || part->shape.dims[axis] != x->shape.dims[axis] ||
+            !is_position(part, axis))
+            break;
+    }
+    *indices =
+        ir_concat(b, tuples->operands + count, (size_t)(tuples->operand_count - count), last);
+    return first + count;
+}
+
+static bool is_map(const struct value *v, enum map_op op)
+{
+    return v->prim == PRIM_MAP && v->attr.op == op;
+}
+
+/* Is every element `width` times its position on the first axis? */
+static bool is_start(struct builder *b, const struct value *v, int64_t width)
+{
+    int axis = 0;
+    v = follow_axis(v, &axis);
+    if (axis < 0 || !is_map(v, MAP_MUL) || !is_position(v->operands[0], axis))
+        return false;
+    struct value *factor = elements_of(v->operands[1]);
+    int64_t number;
+    return !factor->varies && !factor->is_weight && value_count(factor) == 1 &&
+           fold_sizes(b, factor, &number, 1) == 1 && number == width;
+}
+
+struct value *numbering_peel_flat(struct builder *b, struct value *indices, int64_t size)
+{
+    if (!is_map(indices, MAP_ADD) || indices->shape.rank == 0 || size % indices->shape.dims[0] != 0)
+        return NULL;
+    int64_t width = size / indices->shape.dims[0];
+    for (int side = 0; side < 2; side++) {
+        const struct value *offsets = elements_of(indices->operands[side]);
+        if (offsets->prim == PRIM_IOTA && value_count(offsets) <= width &&
+            !builder_counts_rows(b, value_count(offsets)) &&
+            is_start(b, indices->operands[!side], width))
+            return indices->operands[side];
+    }
+    return NULL;
+}
