@@ -1,0 +1,25 @@
+/* thread.h: starting threads, and spinning. */
+#pragma once
+
+#include <pthread.h>
+
+#include "base/error.h"
+
+#define CACHE_LINE 64
+
+/* The new thread takes no signals. `name` has at most 15 characters. */
+gpud_status thread_start(pthread_t *thread, const char *name, void *(*run)(void *argument),
+                         void *argument, gpud_error *err);
+
+/* How many cores this process may run on. */
+int core_count(void);
+
+/* One turn of a spinning loop. */
+static inline void spin_pause(void)
+{
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}

@@ -1,0 +1,121 @@
+/* lane.h: the shared memory through which a local client calls the device thread.
+ *
+ * A caller fills a slot, sets its state, and flips its bit of the doorbell. The daemon copies the
+ * slot, checks the copy, runs it, writes the answer, and swaps the state to SLOT_DONE. What the
+ * state was before tells it how the caller is to be told.
+ *
+ * Thread: any, in either process. The daemon trusts nothing that it reads here.
+ */
+#pragma once
+
+#include <stdalign.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+
+#include "base/macros.h"
+#include "gpud/gpud.h"
+
+#define LANE_LAYOUT 1
+
+#define LANE_SLOTS 64
+#define MAX_LANES 64     /* For each connection. */
+#define MAX_REGIONS 8192 /* Likewise. */
+
+#define SLOT_TENSORS 32 /* Inputs and outputs together. A call with more takes the socket. */
+#define SLOT_BYTES 4224 /* Not a power of two, so that slots do not compete for cache sets. */
+
+/* A tensor's region is an id from AddRegion, or one of these. */
+#define REGION_LANE 0          /* The slot's own lane. */
+#define REGION_ROOM UINT32_MAX /* An output that the daemon is to place in the call's room. */
+
+/* An answer's status is a gpud_status, or this: nothing ran, and `needed_bytes` of room would do.
+ */
+#define ANSWER_NEEDS_ROOM 0xffff
+
+enum slot_state {
+    SLOT_DONE,     /* The client's. */
+    SLOT_SPINNING, /* The caller watches the state. */
+    SLOT_SLEEPING, /* The caller waits on the state as a futex. */
+    SLOT_WATCHED,  /* The client wants the slot's bit in `ended`, and the bell rung. */
+};
+
+struct slot_tensor {
+    uint32_t region;
+    uint16_t port; /* Of an output. Inputs are in the model's order. */
+    uint8_t dtype, rank;
+    uint64_t offset;
+    uint64_t bytes; /* Of an output: the most that it may have, and then what it has. */
+    int64_t shape[GPUD_MAX_RANK];
+};
+
+struct slot_call {
+    uint32_t model;
+    uint16_t input_count, output_count;
+    uint64_t timeout_us; /* 0: none. */
+    uint32_t flags;      /* Zero. */
+    uint32_t room_region;
+    uint64_t room_offset, room_bytes;
+};
+
+struct slot {
+    alignas(128) _Atomic uint32_t state;
+
+    /* The answer. */
+    uint16_t status;
+    uint16_t crowd;   /* About how many requests the daemon has been holding at once. */
+    uint64_t version; /* Of the model. */
+    uint64_t needed_bytes;
+
+    struct slot_call call;
+    union {
+        struct slot_tensor tensors[SLOT_TENSORS]; /* The inputs, then the outputs. */
+        char error[sizeof(gpud_error)];           /* After a failure. */
+        char bytes[SLOT_BYTES - 64];              /* What the tensors leave is for their data. */
+    };
+};
+
+/* Bit i of each map stands for slot i. */
+struct lane {
+    alignas(128) _Atomic uint64_t doorbell; /* Only the client writes it. */
+    _Atomic uint32_t asleep;                /* Whoever clears it must ring the bell. */
+
+    alignas(128) _Atomic uint64_t sleepers; /* Answered, and not yet woken. */
+    _Atomic uint64_t ended;                 /* Answered while watched. The client clears it. */
+
+    struct slot slots[LANE_SLOTS];
+};
+
+_Static_assert(offsetof(struct slot, tensors) == 64 && sizeof(struct slot_tensor) == 88 &&
+                   sizeof(struct lane) == 256 + LANE_SLOTS * SLOT_BYTES,
+               "a change of layout needs a new LANE_LAYOUT");
+
+static inline uint64_t slot_bit(size_t index)
+{
+    return UINT64_C(1) << index;
+}
+
+/* Clears the lowest bit of a map that is not 0, and returns its index. */
+static inline size_t take_lowest_bit(uint64_t *map)
+{
+    size_t index = (size_t)__builtin_ctzll(*map);
+    *map &= *map - 1;
+    return index;
+}
+
+/* Client: hands a filled slot to the daemon. `bell` is the socket that came with the Welcome. */
+void lane_submit(struct lane *lane, size_t index, enum slot_state state, int bell);
+
+/* Client: sleeps while the state is SLOT_SLEEPING, until a wake or the deadline. Then it takes its
+ * turn at waking the lane's other sleepers. */
+void lane_sleep(struct lane *lane, size_t index, uint64_t deadline_ns);
+
+/* Client: sends a sleeping caller back to look at its slot. */
+void lane_rouse(struct lane *lane, size_t index);
+
+/* Wakes up to `count` of the sleepers. One is enough, because each that wakes wakes more. */
+void lane_wake(struct lane *lane, int count);
+
+/* Both ends of the bell ring it and quiet it. Neither waits. Quieting fails if the other end is
+ * closed. */
+void bell_ring(int bell);
+bool bell_quiet(int bell);
