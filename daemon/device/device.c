@@ -1,0 +1,321 @@
+#include "device/device.h"
+
+#include <errno.h>
+#include <semaphore.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "device/lanes.h"
+#include "device/state.h"
+#include "proto/lane.h"
+
+/* See struct scheduler. With two, one batch runs while the next is launched. */
+#define EAGER_BATCHES 2
+
+/* How long the thread goes on polling after its last work. With few cores, callers need them. */
+#define SPIN_NS (300 * NS_PER_US)
+#define CRAMPED_SPIN_NS (10 * NS_PER_US)
+#define CRAMPED_CORES 2
+
+/* Empty slabs go back after a sleep this long, so a run of loads does not take them anew each time.
+ */
+#define TRIM_AFTER_MS 200
+
+#define CORES_PER_WAKER 6
+
+struct backend *device_backend(const struct device *device)
+{
+    return device->backend;
+}
+
+void device_set_models(struct device *device, struct served_model *const *models, size_t count)
+{
+    device->models = models;
+    device->model_count = count;
+}
+
+struct served_model *device_find_model(const struct device *device, uint32_t handle)
+{
+    return handle >= 1 && handle <= device->model_count ? device->models[handle - 1] : NULL;
+}
+
+void device_post(struct device *device, struct task *task)
+{
+    mailbox_post(&device->mailbox, task);
+    if (device->asleep && atomic_exchange(&device->asleep, false))
+        eventfd_write(device->alarm, 1);
+}
+
+void device_post_to_loader(struct device *device, struct task *task)
+{
+    workers_post(device->loaders, task);
+}
+
+void device_post_to_pinner(struct device *device, struct task *task)
+{
+    workers_post(device->pinner, task);
+}
+
+/* A task that another thread waits for. */
+struct call {
+    struct task task;
+    void (*work)(void *argument); /* May be NULL. */
+    void *argument;
+    sem_t done;
+};
+
+static void run_call(struct task *task)
+{
+    struct call *call = CONTAINER_OF(task, struct call, task);
+    if (call->work)
+        call->work(call->argument);
+    sem_post(&call->done);
+}
+
+static void post_and_wait(struct device *device, void (*post)(struct device *, struct task *),
+                          void (*work)(void *argument), void *argument)
+{
+    struct call call = {{.run = run_call}, work, argument};
+    sem_init(&call.done, 0, 0);
+    post(device, &call.task);
+    while (sem_wait(&call.done) != 0)
+        continue;
+    sem_destroy(&call.done);
+}
+
+void device_call(struct device *device, void (*work)(void *argument), void *argument)
+{
+    post_and_wait(device, device_post, work, argument);
+}
+
+static void begin_draining(struct task *task)
+{
+    struct device *device = CONTAINER_OF(task, struct device, drain);
+    device->draining = true;
+    device->drained = device->drain_asker;
+}
+
+void device_drain(struct device *device, struct task *drained)
+{
+    device->drain_asker = drained;
+    device->drain.run = begin_draining;
+    device_post(device, &device->drain);
+}
+
+void device_settle(struct device *device)
+{
+    post_and_wait(device, device_drain, NULL, NULL);
+}
+
+/* One turn of everything. Returns whether there was anything to do. */
+static bool take_turn(struct device *device)
+{
+    bool busy = streams_poll(device);
+    lanes_publish(device);
+    busy |= mailbox_run(&device->mailbox);
+    busy |= lanes_poll(device);
+    /* A launch may take long, and refusals should not wait for it. */
+    lanes_publish(device);
+    busy |= streams_launch(device);
+    lanes_publish(device);
+
+    struct task *drained = device->drained;
+    if (drained && device->open_requests == 0 && device->compiles == 0) {
+        device->drained = NULL;
+        drained->run(drained);
+    }
+    return busy;
+}
+
+static void set_heartbeat(struct device *device, uint64_t now_ns)
+{
+    atomic_store_explicit(&device->stats->heartbeat_ns, now_ns, memory_order_relaxed);
+}
+
+static void wait_for_bells(struct device *device)
+{
+    struct epoll_event events[64];
+    bool may_trim = device->pool.empty_slabs > 0 && !device->lost;
+    set_heartbeat(device, 0);
+    int count = epoll_wait(device->epoll, events, ARRAY_LEN(events), may_trim ? TRIM_AFTER_MS : -1);
+    set_heartbeat(device, clock_now_ns());
+    if (count == 0)
+        pool_trim(&device->pool);
+    for (int i = 0; i < count; i++) {
+        if (events[i].data.fd != device->alarm)
+            bell_quiet(events[i].data.fd);
+    }
+}
+
+static void sleep_until_work(struct device *device)
+{
+    device->asleep = true;
+    lanes_set_asleep(device, true);
+    if (mailbox_is_empty(&device->mailbox) && !lanes_poll(device))
+        wait_for_bells(device);
+    device->asleep = false;
+    lanes_set_asleep(device, false);
+}
+
+static void serve(struct device *device)
+{
+    uint64_t spin_ns = core_count() > CRAMPED_CORES ? SPIN_NS : CRAMPED_SPIN_NS;
+    uint64_t busy_ns = 0;
+    bool busy = true;
+    while (!device->stopping) {
+        device->now_ns = clock_now_ns();
+        if (busy) {
+            busy_ns = device->now_ns;
+            set_heartbeat(device, busy_ns);
+        }
+        busy = take_turn(device);
+        if (busy)
+            continue;
+        if (device->running_batches > 0 || device->now_ns - busy_ns < spin_ns)
+            spin_pause();
+        else
+            sleep_until_work(device);
+    }
+}
+
+struct opening {
+    struct device *device;
+    gpud_status status;
+    gpud_error *err;
+    sem_t done;
+};
+
+static void *run_device(void *argument)
+{
+    struct opening *opening = argument;
+    struct device *device = opening->device;
+    const struct device_options *options = &device->options;
+    gpud_status status = options->open_backend(&options->backend, &device->backend, opening->err);
+    if (status == GPUD_OK) {
+        size_t limit_bytes = options->memory_limit_bytes;
+        pool_init(&device->pool, device->backend, device->stats,
+                  limit_bytes ? limit_bytes : device->backend->memory_bytes);
+    }
+    opening->status = status;
+    sem_post(&opening->done);
+    if (status == GPUD_OK) {
+        serve(device);
+        pool_trim(&device->pool);
+        device->backend->ops->close(device->backend);
+    }
+    return NULL;
+}
+
+static gpud_status start_device_thread(struct device *device, gpud_error *err)
+{
+    struct opening opening = {device, .err = err};
+    sem_init(&opening.done, 0, 0);
+    gpud_status status = thread_start(&device->thread, "gpud-device", run_device, &opening, err);
+    if (status == GPUD_OK) {
+        while (sem_wait(&opening.done) != 0)
+            continue;
+        status = opening.status;
+        if (status != GPUD_OK)
+            pthread_join(device->thread, NULL);
+    }
+    sem_destroy(&opening.done);
+    return status;
+}
+
+static gpud_status open_alarm(struct device *device, gpud_error *err)
+{
+    device->epoll = epoll_create1(EPOLL_CLOEXEC);
+    device->alarm = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    /* By edge, each write is an event, and the count need never be read. */
+    struct epoll_event event = {.events = EPOLLIN | EPOLLET, .data.fd = device->alarm};
+    if (device->epoll < 0 || device->alarm < 0 ||
+        epoll_ctl(device->epoll, EPOLL_CTL_ADD, device->alarm, &event) != 0)
+        return error_set(err, GPUD_INTERNAL, "cannot open descriptors for the device thread: %s",
+                         strerror(errno));
+    return GPUD_OK;
+}
+
+static void init_device(struct device *device, const struct device_options *options,
+                        struct stats *stats)
+{
+    memset(device, 0, sizeof *device);
+    device->options = *options;
+    device->stats = stats;
+    device->pinned_limit_bytes =
+        (size_t)sysconf(_SC_PHYS_PAGES) / 2 * (size_t)sysconf(_SC_PAGESIZE);
+    pthread_mutex_init(&device->staging_lock, NULL);
+    list_init(&device->stagings);
+    list_init(&device->arenas);
+    list_init(&device->lanes);
+    list_init(&device->answered_lanes);
+    scheduler_init(&device->scheduler, EAGER_BATCHES);
+    if (getrandom(&device->seed, sizeof device->seed, GRND_NONBLOCK) != sizeof device->seed)
+        device->seed = clock_now_ns();
+}
+
+/* In this order, since loaders and wakers may leave work for the pinner. */
+static void stop_workers(struct device *device)
+{
+    workers_stop(device->loaders);
+    workers_stop(device->wakers);
+    workers_stop(device->pinner);
+}
+
+static void free_device(struct device *device)
+{
+    if (device->epoll >= 0)
+        close(device->epoll);
+    if (device->alarm >= 0)
+        close(device->alarm);
+    pthread_mutex_destroy(&device->staging_lock);
+    free(device);
+}
+
+gpud_status device_start(const struct device_options *options, struct stats *stats,
+                         struct device **out, gpud_error *err)
+{
+    struct device *device = aligned_alloc(CACHE_LINE, sizeof *device);
+    if (!device)
+        return error_no_memory(err);
+    init_device(device, options, stats);
+    int cores = core_count();
+    gpud_status status = open_alarm(device, err);
+    if (status == GPUD_OK)
+        status = workers_start("gpud-loader", cores, &device->loaders, err);
+    if (status == GPUD_OK)
+        status = workers_start("gpud-pinner", 1, &device->pinner, err);
+    if (status == GPUD_OK)
+        status = workers_start("gpud-waker", (int)min_i64(1 + cores / CORES_PER_WAKER, 4),
+                               &device->wakers, err);
+    if (status == GPUD_OK)
+        status = start_device_thread(device, err);
+    if (status != GPUD_OK) {
+        stop_workers(device);
+        free_device(device);
+        return status;
+    }
+    *out = device;
+    return GPUD_OK;
+}
+
+static void stop_serving(void *argument)
+{
+    struct device *device = argument;
+    device->stopping = true;
+}
+
+void device_stop(struct device *device)
+{
+    if (!device)
+        return;
+    device_settle(device);
+    stop_workers(device);
+    device_call(device, stop_serving, device);
+    pthread_join(device->thread, NULL);
+    free_device(device);
+}

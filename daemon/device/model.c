@@ -1,0 +1,243 @@
+#include "device/model.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "device/peer.h"
+#include "device/runner.h"
+#include "device/state.h"
+
+/* One compile, with its own copy of what it needs of the request that caused it. */
+struct compile_job {
+    struct task task;
+    struct served_model *model;
+    const struct peer *peer; /* Only ever compared: it may have gone. */
+    struct fit fit;
+    struct runner *runner;
+    struct list evicted;
+    gpud_error error;
+    struct argument arguments[]; /* Then MAX_KEY_BYTES for each. */
+};
+
+static void summarize(struct served_model *model, const struct plan *plan)
+{
+    if (model->summary)
+        return;
+    const char *reason = plan->batching_reason ? plan->batching_reason : "";
+    size_t bytes = strlen(reason) + 1;
+    struct batching_summary *summary = malloc(sizeof *summary + bytes);
+    if (!summary)
+        return;
+    summary->batching = plan->batching;
+    summary->max_units = plan->max_units;
+    memcpy(summary->reason, reason, bytes);
+    model->summary = summary;
+}
+
+static void add_runner(struct served_model *model, struct runner *runner)
+{
+    list_append(model->runners.next, &runner->in_model);
+    model->plan_count++;
+}
+
+static void free_runners(struct list *runners)
+{
+    for (struct list *link; (link = list_pop(runners));)
+        runner_free(CONTAINER_OF(link, struct runner, in_model));
+}
+
+gpud_status model_start(struct served_model *model, struct device *device, const char *name,
+                        uint64_t version, const struct source *source, gpud_error *err)
+{
+    *model = (struct served_model){device, source, version, .stats.name = name};
+    list_init(&model->runners);
+    list_init(&model->waiting);
+
+    struct plan *plan = NULL;
+    bool guessed = false;
+    gpud_status status = compile_trial(source, &device->backend->target, &plan, &guessed, err);
+    if (status != GPUD_OK || !plan)
+        return status;
+    summarize(model, plan);
+    if (guessed) {
+        plan_free(plan);
+        return GPUD_OK;
+    }
+    struct runner *runner;
+    status = runner_new(model, plan, &runner, err);
+    if (status == GPUD_OK)
+        add_runner(model, runner);
+    return status;
+}
+
+void model_clear(struct served_model *model)
+{
+    if (!model->device)
+        return;
+    free_runners(&model->runners);
+    free(model->summary);
+    *model = (struct served_model){0};
+}
+
+static bool has_same_key(const struct compile_job *job, const struct request *request)
+{
+    for (size_t i = 0; i < job->model->source->signature.input_count; i++) {
+        const struct argument *ours = &job->arguments[i], *theirs = &request->arguments[i];
+        if (!shape_equal(&ours->shape, &theirs->shape) ||
+            (ours->data && memcmp(ours->data, theirs->data, request->inputs[i].bytes) != 0))
+            return false;
+    }
+    return true;
+}
+
+/* Takes out idle runners, oldest first, while there are more than `keep`. */
+static void evict(struct compile_job *job, size_t keep)
+{
+    struct served_model *model = job->model;
+    for (struct list *link = model->runners.previous, *newer;
+         link != &model->runners && model->plan_count > keep; link = newer) {
+        newer = link->previous;
+        if (CONTAINER_OF(link, struct runner, in_model)->open_requests == 0) {
+            list_move_to_end(&job->evicted, link);
+            model->plan_count--;
+        }
+    }
+}
+
+static void compile_next(struct served_model *model, const struct peer *last);
+
+/* The device thread's part, once the loader has a runner or an error. */
+static void install(void *argument)
+{
+    struct compile_job *job = argument;
+    struct served_model *model = job->model;
+    struct runner *runner = job->runner;
+    if (runner) {
+        evict(job, MAX_PLANS - 1);
+        add_runner(model, runner);
+    }
+    LIST_EACH (link, &model->waiting) {
+        struct request *request = CONTAINER_OF(link, struct request, in_model);
+        if (runner && plan_match(runner->plan, request->arguments, &request->fit)) {
+            list_remove(link);
+            request_enqueue(request, runner);
+        } else if (!runner && has_same_key(job, request)) {
+            request_fail(request, &job->error);
+        }
+    }
+    model->compiling = false;
+    compile_next(model, job->peer);
+}
+
+static void evict_all_idle(void *argument)
+{
+    evict(argument, 0);
+}
+
+static gpud_status make_runner(struct compile_job *job, gpud_error *err)
+{
+    struct served_model *model = job->model;
+    struct plan *plan;
+    gpud_status status =
+        compile(model->source, &model->device->backend->target, job->arguments, &plan, err);
+    if (status != GPUD_OK)
+        return status;
+    struct fit fit = job->fit;
+    if (!plan_match(plan, job->arguments, &fit)) {
+        plan_free(plan);
+        return error_set(err, GPUD_INTERNAL, "a plan does not serve the call that it was made for");
+    }
+    summarize(model, plan);
+    return runner_new(model, plan, &job->runner, err);
+}
+
+static void end_compile(struct task *task)
+{
+    struct compile_job *job = CONTAINER_OF(task, struct compile_job, task);
+    job->model->device->compiles--;
+    free(job);
+}
+
+static void run_compile(struct task *task)
+{
+    struct compile_job *job = CONTAINER_OF(task, struct compile_job, task);
+    struct device *device = job->model->device;
+    if (make_runner(job, &job->error) == GPUD_NO_MEMORY) {
+        /* Plans for other shapes may be holding the memory. */
+        device_call(device, evict_all_idle, job);
+        if (!list_is_empty(&job->evicted)) {
+            free_runners(&job->evicted);
+            make_runner(job, &job->error);
+        }
+    }
+    device_call(device, install, job);
+    free_runners(&job->evicted);
+    job->task.run = end_compile;
+    device_post(device, &job->task);
+}
+
+static struct compile_job *new_job(const struct request *request)
+{
+    size_t count = request->model->source->signature.input_count;
+    struct compile_job *job =
+        malloc(sizeof *job + count * (sizeof *job->arguments + MAX_KEY_BYTES));
+    if (!job)
+        return NULL;
+    *job = (struct compile_job){{.run = run_compile}, request->model, request->peer, request->fit};
+    list_init(&job->evicted);
+    char *keys = (char *)(job->arguments + count);
+    for (size_t i = 0; i < count; i++) {
+        const struct span *input = &request->inputs[i];
+        job->arguments[i] = request->arguments[i];
+        job->arguments[i].data = input->bytes > MAX_KEY_BYTES
+                                     ? NULL
+                                     : memcpy(keys + i * MAX_KEY_BYTES, input->host, input->bytes);
+    }
+    return job;
+}
+
+/* Clients take turns, so one that sends ever new shapes does not hold up another's. */
+static struct request *next_to_compile(struct served_model *model, const struct peer *last)
+{
+    LIST_EACH (link, &model->waiting) {
+        struct request *request = CONTAINER_OF(link, struct request, in_model);
+        if (request->peer != last)
+            return request;
+    }
+    return CONTAINER_OF(model->waiting.next, struct request, in_model);
+}
+
+static void compile_next(struct served_model *model, const struct peer *last)
+{
+    static const gpud_error late = {GPUD_TIMEOUT, "the deadline passed while plans were compiled"};
+    static const gpud_error no_memory = {GPUD_NO_MEMORY, "out of host memory"};
+    struct device *device = model->device;
+    while (!model->compiling && !list_is_empty(&model->waiting)) {
+        struct request *request = next_to_compile(model, last);
+        bool expired = request->job.deadline_ns <= device->now_ns;
+        struct compile_job *job = expired ? NULL : new_job(request);
+        if (job) {
+            model->compiling = true;
+            device->compiles++;
+            device_post_to_loader(device, &job->task);
+        } else {
+            request_fail(request, expired ? &late : &no_memory);
+        }
+    }
+}
+
+void model_route(struct request *request)
+{
+    struct served_model *model = request->model;
+    LIST_EACH (link, &model->runners) {
+        struct runner *runner = CONTAINER_OF(link, struct runner, in_model);
+        if (!plan_match(runner->plan, request->arguments, &request->fit))
+            continue;
+        if (link != model->runners.next)
+            list_move_to_end(model->runners.next, link);
+        request_enqueue(request, runner);
+        return;
+    }
+    list_append(&model->waiting, &request->in_model);
+    compile_next(model, NULL);
+}

@@ -1,0 +1,22 @@
+/* pinned.h: host memory that the device can reach.
+ *
+ * Thread: loaders and the pinner, since pinning and unpinning block.
+ */
+#pragma once
+
+#include "device/device.h"
+#include "device/request.h"
+
+/* The daemon's own. */
+gpud_status pinned_alloc(struct device *device, size_t bytes, struct span *out, gpud_error *err);
+
+/* The same in a new memfd that cannot change its size. The caller closes it. */
+gpud_status pinned_share(struct device *device, size_t bytes, struct span *out, int *memfd,
+                         gpud_error *err);
+
+/* A client's memfd, once its type, seals and size are checked. The caller closes it. */
+gpud_status pinned_adopt(struct device *device, int memfd, size_t bytes, struct span *out,
+                         gpud_error *err);
+
+/* Accepts a zeroed span. */
+void pinned_free(struct device *device, struct span span);

@@ -1,0 +1,236 @@
+#include "device/request.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "device/model.h"
+#include "device/peer.h"
+#include "device/runner.h"
+#include "device/state.h"
+#include "proto/tensor.h"
+
+/* A request in pinned memory that is at least this large runs alone, where it lies. Copying it
+ * into a shared batch would cost more than a launch does, and it keeps the device busy by itself.
+ */
+#define ALONE_BYTES (64 * KIB)
+#define ALONE_UNITS 32
+
+#define refuse(request, ...) (error_format(&(request)->error, __VA_ARGS__), false)
+
+static const struct signature *signature_of(const struct request *request)
+{
+    return &request->model->source->signature;
+}
+
+static bool size_arrays(struct request *request, const struct signature *signature)
+{
+    size_t inputs = signature->input_count, outputs = signature->output_count;
+    size_t bytes = inputs * (sizeof *request->arguments + sizeof *request->inputs) +
+                   outputs * (sizeof *request->outputs + sizeof *request->outputs_by_port) + 1;
+    if (bytes > request->allocated_bytes) {
+        request_free(request);
+        request->arguments = malloc(bytes);
+        if (!request->arguments)
+            return refuse(request, GPUD_NO_MEMORY, "out of host memory");
+        request->allocated_bytes = bytes;
+    }
+    request->inputs = (struct span *)(request->arguments + inputs);
+    request->outputs = (struct request_output *)(request->inputs + inputs);
+    request->outputs_by_port = (struct request_output **)(request->outputs + outputs);
+    memset(request->outputs_by_port, 0, outputs * sizeof *request->outputs_by_port);
+    return true;
+}
+
+void request_free(struct request *request)
+{
+    free(request->arguments);
+    request->arguments = NULL;
+    request->allocated_bytes = 0;
+}
+
+bool request_begin(struct request *request, struct peer *peer, uint32_t model, size_t input_count)
+{
+    request->peer = peer;
+    request->model = device_find_model(peer->device, model);
+    request->comes_again = false;
+    request->output_count = 0;
+    request->error.status = GPUD_OK;
+    if (!request->model)
+        return refuse(request, GPUD_NOT_FOUND, "no model has the handle %" PRIu32, model);
+    const struct signature *signature = signature_of(request);
+    if (input_count != signature->input_count)
+        return refuse(request, GPUD_INVALID, "expected %zu inputs, got %zu", signature->input_count,
+                      input_count);
+    return size_arrays(request, signature);
+}
+
+bool request_set_input(struct request *request, size_t port, uint32_t dtype, size_t rank,
+                       const int64_t *shape, struct span data)
+{
+    struct argument *argument = &request->arguments[port];
+    argument->dtype = (gpud_dtype)dtype;
+    argument->data = data.host;
+    request->inputs[port] = data;
+    if (tensor_check(argument->dtype, (int64_t)rank, shape, data.bytes, &argument->shape,
+                     &request->error) == GPUD_OK)
+        return true;
+    error_prefix(&request->error, "input '%s'", signature_of(request)->inputs[port].name);
+    return false;
+}
+
+bool request_want_output(struct request *request, size_t port, size_t max_bytes)
+{
+    const struct signature *signature = signature_of(request);
+    if (port >= signature->output_count)
+        return refuse(request, GPUD_INVALID, "asked for the output at position %zu, of %zu", port,
+                      signature->output_count);
+    if (request->outputs_by_port[port])
+        return refuse(request, GPUD_INVALID, "output '%s' is asked for twice",
+                      signature->outputs[port].name);
+    struct request_output *output = &request->outputs[request->output_count++];
+    output->port = port;
+    output->max_bytes = max_bytes;
+    request->outputs_by_port[port] = output;
+    return true;
+}
+
+static void admit_submitted(struct task *task)
+{
+    request_admit(CONTAINER_OF(task, struct request, task));
+}
+
+void request_submit(struct request *request)
+{
+    request->task.run = admit_submitted;
+    device_post(request->peer->device, &request->task);
+}
+
+static void open_request(struct device *device, struct request *request)
+{
+    request->runner = NULL;
+    request->arrival_ns = device->now_ns;
+    request->job = (struct job){.deadline_ns = NEVER};
+    if (request->timeout_us)
+        request->job.deadline_ns = clock_after_us(device->now_ns, request->timeout_us);
+    list_init(&request->in_model);
+    list_append(&request->peer->requests, &request->in_peer);
+    device->busy_peers += request->peer->open_requests++ == 0;
+    device->open_requests++;
+    device->crowd = max_size(device->crowd, device->open_requests);
+}
+
+static void close_request(struct device *device, struct request *request)
+{
+    struct peer *peer = request->peer;
+    list_remove(&request->in_peer);
+    device->busy_peers -= --peer->open_requests == 0;
+    device->open_requests--;
+    if (request->runner)
+        request->runner->open_requests--;
+    if (request->model && !request->comes_again) {
+        counter_add(&request->model->stats.requests[request->error.status], 1);
+        if (request->error.status != GPUD_OK)
+            error_prefix(&request->error, "model '%s'", request->model->stats.name);
+    }
+    request->ops->finish(request);
+    peer_settle(peer);
+}
+
+static bool may_enter(const struct device *device, struct request *request)
+{
+    if (device->lost)
+        return refuse(request, GPUD_UNAVAILABLE, "the daemon has lost its device");
+    if (device->draining)
+        return refuse(request, GPUD_UNAVAILABLE, "the daemon is stopping");
+    /* One client that fills the queue does not shut the others out. */
+    size_t limit = device->options.queue_limit;
+    if (device->open_requests > limit && request->peer->open_requests > limit / device->busy_peers)
+        return refuse(request, GPUD_BUSY,
+                      "the queue is full: it holds %zu requests, %zu of them this client's, and "
+                      "its limit is %zu",
+                      device->open_requests - 1, request->peer->open_requests - 1, limit);
+    return true;
+}
+
+void request_admit(struct request *request)
+{
+    struct device *device = request->peer->device;
+    open_request(device, request);
+    if (request->error.status == GPUD_OK && may_enter(device, request) &&
+        signature_check(signature_of(request), request->arguments, &request->fit,
+                        &request->error) == GPUD_OK)
+        model_route(request);
+    else
+        close_request(device, request);
+}
+
+static bool size_output(struct request *request, const struct plan *plan,
+                        struct request_output *output)
+{
+    const struct plan_port *port = &plan->outputs[output->port];
+    const char *name = plan->signature->outputs[output->port].name;
+    output->dtype = port->dtype;
+    output->shape = plan_output_shape(plan, output->port, request->fit);
+    output->span = (struct span){.bytes = plan_port_bytes(port, request->fit.units)};
+    if (output->shape.rank > GPUD_MAX_RANK)
+        return refuse(request, GPUD_UNSUPPORTED, "output '%s' has %d axes, and the limit is %d",
+                      name, output->shape.rank, GPUD_MAX_RANK);
+    if (output->span.bytes > SIZE_MAX / 2 / MAX_PORTS)
+        return refuse(request, GPUD_NO_MEMORY, "output '%s' is too large, at %" PRId64 " times %s",
+                      name, request->fit.units, bytes_label(port->unit_bytes).chars);
+    if (output->span.bytes > output->max_bytes)
+        return refuse(request, GPUD_INVALID, "output '%s': %s %s needs %zu bytes, got %zu", name,
+                      dtype_name(port->dtype), shape_label(&output->shape).chars,
+                      output->span.bytes, output->max_bytes);
+    return true;
+}
+
+static bool runs_alone(const struct request *request, const struct runner *runner)
+{
+    int64_t units = request->fit.units;
+    if (units > runner->plan->max_units)
+        return true;
+    bool pinned = signature_of(request)->input_count > 0 && request->inputs[0].device;
+    return pinned && units >= ALONE_UNITS && (size_t)units * runner->unit_bytes >= ALONE_BYTES;
+}
+
+static bool enqueue(struct request *request, struct runner *runner)
+{
+    for (size_t i = 0; i < request->output_count; i++) {
+        if (!size_output(request, runner->plan, &request->outputs[i]))
+            return false;
+    }
+    if (request->ops->place(request, &request->error) != GPUD_OK)
+        return false;
+    struct queue *queue = runs_alone(request, runner) ? &runner->alone : &runner->joined;
+    request->job.units = request->fit.units;
+    if (!scheduler_add(&request->peer->device->scheduler, queue, &request->peer->party,
+                       &request->job))
+        return refuse(request, GPUD_NO_MEMORY, "out of host memory");
+    return true;
+}
+
+void request_enqueue(struct request *request, struct runner *runner)
+{
+    request->runner = runner;
+    runner->open_requests++;
+    if (!enqueue(request, runner))
+        request_settle(request);
+}
+
+void request_fail(struct request *request, const gpud_error *err)
+{
+    if (request->error.status == GPUD_OK)
+        request->error = *err;
+    list_remove(&request->in_model);
+    scheduler_withdraw(&request->job);
+    request_settle(request);
+}
+
+void request_settle(struct request *request)
+{
+    if (job_is_over(&request->job))
+        close_request(request->peer->device, request);
+}

@@ -1,0 +1,80 @@
+/* request.h: one call of a model, however it came.
+ *
+ * Thread: its origin fills it on any thread. From request_submit() until finish() it is the
+ * device thread's.
+ * Ownership: the origin embeds it, and keeps the tensors' memory until finish().
+ */
+#pragma once
+
+#include "device/scheduler.h"
+#include "device/task.h"
+#include "ir/signature.h"
+
+struct peer;
+struct request;
+struct runner;
+struct served_model;
+
+struct span {
+    char *host;
+    char *device; /* The same bytes as the device sees them; NULL unless they are pinned. */
+    size_t bytes;
+};
+
+struct request_output {
+    size_t port;
+    size_t max_bytes;
+    gpud_dtype dtype;
+    struct shape shape;
+    struct span span;
+};
+
+/* Both run on the device thread. */
+struct request_ops {
+    /* The outputs now have types, shapes and sizes. Gives their spans addresses. */
+    gpud_status (*place)(struct request *request, gpud_error *err);
+
+    /* Hands the request back, with its outcome in `error`. */
+    void (*finish)(struct request *request);
+};
+
+struct request {
+    const struct request_ops *ops;
+    struct peer *peer;
+    struct served_model *model; /* NULL if the handle was wrong. */
+    uint64_t timeout_us;        /* 0: none. */
+    bool comes_again;           /* Its failure only asks for another try, and is not counted. */
+
+    struct argument *arguments;
+    struct span *inputs;
+    size_t output_count;
+    struct request_output *outputs;          /* In the caller's order. */
+    struct request_output **outputs_by_port; /* NULL where one is not wanted. */
+    size_t allocated_bytes;                  /* Of the four arrays together. */
+
+    /* The device thread's own. */
+    struct task task;
+    struct list in_peer, in_model;
+    struct runner *runner;
+    struct fit fit;
+    struct job job;
+    uint64_t arrival_ns;
+
+    gpud_error error;
+};
+
+/* Starts a request in a struct that is zeroed or has finished, and allocates only if the model has
+ * more ports than the last. These three leave their failures in the request's `error`. */
+bool request_begin(struct request *request, struct peer *peer, uint32_t model, size_t input_count);
+
+/* `shape` is read only if `rank` is valid. */
+bool request_set_input(struct request *request, size_t port, uint32_t dtype, size_t rank,
+                       const int64_t *shape, struct span data);
+
+bool request_want_output(struct request *request, size_t port, size_t max_bytes);
+
+/* Also for a request that has failed already, so that it is counted. */
+void request_submit(struct request *request);
+
+/* Frees the arrays. */
+void request_free(struct request *request);

@@ -1,0 +1,80 @@
+/* state.h: what the parts of the device thread share, and what they call of one another.
+ *
+ * Thread: device thread only, unless a field or function says otherwise.
+ */
+#pragma once
+
+#include <stdalign.h>
+
+#include "base/thread.h"
+#include "device/device.h"
+#include "device/pool.h"
+#include "device/request.h"
+#include "device/workers.h"
+
+struct stream {
+    struct runner *runner; /* NULL while it is free. */
+    uint64_t launched_ns;
+    bool staged_outputs[MAX_PORTS];
+    struct batch batch;
+};
+
+struct device {
+    /* Fixed once the device serves; any thread may read them. */
+    struct device_options options;
+    struct backend *backend;
+    struct stats *stats;
+    struct workers *loaders, *pinner, *wakers;
+    struct served_model *const *models;
+    size_t model_count;
+    size_t pinned_limit_bytes;
+    pthread_t thread;
+    int epoll; /* The alarm, and the peers' bells. */
+    int alarm; /* An eventfd, for those who post while the thread is asleep. */
+
+    /* Any thread. */
+    alignas(CACHE_LINE) struct mailbox mailbox;
+    atomic_bool asleep;
+    struct task drain, *drain_asker;
+
+    /* Loaders, under the lock. */
+    alignas(CACHE_LINE) pthread_mutex_t staging_lock;
+    struct list stagings;
+
+    alignas(CACHE_LINE) struct pool pool;
+    struct list arenas;
+    struct scheduler scheduler;
+    struct list lanes;          /* Those that are polled. */
+    struct list answered_lanes; /* Those with answers that their callers have yet to see. */
+    size_t open_requests, busy_peers, compiles;
+    size_t crowd; /* A peak of open_requests that decays. */
+    uint64_t now_ns, seed;
+    int running_batches;
+    struct task *drained; /* To be run when nothing is open. */
+    bool draining, lost, stopping;
+    struct stream streams[MAX_STREAMS];
+};
+
+/* request.c */
+
+/* Takes a request that has its inputs, or an error. Its finish() is called exactly once. */
+void request_admit(struct request *request);
+
+/* Places the outputs of a request that the runner's plan matches, and queues it. */
+void request_enqueue(struct request *request, struct runner *runner);
+
+/* Drops what still waits of it. It ends, with its first error, once none of it runs. */
+void request_fail(struct request *request, const gpud_error *err);
+
+/* Ends it if nothing of it waits or runs. */
+void request_settle(struct request *request);
+
+/* model.c */
+
+/* Enqueues the request on a plan of its model, at once or after a compile. */
+void model_route(struct request *request);
+
+/* streams.c: each returns whether it did anything. */
+
+bool streams_launch(struct device *device);
+bool streams_poll(struct device *device);

@@ -1,0 +1,17 @@
+/* workers.h: threads for tasks that may block. Tasks start in the order of their posting.
+ *
+ * Thread: any may post.
+ */
+#pragma once
+
+#include "base/error.h"
+#include "device/task.h"
+
+struct workers;
+
+gpud_status workers_start(const char *name, int count, struct workers **out, gpud_error *err);
+
+void workers_post(struct workers *workers, struct task *task);
+
+/* Runs the tasks that are left, ends the threads and frees them. Accepts NULL. */
+void workers_stop(struct workers *workers);
