@@ -1,0 +1,224 @@
+/* main.c: reads the configuration, wires the parts together, and takes them apart again. */
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "config/config.h"
+#include "server/listener.h"
+#include "server/server.h"
+
+#define EXIT_USAGE 2
+
+/* After a signal, open requests get this long; and a load or a batch that will not end, this long.
+ */
+#define DRAIN_MS 5000
+#define ABANDON_MS 8000
+
+static const int stop_signals[] = {SIGTERM, SIGINT};
+
+struct daemon {
+    struct config config;
+    struct stats stats;
+    struct registry registry;
+    struct device *device;
+    struct server server;
+
+    uv_loop_t loop;
+    struct inbox inbox;
+    uv_signal_t signals[ARRAY_LEN(stop_signals)];
+    uv_timer_t abandon;
+    struct relay loaded, lost, server_stopped;
+    int busy_parts; /* The server, and the loading of models. The loop runs until both are done. */
+    bool stopping, device_lost;
+    int exit_code;
+};
+
+static void on_part_done(void *argument)
+{
+    struct daemon *d = argument;
+    if (--d->busy_parts == 0)
+        uv_unref((uv_handle_t *)&d->inbox.async);
+}
+
+static void on_abandon(uv_timer_t *timer)
+{
+    log_warning("work is still running after %d s, and is abandoned", ABANDON_MS / 1000);
+    _exit(CONTAINER_OF(timer, struct daemon, abandon)->exit_code);
+}
+
+static void stop(struct daemon *d)
+{
+    if (d->stopping)
+        return;
+    d->stopping = true;
+    uv_timer_start(&d->abandon, on_abandon, ABANDON_MS, 0);
+    registry_cancel(&d->registry);
+    server_stop(&d->server, DRAIN_MS, relay_init(&d->server_stopped, &d->inbox, on_part_done, d));
+}
+
+static void on_signal(uv_signal_t *handle, int number)
+{
+    log_info("stopping on SIG%s", sigabbrev_np(number));
+    stop(handle->data);
+}
+
+static void on_device_lost(void *argument)
+{
+    struct daemon *d = argument;
+    d->device_lost = true;
+    d->exit_code = EXIT_FAILURE;
+    stop(d);
+}
+
+static void log_ready(const struct daemon *d)
+{
+    const struct backend *backend = device_backend(d->device);
+    size_t count = d->registry.ready_count;
+    struct text where = {0};
+    server_describe(&d->server, &where);
+    log_info("ready: %zu model%s on %s (%s), %s, at %s", count, count == 1 ? "" : "s",
+             backend->kind, backend->name, precision_names[backend->target.precision],
+             where.failed ? "its sockets" : where.chars);
+    text_free(&where);
+}
+
+static void on_loaded(void *argument)
+{
+    struct daemon *d = argument;
+    if (!d->stopping) {
+        registry_publish(&d->registry, &d->stats);
+        server_serve(&d->server, d->device, &d->registry);
+        log_ready(d);
+    }
+    on_part_done(d);
+}
+
+static gpud_status open_listeners(struct daemon *d, gpud_error *err)
+{
+    const struct config *config = &d->config;
+    int listener;
+    gpud_status status = listener_open_unix(config->socket, config->socket_mode, &listener, err);
+    if (status == GPUD_OK)
+        status = server_listen(&d->server, listener, true, err);
+    if (status != GPUD_OK || !config->listen)
+        return status;
+    status = listener_open_tcp(config->listen, &listener, err);
+    return status == GPUD_OK ? server_listen(&d->server, listener, false, err) : status;
+}
+
+static gpud_status start_device(struct daemon *d, gpud_error *err)
+{
+    const struct config *config = &d->config;
+    struct device_options options = {
+        .open_backend = backend_open,
+        .backend = {config->device, config->precision, config->cache},
+        .memory_limit_bytes = config->memory_limit_bytes,
+        .queue_limit = config->queue_limit,
+        .on_lost = relay_init(&d->lost, &d->inbox, on_device_lost, d),
+    };
+    return device_start(&options, &d->stats, &d->device, err);
+}
+
+/* The checks that are quick come before the device, which is slow to open. */
+static gpud_status start(struct daemon *d, gpud_error *err)
+{
+    gpud_status status = open_listeners(d, err);
+    if (status == GPUD_OK)
+        status = registry_scan(&d->registry, d->config.models, err);
+    if (status == GPUD_OK)
+        status = start_device(d, err);
+    if (status != GPUD_OK)
+        return status;
+    d->busy_parts++;
+    registry_load(&d->registry, d->device, relay_init(&d->loaded, &d->inbox, on_loaded, d));
+    return GPUD_OK;
+}
+
+static gpud_status open_loop(struct daemon *d, gpud_error *err)
+{
+    int code = uv_loop_init(&d->loop);
+    for (size_t i = 0; code == 0 && i < ARRAY_LEN(stop_signals); i++) {
+        code = uv_signal_init(&d->loop, &d->signals[i]);
+        d->signals[i].data = d;
+        if (code == 0)
+            code = uv_signal_start(&d->signals[i], on_signal, stop_signals[i]);
+        uv_unref((uv_handle_t *)&d->signals[i]);
+    }
+    if (code != 0)
+        return error_set(err, GPUD_INTERNAL, "cannot start the event loop: %s", uv_strerror(code));
+    uv_timer_init(&d->loop, &d->abandon);
+    uv_unref((uv_handle_t *)&d->abandon);
+    return inbox_open(&d->inbox, &d->loop, err);
+}
+
+static void close_handle(uv_handle_t *handle, void *argument)
+{
+    (void)argument;
+    if (!uv_is_closing(handle))
+        uv_close(handle, NULL);
+}
+
+static void take_apart(struct daemon *d)
+{
+    if (d->device)
+        device_settle(d->device);
+    registry_free(&d->registry);
+    device_stop(d->device);
+    uv_walk(&d->loop, close_handle, NULL);
+    uv_run(&d->loop, UV_RUN_DEFAULT);
+    uv_loop_close(&d->loop);
+}
+
+/* Each local client takes two descriptors. */
+static void raise_file_limit(void)
+{
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+        limit.rlim_cur = limit.rlim_max;
+        setrlimit(RLIMIT_NOFILE, &limit);
+    }
+}
+
+static int serve(struct daemon *d)
+{
+    log_set_level(d->config.log_level);
+    signal(SIGPIPE, SIG_IGN);
+    raise_file_limit();
+    gpud_error err;
+    if (open_loop(d, &err) != GPUD_OK) {
+        log_error("%s", err.message);
+        return EXIT_FAILURE;
+    }
+    server_init(&d->server, &d->inbox, &d->stats);
+    d->busy_parts = 1;
+    if (start(d, &err) != GPUD_OK) {
+        log_error("%s", err.message);
+        d->exit_code = EXIT_FAILURE;
+        stop(d);
+    }
+    uv_run(&d->loop, UV_RUN_DEFAULT);
+    /* Any further call to a lost device could hang. */
+    if (d->device_lost)
+        _exit(d->exit_code);
+    take_apart(d);
+    return d->exit_code;
+}
+
+int main(int argc, char **argv)
+{
+    struct daemon d = {0};
+    gpud_error err;
+    int exit_code = EXIT_SUCCESS;
+    if (config_read(&d.config, argc, argv, &err) != GPUD_OK) {
+        log_error("%s", err.message);
+        exit_code = EXIT_USAGE;
+    } else if (d.config.action == CONFIG_SERVE) {
+        exit_code = serve(&d);
+    } else {
+        config_show(d.config.action, stdout);
+    }
+    config_free(&d.config);
+    return exit_code;
+}

@@ -1,0 +1,233 @@
+#include "server/connection.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/log.h"
+#include "proto/address.h"
+#include "server/commands.h"
+
+struct reply {
+    struct list in_connection;
+    struct attachment attachment;
+    void *head;
+    size_t weight_bytes;
+    struct iovec parts[2];
+    struct frame_writer writer;
+};
+
+void connection_free_attachment(struct connection *connection, struct attachment attachment)
+{
+    if (attachment.is_output)
+        connection->output_bytes -= attachment.payload_bytes;
+    if (attachment.descriptor >= 0)
+        close(attachment.descriptor);
+    free(attachment.payload);
+}
+
+static void drop_first_reply(struct connection *connection)
+{
+    struct reply *reply = CONTAINER_OF(list_pop(&connection->replies), struct reply, in_connection);
+    connection->unsent_bytes -= reply->weight_bytes;
+    connection_free_attachment(connection, reply->attachment);
+    free(reply->head);
+    free(reply);
+}
+
+static void free_if_unused(struct connection *connection)
+{
+    if (!connection->handle_closed || connection->jobs > 0)
+        return;
+    struct server *server = connection->server;
+    peer_release(connection->peer);
+    list_remove(&connection->in_server);
+    free(connection);
+    server_settle(server);
+}
+
+static void on_handle_closed(uv_handle_t *handle)
+{
+    struct connection *connection = CONTAINER_OF(handle, struct connection, poll);
+    connection->handle_closed = true;
+    frame_reader_free(&connection->reader);
+    free_if_unused(connection);
+}
+
+void connection_close(struct connection *connection)
+{
+    if (connection->closed)
+        return;
+    connection->closed = true;
+    connection->server->stats->connections--;
+    peer_leave(connection->peer);
+    while (!list_is_empty(&connection->replies))
+        drop_first_reply(connection);
+    uv_close((uv_handle_t *)&connection->poll, on_handle_closed);
+    close(connection->socket);
+}
+
+static void send_replies(struct connection *connection)
+{
+    while (!list_is_empty(&connection->replies)) {
+        struct reply *reply = CONTAINER_OF(connection->replies.next, struct reply, in_connection);
+        if (frame_send(&reply->writer, connection->socket, NULL) != GPUD_OK) {
+            connection_close(connection);
+            return;
+        }
+        if (reply->writer.part_count > 0)
+            return;
+        drop_first_reply(connection);
+    }
+}
+
+static gpud_status on_frame(void *context, struct frame frame, gpud_error *err)
+{
+    struct connection *connection = context;
+    gpud_status status = connection->closed ? error_set(err, GPUD_UNAVAILABLE, "closed")
+                                            : commands_run(connection, &frame, err);
+    frame_free(&frame);
+    return status;
+}
+
+static void receive(struct connection *connection)
+{
+    gpud_error err;
+    gpud_status status =
+        frame_receive(&connection->reader, connection->socket, on_frame, connection, &err);
+    if (status == GPUD_OK)
+        return;
+    if (status != GPUD_UNAVAILABLE) {
+        log_warning("a connection is closed: %s", err.message);
+        connection_refuse(connection, 0, &err);
+    }
+    connection_close(connection);
+}
+
+static void on_events(uv_poll_t *poll, int status, int events)
+{
+    struct connection *connection = CONTAINER_OF(poll, struct connection, poll);
+    if (status < 0)
+        connection_close(connection);
+    if (events & UV_WRITABLE)
+        send_replies(connection);
+    if ((events & UV_READABLE) && !connection->closed)
+        receive(connection);
+    connection_update(connection);
+}
+
+void connection_update(struct connection *connection)
+{
+    bool writing = !list_is_empty(&connection->replies);
+    bool drained = connection->server->drained;
+    if (drained && !writing && connection->jobs == 0)
+        connection_close(connection);
+    if (connection->closed)
+        return;
+    bool reading = !drained && connection->unsent_bytes + connection->job_bytes < MAX_HELD_BYTES;
+    int events = (reading ? UV_READABLE : 0) | (writing ? UV_WRITABLE : 0);
+    if (events != connection->events)
+        uv_poll_start(&connection->poll, events, on_events);
+    connection->events = events;
+}
+
+static bool is_local(int socket)
+{
+    int family = AF_UNSPEC;
+    socklen_t bytes = sizeof family;
+    return getsockopt(socket, SOL_SOCKET, SO_DOMAIN, &family, &bytes) == 0 && family == AF_UNIX;
+}
+
+void connection_open(struct server *server, int socket)
+{
+    struct connection *connection = calloc(1, sizeof *connection);
+    struct peer *peer = connection ? peer_new(server->device) : NULL;
+    if (!peer || uv_poll_init_socket(server->inbox->async.loop, &connection->poll, socket) != 0) {
+        log_warning("a connection is refused: out of host memory");
+        if (peer)
+            peer_release(peer);
+        free(connection);
+        close(socket);
+        return;
+    }
+    connection->socket = socket;
+    connection->server = server;
+    connection->peer = peer;
+    connection->local = is_local(socket);
+    if (!connection->local)
+        address_tune_tcp(socket);
+    list_init(&connection->replies);
+    list_append(&server->connections, &connection->in_server);
+    server->stats->connections++;
+    connection_update(connection);
+}
+
+static gpud_status queue_reply(struct connection *connection, const Gpud__Reply *message,
+                               struct attachment attachment, gpud_error *err)
+{
+    struct reply *reply = malloc(sizeof *reply);
+    if (!reply)
+        return error_no_memory(err);
+    bool has_descriptor = attachment.descriptor >= 0;
+    gpud_status status =
+        frame_pack(&message->base, attachment.payload_bytes, has_descriptor, &reply->parts[0], err);
+    if (status != GPUD_OK) {
+        free(reply);
+        return status;
+    }
+    reply->attachment = attachment;
+    reply->head = reply->parts[0].iov_base;
+    reply->parts[1] = (struct iovec){attachment.payload, attachment.payload_bytes};
+    reply->writer = (struct frame_writer){reply->parts, 2, attachment.descriptor};
+    reply->weight_bytes = sizeof *reply + reply->parts[0].iov_len + attachment.payload_bytes;
+    connection->unsent_bytes += reply->weight_bytes;
+    list_append(&connection->replies, &reply->in_connection);
+    return GPUD_OK;
+}
+
+static Gpud__Reply refusal(uint64_t id, const gpud_error *err)
+{
+    Gpud__Reply reply = GPUD__REPLY__INIT;
+    reply.id = id;
+    reply.status = err->status;
+    reply.error = (char *)err->message;
+    return reply;
+}
+
+void connection_reply(struct connection *connection, const Gpud__Reply *reply,
+                      struct attachment attachment)
+{
+    if (connection->closed) {
+        connection_free_attachment(connection, attachment);
+        return;
+    }
+    bool was_writing = !list_is_empty(&connection->replies);
+    gpud_error err;
+    if (queue_reply(connection, reply, attachment, &err) != GPUD_OK) {
+        connection_free_attachment(connection, attachment);
+        Gpud__Reply instead = refusal(reply->id, &err);
+        if (queue_reply(connection, &instead, NO_ATTACHMENT, NULL) != GPUD_OK)
+            connection_close(connection);
+    }
+    if (!was_writing)
+        send_replies(connection);
+}
+
+void connection_refuse(struct connection *connection, uint64_t id, const gpud_error *err)
+{
+    Gpud__Reply reply = refusal(id, err);
+    connection_reply(connection, &reply, NO_ATTACHMENT);
+}
+
+void connection_begin_job(struct connection *connection, size_t weight_bytes)
+{
+    connection->jobs++;
+    connection->job_bytes += weight_bytes;
+}
+
+void connection_end_job(struct connection *connection, size_t weight_bytes)
+{
+    connection->jobs--;
+    connection->job_bytes -= weight_bytes;
+    connection_update(connection);
+    free_if_unused(connection);
+}

@@ -1,0 +1,130 @@
+/* The Infer command: a request whose tensors come and go in frames. */
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "device/model.h"
+#include "server/commands.h"
+
+/* The most output that one connection may have waiting to be computed or sent. */
+#define MAX_OUTPUT_BYTES MAX_PAYLOAD_BYTES
+
+struct infer_job {
+    struct connection *connection;
+    uint64_t id;
+    size_t weight_bytes;
+    uint8_t *frame_memory;
+    struct attachment outputs;
+    struct task answer;
+    struct request request;
+};
+
+static gpud_status place(struct request *request, gpud_error *err)
+{
+    struct infer_job *job = CONTAINER_OF(request, struct infer_job, request);
+    size_t bytes = 0;
+    for (size_t i = 0; i < request->output_count; i++)
+        bytes += request->outputs[i].span.bytes;
+    if (bytes > MAX_PAYLOAD_BYTES)
+        return error_set(err, GPUD_INVALID, "outputs of %s are over a frame's limit of %s",
+                         bytes_label(bytes).chars, bytes_label(MAX_PAYLOAD_BYTES).chars);
+    size_t waiting = job->connection->output_bytes;
+    if (waiting + bytes > MAX_OUTPUT_BYTES)
+        return error_set(err, GPUD_BUSY, "%s of outputs wait for this client, and the limit is %s",
+                         bytes_label(waiting).chars, bytes_label(MAX_OUTPUT_BYTES).chars);
+    char *next = malloc(bytes + 1);
+    if (!next)
+        return error_no_memory(err);
+    job->connection->output_bytes += bytes;
+    job->outputs = (struct attachment){next, bytes, .is_output = true, .descriptor = -1};
+    for (size_t i = 0; i < request->output_count; i++) {
+        request->outputs[i].span.host = next;
+        next += request->outputs[i].span.bytes;
+    }
+    return GPUD_OK;
+}
+
+static void send_outputs(const struct infer_job *job)
+{
+    const struct request *request = &job->request;
+    Gpud__Tensor tensors[MAX_PORTS], *pointers[MAX_PORTS];
+    for (size_t i = 0; i < request->output_count; i++) {
+        struct request_output *output = &request->outputs[i];
+        Gpud__Tensor *tensor = pointers[i] = &tensors[i];
+        gpud__tensor__init(tensor);
+        tensor->dtype = output->dtype;
+        tensor->n_shape = (size_t)output->shape.rank;
+        tensor->shape = output->shape.dims;
+        tensor->offset = (size_t)(output->span.host - (char *)job->outputs.payload);
+        tensor->bytes = output->span.bytes;
+    }
+    Gpud__Outputs outputs = GPUD__OUTPUTS__INIT;
+    outputs.version = request->model->version;
+    outputs.n_tensors = request->output_count;
+    outputs.tensors = pointers;
+    Gpud__Reply reply = reply_to(job->id, GPUD__REPLY__RESULT_OUTPUTS);
+    reply.outputs = &outputs;
+    connection_reply(job->connection, &reply, job->outputs);
+}
+
+static void answer(struct task *task)
+{
+    struct infer_job *job = CONTAINER_OF(task, struct infer_job, answer);
+    if (job->request.error.status == GPUD_OK) {
+        send_outputs(job);
+    } else {
+        connection_free_attachment(job->connection, job->outputs);
+        connection_refuse(job->connection, job->id, &job->request.error);
+    }
+    connection_end_job(job->connection, job->weight_bytes);
+    request_free(&job->request);
+    free(job->frame_memory);
+    free(job);
+}
+
+static void finish(struct request *request)
+{
+    struct infer_job *job = CONTAINER_OF(request, struct infer_job, request);
+    inbox_post(job->connection->server->inbox, &job->answer);
+}
+
+static bool read_input(struct request *request, size_t port, const Gpud__Tensor *tensor,
+                       const struct frame *frame)
+{
+    uint64_t payload_bytes = frame->header.payload_bytes;
+    if (tensor->offset > payload_bytes || tensor->bytes > payload_bytes - tensor->offset) {
+        error_format(&request->error, GPUD_INVALID,
+                     "%" PRIu64 " bytes at offset %" PRIu64 " do not fit in a payload of %" PRIu64,
+                     tensor->bytes, tensor->offset, payload_bytes);
+        return false;
+    }
+    struct span data = {(char *)frame->payload + tensor->offset, NULL, tensor->bytes};
+    return request_set_input(request, port, tensor->dtype, tensor->n_shape, tensor->shape, data);
+}
+
+gpud_status command_infer(struct connection *connection, const Gpud__Request *request,
+                          struct frame *frame, gpud_error *err)
+{
+    static const struct request_ops ops = {place, finish};
+    const Gpud__Infer *infer = request->infer;
+    struct infer_job *job = malloc(sizeof *job);
+    if (!job)
+        return error_no_memory(err);
+    *job =
+        (struct infer_job){connection, request->id, .outputs = NO_ATTACHMENT, .answer.run = answer,
+                           .request = {&ops, .timeout_us = infer->timeout_us}};
+
+    bool valid = request_begin(&job->request, connection->peer, infer->model, infer->n_inputs);
+    for (size_t i = 0; valid && i < infer->n_inputs; i++)
+        valid = read_input(&job->request, i, infer->inputs[i], frame);
+    for (size_t i = 0; valid && i < infer->n_outputs; i++)
+        valid = request_want_output(&job->request, infer->outputs[i]->port,
+                                    infer->outputs[i]->max_bytes);
+
+    job->frame_memory = frame->message;
+    frame->message = NULL;
+    job->weight_bytes = sizeof *job + job->request.allocated_bytes + frame->header.message_bytes +
+                        frame->header.payload_bytes;
+    connection_begin_job(connection, job->weight_bytes);
+    request_submit(&job->request);
+    return GPUD_OK;
+}

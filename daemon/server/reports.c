@@ -1,0 +1,200 @@
+/* The Report command: the daemon's state as JSON.
+ *
+ * Each function here returns a new value, or NULL if there is no memory. Jansson takes a NULL as a
+ * failure of the whole, and frees the other parts.
+ */
+#include <jansson.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "server/commands.h"
+
+/* Names and messages come from files, and need not be UTF-8. */
+static json_t *text_of(const char *text)
+{
+    json_t *value = json_string(text);
+    char *ascii = value ? NULL : strdup(text);
+    if (!ascii)
+        return value;
+    for (char *c = ascii; *c; c++) {
+        if (*c & 0x80)
+            *c = '?';
+    }
+    value = json_string(ascii);
+    free(ascii);
+    return value;
+}
+
+static json_t *count_of(uint64_t count)
+{
+    return json_integer((json_int_t)count);
+}
+
+static json_t *append(json_t *array, json_t *value)
+{
+    if (json_array_append_new(array, value) == 0)
+        return array;
+    json_decref(array);
+    return NULL;
+}
+
+static json_t *merge(json_t *object, json_t *more)
+{
+    if (json_object_update_new(object, more) == 0)
+        return object;
+    json_decref(object);
+    return NULL;
+}
+
+static json_t *shape_of(const struct port *port)
+{
+    if (port->any_rank)
+        return json_null();
+    json_t *shape = json_array();
+    for (int axis = 0; axis < port->shape.rank; axis++) {
+        int64_t size = port->shape.dims[axis];
+        const char *name = size < 0 ? port->axis_names[axis] : NULL;
+        shape = append(shape, name ? text_of(name) : json_integer(size));
+    }
+    return shape;
+}
+
+static json_t *ports_of(const struct port *ports, size_t count)
+{
+    json_t *list = json_array();
+    for (size_t i = 0; i < count; i++)
+        list = append(list, json_pack("{so ss so}", "name", text_of(ports[i].name), "dtype",
+                                      dtype_name(ports[i].dtype), "shape", shape_of(&ports[i])));
+    return list;
+}
+
+static json_t *batching_of(const struct batching_summary *summary)
+{
+    if (!summary)
+        return json_pack("{sn sn sn}", "batching", "batching_reason", "max_batch");
+    return json_pack("{ss so sI}", "batching",
+                     summary->batching == BATCH_ROWS ? "rows" : "requests", "batching_reason",
+                     summary->reason[0] ? text_of(summary->reason) : json_null(), "max_batch",
+                     (json_int_t)summary->max_units);
+}
+
+struct totals {
+    uint64_t requests, failed_requests, batches, units;
+};
+
+static void add_totals(struct totals *totals, const struct model_stats *stats)
+{
+    for (size_t status = 0; status < STATUS_COUNT; status++) {
+        uint64_t count = stats->requests[status];
+        totals->requests += count;
+        totals->failed_requests += status == GPUD_OK ? 0 : count;
+    }
+    totals->batches += stats->batches;
+    totals->units += stats->units;
+}
+
+static json_t *counters_of(struct totals totals)
+{
+    return json_pack("{so so so so}", "requests", count_of(totals.requests), "failed_requests",
+                     count_of(totals.failed_requests), "batches", count_of(totals.batches), "units",
+                     count_of(totals.units));
+}
+
+static const char *precision_of(const struct server *server)
+{
+    return precision_names[device_backend(server->device)->target.precision];
+}
+
+static json_t *model_of(const struct server *server, const struct model_entry *entry)
+{
+    json_t *model =
+        json_pack("{ss so ss}", "name", entry->file.name, "version", count_of(entry->file.version),
+                  "state", entry->status == GPUD_OK ? "ready" : "failed");
+    if (entry->status != GPUD_OK)
+        return merge(model, json_pack("{ss so}", "status", status_name(entry->status), "error",
+                                      text_of(model_entry_error(entry))));
+
+    const struct served_model *served = &entry->served;
+    const struct signature *signature = &served->source->signature;
+    struct totals totals = {0};
+    add_totals(&totals, &served->stats);
+    model = merge(model, json_pack("{so so}", "inputs",
+                                   ports_of(signature->inputs, signature->input_count), "outputs",
+                                   ports_of(signature->outputs, signature->output_count)));
+    model = merge(model, batching_of(served->summary));
+    model = merge(model,
+                  json_pack("{ss so so}", "precision", precision_of(server), "weight_bytes",
+                            count_of(served->weight_bytes), "plans", count_of(served->plan_count)));
+    return merge(model, counters_of(totals));
+}
+
+static json_t *report_models(const struct server *server)
+{
+    json_t *models = json_array();
+    for (size_t i = 0; i < server->registry->count; i++)
+        models = append(models, model_of(server, &server->registry->entries[i]));
+    return json_pack("{so}", "models", models);
+}
+
+static json_t *pool_of(const struct stats *stats)
+{
+    return json_pack("{so so so so}", "used_bytes", count_of(stats->pool_used_bytes),
+                     "reserved_bytes", count_of(stats->pool_reserved_bytes), "limit_bytes",
+                     count_of(stats->pool_limit_bytes), "device_allocations",
+                     count_of(stats->device_allocations));
+}
+
+static json_t *report_status(const struct server *server)
+{
+    const struct stats *stats = server->stats;
+    const struct registry *registry = server->registry;
+    const struct backend *backend = device_backend(server->device);
+    struct totals totals = {0};
+    for (const struct model_stats *model = stats->models; model; model = model->next)
+        add_totals(&totals, model);
+
+    double uptime_seconds = (double)(clock_now_ns() - server->started_ns) / NS_PER_S;
+    json_t *status = json_pack("{ss si si sf}", "release", GPUD_VERSION, "protocol",
+                               PROTOCOL_VERSION, "pid", getpid(), "uptime_seconds", uptime_seconds);
+    status = merge(status, json_pack("{s{ss so si} ss}", "device", "kind", backend->kind, "name",
+                                     text_of(backend->name), "streams", backend->streams,
+                                     "precision", precision_of(server)));
+    status = merge(status, json_pack("{so so so}", "pool", pool_of(stats), "pinned_bytes",
+                                     count_of(stats->pinned_bytes), "connections",
+                                     count_of(stats->connections)));
+    status =
+        merge(status, json_pack("{s{so so}}", "models", "ready", count_of(registry->ready_count),
+                                "failed", count_of(registry->count - registry->ready_count)));
+    return merge(status, counters_of(totals));
+}
+
+static const struct {
+    const char *name;
+    json_t *(*make)(const struct server *server);
+} topics[] = {
+    {"status", report_status},
+    {"models", report_models},
+};
+
+gpud_status command_report(struct connection *connection, const Gpud__Request *request,
+                           struct frame *frame, gpud_error *err)
+{
+    (void)frame;
+    for (size_t i = 0; i < ARRAY_LEN(topics); i++) {
+        if (strcmp(topics[i].name, request->report->topic) != 0)
+            continue;
+        json_t *report = topics[i].make(connection->server);
+        char *json = json_dumps(report, JSON_COMPACT | JSON_REAL_PRECISION(12));
+        json_decref(report);
+        if (!json)
+            return error_no_memory(err);
+        Gpud__Reply reply = reply_to(request->id, GPUD__REPLY__RESULT__NOT_SET);
+        connection_reply(connection, &reply,
+                         (struct attachment){json, strlen(json), .descriptor = -1});
+        return GPUD_OK;
+    }
+    return error_set(err, GPUD_NOT_FOUND, "expected the topic 'status' or 'models', got '%.64s'",
+                     request->report->topic);
+}

@@ -1,0 +1,130 @@
+#include "server/server.h"
+
+#include <errno.h>
+#include <sys/eventfd.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "server/connection.h"
+#include "server/listener.h"
+
+#define ACCEPTS_PER_TURN 32
+
+void server_init(struct server *server, struct inbox *inbox, struct stats *stats)
+{
+    *server = (struct server){inbox, stats, .started_ns = clock_now_ns()};
+    server->spare = eventfd(0, EFD_CLOEXEC);
+    list_init(&server->connections);
+    uv_timer_init(inbox->async.loop, &server->deadline);
+}
+
+gpud_status server_listen(struct server *server, int listener, bool unlinks, gpud_error *err)
+{
+    struct listener *added = &server->listeners[server->listener_count];
+    int code = server->listener_count == MAX_LISTENERS
+                   ? UV_EMFILE
+                   : uv_poll_init_socket(server->inbox->async.loop, &added->poll, listener);
+    if (code != 0) {
+        close(listener);
+        return error_set(err, GPUD_INTERNAL, "cannot watch a listening socket: %s",
+                         uv_strerror(code));
+    }
+    added->poll.data = server;
+    added->socket = listener;
+    added->unlinks = unlinks;
+    server->listener_count++;
+    return GPUD_OK;
+}
+
+void server_describe(const struct server *server, struct text *out)
+{
+    for (size_t i = 0; i < server->listener_count; i++)
+        text_printf(out, "%s%s", i ? " and " : "",
+                    listener_label(server->listeners[i].socket).chars);
+}
+
+/* A connection left in the backlog would wake the loop without end. */
+static void turn_away(struct server *server, int listener)
+{
+    log_warning("a connection is refused: the daemon has reached its limit of open files");
+    if (server->spare >= 0)
+        close(server->spare);
+    int refused = accept4(listener, NULL, NULL, SOCK_CLOEXEC);
+    if (refused >= 0)
+        close(refused);
+    server->spare = eventfd(0, EFD_CLOEXEC);
+}
+
+static void on_connections(uv_poll_t *poll, int status, int events)
+{
+    (void)status;
+    (void)events;
+    struct server *server = poll->data;
+    int listener = CONTAINER_OF(poll, struct listener, poll)->socket;
+    for (int i = 0; i < ACCEPTS_PER_TURN; i++) {
+        int socket = accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+        if (socket < 0) {
+            if (i == 0 && (errno == EMFILE || errno == ENFILE))
+                turn_away(server, listener);
+            return;
+        }
+        connection_open(server, socket);
+    }
+}
+
+void server_serve(struct server *server, struct device *device, const struct registry *registry)
+{
+    server->device = device;
+    server->registry = registry;
+    for (size_t i = 0; i < server->listener_count; i++)
+        uv_poll_start(&server->listeners[i].poll, UV_READABLE, on_connections);
+}
+
+void server_settle(struct server *server)
+{
+    struct task *stopped = server->stopped;
+    if (!stopped || !server->drained || !list_is_empty(&server->connections))
+        return;
+    server->stopped = NULL;
+    uv_close((uv_handle_t *)&server->deadline, NULL);
+    if (server->spare >= 0)
+        close(server->spare);
+    stopped->run(stopped);
+}
+
+static void on_drained(void *argument)
+{
+    struct server *server = argument;
+    server->drained = true;
+    LIST_EACH (link, &server->connections)
+        connection_update(CONTAINER_OF(link, struct connection, in_server));
+    server_settle(server);
+}
+
+static void on_deadline(uv_timer_t *timer)
+{
+    struct server *server = CONTAINER_OF(timer, struct server, deadline);
+    log_warning("requests are still open, so their connections are closed");
+    LIST_EACH (link, &server->connections)
+        connection_close(CONTAINER_OF(link, struct connection, in_server));
+}
+
+void server_stop(struct server *server, uint64_t wait_ms, struct task *stopped)
+{
+    for (size_t i = 0; i < server->listener_count; i++) {
+        struct listener *listener = &server->listeners[i];
+        if (listener->unlinks)
+            unlink(listener_label(listener->socket).chars);
+        uv_close((uv_handle_t *)&listener->poll, NULL);
+        close(listener->socket);
+    }
+    server->stopped = stopped;
+    if (!server->device) {
+        on_drained(server);
+        return;
+    }
+    uv_timer_start(&server->deadline, on_deadline, wait_ms, 0);
+    device_drain(server->device, relay_init(&server->drain, server->inbox, on_drained, server));
+}

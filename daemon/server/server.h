@@ -1,0 +1,53 @@
+/* server.h: accepts connections of the native protocol, and stops cleanly.
+ *
+ * Thread: the loop.
+ * Ownership: the struct must last until the loop has ended.
+ */
+#pragma once
+
+#include "base/list.h"
+#include "models/registry.h"
+#include "server/inbox.h"
+
+#define MAX_LISTENERS 10
+
+struct listener {
+    uv_poll_t poll;
+    int socket;
+    bool unlinks; /* Its path goes when it closes. */
+};
+
+struct server {
+    struct inbox *inbox;
+    struct stats *stats;
+    struct device *device; /* These two are NULL until it serves. */
+    const struct registry *registry;
+    uint64_t started_ns;
+
+    struct listener listeners[MAX_LISTENERS];
+    size_t listener_count;
+    int spare; /* Given up to turn a connection away when there are no descriptors left. */
+    struct list connections;
+
+    uv_timer_t deadline;
+    struct relay drain;
+    bool drained;
+    struct task *stopped;
+};
+
+void server_init(struct server *server, struct inbox *inbox, struct stats *stats);
+
+/* Takes a listening socket, Unix or TCP, even on failure. Connections wait until it serves. */
+gpud_status server_listen(struct server *server, int listener, bool unlinks, gpud_error *err);
+
+/* Such as "/run/gpud/gpud.sock and 127.0.0.1:7000". */
+void server_describe(const struct server *server, struct text *out);
+
+void server_serve(struct server *server, struct device *device, const struct registry *registry);
+
+/* Closes the listeners, lets open requests end for up to `wait_ms`, and closes the connections.
+ * Then it runs `stopped`, perhaps before it returns. */
+void server_stop(struct server *server, uint64_t wait_ms, struct task *stopped);
+
+/* For a connection that has just been freed. */
+void server_settle(struct server *server);
