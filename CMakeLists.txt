@@ -13,6 +13,8 @@ endif()
 include(cmake/options.cmake)
 
 add_subdirectory(daemon)
+add_subdirectory(proto)
+add_subdirectory(client/lib)
 add_subdirectory(client/cli)
 if(GPUD_BUILD_TESTS)
   enable_testing()

@@ -1,0 +1,11 @@
+add_library(gpud_library SHARED
+  buffer.c call.c call_lane.c call_socket.c client.c dial.c link.c model.c names.c queue.c scratch.c
+  seat.c)
+add_library(gpud::gpud ALIAS gpud_library)
+set_target_properties(gpud_library PROPERTIES
+  OUTPUT_NAME gpud VERSION ${PROJECT_VERSION} SOVERSION 0)
+target_include_directories(gpud_library PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(gpud_library PRIVATE gpud_proto)
+# It is never unloaded, because its threads and its fork handlers may outlive a dlclose().
+target_link_options(gpud_library PRIVATE
+  LINKER:--as-needed LINKER:--exclude-libs,ALL LINKER:-z,nodelete)

@@ -1,0 +1,73 @@
+/* call.h: one inference, from the caller's tensors to a lane or the socket, and back.
+ *
+ * Thread: one at a time.
+ * Ownership: it borrows the tensors. From call_prepare() on, it needs call_release().
+ */
+#pragma once
+
+#include "client.h"
+#include "ir/signature.h"
+
+struct call {
+    gpud_model *model;
+    const gpud_tensor *inputs;
+    gpud_tensor *outputs;
+    size_t output_count;
+    uint64_t timeout_us;
+    uint64_t *version;
+
+    struct link *link;
+    uint32_t handle;
+    struct pending pending; /* Has the deadline, and the seat of a call on a lane. */
+
+    /* On a lane. */
+    size_t input_bytes, room_bytes;
+    const char *room; /* Where the daemon puts the outputs that are not in buffers. */
+    uint32_t in_room; /* A bit for each of them. */
+
+    uint8_t input_of_port[MAX_PORTS], port_of_output[MAX_PORTS];
+};
+
+/* An output as the daemon describes it. `data` is NULL if it is in place already. */
+struct result {
+    uint32_t dtype;
+    size_t rank;
+    const int64_t *shape;
+    const void *data;
+    size_t bytes;
+};
+
+/* Checks the arguments, resolves their names, and finds the link. */
+gpud_status call_prepare(struct call *call, gpud_model *model, const gpud_tensor *inputs,
+                         size_t input_count, gpud_tensor *outputs, size_t output_count,
+                         const gpud_call_options *options, gpud_error *err);
+
+bool call_takes_lane(const struct call *call);
+
+static inline size_t call_max_output_bytes(const gpud_tensor *output)
+{
+    return output->data ? output->bytes : SIZE_MAX;
+}
+
+/* Fills all of the caller's outputs, or fails and allocates none. */
+gpud_status call_deliver(struct call *call, const struct result *results, uint64_t version,
+                         gpud_error *err);
+
+void call_release(struct call *call);
+
+/* call_lane.c */
+
+/* Takes a seat, unless it has one, and fills its slot. */
+gpud_status call_fill_slot(struct call *call, gpud_error *err);
+
+/* After an answer: if the outputs needed more room, notes how much, for filling the slot again. */
+bool call_needs_room(struct call *call);
+
+gpud_status call_read_slot(struct call *call, gpud_error *err);
+
+/* call_socket.c */
+
+/* Unless it is to `wait`, it returns as link_send() does. */
+gpud_status call_send(struct call *call, bool wait, gpud_error *err);
+
+gpud_status call_read_reply(struct call *call, gpud_error *err);

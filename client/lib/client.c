@@ -1,0 +1,223 @@
+#include "client.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/clock.h"
+
+#define DEFAULT_TIMEOUT_US (UINT64_C(60) * 1000 * 1000)
+
+/* Every open client, so that a forked child can let go of its parent's connections. */
+static struct list clients = {&clients, &clients};
+static pthread_mutex_t clients_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_once_t fork_handlers_once = PTHREAD_ONCE_INIT;
+
+static void before_fork(void)
+{
+    pthread_mutex_lock(&clients_lock);
+    LIST_EACH (item, &clients)
+        pthread_mutex_lock(&CONTAINER_OF(item, gpud_client, in_process)->lock);
+}
+
+static void after_fork(void)
+{
+    LIST_EACH (item, &clients)
+        pthread_mutex_unlock(&CONTAINER_OF(item, gpud_client, in_process)->lock);
+    pthread_mutex_unlock(&clients_lock);
+}
+
+/* The links' memory is left alone: threads that the child lacks may have been changing it. */
+static void after_fork_in_child(void)
+{
+    LIST_EACH (item, &clients) {
+        gpud_client *client = CONTAINER_OF(item, gpud_client, in_process);
+        for (struct link *link = client->link; link; link = link->older)
+            link_disown(link);
+        client->link = NULL;
+        client->forks++;
+        pthread_mutex_init(&client->connect_lock, NULL);
+        buffers_make_private(&client->buffers);
+    }
+    after_fork();
+}
+
+static void add_fork_handlers(void)
+{
+    pthread_atfork(before_fork, after_fork, after_fork_in_child);
+}
+
+gpud_status options_read(const void *given, void *options, size_t bytes, uint32_t known_flags,
+                         gpud_error *err)
+{
+    if (!given)
+        return GPUD_OK;
+    uint32_t head[2];
+    memcpy(head, given, sizeof head);
+    size_t given_bytes = head[0] ? head[0] : bytes;
+    if (given_bytes < sizeof head || given_bytes > 4 * KIB)
+        return error_set(err, GPUD_INVALID, "expected the options' size to be %zu, got %zu", bytes,
+                         given_bytes);
+    if (head[1] & ~known_flags)
+        return error_set(err, GPUD_INVALID, "the options have the unknown flags %#" PRIx32,
+                         head[1] & ~known_flags);
+    for (size_t i = bytes; i < given_bytes; i++) {
+        if (((const char *)given)[i])
+            return error_set(err, GPUD_UNSUPPORTED, "an option is set that libgpud %s lacks",
+                             GPUD_VERSION);
+    }
+    memcpy(options, given, min_size(given_bytes, bytes));
+    return GPUD_OK;
+}
+
+uint64_t client_deadline(const gpud_client *client)
+{
+    return clock_after_us(clock_now_ns(), client->timeout_us);
+}
+
+void client_adopt(gpud_client *client, struct list *list, struct list *item)
+{
+    pthread_mutex_lock(&client->lock);
+    list_append(list, item);
+    pthread_mutex_unlock(&client->lock);
+}
+
+void client_forget(gpud_client *client, struct list *item)
+{
+    pthread_mutex_lock(&client->lock);
+    list_remove(item);
+    pthread_mutex_unlock(&client->lock);
+}
+
+static gpud_status connect_anew(gpud_client *client, uint64_t deadline_ns, gpud_error *err)
+{
+    pthread_mutex_lock(&client->lock);
+    for (struct link *dead = client->link; dead; dead = dead->older)
+        link_retire(dead);
+    pthread_mutex_unlock(&client->lock);
+
+    int socket;
+    gpud_status status = dial(client->address, deadline_ns, &socket, err);
+    if (status != GPUD_OK)
+        return status;
+    struct link *link;
+    status = link_open(socket, client->shares_memory, deadline_ns, &link, err);
+    if (status != GPUD_OK) {
+        error_prefix(err, "connecting to %s", client->address);
+        return status;
+    }
+    link->generation = ++client->generation;
+    link->older = client->link;
+    client->link = link;
+    return GPUD_OK;
+}
+
+static bool has_live_link(gpud_client *client, struct link **out)
+{
+    *out = client->link;
+    return *out && !(*out)->dead;
+}
+
+gpud_status client_link(gpud_client *client, uint64_t deadline_ns, struct link **out,
+                        gpud_error *err)
+{
+    if (has_live_link(client, out))
+        return GPUD_OK;
+    gpud_status status = lock_by(&client->connect_lock, deadline_ns, err);
+    if (status != GPUD_OK)
+        return status;
+    if (!has_live_link(client, out))
+        status = connect_anew(client, deadline_ns, err);
+    *out = client->link;
+    pthread_mutex_unlock(&client->connect_lock);
+    return status;
+}
+
+static gpud_client *new_client(const char *server, const gpud_connect_options *options)
+{
+    gpud_client *client = calloc(1, sizeof *client);
+    if (!client)
+        return NULL;
+    if (server)
+        memcpy(client->address, server, strlen(server));
+    client->timeout_us = options->timeout_us ? options->timeout_us : DEFAULT_TIMEOUT_US;
+    client->shares_memory = !(options->flags & GPUD_CONNECT_NO_SHARED_MEMORY);
+    pthread_mutex_init(&client->connect_lock, NULL);
+    pthread_mutex_init(&client->lock, NULL);
+    list_init(&client->models);
+    list_init(&client->queues);
+    pthread_once(&fork_handlers_once, add_fork_handlers);
+    pthread_mutex_lock(&clients_lock);
+    list_append(&clients, &client->in_process);
+    pthread_mutex_unlock(&clients_lock);
+    return client;
+}
+
+gpud_status gpud_connect(const char *server, const gpud_connect_options *options,
+                         gpud_client **client, gpud_error *err)
+{
+    if (!client)
+        return missing(err, "client");
+    *client = NULL;
+    gpud_connect_options chosen = {0};
+    gpud_status status =
+        options_read(options, &chosen, sizeof chosen, GPUD_CONNECT_NO_SHARED_MEMORY, err);
+    if (status != GPUD_OK)
+        return status;
+    if (server && strlen(server) >= MAX_ADDRESS_BYTES)
+        return error_set(err, GPUD_INVALID, "an address of %zu bytes is too long", strlen(server));
+    gpud_client *made = new_client(server, &chosen);
+    if (!made)
+        return error_no_memory(err);
+    status = connect_anew(made, client_deadline(made), err);
+    if (status == GPUD_OK)
+        *client = made;
+    else
+        gpud_close(made);
+    return status;
+}
+
+void gpud_close(gpud_client *client)
+{
+    if (!client)
+        return;
+    pthread_mutex_lock(&clients_lock);
+    list_remove(&client->in_process);
+    pthread_mutex_unlock(&clients_lock);
+    LIST_EACH (item, &client->queues)
+        queue_close_item(item);
+    LIST_EACH (item, &client->models)
+        gpud_model_close(CONTAINER_OF(item, gpud_model, in_client));
+    for (struct link *link = client->link, *older; link; link = older) {
+        older = link->older;
+        link_free(link);
+    }
+    buffers_free(&client->buffers);
+    free(client);
+}
+
+gpud_status gpud_report(gpud_client *client, const char *topic, char **json, gpud_error *err)
+{
+    if (!client || !topic || !json)
+        return missing(err, "client, topic or json");
+    *json = NULL;
+    uint64_t deadline_ns = client_deadline(client);
+    struct link *link;
+    gpud_status status = client_link(client, deadline_ns, &link, err);
+    if (status != GPUD_OK)
+        return status;
+
+    Gpud__Report report = GPUD__REPORT__INIT;
+    report.topic = (char *)topic;
+    Gpud__Request request = GPUD__REQUEST__INIT;
+    request.command_case = GPUD__REQUEST__COMMAND_REPORT;
+    request.report = &report;
+    struct pending answer;
+    status = link_ask(link, &request, NO_PAYLOAD, -1, deadline_ns, &answer, err);
+    if (status == GPUD_OK) {
+        *json = strndup((const char *)answer.frame.payload, answer.frame.header.payload_bytes);
+        status = *json ? GPUD_OK : error_no_memory(err);
+    }
+    pending_free(&answer);
+    return status;
+}

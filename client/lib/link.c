@@ -1,0 +1,406 @@
+#include "link.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <semaphore.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/timerfd.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+
+gpud_status lock_by(pthread_mutex_t *lock, uint64_t deadline_ns, gpud_error *err)
+{
+    /* The lock's timer follows the wall clock, which may jump, so it gets a short time at a go. */
+    for (bool held = pthread_mutex_trylock(lock) == 0; !held;) {
+        uint64_t left_ns = clock_left_ns(deadline_ns);
+        if (left_ns == 0)
+            return link_failure(NULL, GPUD_TIMEOUT, err);
+        struct timespec now;
+        clock_gettime(CLOCK_REALTIME, &now);
+        struct timespec until = clock_timespec((uint64_t)now.tv_sec * NS_PER_S +
+                                               (uint64_t)now.tv_nsec + min_size(left_ns, NS_PER_S));
+        held = pthread_mutex_timedlock(lock, &until) == 0;
+    }
+    return GPUD_OK;
+}
+
+gpud_status link_failure(struct link *link, gpud_status outcome, gpud_error *err)
+{
+    if (outcome == GPUD_TIMEOUT)
+        return error_set(err, GPUD_TIMEOUT, "the deadline passed before the daemon answered");
+    return error_set(err, GPUD_UNAVAILABLE, "the daemon has gone: %s", link->cause.message);
+}
+
+gpud_status answer_status(uint32_t status, const char *message, gpud_error *err)
+{
+    if (status == GPUD_OK)
+        return GPUD_OK;
+    gpud_status known = status <= GPUD_INTERNAL ? (gpud_status)status : GPUD_INTERNAL;
+    return error_set(err, known, "%.*s", (int)sizeof err->message - 1, message);
+}
+
+gpud_status pending_status(struct link *link, const struct pending *pending, gpud_error *err)
+{
+    if (pending->outcome != GPUD_OK)
+        return link_failure(link, pending->outcome, err);
+    return answer_status(pending->reply->status, pending->reply->error, err);
+}
+
+void pending_free(struct pending *pending)
+{
+    if (!pending->reply)
+        return;
+    gpud__reply__free_unpacked(pending->reply, NULL);
+    frame_free(&pending->frame);
+    pending->reply = NULL;
+}
+
+/* ---- With the lock held ---- */
+
+static void set_timer(struct link *link, uint64_t deadline_ns)
+{
+    link->timer_ns = deadline_ns;
+    struct itimerspec when = {.it_value = clock_timespec(deadline_ns)};
+    timerfd_settime(link->timer, TFD_TIMER_ABSTIME, &when, NULL);
+}
+
+static gpud_status enlist(struct link *link, struct pending *pending, struct seat *seat,
+                          gpud_error *err)
+{
+    if (link->dead)
+        return link_failure(link, GPUD_UNAVAILABLE, err);
+    pending->id = ++link->last_id;
+    pending->seat = seat;
+    pending->sending = !seat;
+    list_append(&link->pendings, &pending->in_link);
+    if (pending->deadline_ns < link->timer_ns)
+        set_timer(link, pending->deadline_ns);
+    return GPUD_OK;
+}
+
+static void end(struct pending *pending, gpud_status outcome)
+{
+    list_remove(&pending->in_link);
+    pending->outcome = outcome;
+    if (pending->seat) {
+        pending->seat->watcher = NULL;
+        pending->seat->abandoned = outcome == GPUD_TIMEOUT || outcome == GPUD_CANCELLED;
+        if (pending->seat->abandoned)
+            pending->seat = NULL;
+    }
+    /* Its owner must not have it back while the sender still reads its memory. */
+    if (!pending->sending)
+        pending->ended(pending);
+}
+
+static void hear_seats(struct link *link)
+{
+    for (size_t i = 0; i < link->lane_count; i++) {
+        struct client_lane *lane = &link->lanes[i];
+        uint64_t ended = lane->shared->ended ? atomic_exchange(&lane->shared->ended, 0) : 0;
+        while (ended) {
+            struct seat *seat = &lane->seats[take_lowest_bit(&ended)];
+            /* Reading the state also orders the answer before whatever follows. */
+            if (seat->slot->state != SLOT_DONE)
+                continue;
+            if (seat->watcher)
+                end(seat->watcher, GPUD_OK);
+            else
+                seat_reclaim(seat);
+        }
+    }
+}
+
+static void expire(struct link *link)
+{
+    uint64_t now_ns = clock_now_ns(), next_ns = NEVER;
+    LIST_EACH (item, &link->pendings) {
+        struct pending *pending = CONTAINER_OF(item, struct pending, in_link);
+        if (pending->deadline_ns <= now_ns)
+            end(pending, GPUD_TIMEOUT);
+        else
+            next_ns = min_size(next_ns, pending->deadline_ns);
+    }
+    set_timer(link, next_ns);
+}
+
+static bool deliver(struct link *link, Gpud__Reply *reply, struct frame frame)
+{
+    LIST_EACH (item, &link->pendings) {
+        struct pending *pending = CONTAINER_OF(item, struct pending, in_link);
+        if (pending->id == reply->id && !pending->seat) {
+            pending->reply = reply;
+            pending->frame = frame;
+            end(pending, GPUD_OK);
+            return true;
+        }
+    }
+    if (reply->result_case == GPUD__REPLY__RESULT_REGION &&
+        link->orphan_count < ARRAY_LEN(link->orphans))
+        link->orphans[link->orphan_count++] = reply->region->id;
+    return false;
+}
+
+/* ---- The reader ---- */
+
+static gpud_status on_frame(void *context, struct frame frame, gpud_error *err)
+{
+    struct link *link = context;
+    Gpud__Reply *reply = gpud__reply__unpack(NULL, frame.header.message_bytes, frame.message);
+    if (!reply) {
+        frame_free(&frame);
+        return bad_reply(err);
+    }
+    gpud_status status = GPUD_OK;
+    pthread_mutex_lock(&link->lock);
+    if (reply->id == 0) {
+        status = error_set(err, GPUD_UNAVAILABLE, "%s", reply->error);
+    } else if (reply->result_case == GPUD__REPLY__RESULT_WELCOME && link->bell < 0) {
+        link->bell = frame.descriptor;
+        frame.descriptor = -1;
+    } else if (reply->result_case == GPUD__REPLY__RESULT_LANE) {
+        /* Here, so that a lane is of use even if its asker has given up. */
+        seats_add_lane(link, frame.descriptor);
+    }
+    bool delivered = deliver(link, reply, frame);
+    pthread_mutex_unlock(&link->lock);
+    if (!delivered)
+        pending_free(&(struct pending){.reply = reply, .frame = frame});
+    return status;
+}
+
+static void die(struct link *link, const gpud_error *cause)
+{
+    shutdown(link->socket, SHUT_RDWR);
+    pthread_mutex_lock(&link->lock);
+    link->cause = *cause;
+    link->dead = true;
+    hear_seats(link);
+    while (!list_is_empty(&link->pendings))
+        end(CONTAINER_OF(link->pendings.next, struct pending, in_link), GPUD_UNAVAILABLE);
+    seats_evacuate(link);
+    pthread_mutex_unlock(&link->lock);
+}
+
+static void *read_link(void *argument)
+{
+    struct link *link = argument;
+    gpud_error cause;
+    for (bool bell_works = true;;) {
+        struct pollfd watched[] = {
+            {link->socket, POLLIN}, {bell_works ? link->bell : -1, POLLIN}, {link->timer, POLLIN}};
+        if (poll(watched, ARRAY_LEN(watched), -1) < 0)
+            continue;
+        if (watched[0].revents &&
+            frame_receive(&link->frames, link->socket, on_frame, link, &cause) != GPUD_OK)
+            break;
+        if (watched[1].revents)
+            bell_works = bell_quiet(link->bell);
+        pthread_mutex_lock(&link->lock);
+        if (watched[1].revents)
+            hear_seats(link);
+        if (watched[2].revents)
+            expire(link);
+        pthread_mutex_unlock(&link->lock);
+    }
+    die(link, &cause);
+    return NULL;
+}
+
+/* ---- Callers ---- */
+
+static gpud_status write_frame(struct link *link, struct frame_writer *writer, uint64_t deadline_ns,
+                               gpud_error *err)
+{
+    if (link->dead)
+        return link_failure(link, GPUD_UNAVAILABLE, err);
+    for (;;) {
+        gpud_status status = frame_send(writer, link->socket, err);
+        if (status == GPUD_OK && writer->part_count == 0)
+            return GPUD_OK;
+        struct timespec left = clock_timespec(clock_left_ns(deadline_ns));
+        if (status == GPUD_OK &&
+            ppoll(&(struct pollfd){link->socket, POLLOUT}, 1, &left, NULL) == 0)
+            status = link_failure(link, GPUD_TIMEOUT, err);
+        if (status == GPUD_OK)
+            continue;
+        /* Nothing can follow half a frame. */
+        if (writer->sent_bytes > 0)
+            shutdown(link->socket, SHUT_RDWR);
+        return status;
+    }
+}
+
+static gpud_status send_request(struct link *link, const Gpud__Request *request,
+                                struct payload payload, int descriptor, uint64_t deadline_ns,
+                                gpud_error *err)
+{
+    gpud_status status =
+        frame_pack(&request->base, payload.bytes, descriptor >= 0, &payload.parts[0], err);
+    if (status != GPUD_OK)
+        return status;
+    void *head = payload.parts[0].iov_base;
+    status = lock_by(&link->send_lock, deadline_ns, err);
+    if (status == GPUD_OK) {
+        struct frame_writer writer = {payload.parts, payload.part_count, descriptor};
+        status = write_frame(link, &writer, deadline_ns, err);
+        pthread_mutex_unlock(&link->send_lock);
+    }
+    free(head);
+    return status;
+}
+
+gpud_status link_send(struct link *link, Gpud__Request *request, struct payload payload,
+                      int descriptor, struct pending *pending, gpud_error *err)
+{
+    pthread_mutex_lock(&link->lock);
+    gpud_status status = enlist(link, pending, NULL, err);
+    pthread_mutex_unlock(&link->lock);
+    if (status != GPUD_OK)
+        return status;
+
+    request->id = pending->id;
+    status = send_request(link, request, payload, descriptor, pending->deadline_ns, err);
+
+    pthread_mutex_lock(&link->lock);
+    pending->sending = false;
+    if (status != GPUD_OK)
+        list_remove(&pending->in_link);
+    else if (list_is_empty(&pending->in_link))
+        pending->ended(pending);
+    pthread_mutex_unlock(&link->lock);
+    return status;
+}
+
+gpud_status link_watch(struct link *link, struct seat *seat, struct pending *pending,
+                       gpud_error *err)
+{
+    pthread_mutex_lock(&link->lock);
+    gpud_status status = enlist(link, pending, seat, err);
+    if (status == GPUD_OK) {
+        seat->watcher = pending;
+        lane_submit(seat->lane->shared, seat->index, SLOT_WATCHED, link->bell);
+    }
+    pthread_mutex_unlock(&link->lock);
+    return status;
+}
+
+void link_cancel(struct link *link, struct pending *pending)
+{
+    pthread_mutex_lock(&link->lock);
+    if (!list_is_empty(&pending->in_link))
+        end(pending, GPUD_CANCELLED);
+    pthread_mutex_unlock(&link->lock);
+}
+
+struct question {
+    struct pending pending;
+    sem_t answered;
+};
+
+static void wake_asker(struct pending *pending)
+{
+    sem_post(&CONTAINER_OF(pending, struct question, pending)->answered);
+}
+
+gpud_status link_ask(struct link *link, Gpud__Request *request, struct payload payload,
+                     int descriptor, uint64_t deadline_ns, struct pending *answer, gpud_error *err)
+{
+    struct question question = {{deadline_ns, wake_asker}};
+    sem_init(&question.answered, 0, 0);
+    gpud_status status = link_send(link, request, payload, descriptor, &question.pending, err);
+    while (status == GPUD_OK && sem_wait(&question.answered) != 0)
+        continue;
+    sem_destroy(&question.answered);
+    *answer = question.pending;
+    return status == GPUD_OK ? pending_status(link, answer, err) : status;
+}
+
+/* ---- Opening and closing ---- */
+
+static gpud_status greet(struct link *link, bool share_memory, uint64_t deadline_ns,
+                         gpud_error *err)
+{
+    Gpud__Hello hello = GPUD__HELLO__INIT;
+    hello.protocol = PROTOCOL_VERSION;
+    hello.lane_layout = share_memory ? LANE_LAYOUT : 0;
+    Gpud__Request request = GPUD__REQUEST__INIT;
+    request.command_case = GPUD__REQUEST__COMMAND_HELLO;
+    request.hello = &hello;
+    struct pending answer;
+    gpud_status status = link_ask(link, &request, NO_PAYLOAD, -1, deadline_ns, &answer, err);
+    if (status == GPUD_OK && answer.reply->result_case != GPUD__REPLY__RESULT_WELCOME)
+        status = bad_reply(err);
+    else if (status == GPUD_OK && (answer.reply->welcome->protocol != PROTOCOL_VERSION ||
+                                   answer.reply->welcome->lane_layout > LANE_LAYOUT))
+        status = error_set(err, GPUD_UNSUPPORTED, "libgpud %s cannot speak to gpud %s",
+                           GPUD_VERSION, answer.reply->welcome->release);
+    pending_free(&answer);
+    return status;
+}
+
+gpud_status link_open(int socket, bool share_memory, uint64_t deadline_ns, struct link **out,
+                      gpud_error *err)
+{
+    struct link *link = aligned_alloc(alignof(struct link), sizeof *link);
+    if (!link) {
+        close(socket);
+        return error_no_memory(err);
+    }
+    *link = (struct link){.socket = socket,
+                          .timer = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC),
+                          .bell = -1,
+                          .lock = PTHREAD_MUTEX_INITIALIZER,
+                          .timer_ns = NEVER,
+                          .send_lock = PTHREAD_MUTEX_INITIALIZER,
+                          .setup_lock = PTHREAD_MUTEX_INITIALIZER};
+    gpud_status status = GPUD_OK;
+    if (link->timer < 0)
+        status = error_set(err, GPUD_NO_MEMORY, "cannot open a timer: %s", strerror(errno));
+    list_init(&link->pendings);
+    seats_init(link);
+    if (status == GPUD_OK)
+        status = thread_start(&link->reader, "gpud-reader", read_link, link, err);
+    link->reader_runs = status == GPUD_OK;
+    if (status == GPUD_OK)
+        status = greet(link, share_memory, deadline_ns, err);
+    if (status == GPUD_OK)
+        *out = link;
+    else
+        link_free(link);
+    return status;
+}
+
+void link_disown(struct link *link)
+{
+    const int descriptors[] = {link->socket, link->timer, link->bell};
+    for (size_t i = 0; !link->retired && i < ARRAY_LEN(descriptors); i++) {
+        if (descriptors[i] >= 0)
+            close(descriptors[i]);
+    }
+    link->retired = true;
+}
+
+void link_retire(struct link *link)
+{
+    if (link->reader_runs)
+        pthread_join(link->reader, NULL);
+    link->reader_runs = false;
+    if (link->retired || !seats_retire(link))
+        return;
+    frame_reader_free(&link->frames);
+    pthread_mutex_lock(&link->send_lock);
+    link_disown(link);
+    pthread_mutex_unlock(&link->send_lock);
+}
+
+void link_free(struct link *link)
+{
+    if (!link->retired)
+        shutdown(link->socket, SHUT_RDWR);
+    link_retire(link);
+    free(link);
+}

@@ -1,0 +1,111 @@
+/* link.h: one connection to a daemon, from its Hello until it dies. A client that loses its link
+ * opens another.
+ *
+ * A reader thread takes the replies, hears the bell, keeps the deadlines of whatever is pending,
+ * and notices the daemon's death. A blocking call through a lane does not involve it.
+ *
+ * Thread: any.
+ * Ownership: a dead link gives up its resources once no seat is taken, but the struct stays until
+ * the client closes, so that a caller needs no lock or count to use it.
+ */
+#pragma once
+
+#include "base/list.h"
+#include "base/thread.h"
+#include "gpud.pb-c.h"
+#include "proto/frame.h"
+#include "seat.h"
+
+/* A request that waits for its reply, or for a watched seat's answer. */
+struct pending {
+    uint64_t deadline_ns;
+    void (*ended)(struct pending *self); /* Called once, from any thread, with the link's lock. */
+
+    gpud_status outcome; /* GPUD_OK if an answer came, whatever it says. */
+    struct seat *seat;   /* Set to NULL if the link keeps it, because the daemon still has it. */
+    Gpud__Reply *reply;
+    struct frame frame;
+
+    /* The link's own. */
+    struct list in_link;
+    uint64_t id;
+    bool sending;
+};
+
+struct link {
+    struct link *older;
+    uint32_t generation; /* Of the client's links, from 1. */
+    int socket, timer;
+    int bell; /* -1 if the daemon shares no memory. */
+    atomic_bool dead;
+    atomic_size_t lane_count;
+    uint64_t spin_ns;
+    size_t max_spinners;
+    struct client_lane lanes[MAX_LANES];
+
+    pthread_mutex_t lock;
+    struct list pendings;
+    uint64_t last_id, timer_ns;
+    struct list spare_scratch;
+    uint32_t orphans[16]; /* Regions whose replies came too late, to be removed. */
+    size_t orphan_count;
+    gpud_error cause; /* Of its death. */
+
+    pthread_mutex_t send_lock;
+    pthread_mutex_t setup_lock; /* While a lane is opened or a buffer offered. */
+    pthread_t reader;
+    struct frame_reader frames;
+    bool reader_runs, retired;
+};
+
+/* Takes the socket, even on failure. */
+gpud_status link_open(int socket, bool share_memory, uint64_t deadline_ns, struct link **out,
+                      gpud_error *err);
+
+/* Frees the resources of a dead link, unless a seat is still taken. One thread at a time. */
+void link_retire(struct link *link);
+
+/* Nothing else may be using it. */
+void link_free(struct link *link);
+
+/* In a forked child: closes the parent's descriptors. The link is not to be used or freed. */
+void link_disown(struct link *link);
+
+/* What follows a request's message. parts[0] is left free, for the link's use. */
+struct payload {
+    struct iovec *parts;
+    size_t part_count, bytes;
+};
+
+/* Set the pending's deadline and `ended`. If these succeed, and only then, `ended` is called. */
+gpud_status link_send(struct link *link, Gpud__Request *request, struct payload payload,
+                      int descriptor, struct pending *pending, gpud_error *err);
+gpud_status link_watch(struct link *link, struct seat *seat, struct pending *pending,
+                       gpud_error *err);
+
+/* Sends and waits, and gives pending_status(). Free `answer` in any case. */
+gpud_status link_ask(struct link *link, Gpud__Request *request, struct payload payload,
+                     int descriptor, uint64_t deadline_ns, struct pending *answer, gpud_error *err);
+
+/* Ends a pending request now, as GPUD_CANCELLED, unless it has ended. */
+void link_cancel(struct link *link, struct pending *pending);
+
+/* The error for an outcome other than GPUD_OK. */
+gpud_status link_failure(struct link *link, gpud_status outcome, gpud_error *err);
+
+/* The status and message that the daemon sent. A status from a later release is GPUD_INTERNAL. */
+gpud_status answer_status(uint32_t status, const char *message, gpud_error *err);
+
+/* Of a request on the socket that has ended: its outcome, or else its reply's status. */
+gpud_status pending_status(struct link *link, const struct pending *pending, gpud_error *err);
+
+/* Frees its reply and frame. */
+void pending_free(struct pending *pending);
+
+/* For a reply that lacks what it should have. */
+#define bad_reply(err) error_set(err, GPUD_INTERNAL, "the daemon's reply is malformed")
+
+#define NO_PAYLOAD ((struct payload){(struct iovec[1]){{0}}, 1, 0})
+
+/* GPUD_TIMEOUT if the lock is not had by the deadline. */
+gpud_status lock_by(pthread_mutex_t *lock, uint64_t deadline_ns, gpud_error *err);

@@ -1,0 +1,249 @@
+/* Calls that run while their caller does something else. The link's reader moves a call from
+ * `running` to `ended`; whoever collects it copies its outputs. */
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "call.h"
+
+struct gpud_queue {
+    gpud_client *client;
+    unsigned forks; /* The client's, when it was opened. */
+    struct list in_client;
+    int descriptor; /* An eventfd whose count is 1 while `ended` has a call. */
+
+    pthread_mutex_t lock; /* Taken after a link's. */
+    pthread_cond_t call_ended;
+    struct list running, ended, spare;
+};
+
+struct queued_call {
+    struct list in_queue;
+    gpud_queue *queue;
+    void *tag;
+    struct call call;
+    size_t input_capacity;
+    gpud_tensor inputs[]; /* A copy, since the caller need not keep the array. */
+};
+
+static struct queued_call *call_at(struct list *item)
+{
+    return item ? CONTAINER_OF(item, struct queued_call, in_queue) : NULL;
+}
+
+static bool is_inherited(const gpud_queue *queue)
+{
+    return queue->forks != queue->client->forks;
+}
+
+static gpud_status refuse_inherited(gpud_error *err)
+{
+    return error_set(err, GPUD_INVALID, "this queue is the parent process's; open another");
+}
+
+gpud_status gpud_queue_open(gpud_client *client, gpud_queue **queue, gpud_error *err)
+{
+    if (!client || !queue)
+        return missing(err, "client or queue");
+    gpud_queue *made = *queue = malloc(sizeof *made);
+    if (!made)
+        return error_no_memory(err);
+    *made = (gpud_queue){client, client->forks, .lock = PTHREAD_MUTEX_INITIALIZER,
+                         .descriptor = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
+    if (made->descriptor < 0) {
+        error_format(err, GPUD_NO_MEMORY, "cannot open a descriptor: %s", strerror(errno));
+        free(made);
+        *queue = NULL;
+        return GPUD_NO_MEMORY;
+    }
+    pthread_condattr_t attributes;
+    pthread_condattr_init(&attributes);
+    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
+    pthread_cond_init(&made->call_ended, &attributes);
+    pthread_condattr_destroy(&attributes);
+    list_init(&made->running);
+    list_init(&made->ended);
+    list_init(&made->spare);
+    client_adopt(client, &client->queues, &made->in_client);
+    return GPUD_OK;
+}
+
+static struct queued_call *first_running(gpud_queue *queue)
+{
+    pthread_mutex_lock(&queue->lock);
+    struct list *item = list_is_empty(&queue->running) ? NULL : queue->running.next;
+    pthread_mutex_unlock(&queue->lock);
+    return call_at(item);
+}
+
+static void give_up_calls(gpud_queue *queue)
+{
+    struct queued_call *queued;
+    while ((queued = first_running(queue)))
+        link_cancel(queued->call.link, &queued->call.pending);
+    while ((queued = call_at(list_pop(&queue->ended)))) {
+        call_release(&queued->call);
+        free(queued);
+    }
+    while ((queued = call_at(list_pop(&queue->spare))))
+        free(queued);
+    pthread_cond_destroy(&queue->call_ended);
+    pthread_mutex_destroy(&queue->lock);
+}
+
+void gpud_queue_close(gpud_queue *queue)
+{
+    if (!queue)
+        return;
+    client_forget(queue->client, &queue->in_client);
+    if (!is_inherited(queue))
+        give_up_calls(queue);
+    close(queue->descriptor);
+    free(queue);
+}
+
+void queue_close_item(struct list *in_client)
+{
+    gpud_queue_close(CONTAINER_OF(in_client, gpud_queue, in_client));
+}
+
+int gpud_queue_fd(const gpud_queue *queue)
+{
+    return queue ? queue->descriptor : -1;
+}
+
+static void on_ended(struct pending *pending)
+{
+    struct queued_call *queued = CONTAINER_OF(pending, struct queued_call, call.pending);
+    gpud_queue *queue = queued->queue;
+    pthread_mutex_lock(&queue->lock);
+    if (list_is_empty(&queue->ended))
+        eventfd_write(queue->descriptor, 1);
+    list_move_to_end(&queue->ended, &queued->in_queue);
+    pthread_cond_signal(&queue->call_ended);
+    pthread_mutex_unlock(&queue->lock);
+}
+
+static void move_call(struct queued_call *queued, struct list *to)
+{
+    pthread_mutex_lock(&queued->queue->lock);
+    list_move_to_end(to, &queued->in_queue);
+    pthread_mutex_unlock(&queued->queue->lock);
+}
+
+static struct queued_call *new_call(gpud_queue *queue, size_t input_count)
+{
+    pthread_mutex_lock(&queue->lock);
+    struct queued_call *queued = call_at(list_pop(&queue->spare));
+    pthread_mutex_unlock(&queue->lock);
+    if (queued && queued->input_capacity >= input_count)
+        return queued;
+    free(queued);
+    queued = malloc(sizeof *queued + input_count * sizeof *queued->inputs);
+    if (!queued)
+        return NULL;
+    list_init(&queued->in_queue);
+    queued->queue = queue;
+    queued->input_capacity = input_count;
+    return queued;
+}
+
+static void recycle(struct queued_call *queued)
+{
+    call_release(&queued->call);
+    move_call(queued, &queued->queue->spare);
+}
+
+/* On success, another thread may already have collected it. */
+static gpud_status start(struct queued_call *queued, gpud_error *err)
+{
+    struct call *call = &queued->call;
+    call->pending.ended = on_ended;
+    move_call(queued, &queued->queue->running);
+    if (!call_takes_lane(call))
+        return call_send(call, false, err);
+    gpud_status status = call_fill_slot(call, err);
+    if (status != GPUD_OK)
+        return status;
+    return link_watch(call->link, call->pending.seat, &call->pending, err);
+}
+
+gpud_status gpud_submit(gpud_queue *queue, gpud_model *model, const gpud_tensor *inputs,
+                        size_t input_count, gpud_tensor *outputs, size_t output_count,
+                        const gpud_call_options *options, void *tag, gpud_error *err)
+{
+    if (!queue || !model || !tag)
+        return missing(err, "queue, model or tag");
+    if (is_inherited(queue))
+        return refuse_inherited(err);
+    if (model->client != queue->client)
+        return error_set(err, GPUD_INVALID, "the queue and the model are of different clients");
+    struct queued_call *queued = new_call(queue, model->input_count);
+    if (!queued)
+        return error_no_memory(err);
+    queued->tag = tag;
+    gpud_status status = call_prepare(&queued->call, model, inputs, input_count, outputs,
+                                      output_count, options, err);
+    if (status == GPUD_OK) {
+        for (size_t i = 0; i < input_count; i++)
+            queued->inputs[i] = inputs[i];
+        queued->call.inputs = queued->inputs;
+        status = start(queued, err);
+    }
+    if (status != GPUD_OK)
+        recycle(queued);
+    return status;
+}
+
+static struct queued_call *wait_for_call(gpud_queue *queue, uint64_t deadline_ns)
+{
+    struct timespec deadline = clock_timespec(deadline_ns);
+    pthread_mutex_lock(&queue->lock);
+    while (list_is_empty(&queue->ended) && clock_left_ns(deadline_ns) > 0)
+        pthread_cond_timedwait(&queue->call_ended, &queue->lock, &deadline);
+    struct queued_call *queued = call_at(list_pop(&queue->ended));
+    eventfd_t count;
+    if (queued && list_is_empty(&queue->ended))
+        eventfd_read(queue->descriptor, &count);
+    pthread_mutex_unlock(&queue->lock);
+    return queued;
+}
+
+/* Returns false if the call had to be started again, with more room. */
+static bool finish(struct queued_call *queued, gpud_status *status, gpud_error *err)
+{
+    struct call *call = &queued->call;
+    if (call->pending.outcome != GPUD_OK) {
+        *status = link_failure(call->link, call->pending.outcome, err);
+    } else if (!call->pending.seat) {
+        *status = call_read_reply(call, err);
+    } else if (!call_needs_room(call)) {
+        *status = call_read_slot(call, err);
+    } else {
+        *status = start(queued, err);
+        return *status != GPUD_OK;
+    }
+    return true;
+}
+
+gpud_status gpud_collect(gpud_queue *queue, uint64_t wait_us, void **tag, gpud_error *err)
+{
+    if (!queue || !tag)
+        return missing(err, "queue or tag");
+    *tag = NULL;
+    if (is_inherited(queue))
+        return refuse_inherited(err);
+    uint64_t deadline_ns = clock_after_us(clock_now_ns(), wait_us);
+    for (struct queued_call *queued; (queued = wait_for_call(queue, deadline_ns));) {
+        gpud_status status;
+        if (finish(queued, &status, err)) {
+            *tag = queued->tag;
+            recycle(queued);
+            return status;
+        }
+    }
+    return GPUD_OK;
+}
