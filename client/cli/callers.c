@@ -74,10 +74,12 @@ static gpud_status describe_tensors(struct run *run, gpud_error *err)
     gpud_tensor *outputs = &run->tensors[inputs_end];
     gpud_status status = gpud_infer(callers->model, run->tensors, run->input_count, outputs,
                                     run->output_count, NULL, err);
-    for (size_t i = 0; i < run->output_count; i++)
+    for (size_t i = 0; i < run->output_count; i++) {
+        size_t bytes = outputs[i].bytes;
         gpud_free(outputs[i].data);
-    for (size_t i = 0; i < run->tensor_count - inputs_end; i++)
-        outputs[i] = (gpud_tensor){.bytes = outputs[i % run->output_count].bytes};
+        for (size_t thread = 0; thread < callers->threads; thread++)
+            outputs[thread * run->output_count + i] = (gpud_tensor){.bytes = bytes};
+    }
     return status;
 }
 

@@ -1,7 +1,6 @@
 #include "cli/files/cells.h"
 
 #include <ctype.h>
-#include <stdbool.h>
 #include <string.h>
 
 struct scanner {
@@ -10,14 +9,17 @@ struct scanner {
     char delimiter;
 };
 
+bool cells_is_error_code(const char *text)
+{
+    size_t length = *text == '#' ? strspn(text + 1, "ABCDEFGHIJKLMNOPQRSTUVWXYZ/0") : 0;
+    return length >= 3 &&
+           (text[1 + length] == '!' || text[1 + length] == '?' || strncmp(text, "#N/A", 4) == 0);
+}
+
 static bool is_comment(const char *line)
 {
-    /* A spreadsheet's #N/A or #DIV/0! is a bad value, which must not make its row vanish. */
     line += strspn(line, " \t");
-    size_t code = *line == '#' ? strspn(line + 1, "ABCDEFGHIJKLMNOPQRSTUVWXYZ/0") : 0;
-    bool bad_value = code >= 3 && (line[1 + code] == '!' || line[1 + code] == '?' ||
-                                   strncmp(line, "#N/A", 4) == 0);
-    return *line == '#' && !bad_value;
+    return *line == '#' && !cells_is_error_code(line);
 }
 
 static bool has_digit(const char *line)
@@ -114,7 +116,7 @@ gpud_status cells_split(char *text, struct cells *cells, gpud_error *err)
 {
     *cells = (struct cells){.delimiter = find_delimiter(text)};
     struct scanner s = {.at = text, .line = 1, .delimiter = cells->delimiter};
-    for (; *s.at; s.line++) {
+    for (bool gap = false; *s.at; s.line++) {
         if (is_comment(s.at)) {
             s.at += strcspn(s.at, "\n");
             s.at += *s.at == '\n';
@@ -124,7 +126,8 @@ gpud_status cells_split(char *text, struct cells *cells, gpud_error *err)
         gpud_status status = scan_row(&s, &cells->memory, &row, err);
         if (status != GPUD_OK)
             return status;
-        if (row.count == 0)
+        row.after_gap = gap;
+        if ((gap = row.count == 0))
             continue;
         cells->rows = region_grow(&cells->memory, cells->rows, cells->row_count, sizeof row);
         if (!cells->rows)

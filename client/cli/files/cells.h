@@ -1,6 +1,8 @@
 /* cells.h: splits delimited text into rows of cells. */
 #pragma once
 
+#include <stdbool.h>
+
 #include "base/error.h"
 #include "base/region.h"
 
@@ -9,6 +11,7 @@ struct row {
     size_t line;
     size_t count;
     char **cells;
+    bool after_gap; /* An empty row comes before it. */
 };
 
 struct cells {
@@ -21,3 +24,6 @@ struct cells {
 /* Finds the delimiter, and leaves out empty rows and lines that start with '#'. Lines end in '\n'.
  * The cells point into `text`, which is changed. Free `memory` even after a failure. */
 gpud_status cells_split(char *text, struct cells *cells, gpud_error *err);
+
+/* Does the text start with a spreadsheet's #N/A, #DIV/0! or the like? That is no comment. */
+bool cells_is_error_code(const char *text);

@@ -18,8 +18,7 @@ struct table {
     const struct row *header; /* May be NULL. */
     const struct row *rows;
     size_t row_count;
-    size_t margin;       /* Empty columns on the left. */
-    size_t first_column; /* After the margin, and after a column of row labels. */
+    size_t first_column; /* After any empty columns, and after a column of row labels. */
     size_t end_column;
 };
 
@@ -27,12 +26,12 @@ struct table {
 static bool is_value(const char *cell)
 {
     static const char *const words[] = {"nan", "inf", "infinity", "true", "false",
-                                        "na",  "n/a", "#n/a",     "null", "none"};
+                                        "na",  "n/a", "null",     "none"};
     cell += strspn(cell, "+-.,");
     for (size_t i = 0; i < ARRAY_LEN(words); i++)
         if (strcasecmp(cell, words[i]) == 0)
             return true;
-    return isdigit((unsigned char)*cell);
+    return isdigit((unsigned char)*cell) || cells_is_error_code(cell);
 }
 
 static size_t leading_empty_cells(const struct row *row)
@@ -82,23 +81,42 @@ static gpud_status find_table(const struct cells *cells, struct table *table, gp
         .header = first > 0 && top[-1].count == top->count ? &top[-1] : NULL,
         .rows = top,
         .row_count = cells->row_count - first,
-        .margin = leading_empty_cells(top),
         .end_column = top->count,
     };
-    bool labelled = table->header && leading_empty_cells(table->header) == table->margin + 1;
-    table->first_column = table->margin + labelled;
+    size_t margin = top->count;
+    for (size_t i = 0; i < table->row_count; i++) {
+        if (top[i].count != top->count)
+            return error_set(err, GPUD_INVALID, "line %zu ends at column %zu, but line %zu at %zu",
+                             top[i].line, top[i].count, top->line, top->count);
+        margin = min_size(margin, leading_empty_cells(&top[i]));
+    }
+    bool labelled = table->header && leading_empty_cells(table->header) == margin + 1;
+    table->first_column = margin + labelled;
     return GPUD_OK;
 }
 
-static gpud_status check_widths(const struct table *table, gpud_error *err)
+/* In a single column, a bad first value looks like a heading, and a missing value like a blank
+ * line. Skipping either would shift all the rows below it. */
+static gpud_status check_single_column(const struct cells *cells, const struct table *table,
+                                       gpud_error *err)
 {
-    for (const struct row *row = table->rows; row < table->rows + table->row_count; row++) {
-        size_t margin = min_size(table->margin, leading_empty_cells(row));
-        if (row->count != table->end_column || margin != table->margin)
-            return error_set(err, GPUD_INVALID, "line %zu has %zu values, but line %zu has %zu",
-                             row->line, row->count - margin, table->rows->line,
-                             table->end_column - table->margin);
+    const struct row *header = table->header, *end = table->rows + table->row_count;
+    if (header && header > cells->rows && !header->after_gap)
+        return error_set(err, GPUD_INVALID,
+                         "line %zu: '%.40s' may be a header or a bad value; if it is a header, put "
+                         "a blank line above it",
+                         header->line, header->cells[0]);
+    const struct row *gap = NULL;
+    bool double_spaced = table->row_count > 2;
+    for (const struct row *row = table->rows + !header; row < end; row++) {
+        gap = !gap && row->after_gap ? row : gap;
+        double_spaced &= row->after_gap;
     }
+    if (gap && !double_spaced)
+        return error_set(err, GPUD_INVALID,
+                         "the blank line above line %zu may be a missing value; delete it, or "
+                         "write nan",
+                         gap->line);
     return GPUD_OK;
 }
 
@@ -208,8 +226,8 @@ gpud_status csv_parse(char *text, struct tensors *list, const char ***column_nam
     gpud_status status = cells_split(text, &cells, err);
     if (status == GPUD_OK)
         status = find_table(&cells, &table, err);
-    if (status == GPUD_OK)
-        status = check_widths(&table, err);
+    if (status == GPUD_OK && table.end_column == 1)
+        status = check_single_column(&cells, &table, err);
     if (status == GPUD_OK)
         status = check_decimal_marks(&table, cells.delimiter, err);
     if (status == GPUD_OK)
