@@ -9,5 +9,12 @@ add_library(gpud_cli_common STATIC
 target_include_directories(gpud_cli_common PUBLIC ${PROJECT_SOURCE_DIR}/client)
 target_link_libraries(gpud_cli_common PUBLIC gpud_types PkgConfig::CLI_JANSSON PkgConfig::CLI_ZIP)
 
+add_library(gpud_callers STATIC callers.c)
+target_link_libraries(gpud_callers PUBLIC gpud_cli_common gpud::gpud)
+
+add_executable(gpud-cli main.c
+  commands/bench.c commands/infer.c commands/inspect.c commands/remote.c commands/reports.c)
+target_link_libraries(gpud-cli PRIVATE gpud_callers)
+
 add_executable(gpud-inspect inspect/evaluate.c inspect/main.c inspect/print.c)
 target_link_libraries(gpud-inspect PRIVATE gpud_cli_common gpud_onnx gpud_compiler gpud_cpu)
