@@ -6,13 +6,15 @@
 #pragma once
 
 #include "backend/backend.h"
+#include "base/log.h"
 
 /* Relative to the folder that holds the executable. */
 #define CUDA_MODULE_PATH "../lib/gpud/cuda.so"
 #define CUDA_MODULE_ENTRY "gpud_cuda_open"
 
-/* `device` is a number, a UUID, or empty for the first GPU. */
+/* `device` is a number, a UUID, or empty for the first GPU. The module has a log of its own. */
 typedef gpud_status cuda_open_function(const char *device, const struct backend_options *options,
-                                       struct backend **out, gpud_error *err);
+                                       enum log_level log_level, struct backend **out,
+                                       gpud_error *err);
 
 GPUD_API cuda_open_function gpud_cuda_open;

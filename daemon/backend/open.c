@@ -40,7 +40,7 @@ static gpud_status open_cuda(const char *device, const struct backend_options *o
         module ? (cuda_open_function *)dlsym(module, CUDA_MODULE_ENTRY) : NULL;
     if (!open)
         return error_set(err, GPUD_UNAVAILABLE, "cannot load the CUDA backend: %s", dlerror());
-    return open(device, options, out, err);
+    return open(device, options, log_get_level(), out, err);
 }
 
 gpud_status backend_open(const struct backend_options *options, struct backend **out,

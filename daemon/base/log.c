@@ -12,6 +12,11 @@ void log_set_level(enum log_level level)
     threshold = (int)level;
 }
 
+enum log_level log_get_level(void)
+{
+    return (enum log_level)threshold;
+}
+
 void log_line(enum log_level level, const char *format, ...)
 {
     static const struct {

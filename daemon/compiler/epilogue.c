@@ -82,7 +82,9 @@ static struct value *fuse_map(void *context, struct builder *b, const struct val
                               struct value **operands)
 {
     const struct epilogues *e = context;
-    if (old->prim != PRIM_MAP || old->operand_count > 2 || !old->varies || e->wide[old->position])
+    /* The GPU's libraries have no epilogues for float64. */
+    if (old->prim != PRIM_MAP || old->operand_count > 2 || old->dtype == GPUD_FLOAT64 ||
+        !old->varies || e->wide[old->position])
         return graph_copy(b, old, operands);
 
     /* Of two products, the later one takes the earlier as its addend. */

@@ -103,7 +103,7 @@ static void optimize(struct builder *b, struct outputs outputs, const struct tar
     fuse_epilogues(b, outputs, target->precision);
     narrow_products(b, outputs, target->precision);
     if (target->tensor_cores)
-        pad_products(b, outputs, target->precision);
+        pad_products(b, outputs);
 }
 
 static double step_flops(const struct step *step)

@@ -90,20 +90,14 @@ static struct value *pad_columns(struct builder *b, struct value *x, int64_t siz
     return ir_reshape(b, padded_product, shape);
 }
 
-struct padding {
-    enum precision precision;
-    struct value **padded; /* By position: the wider product that a value is the start of. */
-};
-
+/* The context tells, by position, the wider product that a value is the start of. */
 static struct value *pad(void *context, struct builder *b, const struct value *old,
                          struct value **operands)
 {
-    const struct padding *p = context;
+    struct value **padded = context;
     if (old->prim == PRIM_RESHAPE)
-        p->padded[old->position] = p->padded[old->operands[0]->position];
-    bool on_tensor_cores =
-        dtype_is_half(old->dtype) || (old->dtype == GPUD_FLOAT32 && p->precision == PRECISION_TF32);
-    if (!value_is_product(old) || !on_tensor_cores || !old->varies ||
+        padded[old->position] = padded[old->operands[0]->position];
+    if (!value_is_product(old) || old->dtype == GPUD_FLOAT64 || !old->varies ||
         operands[PRODUCT_RIGHT]->varies || old->attr.conv.groups > 1)
         return graph_copy(b, old, operands);
 
@@ -114,24 +108,24 @@ static struct value *pad(void *context, struct builder *b, const struct value *o
     int64_t n = (int64_t)align_up((size_t)old->shape.dims[last], multiple);
     struct value *right = pad_to(b, operands[PRODUCT_RIGHT], is_conv ? last : 1, k);
     const struct value *left = old->operands[PRODUCT_LEFT], *addend = old->operands[PRODUCT_ADDEND];
-    operands[PRODUCT_LEFT] = pad_columns(b, operands[PRODUCT_LEFT], k, p->padded[left->position]);
+    operands[PRODUCT_LEFT] = pad_columns(b, operands[PRODUCT_LEFT], k, padded[left->position]);
     operands[PRODUCT_RIGHT] = pad_to(b, right, is_conv ? 0 : last, n);
     operands[PRODUCT_BIAS] = pad_to(b, operands[PRODUCT_BIAS], 0, n);
     operands[PRODUCT_ADDEND] =
-        pad_columns(b, operands[PRODUCT_ADDEND], n, addend ? p->padded[addend->position] : NULL);
+        pad_columns(b, operands[PRODUCT_ADDEND], n, addend ? padded[addend->position] : NULL);
 
     struct value sketch = *old;
     sketch.shape.dims[last] = n;
     struct value *wider = graph_copy(b, &sketch, operands);
-    p->padded[old->position] = wider;
+    padded[old->position] = wider;
     return ir_slice(b, wider, last, 0, old->shape.dims[last], 1);
 }
 
-void pad_products(struct builder *b, struct outputs outputs, enum precision precision)
+void pad_products(struct builder *b, struct outputs outputs)
 {
     struct walk walk;
-    struct padding p = {precision, rewrite_prepare(b, outputs, &walk, sizeof(struct value *))};
-    if (p.padded)
-        rewrite(b, &walk, outputs, pad, &p);
+    void *padded = rewrite_prepare(b, outputs, &walk, sizeof(struct value *));
+    if (padded)
+        rewrite(b, &walk, outputs, pad, padded);
     walk_free(&walk);
 }

@@ -42,7 +42,7 @@ void fuse_epilogues(struct builder *b, struct outputs outputs, enum precision pr
 
 /* precision.c: narrows the products' operands, and pads their widths. */
 void narrow_products(struct builder *b, struct outputs outputs, enum precision precision);
-void pad_products(struct builder *b, struct outputs outputs, enum precision precision);
+void pad_products(struct builder *b, struct outputs outputs);
 
 /* range.c: marks, by position, what may be too large for a half type. NULL on failure. */
 bool *find_wide_values(struct builder *b, const struct walk *walk, enum precision precision);

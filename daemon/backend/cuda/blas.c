@@ -1,0 +1,241 @@
+/* blas.c: matmul steps on cuBLASLt.
+ *
+ * It is column-major and its bias runs along rows, so it is given the transposed product: the
+ * right operand first.
+ */
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "backend/cuda/product.h"
+
+#define WAYS 8
+
+struct blas {
+    cublasLtHandle_t handle;
+    cublasLtMatmulDesc_t operation;
+    cublasLtMatrixLayout_t right, left, out;
+    cublasLtMatmulHeuristicResult_t ways[WAYS];
+    int way_count, way;
+    int64_t calls; /* More than one if batches and units cannot share a stride. */
+    bool is_double;
+    cublasStatus_t error; /* The first while opening. */
+};
+
+static gpud_status blas_check(cublasStatus_t error, gpud_error *err)
+{
+    if (error == CUBLAS_STATUS_SUCCESS)
+        return GPUD_OK;
+    return error_set(err, error == CUBLAS_STATUS_ALLOC_FAILED ? GPUD_NO_MEMORY : GPUD_INTERNAL,
+                     "cuBLASLt: %s", cublasLtGetStatusString(error));
+}
+
+static void note(struct blas *s, cublasStatus_t error)
+{
+    if (s->error == CUBLAS_STATUS_SUCCESS)
+        s->error = error;
+}
+
+/* The bytes that all of a matrix's addresses are a multiple of, as far as cuBLASLt cares. */
+static uint32_t alignment_of(const struct program *program, const struct matrix *m, bool by_batch)
+{
+    int64_t offsets = m->offset | (by_batch ? m->batch_stride : 0);
+    size_t bytes =
+        (size_t)offsets * dtype_size(program->buffers[m->buffer].dtype) | ARENA_ALIGNMENT;
+    return (uint32_t)(bytes & -bytes);
+}
+
+static void describe_matrix(const struct program *program, const struct matrix *m, struct text *out)
+{
+    text_printf(out, " (%" PRId64 " %" PRId64 " %" PRId64 " %" PRId64 " @%" PRIu32 ")",
+                buffer_unit_stride(&program->buffers[m->buffer]), m->batch_stride, m->row_stride,
+                m->column_stride, alignment_of(program, m, false));
+}
+
+static void blas_describe(const struct program *program, const struct step *step, struct text *out)
+{
+    const struct matmul *m = &step->matmul;
+    text_printf(out, "matmul %" PRId64 " of %" PRId64 "x%" PRId64 "x%" PRId64, m->batches, m->m,
+                m->n, m->k);
+    describe_matrix(program, &m->left, out);
+    describe_matrix(program, &m->right, out);
+    epilogue_describe(program, &m->then, out);
+}
+
+static cudaDataType_t data_type(gpud_dtype dtype)
+{
+    if (dtype_is_half(dtype))
+        return dtype == GPUD_FLOAT16 ? CUDA_R_16F : CUDA_R_16BF;
+    return dtype == GPUD_FLOAT32 ? CUDA_R_32F : CUDA_R_64F;
+}
+
+/* A row-major matrix of `rows` by `columns`, `count` times, `stride` apart. */
+struct operand {
+    int64_t rows, columns, row_stride, column_stride, stride;
+};
+
+static cublasLtMatrixLayout_t make_layout(struct blas *s, cudaDataType_t type, struct operand o,
+                                          int32_t count)
+{
+    cublasLtMatrixLayout_t layout = NULL;
+    bool by_rows = o.column_stride == 1;
+    note(s, cublasLtMatrixLayoutCreate(&layout, type, (uint64_t)(by_rows ? o.columns : o.rows),
+                                       (uint64_t)(by_rows ? o.rows : o.columns),
+                                       by_rows ? o.row_stride : o.column_stride));
+    if (layout && count > 1) {
+        note(s, cublasLtMatrixLayoutSetAttribute(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &count,
+                                                 sizeof count));
+        note(s,
+             cublasLtMatrixLayoutSetAttribute(layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
+                                              &o.stride, sizeof o.stride));
+    }
+    return layout;
+}
+
+static void make_layouts(struct blas *s, const struct program *program, const struct matmul *m,
+                         int64_t units)
+{
+    const struct buffer *out_buffer = &program->buffers[m->then.out];
+    struct operand left = {m->m, m->k, m->left.row_stride, m->left.column_stride,
+                           buffer_unit_stride(&program->buffers[m->left.buffer])};
+    struct operand right = {m->k, m->n, m->right.row_stride, m->right.column_stride,
+                            buffer_unit_stride(&program->buffers[m->right.buffer])};
+    struct operand out = {m->m, m->n, m->n, 1, out_buffer->count};
+    int64_t count = units;
+    s->calls = 1;
+    if (m->batches == 1 && right.stride == 0 && left.stride != 0) {
+        left.row_stride = left.stride / m->m;
+        left.rows = out.rows = m->m * units;
+        count = 1;
+    } else if (m->batches > 1 && left.stride != 0 && right.stride != 0) {
+        left.stride = m->left.batch_stride;
+        right.stride = m->right.batch_stride;
+        out.stride = m->m * m->n;
+        count *= m->batches;
+    } else {
+        s->calls = m->batches;
+    }
+    cudaDataType_t type = data_type(out_buffer->dtype);
+    s->left = make_layout(s, type, left, (int32_t)count);
+    s->right = make_layout(s, type, right, (int32_t)count);
+    s->out = make_layout(s, type, out, (int32_t)count);
+}
+
+static void set(struct blas *s, cublasLtMatmulDescAttributes_t attribute, uint32_t value)
+{
+    note(s, cublasLtMatmulDescSetAttribute(s->operation, attribute, &value, sizeof value));
+}
+
+static void make_operation(struct blas *s, const struct matmul *m)
+{
+    cublasComputeType_t compute = m->then.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+    note(s, cublasLtMatmulDescCreate(&s->operation, s->is_double ? CUBLAS_COMPUTE_64F : compute,
+                                     s->is_double ? CUDA_R_64F : CUDA_R_32F));
+    if (!s->operation)
+        return;
+    set(s, CUBLASLT_MATMUL_DESC_TRANSA, m->right.column_stride == 1 ? CUBLAS_OP_N : CUBLAS_OP_T);
+    set(s, CUBLASLT_MATMUL_DESC_TRANSB, m->left.column_stride == 1 ? CUBLAS_OP_N : CUBLAS_OP_T);
+    bool relu = m->then.activation == MAP_RELU;
+    if (m->then.bias != NO_BUFFER)
+        set(s, CUBLASLT_MATMUL_DESC_EPILOGUE,
+            relu ? CUBLASLT_EPILOGUE_RELU_BIAS : CUBLASLT_EPILOGUE_BIAS);
+    else if (relu)
+        set(s, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_RELU);
+}
+
+static void find_ways(struct blas *s, const struct program *program, const struct matmul *m)
+{
+    const struct matrix out = {m->then.out, 0, m->m * m->n};
+    const struct {
+        cublasLtMatmulPreferenceAttributes_t attribute;
+        uint32_t value;
+    } wishes[] = {
+        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,
+         alignment_of(program, &m->right, s->calls > 1)},
+        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(program, &m->left, s->calls > 1)},
+        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(program, &out, s->calls > 1)},
+        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(program, &out, s->calls > 1)},
+        /* Partial sums along k stay in float32. */
+        {CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE},
+    };
+    const uint64_t workspace_bytes = WORKSPACE_BYTES;
+    cublasLtMatmulPreference_t preference = NULL;
+    note(s, cublasLtMatmulPreferenceCreate(&preference));
+    if (!preference)
+        return;
+    note(s,
+         cublasLtMatmulPreferenceSetAttribute(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+                                              &workspace_bytes, sizeof workspace_bytes));
+    for (size_t i = 0; i < ARRAY_LEN(wishes); i++)
+        note(s, cublasLtMatmulPreferenceSetAttribute(preference, wishes[i].attribute,
+                                                     &wishes[i].value, sizeof(uint32_t)));
+    cublasLtMatmulAlgoGetHeuristic(s->handle, s->operation, s->right, s->left, s->out, s->out,
+                                   preference, WAYS, s->ways, &s->way_count);
+    cublasLtMatmulPreferenceDestroy(preference);
+}
+
+static gpud_status blas_open(struct workshop *shop, const struct program *program,
+                             const struct step *step, int64_t units, void **state, gpud_error *err)
+{
+    const struct matmul *m = &step->matmul;
+    struct blas *s = *state = calloc(1, sizeof *s);
+    if (!s)
+        return error_no_memory(err);
+    if (!shop->blas)
+        note(s, cublasLtCreate(&shop->blas));
+    s->handle = shop->blas;
+    s->is_double = program->buffers[m->then.out].dtype == GPUD_FLOAT64;
+    make_operation(s, m);
+    make_layouts(s, program, m, units);
+    if (s->error == CUBLAS_STATUS_SUCCESS)
+        find_ways(s, program, m);
+    return blas_check(s->error, err);
+}
+
+static bool blas_select(void *state, int way)
+{
+    struct blas *s = state;
+    s->way = way;
+    return way < s->way_count && s->ways[way].state == CUBLAS_STATUS_SUCCESS;
+}
+
+static gpud_status blas_enqueue(void *state, const struct stage *stage, const struct site *site,
+                                gpud_error *err)
+{
+    static const float floats[] = {0, 1};
+    static const double doubles[] = {0, 1};
+    const struct blas *s = state;
+    const struct matmul *m = &stage->steps->matmul;
+    bool adds = m->then.addend != NO_BUFFER;
+    const void *alpha = s->is_double ? (const void *)&doubles[1] : &floats[1];
+    const void *beta = s->is_double ? (const void *)&doubles[adds] : &floats[adds];
+
+    const void *bias = site_address(site, m->then.bias, 0);
+    cublasStatus_t error = cublasLtMatmulDescSetAttribute(
+        s->operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, (const void *)&bias, sizeof bias);
+    for (int64_t i = 0; i < s->calls && error == CUBLAS_STATUS_SUCCESS; i++) {
+        error = cublasLtMatmul(
+            s->handle, s->operation, alpha,
+            site_address(site, m->right.buffer, m->right.offset + i * m->right.batch_stride),
+            s->right, site_address(site, m->left.buffer, m->left.offset + i * m->left.batch_stride),
+            s->left, beta, site_address(site, adds ? m->then.addend : m->then.out, i * m->m * m->n),
+            s->out, site_address(site, m->then.out, i * m->m * m->n), s->out, &s->ways[s->way].algo,
+            site->arena + site->executable->workspace_offset, WORKSPACE_BYTES, site->stream);
+    }
+    return blas_check(error, err);
+}
+
+static void blas_close(void *state)
+{
+    struct blas *s = state;
+    const cublasLtMatrixLayout_t layouts[] = {s->left, s->right, s->out};
+    for (size_t i = 0; i < ARRAY_LEN(layouts); i++) {
+        if (layouts[i])
+            cublasLtMatrixLayoutDestroy(layouts[i]);
+    }
+    if (s->operation)
+        cublasLtMatmulDescDestroy(s->operation);
+    free(s);
+}
+
+const struct product_library blas_library = {WAYS,        blas_describe, blas_open,
+                                             blas_select, blas_enqueue,  blas_close};

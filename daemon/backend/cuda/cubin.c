@@ -1,0 +1,73 @@
+#include "backend/cuda/cubin.h"
+
+#include <nvrtc.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "backend/cuda/cache.h"
+
+static gpud_status explain(nvrtcProgram program, nvrtcResult result, gpud_error *err)
+{
+    size_t bytes = 0;
+    char *log = NULL;
+    if (program && nvrtcGetProgramLogSize(program, &bytes) == NVRTC_SUCCESS)
+        log = calloc(bytes + 1, 1);
+    if (log)
+        nvrtcGetProgramLog(program, log);
+    error_format(err, GPUD_INTERNAL, "cannot compile a kernel: %s: %s", nvrtcGetErrorString(result),
+                 log ? log : "");
+    free(log);
+    return GPUD_INTERNAL;
+}
+
+static gpud_status run_nvrtc(const char *source, const char *const *options, int option_count,
+                             void **cubin, size_t *bytes, gpud_error *err)
+{
+    nvrtcProgram program = NULL;
+    nvrtcResult result = nvrtcCreateProgram(&program, source, "plan.cu", kernel_file_count,
+                                            kernel_file_texts, kernel_file_names);
+    if (result == NVRTC_SUCCESS)
+        result = nvrtcCompileProgram(program, option_count, options);
+    if (result == NVRTC_SUCCESS)
+        result = nvrtcGetCUBINSize(program, bytes);
+    if (result == NVRTC_SUCCESS) {
+        *cubin = malloc(*bytes);
+        result = *cubin ? nvrtcGetCUBIN(program, *cubin) : NVRTC_ERROR_OUT_OF_MEMORY;
+    }
+    gpud_status status = result == NVRTC_SUCCESS ? GPUD_OK : explain(program, result, err);
+    if (status != GPUD_OK) {
+        free(*cubin);
+        *cubin = NULL;
+    }
+    if (program)
+        nvrtcDestroyProgram(&program);
+    return status;
+}
+
+gpud_status cubin_compile(const char *source, int arch, const char *cache_dir, void **cubin,
+                          gpud_error *err)
+{
+    char target[40];
+    snprintf(target, sizeof target, "--gpu-architecture=sm_%d%s", arch, arch == 90 ? "a" : "");
+    const char *const options[] = {target, "--std=c++17", "--disable-warnings"};
+
+    int version[2] = {0};
+    nvrtcVersion(&version[0], &version[1]);
+    struct digest key = {0};
+    digest_add(&key, version, sizeof version);
+    digest_add(&key, source, strlen(source));
+    for (size_t i = 0; i < ARRAY_LEN(options); i++)
+        digest_add(&key, options[i], strlen(options[i]));
+    for (int i = 0; i < kernel_file_count; i++)
+        digest_add(&key, kernel_file_texts[i], strlen(kernel_file_texts[i]));
+
+    size_t bytes = 0;
+    *cubin = cache_read(cache_dir, key, &bytes);
+    if (*cubin)
+        return GPUD_OK;
+    gpud_status status = run_nvrtc(source, options, ARRAY_LEN(options), cubin, &bytes, err);
+    if (status == GPUD_OK)
+        cache_write(cache_dir, key, *cubin, bytes);
+    return status;
+}

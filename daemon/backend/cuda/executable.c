@@ -1,0 +1,199 @@
+/* executable.c: compiles a plan's kernels and captures its graphs. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "backend/cuda/cubin.h"
+#include "backend/cuda/product.h"
+
+/* A graph's node takes about 10 KB, so a long program gets fewer buckets. */
+#define MANY_STAGES 256
+#define VERY_MANY_STAGES 2048
+
+/* An arena holds the activations, then a copy of each input, then the libraries' workspace. */
+static size_t staging_offset(const struct plan *plan, size_t input)
+{
+    size_t units = (size_t)plan->max_units, offset = plan->program.arena_bytes * units;
+    for (size_t i = 0; i < input; i++)
+        offset += align_up(plan->inputs[i].unit_bytes * units, ARENA_ALIGNMENT);
+    return offset;
+}
+
+static bool is_product(const struct step *step)
+{
+    return step->kind == STEP_MATMUL || step->kind == STEP_CONV;
+}
+
+size_t gpu_arena_bytes(const struct backend *self, const struct plan *plan)
+{
+    (void)self;
+    size_t bytes = staging_offset(plan, plan->signature->input_count);
+    for (size_t i = 0; i < plan->program.step_count; i++) {
+        if (is_product(&plan->program.steps[i]))
+            return bytes + WORKSPACE_BYTES;
+    }
+    return bytes;
+}
+
+static void plan_routes(struct executable *e)
+{
+    const struct program *program = &e->plan->program;
+    for (size_t i = 0; i < e->plan->signature->input_count; i++)
+        e->routes[i].staging_offset = staging_offset(e->plan, i);
+    e->workspace_offset = staging_offset(e->plan, e->plan->signature->input_count);
+
+    for (const struct step *s = program->steps; s < program->steps + program->step_count; s++) {
+        for (int i = 0; s->kind == STEP_KERNEL && i < s->kernel.instruction_count; i++) {
+            const struct instruction *in = &s->kernel.instructions[i];
+            if (in->kind == DO_LOAD && program->buffers[in->buffer].home == HOME_INPUT)
+                e->routes[program->buffers[in->buffer].index].read_bytes +=
+                    (size_t)s->kernel.points * dtype_size(in->dtype);
+        }
+    }
+}
+
+static gpud_status load_kernels(const struct gpu *gpu, struct executable *e, gpud_error *err)
+{
+    struct schedule *s = &e->schedule;
+    void *cubin = NULL;
+    gpud_status status =
+        cubin_compile(s->source.chars, gpu->traits.arch, gpu->cache_dir, &cubin, err);
+    text_free(&s->source);
+    if (status != GPUD_OK)
+        return status;
+    cudaError_t error = cudaLibraryLoadData(&e->library, cubin, NULL, NULL, 0, NULL, NULL, 0);
+    for (size_t i = 0; i < s->kernel_count && error == cudaSuccess; i++) {
+        error = cudaLibraryGetKernel(&e->kernels[i], e->library, s->kernels[i].chars);
+        /* Asking loads the kernel now, rather than on the device thread at its first launch. */
+        struct cudaFuncAttributes attributes;
+        if (error == cudaSuccess)
+            error = cudaFuncGetAttributes(&attributes, e->kernels[i]);
+    }
+    for (size_t i = 0; i < s->chain_count && error == cudaSuccess; i++)
+        error = cudaKernelSetAttributeForDevice(e->kernels[s->chains[i].kernel],
+                                                cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                                (int)s->chains[i].shared_bytes, gpu->ordinal);
+    free(cubin);
+    return cuda_check(error, "loading kernels", err);
+}
+
+struct middle {
+    const struct stage *stages;
+    struct product **products; /* By stage; NULL for a generated one. */
+    size_t count;
+    struct site site;
+};
+
+static gpud_status enqueue_middle(void *argument, gpud_error *err)
+{
+    const struct middle *m = argument;
+    gpud_status status = GPUD_OK;
+    for (size_t i = 0; i < m->count && status == GPUD_OK; i++) {
+        const struct product *product = m->products[i];
+        status = product ? product->library->enqueue(product->state, &m->stages[i], &m->site, err)
+                         : site_launch(&m->site, &m->stages[i].own, err);
+    }
+    return status;
+}
+
+static gpud_status prepare_bucket(const struct preparation *p, struct bucket *bucket,
+                                  gpud_error *err)
+{
+    const struct executable *e = p->executable;
+    const struct schedule *s = &e->schedule;
+    bucket->chain = schedule_chain(s, &p->gpu->traits, bucket->units);
+    size_t end = bucket->chain ? s->chain_start : s->stage_count - s->exit_count;
+    if (end <= s->entry_count)
+        return GPUD_OK;
+
+    struct middle m = {s->stages + s->entry_count, calloc(end, sizeof(struct product *)),
+                       end - s->entry_count};
+    gpud_status status = m.products ? GPUD_OK : error_no_memory(err);
+    for (size_t i = 0; i < m.count && status == GPUD_OK; i++) {
+        if (is_product(m.stages[i].steps))
+            status = product_find(p, &m.stages[i], bucket->units, &m.products[i], err);
+    }
+    for (int stream = 0; stream < p->gpu->backend.streams && status == GPUD_OK; stream++) {
+        m.site = (struct site){e, p->shop->stream, e->arenas[stream], bucket->units};
+        m.site.header = (struct call_header){.facts.units = (unsigned)bucket->units,
+                                             .stream = p->gpu->streams[stream].memory,
+                                             .role = ROLE_IN_GRAPH};
+        status = workshop_capture(p->shop, enqueue_middle, &m, &bucket->graphs[stream], err);
+    }
+    free((void *)m.products);
+    return status;
+}
+
+static gpud_status prepare_buckets(const struct preparation *p, gpud_error *err)
+{
+    struct executable *e = p->executable;
+    size_t stages = e->schedule.stage_count;
+    int64_t ratio = stages > VERY_MANY_STAGES ? 64 : stages > MANY_STAGES ? 8 : 2;
+    gpud_status status = GPUD_OK;
+    for (int64_t units = 1, last = 0; last < e->plan->max_units && status == GPUD_OK;
+         units *= ratio) {
+        struct bucket *bucket = &e->buckets[e->bucket_count++];
+        last = bucket->units = min_i64(units, e->plan->max_units);
+        status = prepare_bucket(p, bucket, err);
+    }
+    /* The graphs' uploads must be over before the scratch memory goes back. */
+    cudaError_t error = cudaStreamSynchronize(p->shop->stream);
+    return status == GPUD_OK ? cuda_check(error, "uploading graphs", err) : status;
+}
+
+static gpud_status bind(struct executable *e, const struct binding *binding, gpud_error *err)
+{
+    struct region *memory = &e->schedule.memory;
+    e->kernels = region_alloc(memory, e->schedule.kernel_count, sizeof(cudaKernel_t));
+    e->routes = region_alloc(memory, e->plan->signature->input_count, sizeof *e->routes);
+    e->weights = region_copy(memory, binding->weights, e->plan->weight_count * sizeof(void *));
+    if (!e->kernels || !e->routes || !e->weights)
+        return error_no_memory(err);
+    for (int stream = 0; stream < MAX_STREAMS; stream++)
+        e->arenas[stream] = binding->arenas[stream];
+    plan_routes(e);
+    return GPUD_OK;
+}
+
+gpud_status gpu_prepare(struct backend *self, const struct plan *plan,
+                        const struct binding *binding, struct executable **out, gpud_error *err)
+{
+    struct executable *e = calloc(1, sizeof *e);
+    if (!e)
+        return error_no_memory(err);
+    struct preparation p = {gpu_of(self), NULL, e, binding};
+    e->gpu = p.gpu;
+    e->plan = plan;
+
+    gpud_status status = schedule_make(plan, &p.gpu->traits, &e->schedule, err);
+    if (status == GPUD_OK)
+        status = bind(e, binding, err);
+    if (status == GPUD_OK)
+        status = workshop_take(p.gpu, &p.shop, err);
+    if (status == GPUD_OK)
+        status = load_kernels(p.gpu, e, err);
+    if (status == GPUD_OK)
+        status = prepare_buckets(&p, err);
+    if (p.shop)
+        workshop_return(p.gpu, p.shop);
+    if (status == GPUD_OK)
+        *out = e;
+    else
+        gpu_destroy(self, e);
+    return status;
+}
+
+void gpu_destroy(struct backend *self, struct executable *e)
+{
+    cudaSetDevice(gpu_of(self)->ordinal);
+    for (size_t i = 0; i < e->bucket_count; i++) {
+        for (int stream = 0; stream < MAX_STREAMS; stream++) {
+            if (e->buckets[i].graphs[stream])
+                cudaGraphExecDestroy(e->buckets[i].graphs[stream]);
+        }
+    }
+    products_free(e->products);
+    if (e->library)
+        cudaLibraryUnload(e->library);
+    schedule_free(&e->schedule);
+    free(e);
+}

@@ -1,0 +1,52 @@
+/* gpu.h: the CUDA backend's own state, and the operations that its files implement. */
+#pragma once
+
+#include <cuda_runtime_api.h>
+#include <pthread.h>
+
+#include "backend/backend.h"
+#include "backend/cuda/source/schedule.h"
+
+/* What cuBLASLt and cuDNN may use, on each stream. */
+#define WORKSPACE_BYTES (32 * MIB)
+
+/* Device thread only. */
+struct gpu_stream {
+    cudaStream_t handle;
+    struct stream_memory *memory; /* On the device. */
+    unsigned *done;               /* Pinned. A batch's last kernel sets it to `sequence`. */
+    unsigned sequence;
+    unsigned polls;
+    uint64_t checked_ns;
+};
+
+struct gpu {
+    struct backend backend;
+    int ordinal;
+    struct gpu_traits traits;
+    char *cache_dir;
+    struct gpu_stream streams[MAX_STREAMS];
+    struct monitor *monitor;
+
+    pthread_mutex_t idle_lock, timing_lock;
+    struct workshop *idle_workshops;
+};
+
+static inline struct gpu *gpu_of(struct backend *backend)
+{
+    return CONTAINER_OF(backend, struct gpu, backend);
+}
+
+/* Turns a CUDA error into a status that says what was being done. */
+gpud_status cuda_check(cudaError_t error, const char *doing, gpud_error *err);
+
+/* executable.c */
+size_t gpu_arena_bytes(const struct backend *self, const struct plan *plan);
+gpud_status gpu_prepare(struct backend *self, const struct plan *plan,
+                        const struct binding *binding, struct executable **out, gpud_error *err);
+void gpu_destroy(struct backend *self, struct executable *e);
+
+/* launch.c */
+gpud_status gpu_launch(struct backend *self, struct executable *e, int stream,
+                       const struct launch *launch, gpud_error *err);
+gpud_status gpu_poll(struct backend *self, int stream, bool *done, gpud_error *err);

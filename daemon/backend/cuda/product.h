@@ -1,0 +1,50 @@
+/* product.h: a matmul or a convolution, with the fastest way to run it on one bucket.
+ *
+ * Thread: the loader that holds the workshop. The ways are timed once, and the winner is cached.
+ */
+#pragma once
+
+#include "backend/cuda/executable.h"
+#include "backend/cuda/workshop.h"
+
+/* A library's side. `state` is its own, and serves every step with the same description. */
+struct product_library {
+    int ways;
+
+    /* All that the choice of a way depends on, apart from the GPU and the bucket. */
+    void (*describe)(const struct program *program, const struct step *step, struct text *out);
+    gpud_status (*open)(struct workshop *shop, const struct program *program,
+                        const struct step *step, int64_t units, void **state, gpud_error *err);
+
+    /* False if the way does not exist or does not apply. */
+    bool (*select)(void *state, int way);
+    gpud_status (*enqueue)(void *state, const struct stage *stage, const struct site *site,
+                           gpud_error *err);
+    void (*close)(void *state);
+};
+
+extern const struct product_library blas_library, dnn_library;
+
+struct product {
+    const struct product_library *library;
+    void *state;
+    struct digest key;
+    struct product *next;
+};
+
+/* What preparing an executable has at hand. */
+struct preparation {
+    struct gpu *gpu;
+    struct workshop *shop;
+    struct executable *executable;
+    const struct binding *binding;
+};
+
+/* The executable's product for a stage, made and tuned if it is new. */
+gpud_status product_find(const struct preparation *p, const struct stage *stage, int64_t units,
+                         struct product **out, gpud_error *err);
+
+void products_free(struct product *first);
+
+void epilogue_describe(const struct program *program, const struct epilogue *then,
+                       struct text *out);
