@@ -10,4 +10,4 @@ add_subdirectory(models)
 add_subdirectory(server)
 
 add_executable(gpud main.c)
-target_link_libraries(gpud PRIVATE gpud_server gpud_backend gpud_config)
+target_link_libraries(gpud PRIVATE gpud_server gpud_monitoring gpud_backend gpud_config)

@@ -6,8 +6,10 @@
 #include <unistd.h>
 
 #include "config/config.h"
+#include "server/http.h"
 #include "server/listener.h"
 #include "server/server.h"
+#include "server/systemd.h"
 
 #define EXIT_USAGE 2
 
@@ -24,6 +26,8 @@ struct daemon {
     struct registry registry;
     struct device *device;
     struct server server;
+    struct http *http;
+    struct systemd systemd;
 
     uv_loop_t loop;
     struct inbox inbox;
@@ -38,8 +42,11 @@ struct daemon {
 static void on_part_done(void *argument)
 {
     struct daemon *d = argument;
-    if (--d->busy_parts == 0)
+    if (--d->busy_parts == 0) {
+        http_close(d->http);
+        d->http = NULL;
         uv_unref((uv_handle_t *)&d->inbox.async);
+    }
 }
 
 static void on_abandon(uv_timer_t *timer)
@@ -53,6 +60,8 @@ static void stop(struct daemon *d)
     if (d->stopping)
         return;
     d->stopping = true;
+    systemd_stopping(&d->systemd);
+    http_set_ready(d->http, false);
     uv_timer_start(&d->abandon, on_abandon, ABANDON_MS, 0);
     registry_cancel(&d->registry);
     server_stop(&d->server, DRAIN_MS, relay_init(&d->server_stopped, &d->inbox, on_part_done, d));
@@ -90,6 +99,8 @@ static void on_loaded(void *argument)
     if (!d->stopping) {
         registry_publish(&d->registry, &d->stats);
         server_serve(&d->server, d->device, &d->registry);
+        http_set_ready(d->http, true);
+        systemd_ready(&d->systemd);
         log_ready(d);
     }
     on_part_done(d);
@@ -98,10 +109,16 @@ static void on_loaded(void *argument)
 static gpud_status open_listeners(struct daemon *d, gpud_error *err)
 {
     const struct config *config = &d->config;
-    int listener;
-    gpud_status status = listener_open_unix(config->socket, config->socket_mode, &listener, err);
-    if (status == GPUD_OK)
-        status = server_listen(&d->server, listener, true, err);
+    int listener, inherited[SYSTEMD_MAX_LISTENERS];
+    size_t inherited_count = 0;
+    gpud_status status = systemd_listeners(inherited, &inherited_count, err);
+    for (size_t i = 0; status == GPUD_OK && i < inherited_count; i++)
+        status = server_listen(&d->server, inherited[i], false, err);
+    if (status == GPUD_OK && inherited_count == 0) {
+        status = listener_open_unix(config->socket, config->socket_mode, &listener, err);
+        if (status == GPUD_OK)
+            status = server_listen(&d->server, listener, true, err);
+    }
     if (status != GPUD_OK || !config->listen)
         return status;
     status = listener_open_tcp(config->listen, &listener, err);
@@ -121,6 +138,16 @@ static gpud_status start_device(struct daemon *d, gpud_error *err)
     return device_start(&options, &d->stats, &d->device, err);
 }
 
+static gpud_status start_http(struct daemon *d, gpud_error *err)
+{
+    int listener;
+    gpud_status status = listener_open_tcp(d->config.http, &listener, err);
+    if (status != GPUD_OK)
+        return status;
+    log_info("metrics at http://%s/metrics", listener_label(listener).chars);
+    return http_open(&d->loop, listener, &d->stats, device_backend(d->device), &d->http, err);
+}
+
 /* The checks that are quick come before the device, which is slow to open. */
 static gpud_status start(struct daemon *d, gpud_error *err)
 {
@@ -129,6 +156,8 @@ static gpud_status start(struct daemon *d, gpud_error *err)
         status = registry_scan(&d->registry, d->config.models, err);
     if (status == GPUD_OK)
         status = start_device(d, err);
+    if (status == GPUD_OK && d->config.http)
+        status = start_http(d, err);
     if (status != GPUD_OK)
         return status;
     d->busy_parts++;
@@ -191,6 +220,7 @@ static int serve(struct daemon *d)
         log_error("%s", err.message);
         return EXIT_FAILURE;
     }
+    systemd_starting(&d->systemd, &d->loop, &d->stats);
     server_init(&d->server, &d->inbox, &d->stats);
     d->busy_parts = 1;
     if (start(d, &err) != GPUD_OK) {

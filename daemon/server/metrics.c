@@ -152,8 +152,7 @@ static void write_histogram(struct text *out, const struct histogram_family *kin
 void metrics_write(struct text *out, const struct stats *stats, const struct backend *backend,
                    const struct device_readings *readings)
 {
-    if (backend)
-        write_info(out, backend);
+    write_info(out, backend);
     write_model_counters(out, stats->models);
     for (size_t i = 0; i < ARRAY_LEN(histogram_families); i++) {
         write_heading(out, &histogram_families[i].family);

@@ -10,7 +10,6 @@
 
 #define METRICS_CONTENT_TYPE "text/plain; version=0.0.4; charset=utf-8"
 
-/* Appends every metric to `out`. `backend` is NULL until the device is open, and `readings` is NULL
- * if there are none; their metrics are then left out. */
+/* Appends every metric to `out`. `readings` is NULL if there are none. */
 void metrics_write(struct text *out, const struct stats *stats, const struct backend *backend,
                    const struct device_readings *readings);
