@@ -1,0 +1,8 @@
+pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/examples)
+
+add_executable(first first.c)
+target_link_libraries(first PRIVATE gpud::gpud gpud_options)
+
+add_executable(digits digits/digits.c)
+target_link_libraries(digits PRIVATE gpud::gpud gpud_options PkgConfig::JANSSON)
