@@ -15,3 +15,6 @@ gpud_status inputs_read(const struct signature *model, char *const *words, size_
  * model of fixed shapes gets `rows` calls stacked. */
 gpud_status inputs_make_up(const struct signature *model, int64_t rows, struct tensors *inputs,
                            gpud_error *err);
+
+/* Goes before a model's refusal of made-up inputs. */
+#define RANDOM_INPUTS_ADVICE "random inputs do not suit this model, so name files of real ones"

@@ -125,20 +125,23 @@ def test_a_fixed_batch_does_not_prevent_batching(daemon, shared_models, name):
 @pytest.mark.parametrize("name", SAMPLING)
 def test_sampled_outputs_have_the_right_distribution(daemon, shared_models, name):
     folder, rows, calls = shared_models / name, 250, 8
-    inputs = {n: x[:1].repeat(rows, axis=0) for n, x in load(folder / "inputs.npz").items()}
-    inputs["obs_0"] *= 0.05  # A policy is surer of itself on large inputs.
+    inputs = {n: x[1:2].repeat(rows, axis=0) for n, x in load(folder / "inputs.npz").items()}
+    inputs["obs_0"] *= 0.05  # On this input, neither policy is over 97% sure of its action.
     model, run = daemon.model(name), reference(folder / "model.onnx")
     ours, theirs = ([infer(inputs) for _ in range(calls)] for infer in (model.infer, run))
     sampled = ours[0].keys() - load(folder / "expected.npz").keys()
     assert sampled
 
-    bound = np.sqrt(np.log(2 / 1e-9) / (rows * calls))  # Passed by chance once in 10^9 times.
+    # Chance exceeds each bound about once in 10^9 times.
+    count = rows * calls
     for output in sampled:
-        assert not np.array_equal(ours[0][output], ours[1][output]), f"{output} repeats its draws"
-        assert len(np.unique(ours[0][output], axis=0)) > 1, f"{output} has one draw for all rows"
-        actual, expected = (np.concatenate([y[output] for y in ys]) for ys in (ours, theirs))
-        for column, wanted in zip(actual.T, expected.T, strict=True):
-            assert distance_between(column, wanted) < bound, output
+        draws = np.stack([y[output] for y in ours])
+        assert (draws != draws[:1]).any(), f"{output} is the same in every call"
+        assert (draws != draws[:, :1]).any(), f"{output} is the same in every row"
+        expected = np.concatenate([y[output] for y in theirs])
+        for a, b in zip(np.concatenate(draws).T, expected.T, strict=True):
+            assert distance_between(a, b) < np.sqrt(np.log(2 / 1e-9) / count), output
+            assert abs(a.mean() - b.mean()) <= 6.1 * np.sqrt((a.var() + b.var()) / count), output
 
 
 @pytest.fixture(scope="module")

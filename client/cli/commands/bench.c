@@ -108,6 +108,8 @@ gpud_status command_bench(const struct invocation *call, gpud_error *err)
             .least_calls = 1,
         };
         status = measure(call, &callers, rows, err);
+        if (status == GPUD_INVALID && rows)
+            error_prefix(err, RANDOM_INPUTS_ADVICE);
     }
     tensors_free(&inputs);
     gpud_close(remote.client);

@@ -7,12 +7,11 @@
 
 static void print_work(const json_t *counts)
 {
-    double requests = report_number(counts, "requests"), batches = report_number(counts, "batches");
+    double batches = report_number(counts, "batches");
+    output_field("requests", "%.0f", report_number(counts, "requests"));
     if (batches > 0)
-        output_field("requests", "%.0f, in %.0f batches with a mean size of %.1f", requests,
-                     batches, report_number(counts, "units") / batches);
-    else
-        output_field("requests", "%.0f", requests);
+        output_field("batches", "%.0f, of mean size %.1f", batches,
+                     report_number(counts, "units") / batches);
 }
 
 static void print_models(const json_t *report)
@@ -35,7 +34,7 @@ static void print_models(const json_t *report)
                      report_text(model, "precision"));
         print_work(model);
         if (report_number(model, "failed_requests") > 0)
-            output_field("failed", "%.0f", report_number(model, "failed_requests"));
+            output_field("failures", "%.0f", report_number(model, "failed_requests"));
     }
 }
 

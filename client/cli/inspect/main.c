@@ -151,8 +151,8 @@ static gpud_status describe_errors(struct inspection *in, gpud_error *err)
             append(&errors, compare(&rounded.items[i], &exact.items[i]));
         add(in, json_pack("{s{ss ss so}}", "accuracy", "precision", in->precision_name, "inputs",
                           in->inputs_given ? "given" : "random", "outputs", errors));
-    } else if (!in->inputs_given) {
-        error_prefix(err, "random inputs do not suit this model, so name files of real ones");
+    } else if (status != GPUD_NO_MEMORY && !in->inputs_given) {
+        error_prefix(err, RANDOM_INPUTS_ADVICE);
     }
     tensors_free(&exact);
     tensors_free(&rounded);

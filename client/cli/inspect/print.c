@@ -43,10 +43,10 @@ static void print_accuracy(const json_t *accuracy)
 void inspection_print(const json_t *report)
 {
     const char *producer = report_text(report, "producer");
-    printf("%s: %.0f nodes, opset %.0f%s%s\n", report_text(report, "file"),
-           report_number(report, "nodes"), report_number(report, "opset"),
+    printf("%s: opset %.0f%s%s\n", report_text(report, "file"), report_number(report, "opset"),
            *producer ? ", from " : "", producer);
     output_model(report);
+    output_field("nodes", "%.0f", report_number(report, "nodes"));
     output_field("parameters", "%.0f (%s)", report_number(report, "parameters"),
                  report_size(report, "parameter_bytes").chars);
     print_memory(report);

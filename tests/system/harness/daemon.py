@@ -77,9 +77,10 @@ class Daemon:
                 stderr=log,
                 env=self.env,
             )
-        self.running = True
+        self.running, self.pid = True, self.process.pid
         try:
             self.client = self.await_readiness()
+            self.pid = self.client.report("status")["pid"]  # Not the wrapper's.
         except BaseException:
             self.kill()
             raise
@@ -102,7 +103,7 @@ class Daemon:
             return
         died = self.process.poll() is not None
         try:
-            self.process.terminate()
+            self.send_signal(signal.SIGTERM)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.process.wait(PATIENCE_S)
         finally:
@@ -114,9 +115,15 @@ class Daemon:
 
     def kill(self) -> None:
         """Ends the daemon on purpose, so that no exit status is held against it."""
+        self.send_signal(signal.SIGKILL)
         self.process.kill()
         self.process.wait()
         self.running = False
+
+    def send_signal(self, number: signal.Signals) -> None:
+        if self.process.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
 
     def log(self) -> str:
         return self.log_path.read_text(errors="replace")
@@ -134,21 +141,21 @@ class Daemon:
 
     def infer_together(self, name: str, calls: Sequence[Arrays]) -> list[Arrays]:
         """Makes calls that all wait at once, because the daemon is paused while they are sent."""
-        model, pid = self.model(name), self.client.report("status")["pid"]
+        model = self.model(name)
         # Sending can block on a full socket, so the pause also ends by itself.
-        resume = threading.Timer(0.5, os.kill, (pid, signal.SIGCONT))
+        resume = threading.Timer(0.5, self.send_signal, [signal.SIGCONT])
         with self.client.queue() as queue:
             # The first call may have to ask the daemon for shared memory or for a plan.
             queue.submit(model, calls[0])
             queue.collect_all()
-            os.kill(pid, signal.SIGSTOP)
+            self.send_signal(signal.SIGSTOP)
             resume.start()
             try:
                 for inputs in calls:
                     queue.submit(model, inputs)
             finally:
                 resume.cancel()
-                os.kill(pid, signal.SIGCONT)
+                self.send_signal(signal.SIGCONT)
             return queue.collect_all()
 
     @contextlib.contextmanager
