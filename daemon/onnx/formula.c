@@ -174,14 +174,13 @@ struct value *filled(struct builder *b, gpud_dtype dtype, struct shape shape, do
 
 struct value *take(struct builder *b, struct value *x, struct value *indices, int axis)
 {
-    int count = indices->shape.rank;
-    if (count == 0)
-        return squeeze(b, take(b, x, unsqueeze(b, indices, 0), axis), 1U << axis);
-
     /* The indices keep their axes, so that one which counts rows is left alone. */
+    int count = indices->shape.rank;
     for (int i = 1; i < count; i++)
         x = unsqueeze(b, x, axis);
-    return ir_gather(b, x, along_axis(b, indices, axis, x->shape.rank), axis + count - 1);
+    indices = along_axis(b, indices, axis, x->shape.rank);
+    return count ? ir_gather(b, x, indices, axis + count - 1)
+                 : squeeze(b, ir_gather(b, x, indices, axis), 1U << axis);
 }
 
 struct value *mean(struct builder *b, struct value *x, unsigned axes)

@@ -27,6 +27,7 @@ WRONG = {
     "split": (X + "<int64[2] s={1,1}> {y, z = Split<axis=1>(x, s)}", "add up to 2; expected 3"),
     "top_k": (X + "<int64[1] k={4}> {y, i = TopK(x, k)}", "k is 4; axis 1 has 3 elements"),
     "literal_index": (X + "<int64 i={2}> {y = Gather(x, i)}", "index 2 is outside axis 0"),
+    "float_index": (X + "{y = Gather(x, x)}", "indices are float32; expected int32 or int64"),
     "equation": (X + '{y = Einsum<equation="ij->ik">(x)}', "'ij->ik' is malformed"),
     "mixed_types": (X + "<int64 i={2}> {y = Add(x, i)}", "both float32 and int64"),
     "endless_range": (X + "<float a={1}, float z={0}> {y = Range(z, a, z)}", "the step is 0"),
