@@ -2,8 +2,9 @@
 
 #include "compiler/fold.h"
 
-/* Exporters use a few movements; the bound keeps lowering linear. */
+/* Exporters use a few of each; the bounds keep lowering linear. */
 #define MAX_MOVEMENTS 16
+#define MAX_TERMS 8
 
 static bool keeps_every_element(const struct value *v)
 {
@@ -84,17 +85,44 @@ static bool is_start(struct builder *b, const struct value *v, int64_t width)
            fold_sizes(b, factor, &number, 1) == 1 && number == width;
 }
 
+/* The greatest of v's elements, if they are fixed and in [0, limit); otherwise -1. */
+static int64_t greatest_offset(struct builder *b, struct value *v, int64_t limit)
+{
+    v = elements_of(v);
+    int64_t count = value_count(v), greatest = -1;
+    if (count > limit || v->counts_rows || builder_counts_rows(b, count))
+        return -1;
+    if (v->prim == PRIM_IOTA)
+        return count - 1;
+    const void *data = v->prim == PRIM_CONSTANT ? fold_data(b, v) : NULL;
+    for (size_t i = 0; data && i < (size_t)count; i++) {
+        int64_t offset = element_get_int(v->dtype, data, i);
+        if (offset < 0 || offset >= limit)
+            return -1;
+        greatest = max_i64(greatest, offset);
+    }
+    return greatest;
+}
+
 struct value *numbering_peel_flat(struct builder *b, struct value *indices, int64_t size)
 {
-    if (!is_map(indices, MAP_ADD) || indices->shape.rank == 0 || size % indices->shape.dims[0] != 0)
+    const struct shape *shape = &indices->shape;
+    if (!is_map(indices, MAP_ADD) || shape->rank == 0 || size % shape->dims[0] != 0)
         return NULL;
-    int64_t width = size / indices->shape.dims[0];
-    for (int side = 0; side < 2; side++) {
-        const struct value *offsets = elements_of(indices->operands[side]);
-        if (offsets->prim == PRIM_IOTA && value_count(offsets) <= width &&
-            !builder_counts_rows(b, value_count(offsets)) &&
-            is_start(b, indices->operands[!side], width))
-            return indices->operands[side];
+    int64_t width = size / shape->dims[0], room = width;
+
+    /* Takes offsets off the sum, one term at a time, until only the rows' starts are left. */
+    struct value *rest = indices, *offsets = NULL;
+    for (int i = 0; i < MAX_TERMS && is_map(rest, MAP_ADD); i++) {
+        int side = greatest_offset(b, rest->operands[1], room) >= 0;
+        int64_t greatest = greatest_offset(b, rest->operands[side], room);
+        if (greatest < 0)
+            break;
+        room -= greatest;
+        offsets = offsets ? map2(b, MAP_ADD, offsets, rest->operands[side]) : rest->operands[side];
+        rest = rest->operands[!side];
+        if (rest->prim == PRIM_EXPAND && rest->operands[0]->shape.dims[0] == shape->dims[0])
+            rest = rest->operands[0];
     }
-    return NULL;
+    return offsets && is_start(b, rest, width) ? offsets : NULL;
 }

@@ -14,6 +14,10 @@ NUMBERED = (
     " r = Unsqueeze(a, last) k = Range(zero, three, one) "
 )
 TUPLES = "e = Expand(r, s) f = Expand(j, s) u = Unsqueeze(e, last) v = Unsqueeze(f, last) "
+STRIDED = (
+    "m = Mul(r, three) c = Constant<value_ints=[1,0]>() j = Add(m, c) i = Add(j, {shift})"
+    " f = Reshape(x, last) y = Gather(f, i)}}"
+)
 
 # name: (opset, graph). The rows of these are independent, and gpud must see it.
 BY_ROWS = {
@@ -99,6 +103,7 @@ BY_ROWS = {
         13,
         NUMBERED + "m = Mul(r, three) i = Add(k, m) f = Flatten<axis=2>(x) y = Gather(f, i)}",
     ),
+    "as_strided": (13, NUMBERED + STRIDED.format(shift="one")),
     "one_hot": (
         11,
         "(int64[N,2] i) => (float[] y) <int64 d={2}, float[2] v={-1,3}>"
@@ -219,6 +224,7 @@ BY_REQUESTS = {
         NUMBERED + "m = Mul(r, three) j = Neg(k) i = Add(j, m) f = Flatten<axis=2>(x)"
         " y = Gather(f, i)}",
     ),
+    "as_strided_before_own_row": (13, NUMBERED + STRIDED.format(shift="last")),
     "triangle": (14, "(float[N,4] x) => (float[] y) {y = Trilu<upper=0>(x)}"),
     "table_by_row": (
         15,
