@@ -129,8 +129,8 @@ gpud_status run_plan(struct backend *backend, const struct plan *plan, int64_t u
     gpud_status status = prepare(&r, err);
     if (status == GPUD_OK)
         status = pin_staging(&r, min_i64(units, plan->max_units), err);
-    for (int64_t first = 0; first < units && status == GPUD_OK; first += plan->max_units) {
-        int64_t count = min_i64(units - first, plan->max_units);
+    for (int64_t first = 0, count = 0; first < units && status == GPUD_OK; first += count) {
+        count = min_i64(min_i64(units - first, plan->max_units), 3 * count + 1);
         memset(r.host, GUARD, r.host_bytes);
         for (size_t i = 0; i < plan->signature->input_count; i++)
             plan_port_pack(&plan->inputs[i], inputs[i], units, first, count,

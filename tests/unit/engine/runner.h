@@ -1,4 +1,7 @@
-/* runner.h: runs a plan on a backend in this process, with guard bytes around every output. */
+/* runner.h: runs a plan on a backend in this process, with guard bytes around every output.
+ *
+ * A call is split into batches of 1, 4, 13, 40... units, so that it meets many buckets.
+ */
 #pragma once
 
 #include "compiler/compiler.h"

@@ -1,0 +1,226 @@
+/* recipes.c: models that between them reach every primitive, type and fast path, on odd shapes. */
+#include <math.h>
+
+#include "sample.h"
+
+static const gpud_dtype all_dtypes[] = {
+    GPUD_FLOAT32, GPUD_FLOAT64, GPUD_FLOAT16, GPUD_BFLOAT16, GPUD_INT8,   GPUD_INT16, GPUD_INT32,
+    GPUD_INT64,   GPUD_UINT8,   GPUD_UINT16,  GPUD_UINT32,   GPUD_UINT64, GPUD_BOOL,
+};
+
+static bool is_defined(enum map_op op, gpud_dtype dtype)
+{
+    enum map_class applies = map_ops[op].applies;
+    return !(applies == ON_NUMBERS && dtype == GPUD_BOOL) &&
+           !(applies == ON_FLOATS && !dtype_is_float(dtype)) &&
+           !(applies == ON_BITS && dtype_is_float(dtype));
+}
+
+static void every_operation(struct canvas *c)
+{
+    struct builder *b = c->b;
+    struct value *x = c->in[0], *y = c->in[1];
+    for (enum map_op op = MAP_NEG; op < MAP_WHERE; op++) {
+        if (is_defined(op, x->dtype))
+            give(c, map_ops[op].operands == 1 ? map1(b, op, x) : map2(b, op, x, y));
+    }
+    give(c, ir_where(b, map2(b, MAP_LT, x, y), x, y));
+    for (size_t i = 0; i < ARRAY_LEN(all_dtypes); i++)
+        give(c, ir_cast(b, x, all_dtypes[i]));
+    give(c, ir_reduce(b, MAP_MAX, x, 1 << 1));
+    give(c, ir_argsort(b, x, false));
+    give(c, ir_argsort(b, y, true));
+}
+
+#define OF_TYPE(dtype)                                                                 \
+    {                                                                                  \
+#dtype, every_operation,                                                       \
+            {{2, {ROWS, 77 } }, {2, {ROWS, 77 } } }, {dtype, dtype }, .extremes = true \
+    }
+
+const struct recipe type_recipes[] = {
+    OF_TYPE(GPUD_FLOAT32),
+    OF_TYPE(GPUD_FLOAT64),
+    OF_TYPE(GPUD_FLOAT16),
+    OF_TYPE(GPUD_BFLOAT16),
+    OF_TYPE(GPUD_INT8),
+    OF_TYPE(GPUD_INT32),
+    OF_TYPE(GPUD_INT64),
+    OF_TYPE(GPUD_UINT16),
+    OF_TYPE(GPUD_UINT64),
+    OF_TYPE(GPUD_BOOL),
+    {0},
+};
+
+static void movements(struct canvas *c)
+{
+    struct builder *b = c->b;
+    struct value *x = c->in[0], *turned = ir_permute(b, x, (int[]){0, 3, 1, 2});
+    int64_t rows = x->shape.dims[0];
+    const float half = 0.5F;
+    give(c, ir_slice(b, ir_reshape(b, turned, SHAPE(rows, 10, 28)), 2, 27, 9, -3));
+    give(c, ir_pad(b, ir_pad(b, turned, 1, 2, 1, &half), 3, 0, 1, NULL));
+    give(c, ir_concat(b, (struct value *[]){x, map1(b, MAP_EXP, x), ir_slice(b, x, 2, 1, 2, 1)}, 3,
+                      2));
+    give(c, ir_move_axis(b, x, 0, 2));
+    give(c, ir_slice(b, x, 1, 0, 0, 1));
+    give(c, map2(b, MAP_ADD, x, ir_cast(b, ir_iota(b, 8), GPUD_FLOAT32)));
+}
+
+static void reductions(struct canvas *c)
+{
+    struct builder *b = c->b;
+    struct value *x = c->in[0];
+    int64_t rows = x->shape.dims[0];
+    static const int64_t lengths[] = {3, 7, 24, 140, 384, 13440};
+    for (size_t i = 0; i < ARRAY_LEN(lengths); i++) {
+        struct value *lines = ir_reshape(b, x, SHAPE(rows, 13440 / lengths[i], lengths[i]));
+        give(c, softmax(c, lines));
+        give(c, ir_reduce(b, MAP_MIN, lines, 1 << 1));
+    }
+    give(c, ir_reduce(b, MAP_ADD, ir_reshape(b, x, SHAPE(rows, 6, 35, 64)), 1 << 1 | 1 << 3));
+    give(c, ir_cumsum(b, ir_reshape(b, x, SHAPE(rows, 192, 70))));
+    give(c, ir_argsort(b, ir_reshape(b, x, SHAPE(rows, 12, 1120)), true));
+}
+
+static void indexing(struct canvas *c)
+{
+    struct builder *b = c->b;
+    struct value *x = c->in[0], *indices = c->in[1];
+    struct value *updates = ir_gather(b, x, indices, 1);
+    give(c, updates);
+    give(c, ir_gather(b, weights(c, 1, SHAPE(1, 5, 24)), indices, 1));
+    give(c, ir_scatter(b, MAP_NONE, x, indices, map1(b, MAP_EXP, updates), 1));
+    give(c, ir_scatter(b, MAP_ADD, x, indices, updates, 1));
+}
+
+static void narrow_layers(struct canvas *c)
+{
+    struct value *h = map1(c->b, MAP_TANH, dense_layer(c, c->in[0], 37));
+    h = map2(c->b, MAP_ADD, h, dense_layer(c, map1(c->b, MAP_RELU, dense_layer(c, h, 101)), 37));
+    h = ir_concat(c->b, (struct value *[]){h, c->in[0]}, 2, 1);
+    give(c, softmax(c, dense_layer(c, h, 7)));
+    give(c, dense_layer(c, h, 1));
+}
+
+static void wide_layers(struct canvas *c)
+{
+    struct value *h = map1(c->b, MAP_RELU, dense_layer(c, c->in[0], 424));
+    h = map2(c->b, MAP_ADD, h, map1(c->b, MAP_RELU, dense_layer(c, h, 424)));
+    h = map1(c->b, MAP_SIGMOID, dense_layer(c, h, 203));
+    give(c, dense_layer(c, h, 5));
+    give(c, h);
+}
+
+static struct value *conv(struct canvas *c, struct value *x, int64_t filters, int64_t size,
+                          struct conv_geometry geometry)
+{
+    int64_t depth = x->shape.dims[4] / geometry.groups, slices = x->shape.dims[1] > 1 ? 2 : 1;
+    struct value *w =
+        weights(c, slices * size * size * depth, SHAPE(filters, slices, size, size, depth));
+    return map2(c->b, MAP_ADD, ir_conv(c->b, x, w, &geometry), weights(c, 16, SHAPE(filters)));
+}
+
+static const struct conv_geometry same = {1, {1, 1, 1}, {1, 1, 1}, {0, 1, 1}};
+static const struct conv_geometry valid = {1, {1, 1, 1}, {1, 1, 1}};
+
+static void tower_of(struct canvas *c, int64_t filters)
+{
+    struct builder *b = c->b;
+    struct value *h = map1(b, MAP_RELU, conv(c, ir_move_axis(b, c->in[0], 1, 4), filters, 3, same));
+    for (int block = 0; block < 2; block++) {
+        struct value *inner = map1(b, MAP_RELU, conv(c, h, filters, 3, same));
+        h = map1(b, MAP_RELU, map2(b, MAP_ADD, h, conv(c, inner, filters, 3, same)));
+    }
+    for (int64_t width = 3; width <= 16; width += 13) {
+        struct value *head = ir_move_axis(b, map1(b, MAP_RELU, conv(c, h, width, 1, valid)), 4, 1);
+        head = ir_reshape(b, head, SHAPE(h->shape.dims[0], shape_span(&head->shape, 1, 5)));
+        give(c, dense_layer(c, head, 9));
+    }
+}
+
+static void odd_tower(struct canvas *c)
+{
+    tower_of(c, 20);
+}
+
+static void tower_64(struct canvas *c)
+{
+    tower_of(c, 64);
+}
+
+static void tower_128(struct canvas *c)
+{
+    tower_of(c, 128);
+}
+
+static void odd_convolutions(struct canvas *c)
+{
+    struct builder *b = c->b;
+    const float lowest = -INFINITY;
+    struct value *h =
+        conv(c, c->in[0], 12, 3, (struct conv_geometry){1, {1, 2, 1}, {1, 1, 2}, {0, 1, 0}});
+    give(c, conv(c, h, 12, 3, (struct conv_geometry){12, {1, 1, 1}, {1, 1, 1}, {0, 1, 1}}));
+    give(c, conv(c, h, 6, 2, (struct conv_geometry){3, {1, 1, 1}, {1, 1, 1}}));
+    for (int axis = 2; axis <= 3; axis++)
+        h = ir_window(b, ir_pad(b, h, axis, 1, 1, &lowest), axis, 3, 2, 1);
+    give(c, ir_reduce(b, MAP_MAX, h, 3 << 5));
+}
+
+static struct value *heads(struct canvas *c, struct value *x, int64_t count, int64_t size)
+{
+    struct shape split = SHAPE(x->shape.dims[0], x->shape.dims[1], count, size);
+    return ir_move_axis(c->b, ir_reshape(c->b, dense_layer(c, x, count * size), split), 2, 1);
+}
+
+static void attend(struct canvas *c, int64_t count, int64_t size, struct value *mask)
+{
+    struct builder *b = c->b;
+    struct value *x = c->in[0], *queries = heads(c, x, count, size);
+    struct value *scores = ir_matmul(b, queries, ir_move_axis(b, heads(c, x, count, size), 2, 3));
+    scores = map2(b, MAP_MUL, scores, ir_float(b, GPUD_FLOAT32, 4 / sqrt((double)size)));
+    scores = mask ? map2(b, MAP_ADD, scores, mask) : scores;
+    struct value *mixed = ir_matmul(b, softmax(c, scores), heads(c, x, count, size));
+    mixed = ir_reshape(b, ir_move_axis(b, mixed, 1, 2),
+                       SHAPE(x->shape.dims[0], x->shape.dims[1], count * size));
+    give(c, map2(b, MAP_ADD, x, dense_layer(c, mixed, x->shape.dims[2])));
+}
+
+static void attention(struct canvas *c)
+{
+    struct builder *b = c->b;
+    struct value *hidden = map2(b, MAP_LT, c->in[1], ir_float(b, GPUD_FLOAT32, 0));
+    attend(c, 3, 32, NULL);
+    attend(c, 2, 64, ir_where(b, hidden, ir_float(b, GPUD_FLOAT32, -1e9), c->in[1]));
+    attend(c, 2, 5, NULL);
+}
+
+static void constant_operands(struct canvas *c)
+{
+    give(c, ir_matmul(c->b, weights(c, 5, SHAPE(7, 5)), c->in[0]));
+    give(c, ir_matmul(c->b, weights(c, 5, SHAPE(3, 2, 5)), c->in[0]));
+    give(c, ir_matmul(c->b, c->in[0], weights(c, 9, SHAPE(3, 9, 1))));
+}
+
+static void mixed_rows(struct canvas *c)
+{
+    struct value *h = dense_layer(c, c->in[0], 6);
+    give(c, map2(c->b, MAP_SUB, h, ir_reduce(c->b, MAP_MAX, h, 1 << 0)));
+}
+
+const struct recipe network_recipes[] = {
+    {"movements", movements, {{4, {ROWS, 5, 7, 8}}}},
+    {"reductions", reductions, {{2, {ROWS, 13440}}}},
+    {"indexing", indexing, {{3, {ROWS, 6, 4}}, {3, {ROWS, 9, 1}}}, {GPUD_FLOAT32, GPUD_INT32}},
+    {"narrow layers", narrow_layers, {{2, {ROWS, 13}}}},
+    {"wide layers", wide_layers, {{2, {ROWS, 84}}}},
+    {"odd tower", odd_tower, {{5, {ROWS, 3, 1, 5, 4}}}},
+    {"tower of 64", tower_64, {{5, {ROWS, 17, 1, 9, 9}}}},
+    {"tower of 128", tower_128, {{5, {ROWS, 3, 1, 5, 7}}}},
+    {"odd convolutions", odd_convolutions, {{5, {ROWS, 1, 11, 13, 5}}}},
+    {"volume convolutions", odd_convolutions, {{5, {ROWS, 4, 7, 9, 2}}}},
+    {"attention", attention, {{3, {ROWS, 77, 24}}, {4, {ROWS, 1, 1, 77}}}},
+    {"constant operands", constant_operands, {{4, {ROWS, 3, 5, 9}}}},
+    {"mixed rows", mixed_rows, {{2, {ROWS, 11}}}},
+    {0},
+};
