@@ -20,6 +20,8 @@ import onnx
 from .library import Arrays, Client, GpudError, Model
 from .programs import PATIENCE_S, find_program, run_cli
 
+LONGEST_PAUSE_S = 5
+
 
 def free_address() -> str:
     """HOST:PORT on loopback, where nothing listens."""
@@ -139,33 +141,37 @@ class Daemon:
     def model_report(self, name: str) -> Any:
         return next(m for m in self.client.report("models")["models"] if m["name"] == name)
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """The pause also ends by itself, in case the block comes to wait for the daemon."""
+        resume = threading.Timer(LONGEST_PAUSE_S, self.send_signal, [signal.SIGCONT])
+        self.send_signal(signal.SIGSTOP)
+        resume.start()
+        try:
+            yield
+        finally:
+            resume.cancel()
+            self.send_signal(signal.SIGCONT)
+
     def infer_together(self, name: str, calls: Sequence[Arrays]) -> list[Arrays]:
-        """Makes calls that all wait at once, because the daemon is paused while they are sent."""
+        """Makes calls that all wait at once, and raises unless some of them shared a batch."""
         model = self.model(name)
-        # Sending can block on a full socket, so the pause also ends by itself.
-        resume = threading.Timer(0.5, self.send_signal, [signal.SIGCONT])
         with self.client.queue() as queue:
-            # The first call may have to ask the daemon for shared memory or for a plan.
-            queue.submit(model, calls[0])
-            queue.collect_all()
-            self.send_signal(signal.SIGSTOP)
-            resume.start()
-            try:
+
+            def submit_all() -> None:
                 for inputs in calls:
                     queue.submit(model, inputs)
-            finally:
-                resume.cancel()
-                self.send_signal(signal.SIGCONT)
-            return queue.collect_all()
 
-    @contextlib.contextmanager
-    def expect_batching(self, name: str) -> Iterator[None]:
-        """Raises unless the block's calls of the model took fewer batches than requests."""
-        before = self.model_report(name)
-        yield
-        after = self.model_report(name)
-        requests, batches = (after[key] - before[key] for key in ("requests", "batches"))
-        assert 0 < batches < requests, f"{requests} requests took {batches} batches"
+            # A first round asks the daemon for the plans and the shared memory.
+            submit_all()
+            queue.collect_all()
+            before = self.model_report(name)["batches"]
+            with self.paused():
+                submit_all()
+            answers = queue.collect_all()
+        batches = self.model_report(name)["batches"] - before
+        assert 0 < batches < len(calls), f"{len(calls)} requests took {batches} batches"
+        return answers
 
     def cli(
         self, *arguments: object, stdin: bytes = b"", check: bool = True
