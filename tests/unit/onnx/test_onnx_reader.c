@@ -14,7 +14,7 @@
 #define IF(then, otherwise) \
     WEIGHT("c", "2:9 5:1")  \
     NODE("If", IN("c") OUT("y") BRANCH("then_branch", then) BRANCH("else_branch", otherwise))
-#define CALL(name, fields) NODE(name, LOCAL IN("x") OUT("y") fields)
+#define CALL(name, fields) NODE(name, fields LOCAL IN("x") OUT("y"))
 #define LEAKY BODY_NODE("LeakyRelu", IN("in") OUT("out") ATTRIBUTE("alpha", "21'slope'"))
 
 /* Uses a function, an attribute reference, a branch, a capture and both kinds of tensor field. */

@@ -25,7 +25,7 @@
 
 /* A vector of two floats goes in as x and comes out as y. */
 #define PAIR FLOATS(SIZE(2))
-#define X_TO_Y(graph) MODEL(INPUT("x", PAIR) OUTPUT("y", PAIR) graph)
+#define X_TO_Y(graph) MODEL(INPUT("x", PAIR) graph OUTPUT("y", PAIR))
 
 /* The caller frees the bytes. */
 uint8_t *wire_encode(const char *notation, size_t *bytes);
