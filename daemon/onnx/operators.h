@@ -22,6 +22,7 @@
     X(resize, ONNX_DOMAIN, "Resizing")             \
     X(grid, ONNX_DOMAIN, "Sampling grids")         \
     X(loss, ONNX_DOMAIN, "Losses")                 \
+    X(fourier, ONNX_DOMAIN, "Fourier transforms")  \
     X(shape, ONNX_DOMAIN, "Shapes")                \
     X(slice, ONNX_DOMAIN, "Slicing and padding")   \
     X(index, ONNX_DOMAIN, "Indexing")              \

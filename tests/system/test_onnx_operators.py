@@ -159,6 +159,12 @@ BY_ROWS = {
         12,
         '(float[N,3,2,3] x) => (float[] y) {y = Einsum<equation="biji->bj">(x)}',
     ),
+    "spectrogram": (
+        17,
+        "(float[N,20] x) => (float[] y) <int64 step={3}, int64 n={8}>"
+        " {w = HannWindow(n) y = STFT(x, step, w, n)}",
+    ),
+    "padded_transform": (17, "(float[N,5,3,2] x) => (float[] y) <int64 n={8}> {y = DFT(x, n)}"),
     "integer_matmul": (
         10,
         "(uint8[N,3] x) => (int32[] y)"
