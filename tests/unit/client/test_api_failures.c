@@ -1,0 +1,170 @@
+#include <dirent.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <string.h>
+
+#include "calls.h"
+#include "proto/lane.h"
+
+#define SEATS (MAX_LANES * LANE_SLOTS)
+
+static gpud_queue *open_queue(void)
+{
+    gpud_queue *queue;
+    assert_int_equal(gpud_queue_open(client, &queue, NULL), GPUD_OK);
+    return queue;
+}
+
+static gpud_status collect(gpud_queue *queue)
+{
+    void *tag;
+    gpud_status status = gpud_collect(queue, PATIENCE_US, &tag, NULL);
+    assert_true(tag && (status != GPUD_OK || sum_is_right(tag)));
+    return status;
+}
+
+static void calls_to_a_frozen_daemon_end_by_their_deadlines(void **state)
+{
+    assert_true(call_is_right(1, 0));
+    gpud_queue *queue = open_queue();
+    struct sum small, large;
+    sum_init(&small, 1, 1, NULL);
+    sum_init(&large, 100000, 2, NULL);
+    own_daemon_freeze(&gpud);
+    /* More than a lane has seats, so that asking for another times out too. */
+    for (int i = 0; i < LANE_SLOTS + 4; i++) {
+        gpud_status status = i % 2 ? sum_infer(&small, 1000) : sum_submit(&small, queue, 1000);
+        assert_int_equal(status == GPUD_OK ? collect(queue) : status, GPUD_TIMEOUT);
+    }
+    assert_int_equal(sum_infer(&large, 1000), GPUD_TIMEOUT);
+    kill(gpud.pid, SIGCONT);
+
+    /* Half a frame costs the connection, and a call may meet it as it goes. */
+    assert_true(sum_infer(&large, 0) == GPUD_OK || sum_infer(&large, 0) == GPUD_OK);
+    assert_true(sum_is_right(&large) && call_is_right(1, 3));
+    assert_true(((float *)small.output.data)[0] == -1); /* No late answer reached it. */
+    sum_free(&small);
+    sum_free(&large);
+}
+
+static void closing_a_queue_gives_up_its_calls(void **state)
+{
+    assert_true(call_is_right(1, 0));
+    struct sum s;
+    sum_init(&s, 1, 1, NULL);
+    own_daemon_freeze(&gpud);
+    gpud_queue *queue = open_queue();
+    for (int i = 0; i < LANE_SLOTS; i++)
+        assert_int_equal(sum_submit(&s, queue, 0), GPUD_OK);
+    gpud_queue_close(queue);
+    sum_free(&s);
+    kill(gpud.pid, SIGCONT);
+    assert_true(call_is_right(1, 2));
+}
+
+static void a_client_with_too_many_open_calls_is_told_so(void **state)
+{
+    struct sum s;
+    sum_init(&s, 1, 1, NULL);
+    gpud_queue *queue = open_queue();
+    for (int i = 0; i < SEATS; i++)
+        assert_int_equal(sum_submit(&s, queue, 0), GPUD_OK);
+    assert_int_equal(sum_submit(&s, queue, 0), GPUD_BUSY);
+    assert_int_equal(sum_infer(&s, 0), GPUD_BUSY);
+    for (int i = 0; i < SEATS; i++)
+        assert_int_equal(collect(queue), GPUD_OK);
+    assert_int_equal(sum_infer(&s, 0), GPUD_OK);
+    sum_free(&s);
+}
+
+static atomic_int right_calls;
+
+/* Returns the status of the first call that is not right. */
+static void *call_until_failure(void *argument)
+{
+    struct sum s;
+    sum_init(&s, (int64_t)(size_t)argument % 3 * 500 + 1, (int)(size_t)argument, NULL);
+    gpud_status status;
+    while ((status = sum_infer(&s, 0)) == GPUD_OK && sum_is_right(&s))
+        right_calls++;
+    sum_free(&s);
+    return (void *)status;
+}
+
+static void end_daemon_under_load(int signal)
+{
+    pthread_t threads[16];
+    right_calls = 0;
+    for (size_t i = 0; i < ARRAY_LEN(threads); i++)
+        assert_int_equal(pthread_create(&threads[i], NULL, call_until_failure, (void *)i), 0);
+    while (right_calls < 200)
+        sched_yield();
+    own_daemon_end(&gpud, signal);
+    for (size_t i = 0; i < ARRAY_LEN(threads); i++) {
+        void *status;
+        pthread_join(threads[i], &status);
+        assert_int_equal((size_t)status, GPUD_UNAVAILABLE);
+    }
+}
+
+static int count_descriptors(void)
+{
+    int count = 0;
+    DIR *listing = opendir("/proc/self/fd");
+    while (listing && readdir(listing))
+        count++;
+    assert_true(listing && closedir(listing) == 0);
+    return count;
+}
+
+static void a_client_outlives_its_daemons(void **state)
+{
+    void *buffer;
+    assert_int_equal(gpud_buffer_alloc(client, 3 * ROW_BYTES, &buffer, NULL), GPUD_OK);
+    int descriptors = count_descriptors();
+    for (int round = 0; round < 4; round++) {
+        end_daemon_under_load(round % 2 ? SIGKILL : SIGTERM);
+        struct sum s;
+        sum_init(&s, 1, round, buffer);
+        while (sum_infer(&s, 0) == GPUD_UNAVAILABLE && !strstr(s.err.message, "no daemon answers"))
+            sched_yield();
+        assert_non_null(strstr(s.err.message, "start one with: gpud --models DIR"));
+        own_daemon_start(&gpud);
+        assert_true(sum_infer(&s, 0) == GPUD_OK && sum_is_right(&s));
+    }
+    assert_int_equal(count_descriptors(), descriptors);
+}
+
+static void queued_calls_learn_that_the_daemon_died(void **state)
+{
+    assert_true(call_is_right(1, 0));
+    struct sum s;
+    sum_init(&s, 1, 1, NULL);
+    gpud_queue *queue = open_queue();
+    own_daemon_freeze(&gpud);
+    for (int i = 0; i < 3; i++)
+        assert_int_equal(sum_submit(&s, queue, 0), GPUD_OK);
+    own_daemon_end(&gpud, SIGKILL);
+    assert_int_equal(collect(queue), GPUD_UNAVAILABLE);
+
+    own_daemon_start(&gpud);
+    assert_int_equal(sum_submit(&s, queue, 0), GPUD_OK);
+    assert_int_equal(collect(queue), GPUD_UNAVAILABLE);
+    assert_int_equal(collect(queue), GPUD_UNAVAILABLE);
+    assert_int_equal(collect(queue), GPUD_OK);
+    sum_free(&s);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        ON_EVERY_WAY(calls_to_a_frozen_daemon_end_by_their_deadlines),
+        ON_EVERY_WAY(closing_a_queue_gives_up_its_calls),
+        ON(lanes, a_client_with_too_many_open_calls_is_told_so),
+        ON_EVERY_WAY(a_client_outlives_its_daemons),
+        ON_EVERY_WAY(queued_calls_learn_that_the_daemon_died),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,174 @@
+#include "pretend_gpu.h"
+
+#include <sched.h>
+#include <stdlib.h>
+
+#include "backend/cpu/cpu.h"
+
+#define DEVICE_BIT ((uintptr_t)1 << 60)
+#define PORTS 2
+
+struct pretend_gpu gpu = {.allocations_left = -1};
+
+struct program_on_gpu {
+    struct executable *on_cpu;
+    const struct signature *signature;
+};
+
+static struct backend *cpu;
+
+static struct {
+    struct executable *executable;
+    struct launch launch;
+    void *inputs[PORTS], *outputs[PORTS];
+} streams[MAX_STREAMS];
+
+static bool allocation_fails(void)
+{
+    gpu.allocations++;
+    return gpu.allocations_left-- == 0;
+}
+
+/* The linker sends the host's allocations here. NOLINTBEGIN(bugprone-reserved-identifier) */
+void *__real_malloc(size_t bytes), *__wrap_malloc(size_t bytes);
+void *__real_calloc(size_t count, size_t bytes), *__wrap_calloc(size_t count, size_t bytes);
+void *__real_realloc(void *old, size_t bytes), *__wrap_realloc(void *old, size_t bytes);
+
+void *__wrap_malloc(size_t bytes)
+{
+    return allocation_fails() ? NULL : __real_malloc(bytes);
+}
+
+void *__wrap_calloc(size_t count, size_t bytes)
+{
+    return allocation_fails() ? NULL : __real_calloc(count, bytes);
+}
+
+void *__wrap_realloc(void *old, size_t bytes)
+{
+    return allocation_fails() ? NULL : __real_realloc(old, bytes);
+}
+/* NOLINTEND(bugprone-reserved-identifier) */
+
+static void *other_side(void *address)
+{
+    return (void *)((uintptr_t)address ^ DEVICE_BIT);
+}
+
+static gpud_status allocate(struct backend *self, size_t bytes, void **memory, gpud_error *err)
+{
+    return allocation_fails() ? error_no_memory(err) : cpu->ops->allocate(cpu, bytes, memory, err);
+}
+
+static gpud_status pin(struct backend *self, void *host, size_t bytes, void **address,
+                       gpud_error *err)
+{
+    if (allocation_fails())
+        return error_no_memory(err);
+    *address = other_side(host);
+    gpu.pins++;
+    return GPUD_OK;
+}
+
+static void unpin(struct backend *self, void *host)
+{
+    gpu.pins--;
+}
+
+static gpud_status prepare(struct backend *self, const struct plan *plan,
+                           const struct binding *binding, struct executable **out, gpud_error *err)
+{
+    gpu.prepares++;
+    while (gpu.hold_prepares)
+        sched_yield();
+    struct program_on_gpu *program = malloc(sizeof *program);
+    if (!program)
+        return error_no_memory(err);
+    program->signature = plan->signature;
+    gpud_status status = cpu->ops->prepare(cpu, plan, binding, &program->on_cpu, err);
+    if (status == GPUD_OK)
+        *out = (struct executable *)program;
+    else
+        free(program);
+    return status;
+}
+
+static void destroy(struct backend *self, struct executable *executable)
+{
+    cpu->ops->destroy(cpu, ((struct program_on_gpu *)executable)->on_cpu);
+    free(executable);
+}
+
+static void *checked_address(void *address)
+{
+    if ((uintptr_t)address % LAUNCH_ALIGNMENT != 0)
+        abort();
+    return other_side(address);
+}
+
+static gpud_status launch(struct backend *self, struct executable *executable, int index,
+                          const struct launch *work, gpud_error *err)
+{
+    const struct program_on_gpu *program = (struct program_on_gpu *)executable;
+    if (streams[index].executable)
+        abort();
+    for (size_t i = 0; i < program->signature->input_count; i++)
+        streams[index].inputs[i] = checked_address(work->inputs[i]);
+    for (size_t i = 0; i < program->signature->output_count; i++)
+        streams[index].outputs[i] = checked_address(work->outputs[i]);
+    streams[index].executable = program->on_cpu;
+    streams[index].launch = (struct launch){work->units, streams[index].inputs,
+                                            streams[index].outputs, checked_address(work->faults)};
+    gpu.last_units = work->units;
+    gpu.last_input = streams[index].inputs[0];
+    gpu.last_output = streams[index].outputs[0];
+    gpu.launches++;
+    return GPUD_OK;
+}
+
+static gpud_status poll_stream(struct backend *self, int index, bool *done, gpud_error *err)
+{
+    struct executable *executable = streams[index].executable;
+    *done = !gpu.hold_batches;
+    if (gpu.lost) {
+        streams[index].executable = NULL;
+        return error_set(err, GPUD_INTERNAL, "the pretend GPU is lost, as asked");
+    }
+    if (!*done) {
+        sched_yield();
+        return GPUD_OK;
+    }
+    streams[index].executable = NULL;
+    return cpu->ops->launch(cpu, executable, 0, &streams[index].launch, err);
+}
+
+static void close_gpu(struct backend *self)
+{
+    cpu->ops->close(cpu);
+    for (size_t i = 0; i < MAX_STREAMS; i++)
+        streams[i].executable = NULL;
+}
+
+gpud_status pretend_gpu_open(const struct backend_options *options, struct backend **out,
+                             gpud_error *err)
+{
+    static struct backend_ops ops;
+    static struct backend backend;
+    gpud_status status = cpu_backend_open(options->precision, &cpu, err);
+    if (status != GPUD_OK)
+        return status;
+    ops = *cpu->ops;
+    ops.allocate = allocate;
+    ops.pin = pin;
+    ops.unpin = unpin;
+    ops.prepare = prepare;
+    ops.destroy = destroy;
+    ops.launch = launch;
+    ops.poll = poll_stream;
+    ops.close = close_gpu;
+    backend = *cpu;
+    backend.ops = &ops;
+    backend.streams = MAX_STREAMS;
+    *out = &backend;
+    return GPUD_OK;
+}

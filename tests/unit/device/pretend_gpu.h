@@ -1,0 +1,26 @@
+/* pretend_gpu.h: the CPU backend, made to behave as a GPU does, and to misbehave on command.
+ *
+ * It has four streams, does a batch's work only when it is polled, and reaches pinned memory at
+ * addresses that the host cannot use. There is one at a time.
+ */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "backend/backend.h"
+
+struct pretend_gpu {
+    /* Commands. */
+    atomic_bool hold_batches, hold_prepares, lost;
+    atomic_long allocations_left; /* Of any kind of memory. The one at which it is 0 fails. */
+
+    /* What has happened. */
+    atomic_long allocations, launches, prepares, pins;
+    atomic_long last_units;
+    _Atomic(char *) last_input, last_output; /* The first of each, as the host sees them. */
+};
+
+extern struct pretend_gpu gpu;
+
+gpud_status pretend_gpu_open(const struct backend_options *options, struct backend **out,
+                             gpud_error *err);

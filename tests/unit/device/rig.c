@@ -1,0 +1,87 @@
+#include "rig.h"
+
+struct rig rig;
+
+static void lower_doubler(const struct source *self, struct builder *b, struct value *const *inputs,
+                          struct value **outputs)
+{
+    static const float twice[WIDTH][WIDTH] = {{2}, {0, 2}, {0, 0, 2}, {0, 0, 0, 2}};
+    struct value *x = inputs[0];
+    if (x->shape.dims[1] == REFUSED_LENGTH)
+        builder_fail(b, GPUD_UNSUPPORTED, "that length is unlucky");
+    outputs[0] = ir_matmul(b, x, ir_weight(b, GPUD_FLOAT32, SHAPE(WIDTH, WIDTH), twice));
+    outputs[1] = map1(b, MAP_NEG, x);
+}
+
+static void lower_lookup(const struct source *self, struct builder *b, struct value *const *inputs,
+                         struct value **outputs)
+{
+    static const float table[] = {0, 10, 20, 30};
+    outputs[0] = ir_gather(b, ir_weight(b, GPUD_FLOAT32, SHAPE(1, 4), table), inputs[0], 1);
+}
+
+static const struct port rows = {"x", GPUD_FLOAT32, .shape = {2, {-1, WIDTH}}};
+static const struct port sequences = {"x", GPUD_FLOAT32, .shape = {3, {-1, -1, WIDTH}}};
+static const struct port indices = {"x", GPUD_INT32, .shape = {2, {-1, WIDTH}}};
+static const struct port results[] = {{"y", GPUD_FLOAT32, true}, {"z", GPUD_FLOAT32, true}};
+
+const struct source sources[MODEL_COUNT] = {
+    {{1, 2, &rows, results}, lower_doubler},
+    {{1, 2, &sequences, results}, lower_doubler},
+    {{1, 1, &indices, results}, lower_lookup},
+};
+
+static void count_loss(struct task *task)
+{
+    rig.losses++;
+}
+
+int rig_start(void **state)
+{
+    static struct task on_lost = {.run = count_loss};
+    rig = (struct rig){0};
+    gpu = (struct pretend_gpu){.allocations_left = -1};
+    struct device_options options = {pretend_gpu_open, .queue_limit = QUEUE_LIMIT,
+                                     .on_lost = &on_lost};
+    assert_int_equal(device_start(&options, &rig.stats, &rig.device, NULL), GPUD_OK);
+    for (size_t i = 0; i < MODEL_COUNT; i++) {
+        gpud_error err;
+        rig.handles[i] = &rig.models[i];
+        if (model_start(&rig.models[i], rig.device, "net", 7, &sources[i], &err) != GPUD_OK)
+            fail_msg("%s", err.message);
+    }
+    device_set_models(rig.device, rig.handles, MODEL_COUNT);
+    for (size_t i = 0; i < ARRAY_LEN(rig.peers); i++)
+        rig.peers[i] = peer_new(rig.device);
+    return 0;
+}
+
+int rig_stop(void **state)
+{
+    gpu.hold_batches = gpu.hold_prepares = false;
+    for (size_t i = 0; i < ARRAY_LEN(rig.peers); i++) {
+        if (rig.peers[i]) {
+            peer_leave(rig.peers[i]);
+            peer_release(rig.peers[i]);
+        }
+    }
+    device_settle(rig.device);
+    for (size_t i = 0; i < MODEL_COUNT; i++)
+        model_clear(&rig.models[i]);
+    device_stop(rig.device);
+    assert_int_equal(rig.stats.pool_used_bytes, 0);
+    assert_int_equal(rig.stats.pool_reserved_bytes, 0);
+    assert_int_equal(rig.stats.pinned_bytes, 0);
+    assert_int_equal(gpu.pins, 0);
+    return 0;
+}
+
+static void do_nothing(void *argument)
+{
+}
+
+void rig_sync(void)
+{
+    device_call(rig.device, do_nothing, NULL);
+    device_call(rig.device, do_nothing, NULL);
+}

@@ -1,0 +1,47 @@
+/* rig.h: a device thread on the pretend GPU, with a few small models and two peers. */
+#pragma once
+
+#include <sched.h>
+
+#include "device/model.h"
+#include "device/peer.h"
+#include "pretend_gpu.h"
+#include "tests/unit/unit.h"
+
+#define WIDTH 4
+#define ROW_BYTES (WIDTH * sizeof(float))
+#define QUEUE_LIMIT 200
+#define REFUSED_LENGTH 13
+
+/* Their handles. */
+enum {
+    DOUBLER = 1, /* float32 [n, 4] gives 2x, by a product with weights, and -x. */
+    SEQUENCES,   /* The same for [n, length, 4]. It refuses REFUSED_LENGTH. */
+    LOOKUP,      /* int32 [n, 4] gives 10 times each index from 0 to 3. */
+    MODEL_COUNT = LOOKUP,
+};
+
+extern const struct source sources[MODEL_COUNT];
+
+struct rig {
+    struct stats stats;
+    struct device *device;
+    struct served_model models[MODEL_COUNT], *handles[MODEL_COUNT];
+    struct peer *peers[2]; /* A test that releases one sets it to NULL. */
+    atomic_int losses;
+};
+
+extern struct rig rig;
+
+/* Stopping checks that all memory came back. */
+int rig_start(void **state);
+int rig_stop(void **state);
+
+#define RIG_TEST(name) cmocka_unit_test_setup_teardown(name, rig_start, rig_stop)
+
+/* Returns once the device thread has taken all that was posted, and has had a turn after it. */
+void rig_sync(void);
+
+#define AWAIT(condition) \
+    while (!(condition)) \
+    sched_yield()

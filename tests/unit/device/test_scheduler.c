@@ -1,0 +1,217 @@
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "device/scheduler.h"
+#include "tests/unit/unit.h"
+
+#define MAX_UNITS 8
+
+/* Queues p and q join jobs, and queue s runs them alone. */
+struct world {
+    struct scheduler scheduler;
+    struct queue queues[3];
+    struct party parties[3];
+    struct job jobs[2000];
+    size_t job_count;
+    struct batch batch;
+    struct list expired;
+};
+
+enum {
+    P,
+    Q,
+    S
+};
+
+static int make_world(void **state)
+{
+    struct world *w = *state = calloc(1, sizeof *w);
+    if (!w)
+        return -1;
+    scheduler_init(&w->scheduler, 2);
+    for (size_t i = 0; i < ARRAY_LEN(w->queues); i++)
+        queue_init(&w->queues[i], MAX_UNITS, i == S);
+    list_init(&w->expired);
+    return 0;
+}
+
+static int free_world(void **state)
+{
+    struct world *w = *state;
+    for (size_t i = 0; i < w->job_count; i++)
+        scheduler_withdraw(&w->jobs[i]);
+    for (size_t i = 0; i < ARRAY_LEN(w->parties); i++)
+        party_free(&w->parties[i]);
+    free(w);
+    return 0;
+}
+
+/* Jobs are named a, b, c and so on, in the order of their adding. */
+static struct job *add(struct world *w, int queue, int party, int64_t units)
+{
+    struct job *job = &w->jobs[w->job_count++];
+    *job = (struct job){units, NEVER};
+    assert_true(scheduler_add(&w->scheduler, &w->queues[queue], &w->parties[party], job));
+    return job;
+}
+
+/* Such as "a0+2 b0+1": each piece's job, first unit and count. Empty if no batch is due. */
+static void expect_start(struct world *w, uint64_t now_ns, const char *expected)
+{
+    char text[256] = "";
+    bool due = scheduler_take(&w->scheduler, now_ns, &w->batch, &w->expired);
+    for (size_t i = 0; due && i < w->batch.piece_count; i++) {
+        const struct piece *piece = &w->batch.pieces[i];
+        sprintf(text + strlen(text), "%s%c%d+%d", i ? " " : "", (int)('a' + (piece->job - w->jobs)),
+                (int)piece->first, (int)piece->count);
+    }
+    assert_string_equal(text, expected);
+}
+
+static void expect_run(struct world *w, const char *expected)
+{
+    expect_start(w, 0, expected);
+    scheduler_done(&w->batch);
+}
+
+static void a_lone_job_leaves_at_once_and_waiting_ones_leave_together(void **state)
+{
+    struct world *w = *state;
+    expect_start(w, 0, "");
+    struct job *lone = add(w, P, 0, 1);
+    expect_start(w, 0, "a0+1");
+    assert_false(job_is_over(lone));
+    scheduler_done(&w->batch);
+    assert_true(job_is_over(lone));
+
+    for (int units = 2; units <= 5; units++)
+        add(w, P, 0, units);
+    expect_run(w, "b0+2 c0+3");
+    expect_run(w, "d0+4");
+    expect_run(w, "e0+5");
+}
+
+static void parties_and_queues_take_turns(void **state)
+{
+    struct world *w = *state;
+    for (int i = 0; i < 5; i++)
+        add(w, P, 0, 2);
+    add(w, P, 1, 2);
+    add(w, Q, 0, 1);
+    expect_run(w, "a0+2 f0+2 b0+2 c0+2");
+    expect_run(w, "g0+1");
+    expect_run(w, "d0+2 e0+2");
+}
+
+static void small_jobs_get_in_between_the_parts_of_a_large_one(void **state)
+{
+    struct world *w = *state;
+    add(w, S, 0, 3 * MAX_UNITS + 1);
+    expect_run(w, "a0+8");
+    add(w, P, 0, 1);
+    add(w, S, 0, 2);
+    expect_run(w, "a8+8");
+    expect_run(w, "b0+1");
+    expect_run(w, "c0+2");
+    expect_run(w, "a16+8");
+    expect_run(w, "a24+1");
+    expect_start(w, 0, "");
+}
+
+static void a_busy_queue_starts_only_full_batches(void **state)
+{
+    struct world *w = *state;
+    add(w, P, 0, 1);
+    expect_start(w, 0, "a0+1");
+    add(w, P, 0, 1);
+    expect_start(w, 0, "b0+1");
+    add(w, P, 0, 7);
+    expect_start(w, 0, "");
+    add(w, Q, 0, 1);
+    expect_start(w, 0, "d0+1");
+    add(w, P, 0, 1);
+    expect_start(w, 0, "c0+7 e0+1");
+
+    add(w, S, 0, 3 * MAX_UNITS - 1);
+    expect_start(w, 0, "f0+8");
+    expect_start(w, 0, "f8+8");
+    expect_start(w, 0, "f16+7");
+}
+
+static void an_expired_job_never_launches(void **state)
+{
+    struct world *w = *state;
+    add(w, S, 0, 2 * MAX_UNITS)->deadline_ns = 100;
+    expect_start(w, 99, "a0+8");
+    add(w, P, 0, 1)->deadline_ns = 100;
+    add(w, P, 0, 1)->deadline_ns = 101;
+    expect_start(w, 100, "c0+1");
+    assert_ptr_equal(list_pop(&w->expired), &w->jobs[0].in_flow);
+    assert_ptr_equal(list_pop(&w->expired), &w->jobs[1].in_flow);
+    assert_false(job_is_over(&w->jobs[0]));
+    assert_true(job_is_over(&w->jobs[1]));
+    expect_start(w, 100, "");
+}
+
+static unsigned draw(unsigned *seed, unsigned bound)
+{
+    return (unsigned)rand_r(seed) % bound;
+}
+
+static void every_unit_runs_once_whatever_the_order_of_events(void **state)
+{
+    static struct batch streams[4];
+    static int64_t ran[2000];
+    static bool dropped[2000];
+    struct world *w = *state;
+    bool running[4] = {false};
+    unsigned seed = 1;
+    for (uint64_t now_ns = 0; now_ns < 60000; now_ns++) {
+        unsigned event = draw(&seed, 16), stream = draw(&seed, 4);
+        if (event < 2 && w->job_count < ARRAY_LEN(w->jobs)) {
+            int queue = (int)draw(&seed, 3);
+            add(w, queue, (int)draw(&seed, 3), 1 + draw(&seed, queue == S ? 50 : MAX_UNITS))
+                ->deadline_ns = now_ns + draw(&seed, 400);
+        } else if (event == 2 && w->job_count > 0) {
+            size_t index = w->job_count - 1 - draw(&seed, (unsigned)min_size(w->job_count, 30));
+            dropped[index] |= w->jobs[index].flow != NULL;
+            scheduler_withdraw(&w->jobs[index]);
+        } else if (running[stream]) {
+            scheduler_done(&streams[stream]);
+            running[stream] = false;
+        } else if (scheduler_take(&w->scheduler, now_ns, &streams[stream], &w->expired)) {
+            running[stream] = true;
+            assert_in_range(streams[stream].units, 1, MAX_UNITS);
+            for (size_t i = 0; i < streams[stream].piece_count; i++) {
+                const struct piece *piece = &streams[stream].pieces[i];
+                assert_true(piece->job->deadline_ns > now_ns && !dropped[piece->job - w->jobs]);
+                assert_int_equal(piece->first, ran[piece->job - w->jobs]);
+                ran[piece->job - w->jobs] += piece->count;
+            }
+        }
+        for (struct list *link; (link = list_pop(&w->expired));)
+            dropped[CONTAINER_OF(link, struct job, in_flow) - w->jobs] = true;
+    }
+    assert_int_equal(w->job_count, ARRAY_LEN(w->jobs));
+    for (size_t i = 0; i < w->job_count; i++) {
+        assert_true(job_is_over(&w->jobs[i]));
+        assert_int_equal(ran[i] < w->jobs[i].units, dropped[i]);
+    }
+}
+
+#define TEST(name) cmocka_unit_test_setup_teardown(name, make_world, free_world)
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        TEST(a_lone_job_leaves_at_once_and_waiting_ones_leave_together),
+        TEST(parties_and_queues_take_turns),
+        TEST(small_jobs_get_in_between_the_parts_of_a_large_one),
+        TEST(a_busy_queue_starts_only_full_batches),
+        TEST(an_expired_job_never_launches),
+        TEST(every_unit_runs_once_whatever_the_order_of_events),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,1 @@
+gpud_unit_test(frame LIBRARIES gpud_proto)
