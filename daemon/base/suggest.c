@@ -36,5 +36,5 @@ void suggestion_offer(struct suggestion *s, const char *name)
 
 bool suggestion_is_close(const struct suggestion *s)
 {
-    return s->best && s->distance <= max_size(2, strlen(s->typed) / 3);
+    return s->best && s->distance <= max_size(2, strnlen(s->typed, MAX_COMPARED) / 3);
 }
