@@ -11,26 +11,10 @@
 
 #include "base/clock.h"
 
-gpud_status lock_by(pthread_mutex_t *lock, uint64_t deadline_ns, gpud_error *err)
-{
-    /* The lock's timer follows the wall clock, which may jump, so it gets a short time at a go. */
-    for (bool held = pthread_mutex_trylock(lock) == 0; !held;) {
-        uint64_t left_ns = clock_left_ns(deadline_ns);
-        if (left_ns == 0)
-            return link_failure(NULL, GPUD_TIMEOUT, err);
-        struct timespec now;
-        clock_gettime(CLOCK_REALTIME, &now);
-        struct timespec until = clock_timespec((uint64_t)now.tv_sec * NS_PER_S +
-                                               (uint64_t)now.tv_nsec + min_size(left_ns, NS_PER_S));
-        held = pthread_mutex_timedlock(lock, &until) == 0;
-    }
-    return GPUD_OK;
-}
-
 gpud_status link_failure(struct link *link, gpud_status outcome, gpud_error *err)
 {
     if (outcome == GPUD_TIMEOUT)
-        return error_set(err, GPUD_TIMEOUT, "the deadline passed before the daemon answered");
+        return timed_out(err);
     return error_set(err, GPUD_UNAVAILABLE, "the daemon has gone: %s", link->cause.message);
 }
 
@@ -212,47 +196,6 @@ static void *read_link(void *argument)
 
 /* ---- Callers ---- */
 
-static gpud_status write_frame(struct link *link, struct frame_writer *writer, uint64_t deadline_ns,
-                               gpud_error *err)
-{
-    if (link->dead)
-        return link_failure(link, GPUD_UNAVAILABLE, err);
-    for (;;) {
-        gpud_status status = frame_send(writer, link->socket, err);
-        if (status == GPUD_OK && writer->part_count == 0)
-            return GPUD_OK;
-        struct timespec left = clock_timespec(clock_left_ns(deadline_ns));
-        if (status == GPUD_OK &&
-            ppoll(&(struct pollfd){link->socket, POLLOUT}, 1, &left, NULL) == 0)
-            status = link_failure(link, GPUD_TIMEOUT, err);
-        if (status == GPUD_OK)
-            continue;
-        /* Nothing can follow half a frame. */
-        if (writer->sent_bytes > 0)
-            shutdown(link->socket, SHUT_RDWR);
-        return status;
-    }
-}
-
-static gpud_status send_request(struct link *link, const Gpud__Request *request,
-                                struct payload payload, int descriptor, uint64_t deadline_ns,
-                                gpud_error *err)
-{
-    gpud_status status =
-        frame_pack(&request->base, payload.bytes, descriptor >= 0, &payload.parts[0], err);
-    if (status != GPUD_OK)
-        return status;
-    void *head = payload.parts[0].iov_base;
-    status = lock_by(&link->send_lock, deadline_ns, err);
-    if (status == GPUD_OK) {
-        struct frame_writer writer = {payload.parts, payload.part_count, descriptor};
-        status = write_frame(link, &writer, deadline_ns, err);
-        pthread_mutex_unlock(&link->send_lock);
-    }
-    free(head);
-    return status;
-}
-
 gpud_status link_send(struct link *link, Gpud__Request *request, struct payload payload,
                       int descriptor, struct pending *pending, gpud_error *err)
 {
@@ -263,7 +206,8 @@ gpud_status link_send(struct link *link, Gpud__Request *request, struct payload 
         return status;
 
     request->id = pending->id;
-    status = send_request(link, request, payload, descriptor, pending->deadline_ns, err);
+    status =
+        sender_send(&link->sender, &request->base, payload, descriptor, pending->deadline_ns, err);
 
     pthread_mutex_lock(&link->lock);
     pending->sending = false;
@@ -355,7 +299,7 @@ gpud_status link_open(int socket, bool share_memory, uint64_t deadline_ns, struc
                           .bell = -1,
                           .lock = PTHREAD_MUTEX_INITIALIZER,
                           .timer_ns = NEVER,
-                          .send_lock = PTHREAD_MUTEX_INITIALIZER,
+                          .sender = {PTHREAD_MUTEX_INITIALIZER, socket},
                           .setup_lock = PTHREAD_MUTEX_INITIALIZER};
     gpud_status status = GPUD_OK;
     if (link->timer < 0)
@@ -392,9 +336,8 @@ void link_retire(struct link *link)
     if (link->retired || !seats_retire(link))
         return;
     frame_reader_free(&link->frames);
-    pthread_mutex_lock(&link->send_lock);
+    sender_stop(&link->sender);
     link_disown(link);
-    pthread_mutex_unlock(&link->send_lock);
 }
 
 void link_free(struct link *link)

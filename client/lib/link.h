@@ -15,6 +15,7 @@
 #include "gpud.pb-c.h"
 #include "proto/frame.h"
 #include "seat.h"
+#include "sender.h"
 
 /* A request that waits for its reply, or for a watched seat's answer. */
 struct pending {
@@ -51,7 +52,7 @@ struct link {
     size_t orphan_count;
     gpud_error cause; /* Of its death. */
 
-    pthread_mutex_t send_lock;
+    struct sender sender;
     pthread_mutex_t setup_lock; /* While a lane is opened or a buffer offered. */
     pthread_t reader;
     struct frame_reader frames;
@@ -70,12 +71,6 @@ void link_free(struct link *link);
 
 /* In a forked child: closes the parent's descriptors. The link is not to be used or freed. */
 void link_disown(struct link *link);
-
-/* What follows a request's message. parts[0] is left free, for the link's use. */
-struct payload {
-    struct iovec *parts;
-    size_t part_count, bytes;
-};
 
 /* Set the pending's deadline and `ended`. If these succeed, and only then, `ended` is called. */
 gpud_status link_send(struct link *link, Gpud__Request *request, struct payload payload,
@@ -104,8 +99,3 @@ void pending_free(struct pending *pending);
 
 /* For a reply that lacks what it should have. */
 #define bad_reply(err) error_set(err, GPUD_INTERNAL, "the daemon's reply is malformed")
-
-#define NO_PAYLOAD ((struct payload){(struct iovec[1]){{0}}, 1, 0})
-
-/* GPUD_TIMEOUT if the lock is not had by the deadline. */
-gpud_status lock_by(pthread_mutex_t *lock, uint64_t deadline_ns, gpud_error *err);

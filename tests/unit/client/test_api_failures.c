@@ -29,10 +29,12 @@ static void calls_to_a_frozen_daemon_end_by_their_deadlines(void **state)
 {
     assert_true(call_is_right(1, 0));
     gpud_queue *queue = open_queue();
-    struct sum small, large;
+    struct sum small, large, patient;
+    sum_init(&patient, 1, 3, NULL);
     sum_init(&small, 1, 1, NULL);
     sum_init(&large, 100000, 2, NULL);
     own_daemon_freeze(&gpud);
+    assert_int_equal(sum_submit(&patient, queue, 0), GPUD_OK);
     /* More than a lane has seats, so that asking for another times out too. */
     for (int i = 0; i < LANE_SLOTS + 4; i++) {
         gpud_status status = i % 2 ? sum_infer(&small, 1000) : sum_submit(&small, queue, 1000);
@@ -41,10 +43,12 @@ static void calls_to_a_frozen_daemon_end_by_their_deadlines(void **state)
     assert_int_equal(sum_infer(&large, 1000), GPUD_TIMEOUT);
     kill(gpud.pid, SIGCONT);
 
-    /* Half a frame costs the connection, and a call may meet it as it goes. */
-    assert_true(sum_infer(&large, 0) == GPUD_OK || sum_infer(&large, 0) == GPUD_OK);
+    /* Not even half a frame has cost another call its connection. */
+    assert_int_equal(collect(queue), GPUD_OK);
+    assert_int_equal(sum_infer(&large, 0), GPUD_OK);
     assert_true(sum_is_right(&large) && call_is_right(1, 3));
     assert_true(((float *)small.output.data)[0] == -1); /* No late answer reached it. */
+    sum_free(&patient);
     sum_free(&small);
     sum_free(&large);
 }
