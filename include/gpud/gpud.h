@@ -151,6 +151,52 @@ GPUD_API size_t gpud_model_output_count(const gpud_model *model);
 GPUD_API const gpud_port *gpud_model_input(const gpud_model *model, size_t index);
 GPUD_API const gpud_port *gpud_model_output(const gpud_model *model, size_t index);
 
+/* ---- Loading ---- */
+
+enum {
+    GPUD_LOAD_NO_PERSIST =
+        1 /* Skip the state directory: faster, but a restart loses the version. */
+};
+
+/* A setting that is left at zero comes from the daemon's configuration. */
+typedef struct gpud_load_options {
+    uint32_t size;
+    uint32_t flags;          /* GPUD_LOAD_* */
+    uint64_t timeout_us;     /* Default: the client's. A load that times out may still happen. */
+    const char *precision;   /* "fp32", "tf32", "fp16" or "bf16". */
+    uint64_t max_batch;      /* The most rows, or requests, in one batch. */
+    uint64_t batch_delay_us; /* How long a batch that is not full may wait for more calls. */
+    int32_t priority;        /* Of the calls that set none. */
+    uint32_t keep_versions;  /* How many of the newest versions go on serving. */
+    const char *warm_up;     /* Calls to compile for now, such as "ids=1x64 mask=1x64, ids=1x128
+                                mask=1x128". Inputs that are left out have their declared shapes. */
+} gpud_load_options;
+
+/* Makes an ONNX file's bytes the newest version of a model, which need not exist yet. It returns
+ * once that version answers calls, and sets `*version` unless that is NULL. On failure, what served
+ * before goes on serving. If only the weights differ, the model's plans are kept. */
+GPUD_API gpud_status gpud_load(gpud_client *client, const char *name, const void *onnx,
+                               size_t bytes, const gpud_load_options *options, uint64_t *version,
+                               gpud_error *err);
+
+/* The same, for a file and the external data in its folder. The caller's process reads them. */
+GPUD_API gpud_status gpud_load_file(gpud_client *client, const char *name, const char *path,
+                                    const gpud_load_options *options, uint64_t *version,
+                                    gpud_error *err);
+
+/* Makes a new version from the newest one, with other values for its ONNX initializers. Give each
+ * floating-point initializer, by name and with its own type and shape; the others may be left out.
+ * A setting that is left at zero stays as it was. */
+GPUD_API gpud_status gpud_push_weights(gpud_client *client, const char *name,
+                                       const gpud_tensor *weights, size_t count,
+                                       const gpud_load_options *options, uint64_t *version,
+                                       gpud_error *err);
+
+/* Drops one version or, with 0, all of them. It returns once the calls that had reached them have
+ * ended and their memory is free. */
+GPUD_API gpud_status gpud_unload(gpud_client *client, const char *name, uint64_t version,
+                                 gpud_error *err);
+
 /* ---- Inference ---- */
 
 typedef struct gpud_call_options {
