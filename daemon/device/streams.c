@@ -59,8 +59,10 @@ static void scatter_output(const struct stream *stream, struct span staging, siz
     const char *next = staging.host + stream->runner->output_offsets[index];
     for (size_t i = 0; i < stream->batch.piece_count; i++) {
         const struct piece *piece = &stream->batch.pieces[i];
-        const struct request_output *output = request_of(piece)->outputs_by_port[index];
-        if (output)
+        const struct request *request = request_of(piece);
+        const struct request_output *output = request->outputs_by_port[index];
+        /* After a fault, the staging may still hold an earlier batch's bytes. */
+        if (output && request->error.status == GPUD_OK)
             plan_port_unpack(port, next, piece->job->units, piece->first, piece->count,
                              output->span.host);
         next += (size_t)piece->count * port->unit_bytes;
@@ -175,12 +177,12 @@ static void finish_batch(struct device *device, struct stream *stream)
 {
     const struct runner *runner = stream->runner;
     struct span staging = runner->staging[stream - device->streams];
+    if (runner->plan->fault_count > 0)
+        fail_faulty_requests(stream, staging);
     for (size_t i = 0; i < runner->plan->signature->output_count; i++) {
         if (stream->staged_outputs[i])
             scatter_output(stream, staging, i);
     }
-    if (runner->plan->fault_count > 0)
-        fail_faulty_requests(stream, staging);
     histogram_add(&runner->model->stats.run_time, device->now_ns - stream->launched_ns, NS_PER_US);
     end_batch(device, stream, NULL);
 }

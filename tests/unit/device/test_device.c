@@ -130,7 +130,7 @@ static void a_large_request_is_spread_over_the_streams(void **state)
 
 static void a_fault_fails_only_its_own_request(void **state)
 {
-    static const int32_t indices[][WIDTH] = {{3, 2, 1, 0}, {0, 4, 0, 0}, {1, 1, 1, 2}};
+    static const int32_t indices[][WIDTH] = {{3, 2, 1, 0}, {1, 4, 0, 0}, {1, 1, 1, 2}};
     occupy_plan(LOOKUP);
     for (size_t i = 0; i < 3; i++) {
         struct trial *t = fill(2 + i, SHAPE(1, WIDTH));
@@ -144,6 +144,7 @@ static void a_fault_fails_only_its_own_request(void **state)
     expect_end(&trials[4], GPUD_OK);
     assert_int_equal(gpu.last_units, 3);
     assert_true(trials[2].y[0] == 30 && trials[4].y[3] == 20);
+    assert_true(trials[3].y[0] == 0); /* Nothing was copied out. */
 }
 
 static void a_full_queue_refuses_the_client_that_filled_it(void **state)
