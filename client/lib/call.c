@@ -66,9 +66,9 @@ static gpud_status find_ports(struct side side, const gpud_tensor *tensors, size
         if (seen[port / 64] & bit)
             return error_set(err, GPUD_INVALID, "%s '%s' is given twice", side.noun,
                              side.ports[port].name);
-        if (tensors[i].reserved[0] || tensors[i].reserved[1])
-            return error_set(err, GPUD_INVALID, "%s '%s': `reserved` is not zero", side.noun,
-                             side.ports[port].name);
+        if (tensors[i].device ? tensors[i].data != NULL : tensors[i].device_offset != 0)
+            return error_set(err, GPUD_INVALID, "%s '%s' is both on the host and on the device",
+                             side.noun, side.ports[port].name);
         seen[port / 64] |= bit;
         ports[i] = (uint8_t)port;
     }

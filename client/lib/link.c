@@ -22,7 +22,7 @@ gpud_status answer_status(uint32_t status, const char *message, gpud_error *err)
 {
     if (status == GPUD_OK)
         return GPUD_OK;
-    gpud_status known = status <= GPUD_INTERNAL ? (gpud_status)status : GPUD_INTERNAL;
+    gpud_status known = status <= GPUD_LOST ? (gpud_status)status : GPUD_INTERNAL;
     return error_set(err, known, "%.*s", (int)sizeof err->message - 1, message);
 }
 

@@ -45,6 +45,7 @@ const char *status_name(gpud_status status)
         [GPUD_UNAVAILABLE] = "unavailable",
         [GPUD_DENIED] = "denied",
         [GPUD_INTERNAL] = "internal",
+        [GPUD_LOST] = "lost",
     };
     return (size_t)status < ARRAY_LEN(names) ? names[status] : "unknown";
 }

@@ -96,6 +96,33 @@ void peer_leave(struct peer *peer)
     device_post(peer->device, &peer->leave);
 }
 
+struct cancellation {
+    struct task task;
+    struct peer *peer;
+    uint64_t id;
+};
+
+static void cancel(struct task *task)
+{
+    static const gpud_error cancelled = {GPUD_CANCELLED, "the call was cancelled"};
+    struct cancellation *cancellation = CONTAINER_OF(task, struct cancellation, task);
+    LIST_EACH (link, &cancellation->peer->requests) {
+        struct request *request = CONTAINER_OF(link, struct request, in_peer);
+        if (request->id == cancellation->id)
+            request_fail(request, &cancelled);
+    }
+    free(cancellation);
+}
+
+void peer_cancel(struct peer *peer, uint64_t id)
+{
+    struct cancellation *cancellation = id ? malloc(sizeof *cancellation) : NULL;
+    if (!cancellation)
+        return;
+    *cancellation = (struct cancellation){{.run = cancel}, peer, id};
+    device_post(peer->device, &cancellation->task);
+}
+
 void peer_release(struct peer *peer)
 {
     device_post(peer->device, &peer->release);

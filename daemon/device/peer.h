@@ -44,6 +44,10 @@ gpud_status peer_open_bell(struct peer *peer, int *client_end, gpud_error *err);
 /* Cancels the requests that wait, and takes no more from its lanes. */
 void peer_leave(struct peer *peer);
 
+/* Cancels the open requests that have this `id`, which is not 0. Each still finishes once: as
+ * GPUD_CANCELLED, unless it was too late or there was no memory to ask with. */
+void peer_cancel(struct peer *peer, uint64_t id);
+
 /* The caller's last use of it. */
 void peer_release(struct peer *peer);
 

@@ -43,6 +43,8 @@ struct request {
     struct peer *peer;
     struct served_model *model; /* NULL if the handle was wrong. */
     uint64_t timeout_us;        /* 0: none. */
+    uint64_t id;                /* The origin's choice, for peer_cancel(). */
+    int priority;               /* GPUD_PRIORITY_*. Any other is refused. */
     bool comes_again;           /* Its failure only asks for another try, and is not counted. */
 
     struct argument *arguments;

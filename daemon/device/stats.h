@@ -11,7 +11,7 @@
 #include "base/macros.h"
 #include "gpud/gpud.h"
 
-#define STATUS_COUNT (GPUD_INTERNAL + 1)
+#define STATUS_COUNT (GPUD_LOST + 1)
 #define HISTOGRAM_BOUNDS 25
 
 /* counts[i] is the number of values above 2^(i-1) steps and up to 2^i steps; the last count is of

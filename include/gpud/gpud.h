@@ -34,7 +34,8 @@ typedef enum gpud_status {
     GPUD_CANCELLED = 7,   /* The call was given up before it ended. */
     GPUD_UNAVAILABLE = 8, /* No daemon answers, or it is stopping. Try again. */
     GPUD_DENIED = 9,      /* The caller lacks permission. */
-    GPUD_INTERNAL = 10    /* A fault in gpud or in the device. */
+    GPUD_INTERNAL = 10,   /* A fault in gpud or in the device. */
+    GPUD_LOST = 11        /* A device tensor went with the daemon or connection that had it. */
 } gpud_status;
 
 typedef struct gpud_error {
@@ -75,11 +76,17 @@ typedef enum gpud_dtype {
 GPUD_API const char *gpud_dtype_name(gpud_dtype dtype);
 GPUD_API size_t gpud_dtype_size(gpud_dtype dtype);
 
+/* Names memory on the device: see gpud_device_alloc(). No number is used twice, and 0 is none. */
+typedef uint64_t gpud_device_tensor;
+
 /* A dense row-major array. Start from all zeros, and set what you need.
  *
  * An input has dtype, rank, shape, data and bytes, the size of the memory at `data`.
  * An output has data and bytes, and the call fills in the rest. If `data` is NULL, the call also
- * allocates it and sets `bytes`; pass it to gpud_free() afterwards. */
+ * allocates it and sets `bytes`; pass it to gpud_free() afterwards.
+ *
+ * Either may lie on the device instead. Then `data` stays NULL, and the memory is the `bytes` from
+ * `device_offset` on, in the device tensor `device`. */
 typedef struct gpud_tensor {
     const char *name; /* NULL: the model's input or output at this position. */
     gpud_dtype dtype;
@@ -87,7 +94,8 @@ typedef struct gpud_tensor {
     int64_t shape[GPUD_MAX_RANK];
     void *data;
     size_t bytes;
-    uint64_t reserved[2]; /* Zero. */
+    gpud_device_tensor device;
+    uint64_t device_offset; /* In bytes. */
 } gpud_tensor;
 
 /* Frees an output or a report that the library allocated. Accepts NULL. */
@@ -112,7 +120,8 @@ typedef struct gpud_connect_options {
 GPUD_API gpud_status gpud_connect(const char *server, const gpud_connect_options *options,
                                   gpud_client **client, gpud_error *err);
 
-/* Also closes the client's models and queues, and frees its buffers. Accepts NULL. */
+/* Also closes the client's models and queues, and frees its buffers and device tensors.
+ * Accepts NULL. */
 GPUD_API void gpud_close(gpud_client *client);
 
 /* Asks the daemon about "status" or "models". `*json` is an object; pass it to gpud_free(). */
@@ -199,11 +208,19 @@ GPUD_API gpud_status gpud_unload(gpud_client *client, const char *name, uint64_t
 
 /* ---- Inference ---- */
 
+/* A call that waits runs before those of lower priority, though never so as to starve them. */
+enum {
+    GPUD_PRIORITY_LOW = -1,
+    GPUD_PRIORITY_NORMAL = 0,
+    GPUD_PRIORITY_HIGH = 1
+};
+
 typedef struct gpud_call_options {
     uint32_t size;
     uint32_t flags;      /* Zero. */
     uint64_t timeout_us; /* Default: the client's. */
     uint64_t *version;   /* If set, receives the version of the model that answered. */
+    int64_t priority;    /* GPUD_PRIORITY_* */
 } gpud_call_options;
 
 /* Runs the model and waits for it. Give every input, and the outputs that you want. */
@@ -234,6 +251,11 @@ GPUD_API gpud_status gpud_submit(gpud_queue *queue, gpud_model *model, const gpu
  * `wait_us` (0: do not wait), `*tag` is NULL and the status is GPUD_OK. */
 GPUD_API gpud_status gpud_collect(gpud_queue *queue, uint64_t wait_us, void **tag, gpud_error *err);
 
+/* Asks the daemon to drop the queue's running calls that have this tag, and does not wait. Each
+ * still comes out of gpud_collect(): as GPUD_CANCELLED, or as it ended if that was too late.
+ * GPUD_NOT_FOUND if no call that has yet to be collected has the tag. */
+GPUD_API gpud_status gpud_cancel(gpud_queue *queue, void *tag, gpud_error *err);
+
 /* ---- Buffers ---- */
 
 /* Zeroed, page-aligned memory that the GPU reads and writes where it lies. A tensor whose data is
@@ -244,6 +266,42 @@ GPUD_API gpud_status gpud_buffer_alloc(gpud_client *client, size_t bytes, void *
 
 /* Accepts NULL. */
 GPUD_API gpud_status gpud_buffer_free(gpud_client *client, void *buffer, gpud_error *err);
+
+/* ---- Device tensors ---- */
+
+/* A device tensor is bytes that stay on the device between calls; each call gives them a type and
+ * a shape. It belongs to its client, and any thread may use or free it. Naming one that is freed,
+ * or another client's, is GPUD_INVALID. Once the client has lost its connection, as it does when
+ * the daemon restarts, naming one from before is GPUD_LOST, and it need not be freed. */
+
+enum {
+    GPUD_DEVICE_NO_WAIT = 1 /* An allocation that would have to wait is GPUD_BUSY instead. */
+};
+
+typedef struct gpud_device_options {
+    uint32_t size;
+    uint32_t flags;      /* GPUD_DEVICE_* */
+    uint64_t timeout_us; /* Default: the client's. */
+} gpud_device_options;
+
+/* Zeroed memory. While there is no room, allocations wait their turn, until their deadlines. One
+ * that could never fit is GPUD_NO_MEMORY at once. */
+GPUD_API gpud_status gpud_device_alloc(gpud_client *client, size_t bytes,
+                                       const gpud_device_options *options,
+                                       gpud_device_tensor *tensor, gpud_error *err);
+
+/* Calls and copies that are using it go on, and the memory returns when they end. Accepts 0. */
+GPUD_API gpud_status gpud_device_free(gpud_client *client, gpud_device_tensor tensor,
+                                      gpud_error *err);
+
+/* These copy `bytes` to or from `offset` in the tensor, and return when the copy has ended. They
+ * are fastest when `data` is in a buffer. */
+GPUD_API gpud_status gpud_device_upload(gpud_client *client, gpud_device_tensor tensor,
+                                        size_t offset, const void *data, size_t bytes,
+                                        const gpud_device_options *options, gpud_error *err);
+GPUD_API gpud_status gpud_device_download(gpud_client *client, gpud_device_tensor tensor,
+                                          size_t offset, void *data, size_t bytes,
+                                          const gpud_device_options *options, gpud_error *err);
 
 #ifdef __cplusplus
 }

@@ -38,7 +38,8 @@ class CTensor(c.Structure):
         *CPort._fields_,
         ("data", c.c_void_p),
         ("bytes", c.c_size_t),
-        ("reserved", c.c_uint64 * 2),
+        ("device", c.c_uint64),
+        ("device_offset", c.c_uint64),
     )
 
 
@@ -47,7 +48,7 @@ class CConnectOptions(c.Structure):
 
 
 class CCallOptions(c.Structure):
-    _fields_ = (*CConnectOptions._fields_, ("version", c.c_void_p))
+    _fields_ = (*CConnectOptions._fields_, ("version", c.c_void_p), ("priority", c.c_int64))
 
 
 @functools.cache

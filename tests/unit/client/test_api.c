@@ -56,7 +56,7 @@ static void a_wrong_call_is_told_what_was_expected_and_what_came(void **state)
         {{"b", GPUD_NO_DTYPE, 2, {1, 4}, data, 16}, {0}, "input 'b': expected a type"},
         {{"b", GPUD_FLOAT32, -1, {1, 4}, data, 16}, {0}, "rank from 0 to 8, got -1"},
         {{"b", GPUD_FLOAT32, 2, {-1, 4}, data, 16}, {0}, "negative size -1"},
-        {{"b", GPUD_FLOAT32, 2, {1, 4}, data, 16, {1}}, {0}, "`reserved` is not zero"},
+        {{"b", GPUD_FLOAT32, 2, {1, 4}, data, 16, 1}, {0}, "both on the host and on the device"},
         {{"b", GPUD_FLOAT32, 2, {1, 4}, data, 16}, {"total"}, "('sum', 'negated'), got 'total'"},
         {{"b", GPUD_FLOAT32, 2, {1, 4}, data, 16},
          {.data = data, .bytes = 15},
