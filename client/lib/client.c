@@ -139,7 +139,7 @@ static gpud_client *new_client(const char *server, const gpud_connect_options *o
     if (!client)
         return NULL;
     if (server)
-        memcpy(client->address, server, strlen(server));
+        memcpy(client->address, server, strlen(server) + 1);
     client->timeout_us = options->timeout_us ? options->timeout_us : DEFAULT_TIMEOUT_US;
     client->shares_memory = !(options->flags & GPUD_CONNECT_NO_SHARED_MEMORY);
     pthread_mutex_init(&client->connect_lock, NULL);

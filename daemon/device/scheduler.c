@@ -100,14 +100,13 @@ static bool is_due(const struct scheduler *s, const struct queue *queue)
            queue->waiting_units >= min_i64(queue->max_units, MAX_PIECES);
 }
 
-static void take_piece(struct batch *batch, struct job *job, int64_t count)
+static void take_piece(struct batch *batch, struct flow *flow, struct job *job, int64_t count)
 {
     batch->pieces[batch->piece_count++] = (struct piece){job, job->taken_units, count};
     batch->units += count;
     job->taken_units += count;
     job->running_pieces++;
 
-    struct flow *flow = job->flow;
     list_move_to_end(&batch->queue->flows, &flow->in_queue);
     if (job->taken_units == job->units)
         scheduler_withdraw(job);
@@ -129,7 +128,7 @@ static void fill(struct batch *batch, struct queue *queue, uint64_t now_ns, stru
             scheduler_withdraw(job);
             list_append(expired, &job->in_flow);
         } else if (batch->units + count <= queue->max_units) {
-            take_piece(batch, job, count);
+            take_piece(batch, flow, job, count);
         } else {
             break;
         }
