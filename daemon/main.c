@@ -25,6 +25,8 @@ struct daemon {
     struct stats stats;
     struct registry registry;
     struct device *device;
+    struct access_rules access;
+    struct listeners listeners;
     struct server server;
     struct http *http;
     struct systemd systemd;
@@ -64,6 +66,7 @@ static void stop(struct daemon *d)
     http_set_ready(d->http, false);
     uv_timer_start(&d->abandon, on_abandon, ABANDON_MS, 0);
     registry_cancel(&d->registry);
+    listeners_close(&d->listeners);
     server_stop(&d->server, DRAIN_MS, relay_init(&d->server_stopped, &d->inbox, on_part_done, d));
 }
 
@@ -106,23 +109,47 @@ static void on_loaded(void *argument)
     on_part_done(d);
 }
 
+static gpud_status open_native(struct daemon *d, const char *role, const char *address,
+                               gpud_error *err)
+{
+    int listener;
+    gpud_status status = listeners_open(&d->listeners, role, address, &listener, err);
+    return status == GPUD_OK ? server_listen(&d->server, listener, err) : status;
+}
+
+/* GPUD_NOT_FOUND if systemd gave none. */
+static gpud_status open_activated(struct daemon *d, gpud_error *err)
+{
+    int listener, given[SYSTEMD_MAX_LISTENERS];
+    size_t count = 0;
+    gpud_status status = systemd_listeners(given, &count, err);
+    for (size_t i = 0; status == GPUD_OK && i < count; i++)
+        status = listeners_adopt(&d->listeners, "systemd", given[i], false, err);
+    while (status == GPUD_OK) {
+        status = listeners_claim(&d->listeners, "systemd", &listener, err);
+        if (status == GPUD_OK)
+            status = server_listen(&d->server, listener, err);
+    }
+    return status == GPUD_NOT_FOUND && d->server.listener_count > 0 ? GPUD_OK : status;
+}
+
 static gpud_status open_listeners(struct daemon *d, gpud_error *err)
 {
+    static const enum right of_anyone[] = {[OPEN_TO_NOBODY] = RIGHT_NONE,
+                                           [OPEN_TO_INFER] = RIGHT_INFER,
+                                           [OPEN_TO_ADMIN] = RIGHT_ADMIN};
     const struct config *config = &d->config;
-    int listener, inherited[SYSTEMD_MAX_LISTENERS];
-    size_t inherited_count = 0;
-    gpud_status status = systemd_listeners(inherited, &inherited_count, err);
-    for (size_t i = 0; status == GPUD_OK && i < inherited_count; i++)
-        status = server_listen(&d->server, inherited[i], false, err);
-    if (status == GPUD_OK && inherited_count == 0) {
-        status = listener_open_unix(config->socket, config->socket_mode, &listener, err);
-        if (status == GPUD_OK)
-            status = server_listen(&d->server, listener, true, err);
-    }
-    if (status != GPUD_OK || !config->listen)
-        return status;
-    status = listener_open_tcp(config->listen, &listener, err);
-    return status == GPUD_OK ? server_listen(&d->server, listener, false, err) : status;
+    d->listeners.access = &d->access;
+    d->listeners.socket_mode = config->socket_mode;
+    gpud_status status = access_init(&d->access, config->token_file, config->admin_group,
+                                     of_anyone[config->open_access], err);
+    if (status == GPUD_OK)
+        status = open_activated(d, err);
+    if (status == GPUD_NOT_FOUND)
+        status = open_native(d, "socket", config->socket, err);
+    if (status == GPUD_OK && config->listen)
+        status = open_native(d, "listen", config->listen, err);
+    return status;
 }
 
 static gpud_status start_device(struct daemon *d, gpud_error *err)
@@ -141,7 +168,7 @@ static gpud_status start_device(struct daemon *d, gpud_error *err)
 static gpud_status start_http(struct daemon *d, gpud_error *err)
 {
     int listener;
-    gpud_status status = listener_open_tcp(d->config.http, &listener, err);
+    gpud_status status = listeners_open(&d->listeners, "http", d->config.http, &listener, err);
     if (status != GPUD_OK)
         return status;
     log_info("metrics at http://%s/metrics", listener_label(listener).chars);
@@ -221,7 +248,7 @@ static int serve(struct daemon *d)
         return EXIT_FAILURE;
     }
     systemd_starting(&d->systemd, &d->loop, &d->stats);
-    server_init(&d->server, &d->inbox, &d->stats);
+    server_init(&d->server, &d->inbox, &d->stats, &d->access);
     d->busy_parts = 1;
     if (start(d, &err) != GPUD_OK) {
         log_error("%s", err.message);

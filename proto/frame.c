@@ -54,6 +54,8 @@ static gpud_status begin_body(struct frame_reader *reader, gpud_error *err)
     gpud_status status = check_sizes(header->message_bytes, header->payload_bytes, err);
     if (status != GPUD_OK)
         return status;
+    if (reader->refuses_payloads && header->payload_bytes > 0)
+        return error_set(err, GPUD_INVALID, "Hello must come first, and has no payload");
     if (header->descriptors > min_size(reader->descriptor_count, 1))
         return error_set(err, GPUD_INVALID, "a frame names %" PRIu32 " descriptors, and %zu came",
                          header->descriptors, reader->descriptor_count);

@@ -39,6 +39,7 @@ struct frame_reader {
     size_t filled_bytes; /* Of the frame, counting its header. */
     int descriptors[2];  /* Those that wait for their frames. */
     size_t descriptor_count;
+    bool refuses_payloads; /* So that a stranger cannot make it allocate much. */
 };
 
 /* Owns `frame`. A failure ends the reading. */

@@ -101,7 +101,7 @@ static gpud_status connect_anew(gpud_client *client, uint64_t deadline_ns, gpud_
     if (status != GPUD_OK)
         return status;
     struct link *link;
-    status = link_open(socket, client->shares_memory, deadline_ns, &link, err);
+    status = link_open(socket, client->greeting, deadline_ns, &link, err);
     if (status != GPUD_OK) {
         error_prefix(err, "connecting to %s", client->address);
         return status;
@@ -136,12 +136,15 @@ gpud_status client_link(gpud_client *client, uint64_t deadline_ns, struct link *
 static gpud_client *new_client(const char *server, const gpud_connect_options *options)
 {
     gpud_client *client = calloc(1, sizeof *client);
-    if (!client)
+    const char *token = options->token ? options->token : secure_getenv("GPUD_TOKEN");
+    if (!client || (token && !(client->greeting.token = strdup(token)))) {
+        free(client);
         return NULL;
+    }
     if (server)
         memcpy(client->address, server, strlen(server) + 1);
     client->timeout_us = options->timeout_us ? options->timeout_us : DEFAULT_TIMEOUT_US;
-    client->shares_memory = !(options->flags & GPUD_CONNECT_NO_SHARED_MEMORY);
+    client->greeting.share_memory = !(options->flags & GPUD_CONNECT_NO_SHARED_MEMORY);
     pthread_mutex_init(&client->connect_lock, NULL);
     pthread_mutex_init(&client->lock, NULL);
     list_init(&client->models);
@@ -193,6 +196,7 @@ void gpud_close(gpud_client *client)
         link_free(link);
     }
     buffers_free(&client->buffers);
+    free(client->greeting.token);
     free(client);
 }
 

@@ -9,7 +9,7 @@
 struct gpud_client {
     _Atomic(struct link *) link; /* The newest, which leads to the older ones; or NULL. */
     uint64_t timeout_us;
-    bool shares_memory;
+    struct greeting greeting; /* Owns the token. */
     struct buffer_table buffers;
 
     pthread_mutex_t connect_lock;

@@ -265,12 +265,14 @@ gpud_status link_ask(struct link *link, Gpud__Request *request, struct payload p
 
 /* ---- Opening and closing ---- */
 
-static gpud_status greet(struct link *link, bool share_memory, uint64_t deadline_ns,
+static gpud_status greet(struct link *link, struct greeting greeting, uint64_t deadline_ns,
                          gpud_error *err)
 {
     Gpud__Hello hello = GPUD__HELLO__INIT;
     hello.protocol = PROTOCOL_VERSION;
-    hello.lane_layout = share_memory ? LANE_LAYOUT : 0;
+    hello.lane_layout = greeting.share_memory ? LANE_LAYOUT : 0;
+    if (greeting.token)
+        hello.token = greeting.token;
     Gpud__Request request = GPUD__REQUEST__INIT;
     request.command_case = GPUD__REQUEST__COMMAND_HELLO;
     request.hello = &hello;
@@ -286,7 +288,7 @@ static gpud_status greet(struct link *link, bool share_memory, uint64_t deadline
     return status;
 }
 
-gpud_status link_open(int socket, bool share_memory, uint64_t deadline_ns, struct link **out,
+gpud_status link_open(int socket, struct greeting greeting, uint64_t deadline_ns, struct link **out,
                       gpud_error *err)
 {
     struct link *link = aligned_alloc(alignof(struct link), sizeof *link);
@@ -310,7 +312,7 @@ gpud_status link_open(int socket, bool share_memory, uint64_t deadline_ns, struc
         status = thread_start(&link->reader, "gpud-reader", read_link, link, err);
     link->reader_runs = status == GPUD_OK;
     if (status == GPUD_OK)
-        status = greet(link, share_memory, deadline_ns, err);
+        status = greet(link, greeting, deadline_ns, err);
     if (status == GPUD_OK)
         *out = link;
     else

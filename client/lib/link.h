@@ -59,8 +59,14 @@ struct link {
     bool reader_runs, retired;
 };
 
+/* What a client says in its Hello. */
+struct greeting {
+    bool share_memory;
+    char *token; /* May be NULL. */
+};
+
 /* Takes the socket, even on failure. */
-gpud_status link_open(int socket, bool share_memory, uint64_t deadline_ns, struct link **out,
+gpud_status link_open(int socket, struct greeting greeting, uint64_t deadline_ns, struct link **out,
                       gpud_error *err);
 
 /* Frees the resources of a dead link, unless a seat is still taken. One thread at a time. */

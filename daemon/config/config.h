@@ -18,6 +18,13 @@ enum config_action {
     CONFIG_SHOW_VERSION,
 };
 
+/* What anyone who reaches a listener may do without a token. */
+enum open_access {
+    OPEN_TO_NOBODY,
+    OPEN_TO_INFER,
+    OPEN_TO_ADMIN,
+};
+
 /* Where a setting was not given, its field is NULL or 0 unless a default is named. */
 struct config {
     enum config_action action;
@@ -28,6 +35,10 @@ struct config {
     const char *http;     /* Likewise. */
     size_t queue_limit;   /* Requests that may wait at once. Default: 4096. */
     enum log_level log_level;
+
+    const char *token_file;
+    const char *admin_group; /* A name or a number. */
+    enum open_access open_access;
 
     const char *models; /* A folder. */
 

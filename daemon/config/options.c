@@ -117,6 +117,10 @@ static gpud_status set_socket(struct config *config, struct option_value value, 
 {
     const size_t limit = sizeof((struct sockaddr_un *)NULL)->sun_path - 1;
     gpud_status status = parse_path(config, value, &config->socket, err);
+    /* Clients would take it for HOST:PORT. */
+    if (status == GPUD_OK && strchr(config->socket, ':') && !strchr(config->socket, '/'))
+        return error_set(err, GPUD_INVALID, "'%s' is not a path; for TCP, use --listen",
+                         value.text);
     if (status == GPUD_OK && strlen(config->socket) > limit)
         return error_set(err, GPUD_INVALID, "a socket's path may have %zu bytes, and '%s' has %zu",
                          limit, config->socket, strlen(config->socket));
@@ -141,6 +145,28 @@ static gpud_status set_listen(struct config *config, struct option_value value, 
 static gpud_status set_http(struct config *config, struct option_value value, gpud_error *err)
 {
     return parse_address(config, value.text, &config->http, err);
+}
+
+static gpud_status set_token_file(struct config *config, struct option_value value, gpud_error *err)
+{
+    return parse_path(config, value, &config->token_file, err);
+}
+
+static gpud_status set_open_access(struct config *config, struct option_value value,
+                                   gpud_error *err)
+{
+    static const char *const names[] = {
+        [OPEN_TO_NOBODY] = "no", [OPEN_TO_INFER] = "infer", [OPEN_TO_ADMIN] = "admin"};
+    size_t choice = 0;
+    gpud_status status = parse_choice(value.text, names, ARRAY_LEN(names), &choice, err);
+    config->open_access = (enum open_access)choice;
+    return status;
+}
+
+static gpud_status set_admin_group(struct config *config, struct option_value value,
+                                   gpud_error *err)
+{
+    return option_keep(config, "", value.text, &config->admin_group, err);
 }
 
 static gpud_status set_queue_limit(struct config *config, struct option_value value,
@@ -225,6 +251,11 @@ const struct option_def option_defs[] = {
     {"socket-mode", "server", .set = set_socket_mode},
     {"listen", "server", "HOST:PORT", "also accept clients over TCP", set_listen},
     {"http", "server", "HOST:PORT", "serve /metrics and health checks", set_http},
+    {"token-file", "server", "FILE", "ask clients over TCP for the token in this file",
+     set_token_file},
+    {"open-access", "server", "RIGHT", "let anyone on the network in: no (default), infer or admin",
+     set_open_access},
+    {"admin-group", "server", .set = set_admin_group},
     {"queue-limit", "server", .set = set_queue_limit},
     {"log-level", "server", "LEVEL", "error, warning, info (default) or debug", set_log_level},
     {"device", "device", "DEVICE", "auto (default), cpu, cuda, cuda:N or cuda:UUID", set_device},

@@ -13,18 +13,25 @@ static gpud_status command_hello(struct connection *connection, const Gpud__Requ
     if (hello->protocol < PROTOCOL_VERSION)
         return error_set(err, GPUD_UNSUPPORTED, "expected protocol %d or later, got %" PRIu32,
                          PROTOCOL_VERSION, hello->protocol);
+    const struct access_rules *access = connection->server->access;
+    gpud_status status = access_check(access, connection->socket, hello->token, RIGHT_INFER, err);
+    if (status != GPUD_OK)
+        return status;
+    connection->may_administer =
+        access_check(access, connection->socket, hello->token, RIGHT_ADMIN, NULL) == GPUD_OK;
     struct attachment bell = NO_ATTACHMENT;
     Gpud__Welcome welcome = GPUD__WELCOME__INIT;
     welcome.protocol = PROTOCOL_VERSION;
     welcome.release = GPUD_VERSION;
     if (connection->local && hello->lane_layout >= LANE_LAYOUT) {
-        gpud_status status = peer_open_bell(connection->peer, &bell.descriptor, err);
+        status = peer_open_bell(connection->peer, &bell.descriptor, err);
         if (status != GPUD_OK)
             return status;
         welcome.lane_layout = LANE_LAYOUT;
         connection->shares_memory = true;
     }
     connection->greeted = true;
+    connection->reader.refuses_payloads = false;
     Gpud__Reply reply = reply_to(request->id, GPUD__REPLY__RESULT_WELCOME);
     reply.welcome = &welcome;
     connection_reply(connection, &reply, bell);
@@ -75,6 +82,7 @@ static const struct command {
     command_function *run;
     bool needs_shared_memory;
     bool answers_at_once;
+    bool administers;
 } commands[] = {
     [GPUD__REQUEST__COMMAND_HELLO] = {command_hello},
     [GPUD__REQUEST__COMMAND_REPORT] = {command_report, .answers_at_once = true},
@@ -92,6 +100,8 @@ static gpud_status run(struct connection *connection, const Gpud__Request *reque
     const struct command *command = number < ARRAY_LEN(commands) ? &commands[number] : NULL;
     if (!command || !command->run)
         return error_set(err, GPUD_UNSUPPORTED, "gpud %s does not know this command", GPUD_VERSION);
+    if (command->administers && !connection->may_administer)
+        return access_refuse_admin(err);
     if (command->needs_shared_memory && !connection->shares_memory)
         return error_set(err, GPUD_UNSUPPORTED, "this connection has no shared memory");
     /* One read can hold hundreds of short requests for long replies. */
@@ -113,6 +123,9 @@ gpud_status commands_run(struct connection *connection, struct frame *frame, gpu
         status = error_set(err, GPUD_INVALID, "Hello must come first, and only once");
     else if (run(connection, request, frame, err) != GPUD_OK)
         connection_refuse(connection, request->id, err);
+    /* One try at the token for each connection. */
+    if (!connection->greeted && status == GPUD_OK)
+        connection_close(connection);
     gpud__request__free_unpacked(request, NULL);
     return status;
 }

@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "proto/address.h"
 #include "server/commands.h"
+#include "server/credentials.h"
 
 struct reply {
     struct list in_connection;
@@ -130,13 +131,6 @@ void connection_update(struct connection *connection)
     connection->events = events;
 }
 
-static bool is_local(int socket)
-{
-    int family = AF_UNSPEC;
-    socklen_t bytes = sizeof family;
-    return getsockopt(socket, SOL_SOCKET, SO_DOMAIN, &family, &bytes) == 0 && family == AF_UNIX;
-}
-
 void connection_open(struct server *server, int socket)
 {
     struct connection *connection = calloc(1, sizeof *connection);
@@ -152,7 +146,8 @@ void connection_open(struct server *server, int socket)
     connection->socket = socket;
     connection->server = server;
     connection->peer = peer;
-    connection->local = is_local(socket);
+    connection->reader.refuses_payloads = true;
+    connection->local = credentials_is_unix(socket);
     if (!connection->local)
         address_tune_tcp(socket);
     list_init(&connection->replies);

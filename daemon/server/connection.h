@@ -20,7 +20,7 @@ struct connection {
     struct server *server;
     struct list in_server;
     struct peer *peer;
-    bool local, greeted, shares_memory;
+    bool local, greeted, may_administer, shares_memory;
     bool closed, handle_closed;
 
     struct frame_reader reader;

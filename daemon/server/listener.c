@@ -103,7 +103,7 @@ static gpud_status bind_unix(const struct sockaddr_un *address, unsigned mode, i
     return status;
 }
 
-gpud_status listener_open_unix(const char *path, unsigned mode, int *listener, gpud_error *err)
+static gpud_status open_unix(const char *path, unsigned mode, int *listener, gpud_error *err)
 {
     struct sockaddr_un address;
     gpud_status status =
@@ -119,7 +119,17 @@ gpud_status listener_open_unix(const char *path, unsigned mode, int *listener, g
     return status;
 }
 
-gpud_status listener_open_tcp(const char *address, int *listener, gpud_error *err)
+static gpud_status check_reach(const struct listeners *set, const char *where,
+                               const struct sockaddr *address, gpud_error *err)
+{
+    gpud_status status = access_check_address(set->access, address, err);
+    if (status != GPUD_OK)
+        error_prefix(err, "will not listen on %s", where);
+    return status;
+}
+
+static gpud_status open_tcp(const struct listeners *set, const char *address, int *listener,
+                            gpud_error *err)
 {
     struct addrinfo *found;
     gpud_status status = address_resolve(address, &found, err);
@@ -127,11 +137,13 @@ gpud_status listener_open_tcp(const char *address, int *listener, gpud_error *er
         return status;
     const int on = 1;
     for (const struct addrinfo *one = found; one; one = one->ai_next) {
+        status = check_reach(set, address, one->ai_addr, err);
+        if (status != GPUD_OK)
+            break;
         int made = socket(one->ai_family, SOCKET_FLAGS, 0);
         if (made >= 0 && setsockopt(made, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) == 0 &&
             bind(made, one->ai_addr, one->ai_addrlen) == 0 && listen(made, SOMAXCONN) == 0) {
             *listener = made;
-            status = GPUD_OK;
             break;
         }
         /* Clients of this name would reach whoever has the port, not its next address. */
@@ -144,6 +156,83 @@ gpud_status listener_open_tcp(const char *address, int *listener, gpud_error *er
     }
     freeaddrinfo(found);
     return status;
+}
+
+static void close_listening(struct listening one)
+{
+    if (one.unlinks)
+        unlink(listener_label(one.socket).chars);
+    close(one.socket);
+}
+
+gpud_status listeners_adopt(struct listeners *set, const char *role, int socket, bool unlinks,
+                            gpud_error *err)
+{
+    struct listening added = {.socket = socket, .unlinks = unlinks};
+    snprintf(added.role, sizeof added.role, "%s", role);
+    if (set->count == MAX_LISTENERS) {
+        close_listening(added);
+        return error_set(err, GPUD_INVALID, "there are over %d listening sockets", MAX_LISTENERS);
+    }
+    set->all[set->count++] = added;
+    return GPUD_OK;
+}
+
+static gpud_status claim(const struct listeners *set, struct listening *one, int *listener,
+                         gpud_error *err)
+{
+    struct label where = listener_label(one->socket);
+    struct sockaddr_storage address = {0};
+    socklen_t bytes = sizeof address;
+    getsockname(one->socket, (struct sockaddr *)&address, &bytes);
+    gpud_status status = check_reach(set, where.chars, (struct sockaddr *)&address, err);
+    if (status != GPUD_OK)
+        return status;
+    one->claimed = true;
+    *listener = fcntl(one->socket, F_DUPFD_CLOEXEC, 0);
+    return *listener < 0 ? cannot_listen(where.chars, err) : GPUD_OK;
+}
+
+gpud_status listeners_claim(struct listeners *set, const char *role, int *listener, gpud_error *err)
+{
+    for (size_t i = 0; i < set->count; i++) {
+        if (!set->all[i].claimed && strcmp(set->all[i].role, role) == 0)
+            return claim(set, &set->all[i], listener, err);
+    }
+    return GPUD_NOT_FOUND;
+}
+
+gpud_status listeners_open(struct listeners *set, const char *role, const char *address,
+                           int *listener, gpud_error *err)
+{
+    gpud_status status = listeners_claim(set, role, listener, err);
+    if (status != GPUD_NOT_FOUND)
+        return status;
+    int made = -1;
+    bool is_tcp = address && address_is_tcp(address);
+    status = is_tcp ? open_tcp(set, address, &made, err)
+                    : open_unix(address, set->socket_mode, &made, err);
+    if (status == GPUD_OK)
+        status = listeners_adopt(set, role, made, !is_tcp, err);
+    return status == GPUD_OK ? listeners_claim(set, role, listener, err) : status;
+}
+
+void listeners_close_unclaimed(struct listeners *set)
+{
+    size_t kept = 0;
+    for (size_t i = 0; i < set->count; i++) {
+        if (set->all[i].claimed)
+            set->all[kept++] = set->all[i];
+        else
+            close_listening(set->all[i]);
+    }
+    set->count = kept;
+}
+
+void listeners_close(struct listeners *set)
+{
+    while (set->count > 0)
+        close_listening(set->all[--set->count]);
 }
 
 struct label listener_label(int listener)

@@ -8,19 +8,19 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "server/connection.h"
-#include "server/listener.h"
 
 #define ACCEPTS_PER_TURN 32
 
-void server_init(struct server *server, struct inbox *inbox, struct stats *stats)
+void server_init(struct server *server, struct inbox *inbox, struct stats *stats,
+                 const struct access_rules *access)
 {
-    *server = (struct server){inbox, stats, .started_ns = clock_now_ns()};
+    *server = (struct server){inbox, stats, access, .started_ns = clock_now_ns()};
     server->spare = eventfd(0, EFD_CLOEXEC);
     list_init(&server->connections);
     uv_timer_init(inbox->async.loop, &server->deadline);
 }
 
-gpud_status server_listen(struct server *server, int listener, bool unlinks, gpud_error *err)
+gpud_status server_listen(struct server *server, int listener, gpud_error *err)
 {
     struct listener *added = &server->listeners[server->listener_count];
     int code = server->listener_count == MAX_LISTENERS
@@ -33,7 +33,6 @@ gpud_status server_listen(struct server *server, int listener, bool unlinks, gpu
     }
     added->poll.data = server;
     added->socket = listener;
-    added->unlinks = unlinks;
     server->listener_count++;
     return GPUD_OK;
 }
@@ -115,8 +114,6 @@ void server_stop(struct server *server, uint64_t wait_ms, struct task *stopped)
 {
     for (size_t i = 0; i < server->listener_count; i++) {
         struct listener *listener = &server->listeners[i];
-        if (listener->unlinks)
-            unlink(listener_label(listener->socket).chars);
         uv_close((uv_handle_t *)&listener->poll, NULL);
         close(listener->socket);
     }

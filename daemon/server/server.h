@@ -8,18 +8,17 @@
 #include "base/list.h"
 #include "models/registry.h"
 #include "server/inbox.h"
-
-#define MAX_LISTENERS 10
+#include "server/listener.h"
 
 struct listener {
     uv_poll_t poll;
     int socket;
-    bool unlinks; /* Its path goes when it closes. */
 };
 
 struct server {
     struct inbox *inbox;
     struct stats *stats;
+    const struct access_rules *access;
     struct device *device; /* These two are NULL until it serves. */
     const struct registry *registry;
     uint64_t started_ns;
@@ -35,10 +34,11 @@ struct server {
     struct task *stopped;
 };
 
-void server_init(struct server *server, struct inbox *inbox, struct stats *stats);
+void server_init(struct server *server, struct inbox *inbox, struct stats *stats,
+                 const struct access_rules *access);
 
 /* Takes a listening socket, Unix or TCP, even on failure. Connections wait until it serves. */
-gpud_status server_listen(struct server *server, int listener, bool unlinks, gpud_error *err);
+gpud_status server_listen(struct server *server, int listener, gpud_error *err);
 
 /* Such as "/run/gpud/gpud.sock and 127.0.0.1:7000". */
 void server_describe(const struct server *server, struct text *out);

@@ -113,6 +113,7 @@ typedef struct gpud_connect_options {
     uint32_t size;
     uint32_t flags;      /* GPUD_CONNECT_* */
     uint64_t timeout_us; /* For connecting, and for each call that sets none. Default: 60 s. */
+    const char *token;   /* For a daemon that asks for one. Default: $GPUD_TOKEN. */
 } gpud_connect_options;
 
 /* `server` is a socket's path or HOST:PORT. NULL means $GPUD_SERVER or, without that, the user's

@@ -18,6 +18,7 @@ Arrays = dict[str, NDArray[Any]]
 
 MAX_RANK = 8
 NO_SHARED_MEMORY = 1
+OPTIONS_HEAD = (("size", c.c_uint32), ("flags", c.c_uint32), ("timeout_us", c.c_uint64))
 
 
 class CError(c.Structure):
@@ -44,11 +45,11 @@ class CTensor(c.Structure):
 
 
 class CConnectOptions(c.Structure):
-    _fields_ = (("size", c.c_uint32), ("flags", c.c_uint32), ("timeout_us", c.c_uint64))
+    _fields_ = (*OPTIONS_HEAD, ("token", c.c_char_p))
 
 
 class CCallOptions(c.Structure):
-    _fields_ = (*CConnectOptions._fields_, ("version", c.c_void_p), ("priority", c.c_int64))
+    _fields_ = (*OPTIONS_HEAD, ("version", c.c_void_p), ("priority", c.c_int64))
 
 
 @functools.cache
@@ -223,10 +224,15 @@ class Queue:
 
 class Client:
     def __init__(
-        self, server: object, shared_memory: bool = True, timeout_s: float = PATIENCE_S
+        self,
+        server: object,
+        shared_memory: bool = True,
+        timeout_s: float = PATIENCE_S,
+        token: str | None = None,
     ) -> None:
         flags = 0 if shared_memory else NO_SHARED_MEMORY
         options = CConnectOptions(c.sizeof(CConnectOptions), flags, int(timeout_s * 1e6))
+        options.token = None if token is None else token.encode()
         self.handle = c.c_void_p()
         checked("gpud_connect", str(server).encode(), c.byref(options), c.byref(self.handle))
 

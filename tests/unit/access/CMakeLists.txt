@@ -1,0 +1,1 @@
+gpud_unit_test(access LIBRARIES gpud_access)
