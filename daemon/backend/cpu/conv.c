@@ -58,8 +58,10 @@ static bool is_pointwise(const struct conv *c)
 size_t conv_scratch_bytes(const struct conv *conv, const struct buffer *buffers)
 {
     const gpud_dtype dtype = buffers[conv->then.out].dtype;
-    if (is_depthwise(conv, dtype))
-        return (size_t)((volume(conv->filter_size) + 2) * conv->in_channels) * sizeof(float);
+    if (is_depthwise(conv, dtype)) {
+        int64_t pixels = conv->out_size[2] + conv->in_size[2] + volume(conv->filter_size);
+        return (size_t)(pixels * conv->in_channels) * sizeof(float);
+    }
     size_t patches = (size_t)(band_pixels(conv, dtype) * patch_length(conv)) * dtype_size(dtype);
     return gemm_scratch_bytes(dtype, conv->then.tf32) + (is_pointwise(conv) ? 0 : patches);
 }
@@ -146,27 +148,22 @@ static void run_group(const struct job *job, int64_t group)
     }
 }
 
-/* `taps` is [taps, channels], and `spare` has room for one pixel. */
-VECTORISED static void sum_depthwise(const struct job *job, const struct pixel *p,
-                                     const float *taps, float *spare, float *restrict sums)
+/* Adds one line of the filter, [taps, channels], along a line of the input to a line of sums. */
+VECTORISED static void add_depthwise_line(const struct conv *c, const float *in, const float *taps,
+                                          float *sums)
 {
-    const struct conv *c = job->conv;
-    const int64_t channels = c->in_channels;
-    memset(sums, 0, (size_t)channels * sizeof(float));
-    for (int64_t z = 0; z < c->filter_size[0]; z++) {
-        for (int64_t y = 0; y < c->filter_size[1]; y++) {
-            const int64_t line = line_start(c, p, z, y);
-            for (int64_t tap = 0; tap < c->filter_size[2]; tap++, taps += channels) {
-                const int64_t x = coordinate(c, p, 2, tap), index = (line + x) * channels;
-                if (line < 0 || x < 0 || x >= c->in_size[2])
-                    continue;
-                const float *in =
-                    job->result.dtype == GPUD_FLOAT32
-                        ? (const float *)job->in + index
-                        : lanes_view(job->result.dtype, job->in, index, channels, spare);
-                for (int64_t i = 0; i < channels; i++)
-                    sums[i] += in[i] * taps[i];
-            }
+    const int64_t channels = c->in_channels, stride = c->geometry.strides[2];
+    for (int64_t tap = 0; tap < c->filter_size[2]; tap++, taps += channels) {
+        const int64_t shift = tap * c->geometry.dilations[2] - c->geometry.pads[2];
+        const int64_t first = ceil_div(max_i64(-shift, 0), stride);
+        const int64_t end =
+            min_i64(c->out_size[2], ceil_div(max_i64(c->in_size[2] - shift, 0), stride));
+        for (int64_t x = first; x < end; x++) {
+            const float *from = in + (x * stride + shift) * channels;
+            float *to = sums + x * channels;
+#pragma GCC ivdep
+            for (int64_t i = 0; i < channels; i++)
+                to[i] += from[i] * taps[i];
         }
     }
 }
@@ -174,15 +171,25 @@ VECTORISED static void sum_depthwise(const struct job *job, const struct pixel *
 static void run_depthwise(const struct job *job)
 {
     const struct conv *c = job->conv;
+    const gpud_dtype dtype = job->result.dtype;
     const int64_t channels = c->in_channels, tap_count = volume(c->filter_size);
-    float *sums = (float *)job->scratch, *spare = sums + channels, *taps = spare + channels;
-    lanes_load(job->result.dtype, job->filters,
-               (struct block){0, channels, tap_count, tap_count, 1}, taps);
+    const int64_t width = c->out_size[2], in_count = c->in_size[2] * channels;
+    float *sums = (float *)job->scratch, *spare = sums + width * channels, *taps = spare + in_count;
+    lanes_load(dtype, job->filters, (struct block){0, channels, tap_count, tap_count, 1}, taps);
+
     struct pixel p = {0};
-    for (int64_t i = 0; i < job->pixels; i++, next_pixel(c, &p)) {
-        sum_depthwise(job, &p, taps, spare, sums);
-        const struct gemm_result to = gemm_result_at(&job->result, i, 0);
-        gemm_finish(&to, sums, 1, channels);
+    for (int64_t first = 0; first < job->pixels; first += width) {
+        memset(sums, 0, (size_t)(width * channels) * sizeof(float));
+        for (int64_t i = 0; i < c->filter_size[0] * c->filter_size[1]; i++) {
+            const int64_t line = line_start(c, &p, i / c->filter_size[1], i % c->filter_size[1]);
+            if (line >= 0)
+                add_depthwise_line(c, lanes_view(dtype, job->in, line * channels, in_count, spare),
+                                   taps + i * c->filter_size[2] * channels, sums);
+        }
+        const struct gemm_result to = gemm_result_at(&job->result, first, 0);
+        gemm_finish(&to, sums, width, channels);
+        p.at[2] = width - 1;
+        next_pixel(c, &p);
     }
 }
 

@@ -4,7 +4,6 @@
 #include <math.h>
 #include <pthread.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "backend/cpu/lanes.h"
 
@@ -125,23 +124,45 @@ static enum CBLAS_TRANSPOSE layout(struct gemm_operand x, int64_t rows, int64_t 
     return CblasTrans;
 }
 
-/* sums = left * right + keep * sums, on float or double. */
-static void multiply(const struct gemm *g, float keep, void *sums, int64_t sums_stride)
+/* sums (+)= the matrix `x` times a vector. */
+static void multiply_vector(struct gemm_operand x, int64_t rows, int64_t columns,
+                            const char *vector, int64_t vector_stride, bool adds, float *sums,
+                            int64_t sums_stride)
+{
+    /* gemv would scale what is there by zero, and so keep a NaN. */
+    for (int64_t i = 0; !adds && i < rows; i++)
+        sums[i * sums_stride] = 0;
+    blasint leading;
+    const bool by_row = layout(x, rows, columns, &leading) == CblasNoTrans;
+    cblas_sgemv(by_row ? CblasRowMajor : CblasColMajor, CblasNoTrans, (blasint)rows,
+                (blasint)columns, 1, (const float *)x.data, leading, (const float *)vector,
+                columns == 1 ? 1 : (blasint)vector_stride, 1, sums, (blasint)sums_stride);
+}
+
+/* sums (+)= left * right, on float or double. */
+static void multiply(const struct gemm *g, bool adds, void *sums, int64_t sums_stride)
 {
     blasint m = (blasint)g->m, n = (blasint)g->n, k = (blasint)g->k, lda, ldb;
     enum CBLAS_TRANSPOSE a = layout(g->left, m, k, &lda), b = layout(g->right, k, n, &ldb);
     const void *left = g->left.data, *right = g->right.data;
-    if (g->result.dtype == GPUD_FLOAT64)
-        cblas_dgemm(CblasRowMajor, a, b, m, n, k, 1, left, lda, right, ldb, keep, sums,
+    if (g->result.dtype == GPUD_FLOAT64) {
+        cblas_dgemm(CblasRowMajor, a, b, m, n, k, 1, left, lda, right, ldb, adds, sums,
                     (blasint)sums_stride);
-    else if (m == 1 && b == CblasNoTrans && keep != 0)
-        cblas_sgemv(CblasRowMajor, CblasTrans, k, n, 1, right, ldb, left, a == CblasTrans ? lda : 1,
-                    keep, sums, 1);
-    else if (m == 1 && keep != 0)
-        cblas_sgemv(CblasRowMajor, CblasNoTrans, n, k, 1, right, ldb, left,
-                    a == CblasTrans ? lda : 1, keep, sums, 1);
-    else
-        cblas_sgemm(CblasRowMajor, a, b, m, n, k, 1, left, lda, right, ldb, keep, sums,
+        return;
+    }
+    if (m == 1) {
+        const struct gemm_operand turned = {right, g->right.column_stride, g->right.row_stride};
+        multiply_vector(turned, n, k, left, g->left.column_stride, adds, sums, 1);
+        return;
+    }
+    /* With AVX-512, OpenBLAS calls malloc() for the last few columns of a small product. */
+    const bool is_small = a == CblasNoTrans && b == CblasNoTrans && k >= 32 &&
+                          (double)m * (double)n * (double)k <= 1e6;
+    for (; is_small && n % 16 > 0 && n % 16 <= 8; n--)
+        multiply_vector(g->left, m, k, (const char *)((const float *)right + n - 1), ldb, adds,
+                        (float *)sums + n - 1, sums_stride);
+    if (n > 0)
+        cblas_sgemm(CblasRowMajor, a, b, m, n, k, 1, left, lda, right, ldb, adds, sums,
                     (blasint)sums_stride);
 }
 
@@ -153,11 +174,7 @@ static void run_in_place(const struct gemm *g)
         band.m = min_i64(BAND_ROWS, g->m - row);
         band.left.data += row * g->left.row_stride * size;
         const struct gemm_result to = gemm_result_at(&g->result, row, 0);
-
-        /* One row is a gemv, which would scale what `out` held, and so keep a NaN. */
-        if (band.m == 1)
-            memset(to.out, 0, (size_t)(g->n * size));
-        multiply(&band, band.m == 1, to.out, to.row_stride);
+        multiply(&band, false, to.out, to.row_stride);
         if (to.bias || to.addend || to.relu)
             finish(&to, to.out, to.row_stride, band.m, g->n);
     }
@@ -202,12 +219,11 @@ static void run_converted(const struct gemm *g, float *scratch)
                 .n = min_i64(SIDE, g->n - column),
                 .result = gemm_result_at(&g->result, row, column),
             };
-            memset(sums, 0, (size_t)(part.m * part.n) * sizeof(float));
             for (int64_t depth = 0; depth < g->k; depth += SIDE) {
                 part.k = min_i64(SIDE, g->k - depth);
                 part.left = convert(&g->result, g->left, row, part.m, depth, part.k, left);
                 part.right = convert(&g->result, g->right, depth, part.k, column, part.n, right);
-                multiply(&part, 1, sums, part.n);
+                multiply(&part, depth > 0, sums, part.n);
             }
             gemm_finish(&part.result, sums, part.m, part.n);
         }

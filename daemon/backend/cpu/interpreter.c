@@ -17,6 +17,10 @@
 /* A row shorter than this does not fill the vector registers. */
 #define SHORT_ROW 16
 
+/* A transposing kernel visits this many points of this many lines before it moves along them. */
+#define PATCH_POINTS 64
+#define PATCH_LINES 128
+
 /* Puts the unit above the 32 bits of a random draw's index. */
 #define RANDOM_UNIT_STRIDE (INT64_C(1) << 32)
 
@@ -371,6 +375,33 @@ static bool columns_are_faster(const struct machine *m, int64_t all_rows)
     return advantage > 0;
 }
 
+/* If the kernel transposes a large matrix, the number of points from an element that it loads to
+ * that element's neighbour in memory. Otherwise 0. */
+static int64_t transposed_line(const struct machine *m)
+{
+    for (int i = 0; m->kernel->row_length == 1 && i < m->kernel->instruction_count; i++) {
+        const struct walk *walk = &m->slots[i].points;
+        if (m->kernel->instructions[i].kind == DO_LOAD && walk->digit_count > 1 &&
+            walk->digits[0].size > PATCH_POINTS && walk->digits[0].strides[0] > PATCH_POINTS &&
+            walk->digits[1].strides[0] == 1)
+            return walk->digits[0].size;
+    }
+    return 0;
+}
+
+/* Uses all of a cache line before the next ones displace it. */
+static void run_patches(struct machine *m, int64_t all_rows, int64_t line)
+{
+    for (int64_t first = 0; first < all_rows; first += PATCH_LINES * line) {
+        const int64_t end = min_i64(first + PATCH_LINES * line, all_rows);
+        for (int64_t along = 0; along < line; along += PATCH_POINTS) {
+            m->rows = min_i64(PATCH_POINTS, line - along);
+            for (m->row = first + along; m->row < end; m->row += line)
+                run_rows(m);
+        }
+    }
+}
+
 void run_kernel(const struct kernel *kernel, const struct batch_memory *memory)
 {
     const int count = kernel->instruction_count;
@@ -397,7 +428,11 @@ void run_kernel(const struct kernel *kernel, const struct batch_memory *memory)
     const int64_t all_rows = units * (kernel->points / kernel->row_length);
     m.by_column = columns_are_faster(&m, all_rows);
     m.max_columns = m.by_column ? 1 : min_i64(kernel->row_length, m.tile_points);
-    const int64_t max_rows = m.tile_points / m.max_columns;
+    const int64_t max_rows = m.tile_points / m.max_columns, line = transposed_line(&m);
+    if (line > 0) {
+        run_patches(&m, all_rows, line);
+        return;
+    }
     for (m.row = 0; m.row < all_rows; m.row += max_rows) {
         m.rows = min_i64(max_rows, all_rows - m.row);
         run_rows(&m);

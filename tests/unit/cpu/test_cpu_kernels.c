@@ -131,6 +131,22 @@ static void indices_and_guards_are_values(void **state)
     }
 }
 
+static void a_large_transpose_reaches_every_element(void **state)
+{
+    const int64_t rows = 141, columns = 300;
+    struct access access = {2, {rows, columns}, {0, {1, rows}}};
+    struct rig rig = {.units = 3};
+    const struct instruction load = {
+        DO_LOAD, GPUD_INT16, .buffer = rig_add(&rig, HOME_INPUT, GPUD_INT16, rows * columns),
+        &access};
+    int out = rig_add(&rig, HOME_OUTPUT, GPUD_INT16, rows * columns);
+    rig_run_kernel(&rig, &load, 1, out);
+    for (int64_t unit = 0; unit < rig.units; unit++)
+        for (int64_t p = 0; p < rows * columns; p++)
+            rig_expect(&rig, out, unit, p, load_at(&rig, &load, unit, p));
+    rig_free(&rig);
+}
+
 static void a_long_sum_stays_accurate(void **state)
 {
     const int64_t length = 20000000;
@@ -227,6 +243,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(rows_of_any_length_and_layout_reduce),
         cmocka_unit_test(indices_and_guards_are_values),
+        cmocka_unit_test(a_large_transpose_reaches_every_element),
         cmocka_unit_test(a_long_sum_stays_accurate),
         cmocka_unit_test(a_nan_anywhere_reaches_only_its_rows_extreme),
         cmocka_unit_test(a_bad_index_faults_only_its_unit),

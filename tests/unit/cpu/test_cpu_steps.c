@@ -60,8 +60,8 @@ static double matrix_at(const struct rig *rig, const struct matrix *x, int64_t u
 
 static void matmuls_match_plain_loops(void **state)
 {
-    static const int64_t limits[][3] = {{2, 2, 2},   {5, 5, 5},   {1, 9, 9},
-                                        {600, 3, 3}, {3, 600, 3}, {3, 3, 600}};
+    static const int64_t limits[][3] = {{2, 2, 2},   {5, 5, 5},   {1, 9, 9},  {600, 3, 3},
+                                        {3, 600, 3}, {3, 3, 600}, {4, 40, 70}};
     for (size_t round = 0; round < 900; round++) {
         const int64_t *limit = limits[round % ARRAY_LEN(limits)];
         const gpud_dtype dtype = floats[pick(0, 5) % 4];
