@@ -137,7 +137,7 @@ class RandomGraph:
 
     def request(self, rows: int) -> Arrays:
         """Integer inputs are indices, valid for any axis of size 2 or more."""
-        arrays = {}
+        arrays: Arrays = {}
         for x, dtype in self.inputs:
             shape = (self.batch or rows, *x.shape[1:])
             data = self.rng.normal(size=shape)

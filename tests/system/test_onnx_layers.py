@@ -188,6 +188,18 @@ MODELS = {
 # Its indices count from the first row, so rows are not independent.
 INDICES = layer("MaxPool", 12, IMAGE, outputs="y i", storage_order=1, **UNEVEN)
 
+# These follow later corrections to ONNX, and are checked against NumPy.
+HEADS = ["N", 2, 5, 4]
+BAND = np.tri(5, k=1, dtype=bool) & ~np.tri(5, k=-3, dtype=bool)
+MASKED = {
+    "window": layer("Attention", 25, HEADS, HEADS, HEADS, left_window_size=2, right_window_size=1),
+    "blind": layer("Attention", 23, HEADS, HEADS, HEADS, np.tri(5, k=-1, dtype=bool)),
+    "capped": layer("Attention", 23, HEADS, HEADS, HEADS, np.float32(-3e38) * ~BAND, softcap=2.0),
+    "last": layer(
+        "Attention", 24, HEADS, HEADS, HEADS, None, None, None, np.array([4]), is_causal=1
+    ),
+}
+
 HUGE = 2**62
 
 # What the message says: the model.
@@ -215,7 +227,7 @@ REFUSED = {
 @pytest.fixture(scope="module")
 def daemon(start_module_daemon, device):
     refused = {f"refused{i}": model for i, model in enumerate(REFUSED.values())}
-    return start_module_daemon(MODELS | refused | {"indices": INDICES}, device=device)
+    return start_module_daemon(MODELS | MASKED | refused | {"indices": INDICES}, device=device)
 
 
 def check(daemon, name, model):
@@ -237,6 +249,24 @@ def test_matches_onnx_runtime_row_by_row(daemon, name):
 
 def test_max_pool_indices_count_through_the_whole_request(daemon):
     check(daemon, "indices", INDICES)
+
+
+@pytest.mark.parametrize(
+    ("name", "seen", "cap"),
+    [
+        ("window", BAND, 0),
+        ("capped", BAND, 2),
+        ("blind", np.tri(5, k=-1), 0),
+        ("last", np.tri(5, k=-1), 0),
+    ],
+)
+def test_attention_gives_hidden_keys_no_weight(daemon, name, seen, cap):
+    inputs = random_inputs(MASKED[name], 1)
+    q, k, v = inputs.values()
+    scores = q @ k.swapaxes(2, 3) / 2
+    weights = np.exp(cap * np.tanh(scores / cap) if cap else scores) * seen
+    expected = weights / np.maximum(weights.sum(axis=3, keepdims=True), 1e-30) @ v
+    assert_outputs_close(daemon.model(name).infer(inputs), {"y": expected}, 1e-5)
 
 
 @pytest.mark.parametrize(("number", "message"), list(enumerate(REFUSED)))

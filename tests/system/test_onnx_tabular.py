@@ -165,6 +165,7 @@ REFUSED = {
     "'nodes_values' has 1 values; expected 3": stump(nodes_values=[0.0]),
     "targets are more than": stump(n_targets=2**62),
     "3 coefficients do not fit 4 features": single("LinearRegressor", coefficients=numbers(3)),
+    "'coefficients' is missing": single("LinearClassifier"),
     "string labels": single("LinearClassifier", classlabels_strings=["a"], coefficients=numbers(4)),
 }
 

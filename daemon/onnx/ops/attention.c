@@ -5,6 +5,9 @@
 #include "onnx/formula.h"
 #include "onnx/operators.h"
 
+/* A mask that adds this much or less is meant to hide. */
+#define HIDING_BIAS (-1e4)
+
 enum {
     IN_Q,
     IN_K,
@@ -80,34 +83,81 @@ static struct value *additive_mask(struct builder *b, struct value *mask,
     return ir_expand(b, mask, scores->shape);
 }
 
-static struct value *masked(struct builder *b, const struct node *node, struct value *scores)
+/* The keys from these on are padding. NULL if there is none. */
+static struct value *key_lengths(struct builder *b, const struct node *node,
+                                 const struct value *scores)
 {
-    struct value *hidden = like(b, scores, -INFINITY), *key = positions(b, scores, WIDTH);
-    if (node_optional(node, IN_MASK))
-        scores = add(b, scores, additive_mask(b, node_input(b, node, IN_MASK), scores));
-    if (attr_int(b, node, "is_causal", 0)) {
-        const struct value *past = node_optional(node, IN_PAST_KEY);
-        const int64_t earlier = past ? past->shape.dims[POSITIONS] : 0;
-        builder_require_fixed(b, earlier);
-        struct value *query =
-            add(b, positions(b, scores, POSITIONS), ir_int(b, GPUD_INT64, earlier));
-        scores = ir_where(b, map2(b, MAP_LE, key, query), scores, hidden);
-    }
-    if (node_optional(node, IN_LENGTHS)) {
-        struct value *lengths = ir_reshape(b, node_input(b, node, IN_LENGTHS),
-                                           SHAPE(scores->shape.dims[BATCH], 1, 1, 1));
-        scores = ir_where(b, map2(b, MAP_LT, key, lengths), scores, hidden);
-    }
-    return scores;
+    struct value *lengths = node_optional(node, IN_LENGTHS);
+    return lengths ? ir_reshape(b, lengths, SHAPE(scores->shape.dims[BATCH], 1, 1, 1)) : NULL;
 }
 
-/* What is hidden stays hidden. */
-static struct value *capped(struct builder *b, struct value *scores, double cap)
+/* How far each key lies after each query. The queries follow the past, or end with the keys. */
+static struct value *key_distances(struct builder *b, const struct node *node,
+                                   const struct value *scores)
 {
-    if (!(cap > 0))
-        return scores;
-    return ir_where(b, map2(b, MAP_EQ, scores, like(b, scores, -INFINITY)), scores,
-                    scaled(b, map1(b, MAP_TANH, scaled(b, scores, 1 / cap)), cap));
+    const struct value *past = node_optional(node, IN_PAST_KEY);
+    struct value *lengths = past ? NULL : key_lengths(b, node, scores);
+    const int64_t shift =
+        past ? past->shape.dims[POSITIONS] : (lengths ? -scores->shape.dims[POSITIONS] : 0);
+    builder_require_fixed(b, shift);
+    struct value *query = add(b, positions(b, scores, POSITIONS), ir_int(b, GPUD_INT64, shift));
+    return subtract(b, positions(b, scores, WIDTH), lengths ? add(b, query, lengths) : query);
+}
+
+/* Hides the keys for which x > limit. */
+static struct value *hide_beyond(struct builder *b, struct value *bias, struct value *x,
+                                 int64_t limit)
+{
+    return ir_where(b, map2(b, MAP_LE, x, ir_int(b, GPUD_INT64, limit)), bias,
+                    like(b, bias, -INFINITY));
+}
+
+/* What all the kinds of mask add to the scores; the scalar 0 if there are none. */
+static struct value *mask_bias(struct builder *b, const struct node *node,
+                               const struct value *scores)
+{
+    struct value *mask = node_optional(node, IN_MASK), *lengths = key_lengths(b, node, scores);
+    struct value *bias = mask ? additive_mask(b, mask, scores) : like(b, scores, 0);
+    const int64_t left = attr_int(b, node, "left_window_size", -1);
+    const int64_t right =
+        attr_int(b, node, "is_causal", 0) ? 0 : attr_int(b, node, "right_window_size", -1);
+    if (left >= 0)
+        bias = hide_beyond(b, bias, map1(b, MAP_NEG, key_distances(b, node, scores)), left);
+    if (right >= 0)
+        bias = hide_beyond(b, bias, key_distances(b, node, scores), right);
+    if (lengths)
+        bias = hide_beyond(b, bias, subtract(b, positions(b, scores, WIDTH), lengths), -1);
+    return bias;
+}
+
+static struct value *capped(struct builder *b, const struct node *node, struct value *scores)
+{
+    const double cap = attr_float(b, node, "softcap", 0);
+    return cap > 0 ? scaled(b, map1(b, MAP_TANH, scaled(b, scores, 1 / cap)), cap) : scores;
+}
+
+/* Fills in what follows the product, stages[0], as qk_matmul_output_mode numbers it. */
+static void weigh_keys(struct builder *b, const struct node *node, struct value *stages[4])
+{
+    struct value *bias = mask_bias(b, node, stages[0]);
+    const bool has_mask = bias->shape.rank > 0;
+    stages[1] = capped(b, node, stages[0]);
+    stages[2] = has_mask ? add(b, stages[1], bias) : stages[1];
+    if (node->opset < 25 && stages[1] == stages[0]) {
+        stages[1] = stages[2];
+    } else if (node->opset < 25) {
+        /* These opsets were published with the mask before the cap. What it hides stays hidden. */
+        stages[1] = add(b, stages[0], bias);
+        stages[2] = ir_where(b, map2(b, MAP_LE, bias, like(b, bias, HIDING_BIAS)), stages[2],
+                             capped(b, node, stages[1]));
+    }
+    stages[3] = softmax(b, stages[2], 1U << WIDTH);
+    if (has_mask) {
+        /* A query that sees no key gives zeros. */
+        struct value *most = ir_reduce(b, MAP_MAX, stages[2], 1U << WIDTH);
+        stages[3] = ir_where(b, map2(b, MAP_EQ, most, like(b, most, -INFINITY)), like(b, most, 0),
+                             stages[3]);
+    }
 }
 
 static struct value *lower_attention(struct builder *b, const struct node *node)
@@ -125,9 +175,7 @@ static struct value *lower_attention(struct builder *b, const struct node *node)
     /* Scaling the queries first keeps the product within the range of float16. */
     struct value *stages[4];
     stages[0] = widened(b, ir_matmul(b, scaled(b, q, scale), ir_move_axis(b, k, WIDTH, POSITIONS)));
-    stages[1] = masked(b, node, stages[0]);
-    stages[2] = capped(b, stages[1], attr_float(b, node, "softcap", 0));
-    stages[3] = softmax(b, stages[2], 1U << WIDTH);
+    weigh_keys(b, node, stages);
     node_set_output(node, 3, ir_cast(b, stages[shown], q->dtype));
     struct value *y = ir_matmul(b, ir_cast(b, stages[3], v->dtype), v);
     return like_first_input(b, node, ir_cast(b, y, q->dtype));
@@ -172,8 +220,9 @@ static struct value *lower_rotary_embedding(struct builder *b, const struct node
 const struct op_def attention_ops[] = {
     {"Attention", .inputs = {3, 7}, .outputs = 4,
      .attributes = "is_causal kv_num_heads q_num_heads qk_matmul_output_mode scale softcap "
-                   "softmax_precision",
-     .lower = lower_attention},
+                   "softmax_precision left_window_size right_window_size",
+     .lower = lower_attention,
+     .limits = "Before opset 25, softcap comes after the mask, as in onnx 1.21"},
     {"RotaryEmbedding", .inputs = {3, 4},
      .attributes = "interleaved num_heads rotary_embedding_dim", .lower = lower_rotary_embedding},
     {0},

@@ -100,7 +100,7 @@ static struct value *resize_nearest(struct builder *b, const struct resize *r, s
     if (!indices)
         return x;
     const int64_t times = a->to / a->from;
-    bool repeats = a->to % a->from == 0;
+    bool repeats = times > 0 && a->to % a->from == 0;
     for (int64_t i = 0; i < a->to; i++) {
         indices[i] = inside(a, round_source(r->rounding, a, source(r, a, i)));
         repeats = repeats && indices[i] == i / times;
@@ -216,8 +216,8 @@ static struct value *apply(struct builder *b, const struct node *node, const str
 
     const bool rounds = r->mode != NEAREST && !dtype_is_float(x->dtype);
     y = r->mode == NEAREST ? x : widened(b, rounds ? ir_cast(b, x, GPUD_FLOAT64) : x);
-    for (int axis = rank - 1; axis >= 0 && !builder_failed(b); axis--)
-        if (changes(r, &r->axes[axis]))
+    for (int axis = MAX_RANK - 1; axis >= 0 && !builder_failed(b); axis--)
+        if (axis < rank && changes(r, &r->axes[axis]))
             y = r->mode == NEAREST ? resize_nearest(b, r, y, axis) : interpolate(b, r, y, axis);
     for (int axis = 0; axis < rank && r->mapping == CROP; axis++)
         if (changes(r, &r->axes[axis]))

@@ -111,7 +111,7 @@ struct value *classify(struct builder *b, const struct node *node, struct value 
         struct value *first = subtract(b, like(b, scores, total), scores);
         scores = ir_concat(b, (struct value *[]){first, scores}, 2, 1);
     }
-    if (scores->shape.dims[1] != classes)
+    if (!labels || scores->shape.dims[1] != classes)
         return builder_fail(b, GPUD_INVALID, "it has %" PRId64 " labels for %" PRId64 " scores",
                             classes, scores->shape.dims[1]);
     node_set_output(node, 1,
