@@ -16,13 +16,27 @@ static bool futex_wake(_Atomic uint32_t *word)
     return syscall(SYS_futex, word, FUTEX_WAKE, 1, NULL, NULL, 0) > 0;
 }
 
+/* The daemon sets `asleep` and then reads the lane's maps, so one of us sees the other. */
+static void wake_daemon(struct lane *lane, int bell)
+{
+    if (atomic_load(&lane->asleep) && atomic_exchange(&lane->asleep, 0))
+        bell_ring(bell);
+}
+
 void lane_submit(struct lane *lane, size_t index, enum slot_state state, int bell)
 {
     atomic_store_explicit(&lane->slots[index].state, state, memory_order_relaxed);
-    /* The daemon sets `asleep` and then reads the doorbell, so one of us sees the other. */
     atomic_fetch_xor(&lane->doorbell, slot_bit(index));
-    if (atomic_load(&lane->asleep) && atomic_exchange(&lane->asleep, 0))
-        bell_ring(bell);
+    wake_daemon(lane, bell);
+}
+
+void lane_cancel(struct lane *lane, size_t index, int bell)
+{
+    uint32_t expected = SLOT_WATCHED;
+    if (!atomic_compare_exchange_strong(&lane->slots[index].state, &expected, SLOT_UNWANTED))
+        return;
+    atomic_fetch_or(&lane->unwanted, slot_bit(index));
+    wake_daemon(lane, bell);
 }
 
 void lane_sleep(struct lane *lane, size_t index, uint64_t deadline_ns)

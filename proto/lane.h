@@ -37,6 +37,7 @@ enum slot_state {
     SLOT_SPINNING, /* The caller watches the state. */
     SLOT_SLEEPING, /* The caller waits on the state as a futex. */
     SLOT_WATCHED,  /* The client wants the slot's bit in `ended`, and the bell rung. */
+    SLOT_UNWANTED, /* The same, and it would rather have the call cancelled. */
 };
 
 struct slot_tensor {
@@ -52,7 +53,8 @@ struct slot_call {
     uint32_t model;
     uint16_t input_count, output_count;
     uint64_t timeout_us; /* 0: none. */
-    uint32_t flags;      /* Zero. */
+    uint16_t flags;      /* Zero. */
+    int16_t priority;
     uint32_t room_region;
     uint64_t room_offset, room_bytes;
 };
@@ -78,6 +80,7 @@ struct slot {
 struct lane {
     alignas(128) _Atomic uint64_t doorbell; /* Only the client writes it. */
     _Atomic uint32_t asleep;                /* Whoever clears it must ring the bell. */
+    _Atomic uint64_t unwanted;              /* Slots to look at. The daemon clears it. */
 
     alignas(128) _Atomic uint64_t sleepers; /* Answered, and not yet woken. */
     _Atomic uint64_t ended;                 /* Answered while watched. The client clears it. */
@@ -104,6 +107,9 @@ static inline size_t take_lowest_bit(uint64_t *map)
 
 /* Client: hands a filled slot to the daemon. `bell` is the socket that came with the Welcome. */
 void lane_submit(struct lane *lane, size_t index, enum slot_state state, int bell);
+
+/* Client: asks for the call in a watched slot to be cancelled, unless it is answered. */
+void lane_cancel(struct lane *lane, size_t index, int bell);
 
 /* Client: sleeps while the state is SLOT_SLEEPING, until a wake or the deadline. Then it takes its
  * turn at waking the lane's other sleepers. */

@@ -15,6 +15,7 @@ struct call {
     size_t output_count;
     uint64_t timeout_us;
     uint64_t *version;
+    int16_t priority;
 
     struct link *link;
     uint32_t handle;

@@ -11,6 +11,8 @@
 
 #include "base/clock.h"
 
+#define TELLING_NS (100 * NS_PER_MS)
+
 gpud_status link_failure(struct link *link, gpud_status outcome, gpud_error *err)
 {
     if (outcome == GPUD_TIMEOUT)
@@ -59,6 +61,7 @@ static gpud_status enlist(struct link *link, struct pending *pending, struct sea
     pending->id = ++link->last_id;
     pending->seat = seat;
     pending->sending = !seat;
+    pending->withdrawn = false;
     list_append(&link->pendings, &pending->in_link);
     if (pending->deadline_ns < link->timer_ns)
         set_timer(link, pending->deadline_ns);
@@ -230,6 +233,46 @@ gpud_status link_watch(struct link *link, struct seat *seat, struct pending *pen
     }
     pthread_mutex_unlock(&link->lock);
     return status;
+}
+
+bool link_tell(struct link *link, Gpud__Request *request)
+{
+    pthread_mutex_lock(&link->lock);
+    request->id = ++link->last_id;
+    pthread_mutex_unlock(&link->lock);
+    uint64_t deadline_ns = clock_now_ns() + TELLING_NS;
+    return sender_send(&link->sender, &request->base, NO_PAYLOAD, -1, deadline_ns, NULL) == GPUD_OK;
+}
+
+/* Sees to those in lanes, and returns the id of the next on the socket, or 0. */
+static uint64_t withdraw_next(struct link *link,
+                              bool (*matches)(struct pending *pending, const void *context),
+                              const void *context)
+{
+    LIST_EACH (item, &link->pendings) {
+        struct pending *pending = CONTAINER_OF(item, struct pending, in_link);
+        if (pending->withdrawn || !matches(pending, context))
+            continue;
+        pending->withdrawn = true;
+        if (!pending->seat)
+            return pending->id;
+        lane_cancel(pending->seat->lane->shared, pending->seat->index, link->bell);
+    }
+    return 0;
+}
+
+void link_withdraw(struct link *link, bool (*matches)(struct pending *pending, const void *context),
+                   const void *context)
+{
+    Gpud__Cancel cancel = GPUD__CANCEL__INIT;
+    Gpud__Request request = GPUD__REQUEST__INIT;
+    request.command_case = GPUD__REQUEST__COMMAND_CANCEL;
+    request.cancel = &cancel;
+    do {
+        pthread_mutex_lock(&link->lock);
+        cancel.request = withdraw_next(link, matches, context);
+        pthread_mutex_unlock(&link->lock);
+    } while (cancel.request && link_tell(link, &request));
 }
 
 void link_cancel(struct link *link, struct pending *pending)

@@ -30,7 +30,7 @@ struct pending {
     /* The link's own. */
     struct list in_link;
     uint64_t id;
-    bool sending;
+    bool sending, withdrawn;
 };
 
 struct link {
@@ -87,6 +87,14 @@ gpud_status link_watch(struct link *link, struct seat *seat, struct pending *pen
 /* Sends and waits, and gives pending_status(). Free `answer` in any case. */
 gpud_status link_ask(struct link *link, Gpud__Request *request, struct payload payload,
                      int descriptor, uint64_t deadline_ns, struct pending *answer, gpud_error *err);
+
+/* Sends a request whose reply is of no interest, unless the socket stays full. */
+bool link_tell(struct link *link, Gpud__Request *request);
+
+/* Asks the daemon to cancel the pending calls that `matches`, which runs with the link's lock.
+ * They stay pending until it answers them. */
+void link_withdraw(struct link *link, bool (*matches)(struct pending *pending, const void *context),
+                   const void *context);
 
 /* Ends a pending request now, as GPUD_CANCELLED, unless it has ended. */
 void link_cancel(struct link *link, struct pending *pending);

@@ -24,6 +24,7 @@ struct queued_call {
     struct list in_queue;
     gpud_queue *queue;
     void *tag;
+    atomic_bool cancelled;
     struct call call;
     size_t input_capacity;
     gpud_tensor inputs[]; /* A copy, since the caller need not keep the array. */
@@ -79,8 +80,49 @@ static struct queued_call *first_running(gpud_queue *queue)
     return call_at(item);
 }
 
+static void on_ended(struct pending *pending);
+
+static bool is_cancelled(struct pending *pending, const void *queue)
+{
+    if (pending->ended != on_ended)
+        return false;
+    const struct queued_call *queued = CONTAINER_OF(pending, struct queued_call, call.pending);
+    return queued->queue == queue && queued->cancelled;
+}
+
+/* Those with the tag, or all for NULL. Returns false if there are none. */
+static bool cancel_calls(gpud_queue *queue, const void *tag)
+{
+    struct list *lists[] = {&queue->running, &queue->ended};
+    bool any = false;
+    pthread_mutex_lock(&queue->lock);
+    for (size_t i = 0; i < ARRAY_LEN(lists); i++) {
+        LIST_EACH (item, lists[i]) {
+            if (!tag || call_at(item)->tag == tag)
+                any = call_at(item)->cancelled = true;
+        }
+    }
+    pthread_mutex_unlock(&queue->lock);
+    struct link *link = queue->client->link;
+    if (any && link)
+        link_withdraw(link, is_cancelled, queue);
+    return any;
+}
+
+gpud_status gpud_cancel(gpud_queue *queue, void *tag, gpud_error *err)
+{
+    if (!queue || !tag)
+        return missing(err, "queue or tag");
+    if (is_inherited(queue))
+        return refuse_inherited(err);
+    if (!cancel_calls(queue, tag))
+        return error_set(err, GPUD_NOT_FOUND, "no call in this queue has the tag %p", tag);
+    return GPUD_OK;
+}
+
 static void give_up_calls(gpud_queue *queue)
 {
+    cancel_calls(queue, NULL);
     struct queued_call *queued;
     while ((queued = first_running(queue)))
         link_cancel(queued->call.link, &queued->call.pending);
@@ -161,6 +203,8 @@ static void recycle(struct queued_call *queued)
 static gpud_status start(struct queued_call *queued, gpud_error *err)
 {
     struct call *call = &queued->call;
+    if (queued->cancelled)
+        return error_set(err, GPUD_CANCELLED, "the call was cancelled");
     call->pending.ended = on_ended;
     move_call(queued, &queued->queue->running);
     if (!call_takes_lane(call))
@@ -185,6 +229,7 @@ gpud_status gpud_submit(gpud_queue *queue, gpud_model *model, const gpud_tensor 
     if (!queued)
         return error_no_memory(err);
     queued->tag = tag;
+    queued->cancelled = false;
     gpud_status status = call_prepare(&queued->call, model, inputs, input_count, outputs,
                                       output_count, options, err);
     if (status == GPUD_OK) {

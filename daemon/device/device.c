@@ -1,6 +1,7 @@
 #include "device/device.h"
 
 #include <errno.h>
+#include <limits.h>
 #include <semaphore.h>
 #include <stdlib.h>
 #include <string.h>
@@ -119,6 +120,8 @@ static bool take_turn(struct device *device)
     lanes_publish(device);
     busy |= mailbox_run(&device->mailbox);
     busy |= lanes_poll(device);
+    if (device->now_ns >= device->expiry_ns)
+        requests_expire(device);
     /* A launch may take long, and refusals should not wait for it. */
     lanes_publish(device);
     busy |= streams_launch(device);
@@ -137,14 +140,25 @@ static void set_heartbeat(struct device *device, uint64_t now_ns)
     atomic_store_explicit(&device->stats->heartbeat_ns, now_ns, memory_order_relaxed);
 }
 
+/* For epoll_wait(), and rounded up. */
+static int timeout_ms(uint64_t deadline_ns)
+{
+    if (deadline_ns == NEVER)
+        return -1;
+    return (int)min_size(clock_left_ns(deadline_ns) / NS_PER_MS + 1, INT_MAX);
+}
+
 static void wait_for_bells(struct device *device)
 {
     struct epoll_event events[64];
     bool may_trim = device->pool.empty_slabs > 0 && !device->lost;
+    uint64_t trim_ns = may_trim ? device->now_ns + TRIM_AFTER_MS * NS_PER_MS : NEVER;
     set_heartbeat(device, 0);
-    int count = epoll_wait(device->epoll, events, ARRAY_LEN(events), may_trim ? TRIM_AFTER_MS : -1);
-    set_heartbeat(device, clock_now_ns());
-    if (count == 0)
+    int count = epoll_wait(device->epoll, events, ARRAY_LEN(events),
+                           timeout_ms(min_size(trim_ns, device->expiry_ns)));
+    uint64_t now_ns = clock_now_ns();
+    set_heartbeat(device, now_ns);
+    if (count == 0 && now_ns >= trim_ns)
         pool_trim(&device->pool);
     for (int i = 0; i < count; i++) {
         if (events[i].data.fd != device->alarm)
@@ -197,6 +211,7 @@ static void *run_device(void *argument)
     const struct device_options *options = &device->options;
     gpud_status status = options->open_backend(&options->backend, &device->backend, opening->err);
     if (status == GPUD_OK) {
+        scheduler_init(&device->scheduler, EAGER_BATCHES, device->backend->streams);
         size_t limit_bytes = options->memory_limit_bytes;
         pool_init(&device->pool, device->backend, device->stats,
                   limit_bytes ? limit_bytes : device->backend->memory_bytes);
@@ -253,7 +268,8 @@ static void init_device(struct device *device, const struct device_options *opti
     list_init(&device->arenas);
     list_init(&device->lanes);
     list_init(&device->answered_lanes);
-    scheduler_init(&device->scheduler, EAGER_BATCHES);
+    list_init(&device->requests);
+    device->expiry_ns = NEVER;
     if (getrandom(&device->seed, sizeof device->seed, GRND_NONBLOCK) != sizeof device->seed)
         device->seed = clock_now_ns();
 }

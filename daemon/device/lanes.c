@@ -121,16 +121,30 @@ static void take_requests(struct served_lane *lane, uint64_t rung)
     }
 }
 
+/* The state says whether the slot still holds the call that the bit was set for. */
+static void cancel_requests(struct served_lane *lane, uint64_t unwanted)
+{
+    for (unwanted &= lane->open & ~lane->answered; unwanted;) {
+        size_t index = take_lowest_bit(&unwanted);
+        if (lane->shared->slots[index].state == SLOT_UNWANTED)
+            request_fail(&lane->requests[index].request, &request_cancelled);
+    }
+}
+
 bool lanes_poll(struct device *device)
 {
     bool any = false;
     LIST_EACH (link, &device->lanes) {
         struct served_lane *lane = CONTAINER_OF(link, struct served_lane, in_device);
+        /* Before the doorbell, so that each call that it names has been taken. */
+        uint64_t unwanted =
+            lane->shared->unwanted ? atomic_exchange(&lane->shared->unwanted, 0) : 0;
         uint64_t rung = (atomic_load(&lane->shared->doorbell) ^ lane->heard) & ~lane->open;
-        if (rung) {
+        if (rung)
             take_requests(lane, rung);
-            any = true;
-        }
+        if (unwanted)
+            cancel_requests(lane, unwanted);
+        any |= rung || unwanted;
     }
     return any;
 }
@@ -144,7 +158,7 @@ static bool publish(struct served_lane *lane)
         size_t index = take_lowest_bit(&lane->answered);
         uint32_t before = atomic_exchange(&lane->shared->slots[index].state, SLOT_DONE);
         sleepers |= before == SLOT_SLEEPING ? slot_bit(index) : 0;
-        ended |= before == SLOT_WATCHED ? slot_bit(index) : 0;
+        ended |= before == SLOT_WATCHED || before == SLOT_UNWANTED ? slot_bit(index) : 0;
     }
     if (sleepers)
         atomic_fetch_or(&lane->shared->sleepers, sleepers);

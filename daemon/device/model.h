@@ -10,6 +10,7 @@
 #include "base/list.h"
 #include "compiler/compiler.h"
 #include "device/device.h"
+#include "device/scheduler.h"
 
 #define MAX_PLANS 32 /* For each model. Beyond it, the idle ones go, least recently used first. */
 
@@ -34,6 +35,7 @@ struct served_model {
     /* The device thread's. */
     struct list runners; /* The most recently used first. */
     struct list waiting; /* Requests that no runner serves. */
+    struct usage usage;
     bool compiling;
     void *weights; /* A tree, by id. */
 };

@@ -104,12 +104,11 @@ struct cancellation {
 
 static void cancel(struct task *task)
 {
-    static const gpud_error cancelled = {GPUD_CANCELLED, "the call was cancelled"};
     struct cancellation *cancellation = CONTAINER_OF(task, struct cancellation, task);
     LIST_EACH (link, &cancellation->peer->requests) {
         struct request *request = CONTAINER_OF(link, struct request, in_peer);
         if (request->id == cancellation->id)
-            request_fail(request, &cancelled);
+            request_fail(request, &request_cancelled);
     }
     free(cancellation);
 }

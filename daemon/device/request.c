@@ -17,6 +17,12 @@
 #define ALONE_BYTES (64 * KIB)
 #define ALONE_UNITS 32
 
+/* Finding the late ones takes a walk over all open requests. */
+#define EXPIRY_INTERVAL_NS (5 * NS_PER_MS)
+
+const gpud_error request_late = {GPUD_TIMEOUT, "the deadline passed while the request waited"};
+const gpud_error request_cancelled = {GPUD_CANCELLED, "the call was cancelled"};
+
 #define refuse(request, ...) (error_format(&(request)->error, __VA_ARGS__), false)
 
 static const struct signature *signature_of(const struct request *request)
@@ -114,7 +120,9 @@ static void open_request(struct device *device, struct request *request)
     request->job = (struct job){.deadline_ns = NEVER};
     if (request->timeout_us)
         request->job.deadline_ns = clock_after_us(device->now_ns, request->timeout_us);
+    device->expiry_ns = min_size(device->expiry_ns, request->job.deadline_ns);
     list_init(&request->in_model);
+    list_append(&device->requests, &request->in_device);
     list_append(&request->peer->requests, &request->in_peer);
     device->busy_peers += request->peer->open_requests++ == 0;
     device->open_requests++;
@@ -124,6 +132,7 @@ static void open_request(struct device *device, struct request *request)
 static void close_request(struct device *device, struct request *request)
 {
     struct peer *peer = request->peer;
+    list_remove(&request->in_device);
     list_remove(&request->in_peer);
     device->busy_peers -= --peer->open_requests == 0;
     device->open_requests--;
@@ -144,6 +153,9 @@ static bool may_enter(const struct device *device, struct request *request)
         return refuse(request, GPUD_UNAVAILABLE, "the daemon has lost its device");
     if (device->draining)
         return refuse(request, GPUD_UNAVAILABLE, "the daemon is stopping");
+    if (request->priority < GPUD_PRIORITY_LOW || request->priority > GPUD_PRIORITY_HIGH)
+        return refuse(request, GPUD_INVALID, "expected a priority from %d to %d, got %d",
+                      GPUD_PRIORITY_LOW, GPUD_PRIORITY_HIGH, request->priority);
     /* One client that fills the queue does not shut the others out. */
     size_t limit = device->options.queue_limit;
     if (device->open_requests > limit && request->peer->open_requests > limit / device->busy_peers)
@@ -204,10 +216,12 @@ static bool enqueue(struct request *request, struct runner *runner)
     }
     if (request->ops->place(request, &request->error) != GPUD_OK)
         return false;
-    struct queue *queue = runs_alone(request, runner) ? &runner->alone : &runner->joined;
+    struct device *device = request->peer->device;
+    struct queue *queue =
+        plan_queue(&runner->queues, request->priority, runs_alone(request, runner));
     request->job.units = request->fit.units;
-    if (!scheduler_add(&request->peer->device->scheduler, queue, &request->peer->party,
-                       &request->job))
+    if (!scheduler_add(&device->scheduler, queue, &request->peer->party, &request->job,
+                       device->now_ns))
         return refuse(request, GPUD_NO_MEMORY, "out of host memory");
     return true;
 }
@@ -233,4 +247,17 @@ void request_settle(struct request *request)
 {
     if (job_is_over(&request->job))
         close_request(request->peer->device, request);
+}
+
+void requests_expire(struct device *device)
+{
+    uint64_t next_ns = NEVER;
+    LIST_EACH (link, &device->requests) {
+        struct request *request = CONTAINER_OF(link, struct request, in_device);
+        if (request->job.deadline_ns > device->now_ns)
+            next_ns = min_size(next_ns, request->job.deadline_ns);
+        else if (request->job.flow || !request->runner)
+            request_fail(request, &request_late);
+    }
+    device->expiry_ns = max_size(next_ns, device->now_ns + EXPIRY_INTERVAL_NS);
 }

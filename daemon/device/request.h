@@ -56,7 +56,7 @@ struct request {
 
     /* The device thread's own. */
     struct task task;
-    struct list in_peer, in_model;
+    struct list in_device, in_peer, in_model;
     struct runner *runner;
     struct fit fit;
     struct job job;

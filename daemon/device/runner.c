@@ -212,8 +212,7 @@ gpud_status runner_new(struct served_model *model, struct plan *plan, struct run
     }
     runner->model = model;
     runner->plan = plan;
-    queue_init(&runner->joined, plan->max_units, false);
-    queue_init(&runner->alone, plan->max_units, true);
+    plan_queues_init(&runner->queues, plan->max_units, &model->usage);
     gpud_status status = build(runner, err);
     if (status == GPUD_OK)
         *out = runner;

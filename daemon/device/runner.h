@@ -23,7 +23,7 @@ struct runner {
     size_t faults_offset;
 
     struct list in_model;
-    struct queue joined, alone;
+    struct plan_queues queues;
     size_t open_requests;
 
     struct weight **weights;

@@ -3,25 +3,46 @@
 #include <assert.h>
 #include <stdlib.h>
 
+#define USAGE_PERIOD_BITS 26 /* 67 ms. */
+#define WAITING_DISCOUNT 4   /* Time spent waiting makes up for this many times less of usage. */
+
 /* One party's jobs in one queue. An empty flow is kept, to serve in any queue. */
 struct flow {
     struct flow *next; /* Of the party's. */
     struct queue *queue;
     struct list in_queue;
     struct list jobs;
+    int64_t turn_units; /* Taken in its present turn. */
 };
 
-void scheduler_init(struct scheduler *s, int eager_batches)
+void scheduler_init(struct scheduler *s, int eager_batches, int streams)
 {
-    s->eager_batches = eager_batches;
-    list_init(&s->queues);
+    *s = (struct scheduler){eager_batches, streams};
+    for (int level = 0; level < PRIORITIES; level++)
+        list_init(&s->levels[level].queues);
 }
 
-void queue_init(struct queue *queue, int64_t max_units, bool alone)
+void plan_queues_init(struct plan_queues *queues, int64_t max_units, struct usage *model)
 {
-    *queue = (struct queue){.max_units = max_units, .alone = alone};
-    list_init(&queue->in_scheduler);
-    list_init(&queue->flows);
+    for (int level = 0; level < PRIORITIES; level++) {
+        for (int alone = 0; alone < 2; alone++) {
+            struct queue *queue = alone ? &queues->alone[level] : &queues->joined[level];
+            *queue = (struct queue){model, max_units, level, alone};
+            list_init(&queue->in_scheduler);
+            list_init(&queue->flows);
+        }
+    }
+}
+
+static uint64_t usage_now(const struct usage *usage, uint64_t now_ns)
+{
+    uint64_t periods = (now_ns >> USAGE_PERIOD_BITS) - usage->period;
+    return periods < 64 ? usage->recent_ns >> periods : 0;
+}
+
+static void usage_add(struct usage *usage, uint64_t used_ns, uint64_t now_ns)
+{
+    *usage = (struct usage){usage_now(usage, now_ns) + used_ns, now_ns >> USAGE_PERIOD_BITS};
 }
 
 void party_free(struct party *party)
@@ -51,6 +72,7 @@ static struct flow *find_flow(struct party *party, struct queue *queue)
         party->flows = spare;
     }
     spare->queue = queue;
+    spare->turn_units = 0;
     list_init(&spare->jobs);
     list_append(&queue->flows, &spare->in_queue);
     return spare;
@@ -62,18 +84,24 @@ static int64_t weight_of(const struct job *job)
     return min_i64(job->units, job->flow->queue->max_units);
 }
 
-bool scheduler_add(struct scheduler *s, struct queue *queue, struct party *party, struct job *job)
+bool scheduler_add(struct scheduler *s, struct queue *queue, struct party *party, struct job *job,
+                   uint64_t now_ns)
 {
     assert(job->units > 0 && (queue->alone || job->units <= queue->max_units));
     job->taken_units = 0;
     job->running_pieces = 0;
+    job->party = party;
     job->flow = find_flow(party, queue);
     if (!job->flow)
         return false;
     list_append(&job->flow->jobs, &job->in_flow);
-    if (queue->waiting_units == 0)
-        list_append(&s->queues, &queue->in_scheduler);
+    if (queue->waiting_units == 0) {
+        list_append(&s->levels[queue->level].queues, &queue->in_scheduler);
+        queue->since_ns = now_ns;
+        queue->turn_units = 0;
+    }
     queue->waiting_units += weight_of(job);
+    queue->turn_units = max_i64(queue->turn_units, weight_of(job));
     return true;
 }
 
@@ -94,10 +122,56 @@ void scheduler_withdraw(struct job *job)
     }
 }
 
-static bool is_due(const struct scheduler *s, const struct queue *queue)
+static bool is_due(const struct scheduler *s, const struct queue *queue, uint64_t now_ns)
 {
-    return queue->alone || queue->running_batches < s->eager_batches ||
+    /* A large job would fill every stream, and small ones would each wait for a part to end. */
+    if (queue->alone)
+        return now_ns >= s->clear_until_ns || s->running_alone < max_i64(s->streams - 1, 1);
+    return queue->running_batches < s->eager_batches ||
            queue->waiting_units >= min_i64(queue->max_units, MAX_PIECES);
+}
+
+static struct flow *next_flow(const struct queue *queue)
+{
+    return CONTAINER_OF(queue->flows.next, struct flow, in_queue);
+}
+
+static struct job *next_job(const struct flow *flow)
+{
+    return CONTAINER_OF(flow->jobs.next, struct job, in_flow);
+}
+
+/* The lowest goes first. Usage is bounded and waiting is not, so every queue gets its turn. */
+static uint64_t rank_of(const struct queue *queue, uint64_t now_ns)
+{
+    const struct party *party = next_job(next_flow(queue))->party;
+    return queue->since_ns / WAITING_DISCOUNT + usage_now(queue->model, now_ns) +
+           usage_now(&party->usage, now_ns);
+}
+
+static struct queue *first_of_level(struct scheduler *s, int level, uint64_t now_ns)
+{
+    struct queue *first = NULL;
+    LIST_EACH (link, &s->levels[level].queues) {
+        struct queue *queue = CONTAINER_OF(link, struct queue, in_scheduler);
+        if (is_due(s, queue, now_ns) && (!first || rank_of(queue, now_ns) < rank_of(first, now_ns)))
+            first = queue;
+    }
+    return first;
+}
+
+/* NULL if none is due. */
+static struct queue *choose_queue(struct scheduler *s, uint64_t now_ns)
+{
+    struct queue *chosen = NULL;
+    for (int level = 0; level < PRIORITIES; level++) {
+        struct queue *first = first_of_level(s, level, now_ns);
+        if (first && (!chosen || s->levels[level].times_passed++ >= MAX_TIMES_PASSED))
+            chosen = first;
+    }
+    if (chosen)
+        s->levels[chosen->level].times_passed = 0;
+    return chosen;
 }
 
 static void take_piece(struct batch *batch, struct flow *flow, struct job *job, int64_t count)
@@ -107,7 +181,12 @@ static void take_piece(struct batch *batch, struct flow *flow, struct job *job, 
     job->taken_units += count;
     job->running_pieces++;
 
-    list_move_to_end(&batch->queue->flows, &flow->in_queue);
+    struct queue *queue = batch->queue;
+    flow->turn_units += count;
+    if (queue->alone || flow->turn_units >= queue->turn_units) {
+        flow->turn_units = max_i64(flow->turn_units - queue->turn_units, 0);
+        list_move_to_end(&queue->flows, &flow->in_queue);
+    }
     if (job->taken_units == job->units)
         scheduler_withdraw(job);
     else
@@ -117,12 +196,13 @@ static void take_piece(struct batch *batch, struct flow *flow, struct job *job, 
 static void fill(struct batch *batch, struct queue *queue, uint64_t now_ns, struct list *expired)
 {
     batch->queue = queue;
+    batch->taken_ns = now_ns;
     batch->units = 0;
     batch->piece_count = 0;
     size_t max_pieces = queue->alone ? 1 : MAX_PIECES;
     while (queue->waiting_units > 0 && batch->piece_count < max_pieces) {
-        struct flow *flow = CONTAINER_OF(queue->flows.next, struct flow, in_queue);
-        struct job *job = CONTAINER_OF(flow->jobs.next, struct job, in_flow);
+        struct flow *flow = next_flow(queue);
+        struct job *job = next_job(flow);
         int64_t count = min_i64(job->units - job->taken_units, queue->max_units);
         if (job->deadline_ns <= now_ns) {
             scheduler_withdraw(job);
@@ -137,24 +217,34 @@ static void fill(struct batch *batch, struct queue *queue, uint64_t now_ns, stru
 
 bool scheduler_take(struct scheduler *s, uint64_t now_ns, struct batch *out, struct list *expired)
 {
-    LIST_EACH (link, &s->queues) {
-        struct queue *queue = CONTAINER_OF(link, struct queue, in_scheduler);
-        if (!is_due(s, queue))
-            continue;
+    for (struct queue *queue; (queue = choose_queue(s, now_ns));) {
         fill(out, queue, now_ns, expired);
         if (out->piece_count == 0)
             continue;
         queue->running_batches++;
+        queue->since_ns = now_ns;
+        if (queue->alone)
+            s->running_alone++;
+        else
+            s->clear_until_ns = now_ns + CLEAR_STREAM_NS;
         if (queue->waiting_units > 0)
-            list_move_to_end(&s->queues, link);
+            list_move_to_end(&s->levels[queue->level].queues, &queue->in_scheduler);
         return true;
     }
     return false;
 }
 
-void scheduler_done(const struct batch *batch)
+void scheduler_done(struct scheduler *s, const struct batch *batch, uint64_t now_ns)
 {
-    batch->queue->running_batches--;
-    for (size_t i = 0; i < batch->piece_count; i++)
-        batch->pieces[i].job->running_pieces--;
+    struct queue *queue = batch->queue;
+    queue->running_batches--;
+    s->running_alone -= queue->alone;
+    uint64_t used_ns = now_ns - batch->taken_ns;
+    usage_add(queue->model, used_ns, now_ns);
+    double unit_ns = (double)used_ns / (double)batch->units;
+    for (size_t i = 0; i < batch->piece_count; i++) {
+        const struct piece *piece = &batch->pieces[i];
+        piece->job->running_pieces--;
+        usage_add(&piece->job->party->usage, (uint64_t)(unit_ns * (double)piece->count), now_ns);
+    }
 }

@@ -1,7 +1,8 @@
 /* scheduler.h: decides which waiting jobs run together, and when.
  *
- * There is no timer: a free stream takes what waits in one queue. Queues take turns batch by batch,
- * and within a queue, parties take turns job by job.
+ * There is no timer: a free stream takes what waits in one queue. That queue is of the highest
+ * priority, unless a lower one has been passed over too often. Among equals, it is the one whose
+ * model and next party have lately had the least of the device. Within a queue, parties take turns.
  *
  * Thread: device thread only. Time arrives as an argument, so tests never sleep.
  * Ownership: the caller owns every struct here, and keeps it while it has jobs waiting or running.
@@ -9,8 +10,23 @@
 #pragma once
 
 #include "base/list.h"
+#include "gpud/gpud.h"
 
 #define MAX_PIECES 1024
+
+#define PRIORITIES 3
+#define MAX_TIMES_PASSED                                                    \
+    15 /* So a priority that waits gets about one batch in 16 at the least. \
+        */
+
+/* How long after a joined batch one stream stays clear of the jobs that run alone. */
+#define CLEAR_STREAM_NS UINT64_C(100000000)
+
+/* The time that something has lately had on the streams. A zeroed struct has had none. */
+struct usage {
+    uint64_t recent_ns; /* Halved in each period. */
+    uint64_t period;
+};
 
 struct job {
     int64_t units;
@@ -19,25 +35,35 @@ struct job {
     /* The scheduler's own. */
     struct list in_flow;
     struct flow *flow; /* NULL unless some units wait. */
+    struct party *party;
     int64_t taken_units;
     int running_pieces;
 };
 
-/* Jobs that the same plan serves. */
+/* The scheduler's own. */
 struct queue {
+    struct usage *model;
     int64_t max_units;
+    int level;  /* 0 is the highest priority. */
     bool alone; /* Each batch holds one job, or a part of one. Otherwise jobs are never split. */
 
-    /* The scheduler's own. */
     struct list in_scheduler;
     struct list flows;
+    uint64_t since_ns; /* When it began to wait for its next batch. */
     int64_t waiting_units;
+    int64_t turn_units; /* What a party takes in one turn: the largest job since it was empty. */
     int running_batches;
+};
+
+/* The jobs that one plan serves. */
+struct plan_queues {
+    struct queue joined[PRIORITIES], alone[PRIORITIES];
 };
 
 /* A client. A zeroed struct has no jobs. */
 struct party {
     struct flow *flows;
+    struct usage usage;
 };
 
 struct piece {
@@ -47,6 +73,7 @@ struct piece {
 
 struct batch {
     struct queue *queue;
+    uint64_t taken_ns;
     int64_t units;
     size_t piece_count;
     struct piece pieces[MAX_PIECES];
@@ -56,16 +83,31 @@ struct scheduler {
     /* While this many of a queue's batches run, it starts only full ones. A launch has a fixed
      * cost, so callers of one row each would otherwise spread thinly over all the streams. */
     int eager_batches;
-    struct list queues; /* Those with waiting jobs; the first has the next turn. */
+    int streams;
+    int running_alone;
+    uint64_t clear_until_ns;
+    struct level {
+        struct list queues; /* Those with waiting jobs. */
+        int times_passed;
+    } levels[PRIORITIES];
 };
 
-void scheduler_init(struct scheduler *s, int eager_batches);
-void queue_init(struct queue *queue, int64_t max_units, bool alone);
+void scheduler_init(struct scheduler *s, int eager_batches, int streams);
 void party_free(struct party *party);
+
+/* All the plans of one model have the same `model`, which is borrowed. */
+void plan_queues_init(struct plan_queues *queues, int64_t max_units, struct usage *model);
+
+/* `priority` is one of GPUD_PRIORITY_*. */
+static inline struct queue *plan_queue(struct plan_queues *queues, int priority, bool alone)
+{
+    return &(alone ? queues->alone : queues->joined)[GPUD_PRIORITY_HIGH - priority];
+}
 
 /* Set the job's units and deadline first. A party's first job in a queue may allocate, and returns
  * false if it cannot. */
-bool scheduler_add(struct scheduler *s, struct queue *queue, struct party *party, struct job *job);
+bool scheduler_add(struct scheduler *s, struct queue *queue, struct party *party, struct job *job,
+                   uint64_t now_ns);
 
 /* Drops the units of the job that still wait, if any do. */
 void scheduler_withdraw(struct job *job);
@@ -74,7 +116,8 @@ void scheduler_withdraw(struct job *job);
  * finds past their deadlines are withdrawn, and put on `expired` by their `in_flow`. */
 bool scheduler_take(struct scheduler *s, uint64_t now_ns, struct batch *out, struct list *expired);
 
-void scheduler_done(const struct batch *batch);
+/* Charges the batch's time to its model and its parties. */
+void scheduler_done(struct scheduler *s, const struct batch *batch, uint64_t now_ns);
 
 /* Has every unit either run or been withdrawn? */
 static inline bool job_is_over(const struct job *job)

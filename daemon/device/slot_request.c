@@ -74,13 +74,14 @@ void slot_request_read(struct slot_request *self, struct peer *peer)
     struct slot_call call;
     copy_once(&call, &slot->call, sizeof call);
     request->timeout_us = call.timeout_us;
+    request->priority = call.priority;
     self->input_count = call.input_count;
     if (!request_begin(request, peer, call.model, call.input_count))
         return;
     size_t count = (size_t)call.input_count + call.output_count;
     if (count > SLOT_TENSORS || call.flags != 0) {
         error_format(&request->error, GPUD_INVALID,
-                     "expected up to %d tensors and no flags in a slot, got %zu and %#" PRIx32,
+                     "expected up to %d tensors and no flags in a slot, got %zu and %#" PRIx16,
                      SLOT_TENSORS, count, call.flags);
         return;
     }

@@ -44,6 +44,8 @@ struct device {
     alignas(CACHE_LINE) struct pool pool;
     struct list arenas;
     struct scheduler scheduler;
+    struct list requests;       /* The open ones. */
+    uint64_t expiry_ns;         /* None of them is to be failed as late before this. */
     struct list lanes;          /* Those that are polled. */
     struct list answered_lanes; /* Those with answers that their callers have yet to see. */
     size_t open_requests, busy_peers, compiles;
@@ -68,6 +70,11 @@ void request_fail(struct request *request, const gpud_error *err);
 
 /* Ends it if nothing of it waits or runs. */
 void request_settle(struct request *request);
+
+/* Fails the requests that still wait at their deadlines, whatever they wait for. */
+void requests_expire(struct device *device);
+
+extern const gpud_error request_late, request_cancelled;
 
 /* model.c */
 

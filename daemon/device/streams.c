@@ -74,7 +74,7 @@ static void end_batch(struct device *device, struct stream *stream, const gpud_e
 {
     stream->runner = NULL;
     device->running_batches--;
-    scheduler_done(&stream->batch);
+    scheduler_done(&device->scheduler, &stream->batch, device->now_ns);
     for (size_t i = 0; i < stream->batch.piece_count; i++) {
         struct request *request = request_of(&stream->batch.pieces[i]);
         if (failure)
@@ -136,7 +136,6 @@ static void start_batch(struct device *device, struct stream *stream)
 
 bool streams_launch(struct device *device)
 {
-    static const gpud_error late = {GPUD_TIMEOUT, "the deadline passed while the request waited"};
     if (device->running_batches == device->backend->streams)
         return false;
     struct stream *stream = device->streams;
@@ -148,7 +147,7 @@ bool streams_launch(struct device *device)
     bool due = scheduler_take(&device->scheduler, device->now_ns, &stream->batch, &expired);
     bool any = due || !list_is_empty(&expired);
     for (struct list *link; (link = list_pop(&expired));)
-        request_fail(CONTAINER_OF(link, struct request, job.in_flow), &late);
+        request_fail(CONTAINER_OF(link, struct request, job.in_flow), &request_late);
     if (due)
         start_batch(device, stream);
     return any;

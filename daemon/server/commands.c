@@ -88,6 +88,7 @@ static const struct command {
     [GPUD__REQUEST__COMMAND_REPORT] = {command_report, .answers_at_once = true},
     [GPUD__REQUEST__COMMAND_OPEN_MODEL] = {command_open_model, .answers_at_once = true},
     [GPUD__REQUEST__COMMAND_INFER] = {command_infer},
+    [GPUD__REQUEST__COMMAND_CANCEL] = {command_cancel, .answers_at_once = true},
     [GPUD__REQUEST__COMMAND_OPEN_LANE] = {command_open_lane, .needs_shared_memory = true},
     [GPUD__REQUEST__COMMAND_ADD_REGION] = {command_add_region, .needs_shared_memory = true},
     [GPUD__REQUEST__COMMAND_REMOVE_REGION] = {command_remove_region, .needs_shared_memory = true},

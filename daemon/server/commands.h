@@ -11,7 +11,7 @@ gpud_status commands_run(struct connection *connection, struct frame *frame, gpu
 typedef gpud_status command_function(struct connection *connection, const Gpud__Request *request,
                                      struct frame *frame, gpud_error *err);
 
-command_function command_infer;                                                /* infer.c */
+command_function command_infer, command_cancel;                                /* infer.c */
 command_function command_report;                                               /* reports.c */
 command_function command_open_lane, command_add_region, command_remove_region; /* sharing.c */
 

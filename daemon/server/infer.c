@@ -109,9 +109,9 @@ gpud_status command_infer(struct connection *connection, const Gpud__Request *re
     struct infer_job *job = malloc(sizeof *job);
     if (!job)
         return error_no_memory(err);
-    *job =
-        (struct infer_job){connection, request->id, .outputs = NO_ATTACHMENT, .answer.run = answer,
-                           .request = {&ops, .timeout_us = infer->timeout_us}};
+    *job = (struct infer_job){
+        connection, request->id, .outputs = NO_ATTACHMENT, .answer.run = answer,
+        .request = {&ops, .timeout_us = infer->timeout_us, request->id, infer->priority}};
 
     bool valid = request_begin(&job->request, connection->peer, infer->model, infer->n_inputs);
     for (size_t i = 0; valid && i < infer->n_inputs; i++)
@@ -126,5 +126,16 @@ gpud_status command_infer(struct connection *connection, const Gpud__Request *re
                         frame->header.payload_bytes;
     connection_begin_job(connection, job->weight_bytes);
     request_submit(&job->request);
+    return GPUD_OK;
+}
+
+gpud_status command_cancel(struct connection *connection, const Gpud__Request *request,
+                           struct frame *frame, gpud_error *err)
+{
+    (void)frame;
+    (void)err;
+    peer_cancel(connection->peer, request->cancel->request);
+    Gpud__Reply reply = reply_to(request->id, GPUD__REPLY__RESULT__NOT_SET);
+    connection_reply(connection, &reply, NO_ATTACHMENT);
     return GPUD_OK;
 }

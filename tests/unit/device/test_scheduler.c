@@ -8,10 +8,13 @@
 
 #define MAX_UNITS 8
 
-/* Queues p and q join jobs, and queue s runs them alone. */
+#define STREAMS 4
+
 struct world {
     struct scheduler scheduler;
-    struct queue queues[3];
+    struct usage models[2];
+    struct plan_queues plans[3]; /* The first two are of one model. */
+    uint64_t now_ns;
     struct party parties[3];
     struct job jobs[2000];
     size_t job_count;
@@ -21,18 +24,28 @@ struct world {
 
 enum {
     P,
-    Q,
-    S
+    Q,     /* Of the other model. */
+    S,     /* Its jobs run alone. */
+    OTHER, /* Another plan of P's model. */
+    HIGH,
+    LOW,
+    QUEUES,
 };
+
+static struct queue *queue_of(struct world *w, int name)
+{
+    int priority = name == HIGH ? GPUD_PRIORITY_HIGH : name == LOW ? GPUD_PRIORITY_LOW : 0;
+    return plan_queue(&w->plans[name == Q ? 2 : name == OTHER], priority, name == S);
+}
 
 static int make_world(void **state)
 {
     struct world *w = *state = calloc(1, sizeof *w);
     if (!w)
         return -1;
-    scheduler_init(&w->scheduler, 2);
-    for (size_t i = 0; i < ARRAY_LEN(w->queues); i++)
-        queue_init(&w->queues[i], MAX_UNITS, i == S);
+    scheduler_init(&w->scheduler, 2, STREAMS);
+    for (size_t i = 0; i < ARRAY_LEN(w->plans); i++)
+        plan_queues_init(&w->plans[i], MAX_UNITS, &w->models[i / 2]);
     list_init(&w->expired);
     return 0;
 }
@@ -53,7 +66,8 @@ static struct job *add(struct world *w, int queue, int party, int64_t units)
 {
     struct job *job = &w->jobs[w->job_count++];
     *job = (struct job){units, NEVER};
-    assert_true(scheduler_add(&w->scheduler, &w->queues[queue], &w->parties[party], job));
+    assert_true(
+        scheduler_add(&w->scheduler, queue_of(w, queue), &w->parties[party], job, w->now_ns));
     return job;
 }
 
@@ -73,7 +87,7 @@ static void expect_start(struct world *w, uint64_t now_ns, const char *expected)
 static void expect_run(struct world *w, const char *expected)
 {
     expect_start(w, 0, expected);
-    scheduler_done(&w->batch);
+    scheduler_done(&w->scheduler, &w->batch, 0);
 }
 
 static void a_lone_job_leaves_at_once_and_waiting_ones_leave_together(void **state)
@@ -83,7 +97,7 @@ static void a_lone_job_leaves_at_once_and_waiting_ones_leave_together(void **sta
     struct job *lone = add(w, P, 0, 1);
     expect_start(w, 0, "a0+1");
     assert_false(job_is_over(lone));
-    scheduler_done(&w->batch);
+    scheduler_done(&w->scheduler, &w->batch, 0);
     assert_true(job_is_over(lone));
 
     for (int units = 2; units <= 5; units++)
@@ -145,6 +159,7 @@ static void an_expired_job_never_launches(void **state)
     struct world *w = *state;
     add(w, S, 0, 2 * MAX_UNITS)->deadline_ns = 100;
     expect_start(w, 99, "a0+8");
+    w->now_ns = 99;
     add(w, P, 0, 1)->deadline_ns = 100;
     add(w, P, 0, 1)->deadline_ns = 101;
     expect_start(w, 100, "c0+1");
@@ -153,6 +168,103 @@ static void an_expired_job_never_launches(void **state)
     assert_false(job_is_over(&w->jobs[0]));
     assert_true(job_is_over(&w->jobs[1]));
     expect_start(w, 100, "");
+}
+
+static void a_party_of_small_jobs_gets_as_many_units_as_one_of_large_jobs(void **state)
+{
+    struct world *w = *state;
+    add(w, P, 0, 4);
+    add(w, P, 0, 4);
+    for (int i = 0; i < 8; i++)
+        add(w, P, 1, 1);
+    expect_run(w, "a0+4 c0+1 d0+1 e0+1 f0+1");
+    expect_run(w, "b0+4 g0+1 h0+1 i0+1 j0+1");
+}
+
+static void a_higher_priority_goes_first_and_starves_nobody(void **state)
+{
+    struct world *w = *state;
+    add(w, LOW, 0, 1);
+    add(w, P, 0, 1);
+    add(w, HIGH, 1, 1);
+    expect_run(w, "c0+1");
+    expect_run(w, "b0+1");
+    expect_run(w, "a0+1");
+
+    static const int queues[] = {HIGH, P, LOW};
+    int batches[PRIORITIES] = {0};
+    for (int i = 0; i < 3 * 320; i++)
+        add(w, queues[i % 3], 0, MAX_UNITS);
+    for (int i = 0; i < 320; i++) {
+        assert_true(scheduler_take(&w->scheduler, 0, &w->batch, &w->expired));
+        batches[w->batch.queue->level]++;
+        scheduler_done(&w->scheduler, &w->batch, 0);
+    }
+    assert_in_range(batches[1], 19, 21);
+    assert_in_range(batches[2], 19, 21);
+}
+
+/* A party that always has a full batch waiting in a queue. */
+struct demand {
+    int queue, party;
+    uint64_t batch_ms;
+    int least_percent; /* Of the device's time. */
+};
+
+static void expect_shares(struct world *w, const char *name, const struct demand *demands)
+{
+    uint64_t had_ms[4] = {0}, all_ms = 0;
+    size_t count = 0;
+    for (w->job_count = 0; demands[count].batch_ms; count++)
+        add(w, demands[count].queue, demands[count].party, MAX_UNITS);
+    while (all_ms < 20000) {
+        assert_true(scheduler_take(&w->scheduler, w->now_ns, &w->batch, &w->expired));
+        size_t i = w->job_count = (size_t)(w->batch.pieces[0].job - w->jobs);
+        had_ms[i] += demands[i].batch_ms;
+        all_ms += demands[i].batch_ms;
+        w->now_ns += demands[i].batch_ms * NS_PER_MS;
+        scheduler_done(&w->scheduler, &w->batch, w->now_ns);
+        add(w, demands[i].queue, demands[i].party, MAX_UNITS);
+    }
+    for (size_t i = 0; i < count; i++) {
+        scheduler_withdraw(&w->jobs[i]);
+        if (100 * had_ms[i] < (uint64_t)demands[i].least_percent * all_ms)
+            fail_msg("%s: demand %zu had %d of %d ms", name, i, (int)had_ms[i], (int)all_ms);
+    }
+}
+
+static void clients_and_models_share_the_devices_time(void **state)
+{
+    static const struct {
+        const char *name;
+        struct demand demands[4];
+    } cases[] = {
+        {"slow and quick models", {{P, 0, 20, 45}, {Q, 1, 1, 45}}},
+        {"one client's two models", {{P, 0, 10, 45}, {Q, 0, 1, 45}}},
+        {"two plans against one", {{P, 0, 1, 22}, {OTHER, 0, 1, 22}, {Q, 1, 1, 47}}},
+        {"two clients of a model", {{S, 0, 10, 45}, {P, 1, 1, 45}}},
+        {"a busy client of a busy model", {{P, 0, 1, 1}, {Q, 0, 1, 30}, {OTHER, 1, 1, 30}}},
+    };
+    for (size_t i = 0; i < ARRAY_LEN(cases); i++)
+        expect_shares(*state, cases[i].name, cases[i].demands);
+}
+
+static void a_large_job_leaves_a_stream_clear_only_while_small_ones_come(void **state)
+{
+    struct world *w = *state;
+    add(w, S, 0, 100 * MAX_UNITS);
+    for (int i = 0; i < STREAMS; i++)
+        assert_true(scheduler_take(&w->scheduler, 0, &w->batch, &w->expired));
+    add(w, P, 1, 1);
+    scheduler_done(&w->scheduler, &w->batch, 100);
+    expect_start(w, 100, "b0+1");
+    scheduler_done(&w->scheduler, &w->batch, 110);
+    expect_start(w, 110, "");
+    add(w, P, 1, 1);
+    expect_start(w, 200, "c0+1");
+    scheduler_done(&w->scheduler, &w->batch, 210);
+    expect_start(w, 199 + CLEAR_STREAM_NS, "");
+    expect_start(w, 200 + CLEAR_STREAM_NS, "a32+8");
 }
 
 static unsigned draw(unsigned *seed, unsigned bound)
@@ -171,7 +283,8 @@ static void every_unit_runs_once_whatever_the_order_of_events(void **state)
     for (uint64_t now_ns = 0; now_ns < 60000; now_ns++) {
         unsigned event = draw(&seed, 16), stream = draw(&seed, 4);
         if (event < 2 && w->job_count < ARRAY_LEN(w->jobs)) {
-            int queue = (int)draw(&seed, 3);
+            int queue = (int)draw(&seed, QUEUES);
+            w->now_ns = now_ns;
             add(w, queue, (int)draw(&seed, 3), 1 + draw(&seed, queue == S ? 50 : MAX_UNITS))
                 ->deadline_ns = now_ns + draw(&seed, 400);
         } else if (event == 2 && w->job_count > 0) {
@@ -179,7 +292,7 @@ static void every_unit_runs_once_whatever_the_order_of_events(void **state)
             dropped[index] |= w->jobs[index].flow != NULL;
             scheduler_withdraw(&w->jobs[index]);
         } else if (running[stream]) {
-            scheduler_done(&streams[stream]);
+            scheduler_done(&w->scheduler, &streams[stream], now_ns);
             running[stream] = false;
         } else if (scheduler_take(&w->scheduler, now_ns, &streams[stream], &w->expired)) {
             running[stream] = true;
@@ -211,6 +324,10 @@ int main(void)
         TEST(small_jobs_get_in_between_the_parts_of_a_large_one),
         TEST(a_busy_queue_starts_only_full_batches),
         TEST(an_expired_job_never_launches),
+        TEST(a_party_of_small_jobs_gets_as_many_units_as_one_of_large_jobs),
+        TEST(a_higher_priority_goes_first_and_starves_nobody),
+        TEST(clients_and_models_share_the_devices_time),
+        TEST(a_large_job_leaves_a_stream_clear_only_while_small_ones_come),
         TEST(every_unit_runs_once_whatever_the_order_of_events),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
