@@ -182,7 +182,9 @@ static void finish_batch(struct device *device, struct stream *stream)
         if (stream->staged_outputs[i])
             scatter_output(stream, staging, i);
     }
-    histogram_add(&runner->model->stats.run_time, device->now_ns - stream->launched_ns, NS_PER_US);
+    uint64_t run_ns = device->now_ns - stream->launched_ns;
+    histogram_add(&runner->model->stats.run_time, run_ns, NS_PER_US);
+    counter_add(&runner->model->stats.request_run_ns, run_ns * stream->batch.piece_count);
     end_batch(device, stream, NULL);
 }
 

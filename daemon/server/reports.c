@@ -1,52 +1,11 @@
-/* The Report command: the daemon's state as JSON.
- *
- * Each function here returns a new value, or NULL if there is no memory. Jansson takes a NULL as a
- * failure of the whole, and frees the other parts.
- */
-#include <jansson.h>
+/* The Report command: the daemon's state as JSON, built as json.h says. */
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "base/clock.h"
 #include "server/commands.h"
-
-/* Names and messages come from files, and need not be UTF-8. */
-static json_t *text_of(const char *text)
-{
-    json_t *value = json_string(text);
-    char *ascii = value ? NULL : strdup(text);
-    if (!ascii)
-        return value;
-    for (char *c = ascii; *c; c++) {
-        if (*c & 0x80)
-            *c = '?';
-    }
-    value = json_string(ascii);
-    free(ascii);
-    return value;
-}
-
-static json_t *count_of(uint64_t count)
-{
-    return json_integer((json_int_t)count);
-}
-
-static json_t *append(json_t *array, json_t *value)
-{
-    if (json_array_append_new(array, value) == 0)
-        return array;
-    json_decref(array);
-    return NULL;
-}
-
-static json_t *merge(json_t *object, json_t *more)
-{
-    if (json_object_update_new(object, more) == 0)
-        return object;
-    json_decref(object);
-    return NULL;
-}
+#include "server/json.h"
 
 static json_t *shape_of(const struct port *port)
 {

@@ -1,0 +1,48 @@
+/* json.h: helpers for building JSON.
+ *
+ * Each returns a new value, or NULL if there is no memory. Jansson takes a NULL as a failure of the
+ * whole, and frees the other parts.
+ */
+#pragma once
+
+#include <jansson.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Names and messages come from files, and need not be UTF-8. */
+static inline json_t *text_of(const char *text)
+{
+    json_t *value = json_string(text);
+    char *ascii = value ? NULL : strdup(text);
+    if (!ascii)
+        return value;
+    for (char *c = ascii; *c; c++) {
+        if (*c & 0x80)
+            *c = '?';
+    }
+    value = json_string(ascii);
+    free(ascii);
+    return value;
+}
+
+static inline json_t *count_of(uint64_t count)
+{
+    return json_integer((json_int_t)count);
+}
+
+static inline json_t *append(json_t *array, json_t *value)
+{
+    if (json_array_append_new(array, value) == 0)
+        return array;
+    json_decref(array);
+    return NULL;
+}
+
+static inline json_t *merge(json_t *object, json_t *more)
+{
+    if (json_object_update_new(object, more) == 0)
+        return object;
+    json_decref(object);
+    return NULL;
+}
