@@ -99,8 +99,12 @@ static void check_outputs(struct builder *b, const struct signature *signature,
 
 static void optimize(struct builder *b, struct outputs outputs, const struct target *target)
 {
+    if (target->tensor_cores && !getenv("X_NO_DEEPEN")) /* XXX */
+        deepen_convolutions(b, outputs);
     sink_movements(b, outputs);
     fuse_epilogues(b, outputs, target->precision);
+    if (target->tensor_cores)
+        merge_siblings(b, outputs);
     narrow_products(b, outputs, target->precision);
     if (target->tensor_cores)
         pad_products(b, outputs);
@@ -141,7 +145,7 @@ static void size_batches(struct plan *plan, const struct target *target)
                          plan->program.arena_bytes > MAX_BATCH_ARENA_BYTES / units ||
                          transfer_bytes > MAX_BATCH_TRANSFER_BYTES / units))
         units /= 2;
-    plan->max_units = (int64_t)units;
+    plan->max_units = getenv("X_UNITS") ? atoi(getenv("X_UNITS")) : (int64_t)units; /* XXX */
 }
 
 static void adopt_program(struct compiled_plan *c, const struct fused *fused)

@@ -5,6 +5,8 @@
 
 #include "base/macros.h"
 
+#define MAX_TOWER_SIDE 19
+
 /* Times are step numbers. Steps that run together have the number of their first. */
 struct life {
     size_t written, last_used;
@@ -45,6 +47,54 @@ static void find_lives(struct program *program, struct life *lives)
     }
 }
 
+static bool is_storey(const struct program *program, const struct step *step)
+{
+    const struct conv *c = &step->conv;
+    if (step->kind != STEP_CONV)
+        return false;
+    for (int axis = 1; axis < CONV_AXES; axis++) {
+        if (c->filter_size[axis] != 3 || c->geometry.pads[axis] != 1 ||
+            c->geometry.strides[axis] != 1 || c->geometry.dilations[axis] != 1 ||
+            c->in_size[axis] > MAX_TOWER_SIDE)
+            return false;
+    }
+    return conv_is_flat(c) && c->images == 1 && c->geometry.groups == 1 &&
+           c->in_channels == c->out_channels && program->buffers[c->in].home == HOME_ARENA &&
+           program->buffers[c->filters].home == HOME_WEIGHT;
+}
+
+static int tower_length(const struct program *program, size_t start, const struct life *lives)
+{
+    const struct step *first = &program->steps[start];
+    if (!is_storey(program, first) || first->conv.then.addend != NO_BUFFER)
+        return 0;
+    int length = 0;
+    size_t needed_until = 0;
+    for (size_t at = start + 1; at < program->step_count && at - start < MAX_TOWER_LENGTH; at++) {
+        const struct conv *c = &program->steps[at].conv, *before = &program->steps[at - 1].conv;
+        if (!is_storey(program, &program->steps[at]) || c->in != before->then.out ||
+            memcmp(c->in_size, before->in_size, sizeof c->in_size) != 0 ||
+            (c->then.addend != NO_BUFFER && c->then.addend != before->in))
+            break;
+        needed_until = max_size(needed_until, lives[c->in].last_used);
+        if (needed_until == at)
+            length = (int)(at - start + 1);
+    }
+    return length;
+}
+
+static void find_towers(struct program *program, struct life *lives)
+{
+    for (size_t at = 0; at < program->step_count; at++) {
+        struct step *step = &program->steps[at];
+        step->tower_length = tower_length(program, at, lives);
+        if (step->tower_length == 0)
+            continue;
+        at += (size_t)step->tower_length - 1;
+        lives[step->conv.in].last_used = max_size(lives[step->conv.in].last_used, at);
+    }
+}
+
 static size_t end_of(const struct buffer *buffer)
 {
     return buffer->offset + align_up(buffer_bytes(buffer), ARENA_ALIGNMENT);
@@ -77,8 +127,10 @@ bool place(struct program *program)
     struct life *lives = calloc(program->buffer_count + 1, sizeof *lives);
     struct occupied occupied = {calloc(program->buffer_count + 1, sizeof(int))};
     bool ok = lives && occupied.buffers;
-    if (ok)
+    if (ok) {
         find_lives(program, lives);
+        find_towers(program, lives);
+    }
     for (size_t at = 0; ok && at < program->step_count; at++) {
         int id = step_writes(&program->steps[at]);
         if (!program->steps[at].joins_previous)

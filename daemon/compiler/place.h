@@ -4,5 +4,5 @@
 
 #include "ir/step.h"
 
-/* Also marks the kernels that may run with the one before. False if out of memory. */
+/* Also marks the steps that may run together. False if out of memory. */
 bool place(struct program *program);

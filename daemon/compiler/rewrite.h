@@ -34,11 +34,17 @@ struct row_axis {
  * values into constants. Tells where each output has its rows. */
 void separate_rows(struct builder *b, struct outputs outputs, struct row_axis *places);
 
+/* patches.c: gives strided convolutions over few channels more channels and no stride. */
+void deepen_convolutions(struct builder *b, struct outputs outputs);
+
 /* layout.c: moves permutes and reshapes after the work that ignores them, where they cancel. */
 void sink_movements(struct builder *b, struct outputs outputs);
 
 /* epilogue.c: folds scales, biases, residuals and ReLU into the products before them. */
 void fuse_epilogues(struct builder *b, struct outputs outputs, enum precision precision);
+
+/* siblings.c: merges the products that share their left operand. */
+void merge_siblings(struct builder *b, struct outputs outputs);
 
 /* precision.c: narrows the products' operands, and pads their widths. */
 void narrow_products(struct builder *b, struct outputs outputs, enum precision precision);

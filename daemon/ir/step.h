@@ -71,6 +71,12 @@ struct conv {
     struct epilogue then;
 };
 
+/* Has it only two spatial axes? */
+static inline bool conv_is_flat(const struct conv *c)
+{
+    return c->in_size[0] == 1 && c->filter_size[0] == 1 && c->geometry.pads[0] == 0;
+}
+
 /* As ir_scatter(), in place: `out` is [outer, size, inner]; `indices`, which are int64, and
  * `updates` are [outer, count, inner]. A bad index sets the unit's fault, and is skipped. */
 struct scatter {
@@ -99,6 +105,12 @@ enum step_kind {
 struct step {
     enum step_kind kind;
     bool joins_previous; /* Both are kernels, and may run at the same time. */
+
+    /* Unless 0, this many steps from here are 3 x 3 convolutions that keep the shape of one small
+     * image. Each reads the one before and may add that one's input, and nothing else reads them
+     * but the last. A backend may run them as one, since their input outlives them all. */
+    int tower_length;
+
     union {
         struct kernel kernel;
         struct matmul matmul;
@@ -107,6 +119,8 @@ struct step {
         struct lines lines;
     };
 };
+
+#define MAX_TOWER_LENGTH 64
 
 /* The most buffers that one step reads. */
 #define MAX_STEP_READS 128

@@ -174,9 +174,10 @@ static void find_ways(struct blas *s, const struct program *program, const struc
 }
 
 static gpud_status blas_open(struct workshop *shop, const struct program *program,
-                             const struct step *step, int64_t units, void **state, gpud_error *err)
+                             const struct stage *stage, int64_t units, void **state,
+                             gpud_error *err)
 {
-    const struct matmul *m = &step->matmul;
+    const struct matmul *m = &stage->steps->matmul;
     struct blas *s = *state = calloc(1, sizeof *s);
     if (!s)
         return error_no_memory(err);

@@ -50,8 +50,10 @@ gpud_status cubin_compile(const char *source, int arch, const char *cache_dir, v
 {
     char target[40];
     snprintf(target, sizeof target, "--gpu-architecture=sm_%d%s", arch, arch == 90 ? "a" : "");
-    const char *const options[] = {target, "--std=c++17", "--device-as-default-execution-space",
-                                   "--disable-warnings"};
+    /* A value computed twice must have the same bits, as in x == max(x). So nothing is contracted
+     * unless the source says so. */
+    const char *const options[] = {target, "--std=c++17", "--fmad=false",
+                                   "--device-as-default-execution-space", "--disable-warnings"};
 
     int version[2] = {0};
     nvrtcVersion(&version[0], &version[1]);

@@ -1,7 +1,8 @@
 /* dnn.c: convolution steps.
  *
  * The ways are cuDNN's engines for the convolution fused with its epilogue; then those for the bare
- * convolution, with a kernel of ours after it; and last our direct kernel, which always works.
+ * convolution, with a kernel of ours after it; then our direct kernel, which always works; and
+ * last our tiled kernels for float32.
  */
 #include <inttypes.h>
 #include <stdlib.h>
@@ -13,6 +14,7 @@
 #define FUSED_WAYS 12
 #define BARE_WAYS 6
 #define DIRECT_WAY (FUSED_WAYS + BARE_WAYS)
+#define FIRST_TILED_WAY (DIRECT_WAY + 1)
 
 /* The direct kernel may win when each result sums no more terms than this. */
 #define SHALLOW_TERMS 256
@@ -44,7 +46,7 @@ struct dnn {
     struct engines fused, bare;
     cudnnBackendDescriptor_t plans[DIRECT_WAY];
     bool any_plan; /* Some engine has run. */
-    int way;
+    int tiled_count, way;
 };
 
 static void dnn_describe(const struct program *program, const struct step *step, struct text *out)
@@ -202,7 +204,7 @@ static bool is_acceptable(struct dnn *s, cudnnBackendDescriptor_t config)
     for (int64_t i = 0; i < numeric_count && good; i++)
         good = !(refused >> numerics[i] & 1);
     for (int64_t i = 0; i < habit_count && good; i++)
-        good = habits[i] != CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION || getenv("X_RTC"); /* XXX */
+        good = habits[i] != CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION;
     return good;
 }
 
@@ -258,6 +260,8 @@ static bool dnn_select(void *state, int way)
     struct dnn *s = state;
     const struct conv *c = &s->conv;
     s->way = way;
+    if (way >= FIRST_TILED_WAY)
+        return way - FIRST_TILED_WAY < s->tiled_count;
     if (way == DIRECT_WAY)
         return !s->any_plan || c->filter_size[0] * c->filter_size[1] * c->filter_size[2] *
                                        c->in_channels / c->geometry.groups <=
@@ -268,16 +272,17 @@ static bool dnn_select(void *state, int way)
 }
 
 static gpud_status dnn_open(struct workshop *shop, const struct program *program,
-                            const struct step *step, int64_t units, void **state, gpud_error *err)
+                            const struct stage *stage, int64_t units, void **state, gpud_error *err)
 {
-    const struct conv *c = &step->conv;
+    const struct conv *c = &stage->steps->conv;
     struct dnn *s = *state = calloc(1, sizeof *s);
     if (!s)
         return error_no_memory(err);
     s->conv = *c;
     s->dtype = program->buffers[c->in].dtype;
     s->images = units * c->images;
-    s->first_axis = c->in_size[0] == 1 && c->filter_size[0] == 1 && c->geometry.pads[0] == 0;
+    s->first_axis = conv_is_flat(c);
+    s->tiled_count = stage->tiled.count;
     if (s->dtype == GPUD_FLOAT64 || program->buffers[c->filters].home != HOME_WEIGHT ||
         program->buffers[c->in].home == HOME_WEIGHT)
         return GPUD_OK;
@@ -297,8 +302,10 @@ static gpud_status dnn_enqueue(void *state, const struct stage *stage, const str
     static const int64_t ids[] = {TENSOR_IN, TENSOR_FILTERS, TENSOR_OUT, TENSOR_BIAS,
                                   TENSOR_ADDEND};
     struct dnn *s = state;
-    if (s->way == DIRECT_WAY)
-        return site_launch(site, &stage->own, err);
+    if (s->way >= DIRECT_WAY)
+        return site_launch(
+            site, s->way == DIRECT_WAY ? &stage->own : &stage->tiled.list[s->way - FIRST_TILED_WAY],
+            err);
 
     const struct conv *c = &stage->steps->conv;
     const int buffers[] = {c->in, c->filters, c->then.out, c->then.bias,
@@ -332,5 +339,5 @@ static void dnn_close(void *state)
     free(s);
 }
 
-const struct product_library dnn_library = {DIRECT_WAY + 1, dnn_describe, dnn_open,
-                                            dnn_select,     dnn_enqueue,  dnn_close};
+const struct product_library dnn_library = {
+    FIRST_TILED_WAY + MAX_VARIANTS, dnn_describe, dnn_open, dnn_select, dnn_enqueue, dnn_close};

@@ -67,19 +67,25 @@ static gpud_status load_kernels(const struct gpu *gpu, struct executable *e, gpu
         struct cudaFuncAttributes attributes;
         if (error == cudaSuccess)
             error = cudaFuncGetAttributes(&attributes, e->kernels[i]);
+        if (error == cudaSuccess && s->kernels[i].shared_bytes)
+            error = cudaKernelSetAttributeForDevice(e->kernels[i],
+                                                    cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                                    (int)s->kernels[i].shared_bytes, gpu->ordinal);
     }
-    for (size_t i = 0; i < s->chain_count && error == cudaSuccess; i++)
-        error = cudaKernelSetAttributeForDevice(e->kernels[s->chains[i].kernel],
-                                                cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                                (int)s->chains[i].shared_bytes, gpu->ordinal);
     free(cubin);
     return cuda_check(error, "loading kernels", err);
 }
 
+/* NULL for a stage that is only a generated kernel. */
+static const struct product_library *library_of(const struct stage *stage)
+{
+    if (!is_product(stage->steps))
+        return NULL;
+    return stage->steps->kind == STEP_MATMUL ? &blas_library : &dnn_library;
+}
+
 struct middle {
-    const struct stage *stages;
-    struct product **products; /* By stage; NULL for a generated one. */
-    size_t count;
+    const struct stage *start, *end;
     struct site site;
 };
 
@@ -87,10 +93,12 @@ static gpud_status enqueue_middle(void *argument, gpud_error *err)
 {
     const struct middle *m = argument;
     gpud_status status = GPUD_OK;
-    for (size_t i = 0; i < m->count && status == GPUD_OK; i++) {
-        const struct product *product = m->products[i];
-        status = product ? product->library->enqueue(product->state, &m->stages[i], &m->site, err)
-                         : site_launch(&m->site, &m->stages[i].own, err);
+    for (const struct stage *stage = m->start; stage < m->end && status == GPUD_OK;) {
+        const struct product_library *library =
+            stage->towers.count ? &tower_library : library_of(stage);
+        status = library ? product_enqueue(library, stage, &m->site, err)
+                         : site_launch(&m->site, &stage->own, err);
+        stage += stage->towers.count ? stage->steps->tower_length : 1;
     }
     return status;
 }
@@ -101,25 +109,28 @@ static gpud_status prepare_bucket(const struct preparation *p, struct bucket *bu
     const struct executable *e = p->executable;
     const struct schedule *s = &e->schedule;
     bucket->chain = schedule_chain(s, &p->gpu->traits, bucket->units);
-    size_t end = bucket->chain ? s->chain_start : s->stage_count - s->exit_count;
-    if (end <= s->entry_count)
+    struct middle m = {s->stages + s->entry_count,
+                       s->stages +
+                           (bucket->chain ? s->chain_start : s->stage_count - s->exit_count)};
+    if (m.end <= m.start)
         return GPUD_OK;
 
-    struct middle m = {s->stages + s->entry_count, calloc(end, sizeof(struct product *)),
-                       end - s->entry_count};
-    gpud_status status = m.products ? GPUD_OK : error_no_memory(err);
-    for (size_t i = 0; i < m.count && status == GPUD_OK; i++) {
-        if (is_product(m.stages[i].steps))
-            status = product_find(p, &m.stages[i], bucket->units, &m.products[i], err);
+    /* Backwards, so that a tower is timed against convolutions that are tuned already. */
+    gpud_status status = GPUD_OK;
+    for (const struct stage *stage = m.end; stage-- > m.start && status == GPUD_OK;) {
+        if (library_of(stage))
+            status = product_prepare(p, library_of(stage), stage, bucket->units, err);
+        if (stage->towers.count && status == GPUD_OK)
+            status = product_prepare(p, &tower_library, stage, bucket->units, err);
     }
     for (int stream = 0; stream < p->gpu->backend.streams && status == GPUD_OK; stream++) {
-        m.site = (struct site){e, p->shop->stream, e->arenas[stream], bucket->units};
+        m.site =
+            (struct site){e, p->shop->stream, e->arenas[stream], bucket->units, .overlaps = true};
         m.site.header = (struct call_header){.facts.units = (unsigned)bucket->units,
                                              .stream = p->gpu->streams[stream].memory,
                                              .role = ROLE_IN_GRAPH};
         status = workshop_capture(p->shop, enqueue_middle, &m, &bucket->graphs[stream], err);
     }
-    free((void *)m.products);
     return status;
 }
 

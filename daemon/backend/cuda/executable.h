@@ -46,6 +46,7 @@ struct site {
     int64_t bucket_units; /* What the arena is laid out for. */
     void *const *inputs, *const *outputs;
     struct call_header header;
+    bool overlaps; /* A kernel may start while the one before ends. That slows a batch's first. */
 };
 
 /* NULL for NO_BUFFER. */

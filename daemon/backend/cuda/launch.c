@@ -1,5 +1,5 @@
 /* launch.c: starts batches, and sees them end. */
-#include <stdlib.h>
+#include <string.h>
 
 #include "backend/cuda/executable.h"
 #include "base/clock.h"
@@ -37,12 +37,16 @@ gpud_status site_launch(const struct site *site, const struct generated *kernel,
 {
     struct {
         struct call_header header;
-        void *pointers[MAX_POINTERS + 1];
+        void *pointers[MAX_POINTERS + sizeof(struct conv_numbers) / sizeof(void *)];
     } call;
     call.header = site->header;
     for (int i = 0; i < kernel->pointer_count; i++)
         call.pointers[i] =
             site_address(site, kernel->pointers[i].buffer, kernel->pointers[i].offset);
+
+    if (kernel->numbers)
+        memcpy((void *)&call.pointers[kernel->pointer_count], kernel->numbers,
+               sizeof *kernel->numbers);
 
     cudaLaunchAttribute attributes[2];
     cudaLaunchConfig_t config = {
@@ -52,10 +56,7 @@ gpud_status site_launch(const struct site *site, const struct generated *kernel,
         .stream = site->stream,
         .attrs = attributes,
     };
-    static int pdl = -1;
-    if (pdl < 0)
-        pdl = !getenv("X_NO_PDL"); /* XXX */
-    if (site->executable->gpu->traits.arch >= 90 && pdl)
+    if (site->overlaps && site->executable->gpu->traits.arch >= 90)
         attributes[config.numAttrs++] =
             (cudaLaunchAttribute){cudaLaunchAttributeProgrammaticStreamSerialization,
                                   .val.programmaticStreamSerializationAllowed = 1};
@@ -68,14 +69,14 @@ gpud_status site_launch(const struct site *site, const struct generated *kernel,
                       "launching a kernel", err);
 }
 
-static gpud_status route_inputs(const struct site *site, const struct launch *launch,
-                                size_t readers, void **inputs, gpud_error *err)
+static gpud_status route_inputs(const struct site *site, const struct launch *launch, void **inputs,
+                                gpud_error *err)
 {
     const struct executable *e = site->executable;
     size_t units = (size_t)launch->units;
     for (size_t i = 0; i < e->plan->signature->input_count; i++) {
         inputs[i] = launch->inputs[i];
-        if (e->routes[i].read_bytes * readers * units <= MAX_DIRECT_READ_BYTES)
+        if (e->routes[i].read_bytes * units <= MAX_DIRECT_READ_BYTES)
             continue;
         inputs[i] = site->arena + e->routes[i].staging_offset;
         cudaError_t error =
@@ -95,6 +96,7 @@ static gpud_status launch_start(struct site *site, cudaGraphExec_t graph, gpud_e
     for (size_t i = 0; i < schedule->entry_count && status == GPUD_OK; i++)
         status = site_launch(site, &schedule->stages[i].own, err);
     site->header.role = ROLE_PLAIN;
+    site->overlaps = true;
     if (graph && status == GPUD_OK)
         status = cuda_check(cudaGraphLaunch(graph, site->stream), "launching a graph", err);
     return status;
@@ -132,9 +134,8 @@ gpud_status gpu_launch(struct backend *self, struct executable *e, int stream,
                    .sequence = s->sequence + 1},
     };
     bool all_chained = bucket->chain && e->schedule.chain_start == 0;
-    size_t readers = all_chained ? (size_t)bucket->chain->cluster_blocks : 1;
 
-    gpud_status status = route_inputs(&site, launch, readers, inputs, err);
+    gpud_status status = route_inputs(&site, launch, inputs, err);
     if (status == GPUD_OK && !all_chained)
         status = launch_start(&site, bucket->graphs[stream], err);
     if (status == GPUD_OK)

@@ -70,7 +70,7 @@ static int time_ways(const struct preparation *p, const struct product *product,
         product,
         stage,
         {p->executable, p->shop->stream, p->binding->scratch, units,
-         .header.facts.units = (unsigned)units},
+         .header.facts.units = (unsigned)units, .overlaps = true},
     };
     for (int i = 0; i <= ROUNDS; i++)
         cudaEventCreate(&t.marks[i]);
@@ -114,47 +114,59 @@ static gpud_status tune(const struct preparation *p, struct product *product,
     return GPUD_OK;
 }
 
-static struct digest key_of(const struct gpu *gpu, const struct text *description)
+/* Describes the product that a stage needs, and returns the executable's, if it has one. */
+static struct product *find(const struct executable *e, const struct product_library *library,
+                            const struct stage *stage, int64_t units, struct text *description,
+                            struct digest *key)
 {
-    struct digest key = {0};
-    digest_add(&key, GPUD_VERSION, sizeof GPUD_VERSION);
-    digest_add(&key, gpu->backend.name, strlen(gpu->backend.name));
-    digest_add_word(&key, cublasLtGetVersion());
-    digest_add_word(&key, cudnnGetVersion());
-    digest_add(&key, description->chars, description->length);
-    return key;
+    text_printf(description, "%" PRId64 " x ", units);
+    library->describe(&e->plan->program, stage->steps, description);
+    *key = (struct digest){0};
+    digest_add(key, GPUD_VERSION, sizeof GPUD_VERSION);
+    digest_add(key, e->gpu->backend.name, strlen(e->gpu->backend.name));
+    digest_add_word(key, cublasLtGetVersion());
+    digest_add_word(key, cudnnGetVersion());
+    digest_add(key, description->chars, description->length);
+
+    struct product *product = description->failed ? NULL : e->products;
+    while (product && !digest_equal(product->key, *key))
+        product = product->next;
+    return product;
 }
 
-gpud_status product_find(const struct preparation *p, const struct stage *stage, int64_t units,
-                         struct product **out, gpud_error *err)
+gpud_status product_prepare(const struct preparation *p, const struct product_library *library,
+                            const struct stage *stage, int64_t units, gpud_error *err)
 {
-    const struct program *program = &p->executable->plan->program;
-    struct product wanted = {stage->steps->kind == STEP_MATMUL ? &blas_library : &dnn_library};
+    struct executable *e = p->executable;
     struct text description = {0};
-    text_printf(&description, "%" PRId64 " x ", units);
-    wanted.library->describe(program, stage->steps, &description);
-    wanted.key = key_of(p->gpu, &description);
-    wanted.next = p->executable->products;
-
-    gpud_status status = description.failed ? error_no_memory(err) : GPUD_OK;
-    *out = wanted.next;
-    while (*out && !digest_equal((*out)->key, wanted.key))
-        *out = (*out)->next;
-    if (!*out && status == GPUD_OK) {
-        *out = malloc(sizeof **out);
-        if (*out) {
-            **out = wanted;
-            p->executable->products = *out;
-            status =
-                wanted.library->open(p->shop, program, stage->steps, units, &(*out)->state, err);
-        } else {
-            status = error_no_memory(err);
-        }
-        if (status == GPUD_OK)
-            status = tune(p, *out, stage, units, description.chars, err);
+    struct digest key;
+    gpud_status status = GPUD_OK;
+    if (find(e, library, stage, units, &description, &key))
+        goto done;
+    struct product *product = description.failed ? NULL : malloc(sizeof *product);
+    if (!product) {
+        status = error_no_memory(err);
+        goto done;
     }
+    *product = (struct product){library, NULL, key, e->products};
+    e->products = product;
+    status = library->open(p->shop, &e->plan->program, stage, units, &product->state, err);
+    if (status == GPUD_OK)
+        status = tune(p, product, stage, units, description.chars, err);
+done:
     text_free(&description);
     return status;
+}
+
+gpud_status product_enqueue(const struct product_library *library, const struct stage *stage,
+                            const struct site *site, gpud_error *err)
+{
+    struct text description = {0};
+    struct digest key;
+    const struct product *product =
+        find(site->executable, library, stage, site->bucket_units, &description, &key);
+    text_free(&description);
+    return product ? library->enqueue(product->state, stage, site, err) : error_no_memory(err);
 }
 
 void products_free(struct product *first)

@@ -14,7 +14,7 @@ struct product_library {
     /* All that the choice of a way depends on, apart from the GPU and the bucket. */
     void (*describe)(const struct program *program, const struct step *step, struct text *out);
     gpud_status (*open)(struct workshop *shop, const struct program *program,
-                        const struct step *step, int64_t units, void **state, gpud_error *err);
+                        const struct stage *stage, int64_t units, void **state, gpud_error *err);
 
     /* False if the way does not exist or does not apply. */
     bool (*select)(void *state, int way);
@@ -23,7 +23,7 @@ struct product_library {
     void (*close)(void *state);
 };
 
-extern const struct product_library blas_library, dnn_library;
+extern const struct product_library blas_library, dnn_library, tower_library;
 
 struct product {
     const struct product_library *library;
@@ -40,9 +40,13 @@ struct preparation {
     const struct binding *binding;
 };
 
-/* The executable's product for a stage, made and tuned if it is new. */
-gpud_status product_find(const struct preparation *p, const struct stage *stage, int64_t units,
-                         struct product **out, gpud_error *err);
+/* Gives the executable a tuned product for the stage, unless it has one like it. */
+gpud_status product_prepare(const struct preparation *p, const struct product_library *library,
+                            const struct stage *stage, int64_t units, gpud_error *err);
+
+/* After product_prepare() for the site's bucket. */
+gpud_status product_enqueue(const struct product_library *library, const struct stage *stage,
+                            const struct site *site, gpud_error *err);
 
 void products_free(struct product *first);
 

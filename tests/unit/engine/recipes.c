@@ -154,6 +154,11 @@ static void tower_128(struct canvas *c)
     tower_of(c, 128);
 }
 
+static void tower_256(struct canvas *c)
+{
+    tower_of(c, 256);
+}
+
 static void odd_convolutions(struct canvas *c)
 {
     struct builder *b = c->b;
@@ -165,6 +170,14 @@ static void odd_convolutions(struct canvas *c)
     for (int axis = 2; axis <= 3; axis++)
         h = ir_window(b, ir_pad(b, h, axis, 1, 1, &lowest), axis, 3, 2, 1);
     give(c, ir_reduce(b, MAP_MAX, h, 3 << 5));
+}
+
+static void strided_stems(struct canvas *c)
+{
+    struct value *image = ir_move_axis(c->b, c->in[0], 1, 4);
+    give(c, conv(c, image, 10, 7, (struct conv_geometry){1, {1, 2, 2}, {1, 1, 1}, {0, 3, 3}}));
+    give(c, conv(c, image, 8, 4, (struct conv_geometry){1, {1, 4, 3}, {1, 1, 1}, {0, 0, 1}}));
+    give(c, conv(c, image, 8, 4, (struct conv_geometry){1, {1, 4, 4}, {1, 1, 1}}));
 }
 
 static struct value *heads(struct canvas *c, struct value *x, int64_t count, int64_t size)
@@ -217,7 +230,9 @@ const struct recipe network_recipes[] = {
     {"odd tower", odd_tower, {{5, {ROWS, 3, 1, 5, 4}}}},
     {"tower of 64", tower_64, {{5, {ROWS, 17, 1, 9, 9}}}},
     {"tower of 128", tower_128, {{5, {ROWS, 3, 1, 5, 7}}}},
+    {"tower of 256", tower_256, {{5, {ROWS, 2, 1, 3, 4}}}},
     {"odd convolutions", odd_convolutions, {{5, {ROWS, 1, 11, 13, 5}}}},
+    {"strided stems", strided_stems, {{5, {ROWS, 3, 1, 18, 21}}}},
     {"volume convolutions", odd_convolutions, {{5, {ROWS, 4, 7, 9, 2}}}},
     {"attention", attention, {{3, {ROWS, 77, 24}}, {4, {ROWS, 1, 1, 77}}}},
     {"constant operands", constant_operands, {{4, {ROWS, 3, 5, 9}}}},

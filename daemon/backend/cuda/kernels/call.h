@@ -33,3 +33,10 @@ struct call_header {
     unsigned sequence;
     enum call_role role;
 };
+
+/* Follows the pointers of a tiled convolution, so that one kernel serves every geometry. */
+struct conv_numbers {
+    int images, channels, filters, relu;
+    int height, width, out_height, out_width, filter_height, filter_width;
+    int stride_y, stride_x, dilation_y, dilation_x, pad_y, pad_x;
+};

@@ -9,33 +9,6 @@
 
 extern __shared__ __align__(16) char chain_memory[];
 
-template <int UNITS_, int CLUSTER_, int PITCH_> struct Tile {
-    static constexpr int UNITS = UNITS_, CLUSTER = CLUSTER_, PITCH = PITCH_; // Bytes for a unit.
-    uint32 first, count, rank;
-
-    __device__ Tile(const call_header &call)
-        : first(blockIdx.x / CLUSTER * UNITS), count(min(UNITS, call.facts.units - first)),
-          rank(blockIdx.x % CLUSTER)
-    {
-    }
-
-    template <class T> __device__ T *local(int offset_bytes, uint32 unit) const
-    {
-        return reinterpret_cast<T *>(chain_memory + (unit - first) * PITCH + offset_bytes);
-    }
-
-    __device__ float *partial_sums() const
-    {
-        return reinterpret_cast<float *>(chain_memory + UNITS * PITCH);
-    }
-
-    template <uint32 THREADS, class Work> __device__ __forceinline__ void run(Work work) const
-    {
-        for (uint32 index = threadIdx.x; index < count * THREADS; index += CHAIN_THREADS)
-            work(first + index / THREADS, index % THREADS);
-    }
-};
-
 template <int BLOCKS> DEVICE void cluster_arrive()
 {
     if constexpr (BLOCKS > 1)
@@ -61,16 +34,55 @@ template <int BLOCKS> DEVICE void store_in_all_blocks(void *local, uint4 bytes)
     }
 }
 
-DEVICE uint4 load_or_zero(const void *at, bool inside)
-{
-    return inside ? *static_cast<const uint4 *>(at) : uint4{};
-}
+template <int UNITS_, int CLUSTER_, int PITCH_> struct Tile {
+    static constexpr int UNITS = UNITS_, CLUSTER = CLUSTER_, PITCH = PITCH_; // Bytes for a unit.
+    uint32 first, count, rank;
 
-DEVICE float dot(uint4 a, uint4 b, float sum)
-{
-    float4 x = bits_as<float4>(a), y = bits_as<float4>(b);
-    return fmaf(x.x, y.x, fmaf(x.y, y.y, fmaf(x.z, y.z, fmaf(x.w, y.w, sum))));
-}
+    __device__ Tile(const call_header &call)
+        : first(blockIdx.x / CLUSTER * UNITS), count(min(UNITS, call.facts.units - first)),
+          rank(blockIdx.x % CLUSTER)
+    {
+    }
+
+    template <class T> __device__ T *local(int offset_bytes, uint32 unit) const
+    {
+        return reinterpret_cast<T *>(chain_memory + (unit - first) * PITCH + offset_bytes);
+    }
+
+    __device__ float *partial_sums() const
+    {
+        return reinterpret_cast<float *>(chain_memory + UNITS * PITCH);
+    }
+
+    template <uint32 THREADS, class Work> __device__ __forceinline__ void run(Work work) const
+    {
+        for (uint32 index = threadIdx.x; index < count * THREADS; index += CHAIN_THREADS)
+            work(first + index / THREADS, index % THREADS);
+    }
+
+    // Likewise, but each unit is left to one block of the cluster. Inputs may lie across the bus,
+    // and should be read once.
+    template <uint32 THREADS, class Work> __device__ __forceinline__ void run_once(Work work) const
+    {
+        uint32 own = (count + CLUSTER - 1 - rank) / CLUSTER;
+        for (uint32 index = threadIdx.x; index < own * THREADS; index += CHAIN_THREADS)
+            work(first + index / THREADS * CLUSTER + rank, index % THREADS);
+    }
+
+    // Gives all blocks the first BYTES of what run_once() has left in each.
+    template <uint32 BYTES> __device__ __forceinline__ void share() const
+    {
+        __syncthreads();
+        cluster_wait<CLUSTER>();
+        run_once<BYTES / 16>([&](uint32 unit, uint32 thread) {
+            uint4 *at = local<uint4>(0, unit) + thread;
+            store_in_all_blocks<CLUSTER>(at, *at);
+        });
+        __syncwarp();
+        cluster_arrive<CLUSTER>();
+        cluster_wait<CLUSTER>();
+    }
+};
 
 // A layer of N columns over K inputs, spread over BLOCKS blocks. A warp takes 16 columns and one
 // of SPLITS stretches of k. The weights are the 16-row operand, so that 8 units fill the other.
@@ -81,32 +93,78 @@ struct Dense {
     static constexpr int STRIPS = ((N + 15) / 16 + BLOCKS - 1) / BLOCKS, COLUMNS = 16 * STRIPS;
     static constexpr int SUMS_PITCH = COLUMNS + 4;
 
-    // Leaves the sums for column + group, and 8 further, at sums[unit * SUMS_PITCH].
-    template <class Tile, class Left>
-    DEVICE void multiply(const Tile &tile, const T *weights, Left left, int column, int split,
-                         float *sums)
+    static constexpr int PACKETS = COLUMNS / V, AT_ONCE = CHAIN_THREADS / PACKETS;
+    static constexpr int EARLY = ROUNDS < 4 ? ROUNDS : 4;
+
+    // What a thread needs first. It is fetched while the layer before runs.
+    struct Start {
+        const T *weights;
+        uint4 rows[EARLY][2], biases;
+    };
+
+    DEVICE int first_column(uint32 rank)
+    {
+        return BLOCKS > 1 ? rank * COLUMNS : 0;
+    }
+
+    DEVICE int k_of(int task, int round)
+    {
+        return (task / STRIPS * ROUNDS + round) * ROUND + threadIdx.x % 4 * V;
+    }
+
+    DEVICE void fetch_rows(uint4 (&rows)[2], const T *weights, uint32 rank, int task, int round)
+    {
+        int k = k_of(task, round);
+        UNROLL for (int i = 0; i < 2; i++)
+        {
+            int column = first_column(rank) + task % STRIPS * 16 + threadIdx.x % 32 / 4 + 8 * i;
+            rows[i] = k < K && column < N ? fetch_early(weights + column * K + k) : uint4{};
+        }
+    }
+
+    // `bias` may be null.
+    DEVICE Start fetch(uint32 rank, const T *weights, const T *bias)
+    {
+        Start start = {weights};
+        UNROLL for (int round = 0; round < EARLY; round++)
+            fetch_rows(start.rows[round], weights, rank, threadIdx.x / 32, round);
+        int column = first_column(rank) + threadIdx.x % PACKETS * V;
+        start.biases = bias && column < N ? fetch_early(bias + column) : uint4{};
+        return start;
+    }
+
+    // Leaves a strip's sums for each unit at sums[unit * SUMS_PITCH].
+    template <bool FIRST, class Tile, class Left>
+    DEVICE void multiply(const Tile &tile, const Start &start, Left left, int task, float *sums)
     {
         constexpr int GROUPS = TENSOR_CORES ? Tile::UNITS / 8 : Tile::UNITS;
         int group = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
         float totals[GROUPS][4] = {};
-        weights += (column + group) * K;
-#pragma unroll 4
-        for (int round = 0; round < ROUNDS; round++) {
-            int k = (split * ROUNDS + round) * ROUND + member * V;
-            uint4 upper = load_or_zero(weights + k, k < K && column + group < N);
-            uint4 lower = load_or_zero(weights + 8 * K + k, k < K && column + group + 8 < N);
+        auto add = [&](const uint4(&rows)[2], int k) {
             UNROLL for (int i = 0; i < GROUPS; i++)
             {
                 uint32 unit = TENSOR_CORES ? 8 * i + group : i;
-                uint4 x = load_or_zero(left(tile.first + unit) + k, k < K && unit < tile.count);
+                uint4 x =
+                    load_or_zero<uint4>(left(tile.first + unit) + k, k < K && unit < tile.count);
                 if constexpr (TENSOR_CORES) {
-                    mma<T>(totals[i], upper, lower, x);
-                } else {
-                    totals[i][0] = dot(upper, x, totals[i][0]);
-                    totals[i][2] = dot(lower, x, totals[i][2]);
+                    mma<T>(totals[i], rows[0], rows[1], x);
+                } else if (unit < tile.count) {
+                    totals[i][0] = dot(bits_as<float4>(rows[0]), bits_as<float4>(x), totals[i][0]);
+                    totals[i][2] = dot(bits_as<float4>(rows[1]), bits_as<float4>(x), totals[i][2]);
                 }
             }
+        };
+        UNROLL for (int round = 0; round < (FIRST ? EARLY : 0); round++)
+            add(start.rows[round], k_of(task, round));
+#pragma unroll 1
+        for (int round = FIRST ? EARLY : 0; round < ROUNDS; round += EARLY) {
+            uint4 rows[EARLY][2] = {};
+            UNROLL for (int i = 0; i < EARLY && round + i < ROUNDS; i++)
+                fetch_rows(rows[i], start.weights, tile.rank, task, round + i);
+            UNROLL for (int i = 0; i < EARLY && round + i < ROUNDS; i++)
+                add(rows[i], k_of(task, round + i));
         }
+        sums += task / STRIPS * Tile::UNITS * SUMS_PITCH + task % STRIPS * 16;
         UNROLL for (int i = 0; i < GROUPS; i++)
         {
             UNROLL for (int j = 0; j < 4; j += TENSOR_CORES ? 1 : 2)
@@ -123,25 +181,21 @@ struct Dense {
         }
     }
 
-    // left, addend and out give a unit's address. `bias`, and what `addend` gives, may be null.
+    // left, addend and out give a unit's address. What `addend` gives may be null.
     template <class Tile, class Left, class Addend, class Out>
-    DEVICE void run(const Tile &tile, const T *weights, const T *bias, Left left, Addend addend,
-                    Out out)
+    DEVICE void run(const Tile &tile, const Start &start, Left left, Addend addend, Out out)
     {
-        constexpr int PACKETS = COLUMNS / V, AT_ONCE = CHAIN_THREADS / PACKETS;
-        int first_column = BLOCKS > 1 ? tile.rank * COLUMNS : 0;
-        int packet = threadIdx.x % PACKETS * V, column = first_column + packet;
+        constexpr int TASKS = STRIPS * SPLITS, WARPS = CHAIN_THREADS / 32;
+        int packet = threadIdx.x % PACKETS * V, column = first_column(tile.rank) + packet;
         bool finishes = column < N && threadIdx.x / PACKETS < AT_ONCE;
-        float biases[V], *sums = tile.partial_sums();
-        load_packet(biases, bias + column, finishes && bias);
+        float *sums = tile.partial_sums();
 
         // No block writes to another until that one is done with what lay there.
         cluster_arrive<BLOCKS>();
-        for (int task = threadIdx.x / 32; task < STRIPS * SPLITS; task += CHAIN_THREADS / 32) {
-            int strip = task % STRIPS * 16, split = task / STRIPS;
-            multiply(tile, weights, left, first_column + strip, split,
-                     sums + split * Tile::UNITS * SUMS_PITCH + strip);
-        }
+        if (threadIdx.x / 32 < TASKS)
+            multiply<true>(tile, start, left, threadIdx.x / 32, sums);
+        for (int task = WARPS + threadIdx.x / 32; TASKS > WARPS && task < TASKS; task += WARPS)
+            multiply<false>(tile, start, left, task, sums);
         __syncthreads();
         cluster_wait<BLOCKS>();
 
@@ -154,9 +208,9 @@ struct Dense {
                 load_packet(part, sums + (split * Tile::UNITS + unit) * SUMS_PITCH + packet, true);
                 EACH totals[v] += part[v];
             }
-            Packet<T, V> result;
-            EACH result.elements[v] =
-                narrow<T>(RELU ? op_relu(totals[v] + biases[v]) : totals[v] + biases[v]);
+            Packet<T, V> result = bits_as<Packet<T, V>>(start.biases);
+            EACH totals[v] += widen(result.elements[v]);
+            EACH result.elements[v] = narrow<T>(RELU ? op_relu(totals[v]) : totals[v]);
             store_in_all_blocks<BLOCKS>(out(tile.first + unit) + column, bits_as<uint4>(result));
         }
         __syncwarp();

@@ -4,9 +4,13 @@
 #include "call.h"
 #include "elements.cuh"
 
-template <int POINTERS> struct Call {
+struct Nothing {
+};
+
+template <int POINTERS, class Numbers = Nothing> struct Call {
     call_header header;
     void *pointers[POINTERS];
+    Numbers numbers;
 };
 
 DEVICE const batch_facts &facts_of(const call_header &call)

@@ -125,7 +125,7 @@ DEVICE void convolve(uint32 thread, const T *in, const T *filters, const T *bias
                     continue;
                 uint32 at = uint32(((image * D::IN + z) * H::IN + y) * W::IN + x) * CHANNELS;
                 for (int c = 0; c < DEPTH; c++)
-                    sum[0] += widen(in[at + c]) * widen(filters[c]);
+                    sum[0] = fma(widen(in[at + c]), widen(filters[c]), sum[0]);
             }
         }
     }

@@ -35,6 +35,26 @@ template <class T> DEVICE void store(T *at, Wide<T> value)
     *at = narrow<T>(value);
 }
 
+template <class T> DEVICE T load_or_zero(const void *at, bool inside)
+{
+    return inside ? *static_cast<const T *>(at) : T{};
+}
+
+// Reads 16 bytes of a weight here, although they are used much later.
+DEVICE uint4 fetch_early(const void *at)
+{
+    uint4 x;
+    asm volatile("ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+                 : "l"(at));
+    return x;
+}
+
+DEVICE float dot(float4 x, float4 y, float sum)
+{
+    return fmaf(x.w, y.w, fmaf(x.z, y.z, fmaf(x.y, y.y, fmaf(x.x, y.x, sum))));
+}
+
 // Counts a negative index from the end. False, with the fault reported, if it is out of range.
 DEVICE bool resolve_index(const call_header &call, uint32 unit, uint32 fault, int64 &index,
                           int64 size)

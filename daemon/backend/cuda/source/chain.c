@@ -139,12 +139,12 @@ static void write_pointer(struct chain *c, struct text *out, struct generated *l
 }
 
 static void write_kernel(struct chain *c, struct text *out, struct generated *launch,
-                         const struct kernel *kernel)
+                         const struct kernel *kernel, bool once)
 {
     struct step_call call;
     fused_call(c->w, kernel, &call);
-    text_printf(out, "    tile.run<%" PRId64 ">([&](uint32 unit, uint32 thread) {\n        %s",
-                call.threads, call.head);
+    text_printf(out, "    tile.%s<%" PRId64 ">([&](uint32 unit, uint32 thread) {\n        %s",
+                once ? "run_once" : "run", call.threads, call.head);
     for (int i = 0; i < call.pointer_count; i++) {
         text_printf(out, ", ");
         write_pointer(c, out, launch, call.pointers[i], GPUD_NO_DTYPE);
@@ -152,67 +152,106 @@ static void write_kernel(struct chain *c, struct text *out, struct generated *la
     text_printf(out, ");\n    });\n");
 }
 
-/* Returns the bytes of partial sums that the layer needs for each unit. */
-static size_t write_layer(struct chain *c, struct text *out, struct generated *launch,
-                          const struct matmul *m)
+/* Declares the first layer from `step` on, if there is one, and starts to fetch its weights.
+ * Returns the bytes of partial sums that it needs for each unit. */
+static size_t write_fetch(struct chain *c, struct text *out, struct generated *launch,
+                          const struct step *step)
 {
+    while (step < c->end && step->kind != STEP_MATMUL)
+        step++;
+    if (step == c->end)
+        return 0;
+    const struct matmul *m = &step->matmul;
     gpud_dtype dtype = c->program->buffers[m->then.out].dtype;
     int64_t blocks = layer_bytes(c->program, m) > SMALL_LAYER_BYTES ? c->cluster_blocks : 1;
     int64_t strips = ceil_div(ceil_div(m->n, 16), blocks);
     int64_t rounds = ceil_div(m->k * (int64_t)dtype_size(dtype), 64);
     int64_t splits = max_i64(min_i64(WARPS / strips, rounds / 2), 1);
-    text_printf(out, "    Dense<%s, %d, %d, %d, %d, %d, %d>::run(tile, ", stored_type(dtype),
-                dtype != GPUD_FLOAT32 || m->then.tf32, (int)m->n, (int)m->k, (int)blocks,
-                (int)splits, m->then.activation == MAP_RELU);
+    int number = (int)(step - c->steps);
+    text_printf(out,
+                "    using Layer%d = Dense<%s, %d, %d, %d, %d, %d, %d>;\n"
+                "    const auto start%d = Layer%d::fetch(tile.rank, ",
+                number, stored_type(dtype), dtype != GPUD_FLOAT32 || m->then.tf32, (int)m->n,
+                (int)m->k, (int)blocks, (int)splits, m->then.activation == MAP_RELU, number,
+                number);
     writer_pointer(c->w, out, launch, (struct pointer){m->right.buffer, 0}, dtype);
     text_printf(out, ", ");
     writer_pointer(c->w, out, launch, (struct pointer){m->then.bias, 0}, dtype);
-
-    const struct pointer by_unit[] = {
-        {m->left.buffer, m->left.offset}, {m->then.addend, 0}, {m->then.out, 0}};
-    for (size_t i = 0; i < ARRAY_LEN(by_unit); i++) {
-        text_printf(out, ",\n        [&](uint32 unit) { return ");
-        write_pointer(c, out, launch, by_unit[i], dtype);
-        text_printf(out, "; }");
-    }
     text_printf(out, ");\n");
     return (size_t)(splits * (16 * strips + 4)) * sizeof(float);
 }
 
+static void write_layer(struct chain *c, struct text *out, struct generated *launch,
+                        const struct step *step)
+{
+    const struct matmul *m = &step->matmul;
+    const struct pointer by_unit[] = {
+        {m->left.buffer, m->left.offset}, {m->then.addend, 0}, {m->then.out, 0}};
+    text_printf(out, "    Layer%d::run(tile, start%d", (int)(step - c->steps),
+                (int)(step - c->steps));
+    for (size_t i = 0; i < ARRAY_LEN(by_unit); i++) {
+        text_printf(out, ",\n        [&](uint32 unit) { return ");
+        write_pointer(c, out, launch, by_unit[i], c->program->buffers[m->then.out].dtype);
+        text_printf(out, "; }");
+    }
+    text_printf(out, ");\n");
+}
+
+/* A cluster divides the reading of the inputs among its blocks. Returns the first step left. */
+static const struct step *write_entry(struct chain *c, struct text *out, struct generated *launch)
+{
+    if (c->cluster_blocks == 1 || c->steps != c->program->steps)
+        return c->steps;
+    const struct step *end = c->steps + c->program->entry_count;
+    size_t bytes = 0;
+    text_printf(out, "    cluster_arrive<tile.CLUSTER>();\n");
+    for (const struct step *step = c->steps; step < end; step++) {
+        int buffer = step->kernel.buffer;
+        write_kernel(c, out, launch, &step->kernel, true);
+        bytes = max_size(bytes, (size_t)c->local_offsets[buffer] +
+                                    buffer_bytes(&c->program->buffers[buffer]));
+    }
+    text_printf(out, "    tile.share<%zu>();\n", align_up(max_size(bytes, 1), 16));
+    return end;
+}
+
 static bool write_chain(struct chain *c, int tile_units)
 {
-    struct schedule *s = c->w->schedule;
-    struct generated *launch = &s->chains[s->chain_count];
-    *launch = (struct generated){
-        .tile_units = tile_units,
-        .cluster_blocks = c->cluster_blocks,
+    struct generated launch = {
+        .tiling = {1, tile_units, c->cluster_blocks},
         .block_threads = CHAIN_THREADS,
+        .cluster_blocks = c->cluster_blocks,
     };
     struct text body = {0};
-    size_t sums_bytes = 0;
-    text_printf(&body, "    const Tile<%d, %d, %d> tile(call.header);\n    begin(call.header);\n",
-                tile_units, c->cluster_blocks, c->pitch);
-    for (const struct step *step = c->steps; step < c->end; step++) {
+    text_printf(&body, "    const Tile<%d, %d, %d> tile(call.header);\n", tile_units,
+                c->cluster_blocks, c->pitch);
+    size_t sums_bytes = write_fetch(c, &body, &launch, c->steps);
+    text_printf(&body, "    begin(call.header);\n");
+    for (const struct step *step = write_entry(c, &body, &launch); step < c->end; step++) {
         if (step == c->end - c->program->exit_count)
             text_printf(&body, "    if (tile.rank != 0) return;\n");
         if (step > c->steps && !step->joins_previous)
             text_printf(&body, "    __syncthreads();\n");
-        if (step->kind == STEP_KERNEL)
-            write_kernel(c, &body, launch, &step->kernel);
-        else
-            sums_bytes = max_size(sums_bytes, write_layer(c, &body, launch, &step->matmul));
+        if (step->kind == STEP_KERNEL) {
+            write_kernel(c, &body, &launch, &step->kernel, false);
+            continue;
+        }
+        sums_bytes = max_size(sums_bytes, write_fetch(c, &body, &launch, step + 1));
+        write_layer(c, &body, &launch, step);
     }
     text_printf(&body, "    end(call.header, gridDim.x / tile.CLUSTER);\n");
 
-    launch->shared_bytes = (size_t)tile_units * ((size_t)c->pitch + sums_bytes);
-    if (launch->shared_bytes > c->w->gpu->shared_bytes) {
-        text_free(&body);
-        return false;
+    launch.shared_bytes = (size_t)tile_units * ((size_t)c->pitch + sums_bytes);
+    struct generated *kept = launch.shared_bytes <= c->w->gpu->shared_bytes
+                                 ? writer_add_variant(c->w, &c->w->schedule->chains)
+                                 : NULL;
+    if (kept) {
+        *kept = launch;
+        writer_include(c->w, "chain.cuh");
+        writer_add_kernel(c->w, &body, kept);
     }
-    if (s->chain_count++ == 0)
-        text_printf(&s->source, "\n#include \"chain.cuh\"\n");
-    writer_add_kernel(c->w, &body, launch);
-    return true;
+    text_free(&body);
+    return kept != NULL;
 }
 
 static void size_cluster(struct chain *c)
@@ -247,7 +286,7 @@ void write_chains(struct writer *w)
     lay_out(&c);
     size_cluster(&c);
     bool outgrown = write_chain(&c, SMALL_TILE_UNITS) &&
-                    generated_blocks(&s->chains[0], w->plan->max_units) > w->gpu->multiprocessors;
+                    generated_blocks(s->chains.list, w->plan->max_units) > w->gpu->multiprocessors;
     if (outgrown && c.tensor_cores && !write_chain(&c, 4 * SMALL_TILE_UNITS))
         write_chain(&c, 2 * SMALL_TILE_UNITS);
     free(c.local_offsets);
@@ -257,10 +296,13 @@ const struct generated *schedule_chain(const struct schedule *schedule,
                                        const struct gpu_traits *gpu, int64_t units)
 {
     /* Every tile reads all the weights, so past a few waves of blocks the libraries win. */
-    for (size_t i = 0; i < schedule->chain_count; i++) {
-        const struct generated *chain = &schedule->chains[i];
-        int waves = i + 1 < schedule->chain_count || chain->cluster_blocks > 1 ? 1 : 4;
-        if (generated_blocks(chain, units) <= (int64_t)waves * gpu->multiprocessors)
+    for (int i = 0; i < schedule->chains.count; i++) {
+        const struct generated *chain = &schedule->chains.list[i];
+        int64_t most = (int64_t)gpu->multiprocessors * (i + 1 < schedule->chains.count ? 1 : 4);
+        /* A cluster lies within one group of multiprocessors, which leaves some of them over. */
+        if (chain->cluster_blocks > 1)
+            most = gpu->multiprocessors * 7 / 8;
+        if (generated_blocks(chain, units) <= most)
             return chain;
     }
     return NULL;

@@ -78,6 +78,8 @@ static void write_stage(struct writer *w, struct stage *stage, size_t available)
     if (step->kind == STEP_CONV) {
         finish_call(w, &step->conv, &call);
         write_alone(w, &call, &stage->finish);
+        write_tiled_convs(w, stage);
+        write_towers(w, stage);
     }
 }
 
@@ -106,7 +108,7 @@ gpud_status schedule_make(const struct plan *plan, const struct gpu_traits *gpu,
 
     struct writer w = {plan, gpu, out};
     size_t exit_start = program->step_count - program->exit_count;
-    text_printf(&out->source, "#include \"plain.cuh\"\n");
+    writer_include(&w, "plain.cuh");
     out->entry_count = write_stages(&w, 0, program->entry_count, exit_start > 0);
     write_stages(&w, program->entry_count, exit_start, false);
     out->exit_count = write_stages(&w, exit_start, program->step_count, true);
@@ -122,8 +124,9 @@ void schedule_free(struct schedule *schedule)
 
 int64_t generated_blocks(const struct generated *launch, int64_t units)
 {
-    if (launch->tile_units)
-        return ceil_div(units, launch->tile_units) * launch->cluster_blocks;
+    if (launch->tiling.tile_items)
+        return ceil_div(units * launch->tiling.unit_items, launch->tiling.tile_items) *
+               launch->tiling.tile_blocks;
     int64_t blocks = 0;
     for (int i = 0; i < launch->part_count; i++)
         blocks += ceil_div(units * launch->part_threads[i], BLOCK_THREADS);

@@ -11,7 +11,7 @@
 /* A kernel's argument must fit in 4 KiB. */
 #define MAX_POINTERS 480
 #define MAX_PARTS 16
-#define MAX_CHAINS 2
+#define MAX_VARIANTS 4
 
 struct gpu_traits {
     int arch; /* 90 for compute capability 9.0. */
@@ -31,23 +31,38 @@ struct generated {
     int pointer_count;
     struct pointer *pointers;
 
-    /* Either parts, each with some threads for every unit; or a cluster for every tile of units. */
+    const struct conv_numbers *numbers; /* May be NULL. */
+
+    /* Either parts, each with some threads for every unit; or some blocks for every tile. */
     int part_count;
     int64_t part_threads[MAX_PARTS];
-    int tile_units, cluster_blocks;
-    int block_threads;
+    struct {
+        int64_t unit_items, tile_items, tile_blocks;
+    } tiling;
+    int block_threads, cluster_blocks;
     size_t shared_bytes;
+};
+
+/* Kernels that do the same work with different tiles. */
+struct variants {
+    int count;
+    struct generated *list;
 };
 
 struct stage {
     const struct step *steps; /* Several only if they are kernels. */
     size_t step_count;
-    struct generated own;    /* Unless it is a matmul. For a convolution, the direct form. */
-    struct generated finish; /* A convolution's epilogue alone. */
+    struct generated own; /* Unless it is a matmul. For a convolution, the direct form. */
+
+    /* Only for a convolution: its epilogue alone; its tiled forms; and the kernels that run all the
+     * stages of the tower that it starts. */
+    struct generated finish;
+    struct variants tiled, towers;
 };
 
 struct kernel_name {
     char chars[40];
+    size_t shared_bytes; /* That a kernel is launched with. */
 };
 
 struct schedule {
@@ -62,8 +77,8 @@ struct schedule {
     struct stage *stages;
 
     /* One launch that can replace all stages from `chain_start` on, by rising size of tile. */
-    size_t chain_count, chain_start;
-    struct generated chains[MAX_CHAINS];
+    struct variants chains;
+    size_t chain_start;
 };
 
 /* `out` must be freed even on failure, and refers to the plan. */

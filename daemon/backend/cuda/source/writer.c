@@ -16,7 +16,7 @@ static size_t define(struct writer *w, const char *prefix, struct text *body,
     struct digest digest = {0};
     digest_add(&digest, prefix, strlen(prefix));
     digest_add(&digest, body->chars, body->length);
-    struct kernel_name name;
+    struct kernel_name name = {0};
     snprintf(name.chars, sizeof name.chars, "g%016" PRIx64 "%016" PRIx64, digest.high, digest.low);
 
     size_t at = 0;
@@ -47,10 +47,37 @@ void writer_add_kernel(struct writer *w, struct text *body, struct generated *la
     snprintf(prefix, sizeof prefix, "extern \"C\" __global__ void __launch_bounds__(%d)",
              launch->block_threads);
     struct text whole = {.failed = body->failed};
-    text_printf(&whole, "(const __grid_constant__ Call<%d> call)\n{\n%s}\n",
-                launch->pointer_count + 1, body->chars);
+    text_printf(&whole, "(const __grid_constant__ Call<%d%s> call)\n{\n%s}\n",
+                (int)max_i64(launch->pointer_count, 1), launch->numbers ? ", conv_numbers" : "",
+                body->chars);
     text_free(body);
     launch->kernel = define(w, prefix, &whole, &w->schedule->kernels, &w->schedule->kernel_count);
+    if (!w->failed)
+        w->schedule->kernels[launch->kernel].shared_bytes = launch->shared_bytes;
+}
+
+void writer_include(struct writer *w, const char *file)
+{
+    text_printf(&w->schedule->source, "\n#include \"%s\"\n", file);
+}
+
+struct generated *writer_add_variant(struct writer *w, struct variants *variants)
+{
+    if (!variants->list)
+        variants->list = region_alloc(&w->schedule->memory, MAX_VARIANTS, sizeof *variants->list);
+    w->failed |= !variants->list;
+    return variants->list ? &variants->list[variants->count++] : NULL;
+}
+
+void writer_add_pointer(struct writer *w, struct generated *launch, struct pointer pointer)
+{
+    struct pointer *pointers = region_grow(&w->schedule->memory, launch->pointers,
+                                           (size_t)launch->pointer_count, sizeof pointer);
+    w->failed |= !pointers;
+    if (pointers) {
+        launch->pointers = pointers;
+        pointers[launch->pointer_count++] = pointer;
+    }
 }
 
 void writer_pointer(struct writer *w, struct text *out, struct generated *launch,
@@ -60,15 +87,9 @@ void writer_pointer(struct writer *w, struct text *out, struct generated *launch
         text_printf(out, "(const %s *)nullptr", stored_type(dtype_if_null));
         return;
     }
-    struct pointer *pointers = region_grow(&w->schedule->memory, launch->pointers,
-                                           (size_t)launch->pointer_count, sizeof pointer);
-    w->failed |= !pointers;
-    if (!pointers)
-        return;
     const struct buffer *buffer = &w->plan->program.buffers[pointer.buffer];
     text_printf(out, "(%s *)call.pointers[%d]", stored_type(buffer->dtype), launch->pointer_count);
     if (buffer_unit_stride(buffer))
         text_printf(out, " + unit * %" PRId64 "ll", buffer_unit_stride(buffer));
-    launch->pointers = pointers;
-    pointers[launch->pointer_count++] = pointer;
+    writer_add_pointer(w, launch, pointer);
 }

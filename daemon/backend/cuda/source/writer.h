@@ -32,6 +32,14 @@ const char *stored_type(gpud_dtype dtype);
 struct kernel_name writer_add_function(struct writer *w, struct text *body);
 void writer_add_kernel(struct writer *w, struct text *body, struct generated *launch);
 
+/* Adds one of the files in kernels/. */
+void writer_include(struct writer *w, const char *file);
+
+/* NULL if out of memory. */
+struct generated *writer_add_variant(struct writer *w, struct variants *variants);
+
+void writer_add_pointer(struct writer *w, struct generated *launch, struct pointer pointer);
+
 /* Writes an expression for the pointer in unit `unit`, and adds it to the launch's. */
 void writer_pointer(struct writer *w, struct text *out, struct generated *launch,
                     struct pointer pointer, gpud_dtype dtype_if_null);
@@ -45,3 +53,7 @@ void finish_call(struct writer *w, const struct conv *conv, struct step_call *ca
 
 /* chain.c: adds the schedule's chains, if its last stages allow any. */
 void write_chains(struct writer *w);
+
+/* convolutions.c: each adds the stage's variants, if it has any. */
+void write_tiled_convs(struct writer *w, struct stage *stage);
+void write_towers(struct writer *w, struct stage *stage);

@@ -1,0 +1,51 @@
+/* tower.c: a run of convolutions, either as one of our tower kernels or one by one. */
+#include <stdlib.h>
+
+#include "backend/cuda/product.h"
+
+#define ONE_BY_ONE 0
+
+struct tower {
+    const struct stage *first;
+    int way;
+};
+
+static void tower_describe(const struct program *program, const struct step *step, struct text *out)
+{
+    text_printf(out, "tower of %d, from ", step->tower_length);
+    dnn_library.describe(program, step, out);
+}
+
+static gpud_status tower_open(struct workshop *shop, const struct program *program,
+                              const struct stage *stage, int64_t units, void **state,
+                              gpud_error *err)
+{
+    (void)shop, (void)program, (void)units;
+    struct tower *t = *state = calloc(1, sizeof *t);
+    if (!t)
+        return error_no_memory(err);
+    t->first = stage;
+    return GPUD_OK;
+}
+
+static bool tower_select(void *state, int way)
+{
+    struct tower *t = state;
+    t->way = way;
+    return way <= t->first->towers.count;
+}
+
+static gpud_status tower_enqueue(void *state, const struct stage *stage, const struct site *site,
+                                 gpud_error *err)
+{
+    const struct tower *t = state;
+    if (t->way != ONE_BY_ONE)
+        return site_launch(site, &stage->towers.list[t->way - 1], err);
+    gpud_status status = GPUD_OK;
+    for (int i = 0; i < stage->steps->tower_length && status == GPUD_OK; i++)
+        status = product_enqueue(&dnn_library, stage + i, site, err);
+    return status;
+}
+
+const struct product_library tower_library = {1 + MAX_VARIANTS, tower_describe, tower_open,
+                                              tower_select,     tower_enqueue,  free};
