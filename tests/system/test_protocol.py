@@ -4,87 +4,33 @@ import contextlib
 import os
 import resource
 import select
-import socket
-import struct
 import time
 
 import numpy as np
 import pytest
 
-from harness import make_model, node, tensor
-from harness.programs import PATIENCE_S
+from harness import frames, make_model, node, tensor
+from harness.frames import (
+    ADD_REGION,
+    HEADER,
+    HELLO,
+    OPEN_LANE,
+    OPEN_MODEL,
+    REMOVE_REGION,
+    REPORT,
+    Connection,
+    field,
+    fields,
+    frame,
+)
 
-HELLO, REPORT, OPEN_MODEL, INFER, OPEN_LANE, ADD_REGION, REMOVE_REGION = range(2, 9)
 INVALID, NOT_FOUND, UNSUPPORTED = 1, 2, 3
-HEADER = struct.Struct("<IIQ")
 X = np.array([[1, -2, 3, -4]], np.float32)
 NET = make_model([node("Neg", "x", "y")], [tensor("x", ["n", 4])], [tensor("y", ["n", 4])])
 
 
-def varint(number):
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
-
-
-def field(number, value):
-    if isinstance(value, int):
-        return varint(number << 3) + varint(value)
-    return varint(number << 3 | 2) + varint(len(value)) + value
-
-
-def read_varint(stream):
-    byte = next(stream)
-    return byte if byte < 128 else byte & 127 | read_varint(stream) << 7
-
-
-def fields(message):
-    """The last value of each field."""
-    found, stream = {}, iter(message)
-    with contextlib.suppress(StopIteration):
-        while True:
-            key, value = read_varint(stream), read_varint(stream)
-            found[key >> 3] = bytes([next(stream) for _ in range(value)]) if key & 7 else value
-    return found
-
-
-def frame(command, body=b"", payload=b"", request_id=1):
-    message = field(1, request_id) + field(command, body)
-    return HEADER.pack(len(message), 0, len(payload)) + message + payload
-
-
-def infer(x=X, model=1, offset=0, ports=(0,), request_id=1):
-    shape = b"".join(varint(2 * size) for size in x.shape)
-    body = field(1, model)
-    body += field(2, field(1, 1) + field(2, shape) + field(3, offset) + field(4, x.nbytes))
-    body += b"".join(field(3, field(1, port) + field(2, x.nbytes)) for port in ports)
-    return frame(INFER, body, x.tobytes(), request_id)
-
-
-class Connection(socket.socket):
-    def __init__(self, daemon):
-        super().__init__(socket.AF_UNIX)
-        self.settimeout(PATIENCE_S)
-        self.connect(str(daemon.socket))
-        self.stream = self.makefile("rb")
-
-    def __exit__(self, *_):
-        self.stream.close()
-        self.close()
-
-    def reply(self):
-        message_bytes, _, payload_bytes = HEADER.unpack(self.stream.read(HEADER.size))
-        return fields(self.stream.read(message_bytes)), self.stream.read(payload_bytes)
-
-    def ask(self, data):
-        self.sendall(data)
-        return self.reply()
-
-    def greet(self, lane_layout=0):
-        return self.ask(frame(HELLO, field(1, 1) + field(2, lane_layout)))[0]
-
-    def has_ended(self):
-        with contextlib.suppress(ConnectionResetError):
-            return self.stream.read() == b""
-        return True
+def infer(x=X, **options):
+    return frames.infer(x, **options)
 
 
 @pytest.fixture(scope="module")
