@@ -1,4 +1,4 @@
-pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
+pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET GLOBAL cmocka)
 
 # gpud_unit_test(NAME [THREADED] [SOURCES more.c...] LIBRARIES target...) builds test_NAME.c.
 function(gpud_unit_test name)

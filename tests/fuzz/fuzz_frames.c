@@ -1,0 +1,113 @@
+/* What a greeted client writes to its socket, served by the real server and device thread. The
+ * first byte says how the rest is cut into writes, and whether a memfd comes with the first. */
+#include <stdlib.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "base/log.h"
+#include "fuzz.h"
+#include "proto/lane.h"
+#include "proto/memfd.h"
+#include "server/connection.h"
+#include "tests/unit/onnx/wire.h"
+
+#define ROWS FLOATS("1{2'n'}" SIZE(4))
+#define NET MODEL(INPUT("x", ROWS) OUTPUT("y", ROWS) NODE("Neg", IN("x") OUT("y")))
+
+static uv_loop_t loop;
+static struct inbox inbox;
+static struct stats stats;
+static struct registry registry;
+static struct device *device;
+static struct access_rules rules;
+static struct server server;
+static int memfd;
+
+static void on_loaded(void *argument)
+{
+    registry_publish(&registry, &stats);
+    server_serve(&server, device, &registry);
+}
+
+int LLVMFuzzerInitialize(int *argc, char ***argv)
+{
+    static struct relay loaded;
+    size_t bytes;
+    uint8_t *model = wire_encode(NET, &bytes);
+    fuzz_file("net.onnx", model, bytes);
+    free(model);
+    log_set_level(LOG_LEVEL_ERROR);
+    struct device_options options = {backend_open, {"cpu"}, .queue_limit = 16};
+    REQUIRE(memfd_make("region", 64 * KIB, &memfd, NULL) == GPUD_OK);
+    REQUIRE(uv_loop_init(&loop) == 0 && inbox_open(&inbox, &loop, NULL) == GPUD_OK);
+    REQUIRE(device_start(&options, &stats, &device, NULL) == GPUD_OK);
+    REQUIRE(registry_scan(&registry, fuzz_folder(), NULL) == GPUD_OK);
+    server_init(&server, &inbox, &stats, &rules);
+    registry_load(&registry, device, relay_init(&loaded, &inbox, on_loaded, NULL));
+    while (!server.device)
+        uv_run(&loop, UV_RUN_ONCE);
+    return 0;
+}
+
+/* NULL once it has been freed. */
+static struct connection *the_connection(void)
+{
+    if (list_is_empty(&server.connections))
+        return NULL;
+    return CONTAINER_OF(server.connections.next, struct connection, in_server);
+}
+
+static void take_turn(int client, uv_run_mode mode)
+{
+    static char replies[64 * KIB];
+    uv_run(&loop, mode);
+    while (recv(client, replies, sizeof replies, MSG_DONTWAIT) > 0)
+        continue;
+}
+
+static void deliver(int client, struct iovec part, int descriptor)
+{
+    struct frame_writer writer = {&part, 1, descriptor};
+    while (writer.part_count > 0 && frame_send(&writer, client, NULL) == GPUD_OK)
+        take_turn(client, UV_RUN_NOWAIT);
+}
+
+/* It may not administer, so that one input leaves nothing for the next. */
+static void greet(int client)
+{
+    Gpud__Hello hello = GPUD__HELLO__INIT;
+    hello.protocol = PROTOCOL_VERSION;
+    hello.lane_layout = LANE_LAYOUT;
+    Gpud__Request request = GPUD__REQUEST__INIT;
+    request.command_case = GPUD__REQUEST__COMMAND_HELLO;
+    request.hello = &hello;
+    struct iovec head;
+    REQUIRE(frame_pack(&request.base, 0, false, &head, NULL) == GPUD_OK);
+    deliver(client, head, -1);
+    free(head.iov_base);
+    REQUIRE(the_connection()->greeted);
+    the_connection()->may_administer = false;
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)
+{
+    int ends[2];
+    if (bytes == 0)
+        return 0;
+    REQUIRE(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends) == 0);
+    connection_open(&server, ends[1]);
+    greet(ends[0]);
+    size_t step = data[0] >> 1 ? 8U * (data[0] >> 1) - 1 : bytes;
+    for (size_t at = 1; at < bytes; at += step)
+        deliver(ends[0], (struct iovec){(void *)(data + at), min_size(step, bytes - at)},
+                at == 1 && data[0] & 1 ? memfd : -1);
+    /* A few turns, for answers. Whatever waits longer is cancelled by the close. */
+    for (int i = 0; i < 64 && the_connection() && the_connection()->jobs > 0; i++) {
+        sched_yield();
+        take_turn(ends[0], UV_RUN_NOWAIT);
+    }
+    close(ends[0]);
+    while (the_connection())
+        uv_run(&loop, UV_RUN_ONCE);
+    return 0;
+}

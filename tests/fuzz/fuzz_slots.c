@@ -1,0 +1,77 @@
+/* A lane's slot, served by a device thread. The first byte picks one of the rig's models. The rest
+ * is XORed over a valid call of it, so the seeds need not know the layout. */
+#include <string.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "device/lanes.h"
+#include "fuzz.h"
+#include "proto/lane.h"
+#include "proto/memfd.h"
+#include "tests/unit/device/rig.h"
+
+#define REGION_BYTES (16 * KIB)
+#define DATA_AT 512 /* In the slot's bytes. */
+
+static struct lane *lane;
+static int bell;
+static uint32_t region;
+
+int LLVMFuzzerInitialize(int *argc, char ***argv)
+{
+    int memfd;
+    log_set_level(LOG_LEVEL_ERROR);
+    rig_start(NULL);
+    REQUIRE(peer_open_bell(rig.peers[0], &bell, NULL) == GPUD_OK);
+    REQUIRE(lanes_add(rig.peers[0], &memfd, NULL) == GPUD_OK);
+    REQUIRE(memfd_map(memfd, sizeof *lane, (void **)&lane, NULL) == GPUD_OK);
+    REQUIRE(memfd_make("region", REGION_BYTES, &memfd, NULL) == GPUD_OK);
+    REQUIRE(peer_add_region(rig.peers[0], memfd, REGION_BYTES, &region, NULL) == GPUD_OK);
+    return 0;
+}
+
+static void fill(struct slot *slot, uint32_t model)
+{
+    size_t data = (size_t)(slot->bytes - (char *)lane) + DATA_AT;
+    memset(slot->bytes, 0, sizeof slot->bytes);
+    slot->call = (struct slot_call){.model = model,
+                                    .input_count = 1,
+                                    .output_count = 1,
+                                    .room_region = region,
+                                    .room_bytes = REGION_BYTES};
+    slot->tensors[0] = (struct slot_tensor){
+        .dtype = model == LOOKUP ? GPUD_INT32 : GPUD_FLOAT32,
+        .rank = model == SEQUENCES ? 3 : 2,
+        .offset = data,
+        .bytes = ROW_BYTES,
+        .shape = {1, model == SEQUENCES ? 1 : WIDTH, WIDTH},
+    };
+    slot->tensors[1] = (struct slot_tensor){.region = REGION_ROOM, .bytes = UINT64_MAX};
+}
+
+static unsigned call(void)
+{
+    /* A call's outputs may land anywhere in its own lane, so the lane starts afresh. */
+    lane->sleepers = lane->ended = 0;
+    lane_submit(lane, 0, SLOT_SPINNING, bell);
+    bell_ring(bell);
+    do
+        rig_sync();
+    while (lane->slots[0].state != SLOT_DONE);
+    return lane->slots[0].status;
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)
+{
+    struct slot *slot = &lane->slots[0];
+    size_t start = offsetof(struct slot, call);
+    if (bytes == 0 || bytes > sizeof *slot - start)
+        return 0;
+    fill(slot, DOUBLER + data[0] % MODEL_COUNT);
+    for (size_t i = 1; i < bytes; i++)
+        ((uint8_t *)slot)[start + i - 1] ^= data[i];
+    unsigned status = call();
+    REQUIRE(status != GPUD_INTERNAL);
+    return 0;
+}

@@ -1,0 +1,85 @@
+"""Writes each fuzzer's first inputs to FOLDER/NAME/. Usage: seeds.py FOLDER"""
+
+import io
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from harness import frames
+from onnx_cases import find_cases
+
+LARGEST_MODEL_BYTES = 4096
+
+
+def frame_seeds() -> Iterator[bytes]:
+    x = np.ones((2, 4), np.float32)
+    opening = frames.frame(frames.OPEN_MODEL, frames.field(1, b"net"))
+    calls = [frames.infer(x), frames.infer(x[:0]), frames.infer(x) * 20]
+    calls += [frames.frame(frames.REPORT, frames.field(1, name)) for name in (b"status", b"models")]
+    # Every command, with small numbers in its first fields.
+    numbers = b"".join(frames.field(number, number) for number in range(1, 5))
+    calls += [
+        frames.frame(command, body, bytes(16))
+        for command in range(2, 32)
+        for body in (b"", numbers)
+    ]
+    for call in calls:
+        yield b"\0" + opening + call
+    region = bytearray(frames.frame(frames.ADD_REGION, frames.field(1, 4096)))
+    region[4] = 1  # It names a descriptor.
+    yield b"\1" + region + frames.frame(frames.REMOVE_REGION, frames.field(1, 1))
+    yield b"\2" + opening + frames.infer(x)
+
+
+def slot_seeds() -> Iterator[bytes]:
+    for model in range(3):
+        for length in (220, 700):
+            yield bytes([model]) + bytes(length)
+
+
+def onnx_seeds() -> Iterator[bytes]:
+    for case in find_cases(Path(sys.argv[1]) / "cases"):
+        if case.model.stat().st_size <= LARGEST_MODEL_BYTES:
+            yield case.model.read_bytes()
+
+
+def saved(save: Callable[..., None], *arrays: Any, **named: Any) -> bytes:
+    file = io.BytesIO()
+    save(file, *arrays, **named)
+    return file.getvalue()
+
+
+def tensor_seeds() -> Iterator[bytes]:
+    x = np.arange(6).reshape(2, 3)
+    for dtype in ("<f2", "<f4", ">f8", "i1", ">u2", "<i8", "?"):
+        yield saved(np.save, x.astype(dtype))
+    yield saved(np.save, np.asfortranarray(x))
+    yield saved(np.save, np.float32(1))
+    yield saved(np.savez, a=x, b=x[:0])
+    yield saved(np.savez_compressed, a=x)
+    texts = [
+        "[[1, 2.5], [-3e2, NaN]]",
+        '{"a": [true, false], "b": [[18446744073709551615]]}',
+        '{"a": [1]}\n{"a": [2]}\n',
+        '[{"a": 1}, {"a": Infinity}]',
+        'x,"y z"\r\n1,2\r\n3,\r\n',
+        "# note\n1;2,5\n-inf;nan\n",
+        ",a\tb\n0\t1 2\n",
+    ]
+    for text in texts:
+        yield text.encode()
+    yield texts[0].encode("utf-16")
+    yield texts[4].encode("utf-8-sig")
+
+
+SEEDS = {"frames": frame_seeds, "slots": slot_seeds, "onnx": onnx_seeds, "tensors": tensor_seeds}
+
+if __name__ == "__main__":
+    for name, make in SEEDS.items():
+        folder = Path(sys.argv[1]) / name
+        folder.mkdir(parents=True, exist_ok=True)
+        for number, seed in enumerate(make()):
+            (folder / str(number)).write_bytes(seed)
