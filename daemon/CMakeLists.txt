@@ -9,5 +9,9 @@ add_subdirectory(device)
 add_subdirectory(models)
 add_subdirectory(server)
 
-add_executable(gpud main.c)
-target_link_libraries(gpud PRIVATE gpud_server gpud_monitoring gpud_backend gpud_config)
+# A library, so that the tests can link it to a backend that fails.
+add_library(gpud_main OBJECT main.c)
+target_link_libraries(gpud_main PUBLIC gpud_server gpud_monitoring gpud_backend gpud_config)
+
+add_executable(gpud)
+target_link_libraries(gpud PRIVATE gpud_main)

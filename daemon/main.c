@@ -8,6 +8,7 @@
 #include "config/config.h"
 #include "server/http.h"
 #include "server/listener.h"
+#include "server/restart.h"
 #include "server/server.h"
 #include "server/systemd.h"
 
@@ -18,6 +19,9 @@
 #define DRAIN_MS 5000
 #define ABANDON_MS 8000
 
+/* After the device is lost, its last answers and a signal that is on its way get this long. */
+#define RESTART_AFTER_MS 10
+
 static const int stop_signals[] = {SIGTERM, SIGINT};
 
 struct daemon {
@@ -27,6 +31,7 @@ struct daemon {
     struct device *device;
     struct access_rules access;
     struct listeners listeners;
+    struct restart restart;
     struct server server;
     struct http *http;
     struct systemd systemd;
@@ -34,10 +39,10 @@ struct daemon {
     uv_loop_t loop;
     struct inbox inbox;
     uv_signal_t signals[ARRAY_LEN(stop_signals)];
-    uv_timer_t abandon;
+    uv_timer_t abandon, watch;
     struct relay loaded, lost, server_stopped;
     int busy_parts; /* The server, and the loading of models. The loop runs until both are done. */
-    bool stopping, device_lost;
+    bool ready, stopping, device_lost, device_hung;
     int exit_code;
 };
 
@@ -72,16 +77,62 @@ static void stop(struct daemon *d)
 
 static void on_signal(uv_signal_t *handle, int number)
 {
+    struct daemon *d = handle->data;
     log_info("stopping on SIG%s", sigabbrev_np(number));
-    stop(handle->data);
+    if (d->device_lost) {
+        listeners_close(&d->listeners);
+        _exit(EXIT_SUCCESS);
+    }
+    stop(d);
 }
 
+/* A blocked signal waits, also through an exec, for the handler of the next image. */
+static void mask_stop_signals(int how)
+{
+    sigset_t set;
+    sigemptyset(&set);
+    for (size_t i = 0; i < ARRAY_LEN(stop_signals); i++)
+        sigaddset(&set, stop_signals[i]);
+    pthread_sigmask(how, &set, NULL);
+}
+
+static void on_restart_due(uv_timer_t *timer)
+{
+    struct daemon *d = CONTAINER_OF(timer, struct daemon, watch);
+    /* A hung device thread has not said whose request it was running. */
+    if (!d->device_hung)
+        server_excuse_clients(&d->server);
+    restart_now(&d->restart, &d->listeners, device_backend(d->device)->kind);
+}
+
+/* Nothing is taken apart from now on, since any call to a lost device could hang. */
 static void on_device_lost(void *argument)
 {
     struct daemon *d = argument;
+    if (d->device_lost)
+        return;
     d->device_lost = true;
-    d->exit_code = EXIT_FAILURE;
-    stop(d);
+    if (d->stopping || !d->ready) {
+        if (!d->ready)
+            log_error("the device was lost before the daemon was ready, so it does not restart");
+        listeners_close(&d->listeners);
+        _exit(EXIT_FAILURE);
+    }
+    log_warning("starting afresh on the same sockets");
+    http_set_ready(d->http, false);
+    systemd_restarting();
+    mask_stop_signals(SIG_BLOCK);
+    uv_timer_start(&d->watch, on_restart_due, RESTART_AFTER_MS, 0);
+}
+
+static void on_watch(uv_timer_t *timer)
+{
+    struct daemon *d = CONTAINER_OF(timer, struct daemon, watch);
+    if (device_watch(d->device))
+        return;
+    log_error("the device thread is hung, well past the batch-timeout");
+    d->device_hung = true;
+    on_device_lost(d);
 }
 
 static void log_ready(const struct daemon *d)
@@ -99,7 +150,10 @@ static void log_ready(const struct daemon *d)
 static void on_loaded(void *argument)
 {
     struct daemon *d = argument;
+    if (!d->stopping && device_is_lost(d->device))
+        on_device_lost(d);
     if (!d->stopping) {
+        d->ready = true;
         registry_publish(&d->registry, &d->stats);
         server_serve(&d->server, d->device, &d->registry);
         http_set_ready(d->http, true);
@@ -155,11 +209,15 @@ static gpud_status open_listeners(struct daemon *d, gpud_error *err)
 static gpud_status start_device(struct daemon *d, gpud_error *err)
 {
     const struct config *config = &d->config;
+    /* A GPU that does not come back must not leave its callers on the CPU. */
+    bool keeps_kind = d->restart.device_kind[0] && strcmp(config->device, "auto") == 0;
+    const char *device = keeps_kind ? d->restart.device_kind : config->device;
     struct device_options options = {
         .open_backend = backend_open,
-        .backend = {config->device, config->precision, config->cache},
+        .backend = {device, config->precision, config->cache},
         .memory_limit_bytes = config->memory_limit_bytes,
         .queue_limit = config->queue_limit,
+        .batch_timeout_ms = config->batch_timeout_ms,
         .on_lost = relay_init(&d->lost, &d->inbox, on_device_lost, d),
     };
     return device_start(&options, &d->stats, &d->device, err);
@@ -176,9 +234,12 @@ static gpud_status start_http(struct daemon *d, gpud_error *err)
 }
 
 /* The checks that are quick come before the device, which is slow to open. */
-static gpud_status start(struct daemon *d, gpud_error *err)
+static gpud_status start(struct daemon *d, char *const *argv, gpud_error *err)
 {
-    gpud_status status = open_listeners(d, err);
+    gpud_status status = restart_init(&d->restart, argv, &d->listeners, err);
+    d->stats.restarts = d->restart.count;
+    if (status == GPUD_OK)
+        status = open_listeners(d, err);
     if (status == GPUD_OK)
         status = registry_scan(&d->registry, d->config.models, err);
     if (status == GPUD_OK)
@@ -187,6 +248,8 @@ static gpud_status start(struct daemon *d, gpud_error *err)
         status = start_http(d, err);
     if (status != GPUD_OK)
         return status;
+    listeners_close_unclaimed(&d->listeners);
+    uv_timer_start(&d->watch, on_watch, DEVICE_WATCH_MS, DEVICE_WATCH_MS);
     d->busy_parts++;
     registry_load(&d->registry, d->device, relay_init(&d->loaded, &d->inbox, on_loaded, d));
     return GPUD_OK;
@@ -206,6 +269,9 @@ static gpud_status open_loop(struct daemon *d, gpud_error *err)
         return error_set(err, GPUD_INTERNAL, "cannot start the event loop: %s", uv_strerror(code));
     uv_timer_init(&d->loop, &d->abandon);
     uv_unref((uv_handle_t *)&d->abandon);
+    uv_timer_init(&d->loop, &d->watch);
+    uv_unref((uv_handle_t *)&d->watch);
+    mask_stop_signals(SIG_UNBLOCK);
     return inbox_open(&d->inbox, &d->loop, err);
 }
 
@@ -237,7 +303,7 @@ static void raise_file_limit(void)
     }
 }
 
-static int serve(struct daemon *d)
+static int serve(struct daemon *d, char *const *argv)
 {
     log_set_level(d->config.log_level);
     signal(SIGPIPE, SIG_IGN);
@@ -248,17 +314,14 @@ static int serve(struct daemon *d)
         return EXIT_FAILURE;
     }
     systemd_starting(&d->systemd, &d->loop, &d->stats);
-    server_init(&d->server, &d->inbox, &d->stats, &d->access);
+    server_init(&d->server, &d->inbox, &d->stats, &d->access, d->config.connection_limit);
     d->busy_parts = 1;
-    if (start(d, &err) != GPUD_OK) {
+    if (start(d, argv, &err) != GPUD_OK) {
         log_error("%s", err.message);
         d->exit_code = EXIT_FAILURE;
         stop(d);
     }
     uv_run(&d->loop, UV_RUN_DEFAULT);
-    /* Any further call to a lost device could hang. */
-    if (d->device_lost)
-        _exit(d->exit_code);
     take_apart(d);
     return d->exit_code;
 }
@@ -272,7 +335,7 @@ int main(int argc, char **argv)
         log_error("%s", err.message);
         exit_code = EXIT_USAGE;
     } else if (d.config.action == CONFIG_SERVE) {
-        exit_code = serve(&d);
+        exit_code = serve(&d, argv);
     } else {
         config_show(d.config.action, stdout);
     }

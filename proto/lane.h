@@ -49,11 +49,13 @@ struct slot_tensor {
     int64_t shape[GPUD_MAX_RANK];
 };
 
+#define SLOT_RETRIED 1 /* As Infer's `retried`. */
+
 struct slot_call {
     uint32_t model;
     uint16_t input_count, output_count;
     uint64_t timeout_us; /* 0: none. */
-    uint16_t flags;      /* Zero. */
+    uint16_t flags;      /* SLOT_RETRIED, or zero. */
     int16_t priority;
     uint32_t room_region;
     uint64_t room_offset, room_bytes;

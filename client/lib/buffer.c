@@ -139,10 +139,12 @@ void buffers_free(struct buffer_table *table)
 
 static void withdraw_and_free(gpud_client *client, struct buffer *buffer)
 {
-    struct link *link = client->link;
-    uint32_t region;
-    if (link && ticket_get(&buffer->region, link, &region))
-        region_remove(link, region, client_deadline(client));
+    for (size_t i = 0; i < client->route_count; i++) {
+        struct link *link = client->routes[i].link;
+        uint32_t region;
+        if (link && ticket_get(&buffer->region, link, &region))
+            region_remove(link, region, client_deadline(client));
+    }
     free_buffer(buffer);
 }
 
@@ -158,7 +160,8 @@ static gpud_status make_buffer(gpud_client *client, struct buffer *buffer, gpud_
         status = memfd_map(buffer->memfd, buffer->bytes, &buffer->memory, err);
     if (status == GPUD_OK && buffer->memfd >= 0)
         status = offer(buffer, link, deadline_ns, &region, err);
-    if (status != GPUD_OK)
+    /* If that daemon is going, the buffer's first call offers it to the next. */
+    if (status != GPUD_OK && !(status == GPUD_UNAVAILABLE && buffer->memory))
         return status;
 
     pthread_mutex_lock(&client->lock);

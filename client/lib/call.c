@@ -116,6 +116,8 @@ gpud_status call_prepare(struct call *call, gpud_model *model, const gpud_tensor
 {
     call->pending.seat = NULL;
     call->pending.reply = NULL;
+    call->pending.outcome = GPUD_OK;
+    call->tries = call->losses = 0;
     if (!model || (!inputs && input_count > 0) || (!outputs && output_count > 0))
         return error_set(err, GPUD_INVALID, "the model, the inputs or the outputs are NULL");
     gpud_call_options chosen = {0};
@@ -141,12 +143,8 @@ gpud_status call_prepare(struct call *call, gpud_model *model, const gpud_tensor
         return status;
     }
 
-    uint64_t deadline_ns = clock_after_us(clock_now_ns(), call->timeout_us);
-    call->pending.deadline_ns = deadline_ns;
-    status = client_link(model->client, deadline_ns, &call->link, err);
-    if (status != GPUD_OK)
-        return status;
-    return model_handle(model, call->link, deadline_ns, &call->handle, err);
+    call->pending.deadline_ns = clock_after_us(clock_now_ns(), call->timeout_us);
+    return GPUD_OK;
 }
 
 bool call_takes_lane(const struct call *call)
@@ -206,6 +204,8 @@ void call_release(struct call *call)
 {
     seat_release(call->pending.seat);
     pending_free(&call->pending);
+    call->pending.seat = NULL;
+    call->pending.outcome = GPUD_OK;
 }
 
 static gpud_status infer_on_lane(struct call *call, gpud_error *err)
@@ -214,7 +214,8 @@ static gpud_status infer_on_lane(struct call *call, gpud_error *err)
     do {
         status = call_fill_slot(call, err);
         if (status == GPUD_OK)
-            status = seat_call(&call->pending.seat, call->pending.deadline_ns, err);
+            status = call->pending.outcome =
+                seat_call(&call->pending.seat, call->pending.deadline_ns, err);
     } while (status == GPUD_OK && call_needs_room(call));
     return status == GPUD_OK ? call_read_slot(call, err) : status;
 }
@@ -225,6 +226,14 @@ static gpud_status infer_on_socket(struct call *call, gpud_error *err)
     return status == GPUD_OK ? call_read_reply(call, err) : status;
 }
 
+static gpud_status infer_once(struct call *call, struct link *link, gpud_error *err)
+{
+    gpud_status status = call_begin_try(call, link, err);
+    if (status != GPUD_OK)
+        return status;
+    return call_takes_lane(call) ? infer_on_lane(call, err) : infer_on_socket(call, err);
+}
+
 gpud_status gpud_infer(gpud_model *model, const gpud_tensor *inputs, size_t input_count,
                        gpud_tensor *outputs, size_t output_count, const gpud_call_options *options,
                        gpud_error *err)
@@ -232,8 +241,14 @@ gpud_status gpud_infer(gpud_model *model, const gpud_tensor *inputs, size_t inpu
     struct call call;
     gpud_status status =
         call_prepare(&call, model, inputs, input_count, outputs, output_count, options, err);
-    if (status == GPUD_OK)
-        status = call_takes_lane(&call) ? infer_on_lane(&call, err) : infer_on_socket(&call, err);
-    call_release(&call);
-    return status;
+    for (bool again = status == GPUD_OK; again;) {
+        struct link *link = call_find_link(&call);
+        if (!link &&
+            (status = client_link(model->client, call.pending.deadline_ns, &link, err)) != GPUD_OK)
+            return status;
+        status = infer_once(&call, link, err);
+        again = status != GPUD_OK && call_is_retried(&call, status);
+        call_release(&call);
+    }
+    return status == GPUD_OK ? GPUD_OK : call_give_up(&call, status, err);
 }

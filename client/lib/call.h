@@ -17,6 +17,7 @@ struct call {
     uint64_t *version;
     int16_t priority;
 
+    unsigned tries, losses;
     struct link *link;
     uint32_t handle;
     struct pending pending; /* Has the deadline, and the seat of a call on a lane. */
@@ -38,7 +39,7 @@ struct result {
     size_t bytes;
 };
 
-/* Checks the arguments, resolves their names, and finds the link. */
+/* Checks the arguments, and resolves their names. */
 gpud_status call_prepare(struct call *call, gpud_model *model, const gpud_tensor *inputs,
                          size_t input_count, gpud_tensor *outputs, size_t output_count,
                          const gpud_call_options *options, gpud_error *err);
@@ -54,7 +55,21 @@ static inline size_t call_max_output_bytes(const gpud_tensor *output)
 gpud_status call_deliver(struct call *call, const struct result *results, uint64_t version,
                          gpud_error *err);
 
+/* Lets go of what a try holds. Another may follow. */
 void call_release(struct call *call);
+
+/* call_retry.c */
+
+/* The link whose turn it is, or NULL if none serves now. */
+struct link *call_find_link(const struct call *call);
+
+gpud_status call_begin_try(struct call *call, struct link *link, gpud_error *err);
+
+/* Once after each try, which ended so. It takes no lock. */
+bool call_is_retried(struct call *call, gpud_status status);
+
+/* The outcome of a call whose last try ended so. */
+gpud_status call_give_up(const struct call *call, gpud_status status, gpud_error *err);
 
 /* call_lane.c */
 

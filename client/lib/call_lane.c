@@ -126,6 +126,7 @@ static void write_slot(struct call *call, const struct placement *places, struct
                                     .input_count = (uint16_t)input_count,
                                     .output_count = (uint16_t)call->output_count,
                                     .timeout_us = call->timeout_us,
+                                    .flags = call->losses ? SLOT_RETRIED : 0,
                                     .priority = call->priority,
                                     .room_region = area.region,
                                     .room_offset = area.offset,

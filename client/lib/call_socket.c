@@ -52,6 +52,7 @@ gpud_status call_send(struct call *call, bool wait, gpud_error *err)
     infer.n_outputs = call->output_count;
     infer.outputs = message->output_pointers;
     infer.timeout_us = call->timeout_us;
+    infer.retried = call->losses > 0;
     infer.priority = call->priority;
     Gpud__Request request = GPUD__REQUEST__INIT;
     request.command_case = GPUD__REQUEST__COMMAND_INFER;

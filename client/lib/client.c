@@ -36,7 +36,8 @@ static void after_fork_in_child(void)
             link_disown(link);
         client->link = NULL;
         client->forks++;
-        pthread_mutex_init(&client->connect_lock, NULL);
+        routes_disown(client);
+        condition_init(&client->attempt_ended);
         buffers_make_private(&client->buffers);
     }
     after_fork();
@@ -89,51 +90,21 @@ void client_forget(gpud_client *client, struct list *item)
     pthread_mutex_unlock(&client->lock);
 }
 
-static gpud_status connect_anew(gpud_client *client, uint64_t deadline_ns, gpud_error *err)
-{
-    pthread_mutex_lock(&client->lock);
-    for (struct link *dead = client->link; dead; dead = dead->older)
-        link_retire(dead);
-    pthread_mutex_unlock(&client->lock);
-
-    int socket;
-    gpud_status status = dial(client->address, deadline_ns, &socket, err);
-    if (status != GPUD_OK)
-        return status;
-    struct link *link;
-    status = link_open(socket, client->greeting, deadline_ns, &link, err);
-    if (status != GPUD_OK) {
-        error_prefix(err, "connecting to %s", client->address);
-        return status;
-    }
-    link->generation = ++client->generation;
-    link->older = client->link;
-    client->link = link;
-    return GPUD_OK;
-}
-
-static bool has_live_link(gpud_client *client, struct link **out)
-{
-    *out = client->link;
-    return *out && !(*out)->dead;
-}
-
 gpud_status client_link(gpud_client *client, uint64_t deadline_ns, struct link **out,
                         gpud_error *err)
 {
-    if (has_live_link(client, out))
-        return GPUD_OK;
-    gpud_status status = lock_by(&client->connect_lock, deadline_ns, err);
-    if (status != GPUD_OK)
-        return status;
-    if (!has_live_link(client, out))
-        status = connect_anew(client, deadline_ns, err);
-    *out = client->link;
-    pthread_mutex_unlock(&client->connect_lock);
-    return status;
+    return routes_wait(client, deadline_ns, true, out, err);
 }
 
-static gpud_client *new_client(const char *server, const gpud_connect_options *options)
+bool client_should_retry(struct link *link, gpud_status status, uint64_t deadline_ns)
+{
+    if (!link || status != GPUD_UNAVAILABLE)
+        return false;
+    routes_shun(link);
+    return clock_left_ns(deadline_ns) > 0;
+}
+
+static gpud_client *new_client(const gpud_connect_options *options)
 {
     gpud_client *client = calloc(1, sizeof *client);
     const char *token = options->token ? options->token : secure_getenv("GPUD_TOKEN");
@@ -141,11 +112,9 @@ static gpud_client *new_client(const char *server, const gpud_connect_options *o
         free(client);
         return NULL;
     }
-    if (server)
-        memcpy(client->address, server, strlen(server) + 1);
     client->timeout_us = options->timeout_us ? options->timeout_us : DEFAULT_TIMEOUT_US;
     client->greeting.share_memory = !(options->flags & GPUD_CONNECT_NO_SHARED_MEMORY);
-    pthread_mutex_init(&client->connect_lock, NULL);
+    condition_init(&client->attempt_ended);
     pthread_mutex_init(&client->lock, NULL);
     list_init(&client->models);
     list_init(&client->queues);
@@ -167,12 +136,13 @@ gpud_status gpud_connect(const char *server, const gpud_connect_options *options
         options_read(options, &chosen, sizeof chosen, GPUD_CONNECT_NO_SHARED_MEMORY, err);
     if (status != GPUD_OK)
         return status;
-    if (server && strlen(server) >= MAX_ADDRESS_BYTES)
-        return error_set(err, GPUD_INVALID, "an address of %zu bytes is too long", strlen(server));
-    gpud_client *made = new_client(server, &chosen);
+    gpud_client *made = new_client(&chosen);
     if (!made)
         return error_no_memory(err);
-    status = connect_anew(made, client_deadline(made), err);
+    struct link *link;
+    status = routes_open(made, server, err);
+    if (status == GPUD_OK)
+        status = routes_wait(made, client_deadline(made), false, &link, err);
     if (status == GPUD_OK)
         *client = made;
     else
@@ -191,6 +161,7 @@ void gpud_close(gpud_client *client)
         queue_close_item(item);
     LIST_EACH (item, &client->models)
         gpud_model_close(CONTAINER_OF(item, gpud_model, in_client));
+    routes_close(client);
     for (struct link *link = client->link, *older; link; link = older) {
         older = link->older;
         link_free(link);
@@ -207,7 +178,7 @@ gpud_status gpud_report(gpud_client *client, const char *topic, char **json, gpu
     *json = NULL;
     uint64_t deadline_ns = client_deadline(client);
     struct link *link;
-    gpud_status status = client_link(client, deadline_ns, &link, err);
+    gpud_status status = routes_wait(client, deadline_ns, false, &link, err);
     if (status != GPUD_OK)
         return status;
 

@@ -3,37 +3,41 @@
 
 #include "base/region.h"
 #include "buffer.h"
-#include "dial.h"
-#include "link.h"
+#include "routes.h"
 
 struct gpud_client {
-    _Atomic(struct link *) link; /* The newest, which leads to the older ones; or NULL. */
+    _Atomic(struct link *) link; /* The newest of any route, which leads to all older ones. */
+    size_t route_count;
     uint64_t timeout_us;
     struct greeting greeting; /* Owns the token. */
     struct buffer_table buffers;
 
-    pthread_mutex_t connect_lock;
-    char address[MAX_ADDRESS_BYTES];
-    uint32_t generation;
+    struct route routes[MAX_ROUTES];
+    atomic_size_t turns; /* Of calls, among several routes. */
 
     pthread_mutex_t lock; /* Held only briefly, and across a fork. */
+    pthread_cond_t attempt_ended;
+    uint32_t generation;
+    bool closing;
     struct list models, queues;
     struct list in_process;
     unsigned forks; /* How many forks lie between the process that made it and this one. */
 };
 
-/* What a daemon calls something, together with the generation of the link on which it does. */
-typedef _Atomic uint64_t ticket;
+/* What each daemon calls something, together with the generation of the link on which it does. */
+typedef struct {
+    _Atomic uint64_t by_route[MAX_ROUTES];
+} ticket;
 
 static inline void ticket_set(ticket *t, const struct link *link, uint32_t number)
 {
-    *t = (uint64_t)link->generation << 32 | number;
+    t->by_route[link->route] = (uint64_t)link->generation << 32 | number;
 }
 
 /* False if it is from another link, or was never set. */
 static inline bool ticket_get(const ticket *t, const struct link *link, uint32_t *number)
 {
-    uint64_t value = *t;
+    uint64_t value = t->by_route[link->route];
     *number = (uint32_t)value;
     return value >> 32 == link->generation;
 }
@@ -50,9 +54,12 @@ struct gpud_model {
     struct region memory;
 };
 
-/* A live link, which is a new one if the last has died. */
+/* The link of the first route that serves. While none does, it waits for one until the deadline. */
 gpud_status client_link(gpud_client *client, uint64_t deadline_ns, struct link **out,
                         gpud_error *err);
+
+/* After a request on `link` has ended so: should it be made again, on the next link? */
+bool client_should_retry(struct link *link, gpud_status status, uint64_t deadline_ns);
 
 /* The deadline of something that starts now and has no timeout of its own. */
 uint64_t client_deadline(const gpud_client *client);

@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -100,16 +99,9 @@ static gpud_status dial_default(char address[MAX_ADDRESS_BYTES], uint64_t deadli
                      user.path, strerror(user_cause), SYSTEM_SOCKET, strerror(system_cause));
 }
 
-gpud_status dial(char address[MAX_ADDRESS_BYTES], uint64_t deadline_ns, int *socket,
-                 gpud_error *err)
+gpud_status dial(char address[MAX_ADDRESS_BYTES], const char *origin, uint64_t deadline_ns,
+                 int *socket, gpud_error *err)
 {
-    if (address[0])
-        return dial_named(address, "", deadline_ns, socket, err);
-    const char *named = secure_getenv("GPUD_SERVER");
-    if (!named || !named[0])
-        return dial_default(address, deadline_ns, socket, err);
-    gpud_status status = dial_named(named, " (from GPUD_SERVER)", deadline_ns, socket, err);
-    if (status == GPUD_OK)
-        snprintf(address, MAX_ADDRESS_BYTES, "%s", named);
-    return status;
+    return address[0] ? dial_named(address, origin, deadline_ns, socket, err)
+                      : dial_default(address, deadline_ns, socket, err);
 }

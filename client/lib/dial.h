@@ -5,7 +5,7 @@
 
 #define MAX_ADDRESS_BYTES 512
 
-/* With an empty `address`, it tries $GPUD_SERVER or else the default sockets, and on success writes
- * there the one that answered. */
-gpud_status dial(char address[MAX_ADDRESS_BYTES], uint64_t deadline_ns, int *socket,
-                 gpud_error *err);
+/* With an empty `address`, it tries the default sockets, and on success writes there the one that
+ * answered. `origin` follows the address in a message. */
+gpud_status dial(char address[MAX_ADDRESS_BYTES], const char *origin, uint64_t deadline_ns,
+                 int *socket, gpud_error *err);

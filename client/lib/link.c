@@ -144,7 +144,9 @@ static gpud_status on_frame(void *context, struct frame frame, gpud_error *err)
     gpud_status status = GPUD_OK;
     pthread_mutex_lock(&link->lock);
     if (reply->id == 0) {
-        status = error_set(err, GPUD_UNAVAILABLE, "%s", reply->error);
+        link->said_farewell = reply->status == GPUD_UNAVAILABLE;
+        status = error_set(err, reply->status == GPUD_BUSY ? GPUD_BUSY : GPUD_UNAVAILABLE, "%s",
+                           reply->error);
     } else if (reply->result_case == GPUD__REPLY__RESULT_WELCOME && link->bell < 0) {
         link->bell = frame.descriptor;
         frame.descriptor = -1;
@@ -356,10 +358,16 @@ gpud_status link_open(int socket, struct greeting greeting, uint64_t deadline_ns
     link->reader_runs = status == GPUD_OK;
     if (status == GPUD_OK)
         status = greet(link, greeting, deadline_ns, err);
-    if (status == GPUD_OK)
+    if (status == GPUD_OK) {
         *out = link;
-    else
-        link_free(link);
+        return GPUD_OK;
+    }
+    shutdown(socket, SHUT_RDWR);
+    link_retire(link);
+    /* A daemon that is full says so and closes, perhaps before the Hello is sent. */
+    if (link->cause.status == GPUD_BUSY)
+        status = error_set(err, GPUD_BUSY, "%s", link->cause.message);
+    link_free(link);
     return status;
 }
 

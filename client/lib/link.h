@@ -36,9 +36,12 @@ struct pending {
 struct link {
     struct link *older;
     uint32_t generation; /* Of the client's links, from 1. */
+    size_t route;        /* Which of the client's it came by. */
     int socket, timer;
     int bell; /* -1 if the daemon shares no memory. */
     atomic_bool dead;
+    bool said_farewell; /* Read once it is dead: the calls that got no answer were not the cause. */
+    _Atomic uint64_t shunned_until_ns; /* Or 0. */
     atomic_size_t lane_count;
     uint64_t spin_ns;
     size_t max_spinners;

@@ -95,8 +95,13 @@ static gpud_status open_model(gpud_model *model, const char *name, gpud_error *e
     uint64_t deadline_ns = client_deadline(model->client);
     struct link *link;
     uint32_t handle;
-    gpud_status status = client_link(model->client, deadline_ns, &link, err);
-    return status == GPUD_OK ? model_handle(model, link, deadline_ns, &handle, err) : status;
+    gpud_status status;
+    do {
+        status = client_link(model->client, deadline_ns, &link, err);
+        if (status == GPUD_OK)
+            status = model_handle(model, link, deadline_ns, &handle, err);
+    } while (client_should_retry(link, status, deadline_ns));
+    return status;
 }
 
 gpud_status gpud_model_open(gpud_client *client, const char *name,

@@ -1,5 +1,5 @@
-/* Calls that run while their caller does something else. The link's reader moves a call from
- * `running` to `ended`; whoever collects it copies its outputs. */
+#include "queue.h"
+
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -7,33 +7,6 @@
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "call.h"
-
-struct gpud_queue {
-    gpud_client *client;
-    unsigned forks; /* The client's, when it was opened. */
-    struct list in_client;
-    int descriptor; /* An eventfd whose count is 1 while `ended` has a call. */
-
-    pthread_mutex_t lock; /* Taken after a link's. */
-    pthread_cond_t call_ended;
-    struct list running, ended, spare;
-};
-
-struct queued_call {
-    struct list in_queue;
-    gpud_queue *queue;
-    void *tag;
-    atomic_bool cancelled;
-    struct call call;
-    size_t input_capacity;
-    gpud_tensor inputs[]; /* A copy, since the caller need not keep the array. */
-};
-
-static struct queued_call *call_at(struct list *item)
-{
-    return item ? CONTAINER_OF(item, struct queued_call, in_queue) : NULL;
-}
 
 static bool is_inherited(const gpud_queue *queue)
 {
@@ -60,11 +33,9 @@ gpud_status gpud_queue_open(gpud_client *client, gpud_queue **queue, gpud_error 
         *queue = NULL;
         return GPUD_NO_MEMORY;
     }
-    pthread_condattr_t attributes;
-    pthread_condattr_init(&attributes);
-    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
-    pthread_cond_init(&made->call_ended, &attributes);
-    pthread_condattr_destroy(&attributes);
+    condition_init(&made->call_ended);
+    condition_init(&made->call_stranded);
+    list_init(&made->stranded);
     list_init(&made->running);
     list_init(&made->ended);
     list_init(&made->spare);
@@ -93,7 +64,7 @@ static bool is_cancelled(struct pending *pending, const void *queue)
 /* Those with the tag, or all for NULL. Returns false if there are none. */
 static bool cancel_calls(gpud_queue *queue, const void *tag)
 {
-    struct list *lists[] = {&queue->running, &queue->ended};
+    struct list *lists[] = {&queue->running, &queue->stranded, &queue->ended};
     bool any = false;
     pthread_mutex_lock(&queue->lock);
     for (size_t i = 0; i < ARRAY_LEN(lists); i++) {
@@ -103,9 +74,11 @@ static bool cancel_calls(gpud_queue *queue, const void *tag)
         }
     }
     pthread_mutex_unlock(&queue->lock);
-    struct link *link = queue->client->link;
-    if (any && link)
-        link_withdraw(link, is_cancelled, queue);
+    for (size_t i = 0; any && i < queue->client->route_count; i++) {
+        struct link *link = queue->client->routes[i].link;
+        if (link)
+            link_withdraw(link, is_cancelled, queue);
+    }
     return any;
 }
 
@@ -123,6 +96,7 @@ gpud_status gpud_cancel(gpud_queue *queue, void *tag, gpud_error *err)
 static void give_up_calls(gpud_queue *queue)
 {
     cancel_calls(queue, NULL);
+    queue_stop_retrying(queue);
     struct queued_call *queued;
     while ((queued = first_running(queue)))
         link_cancel(queued->call.link, &queued->call.pending);
@@ -133,6 +107,7 @@ static void give_up_calls(gpud_queue *queue)
     while ((queued = call_at(list_pop(&queue->spare))))
         free(queued);
     pthread_cond_destroy(&queue->call_ended);
+    pthread_cond_destroy(&queue->call_stranded);
     pthread_mutex_destroy(&queue->lock);
 }
 
@@ -157,15 +132,32 @@ int gpud_queue_fd(const gpud_queue *queue)
     return queue ? queue->descriptor : -1;
 }
 
-static void on_ended(struct pending *pending)
+void queue_end(struct queued_call *queued)
 {
-    struct queued_call *queued = CONTAINER_OF(pending, struct queued_call, call.pending);
     gpud_queue *queue = queued->queue;
-    pthread_mutex_lock(&queue->lock);
     if (list_is_empty(&queue->ended))
         eventfd_write(queue->descriptor, 1);
     list_move_to_end(&queue->ended, &queued->in_queue);
     pthread_cond_signal(&queue->call_ended);
+}
+
+static gpud_status status_of(const struct pending *pending)
+{
+    if (pending->outcome != GPUD_OK)
+        return pending->outcome;
+    return pending->seat ? pending->seat->slot->status : pending->reply->status;
+}
+
+static void on_ended(struct pending *pending)
+{
+    struct queued_call *queued = CONTAINER_OF(pending, struct queued_call, call.pending);
+    gpud_queue *queue = queued->queue;
+    if (call_is_retried(&queued->call, status_of(pending))) {
+        queue_strand(queued);
+        return;
+    }
+    pthread_mutex_lock(&queue->lock);
+    queue_end(queued);
     pthread_mutex_unlock(&queue->lock);
 }
 
@@ -215,6 +207,21 @@ static gpud_status start(struct queued_call *queued, gpud_error *err)
     return link_watch(call->link, call->pending.seat, &call->pending, err);
 }
 
+/* After start(): a failure that another try may cure is none. */
+static gpud_status strand_if_retried(struct queued_call *queued, gpud_status status)
+{
+    if (status == GPUD_OK || !call_is_retried(&queued->call, status))
+        return status;
+    queue_strand(queued);
+    return GPUD_OK;
+}
+
+gpud_status queue_try(struct queued_call *queued, struct link *link, gpud_error *err)
+{
+    gpud_status status = call_begin_try(&queued->call, link, err);
+    return strand_if_retried(queued, status == GPUD_OK ? start(queued, err) : status);
+}
+
 gpud_status gpud_submit(gpud_queue *queue, gpud_model *model, const gpud_tensor *inputs,
                         size_t input_count, gpud_tensor *outputs, size_t output_count,
                         const gpud_call_options *options, void *tag, gpud_error *err)
@@ -230,13 +237,18 @@ gpud_status gpud_submit(gpud_queue *queue, gpud_model *model, const gpud_tensor 
         return error_no_memory(err);
     queued->tag = tag;
     queued->cancelled = false;
+    queued->failure.status = GPUD_OK;
     gpud_status status = call_prepare(&queued->call, model, inputs, input_count, outputs,
                                       output_count, options, err);
     if (status == GPUD_OK) {
         for (size_t i = 0; i < input_count; i++)
             queued->inputs[i] = inputs[i];
         queued->call.inputs = queued->inputs;
-        status = start(queued, err);
+        struct link *link = call_find_link(&queued->call);
+        if (link)
+            status = queue_try(queued, link, err);
+        else
+            queue_strand(queued);
     }
     if (status != GPUD_OK)
         recycle(queued);
@@ -261,14 +273,16 @@ static struct queued_call *wait_for_call(gpud_queue *queue, uint64_t deadline_ns
 static bool finish(struct queued_call *queued, gpud_status *status, gpud_error *err)
 {
     struct call *call = &queued->call;
-    if (call->pending.outcome != GPUD_OK) {
+    if (queued->failure.status != GPUD_OK) {
+        *status = error_set(err, queued->failure.status, "%s", queued->failure.message);
+    } else if (call->pending.outcome != GPUD_OK) {
         *status = link_failure(call->link, call->pending.outcome, err);
     } else if (!call->pending.seat) {
         *status = call_read_reply(call, err);
     } else if (!call_needs_room(call)) {
         *status = call_read_slot(call, err);
     } else {
-        *status = start(queued, err);
+        *status = strand_if_retried(queued, start(queued, err));
         return *status != GPUD_OK;
     }
     return true;
@@ -286,6 +300,8 @@ gpud_status gpud_collect(gpud_queue *queue, uint64_t wait_us, void **tag, gpud_e
         gpud_status status;
         if (finish(queued, &status, err)) {
             *tag = queued->tag;
+            if (status != GPUD_OK)
+                status = call_give_up(&queued->call, status, err);
             recycle(queued);
             return status;
         }

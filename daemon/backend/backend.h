@@ -2,6 +2,8 @@
  *
  * Each operation names the thread that may call it. "Loader" operations may block, and several
  * threads may be in them at once. Device-thread operations on a GPU never wait for it.
+ *
+ * GPUD_UNAVAILABLE from any operation means that the device is lost to this process for good.
  */
 #pragma once
 
@@ -83,6 +85,9 @@ struct backend_ops {
     /* Device thread: has the stream's batch ended? Cheap enough to spin on. Any failure here means
      * that the device is lost. */
     gpud_status (*poll)(struct backend *self, int stream, bool *done, gpud_error *err);
+
+    /* Any thread, and it does not call the device: has an operation found it lost? May be NULL. */
+    bool (*is_lost)(const struct backend *self);
 
     /* Any thread but the loop and the device thread: it may block for milliseconds. */
     void (*read_device)(struct backend *self, struct device_readings *readings);

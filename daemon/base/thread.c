@@ -23,6 +23,15 @@ gpud_status thread_start(pthread_t *thread, const char *name, void *(*run)(void 
     return GPUD_OK;
 }
 
+void condition_init(pthread_cond_t *condition)
+{
+    pthread_condattr_t attributes;
+    pthread_condattr_init(&attributes);
+    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
+    pthread_cond_init(condition, &attributes);
+    pthread_condattr_destroy(&attributes);
+}
+
 int core_count(void)
 {
     cpu_set_t cores;

@@ -11,6 +11,9 @@
 gpud_status thread_start(pthread_t *thread, const char *name, void *(*run)(void *argument),
                          void *argument, gpud_error *err);
 
+/* A condition whose timed waits follow clock_now_ns(). */
+void condition_init(pthread_cond_t *condition);
+
 /* How many cores this process may run on. */
 int core_count(void);
 

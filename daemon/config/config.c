@@ -99,6 +99,7 @@ gpud_status config_read(struct config *config, int argc, char *const *argv, gpud
     *config = (struct config){
         .socket_mode = 0660,
         .queue_limit = 4096,
+        .connection_limit = 8192,
         .log_level = LOG_LEVEL_INFO,
         .device = "auto",
         .precision = PRECISION_FP32,

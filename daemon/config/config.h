@@ -29,11 +29,12 @@ enum open_access {
 struct config {
     enum config_action action;
 
-    const char *socket;   /* NULL: the place where clients look by default. */
-    unsigned socket_mode; /* Default: 0660. */
-    const char *listen;   /* HOST:PORT or [IPV6]:PORT, well-formed but not yet resolved. */
-    const char *http;     /* Likewise. */
-    size_t queue_limit;   /* Requests that may wait at once. Default: 4096. */
+    const char *socket;      /* NULL: the place where clients look by default. */
+    unsigned socket_mode;    /* Default: 0660. */
+    const char *listen;      /* HOST:PORT or [IPV6]:PORT, well-formed but not yet resolved. */
+    const char *http;        /* Likewise. */
+    size_t queue_limit;      /* Requests that may wait at once. Default: 4096. */
+    size_t connection_limit; /* Of the native protocol. Default: 8192. */
     enum log_level log_level;
 
     const char *token_file;
@@ -45,6 +46,7 @@ struct config {
     const char *device; /* As in struct backend_options. Default: "auto". */
     enum precision precision;
     size_t memory_limit_bytes;
+    uint64_t batch_timeout_ms;
     const char *cache; /* The default comes from the environment, and is NULL if that has none. */
 
     struct region strings;

@@ -10,7 +10,7 @@
 #include "base/text.h"
 
 #define DIGITS "0123456789"
-#define MAX_QUEUE_LIMIT 1000000
+#define MAX_LIMIT 1000000
 
 static bool consists_of(const char *text, const char *allowed)
 {
@@ -169,13 +169,36 @@ static gpud_status set_admin_group(struct config *config, struct option_value va
     return option_keep(config, "", value.text, &config->admin_group, err);
 }
 
+static gpud_status parse_limit(const char *text, size_t *field, gpud_error *err)
+{
+    *field = strtoul(text, NULL, 10);
+    if (!is_number_up_to(text, MAX_LIMIT) || *field == 0)
+        return error_set(err, GPUD_INVALID, "'%s' is not a whole number from 1 to %d", text,
+                         MAX_LIMIT);
+    return GPUD_OK;
+}
+
 static gpud_status set_queue_limit(struct config *config, struct option_value value,
                                    gpud_error *err)
 {
-    config->queue_limit = strtoul(value.text, NULL, 10);
-    if (!is_number_up_to(value.text, MAX_QUEUE_LIMIT) || config->queue_limit == 0)
-        return error_set(err, GPUD_INVALID, "'%s' is not a whole number from 1 to %d", value.text,
-                         MAX_QUEUE_LIMIT);
+    return parse_limit(value.text, &config->queue_limit, err);
+}
+
+static gpud_status set_connection_limit(struct config *config, struct option_value value,
+                                        gpud_error *err)
+{
+    return parse_limit(value.text, &config->connection_limit, err);
+}
+
+static gpud_status set_batch_timeout(struct config *config, struct option_value value,
+                                     gpud_error *err)
+{
+    char *end;
+    double seconds = strtod(value.text, &end);
+    if (*end || !(seconds >= 0.001 && seconds <= MAX_LIMIT))
+        return error_set(err, GPUD_INVALID, "'%s' is not a number of seconds from 0.001 to %d",
+                         value.text, MAX_LIMIT);
+    config->batch_timeout_ms = (uint64_t)(seconds * 1000);
     return GPUD_OK;
 }
 
@@ -257,10 +280,12 @@ const struct option_def option_defs[] = {
      set_open_access},
     {"admin-group", "server", .set = set_admin_group},
     {"queue-limit", "server", .set = set_queue_limit},
+    {"connection-limit", "server", .set = set_connection_limit},
     {"log-level", "server", "LEVEL", "error, warning, info (default) or debug", set_log_level},
     {"device", "device", "DEVICE", "auto (default), cpu, cuda, cuda:N or cuda:UUID", set_device},
     {"precision", "device", "P", "fp32 (default), tf32, fp16 or bf16", set_precision},
     {"memory-limit", "device", "SIZE", "the most device memory to take, such as 8G",
      set_memory_limit},
+    {"batch-timeout", "device", .set = set_batch_timeout},
     {"cache", "device", "DIR", "keep compiled kernels here (default: ~/.cache/gpud)", set_cache},
 };

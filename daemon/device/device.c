@@ -27,6 +27,9 @@
  */
 #define TRIM_AFTER_MS 200
 
+/* On the CPU, a long batch is only slow, so there is no default. */
+#define GPU_BATCH_TIMEOUT_MS 30000
+
 #define CORES_PER_WAKER 6
 
 struct backend *device_backend(const struct device *device)
@@ -204,6 +207,13 @@ struct opening {
     sem_t done;
 };
 
+static uint64_t batch_timeout_ns(const struct device *device)
+{
+    if (device->options.batch_timeout_ms)
+        return device->options.batch_timeout_ms * NS_PER_MS;
+    return strcmp(device->backend->kind, "cpu") == 0 ? NEVER : GPU_BATCH_TIMEOUT_MS * NS_PER_MS;
+}
+
 static void *run_device(void *argument)
 {
     struct opening *opening = argument;
@@ -212,6 +222,7 @@ static void *run_device(void *argument)
     gpud_status status = options->open_backend(&options->backend, &device->backend, opening->err);
     if (status == GPUD_OK) {
         scheduler_init(&device->scheduler, EAGER_BATCHES, device->backend->streams);
+        device->batch_timeout_ns = batch_timeout_ns(device);
         size_t limit_bytes = options->memory_limit_bytes;
         pool_init(&device->pool, device->backend, device->stats,
                   limit_bytes ? limit_bytes : device->backend->memory_bytes);

@@ -18,6 +18,7 @@ struct device_options {
     struct backend_options backend;
     size_t memory_limit_bytes; /* 0: all of the device's. */
     size_t queue_limit;        /* Past this many open requests, clients get only an equal share. */
+    uint64_t batch_timeout_ms; /* A batch that takes longer loses the device. 0: the default. */
     struct task *on_lost;      /* Run by the device thread, once, if the device fails for good. */
 };
 
@@ -44,6 +45,14 @@ void device_post_to_pinner(struct device *device, struct task *task);
 
 /* Runs `work` on the device thread, and returns when it has. Never from the loop. */
 void device_call(struct device *device, void (*work)(void *argument), void *argument);
+
+/* Has a call found the device lost? `on_lost` may not have run yet. */
+bool device_is_lost(const struct device *device);
+
+/* Call it every DEVICE_WATCH_MS, from one thread. Returns false if the device thread is hung, in
+ * which case `on_lost` will not run. */
+#define DEVICE_WATCH_MS 250
+bool device_watch(struct device *device);
 
 /* Refuses requests from now on. The device thread runs `drained` when it holds none, and nothing
  * is compiling. One at a time. */

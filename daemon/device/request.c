@@ -60,7 +60,7 @@ bool request_begin(struct request *request, struct peer *peer, uint32_t model, s
 {
     request->peer = peer;
     request->model = device_find_model(peer->device, model);
-    request->comes_again = false;
+    request->comes_again = request->retried = false;
     request->output_count = 0;
     request->error.status = GPUD_OK;
     if (!request->model)
@@ -202,7 +202,7 @@ static bool size_output(struct request *request, const struct plan *plan,
 static bool runs_alone(const struct request *request, const struct runner *runner)
 {
     int64_t units = request->fit.units;
-    if (units > runner->plan->max_units)
+    if (units > runner->plan->max_units || request->retried)
         return true;
     bool pinned = signature_of(request)->input_count > 0 && request->inputs[0].device;
     return pinned && units >= ALONE_UNITS && (size_t)units * runner->unit_bytes >= ALONE_BYTES;

@@ -45,6 +45,7 @@ struct request {
     uint64_t timeout_us;        /* 0: none. */
     uint64_t id;                /* The origin's choice, for peer_cancel(). */
     int priority;               /* GPUD_PRIORITY_*. Any other is refused. */
+    bool retried;               /* It was lost once, so it runs with nothing beside it. */
     bool comes_again;           /* Its failure only asks for another try, and is not counted. */
 
     struct argument *arguments;

@@ -78,10 +78,11 @@ void slot_request_read(struct slot_request *self, struct peer *peer)
     self->input_count = call.input_count;
     if (!request_begin(request, peer, call.model, call.input_count))
         return;
+    request->retried = call.flags & SLOT_RETRIED;
     size_t count = (size_t)call.input_count + call.output_count;
-    if (count > SLOT_TENSORS || call.flags != 0) {
+    if (count > SLOT_TENSORS || (call.flags & ~SLOT_RETRIED)) {
         error_format(&request->error, GPUD_INVALID,
-                     "expected up to %d tensors and no flags in a slot, got %zu and %#" PRIx16,
+                     "expected up to %d tensors and known flags in a slot, got %zu and %#" PRIx16,
                      SLOT_TENSORS, count, call.flags);
         return;
     }

@@ -19,6 +19,11 @@ struct stream {
     struct batch batch;
 };
 
+struct watch {
+    struct task loss;
+    uint64_t seen_ns, still_looks; /* The heartbeat, and how often it has been the same. */
+};
+
 struct device {
     /* Fixed once the device serves; any thread may read them. */
     struct device_options options;
@@ -28,6 +33,7 @@ struct device {
     struct served_model *const *models;
     size_t model_count;
     size_t pinned_limit_bytes;
+    uint64_t batch_timeout_ns;
     pthread_t thread;
     int epoll; /* The alarm, and the peers' bells. */
     int alarm; /* An eventfd, for those who post while the thread is asleep. */
@@ -36,6 +42,7 @@ struct device {
     alignas(CACHE_LINE) struct mailbox mailbox;
     atomic_bool asleep;
     struct task drain, *drain_asker;
+    struct watch watch; /* device_watch()'s. */
 
     /* Loaders, under the lock. */
     alignas(CACHE_LINE) pthread_mutex_t staging_lock;
@@ -52,7 +59,8 @@ struct device {
     size_t crowd; /* A peak of open_requests that decays. */
     uint64_t now_ns, seed;
     int running_batches;
-    struct task *drained; /* To be run when nothing is open. */
+    struct stream *isolated; /* Has a retried request, which waits for the others or runs alone. */
+    struct task *drained;    /* To be run when nothing is open. */
     bool draining, lost, stopping;
     struct stream streams[MAX_STREAMS];
 };
@@ -85,3 +93,7 @@ void model_route(struct request *request);
 
 bool streams_launch(struct device *device);
 bool streams_poll(struct device *device);
+
+/* Gives the device up. What it was running fails as GPUD_INTERNAL, and all that comes after as
+ * GPUD_UNAVAILABLE, so that a caller can tell whether its request may be the cause. */
+void streams_lose(struct device *device, const gpud_error *cause);

@@ -39,6 +39,7 @@ struct stats {
     _Atomic uint64_t device_allocations; /* Calls of the backend's allocate(). */
     _Atomic uint64_t pinned_bytes;
     _Atomic uint64_t connections; /* Open ones, of the native protocol. */
+    _Atomic uint64_t restarts;    /* Of this process, each after a lost device. */
 
     /* When the device thread was last seen to make progress, by clock_now_ns(); 0 while it sleeps
      * for want of work. */

@@ -1,8 +1,10 @@
 /* Launches the scheduler's batches on free streams, and ends them. */
+#include <inttypes.h>
 #include <string.h>
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "device/lanes.h"
 #include "device/runner.h"
 #include "device/state.h"
 
@@ -74,6 +76,8 @@ static void end_batch(struct device *device, struct stream *stream, const gpud_e
 {
     stream->runner = NULL;
     device->running_batches--;
+    if (device->isolated == stream)
+        device->isolated = NULL;
     scheduler_done(&device->scheduler, &stream->batch, device->now_ns);
     for (size_t i = 0; i < stream->batch.piece_count; i++) {
         struct request *request = request_of(&stream->batch.pieces[i]);
@@ -126,16 +130,30 @@ static void start_batch(struct device *device, struct stream *stream)
     stream->launched_ns = device->now_ns;
     device->running_batches++;
     gpud_error err;
+    gpud_status status = device->lost ? GPUD_OK : launch(device, stream, &err);
     if (device->lost)
         end_batch(device, stream, &device_lost);
-    else if (launch(device, stream, &err) != GPUD_OK)
+    else if (status == GPUD_UNAVAILABLE)
+        streams_lose(device, &err);
+    else if (status != GPUD_OK)
         end_batch(device, stream, &err);
     else
         count_launch(stream);
 }
 
+/* If the device is lost now, nothing else is to blame. */
+static bool start_isolated(struct device *device)
+{
+    if (device->running_batches > 0)
+        return false;
+    start_batch(device, device->isolated);
+    return true;
+}
+
 bool streams_launch(struct device *device)
 {
+    if (device->isolated)
+        return start_isolated(device);
     if (device->running_batches == device->backend->streams)
         return false;
     struct stream *stream = device->streams;
@@ -148,7 +166,9 @@ bool streams_launch(struct device *device)
     bool any = due || !list_is_empty(&expired);
     for (struct list *link; (link = list_pop(&expired));)
         request_fail(CONTAINER_OF(link, struct request, job.in_flow), &request_late);
-    if (due)
+    if (due && request_of(&stream->batch.pieces[0])->retried)
+        device->isolated = stream;
+    else if (due)
         start_batch(device, stream);
     return any;
 }
@@ -188,15 +208,32 @@ static void finish_batch(struct device *device, struct stream *stream)
     end_batch(device, stream, NULL);
 }
 
-static void lose_device(struct device *device, const gpud_error *cause)
+void streams_lose(struct device *device, const gpud_error *cause)
 {
+    if (device->lost)
+        return;
+    gpud_error blame;
+    error_format(&blame, GPUD_INTERNAL, "the device was lost while the request ran: %.900s",
+                 cause->message);
     log_error("the device is lost: %s", cause->message);
     device->lost = true;
     for (int i = 0; i < device->backend->streams; i++) {
         if (device->streams[i].runner)
-            end_batch(device, &device->streams[i], &device_lost);
+            end_batch(device, &device->streams[i], &blame);
     }
+    lanes_publish(device);
     device->options.on_lost->run(device->options.on_lost);
+}
+
+static gpud_status poll_stream(struct device *device, int index, bool *done, gpud_error *err)
+{
+    gpud_status status = device->backend->ops->poll(device->backend, index, done, err);
+    if (status == GPUD_OK && !*done &&
+        device->now_ns - device->streams[index].launched_ns > device->batch_timeout_ns)
+        return error_set(err, GPUD_UNAVAILABLE,
+                         "a batch has run for over %" PRIu64 " ms, which is the batch-timeout",
+                         device->batch_timeout_ns / NS_PER_MS);
+    return status;
 }
 
 bool streams_poll(struct device *device)
@@ -207,8 +244,8 @@ bool streams_poll(struct device *device)
             continue;
         bool done = false;
         gpud_error err;
-        if (device->backend->ops->poll(device->backend, i, &done, &err) != GPUD_OK) {
-            lose_device(device, &err);
+        if (poll_stream(device, i, &done, &err) != GPUD_OK) {
+            streams_lose(device, &err);
             return true;
         }
         if (done)

@@ -146,6 +146,7 @@ void connection_open(struct server *server, int socket)
     connection->socket = socket;
     connection->server = server;
     connection->peer = peer;
+    connection->opened_ms = uv_now(connection->poll.loop);
     connection->reader.refuses_payloads = true;
     connection->local = credentials_is_unix(socket);
     if (!connection->local)

@@ -20,6 +20,7 @@ struct connection {
     struct server *server;
     struct list in_server;
     struct peer *peer;
+    uint64_t opened_ms; /* By the loop's clock. */
     bool local, greeted, may_administer, shares_memory;
     bool closed, handle_closed;
 

@@ -114,6 +114,7 @@ gpud_status command_infer(struct connection *connection, const Gpud__Request *re
         .request = {&ops, .timeout_us = infer->timeout_us, request->id, infer->priority}};
 
     bool valid = request_begin(&job->request, connection->peer, infer->model, infer->n_inputs);
+    job->request.retried = infer->retried;
     for (size_t i = 0; valid && i < infer->n_inputs; i++)
         valid = read_input(&job->request, i, infer->inputs[i], frame);
     for (size_t i = 0; valid && i < infer->n_outputs; i++)

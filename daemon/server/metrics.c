@@ -12,6 +12,8 @@ struct family {
 };
 
 static const struct family daemon_families[] = {
+    {"gpud_restarts_total", "counter", "Times that the daemon lost its device and started afresh.",
+     offsetof(struct stats, restarts)},
     {"gpud_connections", "gauge", "Open connections of the native protocol.",
      offsetof(struct stats, connections)},
     {"gpud_pool_used_bytes", "gauge", "Device memory that the pool has lent out.",

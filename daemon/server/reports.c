@@ -120,9 +120,10 @@ static json_t *report_status(const struct server *server)
     status = merge(status, json_pack("{s{ss so si} ss}", "device", "kind", backend->kind, "name",
                                      text_of(backend->name), "streams", backend->streams,
                                      "precision", precision_of(server)));
-    status = merge(status, json_pack("{so so so}", "pool", pool_of(stats), "pinned_bytes",
-                                     count_of(stats->pinned_bytes), "connections",
-                                     count_of(stats->connections)));
+    status = merge(status,
+                   json_pack("{so so so so}", "pool", pool_of(stats), "pinned_bytes",
+                             count_of(stats->pinned_bytes), "connections",
+                             count_of(stats->connections), "restarts", count_of(stats->restarts)));
     status =
         merge(status, json_pack("{s{so so}}", "models", "ready", count_of(registry->ready_count),
                                 "failed", count_of(registry->count - registry->ready_count)));

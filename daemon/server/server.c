@@ -1,7 +1,9 @@
 #include "server/server.h"
 
 #include <errno.h>
+#include <stdlib.h>
 #include <sys/eventfd.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -10,14 +12,17 @@
 #include "server/connection.h"
 
 #define ACCEPTS_PER_TURN 32
+#define HELLO_TIMEOUT_MS 10000
 
 void server_init(struct server *server, struct inbox *inbox, struct stats *stats,
-                 const struct access_rules *access)
+                 const struct access_rules *access, size_t connection_limit)
 {
     *server = (struct server){inbox, stats, access, .started_ns = clock_now_ns()};
     server->spare = eventfd(0, EFD_CLOEXEC);
+    server->connection_limit = connection_limit;
     list_init(&server->connections);
     uv_timer_init(inbox->async.loop, &server->deadline);
+    uv_timer_init(inbox->async.loop, &server->greetings);
 }
 
 gpud_status server_listen(struct server *server, int listener, gpud_error *err)
@@ -44,16 +49,69 @@ void server_describe(const struct server *server, struct text *out)
                     listener_label(server->listeners[i].socket).chars);
 }
 
-/* A connection left in the backlog would wake the loop without end. */
-static void turn_away(struct server *server, int listener)
+static void turn_away(int socket, const gpud_error *why)
 {
-    log_warning("a connection is refused: the daemon has reached its limit of open files");
+    Gpud__Reply reply = GPUD__REPLY__INIT;
+    reply.status = why->status;
+    reply.error = (char *)why->message;
+    struct iovec part;
+    log_warning("a connection is refused: %s", why->message);
+    if (frame_pack(&reply.base, 0, false, &part, NULL) == GPUD_OK) {
+        void *memory = part.iov_base;
+        frame_send(&(struct frame_writer){&part, 1, -1}, socket, NULL);
+        free(memory);
+    }
+    close(socket);
+}
+
+/* A connection left in the backlog would wake the loop without end. */
+static void refuse_for_descriptors(struct server *server, int listener)
+{
+    gpud_error why;
+    struct rlimit limit = {0};
+    getrlimit(RLIMIT_NOFILE, &limit);
+    error_format(&why, GPUD_BUSY, "the daemon has reached its limit of %zu open files",
+                 (size_t)limit.rlim_cur);
     if (server->spare >= 0)
         close(server->spare);
     int refused = accept4(listener, NULL, NULL, SOCK_CLOEXEC);
     if (refused >= 0)
-        close(refused);
+        turn_away(refused, &why);
     server->spare = eventfd(0, EFD_CLOEXEC);
+}
+
+/* Those who never say Hello, and so never show a token, must not use up the connections. */
+static void close_silent(uv_timer_t *timer)
+{
+    static const gpud_error silent = {GPUD_TIMEOUT, "no Hello came within 10 s"};
+    struct server *server = CONTAINER_OF(timer, struct server, greetings);
+    uint64_t now_ms = uv_now(timer->loop);
+    LIST_EACH (link, &server->connections) {
+        struct connection *connection = CONTAINER_OF(link, struct connection, in_server);
+        if (connection->greeted || connection->closed)
+            continue;
+        if (now_ms - connection->opened_ms < HELLO_TIMEOUT_MS) {
+            uv_timer_start(timer, close_silent, HELLO_TIMEOUT_MS / 10, 0);
+            return;
+        }
+        connection_refuse(connection, 0, &silent);
+        connection_close(connection);
+    }
+}
+
+static void admit(struct server *server, int socket)
+{
+    if (server->stats->connections >= server->connection_limit) {
+        gpud_error why;
+        error_format(&why, GPUD_BUSY,
+                     "the daemon has %zu connections, which is its connection-limit",
+                     server->connection_limit);
+        turn_away(socket, &why);
+        return;
+    }
+    connection_open(server, socket);
+    if (!uv_is_active((uv_handle_t *)&server->greetings))
+        uv_timer_start(&server->greetings, close_silent, HELLO_TIMEOUT_MS, 0);
 }
 
 static void on_connections(uv_poll_t *poll, int status, int events)
@@ -66,10 +124,10 @@ static void on_connections(uv_poll_t *poll, int status, int events)
         int socket = accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
         if (socket < 0) {
             if (i == 0 && (errno == EMFILE || errno == ENFILE))
-                turn_away(server, listener);
+                refuse_for_descriptors(server, listener);
             return;
         }
-        connection_open(server, socket);
+        admit(server, socket);
     }
 }
 
@@ -79,6 +137,13 @@ void server_serve(struct server *server, struct device *device, const struct reg
     server->registry = registry;
     for (size_t i = 0; i < server->listener_count; i++)
         uv_poll_start(&server->listeners[i].poll, UV_READABLE, on_connections);
+}
+
+void server_excuse_clients(struct server *server)
+{
+    static const gpud_error farewell = {GPUD_UNAVAILABLE, "it lost its device, and starts afresh"};
+    LIST_EACH (link, &server->connections)
+        connection_refuse(CONTAINER_OF(link, struct connection, in_server), 0, &farewell);
 }
 
 void server_settle(struct server *server)
@@ -117,6 +182,7 @@ void server_stop(struct server *server, uint64_t wait_ms, struct task *stopped)
         uv_close((uv_handle_t *)&listener->poll, NULL);
         close(listener->socket);
     }
+    uv_close((uv_handle_t *)&server->greetings, NULL);
     server->stopped = stopped;
     if (!server->device) {
         on_drained(server);

@@ -26,7 +26,9 @@ struct server {
     struct listener listeners[MAX_LISTENERS];
     size_t listener_count;
     int spare; /* Given up to turn a connection away when there are no descriptors left. */
-    struct list connections;
+    struct list connections; /* The oldest first. */
+    size_t connection_limit;
+    uv_timer_t greetings;
 
     uv_timer_t deadline;
     struct relay drain;
@@ -35,7 +37,7 @@ struct server {
 };
 
 void server_init(struct server *server, struct inbox *inbox, struct stats *stats,
-                 const struct access_rules *access);
+                 const struct access_rules *access, size_t connection_limit);
 
 /* Takes a listening socket, Unix or TCP, even on failure. Connections wait until it serves. */
 gpud_status server_listen(struct server *server, int listener, gpud_error *err);
@@ -48,6 +50,10 @@ void server_serve(struct server *server, struct device *device, const struct reg
 /* Closes the listeners, lets open requests end for up to `wait_ms`, and closes the connections.
  * Then it runs `stopped`, perhaps before it returns. */
 void server_stop(struct server *server, uint64_t wait_ms, struct task *stopped);
+
+/* The last use of it before the process is replaced: tells each client that whatever has no answer
+ * did not cause that. */
+void server_excuse_clients(struct server *server);
 
 /* For a connection that has just been freed. */
 void server_settle(struct server *server);

@@ -72,6 +72,12 @@ void systemd_ready(struct systemd *s)
     }
 }
 
+void systemd_restarting(void)
+{
+    sd_notifyf(false, "RELOADING=1\nSTATUS=The device was lost\nMONOTONIC_USEC=%" PRIu64,
+               clock_now_ns() / NS_PER_US);
+}
+
 void systemd_stopping(struct systemd *s)
 {
     sd_notify(false, "STOPPING=1\nSTATUS=Stopping");

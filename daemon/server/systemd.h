@@ -29,5 +29,8 @@ void systemd_starting(struct systemd *s, uv_loop_t *loop, const struct stats *st
 /* From now on, the watchdog is fed while both the loop and the device thread make progress. */
 void systemd_ready(struct systemd *s);
 
+/* Before the process replaces itself. */
+void systemd_restarting(void);
+
 /* Once, after systemd_starting(). */
 void systemd_stopping(struct systemd *s);

@@ -117,7 +117,12 @@ typedef struct gpud_connect_options {
 } gpud_connect_options;
 
 /* `server` is a socket's path or HOST:PORT. NULL means $GPUD_SERVER or, without that, the user's
- * own daemon and then the system's. */
+ * own daemon and then the system's. Up to 16 addresses, with commas between them, name daemons
+ * that serve the same models: calls take turns among those that are up.
+ *
+ * Connecting fails at once if no daemon answers. Later, a call whose daemon restarts or dies waits
+ * for the next one until its deadline, and is made again. One that is lost twice, and so may be the
+ * cause, fails with GPUD_INTERNAL. */
 GPUD_API gpud_status gpud_connect(const char *server, const gpud_connect_options *options,
                                   gpud_client **client, gpud_error *err);
 

@@ -42,7 +42,7 @@ int LLVMFuzzerInitialize(int *argc, char ***argv)
     REQUIRE(uv_loop_init(&loop) == 0 && inbox_open(&inbox, &loop, NULL) == GPUD_OK);
     REQUIRE(device_start(&options, &stats, &device, NULL) == GPUD_OK);
     REQUIRE(registry_scan(&registry, fuzz_folder(), NULL) == GPUD_OK);
-    server_init(&server, &inbox, &stats, &rules);
+    server_init(&server, &inbox, &stats, &rules, 1);
     registry_load(&registry, device, relay_init(&loaded, &inbox, on_loaded, NULL));
     while (!server.device)
         uv_run(&loop, UV_RUN_ONCE);

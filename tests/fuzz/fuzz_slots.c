@@ -50,12 +50,20 @@ static void fill(struct slot *slot, uint32_t model)
     slot->tensors[1] = (struct slot_tensor){.region = REGION_ROOM, .bytes = UINT64_MAX};
 }
 
+/* A client may aim its outputs at its own doorbell, and then waits in vain. */
+static bool spoils_lane(const struct slot *slot)
+{
+    size_t first_safe = (size_t)(slot->bytes - (const char *)lane);
+    bool spoils = slot->call.room_region == REGION_LANE && slot->call.room_offset < first_safe;
+    size_t count = min_size((size_t)slot->call.input_count + slot->call.output_count, SLOT_TENSORS);
+    for (size_t i = slot->call.input_count; i < count; i++)
+        spoils |= slot->tensors[i].region == REGION_LANE && slot->tensors[i].offset < first_safe;
+    return spoils;
+}
+
 static unsigned call(void)
 {
-    /* A call's outputs may land anywhere in its own lane, so the lane starts afresh. */
-    lane->sleepers = lane->ended = 0;
     lane_submit(lane, 0, SLOT_SPINNING, bell);
-    bell_ring(bell);
     do
         rig_sync();
     while (lane->slots[0].state != SLOT_DONE);
@@ -71,7 +79,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)
     fill(slot, DOUBLER + data[0] % MODEL_COUNT);
     for (size_t i = 1; i < bytes; i++)
         ((uint8_t *)slot)[start + i - 1] ^= data[i];
-    unsigned status = call();
-    REQUIRE(status != GPUD_INTERNAL);
+    REQUIRE(spoils_lane(slot) || call() != GPUD_INTERNAL);
     return 0;
 }

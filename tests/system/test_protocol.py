@@ -141,6 +141,7 @@ def test_a_daemon_out_of_descriptors_turns_clients_away_and_recovers(start_daemo
     resource.prlimit(pid, resource.RLIMIT_NOFILE, (baseline + 8, limits[1]))
     with contextlib.ExitStack() as stack:
         connections = [stack.enter_context(Connection(daemon)) for _ in range(32)]
+        assert b"its limit of %d open files" % (baseline + 8) in connections[-1].reply()[0][3]
         assert connections[-1].has_ended()
         assert_serves(daemon)
         resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)

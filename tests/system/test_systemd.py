@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -37,7 +38,7 @@ class Manager:
             bound.listen()
         return bound
 
-    def start(self, sockets=(), **env):
+    def start(self, sockets=(), program="gpud", **env):
         """Only the child knows its LISTEN_PID, so a shell sets it and renumbers the sockets."""
         given = [each.fileno() for each in sockets]
         spare = " ".join(f"{200 + i}<&{fd}" for i, fd in enumerate(given))
@@ -46,7 +47,7 @@ class Manager:
         flags = ["--device", "cpu", "--socket", self.folder / "own.sock"]
         flags += ["--models", ROOT / "client" / "examples" / "digits"]
         process = subprocess.Popen(
-            ["bash", "-c", script if given else 'exec "$@"', "-", find_program("gpud"), *flags],
+            ["bash", "-c", script if given else 'exec "$@"', "-", find_program(program), *flags],
             env={**os.environ, "NOTIFY_SOCKET": str(self.folder / "notify"), **env},
             pass_fds=given,
             stderr=subprocess.PIPE,
@@ -105,6 +106,19 @@ def test_inherited_sockets_are_served_and_outlive_the_daemon(manager):
         assert_serves(f"127.0.0.1:{tcp.getsockname()[1]}")
         assert not (manager.folder / "own.sock").exists()
         manager.stop(process)
+
+
+def test_a_lost_device_ends_readiness_and_keeps_the_inherited_sockets(manager):
+    local = manager.bind(socket.AF_UNIX, manager.folder / "given.sock")
+    process = manager.start([local], "gpud-faulty")
+    manager.hear_until("READY=1")
+    process.send_signal(signal.SIGUSR2)
+    manager.hear_until("RELOADING=1")
+    manager.hear_until("READY=1")
+    assert_serves(local.getsockname())
+    assert not (manager.folder / "own.sock").exists()
+    manager.stop(process)
+    assert (manager.folder / "given.sock").exists()
 
 
 def test_a_datagram_socket_stops_the_start(manager):

@@ -1,6 +1,7 @@
 /* gpu.c: opens a GPU, and gives out its memory. */
 #include "backend/cuda/gpu.h"
 
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -16,13 +17,39 @@
 /* About half a millisecond of a large GPU's time. */
 #define BATCH_FLOPS_PER_MULTIPROCESSOR 1e9
 
+static atomic_bool context_is_poisoned;
+
+/* These stay for the life of the process. They are numbers, since older toolkits lack some names.
+ */
+static bool poisons_context(cudaError_t error)
+{
+    static const int codes[] = {214, 220, 226, 700, 702, 710, 714, 715,
+                                716, 717, 718, 719, 721, 810, 911};
+    for (size_t i = 0; i < ARRAY_LEN(codes); i++) {
+        if ((int)error == codes[i])
+            return true;
+    }
+    return false;
+}
+
+static bool gpu_is_lost(const struct backend *self)
+{
+    (void)self;
+    return context_is_poisoned;
+}
+
 gpud_status cuda_check(cudaError_t error, const char *doing, gpud_error *err)
 {
     if (error == cudaSuccess)
         return GPUD_OK;
     cudaGetLastError();
-    return error_set(err, error == cudaErrorMemoryAllocation ? GPUD_NO_MEMORY : GPUD_INTERNAL,
-                     "%s: %s (CUDA error %d)", doing, cudaGetErrorString(error), error);
+    gpud_status status = error == cudaErrorMemoryAllocation ? GPUD_NO_MEMORY : GPUD_INTERNAL;
+    if (poisons_context(error)) {
+        context_is_poisoned = true;
+        status = GPUD_UNAVAILABLE;
+    }
+    return error_set(err, status, "%s: %s (CUDA error %d)", doing, cudaGetErrorString(error),
+                     error);
 }
 
 static gpud_status gpu_allocate(struct backend *self, size_t bytes, void **memory, gpud_error *err)
@@ -111,6 +138,7 @@ static const struct backend_ops gpu_ops = {
     .destroy = gpu_destroy,
     .launch = gpu_launch,
     .poll = gpu_poll,
+    .is_lost = gpu_is_lost,
     .read_device = gpu_read_device,
     .close = gpu_close,
 };

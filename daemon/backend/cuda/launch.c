@@ -142,8 +142,10 @@ gpud_status gpu_launch(struct backend *self, struct executable *e, int stream,
         status = launch_end(&site, bucket->chain, s->done, err);
     if (status != GPUD_OK) {
         /* The caller is about to reuse memory that the part already started may be reading. */
-        cudaStreamSynchronize(s->handle);
-        return status;
+        if (status == GPUD_UNAVAILABLE)
+            return status;
+        gpud_status waited = cuda_check(cudaStreamSynchronize(s->handle), "running a batch", err);
+        return waited == GPUD_OK ? status : waited;
     }
     s->sequence++;
     s->checked_ns = 0;

@@ -45,6 +45,7 @@ class Daemon:
         http: bool = False,
         flags: Sequence[object] = (),
         env: Mapping[str, str] | None = None,
+        program: str = "gpud",
     ) -> None:
         # Not pytest's tmp_path, which can be too long for a socket's address.
         self.folder = Path(tempfile.mkdtemp(prefix="gpud-"))
@@ -57,6 +58,7 @@ class Daemon:
         self.flags += ["--precision", precision, *(["--http", self.http] if self.http else [])]
         self.flags += [str(flag) for flag in flags]
         self.clients: list[Client] = []
+        self.program = find_program(program)
         self.running = False
         self.models.mkdir()
         for name, model in (models or {}).items():
@@ -73,7 +75,7 @@ class Daemon:
         wrapper = shlex.split(os.environ.get("GPUD_WRAPPER", ""))
         with self.log_path.open("ab") as log:
             self.process = subprocess.Popen(
-                [*wrapper, find_program("gpud"), *map(str, self.flags)],
+                [*wrapper, self.program, *map(str, self.flags)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

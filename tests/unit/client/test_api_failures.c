@@ -85,31 +85,41 @@ static void a_client_with_too_many_open_calls_is_told_so(void **state)
 
 static atomic_int right_calls;
 
-/* Returns the status of the first call that is not right. */
-static void *call_until_failure(void *argument)
+static atomic_bool enough;
+
+/* Returns NULL unless a call went wrong. */
+static void *call_until_enough(void *argument)
 {
     struct sum s;
     sum_init(&s, (int64_t)(size_t)argument % 3 * 500 + 1, (int)(size_t)argument, NULL);
-    gpud_status status;
-    while ((status = sum_infer(&s, 0)) == GPUD_OK && sum_is_right(&s))
-        right_calls++;
+    bool right = true;
+    for (; right && !enough; right_calls++)
+        right = sum_infer(&s, 0) == GPUD_OK && sum_is_right(&s);
     sum_free(&s);
-    return (void *)status;
+    return right ? NULL : &enough;
 }
 
-static void end_daemon_under_load(int signal)
+static void await_calls(void)
+{
+    for (right_calls = 0; right_calls < 200;)
+        sched_yield();
+}
+
+static void replace_daemon_under_load(int signal)
 {
     pthread_t threads[16];
-    right_calls = 0;
+    enough = false;
     for (size_t i = 0; i < ARRAY_LEN(threads); i++)
-        assert_int_equal(pthread_create(&threads[i], NULL, call_until_failure, (void *)i), 0);
-    while (right_calls < 200)
-        sched_yield();
+        assert_int_equal(pthread_create(&threads[i], NULL, call_until_enough, (void *)i), 0);
+    await_calls();
     own_daemon_end(&gpud, signal);
+    own_daemon_start(&gpud);
+    await_calls();
+    enough = true;
     for (size_t i = 0; i < ARRAY_LEN(threads); i++) {
-        void *status;
-        pthread_join(threads[i], &status);
-        assert_int_equal((size_t)status, GPUD_UNAVAILABLE);
+        void *wrong;
+        pthread_join(threads[i], &wrong);
+        assert_null(wrong);
     }
 }
 
@@ -129,10 +139,12 @@ static void a_client_outlives_its_daemons(void **state)
     assert_int_equal(gpud_buffer_alloc(client, 3 * ROW_BYTES, &buffer, NULL), GPUD_OK);
     int descriptors = count_descriptors();
     for (int round = 0; round < 4; round++) {
-        end_daemon_under_load(round % 2 ? SIGKILL : SIGTERM);
+        replace_daemon_under_load(round % 2 ? SIGKILL : SIGTERM);
         struct sum s;
         sum_init(&s, 1, round, buffer);
-        while (sum_infer(&s, 0) == GPUD_UNAVAILABLE && !strstr(s.err.message, "no daemon answers"))
+        own_daemon_end(&gpud, SIGTERM);
+        while (sum_infer(&s, 10000) != GPUD_UNAVAILABLE ||
+               !strstr(s.err.message, "no daemon answers"))
             sched_yield();
         assert_non_null(strstr(s.err.message, "start one with: gpud --models DIR"));
         own_daemon_start(&gpud);
@@ -141,24 +153,25 @@ static void a_client_outlives_its_daemons(void **state)
     assert_int_equal(count_descriptors(), descriptors);
 }
 
-static void queued_calls_learn_that_the_daemon_died(void **state)
+static void queued_calls_go_to_the_next_daemon_unless_cancelled(void **state)
 {
     assert_true(call_is_right(1, 0));
-    struct sum s;
-    sum_init(&s, 1, 1, NULL);
+    struct sum sums[4];
     gpud_queue *queue = open_queue();
     own_daemon_freeze(&gpud);
-    for (int i = 0; i < 3; i++)
-        assert_int_equal(sum_submit(&s, queue, 0), GPUD_OK);
-    own_daemon_end(&gpud, SIGKILL);
-    assert_int_equal(collect(queue), GPUD_UNAVAILABLE);
-
+    for (int i = 0; i < 4; i++) {
+        if (i == 3)
+            own_daemon_end(&gpud, SIGKILL);
+        sum_init(&sums[i], 1, i, NULL);
+        assert_int_equal(sum_submit(&sums[i], queue, 0), GPUD_OK);
+    }
+    assert_int_equal(gpud_cancel(queue, &sums[1], NULL), GPUD_OK);
+    assert_int_equal(collect(queue), GPUD_CANCELLED);
     own_daemon_start(&gpud);
-    assert_int_equal(sum_submit(&s, queue, 0), GPUD_OK);
-    assert_int_equal(collect(queue), GPUD_UNAVAILABLE);
-    assert_int_equal(collect(queue), GPUD_UNAVAILABLE);
-    assert_int_equal(collect(queue), GPUD_OK);
-    sum_free(&s);
+    for (int i = 0; i < 3; i++)
+        assert_int_equal(collect(queue), GPUD_OK);
+    for (int i = 0; i < 4; i++)
+        sum_free(&sums[i]);
 }
 
 int main(void)
@@ -168,7 +181,7 @@ int main(void)
         ON_EVERY_WAY(closing_a_queue_gives_up_its_calls),
         ON(lanes, a_client_with_too_many_open_calls_is_told_so),
         ON_EVERY_WAY(a_client_outlives_its_daemons),
-        ON_EVERY_WAY(queued_calls_learn_that_the_daemon_died),
+        ON_EVERY_WAY(queued_calls_go_to_the_next_daemon_unless_cancelled),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

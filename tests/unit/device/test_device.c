@@ -12,6 +12,7 @@ struct trial {
     size_t count; /* Of elements. */
     float *x, *y;
     float x_room[MAX_TEST_ROWS * WIDTH], y_room[MAX_TEST_ROWS * WIDTH];
+    bool retried;
     atomic_int ends;
 };
 
@@ -47,6 +48,7 @@ static struct trial *send_filled(struct trial *t, int peer, uint32_t model, stru
         request_set_input(&t->request, 0, model == LOOKUP ? GPUD_INT32 : GPUD_FLOAT32,
                           (size_t)shape.rank, shape.dims, data))
         request_want_output(&t->request, 0, SIZE_MAX);
+    t->request.retried = t->retried;
     request_submit(&t->request);
     return t;
 }
@@ -252,17 +254,45 @@ static void draining_refuses_new_requests_and_finishes_open_ones(void **state)
     expect_doubled(&trials[2]);
 }
 
-static void a_lost_device_fails_every_request(void **state)
+static void a_lost_device_blames_only_the_requests_that_it_ran(void **state)
 {
     occupy_plan(DOUBLER);
     send_rows(2, 0, 1);
     rig_sync();
     gpu.lost = true;
     for (size_t i = 0; i < 3; i++)
-        expect_end(&trials[i], GPUD_UNAVAILABLE);
+        expect_end(&trials[i], i < 2 ? GPUD_INTERNAL : GPUD_UNAVAILABLE);
     expect_end(send_rows(3, 0, 1), GPUD_UNAVAILABLE);
     assert_int_equal(rig.losses, 1);
     assert_int_equal(gpu.launches, 2);
+}
+
+static void send_retried(size_t index)
+{
+    struct trial *t = fill(index, SHAPE(1, WIDTH));
+    t->retried = true;
+    send_filled(t, 0, DOUBLER, SHAPE(1, WIDTH));
+    rig_sync();
+}
+
+static void a_retried_request_runs_with_nothing_beside_it(void **state)
+{
+    occupy_plan(DOUBLER);
+    send_retried(2);
+    assert_int_equal(gpu.launches, 2); /* Though two streams are free. */
+    gpu.hold_batches = false;
+    expect_doubled(&trials[2]);
+
+    gpu.hold_batches = true;
+    send_retried(3);
+    send_retried(4);
+    send_rows(5, 1, 1);
+    rig_sync();
+    assert_int_equal(gpu.launches, 4);
+    gpu.lost = true;
+    expect_end(&trials[3], GPUD_INTERNAL);
+    expect_end(&trials[4], GPUD_UNAVAILABLE);
+    expect_end(&trials[5], GPUD_UNAVAILABLE);
 }
 
 static void any_allocation_of_a_first_call_may_fail(void **state)
@@ -301,7 +331,8 @@ int main(void)
         RIG_TEST(a_compile_holds_up_only_those_that_need_it),
         RIG_TEST(the_plan_cache_is_bounded_and_its_plans_share_weights),
         RIG_TEST(draining_refuses_new_requests_and_finishes_open_ones),
-        RIG_TEST(a_lost_device_fails_every_request),
+        RIG_TEST(a_lost_device_blames_only_the_requests_that_it_ran),
+        RIG_TEST(a_retried_request_runs_with_nothing_beside_it),
         RIG_TEST(any_allocation_of_a_first_call_may_fail),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

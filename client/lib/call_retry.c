@@ -1,0 +1,63 @@
+/* Which daemon takes a call, and whether a call that failed is made again.
+ *
+ * A call is lost if the device fails while it runs, or if its daemon dies with no word. It may be
+ * the cause, so its next try runs alone, and a second loss ends it. A call that a daemon turned
+ * away, or had yet to run when it said farewell, is tried again until its deadline.
+ */
+#include "base/clock.h"
+#include "call.h"
+
+#define MAX_LOSSES 2
+
+struct link *call_find_link(const struct call *call)
+{
+    gpud_client *client = call->model->client;
+    if (client->route_count == 1)
+        return routes_find(client, 0);
+    size_t turn = atomic_fetch_add_explicit(&client->turns, 1, memory_order_relaxed);
+    return routes_find(client, turn % client->route_count);
+}
+
+gpud_status call_begin_try(struct call *call, struct link *link, gpud_error *err)
+{
+    call->link = link;
+    if (call->tries++ > 0)
+        call->timeout_us = clock_left_ns(call->pending.deadline_ns) / NS_PER_US + 1;
+    return model_handle(call->model, link, call->pending.deadline_ns, &call->handle, err);
+}
+
+/* If so, a try that ran in part may have spoilt the inputs. */
+static bool writes_its_inputs(const struct call *call)
+{
+    for (const gpud_tensor *out = call->outputs; out < call->outputs + call->output_count; out++) {
+        for (size_t i = 0; out->data && i < call->model->input_count; i++) {
+            uintptr_t written = (uintptr_t)out->data, read = (uintptr_t)call->inputs[i].data;
+            if (written < read + call->inputs[i].bytes && read < written + out->bytes)
+                return call_takes_lane(call);
+        }
+    }
+    return false;
+}
+
+bool call_is_retried(struct call *call, gpud_status status)
+{
+    if (status != GPUD_UNAVAILABLE && status != GPUD_INTERNAL)
+        return false;
+    if (status == GPUD_UNAVAILABLE)
+        routes_shun(call->link);
+    bool unanswered = call->pending.outcome == GPUD_UNAVAILABLE;
+    call->losses += status == GPUD_INTERNAL || (unanswered && !call->link->said_farewell);
+    return call->losses < MAX_LOSSES && clock_left_ns(call->pending.deadline_ns) > 0 &&
+           !writes_its_inputs(call);
+}
+
+gpud_status call_give_up(const struct call *call, gpud_status status, gpud_error *err)
+{
+    if (call->losses < MAX_LOSSES)
+        return status;
+    /* Not GPUD_UNAVAILABLE, which would invite a third try. */
+    error_prefix(err, "the call was lost twice, so it is not tried again");
+    if (err)
+        err->status = GPUD_INTERNAL;
+    return GPUD_INTERNAL;
+}
