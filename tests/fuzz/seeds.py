@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 
 from harness import frames
 from onnx_cases import find_cases
@@ -41,9 +42,19 @@ def slot_seeds() -> Iterator[bytes]:
 
 
 def onnx_seeds() -> Iterator[bytes]:
+    """ONNX's own cases. In a second form, all inputs but the first are initializers."""
     for case in find_cases(Path(sys.argv[1]) / "cases"):
-        if case.model.stat().st_size <= LARGEST_MODEL_BYTES:
-            yield case.model.read_bytes()
+        model = onnx.load(case.model)
+        forms = [model.SerializeToString()]
+        names = {weight.name for weight in model.graph.initializer}
+        ports = [port for port in model.graph.input if port.name not in names]
+        if len(ports) > 1 and all(port.type.HasField("tensor_type") for port in ports):
+            for i, port in enumerate(ports[1:], 1):
+                weight = onnx.load_tensor(case.folder / "test_data_set_0" / f"input_{i}.pb")
+                weight.name = port.name
+                model.graph.initializer.append(weight)
+            forms.append(model.SerializeToString())
+        yield from (form for form in forms if len(form) <= LARGEST_MODEL_BYTES)
 
 
 def saved(save: Callable[..., None], *arrays: Any, **named: Any) -> bytes:

@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness import Client, GpudError, find_program, make_model, node, tensor
+import survival
+from harness import Client, GpudError, find_program, has_gpu, make_model, node, tensor
 from harness.programs import PATIENCE_S
 
 X = np.ones((1, 4), np.float32)
@@ -189,6 +190,35 @@ def test_a_signal_lets_accepted_requests_finish(start_daemon, shared_memory, num
     assert daemon.process.wait(PATIENCE_S) == 0
     daemon.kill()
     assert not daemon.socket.exists()
+
+
+def test_a_stop_abandons_a_batch_that_never_ends(start_daemon):
+    daemon = start_daemon({"net": survival.doubler()}, program="gpud-faulty")
+    with daemon.client.queue() as queue:
+        queue.submit(daemon.model("net"), {"x": np.float32([[survival.STICKS]])})
+        survival.wait_until(lambda: daemon.model_report("net")["batches"] == 1)
+        daemon.send_signal(signal.SIGTERM)
+        assert daemon.process.wait(PATIENCE_S) == 0
+    daemon.kill()
+    assert "is abandoned" in daemon.log()
+    assert not daemon.socket.exists()
+
+
+def test_a_wrong_configuration_exits_with_2(tmp_path):
+    (tmp_path / "gpud.ini").write_text("[server]\nconnection-limit = 0\n")
+    command = [find_program("gpud"), "--config", tmp_path / "gpud.ini"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S, check=False)
+    assert done.returncode == 2
+    assert "gpud.ini:2: connection-limit: '0' is not a whole number" in done.stderr
+
+
+@pytest.mark.skipif(has_gpu(), reason="there is a GPU")
+def test_a_missing_gpu_stops_cuda_and_is_announced_by_auto(start_daemon, tmp_path):
+    assert "error" in failed_start("--socket", tmp_path / "s", "--device", "cuda")
+    assert not (tmp_path / "s").exists()
+    daemon = start_daemon({"net": adder(1)}, device="auto")
+    assert "RUNNING ON THE CPU" in daemon.log()
+    assert added(daemon.client, "net") == 1
 
 
 def test_overload_is_refused_and_then_passes(start_daemon):
