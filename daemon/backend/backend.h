@@ -34,8 +34,8 @@ struct binding {
     struct device_call on_device;
 };
 
-/* Memory for one batch: addresses from pin(), aligned to LAUNCH_ALIGNMENT. The arrays of
- * addresses need only last for the call; what they point to, until poll() says done. */
+/* Memory for one batch: addresses from pin() or allocate(), aligned to LAUNCH_ALIGNMENT. The arrays
+ * of addresses need only last for the call; what they point to, until poll() says done. */
 struct launch {
     int64_t units; /* From 1 to the plan's max_units. */
     void *const *inputs;
@@ -65,9 +65,13 @@ struct backend_ops {
                        gpud_error *err);
     void (*unpin)(struct backend *self, void *host);
 
-    /* Loader: returns once the bytes are on the device. */
+    /* Loader: each returns once the bytes are in place, and holds up no batch. `host` need not be
+     * pinned. GPUD_INTERNAL means that the device is lost. */
     gpud_status (*upload)(struct backend *self, void *memory, const void *host, size_t bytes,
                           gpud_error *err);
+    gpud_status (*download)(struct backend *self, void *host, const void *memory, size_t bytes,
+                            gpud_error *err);
+    gpud_status (*zero)(struct backend *self, void *memory, size_t bytes, gpud_error *err);
 
     /* Any thread: what one stream needs to run the plan's largest batch. */
     size_t (*arena_bytes)(const struct backend *self, const struct plan *plan);

@@ -142,10 +142,16 @@ static void cpu_unpin(struct backend *self, void *host)
 {
 }
 
-static gpud_status cpu_upload(struct backend *self, void *memory, const void *host, size_t bytes,
-                              gpud_error *err)
+static gpud_status cpu_copy(struct backend *self, void *to, const void *from, size_t bytes,
+                            gpud_error *err)
 {
-    memcpy(memory, host, bytes);
+    memcpy(to, from, bytes);
+    return GPUD_OK;
+}
+
+static gpud_status cpu_zero(struct backend *self, void *memory, size_t bytes, gpud_error *err)
+{
+    memset(memory, 0, bytes);
     return GPUD_OK;
 }
 
@@ -203,7 +209,9 @@ static const struct backend_ops cpu_ops = {
     .release = cpu_release,
     .pin = cpu_pin,
     .unpin = cpu_unpin,
-    .upload = cpu_upload,
+    .upload = cpu_copy,
+    .download = cpu_copy,
+    .zero = cpu_zero,
     .arena_bytes = cpu_arena_bytes,
     .prepare = cpu_prepare,
     .destroy = cpu_destroy,

@@ -181,6 +181,7 @@ static gpud_status blas_open(struct workshop *shop, const struct program *progra
     struct blas *s = *state = calloc(1, sizeof *s);
     if (!s)
         return error_no_memory(err);
+    workshop_assert_owner(shop);
     if (!shop->blas)
         note(s, cublasLtCreate(&shop->blas));
     s->handle = shop->blas;

@@ -287,6 +287,7 @@ static gpud_status dnn_open(struct workshop *shop, const struct program *program
         program->buffers[c->in].home == HOME_WEIGHT)
         return GPUD_OK;
 
+    workshop_assert_owner(shop);
     cudnnStatus_t error = shop->dnn ? CUDNN_STATUS_SUCCESS : cudnnCreate(&shop->dnn);
     if (error == CUDNN_STATUS_SUCCESS)
         error = cudnnSetStream(shop->dnn, shop->stream);

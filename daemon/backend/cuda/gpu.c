@@ -90,18 +90,37 @@ static void gpu_unpin(struct backend *self, void *host)
     cudaHostUnregister(host);
 }
 
-static gpud_status gpu_upload(struct backend *self, void *memory, const void *host, size_t bytes,
-                              gpud_error *err)
+/* With no `from`, it writes zeros. */
+static gpud_status write_bytes(struct backend *self, void *to, const void *from, size_t bytes,
+                               enum cudaMemcpyKind kind, gpud_error *err)
 {
     struct workshop *shop;
     gpud_status status = workshop_take(gpu_of(self), &shop, err);
     if (status != GPUD_OK)
         return status;
-    cudaError_t error = cudaMemcpyAsync(memory, host, bytes, cudaMemcpyHostToDevice, shop->stream);
+    cudaError_t error = from ? cudaMemcpyAsync(to, from, bytes, kind, shop->stream)
+                             : cudaMemsetAsync(to, 0, bytes, shop->stream);
     if (error == cudaSuccess)
         error = cudaStreamSynchronize(shop->stream);
     workshop_return(gpu_of(self), shop);
-    return cuda_check(error, "uploading to the GPU", err);
+    return cuda_check(error, from ? "copying GPU memory" : "zeroing GPU memory", err);
+}
+
+static gpud_status gpu_upload(struct backend *self, void *memory, const void *host, size_t bytes,
+                              gpud_error *err)
+{
+    return write_bytes(self, memory, host, bytes, cudaMemcpyHostToDevice, err);
+}
+
+static gpud_status gpu_download(struct backend *self, void *host, const void *memory, size_t bytes,
+                                gpud_error *err)
+{
+    return write_bytes(self, host, memory, bytes, cudaMemcpyDeviceToHost, err);
+}
+
+static gpud_status gpu_zero(struct backend *self, void *memory, size_t bytes, gpud_error *err)
+{
+    return write_bytes(self, memory, NULL, bytes, cudaMemcpyDefault, err);
 }
 
 static void gpu_read_device(struct backend *self, struct device_readings *readings)
@@ -133,6 +152,8 @@ static const struct backend_ops gpu_ops = {
     .pin = gpu_pin,
     .unpin = gpu_unpin,
     .upload = gpu_upload,
+    .download = gpu_download,
+    .zero = gpu_zero,
     .arena_bytes = gpu_arena_bytes,
     .prepare = gpu_prepare,
     .destroy = gpu_destroy,

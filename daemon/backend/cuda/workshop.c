@@ -12,12 +12,15 @@ gpud_status workshop_take(struct gpu *gpu, struct workshop **out, gpud_error *er
     if (*out)
         gpu->idle_workshops = (*out)->next;
     pthread_mutex_unlock(&gpu->idle_lock);
-    if (*out)
+    if (*out) {
+        (*out)->owner = pthread_self();
         return GPUD_OK;
+    }
 
     struct workshop *shop = calloc(1, sizeof *shop);
     if (!shop)
         return error_no_memory(err);
+    shop->owner = pthread_self();
     status = cuda_check(cudaStreamCreateWithFlags(&shop->stream, cudaStreamNonBlocking),
                         "making a stream", err);
     if (status == GPUD_OK)
@@ -29,6 +32,7 @@ gpud_status workshop_take(struct gpu *gpu, struct workshop **out, gpud_error *er
 
 void workshop_return(struct gpu *gpu, struct workshop *shop)
 {
+    workshop_assert_owner(shop);
     pthread_mutex_lock(&gpu->idle_lock);
     shop->next = gpu->idle_workshops;
     gpu->idle_workshops = shop;
@@ -53,6 +57,7 @@ gpud_status workshop_capture(struct workshop *shop,
                              gpud_status (*enqueue)(void *argument, gpud_error *err),
                              void *argument, cudaGraphExec_t *out, gpud_error *err)
 {
+    workshop_assert_owner(shop);
     /* Relaxed, because a library may load a kernel on its first use. */
     gpud_status status =
         cuda_check(cudaStreamBeginCapture(shop->stream, cudaStreamCaptureModeRelaxed),

@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include <assert.h>
 #include <cublasLt.h>
 #include <cudnn.h>
 
@@ -14,8 +15,15 @@ struct workshop {
     cudaStream_t stream;
     cublasLtHandle_t blas; /* Made by their first user. */
     cudnnHandle_t dnn;
+    pthread_t owner; /* From taking to returning. */
     struct workshop *next;
 };
+
+static inline void workshop_assert_owner(const struct workshop *shop)
+{
+    assert(pthread_equal(shop->owner, pthread_self()));
+    (void)shop;
+}
 
 /* Also makes the GPU the calling thread's. */
 gpud_status workshop_take(struct gpu *gpu, struct workshop **out, gpud_error *err);

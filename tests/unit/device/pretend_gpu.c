@@ -2,11 +2,14 @@
 
 #include <sched.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "backend/cpu/cpu.h"
 
 #define DEVICE_BIT ((uintptr_t)1 << 60)
 #define PORTS 2
+#define WEIGHTS 16
+#define POISONED_BYTES (256 * KIB)
 
 struct pretend_gpu gpu = {.allocations_left = -1};
 
@@ -57,7 +60,45 @@ static void *other_side(void *address)
 
 static gpud_status allocate(struct backend *self, size_t bytes, void **memory, gpud_error *err)
 {
-    return allocation_fails() ? error_no_memory(err) : cpu->ops->allocate(cpu, bytes, memory, err);
+    if (allocation_fails() || cpu->ops->allocate(cpu, bytes, memory, err) != GPUD_OK)
+        return error_no_memory(err);
+    memset(*memory, POISON, min_size(bytes, POISONED_BYTES));
+    *memory = other_side(*memory);
+    return GPUD_OK;
+}
+
+static void release(struct backend *self, void *memory)
+{
+    cpu->ops->release(cpu, other_side(memory));
+}
+
+static gpud_status copy(void *to, const void *from, size_t bytes, gpud_error *err)
+{
+    gpu.copies++;
+    while (gpu.hold_copies)
+        sched_yield();
+    if (gpu.lost)
+        return error_set(err, GPUD_INTERNAL, "the pretend GPU is lost, as asked");
+    if (allocation_fails())
+        return error_no_memory(err);
+    return from ? cpu->ops->upload(cpu, to, from, bytes, err) : cpu->ops->zero(cpu, to, bytes, err);
+}
+
+static gpud_status upload(struct backend *self, void *memory, const void *host, size_t bytes,
+                          gpud_error *err)
+{
+    return copy(other_side(memory), host, bytes, err);
+}
+
+static gpud_status download(struct backend *self, void *host, const void *memory, size_t bytes,
+                            gpud_error *err)
+{
+    return copy(host, other_side((void *)memory), bytes, err);
+}
+
+static gpud_status zero(struct backend *self, void *memory, size_t bytes, gpud_error *err)
+{
+    return copy(other_side(memory), NULL, bytes, err);
 }
 
 static gpud_status pin(struct backend *self, void *host, size_t bytes, void **address,
@@ -85,7 +126,13 @@ static gpud_status prepare(struct backend *self, const struct plan *plan,
     if (!program)
         return error_no_memory(err);
     program->signature = plan->signature;
-    gpud_status status = cpu->ops->prepare(cpu, plan, binding, &program->on_cpu, err);
+    void *weights[WEIGHTS];
+    if (plan->weight_count > WEIGHTS)
+        abort();
+    for (size_t i = 0; i < plan->weight_count; i++)
+        weights[i] = other_side(binding->weights[i]);
+    struct binding on_host = {weights, {other_side(binding->arenas[0])}};
+    gpud_status status = cpu->ops->prepare(cpu, plan, &on_host, &program->on_cpu, err);
     if (status == GPUD_OK)
         *out = (struct executable *)program;
     else
@@ -159,6 +206,10 @@ gpud_status pretend_gpu_open(const struct backend_options *options, struct backe
         return status;
     ops = *cpu->ops;
     ops.allocate = allocate;
+    ops.release = release;
+    ops.upload = upload;
+    ops.download = download;
+    ops.zero = zero;
     ops.pin = pin;
     ops.unpin = unpin;
     ops.prepare = prepare;

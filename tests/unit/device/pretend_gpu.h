@@ -1,7 +1,8 @@
 /* pretend_gpu.h: the CPU backend, made to behave as a GPU does, and to misbehave on command.
  *
- * It has four streams, does a batch's work only when it is polled, and reaches pinned memory at
- * addresses that the host cannot use. There is one at a time.
+ * It has four streams, does a batch's work only when it is polled, and reaches its own and pinned
+ * memory at addresses that the host cannot use. Its new memory starts with POISON. There is one at
+ * a time.
  */
 #pragma once
 
@@ -9,13 +10,15 @@
 
 #include "backend/backend.h"
 
+#define POISON 0xa5
+
 struct pretend_gpu {
     /* Commands. */
-    atomic_bool hold_batches, hold_prepares, lost;
+    atomic_bool hold_batches, hold_prepares, hold_copies, lost;
     atomic_long allocations_left; /* Of any kind of memory. The one at which it is 0 fails. */
 
     /* What has happened. */
-    atomic_long allocations, launches, prepares, pins;
+    atomic_long allocations, launches, prepares, copies, pins;
     atomic_long last_units;
     _Atomic(char *) last_input, last_output; /* The first of each, as the host sees them. */
 };

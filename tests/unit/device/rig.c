@@ -58,7 +58,7 @@ int rig_start(void **state)
 
 int rig_stop(void **state)
 {
-    gpu.hold_batches = gpu.hold_prepares = false;
+    gpu.hold_batches = gpu.hold_prepares = gpu.hold_copies = false;
     for (size_t i = 0; i < ARRAY_LEN(rig.peers); i++) {
         if (rig.peers[i]) {
             peer_leave(rig.peers[i]);
