@@ -27,6 +27,7 @@
 /* A tensor's region is an id from AddRegion, or one of these. */
 #define REGION_LANE 0          /* The slot's own lane. */
 #define REGION_ROOM UINT32_MAX /* An output that the daemon is to place in the call's room. */
+#define REGION_DEVICE (UINT32_MAX - 1) /* The device tensor whose handle is `device`. */
 
 /* An answer's status is a gpud_status, or this: nothing ran, and `needed_bytes` of room would do.
  */
@@ -47,6 +48,7 @@ struct slot_tensor {
     uint64_t offset;
     uint64_t bytes; /* Of an output: the most that it may have, and then what it has. */
     int64_t shape[GPUD_MAX_RANK];
+    uint64_t device;
 };
 
 #define SLOT_RETRIED 1 /* As Infer's `retried`. */
@@ -90,7 +92,7 @@ struct lane {
     struct slot slots[LANE_SLOTS];
 };
 
-_Static_assert(offsetof(struct slot, tensors) == 64 && sizeof(struct slot_tensor) == 88 &&
+_Static_assert(offsetof(struct slot, tensors) == 64 && sizeof(struct slot_tensor) == 96 &&
                    sizeof(struct lane) == 256 + LANE_SLOTS * SLOT_BYTES,
                "a change of layout needs a new LANE_LAYOUT");
 

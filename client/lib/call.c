@@ -81,7 +81,7 @@ static gpud_status check_input(const gpud_tensor *input, gpud_error *err)
     struct shape shape;
     gpud_status status =
         tensor_check(input->dtype, input->rank, input->shape, input->bytes, &shape, err);
-    if (status == GPUD_OK && !input->data && input->bytes > 0)
+    if (status == GPUD_OK && !input->data && !input->device && input->bytes > 0)
         return error_set(err, GPUD_INVALID, "expected %zu bytes of data, got NULL", input->bytes);
     return status;
 }
@@ -110,6 +110,24 @@ static gpud_status match_outputs(struct call *call, gpud_error *err)
     return find_ports(side, call->outputs, call->output_count, call->port_of_output, err);
 }
 
+static gpud_status find_home(struct call *call, gpud_error *err)
+{
+    size_t input_count = call->model->input_count;
+    for (size_t i = 0; i < input_count + call->output_count; i++) {
+        const gpud_tensor *t = i < input_count ? &call->inputs[i] : &call->outputs[i - input_count];
+        if (!t->device)
+            continue;
+        struct link *link;
+        gpud_status status = device_find_link(call->model->client, t->device, &link, err);
+        if (status != GPUD_OK)
+            return status;
+        if (call->home && call->home != link)
+            return error_set(err, GPUD_INVALID, "its device tensors are on different daemons");
+        call->home = link;
+    }
+    return GPUD_OK;
+}
+
 gpud_status call_prepare(struct call *call, gpud_model *model, const gpud_tensor *inputs,
                          size_t input_count, gpud_tensor *outputs, size_t output_count,
                          const gpud_call_options *options, gpud_error *err)
@@ -117,6 +135,7 @@ gpud_status call_prepare(struct call *call, gpud_model *model, const gpud_tensor
     call->pending.seat = NULL;
     call->pending.reply = NULL;
     call->pending.outcome = GPUD_OK;
+    call->home = NULL;
     call->tries = call->losses = 0;
     if (!model || (!inputs && input_count > 0) || (!outputs && output_count > 0))
         return error_set(err, GPUD_INVALID, "the model, the inputs or the outputs are NULL");
@@ -138,6 +157,8 @@ gpud_status call_prepare(struct call *call, gpud_model *model, const gpud_tensor
     status = match_inputs(call, input_count, err);
     if (status == GPUD_OK)
         status = match_outputs(call, err);
+    if (status == GPUD_OK)
+        status = find_home(call, err);
     if (status != GPUD_OK) {
         error_prefix(err, "model '%s'", model->name);
         return status;
@@ -158,13 +179,14 @@ static gpud_status allocate_outputs(const struct call *call, const struct result
 {
     for (size_t i = 0; i < call->output_count; i++) {
         const gpud_tensor *output = &call->outputs[i];
-        if (results[i].rank > GPUD_MAX_RANK || (output->data && results[i].bytes > output->bytes))
+        if (results[i].rank > GPUD_MAX_RANK || results[i].bytes > call_max_output_bytes(output))
             return bad_reply(err);
     }
     for (size_t i = 0; i < call->output_count; i++) {
-        void *given = call->outputs[i].data;
-        memory[i] = given ? given : malloc(max_size(results[i].bytes, 1));
-        if (memory[i])
+        const gpud_tensor *output = &call->outputs[i];
+        bool given = output->data || output->device;
+        memory[i] = given ? output->data : malloc(max_size(results[i].bytes, 1));
+        if (given || memory[i])
             continue;
         while (i-- > 0) {
             if (!call->outputs[i].data)
@@ -185,14 +207,14 @@ gpud_status call_deliver(struct call *call, const struct result *results, uint64
     for (size_t i = 0; i < call->output_count; i++) {
         const struct result *result = &results[i];
         gpud_tensor *output = &call->outputs[i];
-        if (!output->data)
+        if (!output->data && !output->device)
             output->bytes = result->bytes;
         output->data = memory[i];
         output->dtype = (gpud_dtype)result->dtype;
         output->rank = (int32_t)result->rank;
         for (size_t axis = 0; axis < GPUD_MAX_RANK; axis++)
             output->shape[axis] = axis < result->rank ? result->shape[axis] : 0;
-        if (result->data)
+        if (result->data && output->data)
             memcpy(output->data, result->data, result->bytes);
     }
     if (call->version)

@@ -17,6 +17,7 @@ struct call {
     uint64_t *version;
     int16_t priority;
 
+    struct link *home; /* Of its device tensors, if it has any. It can run on no other. */
     unsigned tries, losses;
     struct link *link;
     uint32_t handle;
@@ -48,7 +49,7 @@ bool call_takes_lane(const struct call *call);
 
 static inline size_t call_max_output_bytes(const gpud_tensor *output)
 {
-    return output->data ? output->bytes : SIZE_MAX;
+    return output->data || output->device ? output->bytes : SIZE_MAX;
 }
 
 /* Fills all of the caller's outputs, or fails and allocates none. */

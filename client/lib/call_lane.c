@@ -18,6 +18,10 @@ struct area {
 static gpud_status locate(struct call *call, const gpud_tensor *tensor, struct placement *out,
                           gpud_error *err)
 {
+    if (tensor->device) {
+        *out = (struct placement){true, REGION_DEVICE, tensor->device_offset};
+        return GPUD_OK;
+    }
     return buffers_locate(&call->model->client->buffers, call->link, tensor->data, tensor->bytes,
                           call->pending.deadline_ns, out, err);
 }
@@ -104,6 +108,7 @@ static void write_input(struct slot_tensor *tensor, const gpud_tensor *input,
     tensor->dtype = (uint8_t)input->dtype;
     tensor->rank = (uint8_t)input->rank;
     memcpy(tensor->shape, input->shape, sizeof tensor->shape);
+    tensor->device = input->device;
 }
 
 static void write_slot(struct call *call, const struct placement *places, struct area area)
@@ -120,6 +125,7 @@ static void write_slot(struct call *call, const struct placement *places, struct
         tensor->offset = place.shared ? place.offset : 0;
         tensor->bytes = call_max_output_bytes(&call->outputs[i]);
         tensor->port = call->port_of_output[i];
+        tensor->device = call->outputs[i].device;
     }
     call->room = area.base + area.offset;
     slot->call = (struct slot_call){.model = call->handle,

@@ -12,6 +12,8 @@
 struct link *call_find_link(const struct call *call)
 {
     gpud_client *client = call->model->client;
+    if (call->home)
+        return call->home;
     if (client->route_count == 1)
         return routes_find(client, 0);
     size_t turn = atomic_fetch_add_explicit(&client->turns, 1, memory_order_relaxed);
@@ -45,6 +47,8 @@ bool call_is_retried(struct call *call, gpud_status status)
         return false;
     if (status == GPUD_UNAVAILABLE)
         routes_shun(call->link);
+    if (status == GPUD_UNAVAILABLE && call->home)
+        return false;
     bool unanswered = call->pending.outcome == GPUD_UNAVAILABLE;
     call->losses += status == GPUD_INTERNAL || (unanswered && !call->link->said_farewell);
     return call->losses < MAX_LOSSES && clock_left_ns(call->pending.deadline_ns) > 0 &&
@@ -53,6 +57,8 @@ bool call_is_retried(struct call *call, gpud_status status)
 
 gpud_status call_give_up(const struct call *call, gpud_status status, gpud_error *err)
 {
+    if (status == GPUD_UNAVAILABLE && call->home)
+        return error_set(err, GPUD_LOST, "the call's device tensors have gone with their daemon");
     if (call->losses < MAX_LOSSES)
         return status;
     /* Not GPUD_UNAVAILABLE, which would invite a third try. */

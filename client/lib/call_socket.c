@@ -20,8 +20,11 @@ static struct payload describe_inputs(const struct call *call, struct infer_mess
         tensor->dtype = input->dtype;
         tensor->n_shape = (size_t)input->rank;
         tensor->shape = (int64_t *)input->shape;
-        tensor->offset = payload.bytes;
+        tensor->device = input->device;
+        tensor->offset = input->device ? input->device_offset : payload.bytes;
         tensor->bytes = input->bytes;
+        if (input->device)
+            continue;
         payload.parts[payload.part_count++] = (struct iovec){input->data, input->bytes};
         payload.bytes = min_size(payload.bytes + input->bytes, SIZE_MAX / 2);
     }
@@ -35,6 +38,8 @@ static void describe_outputs(const struct call *call, struct infer_message *mess
         gpud__wanted_output__init(wanted);
         wanted->port = call->port_of_output[i];
         wanted->max_bytes = call_max_output_bytes(&call->outputs[i]);
+        wanted->device = call->outputs[i].device;
+        wanted->device_offset = call->outputs[i].device_offset;
     }
 }
 
@@ -79,11 +84,14 @@ gpud_status call_read_reply(struct call *call, gpud_error *err)
     struct result results[MAX_PORTS];
     for (size_t i = 0; i < call->output_count; i++) {
         const Gpud__Tensor *tensor = reply->outputs->tensors[i];
+        results[i] =
+            (struct result){tensor->dtype, tensor->n_shape, tensor->shape, NULL, tensor->bytes};
+        if (call->outputs[i].device)
+            continue;
         if (tensor->offset > frame->header.payload_bytes ||
             tensor->bytes > frame->header.payload_bytes - tensor->offset)
             return bad_reply(err);
-        results[i] = (struct result){tensor->dtype, tensor->n_shape, tensor->shape,
-                                     frame->payload + tensor->offset, tensor->bytes};
+        results[i].data = frame->payload + tensor->offset;
     }
     return call_deliver(call, results, reply->outputs->version, err);
 }

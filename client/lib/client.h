@@ -72,6 +72,10 @@ void client_forget(gpud_client *client, struct list *item);
 gpud_status model_handle(gpud_model *model, struct link *link, uint64_t deadline_ns,
                          uint32_t *handle, gpud_error *err);
 
+/* The live link that the tensor was made on. It never outlives that one. */
+gpud_status device_find_link(const gpud_client *client, gpud_device_tensor tensor,
+                             struct link **out, gpud_error *err);
+
 void queue_close_item(struct list *in_client);
 
 /* Copies a caller's options, from this or another release, over a zeroed struct of `bytes`. Each

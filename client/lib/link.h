@@ -45,6 +45,7 @@ struct link {
     atomic_size_t lane_count;
     uint64_t spin_ns;
     size_t max_spinners;
+    _Atomic uint64_t first_tensor, last_tensor; /* Handles from it. Changed with the lock. */
     struct client_lane lanes[MAX_LANES];
 
     pthread_mutex_t lock;

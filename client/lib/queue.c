@@ -250,8 +250,10 @@ gpud_status gpud_submit(gpud_queue *queue, gpud_model *model, const gpud_tensor 
         else
             queue_strand(queued);
     }
-    if (status != GPUD_OK)
+    if (status != GPUD_OK) {
+        status = call_give_up(&queued->call, status, err);
         recycle(queued);
+    }
     return status;
 }
 

@@ -10,6 +10,7 @@
 #define MIN_SCRATCH_BYTES (16 * KIB)
 #define MAX_KEPT_BYTES (256 * KIB)
 
+/* With a deadline of 0, it does not wait for the reply. */
 void region_remove(struct link *link, uint32_t region, uint64_t deadline_ns)
 {
     Gpud__RemoveRegion remove = GPUD__REMOVE_REGION__INIT;
@@ -17,6 +18,10 @@ void region_remove(struct link *link, uint32_t region, uint64_t deadline_ns)
     Gpud__Request request = GPUD__REQUEST__INIT;
     request.command_case = GPUD__REQUEST__COMMAND_REMOVE_REGION;
     request.remove_region = &remove;
+    if (deadline_ns == 0) {
+        link_tell(link, &request);
+        return;
+    }
     struct pending answer;
     link_ask(link, &request, NO_PAYLOAD, -1, deadline_ns, &answer, NULL);
     pending_free(&answer);
@@ -58,6 +63,13 @@ void scratch_free(struct scratch *scratch)
     if (scratch && scratch->memory)
         munmap(scratch->memory, scratch->bytes);
     free(scratch);
+}
+
+void scratch_discard(struct seat *seat, struct scratch *scratch)
+{
+    *(scratch == seat->kept ? &seat->kept : &seat->borrowed) = NULL;
+    region_remove(seat->link, scratch->region, 0);
+    scratch_free(scratch);
 }
 
 void scratch_set_aside(struct seat *seat)

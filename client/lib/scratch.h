@@ -20,6 +20,9 @@ struct scratch {
 gpud_status scratch_reserve(struct seat *seat, size_t bytes, uint64_t deadline_ns,
                             struct scratch **out, gpud_error *err);
 
+/* For one of the seat's that the daemon may yet read or write, and that must not be used again. */
+void scratch_discard(struct seat *seat, struct scratch *scratch);
+
 /* With the link's lock: moves the scratch that the seat borrowed to the link's spares. */
 void scratch_set_aside(struct seat *seat);
 

@@ -129,7 +129,7 @@ static void evaluate_one(struct builder *b, struct value *v)
     if (v->prim == PRIM_INPUT || v->prim == PRIM_RANDOM || value_bytes(v) > MAX_FOLDED_BYTES)
         builder_fail(b, GPUD_UNSUPPORTED,
                      "a shape or an option depends on data; only constants and inputs of up to %d "
-                     "bytes may decide one",
+                     "bytes in host memory may decide one",
                      MAX_KEY_BYTES);
     void *data = builder_failed(b) ? NULL : builder_alloc(b, value_bytes(v), 1);
     if (!data)

@@ -244,8 +244,7 @@ static gpud_status set_precision(struct config *config, struct option_value valu
     return status;
 }
 
-static gpud_status set_memory_limit(struct config *config, struct option_value value,
-                                    gpud_error *err)
+static gpud_status parse_size(struct option_value value, size_t *out, gpud_error *err)
 {
     char *end = NULL;
     double number = strtod(value.text, &end);
@@ -259,8 +258,32 @@ static gpud_status set_memory_limit(struct config *config, struct option_value v
                          *end ? "" : "; add a unit, as in 512M or 8G");
     if (bytes >= (double)(SIZE_MAX / 2))
         return error_set(err, GPUD_INVALID, "'%s' is too large", value.text);
-    config->memory_limit_bytes = (size_t)bytes;
+    *out = (size_t)bytes;
     return GPUD_OK;
+}
+
+static gpud_status set_memory_limit(struct config *config, struct option_value value,
+                                    gpud_error *err)
+{
+    return parse_size(value, &config->memory_limit_bytes, err);
+}
+
+static gpud_status set_plan_reserve(struct config *config, struct option_value value,
+                                    gpud_error *err)
+{
+    return parse_size(value, &config->plan_reserve_bytes, err);
+}
+
+static gpud_status set_client_memory_limit(struct config *config, struct option_value value,
+                                           gpud_error *err)
+{
+    return parse_size(value, &config->client_memory_limit_bytes, err);
+}
+
+static gpud_status set_client_pinned_limit(struct config *config, struct option_value value,
+                                           gpud_error *err)
+{
+    return parse_size(value, &config->client_pinned_limit_bytes, err);
 }
 
 static gpud_status set_cache(struct config *config, struct option_value value, gpud_error *err)
@@ -286,6 +309,9 @@ const struct option_def option_defs[] = {
     {"precision", "device", "P", "fp32 (default), tf32, fp16 or bf16", set_precision},
     {"memory-limit", "device", "SIZE", "the most device memory to take, such as 8G",
      set_memory_limit},
+    {"plan-reserve", "device", .set = set_plan_reserve},
+    {"client-memory-limit", "device", .set = set_client_memory_limit},
+    {"client-pinned-limit", "device", .set = set_client_pinned_limit},
     {"batch-timeout", "device", .set = set_batch_timeout},
     {"cache", "device", "DIR", "keep compiled kernels here (default: ~/.cache/gpud)", set_cache},
 };

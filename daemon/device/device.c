@@ -27,10 +27,14 @@
  */
 #define TRIM_AFTER_MS 200
 
+/* A thread that never sleeps that long gives back those that stay empty for one to two of these. */
+#define AGEING_INTERVAL_NS NS_PER_S
+
 /* On the CPU, a long batch is only slow, so there is no default. */
 #define GPU_BATCH_TIMEOUT_MS 30000
 
 #define CORES_PER_WAKER 6
+#define COPIERS 2 /* One for each direction of the bus. */
 
 struct backend *device_backend(const struct device *device)
 {
@@ -101,6 +105,7 @@ static void begin_draining(struct task *task)
 {
     struct device *device = CONTAINER_OF(task, struct device, drain);
     device->draining = true;
+    line_dismiss_all(&device->line, &device_stopping);
     device->drained = device->drain_asker;
 }
 
@@ -116,6 +121,15 @@ void device_settle(struct device *device)
     post_and_wait(device, device_drain, NULL, NULL);
 }
 
+static void tend_memory(struct device *device)
+{
+    line_serve(&device->line, device->now_ns);
+    if (device->now_ns >= device->ageing_ns && !device->lost) {
+        pool_age(&device->pool);
+        device->ageing_ns = device->now_ns + AGEING_INTERVAL_NS;
+    }
+}
+
 /* One turn of everything. Returns whether there was anything to do. */
 static bool take_turn(struct device *device)
 {
@@ -129,9 +143,10 @@ static bool take_turn(struct device *device)
     lanes_publish(device);
     busy |= streams_launch(device);
     lanes_publish(device);
+    tend_memory(device);
 
     struct task *drained = device->drained;
-    if (drained && device->open_requests == 0 && device->compiles == 0) {
+    if (drained && device->open_requests == 0 && device->compiles == 0 && device->copies == 0) {
         device->drained = NULL;
         drained->run(drained);
     }
@@ -154,11 +169,11 @@ static int timeout_ms(uint64_t deadline_ns)
 static void wait_for_bells(struct device *device)
 {
     struct epoll_event events[64];
-    bool may_trim = device->pool.empty_slabs > 0 && !device->lost;
+    bool may_trim = !list_is_empty(&device->pool.empty_slabs) && !device->lost;
     uint64_t trim_ns = may_trim ? device->now_ns + TRIM_AFTER_MS * NS_PER_MS : NEVER;
+    uint64_t wake_ns = min_size(trim_ns, min_size(device->expiry_ns, device->line.wake_ns));
     set_heartbeat(device, 0);
-    int count = epoll_wait(device->epoll, events, ARRAY_LEN(events),
-                           timeout_ms(min_size(trim_ns, device->expiry_ns)));
+    int count = epoll_wait(device->epoll, events, ARRAY_LEN(events), timeout_ms(wake_ns));
     uint64_t now_ns = clock_now_ns();
     set_heartbeat(device, now_ns);
     if (count == 0 && now_ns >= trim_ns)
@@ -214,6 +229,31 @@ static uint64_t batch_timeout_ns(const struct device *device)
     return strcmp(device->backend->kind, "cpu") == 0 ? NEVER : GPU_BATCH_TIMEOUT_MS * NS_PER_MS;
 }
 
+static uint64_t random_number(void)
+{
+    uint64_t number;
+    return getrandom(&number, sizeof number, GRND_NONBLOCK) == sizeof number ? number
+                                                                             : clock_now_ns();
+}
+
+static void init_memory(struct device *device)
+{
+    const struct device_options *options = &device->options;
+    size_t limit_bytes = options->memory_limit_bytes, reserve_bytes = limit_bytes / 8;
+    if (!limit_bytes) {
+        limit_bytes = device->backend->memory_bytes;
+        /* The CPU's memory is the host's, and the kernel kills a process that takes it all. */
+        reserve_bytes = limit_bytes / (strcmp(device->backend->kind, "cpu") == 0 ? 2 : 8);
+    }
+    pool_init(&device->pool, device->backend, device->stats, limit_bytes,
+              options->plan_reserve_bytes ? options->plan_reserve_bytes : reserve_bytes);
+    size_t quota_bytes = options->client_memory_limit_bytes;
+    line_init(&device->line, &device->pool, quota_bytes ? quota_bytes : SIZE_MAX);
+
+    /* Handles count from a random place, so that they are not those of another daemon. */
+    device->last_tensor = random_number() / 2;
+}
+
 static void *run_device(void *argument)
 {
     struct opening *opening = argument;
@@ -223,9 +263,7 @@ static void *run_device(void *argument)
     if (status == GPUD_OK) {
         scheduler_init(&device->scheduler, EAGER_BATCHES, device->backend->streams);
         device->batch_timeout_ns = batch_timeout_ns(device);
-        size_t limit_bytes = options->memory_limit_bytes;
-        pool_init(&device->pool, device->backend, device->stats,
-                  limit_bytes ? limit_bytes : device->backend->memory_bytes);
+        init_memory(device);
     }
     opening->status = status;
     sem_post(&opening->done);
@@ -274,6 +312,8 @@ static void init_device(struct device *device, const struct device_options *opti
     device->stats = stats;
     device->pinned_limit_bytes =
         (size_t)sysconf(_SC_PHYS_PAGES) / 2 * (size_t)sysconf(_SC_PAGESIZE);
+    if (!options->client_pinned_limit_bytes)
+        device->options.client_pinned_limit_bytes = device->pinned_limit_bytes / 2;
     pthread_mutex_init(&device->staging_lock, NULL);
     list_init(&device->stagings);
     list_init(&device->arenas);
@@ -281,14 +321,14 @@ static void init_device(struct device *device, const struct device_options *opti
     list_init(&device->answered_lanes);
     list_init(&device->requests);
     device->expiry_ns = NEVER;
-    if (getrandom(&device->seed, sizeof device->seed, GRND_NONBLOCK) != sizeof device->seed)
-        device->seed = clock_now_ns();
+    device->seed = random_number();
 }
 
 /* In this order, since loaders and wakers may leave work for the pinner. */
 static void stop_workers(struct device *device)
 {
     workers_stop(device->loaders);
+    workers_stop(device->copiers);
     workers_stop(device->wakers);
     workers_stop(device->pinner);
 }
@@ -319,6 +359,8 @@ gpud_status device_start(const struct device_options *options, struct stats *sta
     if (status == GPUD_OK)
         status = workers_start("gpud-waker", (int)min_i64(1 + cores / CORES_PER_WAKER, 4),
                                &device->wakers, err);
+    if (status == GPUD_OK)
+        status = workers_start("gpud-copier", COPIERS, &device->copiers, err);
     if (status == GPUD_OK)
         status = start_device_thread(device, err);
     if (status != GPUD_OK) {

@@ -57,7 +57,7 @@ static void free_lane(struct served_lane *lane)
 {
     for (size_t i = 0; i < LANE_SLOTS; i++)
         request_free(&lane->requests[i].request);
-    pinned_free(lane->peer->device, lane->memory);
+    pinned_disown(lane->peer, lane->memory);
     free(lane);
 }
 
@@ -79,7 +79,7 @@ gpud_status lanes_add(struct peer *peer, int *memfd, gpud_error *err)
         return error_no_memory(err);
     lane->peer = peer;
     lane->wake.run = wake_from_waker;
-    gpud_status status = pinned_share(peer->device, sizeof(struct lane), &lane->memory, memfd, err);
+    gpud_status status = pinned_share(peer, sizeof(struct lane), &lane->memory, memfd, err);
     if (status != GPUD_OK) {
         free_lane(lane);
         return status;

@@ -84,7 +84,9 @@ static bool has_same_key(const struct compile_job *job, const struct request *re
     for (size_t i = 0; i < job->model->source->signature.input_count; i++) {
         const struct argument *ours = &job->arguments[i], *theirs = &request->arguments[i];
         if (!shape_equal(&ours->shape, &theirs->shape) ||
-            (ours->data && memcmp(ours->data, theirs->data, request->inputs[i].bytes) != 0))
+            (theirs->data && !ours->data && request->inputs[i].bytes <= MAX_KEY_BYTES) ||
+            (ours->data &&
+             (!theirs->data || memcmp(ours->data, theirs->data, request->inputs[i].bytes) != 0)))
             return false;
     }
     return true;
@@ -189,7 +191,7 @@ static struct compile_job *new_job(const struct request *request)
     for (size_t i = 0; i < count; i++) {
         const struct span *input = &request->inputs[i];
         job->arguments[i] = request->arguments[i];
-        job->arguments[i].data = input->bytes > MAX_KEY_BYTES
+        job->arguments[i].data = input->bytes > MAX_KEY_BYTES || !input->host
                                      ? NULL
                                      : memcpy(keys + i * MAX_KEY_BYTES, input->host, input->bytes);
     }

@@ -20,7 +20,7 @@
 static void free_region(struct task *task)
 {
     struct peer_region *region = CONTAINER_OF(task, struct peer_region, unpin);
-    pinned_free(region->device, region->memory);
+    pinned_disown(region->peer, region->memory);
     free(region);
 }
 
@@ -66,6 +66,7 @@ static void leave(struct task *task)
     lanes_stop_polling(peer);
     LIST_EACH (link, &peer->requests)
         request_fail(CONTAINER_OF(link, struct request, in_peer), &gone);
+    tensors_free_all(peer);
 }
 
 static void release(struct task *task)
@@ -88,6 +89,7 @@ struct peer *peer_new(struct device *device)
                           .destroy.run = destroy};
     list_init(&peer->requests);
     list_init(&peer->lanes);
+    list_init(&peer->tensors);
     return peer;
 }
 
@@ -145,20 +147,22 @@ gpud_status peer_open_bell(struct peer *peer, int *client_end, gpud_error *err)
     return GPUD_OK;
 }
 
-struct peer_region *peer_hold_region(struct peer *peer, uint32_t id)
+gpud_status peer_hold_region(struct peer *peer, uint32_t id, struct peer_region **out,
+                             gpud_error *err)
 {
     size_t place = id % MAX_REGIONS;
     struct peer_region *region = place < peer->region_capacity ? peer->regions[place] : NULL;
     if (!region || region->id != id)
-        return NULL;
+        return error_set(err, GPUD_INVALID, "this client has no region %" PRIu32, id);
     region->holds++;
-    return region;
+    *out = region;
+    return GPUD_OK;
 }
 
 void peer_drop_region(struct peer_region *region)
 {
     if (--region->holds == 0)
-        device_post_to_pinner(region->device, &region->unpin);
+        device_post_to_pinner(region->peer->device, &region->unpin);
 }
 
 /* A change to a peer's table, which the pinner has the device thread make. */
@@ -208,9 +212,9 @@ gpud_status peer_add_region(struct peer *peer, int memfd, size_t bytes, uint32_t
     struct peer_region *region = malloc(sizeof *region);
     if (!region)
         return error_no_memory(err);
-    *region = (struct peer_region){.unpin.run = free_region, .device = peer->device, .holds = 1};
+    *region = (struct peer_region){.unpin.run = free_region, .peer = peer, .holds = 1};
     struct region_change change = {peer, region, .err = err};
-    change.status = pinned_adopt(peer->device, memfd, bytes, &region->memory, err);
+    change.status = pinned_adopt(peer, memfd, bytes, &region->memory, err);
     if (change.status == GPUD_OK)
         device_call(peer->device, enter_region, &change);
     if (change.status != GPUD_OK)
@@ -222,8 +226,8 @@ gpud_status peer_add_region(struct peer *peer, int memfd, size_t bytes, uint32_t
 static void strike_region(void *argument)
 {
     struct region_change *change = argument;
-    struct peer_region *region = peer_hold_region(change->peer, change->id);
-    if (!region) {
+    struct peer_region *region;
+    if (peer_hold_region(change->peer, change->id, &region, NULL) != GPUD_OK) {
         change->status = error_set(change->err, GPUD_NOT_FOUND,
                                    "this client has no region %" PRIu32, change->id);
         return;

@@ -1,5 +1,5 @@
-/* peer.h: one client's connection, as the device thread knows it: its requests, its lanes, and the
- * regions of memory that it has offered.
+/* peer.h: one client's connection, as the device thread knows it: its requests, its lanes, its
+ * device tensors, and the regions of memory that it has offered.
  *
  * Ownership: the server makes a peer, then calls peer_leave() and later peer_release(). The pinner
  * frees it after that, when nothing of it is in use.
@@ -8,10 +8,11 @@
 
 #include "device/device.h"
 #include "device/request.h"
+#include "device/tensors.h"
 
 struct peer_region {
     struct task unpin;
-    struct device *device;
+    struct peer *peer;
     struct span memory;
     uint32_t id;
     size_t holds; /* One while the peer has it, and one for each tensor of an open request. */
@@ -23,6 +24,7 @@ struct peer {
     atomic_size_t holds;
     struct task leave, release, destroy;
     size_t lane_count; /* The pinner's. */
+    struct client_stats stats;
 
     /* The device thread's. */
     struct party party;
@@ -32,6 +34,10 @@ struct peer {
     struct peer_region **regions;
     size_t region_capacity;
     uint32_t regions_added;
+    struct account account;
+    struct list tensors; /* The oldest first. */
+    void *tensor_tree;   /* By handle. */
+    size_t mirror_bytes;
     bool left, released;
 };
 
@@ -41,7 +47,7 @@ struct peer *peer_new(struct device *device);
 /* Once, before the first lane. The caller sends `*client_end` to the client, and closes it. */
 gpud_status peer_open_bell(struct peer *peer, int *client_end, gpud_error *err);
 
-/* Cancels the requests that wait, and takes no more from its lanes. */
+/* Cancels the requests that wait, frees its tensors, and takes no more from its lanes. */
 void peer_leave(struct peer *peer);
 
 /* Cancels the open requests that have this `id`, which is not 0. Each still finishes once: as
@@ -56,8 +62,9 @@ gpud_status peer_add_region(struct peer *peer, int memfd, size_t bytes, uint32_t
                             gpud_error *err);
 gpud_status peer_remove_region(struct peer *peer, uint32_t id, gpud_error *err);
 
-/* Thread: the device thread. NULL for an id that names nothing. */
-struct peer_region *peer_hold_region(struct peer *peer, uint32_t id);
+/* Thread: the device thread. */
+gpud_status peer_hold_region(struct peer *peer, uint32_t id, struct peer_region **out,
+                             gpud_error *err);
 void peer_drop_region(struct peer_region *region);
 
 /* After a request has ended. */

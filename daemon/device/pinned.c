@@ -7,15 +7,15 @@
 #include <sys/vfs.h>
 #include <unistd.h>
 
+#include "device/peer.h"
 #include "device/state.h"
 #include "proto/memfd.h"
 
-static gpud_status charge(struct device *device, size_t bytes, gpud_error *err)
+static gpud_status charge(struct device *device, size_t bytes, size_t limit, gpud_error *err)
 {
-    size_t limit = device->pinned_limit_bytes;
     uint64_t pinned = device->stats->pinned_bytes;
     do {
-        if (bytes > limit - pinned)
+        if (pinned > limit || bytes > limit - pinned)
             return error_set(err, GPUD_NO_MEMORY,
                              "cannot pin %s of host memory: %s is pinned, and the limit is %s",
                              bytes_label(bytes).chars, bytes_label(pinned).chars,
@@ -24,10 +24,10 @@ static gpud_status charge(struct device *device, size_t bytes, gpud_error *err)
     return GPUD_OK;
 }
 
-static gpud_status map_and_pin(struct device *device, int memfd, size_t bytes, struct span *out,
-                               gpud_error *err)
+static gpud_status map_and_pin(struct device *device, int memfd, size_t bytes, size_t limit_bytes,
+                               struct span *out, gpud_error *err)
 {
-    gpud_status status = charge(device, bytes, err);
+    gpud_status status = charge(device, bytes, limit_bytes, err);
     if (status != GPUD_OK)
         return status;
     void *host = NULL, *address = NULL;
@@ -47,17 +47,35 @@ static gpud_status map_and_pin(struct device *device, int memfd, size_t bytes, s
 
 gpud_status pinned_alloc(struct device *device, size_t bytes, struct span *out, gpud_error *err)
 {
-    return map_and_pin(device, -1, bytes, out, err);
+    return map_and_pin(device, -1, bytes, device->pinned_limit_bytes, out, err);
 }
 
-gpud_status pinned_share(struct device *device, size_t bytes, struct span *out, int *memfd,
+static gpud_status pin_for_peer(struct peer *peer, int memfd, size_t bytes, struct span *out,
+                                gpud_error *err)
+{
+    struct device *device = peer->device;
+    size_t held = peer->stats.pinned_bytes, quota = device->options.client_pinned_limit_bytes;
+    if (bytes > quota - held)
+        return error_set(err, GPUD_NO_MEMORY,
+                         "cannot pin %s of host memory: this client has %s, and its limit is %s",
+                         bytes_label(bytes).chars, bytes_label(held).chars,
+                         bytes_label(quota).chars);
+    /* Clients leave an eighth for the staging of new plans. */
+    size_t limit_bytes = device->pinned_limit_bytes / 8 * 7;
+    gpud_status status = map_and_pin(device, memfd, bytes, limit_bytes, out, err);
+    if (status == GPUD_OK)
+        peer->stats.pinned_bytes += bytes;
+    return status;
+}
+
+gpud_status pinned_share(struct peer *peer, size_t bytes, struct span *out, int *memfd,
                          gpud_error *err)
 {
     int made;
     gpud_status status = memfd_make("gpud-lane", bytes, &made, err);
     if (status != GPUD_OK)
         return status;
-    status = map_and_pin(device, made, bytes, out, err);
+    status = pin_for_peer(peer, made, bytes, out, err);
     if (status == GPUD_OK)
         *memfd = made;
     else
@@ -65,7 +83,7 @@ gpud_status pinned_share(struct device *device, size_t bytes, struct span *out, 
     return status;
 }
 
-gpud_status pinned_adopt(struct device *device, int memfd, size_t bytes, struct span *out,
+gpud_status pinned_adopt(struct peer *peer, int memfd, size_t bytes, struct span *out,
                          gpud_error *err)
 {
     /* Touching a page that has gone would kill the daemon. A huge page can go even when sealed. */
@@ -80,7 +98,7 @@ gpud_status pinned_adopt(struct device *device, int memfd, size_t bytes, struct 
     if (bytes == 0 || bytes > (size_t)file.st_size)
         return error_set(err, GPUD_INVALID, "expected a region of 1 to %zu bytes, got %zu",
                          (size_t)file.st_size, bytes);
-    return map_and_pin(device, memfd, bytes, out, err);
+    return pin_for_peer(peer, memfd, bytes, out, err);
 }
 
 void pinned_free(struct device *device, struct span span)
@@ -90,4 +108,10 @@ void pinned_free(struct device *device, struct span span)
     device->backend->ops->unpin(device->backend, span.host);
     munmap(span.host, span.bytes);
     device->stats->pinned_bytes -= span.bytes;
+}
+
+void pinned_disown(struct peer *peer, struct span span)
+{
+    pinned_free(peer->device, span);
+    peer->stats.pinned_bytes -= span.bytes;
 }

@@ -10,13 +10,18 @@
 /* The daemon's own. */
 gpud_status pinned_alloc(struct device *device, size_t bytes, struct span *out, gpud_error *err);
 
-/* The same in a new memfd that cannot change its size. The caller closes it. */
-gpud_status pinned_share(struct device *device, size_t bytes, struct span *out, int *memfd,
+/* Accepts a zeroed span. */
+void pinned_free(struct device *device, struct span span);
+
+/* The rest count against a client's limit, and are for the pinner alone. */
+
+/* A new memfd that cannot change its size. The caller closes it. */
+gpud_status pinned_share(struct peer *peer, size_t bytes, struct span *out, int *memfd,
                          gpud_error *err);
 
 /* A client's memfd, once its type, seals and size are checked. The caller closes it. */
-gpud_status pinned_adopt(struct device *device, int memfd, size_t bytes, struct span *out,
+gpud_status pinned_adopt(struct peer *peer, int memfd, size_t bytes, struct span *out,
                          gpud_error *err);
 
 /* Accepts a zeroed span. */
-void pinned_free(struct device *device, struct span span);
+void pinned_disown(struct peer *peer, struct span span);

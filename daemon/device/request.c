@@ -7,6 +7,7 @@
 #include "base/clock.h"
 #include "device/model.h"
 #include "device/peer.h"
+#include "device/resident.h"
 #include "device/runner.h"
 #include "device/state.h"
 #include "proto/tensor.h"
@@ -22,8 +23,21 @@
 
 const gpud_error request_late = {GPUD_TIMEOUT, "the deadline passed while the request waited"};
 const gpud_error request_cancelled = {GPUD_CANCELLED, "the call was cancelled"};
+const gpud_error device_lost = {GPUD_UNAVAILABLE, "the daemon has lost its device"};
+const gpud_error device_stopping = {GPUD_UNAVAILABLE, "the daemon is stopping"};
 
 #define refuse(request, ...) (error_format(&(request)->error, __VA_ARGS__), false)
+
+gpud_status span_cut(struct span whole, uint64_t offset, uint64_t bytes, struct span *out,
+                     gpud_error *err)
+{
+    if (offset > whole.bytes || bytes > whole.bytes - offset)
+        return error_set(err, GPUD_INVALID,
+                         "%" PRIu64 " bytes at offset %" PRIu64 " do not fit in a region of %zu",
+                         bytes, offset, whole.bytes);
+    *out = (struct span){whole.host + offset, whole.device + offset, bytes};
+    return GPUD_OK;
+}
 
 static const struct signature *signature_of(const struct request *request)
 {
@@ -34,7 +48,8 @@ static bool size_arrays(struct request *request, const struct signature *signatu
 {
     size_t inputs = signature->input_count, outputs = signature->output_count;
     size_t bytes = inputs * (sizeof *request->arguments + sizeof *request->inputs) +
-                   outputs * (sizeof *request->outputs + sizeof *request->outputs_by_port) + 1;
+                   outputs * (sizeof *request->outputs + sizeof *request->outputs_by_port) +
+                   (inputs + outputs) * sizeof *request->residents + 1;
     if (bytes > request->allocated_bytes) {
         request_free(request);
         request->arguments = malloc(bytes);
@@ -45,6 +60,7 @@ static bool size_arrays(struct request *request, const struct signature *signatu
     request->inputs = (struct span *)(request->arguments + inputs);
     request->outputs = (struct request_output *)(request->inputs + inputs);
     request->outputs_by_port = (struct request_output **)(request->outputs + outputs);
+    request->residents = (struct resident *)(request->outputs_by_port + outputs);
     memset(request->outputs_by_port, 0, outputs * sizeof *request->outputs_by_port);
     return true;
 }
@@ -61,7 +77,7 @@ bool request_begin(struct request *request, struct peer *peer, uint32_t model, s
     request->peer = peer;
     request->model = device_find_model(peer->device, model);
     request->comes_again = request->retried = false;
-    request->output_count = 0;
+    request->output_count = request->resident_count = 0;
     request->error.status = GPUD_OK;
     if (!request->model)
         return refuse(request, GPUD_NOT_FOUND, "no model has the handle %" PRIu32, model);
@@ -98,8 +114,18 @@ bool request_want_output(struct request *request, size_t port, size_t max_bytes)
     struct request_output *output = &request->outputs[request->output_count++];
     output->port = port;
     output->max_bytes = max_bytes;
+    output->is_resident = false;
     request->outputs_by_port[port] = output;
     return true;
+}
+
+void request_reside(struct request *request, bool is_output, size_t port, uint64_t handle,
+                    uint64_t offset)
+{
+    request->residents[request->resident_count++] =
+        (struct resident){handle, offset, port, is_output};
+    if (is_output)
+        request->outputs_by_port[port]->is_resident = true;
 }
 
 static void admit_submitted(struct task *task)
@@ -116,6 +142,8 @@ void request_submit(struct request *request)
 static void open_request(struct device *device, struct request *request)
 {
     request->runner = NULL;
+    request->copies = 0;
+    request->uses_device_memory = false;
     request->arrival_ns = device->now_ns;
     request->job = (struct job){.deadline_ns = NEVER};
     if (request->timeout_us)
@@ -132,6 +160,7 @@ static void open_request(struct device *device, struct request *request)
 static void close_request(struct device *device, struct request *request)
 {
     struct peer *peer = request->peer;
+    residents_drop(request);
     list_remove(&request->in_device);
     list_remove(&request->in_peer);
     device->busy_peers -= --peer->open_requests == 0;
@@ -149,10 +178,10 @@ static void close_request(struct device *device, struct request *request)
 
 static bool may_enter(const struct device *device, struct request *request)
 {
-    if (device->lost)
-        return refuse(request, GPUD_UNAVAILABLE, "the daemon has lost its device");
-    if (device->draining)
-        return refuse(request, GPUD_UNAVAILABLE, "the daemon is stopping");
+    if (device->lost || device->draining) {
+        request->error = device->lost ? device_lost : device_stopping;
+        return false;
+    }
     if (request->priority < GPUD_PRIORITY_LOW || request->priority > GPUD_PRIORITY_HIGH)
         return refuse(request, GPUD_INVALID, "expected a priority from %d to %d, got %d",
                       GPUD_PRIORITY_LOW, GPUD_PRIORITY_HIGH, request->priority);
@@ -170,7 +199,7 @@ void request_admit(struct request *request)
 {
     struct device *device = request->peer->device;
     open_request(device, request);
-    if (request->error.status == GPUD_OK && may_enter(device, request) &&
+    if (request->error.status == GPUD_OK && may_enter(device, request) && residents_hold(request) &&
         signature_check(signature_of(request), request->arguments, &request->fit,
                         &request->error) == GPUD_OK)
         model_route(request);
@@ -202,35 +231,58 @@ static bool size_output(struct request *request, const struct plan *plan,
 static bool runs_alone(const struct request *request, const struct runner *runner)
 {
     int64_t units = request->fit.units;
-    if (units > runner->plan->max_units || request->retried)
+    if (units > runner->plan->max_units || request->retried || request->uses_device_memory)
         return true;
     bool pinned = signature_of(request)->input_count > 0 && request->inputs[0].device;
     return pinned && units >= ALONE_UNITS && (size_t)units * runner->unit_bytes >= ALONE_BYTES;
 }
 
-static bool enqueue(struct request *request, struct runner *runner)
+static bool place(struct request *request, const struct plan *plan)
 {
     for (size_t i = 0; i < request->output_count; i++) {
-        if (!size_output(request, runner->plan, &request->outputs[i]))
+        if (!size_output(request, plan, &request->outputs[i]))
             return false;
     }
-    if (request->ops->place(request, &request->error) != GPUD_OK)
-        return false;
+    return request->ops->place(request, &request->error) == GPUD_OK &&
+           residents_place(request, plan);
+}
+
+static void schedule(struct request *request)
+{
     struct device *device = request->peer->device;
+    struct runner *runner = request->runner;
     struct queue *queue =
         plan_queue(&runner->queues, request->priority, runs_alone(request, runner));
     request->job.units = request->fit.units;
     if (!scheduler_add(&device->scheduler, queue, &request->peer->party, &request->job,
-                       device->now_ns))
-        return refuse(request, GPUD_NO_MEMORY, "out of host memory");
-    return true;
+                       device->now_ns)) {
+        error_format(&request->error, GPUD_NO_MEMORY, "out of host memory");
+        request_settle(request);
+    }
 }
 
 void request_enqueue(struct request *request, struct runner *runner)
 {
     request->runner = runner;
     runner->open_requests++;
-    if (!enqueue(request, runner))
+    if (!place(request, runner->plan)) {
+        request_settle(request);
+        return;
+    }
+    residents_fetch(request);
+    if (request->copies == 0)
+        schedule(request);
+}
+
+void request_copied(struct request *request, const gpud_error *outcome)
+{
+    request->copies--;
+    bool has_run = request->job.units > 0;
+    if (outcome->status != GPUD_OK)
+        request_fail(request, outcome);
+    else if (request->copies == 0 && !has_run && request->error.status == GPUD_OK)
+        schedule(request);
+    else
         request_settle(request);
 }
 
@@ -245,7 +297,11 @@ void request_fail(struct request *request, const gpud_error *err)
 
 void request_settle(struct request *request)
 {
-    if (job_is_over(&request->job))
+    if (!job_is_over(&request->job) || request->copies > 0)
+        return;
+    if (request->error.status == GPUD_OK)
+        residents_store(request);
+    if (request->copies == 0)
         close_request(request->peer->device, request);
 }
 

@@ -16,17 +16,34 @@ struct runner;
 struct served_model;
 
 struct span {
-    char *host;
-    char *device; /* The same bytes as the device sees them; NULL unless they are pinned. */
+    char *host;   /* NULL for bytes that are only on the device. */
+    char *device; /* The same bytes as the device sees them; NULL if it cannot. */
     size_t bytes;
 };
+
+/* A part of a pinned region, unless it would not fit. */
+gpud_status span_cut(struct span whole, uint64_t offset, uint64_t bytes, struct span *out,
+                     gpud_error *err);
 
 struct request_output {
     size_t port;
     size_t max_bytes;
+    bool is_resident; /* Then place() leaves it alone. */
     gpud_dtype dtype;
     struct shape shape;
     struct span span;
+};
+
+/* An input or output that lies in a device tensor. */
+struct resident {
+    uint64_t handle, offset;
+    size_t port;
+    bool is_output;
+
+    /* The device thread's own. */
+    struct tensor *tensor;
+    char *memory;
+    struct mirror *mirror;
 };
 
 /* Both run on the device thread. */
@@ -53,7 +70,9 @@ struct request {
     size_t output_count;
     struct request_output *outputs;          /* In the caller's order. */
     struct request_output **outputs_by_port; /* NULL where one is not wanted. */
-    size_t allocated_bytes;                  /* Of the four arrays together. */
+    size_t resident_count;
+    struct resident *residents;
+    size_t allocated_bytes; /* Of the five arrays together. */
 
     /* The device thread's own. */
     struct task task;
@@ -61,6 +80,8 @@ struct request {
     struct runner *runner;
     struct fit fit;
     struct job job;
+    int copies; /* Those of its mirrors that are under way. */
+    bool uses_device_memory;
     uint64_t arrival_ns;
 
     gpud_error error;
@@ -75,6 +96,10 @@ bool request_set_input(struct request *request, size_t port, uint32_t dtype, siz
                        const int64_t *shape, struct span data);
 
 bool request_want_output(struct request *request, size_t port, size_t max_bytes);
+
+/* An input is also set, with a span that has only a size. An output is wanted first. */
+void request_reside(struct request *request, bool is_output, size_t port, uint64_t handle,
+                    uint64_t offset);
 
 /* Also for a request that has failed already, so that it is counted. */
 void request_submit(struct request *request);

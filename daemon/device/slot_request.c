@@ -31,29 +31,23 @@ static bool find_span(struct slot_request *self, uint32_t id, uint64_t offset, u
     gpud_error *err = &self->request.error;
     struct span whole = *self->lane;
     if (id != REGION_LANE) {
-        struct peer_region *region = peer_hold_region(self->request.peer, id);
-        if (!region) {
-            error_format(err, GPUD_INVALID, "this client has no region %" PRIu32, id);
+        struct peer_region *region;
+        if (peer_hold_region(self->request.peer, id, &region, err) != GPUD_OK)
             return false;
-        }
         self->regions[self->region_count++] = region;
         whole = region->memory;
     }
-    if (offset > whole.bytes || bytes > whole.bytes - offset) {
-        error_format(err, GPUD_INVALID,
-                     "%" PRIu64 " bytes at offset %" PRIu64 " do not fit in a region of %zu", bytes,
-                     offset, whole.bytes);
-        return false;
-    }
-    *out = span_part(whole, offset, bytes);
-    return true;
+    return span_cut(whole, offset, bytes, out, err) == GPUD_OK;
 }
 
 static bool read_input(struct slot_request *self, size_t port, const struct slot_tensor *tensor)
 {
-    struct span data;
-    return find_span(self, tensor->region, tensor->offset, tensor->bytes, &data) &&
-           request_set_input(&self->request, port, tensor->dtype, tensor->rank, tensor->shape,
+    struct span data = {.bytes = tensor->bytes};
+    if (tensor->region == REGION_DEVICE)
+        request_reside(&self->request, false, port, tensor->device, tensor->offset);
+    else if (!find_span(self, tensor->region, tensor->offset, tensor->bytes, &data))
+        return false;
+    return request_set_input(&self->request, port, tensor->dtype, tensor->rank, tensor->shape,
                              data);
 }
 
@@ -61,10 +55,12 @@ static bool read_output(struct slot_request *self, size_t position,
                         const struct slot_tensor *tensor)
 {
     self->targets[position] = (struct span){0};
-    if (tensor->region != REGION_ROOM &&
-        !find_span(self, tensor->region, tensor->offset, tensor->bytes, &self->targets[position]))
+    if (!request_want_output(&self->request, tensor->port, tensor->bytes))
         return false;
-    return request_want_output(&self->request, tensor->port, tensor->bytes);
+    if (tensor->region == REGION_DEVICE)
+        request_reside(&self->request, true, tensor->port, tensor->device, tensor->offset);
+    return tensor->region == REGION_ROOM || tensor->region == REGION_DEVICE ||
+           find_span(self, tensor->region, tensor->offset, tensor->bytes, &self->targets[position]);
 }
 
 void slot_request_read(struct slot_request *self, struct peer *peer)
@@ -109,7 +105,7 @@ static gpud_status place(struct request *request, gpud_error *err)
     struct slot_request *self = CONTAINER_OF(request, struct slot_request, request);
     self->needed_bytes = 0;
     for (size_t i = 0; i < request->output_count; i++) {
-        if (!self->targets[i].host)
+        if (!self->targets[i].host && !request->outputs[i].is_resident)
             self->needed_bytes += tensor_padded(request->outputs[i].span.bytes);
     }
     request->comes_again = self->needed_bytes > self->room.bytes;
@@ -122,7 +118,7 @@ static gpud_status place(struct request *request, gpud_error *err)
         describe(&slot_of(self)->tensors[self->input_count + i], output);
         if (self->targets[i].host) {
             output->span = span_part(self->targets[i], 0, output->span.bytes);
-        } else {
+        } else if (!output->is_resident) {
             output->span = span_part(self->room, offset, output->span.bytes);
             offset += tensor_padded(output->span.bytes);
         }

@@ -8,7 +8,7 @@
 
 #include "base/thread.h"
 #include "device/device.h"
-#include "device/pool.h"
+#include "device/line.h"
 #include "device/request.h"
 #include "device/workers.h"
 
@@ -29,7 +29,7 @@ struct device {
     struct device_options options;
     struct backend *backend;
     struct stats *stats;
-    struct workers *loaders, *pinner, *wakers;
+    struct workers *loaders, *pinner, *wakers, *copiers;
     struct served_model *const *models;
     size_t model_count;
     size_t pinned_limit_bytes;
@@ -49,13 +49,16 @@ struct device {
     struct list stagings;
 
     alignas(CACHE_LINE) struct pool pool;
+    uint64_t ageing_ns; /* When the pool is next aged. */
+    struct line line;
+    uint64_t last_tensor; /* The newest handle. */
     struct list arenas;
     struct scheduler scheduler;
     struct list requests;       /* The open ones. */
     uint64_t expiry_ns;         /* None of them is to be failed as late before this. */
     struct list lanes;          /* Those that are polled. */
     struct list answered_lanes; /* Those with answers that their callers have yet to see. */
-    size_t open_requests, busy_peers, compiles;
+    size_t open_requests, busy_peers, compiles, copies;
     size_t crowd; /* A peak of open_requests that decays. */
     uint64_t now_ns, seed;
     int running_batches;
@@ -79,18 +82,22 @@ void request_fail(struct request *request, const gpud_error *err);
 /* Ends it if nothing of it waits or runs. */
 void request_settle(struct request *request);
 
+/* One of its `copies` has ended, with this outcome. */
+void request_copied(struct request *request, const gpud_error *outcome);
+
 /* Fails the requests that still wait at their deadlines, whatever they wait for. */
 void requests_expire(struct device *device);
 
-extern const gpud_error request_late, request_cancelled;
+extern const gpud_error request_late, request_cancelled, device_lost, device_stopping;
 
 /* model.c */
 
 /* Enqueues the request on a plan of its model, at once or after a compile. */
 void model_route(struct request *request);
 
-/* streams.c: each returns whether it did anything. */
+/* streams.c */
 
+/* Each returns whether it did anything. */
 bool streams_launch(struct device *device);
 bool streams_poll(struct device *device);
 

@@ -1,11 +1,12 @@
 /* stats.h: the numbers that the daemon keeps about itself.
  *
  * Thread: any may read, and never waits. Each number is exact, but two that are read one after the
- * other may be from different moments. Only the loop walks or changes the list of models.
+ * other may be from different moments. Only the loop walks or changes the lists.
  */
 #pragma once
 
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <stdint.h>
 
 #include "base/macros.h"
@@ -33,10 +34,30 @@ struct model_stats {
     struct histogram batch_units;    /* Of each batch. */
 };
 
+/* What one connection holds. */
+struct client_stats {
+    _Atomic uint64_t tensors, tensor_bytes, waiting_allocations;
+    _Atomic uint64_t pinned_bytes;
+
+    /* The loop's. */
+    struct client_stats *next, **link; /* `link` is what points to this. */
+    uint64_t id;
+    int pid;       /* 0 if it is not known. */
+    char name[16]; /* The process's, in printable ASCII. May be empty. */
+};
+
+static inline bool client_stats_hold_any(const struct client_stats *client)
+{
+    return client->tensors > 0 || client->waiting_allocations > 0 || client->pinned_bytes > 0;
+}
+
 struct stats {
     struct model_stats *models; /* Those that are ready, in the order of their names. */
     _Atomic uint64_t pool_used_bytes, pool_reserved_bytes, pool_limit_bytes;
     _Atomic uint64_t device_allocations; /* Calls of the backend's allocate(). */
+    _Atomic uint64_t tensor_bytes, tensor_limit_bytes, waiting_allocations;
+    struct client_stats *clients; /* Of the native protocol, the newest first. */
+    uint64_t last_client;         /* The newest id. */
     _Atomic uint64_t pinned_bytes;
     _Atomic uint64_t connections; /* Open ones, of the native protocol. */
     _Atomic uint64_t restarts;    /* Of this process, each after a lost device. */

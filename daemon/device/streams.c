@@ -8,8 +8,6 @@
 #include "device/runner.h"
 #include "device/state.h"
 
-static const gpud_error device_lost = {GPUD_UNAVAILABLE, "the daemon has lost its device"};
-
 static struct request *request_of(const struct piece *piece)
 {
     return CONTAINER_OF(piece->job, struct request, job);
@@ -217,6 +215,7 @@ void streams_lose(struct device *device, const gpud_error *cause)
                  cause->message);
     log_error("the device is lost: %s", cause->message);
     device->lost = true;
+    line_dismiss_all(&device->line, &device_lost);
     for (int i = 0; i < device->backend->streams; i++) {
         if (device->streams[i].runner)
             end_batch(device, &device->streams[i], &blame);

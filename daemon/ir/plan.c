@@ -30,7 +30,8 @@ bool plan_match(const struct plan *plan, const struct argument *arguments, struc
             return false;
         if (port->key && stacked && fit->units > 1)
             return false;
-        if (port->key && memcmp(port->key, arguments[i].data, port->unit_bytes) != 0)
+        if (port->key &&
+            (!arguments[i].data || memcmp(port->key, arguments[i].data, port->unit_bytes) != 0))
             return false;
     }
     if (!stacked)

@@ -30,7 +30,8 @@ struct signature {
 struct argument {
     gpud_dtype dtype;
     struct shape shape;
-    const void *data; /* Read only if the tensor has at most MAX_KEY_BYTES. May be unaligned. */
+    /* Read only if the tensor has at most MAX_KEY_BYTES. May be unaligned. NULL on the device. */
+    const void *data;
 };
 
 /* A model whose shapes are all fixed also accepts several calls' inputs in one. */

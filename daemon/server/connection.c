@@ -5,8 +5,12 @@
 
 #include "base/log.h"
 #include "proto/address.h"
+#include "server/clients.h"
 #include "server/commands.h"
 #include "server/credentials.h"
+
+/* The most output that one connection may have waiting to be computed or sent. */
+#define MAX_OUTPUT_BYTES MAX_PAYLOAD_BYTES
 
 struct reply {
     struct list in_connection;
@@ -16,6 +20,24 @@ struct reply {
     struct iovec parts[2];
     struct frame_writer writer;
 };
+
+gpud_status connection_new_output(struct connection *connection, size_t bytes,
+                                  struct attachment *out, gpud_error *err)
+{
+    if (bytes > MAX_PAYLOAD_BYTES)
+        return error_set(err, GPUD_INVALID, "outputs of %s are over a frame's limit of %s",
+                         bytes_label(bytes).chars, bytes_label(MAX_PAYLOAD_BYTES).chars);
+    size_t waiting = connection->output_bytes;
+    if (waiting + bytes > MAX_OUTPUT_BYTES)
+        return error_set(err, GPUD_BUSY, "%s of outputs wait for this client, and the limit is %s",
+                         bytes_label(waiting).chars, bytes_label(MAX_OUTPUT_BYTES).chars);
+    void *payload = malloc(bytes + 1);
+    if (!payload)
+        return error_no_memory(err);
+    connection->output_bytes += bytes;
+    *out = (struct attachment){payload, bytes, .is_output = true, .descriptor = -1};
+    return GPUD_OK;
+}
 
 void connection_free_attachment(struct connection *connection, struct attachment attachment)
 {
@@ -40,6 +62,7 @@ static void free_if_unused(struct connection *connection)
     if (!connection->handle_closed || connection->jobs > 0)
         return;
     struct server *server = connection->server;
+    clients_remove(&connection->peer->stats);
     peer_release(connection->peer);
     list_remove(&connection->in_server);
     free(connection);
@@ -154,6 +177,7 @@ void connection_open(struct server *server, int socket)
     list_init(&connection->replies);
     list_append(&server->connections, &connection->in_server);
     server->stats->connections++;
+    clients_add(server->stats, &peer->stats, socket);
     connection_update(connection);
 }
 

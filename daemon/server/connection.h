@@ -28,7 +28,7 @@ struct connection {
     struct list replies;
     size_t unsent_bytes;
     size_t jobs, job_bytes;
-    atomic_size_t output_bytes; /* Allocated by the device thread, and not yet sent. */
+    atomic_size_t output_bytes; /* Allocated, and not yet sent. */
 };
 
 /* What follows a reply's message. The connection takes the memory and the descriptor. */
@@ -54,6 +54,10 @@ void connection_update(struct connection *connection);
 void connection_reply(struct connection *connection, const Gpud__Reply *reply,
                       struct attachment attachment);
 void connection_refuse(struct connection *connection, uint64_t id, const gpud_error *err);
+
+/* Memory for a reply's tensors, within the connection's limit. Thread: any, during a job. */
+gpud_status connection_new_output(struct connection *connection, size_t bytes,
+                                  struct attachment *out, gpud_error *err);
 
 /* For one that will not be sent after all. */
 void connection_free_attachment(struct connection *connection, struct attachment attachment);

@@ -5,9 +5,6 @@
 #include "device/model.h"
 #include "server/commands.h"
 
-/* The most output that one connection may have waiting to be computed or sent. */
-#define MAX_OUTPUT_BYTES MAX_PAYLOAD_BYTES
-
 struct infer_job {
     struct connection *connection;
     uint64_t id;
@@ -23,24 +20,16 @@ static gpud_status place(struct request *request, gpud_error *err)
     struct infer_job *job = CONTAINER_OF(request, struct infer_job, request);
     size_t bytes = 0;
     for (size_t i = 0; i < request->output_count; i++)
-        bytes += request->outputs[i].span.bytes;
-    if (bytes > MAX_PAYLOAD_BYTES)
-        return error_set(err, GPUD_INVALID, "outputs of %s are over a frame's limit of %s",
-                         bytes_label(bytes).chars, bytes_label(MAX_PAYLOAD_BYTES).chars);
-    size_t waiting = job->connection->output_bytes;
-    if (waiting + bytes > MAX_OUTPUT_BYTES)
-        return error_set(err, GPUD_BUSY, "%s of outputs wait for this client, and the limit is %s",
-                         bytes_label(waiting).chars, bytes_label(MAX_OUTPUT_BYTES).chars);
-    char *next = malloc(bytes + 1);
-    if (!next)
-        return error_no_memory(err);
-    job->connection->output_bytes += bytes;
-    job->outputs = (struct attachment){next, bytes, .is_output = true, .descriptor = -1};
-    for (size_t i = 0; i < request->output_count; i++) {
+        bytes += request->outputs[i].is_resident ? 0 : request->outputs[i].span.bytes;
+    gpud_status status = connection_new_output(job->connection, bytes, &job->outputs, err);
+    char *next = job->outputs.payload;
+    for (size_t i = 0; status == GPUD_OK && i < request->output_count; i++) {
+        if (request->outputs[i].is_resident)
+            continue;
         request->outputs[i].span.host = next;
         next += request->outputs[i].span.bytes;
     }
-    return GPUD_OK;
+    return status;
 }
 
 static void send_outputs(const struct infer_job *job)
@@ -54,7 +43,8 @@ static void send_outputs(const struct infer_job *job)
         tensor->dtype = output->dtype;
         tensor->n_shape = (size_t)output->shape.rank;
         tensor->shape = output->shape.dims;
-        tensor->offset = (size_t)(output->span.host - (char *)job->outputs.payload);
+        if (!output->is_resident)
+            tensor->offset = (size_t)(output->span.host - (char *)job->outputs.payload);
         tensor->bytes = output->span.bytes;
     }
     Gpud__Outputs outputs = GPUD__OUTPUTS__INIT;
@@ -91,14 +81,27 @@ static bool read_input(struct request *request, size_t port, const Gpud__Tensor 
                        const struct frame *frame)
 {
     uint64_t payload_bytes = frame->header.payload_bytes;
-    if (tensor->offset > payload_bytes || tensor->bytes > payload_bytes - tensor->offset) {
+    struct span data = {.bytes = tensor->bytes};
+    if (tensor->device) {
+        request_reside(request, false, port, tensor->device, tensor->offset);
+    } else if (tensor->offset > payload_bytes || tensor->bytes > payload_bytes - tensor->offset) {
         error_format(&request->error, GPUD_INVALID,
                      "%" PRIu64 " bytes at offset %" PRIu64 " do not fit in a payload of %" PRIu64,
                      tensor->bytes, tensor->offset, payload_bytes);
         return false;
+    } else {
+        data.host = (char *)frame->payload + tensor->offset;
     }
-    struct span data = {(char *)frame->payload + tensor->offset, NULL, tensor->bytes};
     return request_set_input(request, port, tensor->dtype, tensor->n_shape, tensor->shape, data);
+}
+
+static bool read_output(struct request *request, const Gpud__WantedOutput *wanted)
+{
+    if (!request_want_output(request, wanted->port, wanted->max_bytes))
+        return false;
+    if (wanted->device)
+        request_reside(request, true, wanted->port, wanted->device, wanted->device_offset);
+    return true;
 }
 
 gpud_status command_infer(struct connection *connection, const Gpud__Request *request,
@@ -118,8 +121,7 @@ gpud_status command_infer(struct connection *connection, const Gpud__Request *re
     for (size_t i = 0; valid && i < infer->n_inputs; i++)
         valid = read_input(&job->request, i, infer->inputs[i], frame);
     for (size_t i = 0; valid && i < infer->n_outputs; i++)
-        valid = request_want_output(&job->request, infer->outputs[i]->port,
-                                    infer->outputs[i]->max_bytes);
+        valid = read_output(&job->request, infer->outputs[i]);
 
     job->frame_memory = frame->message;
     frame->message = NULL;

@@ -22,10 +22,24 @@ static const struct family daemon_families[] = {
      offsetof(struct stats, pool_reserved_bytes)},
     {"gpud_pool_limit_bytes", "gauge", "The most device memory that the pool may hold.",
      offsetof(struct stats, pool_limit_bytes)},
+    {"gpud_pool_tensor_bytes", "gauge", "Device memory in clients' tensors.",
+     offsetof(struct stats, tensor_bytes)},
+    {"gpud_pool_tensor_limit_bytes", "gauge",
+     "The room that models and the reserve leave for tensors.",
+     offsetof(struct stats, tensor_limit_bytes)},
+    {"gpud_pool_waiting_allocations", "gauge", "Allocations of device tensors that wait for room.",
+     offsetof(struct stats, waiting_allocations)},
     {"gpud_pinned_bytes", "gauge", "Host memory that is pinned for the device.",
      offsetof(struct stats, pinned_bytes)},
     {"gpud_device_allocations_total", "counter", "Times that the pool took memory from the device.",
      offsetof(struct stats, device_allocations)},
+};
+
+static const struct family client_families[] = {
+    {"gpud_client_tensor_bytes", "gauge", "Device memory in one connection's tensors.",
+     offsetof(struct client_stats, tensor_bytes)},
+    {"gpud_client_pinned_bytes", "gauge", "Host memory that is pinned for one connection.",
+     offsetof(struct client_stats, pinned_bytes)},
 };
 
 static const struct family reading_families[] = {
@@ -151,6 +165,22 @@ static void write_histogram(struct text *out, const struct histogram_family *kin
     text_printf(out, "} %" PRIu64 "\n", total);
 }
 
+/* Each connection is a new series, so only those that hold something are shown. */
+static void write_clients(struct text *out, const struct family *family,
+                          const struct client_stats *clients)
+{
+    write_heading(out, family);
+    for (const struct client_stats *client = clients; client; client = client->next) {
+        uint64_t value = atomic_load((const _Atomic uint64_t *)field(client, family));
+        if (value == 0)
+            continue;
+        text_printf(out, "%s{client=\"%" PRIu64 "\",pid=\"%d\",", family->name, client->id,
+                    client->pid);
+        write_label(out, "name", client->name);
+        text_printf(out, "} %" PRIu64 "\n", value);
+    }
+}
+
 void metrics_write(struct text *out, const struct stats *stats, const struct backend *backend,
                    const struct device_readings *readings)
 {
@@ -167,6 +197,8 @@ void metrics_write(struct text *out, const struct stats *stats, const struct bac
         write_heading(out, family);
         text_printf(out, "%s %" PRIu64 "\n", family->name, atomic_load(value));
     }
+    for (size_t i = 0; i < ARRAY_LEN(client_families); i++)
+        write_clients(out, &client_families[i], stats->clients);
     for (size_t i = 0; readings && i < ARRAY_LEN(reading_families); i++) {
         const struct family *family = &reading_families[i];
         const double *value = field(readings, family);

@@ -99,10 +99,28 @@ static json_t *report_models(const struct server *server)
 
 static json_t *pool_of(const struct stats *stats)
 {
-    return json_pack("{so so so so}", "used_bytes", count_of(stats->pool_used_bytes),
-                     "reserved_bytes", count_of(stats->pool_reserved_bytes), "limit_bytes",
-                     count_of(stats->pool_limit_bytes), "device_allocations",
-                     count_of(stats->device_allocations));
+    return json_pack(
+        "{so so so so so so so}", "used_bytes", count_of(stats->pool_used_bytes), "reserved_bytes",
+        count_of(stats->pool_reserved_bytes), "limit_bytes", count_of(stats->pool_limit_bytes),
+        "device_allocations", count_of(stats->device_allocations), "tensor_bytes",
+        count_of(stats->tensor_bytes), "tensor_limit_bytes", count_of(stats->tensor_limit_bytes),
+        "waiting_allocations", count_of(stats->waiting_allocations));
+}
+
+static json_t *clients_of(const struct stats *stats)
+{
+    json_t *clients = json_array();
+    for (const struct client_stats *c = stats->clients; c; c = c->next) {
+        if (!client_stats_hold_any(c))
+            continue;
+        clients = append(clients, json_pack("{so so ss so so so so}", "id", count_of(c->id), "pid",
+                                            c->pid ? json_integer(c->pid) : json_null(), "name",
+                                            c->name, "tensors", count_of(c->tensors),
+                                            "tensor_bytes", count_of(c->tensor_bytes),
+                                            "waiting_allocations", count_of(c->waiting_allocations),
+                                            "pinned_bytes", count_of(c->pinned_bytes)));
+    }
+    return clients;
 }
 
 static json_t *report_status(const struct server *server)
@@ -127,6 +145,7 @@ static json_t *report_status(const struct server *server)
     status =
         merge(status, json_pack("{s{so so}}", "models", "ready", count_of(registry->ready_count),
                                 "failed", count_of(registry->count - registry->ready_count)));
+    status = merge(status, json_pack("{so}", "clients", clients_of(stats)));
     return merge(status, counters_of(totals));
 }
 

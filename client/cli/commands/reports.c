@@ -38,6 +38,22 @@ static void print_models(const json_t *report)
     }
 }
 
+static void print_clients(const json_t *clients)
+{
+    if (json_array_size(clients) > 0)
+        printf("\n%6s %8s  %-15s %8s %10s %8s %10s\n", "client", "process", "name", "tensors",
+               "device", "waiting", "pinned");
+    const json_t *client;
+    size_t index;
+    json_array_foreach (clients, index, client) {
+        printf("%6.0f %8.0f  %-15s %8.0f %10s %8.0f %10s\n", report_number(client, "id"),
+               report_number(client, "pid"), report_text(client, "name"),
+               report_number(client, "tensors"), report_size(client, "tensor_bytes").chars,
+               report_number(client, "waiting_allocations"),
+               report_size(client, "pinned_bytes").chars);
+    }
+}
+
 static void print_status(const json_t *report)
 {
     const json_t *device = json_object_get(report, "device");
@@ -52,9 +68,13 @@ static void print_status(const json_t *report)
                  report_number(models, "failed"));
     output_field("pool", "%s used, %s reserved, limit %s", report_size(pool, "used_bytes").chars,
                  report_size(pool, "reserved_bytes").chars, report_size(pool, "limit_bytes").chars);
+    output_field("tensors", "%s of %s, %.0f waiting", report_size(pool, "tensor_bytes").chars,
+                 report_size(pool, "tensor_limit_bytes").chars,
+                 report_number(pool, "waiting_allocations"));
     output_field("pinned", "%s", report_size(report, "pinned_bytes").chars);
     output_field("connections", "%.0f", report_number(report, "connections"));
     print_work(report);
+    print_clients(json_object_get(report, "clients"));
 }
 
 static gpud_status show(const struct invocation *call, const char *topic,

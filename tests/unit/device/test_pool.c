@@ -34,7 +34,7 @@ static void open_card(struct card *card, size_t limit_bytes)
 {
     static const struct backend_ops ops = {.allocate = allocate, .release = release};
     *card = (struct card){{&ops}, SIZE_MAX, (uintptr_t)1 << 60};
-    pool_init(&card->pool, &card->backend, &card->stats, limit_bytes);
+    pool_init(&card->pool, &card->backend, &card->stats, limit_bytes, limit_bytes / 8);
 }
 
 static void expect_all_returned(struct card *card)

@@ -1,0 +1,9 @@
+/* clients.h: the list that says who holds what. Thread: the loop. */
+#pragma once
+
+#include "device/stats.h"
+
+/* Gives the client an id and, on a Unix socket, its process's number and name. */
+void clients_add(struct stats *stats, struct client_stats *client, int socket);
+
+void clients_remove(struct client_stats *client);
