@@ -247,13 +247,28 @@ static bool place(struct request *request, const struct plan *plan)
            residents_place(request, plan);
 }
 
+/* Units that neither take nor give a byte are all alike, and a call can name trillions of them. */
+static int64_t units_to_run(const struct request *request, const struct plan *plan)
+{
+    for (size_t i = 0; i < plan->signature->input_count; i++) {
+        if (plan->inputs[i].unit_bytes > 0 && !plan->inputs[i].shared)
+            return request->fit.units;
+    }
+    for (size_t i = 0; i < request->output_count; i++) {
+        const struct plan_port *port = &plan->outputs[request->outputs[i].port];
+        if (port->unit_bytes > 0 && !port->shared)
+            return request->fit.units;
+    }
+    return 1;
+}
+
 static void schedule(struct request *request)
 {
     struct device *device = request->peer->device;
     struct runner *runner = request->runner;
     struct queue *queue =
         plan_queue(&runner->queues, request->priority, runs_alone(request, runner));
-    request->job.units = request->fit.units;
+    request->job.units = units_to_run(request, runner->plan);
     if (!scheduler_add(&device->scheduler, queue, &request->peer->party, &request->job,
                        device->now_ns)) {
         error_format(&request->error, GPUD_NO_MEMORY, "out of host memory");

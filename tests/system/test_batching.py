@@ -13,6 +13,9 @@ X = tensor("x", ["n", 4])
 MODELS = {
     "rows": make_model(LAYER, [X], [tensor("y", ["n", 3])], WEIGHTS),
     "centred": make_model([MEAN, node("Sub", "x mean", "y")], [X], [tensor("y", ["n", 4])]),
+    "any-width": make_model(
+        [node("Neg", "x", "y")], [tensor("x", ["n", "k"])], [tensor("y", ["n", "k"])]
+    ),
     "batch-of-1": make_model(LAYER, [tensor("x", [1, 4])], [tensor("y", [1, 3])], WEIGHTS),
     "no-batch": make_model(LAYER, [tensor("x", [4])], [tensor("y", [3])], WEIGHTS),
     # Merely relabelling its batch axis would make this one take a softmax across callers.
@@ -56,6 +59,12 @@ def test_a_large_request_is_split(daemon):
     batches = daemon.model_report("rows")["batches"]
     assert_right("rows", calls, [daemon.model("rows").infer(calls[0])])
     assert daemon.model_report("rows")["batches"] >= batches + 3
+
+
+def test_any_number_of_empty_rows_takes_one_batch(daemon):
+    answer = daemon.model("any-width").infer({"x": np.empty((2**50, 0), np.float32)}, timeout_s=30)
+    assert answer["y"].shape == (2**50, 0)
+    assert daemon.model_report("any-width")["batches"] == 1
 
 
 def test_a_model_that_mixes_rows_is_never_split(daemon):
