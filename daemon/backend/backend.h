@@ -66,7 +66,7 @@ struct backend_ops {
     void (*unpin)(struct backend *self, void *host);
 
     /* Loader: each returns once the bytes are in place, and holds up no batch. `host` need not be
-     * pinned. GPUD_INTERNAL means that the device is lost. */
+     * pinned. */
     gpud_status (*upload)(struct backend *self, void *memory, const void *host, size_t bytes,
                           gpud_error *err);
     gpud_status (*download)(struct backend *self, void *host, const void *memory, size_t bytes,

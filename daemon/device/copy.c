@@ -28,10 +28,8 @@ static void end(struct task *task)
     struct copy *copy = CONTAINER_OF(task, struct copy, task);
     struct device *device = copy->device;
     device->copies--;
-    if (copy->error.status == GPUD_INTERNAL) {
+    if (copy->error.status == GPUD_UNAVAILABLE)
         streams_lose(device, &copy->error);
-        copy->error = device_lost;
-    }
     copy->ended(copy);
 }
 

@@ -78,7 +78,7 @@ static gpud_status copy(void *to, const void *from, size_t bytes, gpud_error *er
     while (gpu.hold_copies)
         sched_yield();
     if (gpu.lost)
-        return error_set(err, GPUD_INTERNAL, "the pretend GPU is lost, as asked");
+        return error_set(err, GPUD_UNAVAILABLE, "the pretend GPU is lost, as asked");
     if (allocation_fails())
         return error_no_memory(err);
     return from ? cpu->ops->upload(cpu, to, from, bytes, err) : cpu->ops->zero(cpu, to, bytes, err);
