@@ -59,6 +59,9 @@ struct plan {
     const char **faults;
 };
 
+/* Equal for plans that differ only in the values of their weights. */
+struct digest plan_digest(const struct plan *plan);
+
 /* Does the plan serve this call? `fit` comes from signature_check(), and gets the unit count. */
 bool plan_match(const struct plan *plan, const struct argument *arguments, struct fit *fit);
 
