@@ -49,6 +49,11 @@ gpud_status decoder_unpack(struct decoder *d, const ProtobufCMessageDescriptor *
                      bytes.len);
 }
 
+void *decoder_alloc(struct decoder *d, size_t bytes)
+{
+    return allocate(d, bytes);
+}
+
 void decoder_release(struct decoder *d, void *message)
 {
     ProtobufCAllocator allocator = {allocate, release, d};

@@ -20,6 +20,9 @@ struct decoder {
 gpud_status decoder_unpack(struct decoder *d, const ProtobufCMessageDescriptor *descriptor,
                            ProtobufCBinaryData bytes, void **out, gpud_error *err);
 
+/* Memory for a field of a message, which is then freed with it. NULL if it does not fit. */
+void *decoder_alloc(struct decoder *d, size_t bytes);
+
 /* Frees a message, except for the fields that were kept. Accepts NULL. */
 void decoder_release(struct decoder *d, void *message);
 

@@ -12,8 +12,6 @@
 
 #include "base/text.h"
 
-#define MAX_MODEL_BYTES (2 * GIB) /* Protobuf's own limit. */
-
 /* Tied weights may share their bytes, but a small file must not fill the memory. */
 #define MAX_READS_PER_BYTE 4
 
@@ -89,7 +87,10 @@ gpud_status files_read_model(struct files *files, const char *path, uint8_t **da
         return system_error(err, errno == ENOENT ? GPUD_NOT_FOUND : GPUD_INVALID, path);
     gpud_status status = read_whole(fd, path, data, bytes, err);
     close(fd);
-    return status == GPUD_OK ? find_folders(files, path, err) : status;
+    if (status != GPUD_OK)
+        return status;
+    digest_add(&files->digest, *data, *bytes);
+    return find_folders(files, path, err);
 }
 
 static bool stays_below(const char *location)
@@ -170,6 +171,10 @@ static gpud_status charge(struct files *files, const struct stat *info, size_t b
 gpud_status files_read_data(struct files *files, const char *location, uint64_t offset,
                             size_t bytes, struct region *region, void **out, gpud_error *err)
 {
+    if (!files->folders[0])
+        return error_set(err, GPUD_INVALID,
+                         "its data is in another file, '%.200s', which did not come with the model",
+                         location);
     char real[PATH_MAX];
     gpud_status status = resolve(files, location, real, err);
     if (status != GPUD_OK)
@@ -191,6 +196,8 @@ gpud_status files_read_data(struct files *files, const char *location, uint64_t 
         *out = region_alloc(region, bytes, 1);
         status = *out ? read_range(fd, location, offset, bytes, *out, err) : error_no_memory(err);
     }
+    if (status == GPUD_OK)
+        digest_add(&files->digest, *out, bytes);
     close(fd);
     return status;
 }

@@ -7,9 +7,12 @@
  */
 #pragma once
 
+#include "base/digest.h"
 #include "base/error.h"
 #include "base/region.h"
 #include "onnx/names.h"
+
+#define MAX_MODEL_BYTES (2 * GIB) /* Protobuf's own limit. */
 
 struct files {
     char *folders[2];    /* Real paths, with no slash at the end. */
@@ -17,6 +20,7 @@ struct files {
     struct region ids;   /* The names in `seen`. */
     uint64_t file_bytes; /* Their total size. */
     uint64_t read_bytes;
+    struct digest digest; /* Of all that was read, the model's file included. */
 };
 
 /* `files` starts as zeros. The caller frees `*data`, even on failure. */

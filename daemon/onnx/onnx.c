@@ -34,19 +34,26 @@ static void lower(const struct source *source, struct builder *b, struct value *
     }
 }
 
-static gpud_status decode(struct reader *r, const char *path, Pb__Model **out)
+gpud_status reader_begin(struct reader *r, size_t file_bytes)
 {
-    ProtobufCBinaryData file = {0};
-    gpud_status status = files_read_model(&r->files, path, &file.data, &file.len, r->err);
-    r->model->decoder.budget_bytes = BASE_BUDGET_BYTES + WEIGHT_INFLATION * file.len +
-                                     min_size(MAX_INFLATION * file.len, MAX_INFLATED_BYTES);
-    r->expansion_bytes = BASE_BUDGET_BYTES / 4 + EXPANSION_PER_BYTE * file.len;
+    r->model = calloc(1, sizeof *r->model);
+    if (!r->model)
+        return error_no_memory(r->err);
+    r->model->source.lower = lower;
+    r->model->content_bytes = file_bytes;
+    r->model->decoder.budget_bytes = BASE_BUDGET_BYTES + WEIGHT_INFLATION * file_bytes +
+                                     min_size(MAX_INFLATION * file_bytes, MAX_INFLATED_BYTES);
+    r->expansion_bytes = BASE_BUDGET_BYTES / 4 + EXPANSION_PER_BYTE * file_bytes;
+    return GPUD_OK;
+}
 
+static gpud_status decode(struct reader *r, ProtobufCBinaryData file, Pb__Model **out)
+{
     void *proto = NULL;
+    gpud_status status = reader_begin(r, file.len);
     if (status == GPUD_OK)
         status = decoder_unpack(&r->model->decoder, &pb__model__descriptor, file, &proto, r->err);
     *out = proto;
-    free(file.data);
     return status;
 }
 
@@ -60,30 +67,49 @@ static gpud_status read_model(struct reader *r, const Pb__Model *proto)
     if (!r->model->summary.producer)
         return error_no_memory(r->err);
     gpud_status status = read_main_graph(r, proto);
-    return status == GPUD_OK ? read_ports(r, proto->graph) : status;
+    if (status == GPUD_OK)
+        status = read_ports(r, proto->graph);
+    r->model->content_bytes += r->files.read_bytes;
+    r->model->summary.fingerprint = r->files.digest;
+    return status == GPUD_OK ? read_skeleton(r, proto) : status;
+}
+
+gpud_status reader_end(struct reader *r, gpud_status status, Pb__Model *proto,
+                       struct onnx_model **out)
+{
+    if (status == GPUD_OK)
+        status = read_model(r, proto);
+    if (r->model)
+        decoder_release(&r->model->decoder, proto);
+    names_free(&r->functions);
+    region_free(&r->temporary);
+    files_free(&r->files);
+
+    if (status == GPUD_OK)
+        *out = r->model;
+    else
+        onnx_free(r->model);
+    return status;
 }
 
 gpud_status onnx_load(const char *path, struct onnx_model **out, gpud_error *err)
 {
-    struct reader r = {.model = calloc(1, sizeof *r.model), .err = err};
-    if (!r.model)
-        return error_no_memory(err);
-    r.model->source.lower = lower;
-
+    struct reader r = {.err = err};
+    ProtobufCBinaryData file = {0};
     Pb__Model *proto = NULL;
-    gpud_status status = decode(&r, path, &proto);
+    gpud_status status = files_read_model(&r.files, path, &file.data, &file.len, err);
     if (status == GPUD_OK)
-        status = read_model(&r, proto);
-    decoder_release(&r.model->decoder, proto);
-    names_free(&r.functions);
-    region_free(&r.temporary);
-    files_free(&r.files);
+        status = decode(&r, file, &proto);
+    free(file.data);
+    return reader_end(&r, status, proto, out);
+}
 
-    if (status == GPUD_OK)
-        *out = r.model;
-    else
-        onnx_free(r.model);
-    return status;
+gpud_status onnx_read(const void *data, size_t bytes, struct onnx_model **out, gpud_error *err)
+{
+    struct reader r = {.err = err};
+    Pb__Model *proto = NULL;
+    gpud_status status = decode(&r, (ProtobufCBinaryData){bytes, (uint8_t *)data}, &proto);
+    return reader_end(&r, status, proto, out);
 }
 
 gpud_status onnx_check(const struct onnx_model *model, struct text *all, gpud_error *err)

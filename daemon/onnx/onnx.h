@@ -12,6 +12,25 @@ struct onnx_model;
 /* Reads the file and the external data beside it. A malformed graph is GPUD_INVALID. */
 gpud_status onnx_load(const char *path, struct onnx_model **out, gpud_error *err);
 
+/* The same for a file's bytes, which are not kept. There can be no external data. */
+gpud_status onnx_read(const void *data, size_t bytes, struct onnx_model **out, gpud_error *err);
+
+/* `data` is not NULL, is as long as the shape says, and may be unaligned. */
+struct named_tensor {
+    const char *name;
+    gpud_dtype dtype;
+    struct shape shape;
+    const void *data;
+};
+
+/* Makes a model that has copies of these as its main graph's initializers. Each must match one in
+ * name, type and shape, and only those that are not floats may be left out. */
+gpud_status onnx_replace_weights(const struct onnx_model *model, const struct named_tensor *weights,
+                                 size_t count, struct onnx_model **out, gpud_error *err);
+
+/* Gives the model as a file that holds its initializers. The caller frees `*data`. */
+gpud_status onnx_write(const struct onnx_model *model, void **data, size_t *bytes, gpud_error *err);
+
 /* GPUD_UNSUPPORTED if gpud lacks an operator or a type that the model uses. `err` names the first
  * few; `all`, unless NULL, gets a line for each. Only a model that passes may be compiled. */
 gpud_status onnx_check(const struct onnx_model *model, struct text *all, gpud_error *err);
@@ -22,6 +41,7 @@ struct onnx_summary {
     const char *producer; /* Such as "pytorch 2.9.1"; may be empty. */
     int64_t opset;
     size_t node_count, parameter_count, parameter_bytes;
+    struct digest fingerprint; /* Of all that onnx_load() read. */
 };
 
 struct onnx_summary onnx_summarize(const struct onnx_model *model);

@@ -410,6 +410,18 @@ static gpud_status read_nodes(struct reader *r, Pb__Node *const *protos, size_t 
     return status;
 }
 
+static gpud_status list_initializer(struct reader *r, const char *name, const struct tensor *tensor)
+{
+    struct onnx_model *model = r->model;
+    struct initializer item = {region_strdup(&model->region, name), tensor};
+    model->initializers =
+        region_grow(&model->region, model->initializers, model->initializer_count, sizeof item);
+    if (!item.name || !model->initializers)
+        return error_no_memory(r->err);
+    model->initializers[model->initializer_count++] = item;
+    return GPUD_OK;
+}
+
 static gpud_status read_initializers(struct reader *r, const Pb__Graph *proto, struct scope *scope)
 {
     for (size_t i = 0; i < proto->n_initializer + proto->n_sparse_initializer; i++) {
@@ -425,6 +437,8 @@ static gpud_status read_initializers(struct reader *r, const Pb__Graph *proto, s
             slot->lacks = is_sparse ? "a sparse tensor" : reader_lacks_dtype(tensor->data_type);
         if (status == GPUD_OK && !slot->lacks)
             status = read_tensor(r, tensor, true, &slot->initializer);
+        if (status == GPUD_OK && !is_sparse && scope->graph == &r->model->graph)
+            status = list_initializer(r, tensor->name, slot->initializer);
         if (status != GPUD_OK) {
             error_prefix(r->err, "initializer '%.120s'", tensor->name);
             return status;

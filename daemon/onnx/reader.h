@@ -11,11 +11,21 @@
 #include "onnx/graph.h"
 #include "onnx/onnx.h"
 
+struct initializer {
+    const char *name;
+    const struct tensor *tensor; /* NULL if gpud lacks its type. */
+};
+
 struct onnx_model {
     struct source source;
     struct onnx_summary summary;
     struct graph graph;
     size_t slot_count;
+
+    size_t initializer_count; /* Of the main graph, in the file's order. */
+    struct initializer *initializers;
+    ProtobufCBinaryData skeleton; /* The file without their values. */
+    size_t content_bytes;         /* Of the file and its external data. */
 
     size_t lack_count;
     const char **lacks; /* A line for each thing that gpud cannot do. */
@@ -41,6 +51,20 @@ const char *reader_format(struct region *region, const char *pattern, ...) PRINT
 
 /* Notes that `subject` has `what`, which gpud lacks. */
 gpud_status reader_note_lack(struct reader *r, const char *subject, const char *what);
+
+/* ---- onnx.c ---- */
+
+/* Gives the reader an empty model, with the budgets of a file this size. */
+gpud_status reader_begin(struct reader *r, size_t file_bytes);
+
+/* Reads the message unless `status` is a failure, and frees it and the reader in any case. */
+gpud_status reader_end(struct reader *r, gpud_status status, Pb__Model *proto,
+                       struct onnx_model **out);
+
+/* ---- initializers.c ---- */
+
+/* Fills in the model's skeleton, after its graph. */
+gpud_status read_skeleton(struct reader *r, const Pb__Model *proto);
 
 /* ---- read_graph.c ---- */
 
