@@ -22,7 +22,7 @@
 /* After the device is lost, its last answers and a signal that is on its way get this long. */
 #define RESTART_AFTER_MS 10
 
-static const int stop_signals[] = {SIGTERM, SIGINT};
+static const int handled_signals[] = {SIGTERM, SIGINT, SIGHUP};
 
 struct daemon {
     struct config config;
@@ -38,10 +38,10 @@ struct daemon {
 
     uv_loop_t loop;
     struct inbox inbox;
-    uv_signal_t signals[ARRAY_LEN(stop_signals)];
+    uv_signal_t signals[ARRAY_LEN(handled_signals)];
     uv_timer_t abandon, watch;
-    struct relay loaded, lost, server_stopped;
-    int busy_parts; /* The server, and the loading of models. The loop runs until both are done. */
+    struct relay loaded, models_stopped, lost, server_stopped;
+    int busy_parts; /* The server and the registry. The loop runs until both are done. */
     bool ready, stopping, device_lost, device_hung;
     int exit_code;
 };
@@ -70,7 +70,7 @@ static void stop(struct daemon *d)
     systemd_stopping(&d->systemd);
     http_set_ready(d->http, false);
     uv_timer_start(&d->abandon, on_abandon, ABANDON_MS, 0);
-    registry_cancel(&d->registry);
+    registry_stop(&d->registry, relay_init(&d->models_stopped, &d->inbox, on_part_done, d));
     listeners_close(&d->listeners);
     server_stop(&d->server, DRAIN_MS, relay_init(&d->server_stopped, &d->inbox, on_part_done, d));
 }
@@ -78,6 +78,10 @@ static void stop(struct daemon *d)
 static void on_signal(uv_signal_t *handle, int number)
 {
     struct daemon *d = handle->data;
+    if (number == SIGHUP) {
+        registry_reread(&d->registry);
+        return;
+    }
     log_info("stopping on SIG%s", sigabbrev_np(number));
     if (d->device_lost) {
         listeners_close(&d->listeners);
@@ -87,12 +91,12 @@ static void on_signal(uv_signal_t *handle, int number)
 }
 
 /* A blocked signal waits, also through an exec, for the handler of the next image. */
-static void mask_stop_signals(int how)
+static void mask_signals(int how)
 {
     sigset_t set;
     sigemptyset(&set);
-    for (size_t i = 0; i < ARRAY_LEN(stop_signals); i++)
-        sigaddset(&set, stop_signals[i]);
+    for (size_t i = 0; i < ARRAY_LEN(handled_signals); i++)
+        sigaddset(&set, handled_signals[i]);
     pthread_sigmask(how, &set, NULL);
 }
 
@@ -102,7 +106,8 @@ static void on_restart_due(uv_timer_t *timer)
     /* A hung device thread has not said whose request it was running. */
     if (!d->device_hung)
         server_excuse_clients(&d->server);
-    restart_now(&d->restart, &d->listeners, device_backend(d->device)->kind);
+    restart_now(&d->restart, &d->listeners, device_backend(d->device)->kind,
+                registry_bequeath(&d->registry));
 }
 
 /* Nothing is taken apart from now on, since any call to a lost device could hang. */
@@ -121,7 +126,7 @@ static void on_device_lost(void *argument)
     log_warning("starting afresh on the same sockets");
     http_set_ready(d->http, false);
     systemd_restarting();
-    mask_stop_signals(SIG_BLOCK);
+    mask_signals(SIG_BLOCK);
     uv_timer_start(&d->watch, on_restart_due, RESTART_AFTER_MS, 0);
 }
 
@@ -154,13 +159,11 @@ static void on_loaded(void *argument)
         on_device_lost(d);
     if (!d->stopping) {
         d->ready = true;
-        registry_publish(&d->registry, &d->stats);
         server_serve(&d->server, d->device, &d->registry);
         http_set_ready(d->http, true);
         systemd_ready(&d->systemd);
         log_ready(d);
     }
-    on_part_done(d);
 }
 
 static gpud_status open_native(struct daemon *d, const char *role, const char *address,
@@ -244,7 +247,7 @@ static gpud_status start(struct daemon *d, char *const *argv, gpud_error *err)
     if (status == GPUD_OK)
         status = open_listeners(d, err);
     if (status == GPUD_OK)
-        status = registry_scan(&d->registry, d->config.models, err);
+        status = registry_open(&d->registry, d->restart.versions, err);
     if (status == GPUD_OK)
         status = start_device(d, err);
     if (status == GPUD_OK && d->config.http)
@@ -253,19 +256,23 @@ static gpud_status start(struct daemon *d, char *const *argv, gpud_error *err)
         return status;
     listeners_close_unclaimed(&d->listeners);
     uv_timer_start(&d->watch, on_watch, DEVICE_WATCH_MS, DEVICE_WATCH_MS);
-    d->busy_parts++;
-    registry_load(&d->registry, d->device, relay_init(&d->loaded, &d->inbox, on_loaded, d));
-    return GPUD_OK;
+    return registry_start(&d->registry, d->device, relay_init(&d->loaded, &d->inbox, on_loaded, d),
+                          err);
+}
+
+static void post_to_loop(void *inbox, struct task *task)
+{
+    inbox_post(inbox, task);
 }
 
 static gpud_status open_loop(struct daemon *d, gpud_error *err)
 {
     int code = uv_loop_init(&d->loop);
-    for (size_t i = 0; code == 0 && i < ARRAY_LEN(stop_signals); i++) {
+    for (size_t i = 0; code == 0 && i < ARRAY_LEN(handled_signals); i++) {
         code = uv_signal_init(&d->loop, &d->signals[i]);
         d->signals[i].data = d;
         if (code == 0)
-            code = uv_signal_start(&d->signals[i], on_signal, stop_signals[i]);
+            code = uv_signal_start(&d->signals[i], on_signal, handled_signals[i]);
         uv_unref((uv_handle_t *)&d->signals[i]);
     }
     if (code != 0)
@@ -274,7 +281,7 @@ static gpud_status open_loop(struct daemon *d, gpud_error *err)
     uv_unref((uv_handle_t *)&d->abandon);
     uv_timer_init(&d->loop, &d->watch);
     uv_unref((uv_handle_t *)&d->watch);
-    mask_stop_signals(SIG_UNBLOCK);
+    mask_signals(SIG_UNBLOCK);
     return inbox_open(&d->inbox, &d->loop, err);
 }
 
@@ -318,7 +325,8 @@ static int serve(struct daemon *d, char *const *argv)
     }
     systemd_starting(&d->systemd, &d->loop, &d->stats);
     server_init(&d->server, &d->inbox, &d->stats, &d->access, d->config.connection_limit);
-    d->busy_parts = 1;
+    d->registry = (struct registry){&d->config, &d->stats, post_to_loop, &d->inbox};
+    d->busy_parts = 2;
     if (start(d, argv, &err) != GPUD_OK) {
         log_error("%s", err.message);
         d->exit_code = EXIT_FAILURE;

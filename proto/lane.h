@@ -70,7 +70,10 @@ struct slot {
     uint16_t status;
     uint16_t crowd;   /* About how many requests the daemon has been holding at once. */
     uint64_t version; /* Of the model. */
-    uint64_t needed_bytes;
+    union {
+        uint64_t needed_bytes;
+        uint64_t is_fleeting; /* After a success: a restart would lose that version. */
+    };
 
     struct slot_call call;
     union {

@@ -196,5 +196,6 @@ gpud_status call_read_slot(struct call *call, gpud_error *err)
     }
     if (call->in_room)
         note_room(call, room_bytes);
+    model_note_answer(call->model, call->link, slot->version, slot->is_fleeting != 0);
     return call_deliver(call, results, slot->version, err);
 }

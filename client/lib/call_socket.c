@@ -93,5 +93,7 @@ gpud_status call_read_reply(struct call *call, gpud_error *err)
             return bad_reply(err);
         results[i].data = frame->payload + tensor->offset;
     }
+    model_note_answer(call->model, call->link, reply->outputs->version,
+                      reply->outputs->is_fleeting);
     return call_deliver(call, results, reply->outputs->version, err);
 }

@@ -49,6 +49,9 @@ struct gpud_model {
     size_t input_count, output_count;
     gpud_port *inputs, *outputs;
     ticket handle;
+
+    /* On each route's link: twice the highest version that answered, plus one if it is fleeting. */
+    _Atomic uint64_t answered[MAX_ROUTES];
     _Atomic float room_ratio; /* Bytes of output for each byte of input, as last seen. */
     struct list in_client;
     struct region memory;
@@ -71,6 +74,15 @@ void client_forget(gpud_client *client, struct list *item);
 /* Opens the model again if the link is new to it. */
 gpud_status model_handle(gpud_model *model, struct link *link, uint64_t deadline_ns,
                          uint32_t *handle, gpud_error *err);
+
+/* So that a restart cannot silently take the model back to older weights. */
+static inline void model_note_answer(gpud_model *model, const struct link *link, uint64_t version,
+                                     bool is_fleeting)
+{
+    uint64_t answered = 2 * version + is_fleeting;
+    if (answered > model->answered[link->route])
+        model->answered[link->route] = answered;
+}
 
 /* The live link that the tensor was made on. It never outlives that one. */
 gpud_status device_find_link(const gpud_client *client, gpud_device_tensor tensor,

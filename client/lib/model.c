@@ -69,6 +69,8 @@ gpud_status model_handle(gpud_model *model, struct link *link, uint64_t deadline
     Gpud__OpenModel open = GPUD__OPEN_MODEL__INIT;
     open.name = (char *)model->name;
     open.version = model->version;
+    uint64_t answered = model->answered[link->route];
+    open.fleeting_version = answered % 2 ? answered / 2 : 0;
     Gpud__Request request = GPUD__REQUEST__INIT;
     request.command_case = GPUD__REQUEST__COMMAND_OPEN_MODEL;
     request.open_model = &open;
@@ -81,6 +83,7 @@ gpud_status model_handle(gpud_model *model, struct link *link, uint64_t deadline
                                : learn_ports(model, answer.reply->model, err);
     if (status == GPUD_OK) {
         *handle = answer.reply->model->handle;
+        model->answered[link->route] = 0;
         ticket_set(&model->handle, link, *handle);
     }
     pending_free(&answer);

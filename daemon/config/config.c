@@ -94,6 +94,19 @@ static gpud_status find_default_cache(struct config *config, gpud_error *err)
     return GPUD_OK;
 }
 
+/* systemd lists a unit's state directories with colons between them. */
+static gpud_status find_default_state(struct config *config, gpud_error *err)
+{
+    const char *folders = getenv("STATE_DIRECTORY");
+    if (!folders || folders[0] != '/')
+        return GPUD_OK;
+    char *first = region_strdup(&config->strings, folders);
+    if (!first)
+        return error_no_memory(err);
+    config->state = strsep(&first, ":");
+    return GPUD_OK;
+}
+
 gpud_status config_read(struct config *config, int argc, char *const *argv, gpud_error *err)
 {
     *config = (struct config){
@@ -114,6 +127,8 @@ gpud_status config_read(struct config *config, int argc, char *const *argv, gpud
     }
 
     status = find_default_cache(config, err);
+    if (status == GPUD_OK)
+        status = find_default_state(config, err);
     if (status == GPUD_OK && values[FLAG_CONFIG])
         status = config_file_read(config, values[FLAG_CONFIG], err);
     for (size_t i = 0; status == GPUD_OK && i < OPTION_COUNT; i++) {

@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/region.h"
+#include "config/model_settings.h"
 #include "ir/plan.h"
 
 enum config_action {
@@ -23,6 +24,11 @@ enum open_access {
     OPEN_TO_NOBODY,
     OPEN_TO_INFER,
     OPEN_TO_ADMIN,
+};
+
+struct model_section {
+    const char *name;
+    struct model_settings settings;
 };
 
 /* Where a setting was not given, its field is NULL or 0 unless a default is named. */
@@ -42,6 +48,9 @@ struct config {
     enum open_access open_access;
 
     const char *models; /* A folder. */
+    const char *state;  /* Likewise. The default is $STATE_DIRECTORY. */
+    struct model_section *model_sections;
+    size_t model_section_count;
 
     const char *device; /* As in struct backend_options. Default: "auto". */
     enum precision precision;
@@ -56,6 +65,9 @@ struct config {
 /* Fills all of `config`, which needs config_free() even after a failure. A failure's message names
  * the flag, or the file and line. */
 gpud_status config_read(struct config *config, int argc, char *const *argv, gpud_error *err);
+
+/* NULL if the model has no section. */
+const struct model_settings *config_find_model(const struct config *config, const char *name);
 
 /* Prints what CONFIG_SHOW_HELP or CONFIG_SHOW_VERSION asks for. */
 void config_show(enum config_action action, FILE *out);

@@ -7,8 +7,10 @@
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 #include "base/suggest.h"
+#include "config/model_section.h"
 #include "config/options.h"
 
 #define MAX_FILE_BYTES MIB
@@ -21,6 +23,8 @@ struct reader {
     char folder[PATH_MAX];
     int line;
     int set_on_line[OPTION_COUNT];
+    struct model_settings *model; /* Those of the section at hand, if it is a model's. */
+    int model_set_on_line[MODEL_KEY_COUNT];
     gpud_status status;
     gpud_error *err;
 };
@@ -120,8 +124,21 @@ static bool is_comment_or_end(const char *text)
     return !first || first == '#' || first == ';';
 }
 
+/* The NAME of "model NAME", without blanks at its ends; or NULL for any other heading. */
+static const char *model_of_heading(char *heading)
+{
+    heading += strspn(heading, BLANKS);
+    size_t word = strcspn(heading, BLANKS);
+    if (word != strlen("model") || strncasecmp(heading, "model", word) != 0)
+        return NULL;
+    char *name = heading + word + strspn(heading + word, BLANKS);
+    for (char *end = name + strlen(name); end > name && strchr(BLANKS, end[-1]);)
+        *--end = '\0';
+    return name;
+}
+
 /* inih reports a section only with its first key, and ignores what follows the bracket. */
-static gpud_status check_heading(const char *line, gpud_error *err)
+static gpud_status read_heading(struct reader *r, const char *line, gpud_error *err)
 {
     const char *close = strchr(line, ']');
     if (!close || !is_comment_or_end(close + 1))
@@ -129,6 +146,12 @@ static gpud_status check_heading(const char *line, gpud_error *err)
 
     char name[MAX_LINE_BYTES];
     snprintf(name, sizeof name, "%.*s", (int)(close - line - 1), line + 1);
+    const char *model = model_of_heading(name);
+    r->model = NULL;
+    memset(r->model_set_on_line, 0, sizeof r->model_set_on_line);
+    if (model)
+        return model_section_add(r->config, model, &r->model, err);
+
     struct suggestion nearest = {.typed = name};
     for (size_t i = 0; i < OPTION_COUNT; i++) {
         if (is_name(name, option_defs[i].section))
@@ -136,6 +159,18 @@ static gpud_status check_heading(const char *line, gpud_error *err)
         suggestion_offer(&nearest, option_defs[i].section);
     }
     return error_set(err, GPUD_INVALID, "unknown section [%.64s]; the nearest is [%s]", name,
+                     nearest.best);
+}
+
+static gpud_status find_model_key(const char *key, size_t *index, gpud_error *err)
+{
+    struct suggestion nearest = {.typed = key};
+    for (*index = 0; *index < MODEL_KEY_COUNT; ++*index) {
+        if (is_name(key, model_keys[*index].name))
+            return GPUD_OK;
+        suggestion_offer(&nearest, model_keys[*index].name);
+    }
+    return error_set(err, GPUD_INVALID, "a model has no key '%.64s'; the nearest is '%s'", key,
                      nearest.best);
 }
 
@@ -192,21 +227,25 @@ static gpud_status unwrap_value(const char *raw, char value[MAX_LINE_BYTES], gpu
 static gpud_status set_key(struct reader *r, const char *section, const char *key, const char *raw)
 {
     size_t index = 0;
-    gpud_status status = find_key(section, key, &index, r->err);
+    gpud_status status =
+        r->model ? find_model_key(key, &index, r->err) : find_key(section, key, &index, r->err);
     if (status != GPUD_OK)
         return status;
-    const struct option_def *def = &option_defs[index];
-    if (r->set_on_line[index])
-        return error_set(r->err, GPUD_INVALID, "'%s' is already set on line %d", def->name,
-                         r->set_on_line[index]);
-    r->set_on_line[index] = r->line;
+    const char *name = r->model ? model_keys[index].name : option_defs[index].name;
+    int *set_on_line = r->model ? &r->model_set_on_line[index] : &r->set_on_line[index];
+    if (*set_on_line)
+        return error_set(r->err, GPUD_INVALID, "'%s' is already set on line %d", name,
+                         *set_on_line);
+    *set_on_line = r->line;
 
     char value[MAX_LINE_BYTES];
     status = unwrap_value(raw, value, r->err);
-    if (status == GPUD_OK)
-        status = def->set(r->config, (struct option_value){value, r->folder}, r->err);
+    if (status == GPUD_OK && r->model)
+        status = model_keys[index].set(r->model, value, r->err);
+    else if (status == GPUD_OK)
+        status = option_defs[index].set(r->config, (struct option_value){value, r->folder}, r->err);
     if (status != GPUD_OK)
-        error_prefix(r->err, "%s", def->name);
+        error_prefix(r->err, "%s", name);
     return status;
 }
 
@@ -234,7 +273,7 @@ static char *next_line(char *line, int room, void *reader)
     memcpy(line, start, length);
     line[length] = '\0';
     if (line[0] == '[')
-        r->status = check_heading(line, r->err);
+        r->status = read_heading(r, line, r->err);
     return r->status == GPUD_OK ? line : NULL;
 }
 

@@ -69,8 +69,8 @@ static gpud_status parse_address(struct config *config, const char *text, const 
     return option_keep(config, "", text, field, err);
 }
 
-static gpud_status parse_choice(const char *text, const char *const *names, size_t count,
-                                size_t *choice, gpud_error *err)
+gpud_status option_choose(const char *text, const char *const *names, size_t count, size_t *choice,
+                          gpud_error *err)
 {
     struct suggestion nearest = {.typed = text};
     for (size_t i = 0; i < count; i++) {
@@ -111,6 +111,11 @@ static double unit_bytes(const char *unit)
 static gpud_status set_models(struct config *config, struct option_value value, gpud_error *err)
 {
     return parse_path(config, value, &config->models, err);
+}
+
+static gpud_status set_state(struct config *config, struct option_value value, gpud_error *err)
+{
+    return parse_path(config, value, &config->state, err);
 }
 
 static gpud_status set_socket(struct config *config, struct option_value value, gpud_error *err)
@@ -158,7 +163,7 @@ static gpud_status set_open_access(struct config *config, struct option_value va
     static const char *const names[] = {
         [OPEN_TO_NOBODY] = "no", [OPEN_TO_INFER] = "infer", [OPEN_TO_ADMIN] = "admin"};
     size_t choice = 0;
-    gpud_status status = parse_choice(value.text, names, ARRAY_LEN(names), &choice, err);
+    gpud_status status = option_choose(value.text, names, ARRAY_LEN(names), &choice, err);
     config->open_access = (enum open_access)choice;
     return status;
 }
@@ -211,7 +216,7 @@ static gpud_status set_log_level(struct config *config, struct option_value valu
         [LOG_LEVEL_DEBUG] = "debug",
     };
     size_t choice = 0;
-    gpud_status status = parse_choice(value.text, names, ARRAY_LEN(names), &choice, err);
+    gpud_status status = option_choose(value.text, names, ARRAY_LEN(names), &choice, err);
     config->log_level = (enum log_level)choice;
     return status;
 }
@@ -231,7 +236,7 @@ static gpud_status set_device(struct config *config, struct option_value value, 
         return option_keep(config, "cuda:", which, &config->device, err);
     }
     size_t choice = 0;
-    gpud_status status = parse_choice(value.text, kinds, ARRAY_LEN(kinds), &choice, err);
+    gpud_status status = option_choose(value.text, kinds, ARRAY_LEN(kinds), &choice, err);
     config->device = kinds[choice];
     return status;
 }
@@ -239,7 +244,7 @@ static gpud_status set_device(struct config *config, struct option_value value, 
 static gpud_status set_precision(struct config *config, struct option_value value, gpud_error *err)
 {
     size_t choice = 0;
-    gpud_status status = parse_choice(value.text, precision_names, PRECISION_COUNT, &choice, err);
+    gpud_status status = option_choose(value.text, precision_names, PRECISION_COUNT, &choice, err);
     config->precision = (enum precision)choice;
     return status;
 }
@@ -293,6 +298,8 @@ static gpud_status set_cache(struct config *config, struct option_value value, g
 
 const struct option_def option_defs[] = {
     {"models", "server", "DIR", "serve the ONNX models in this folder", set_models},
+    {"state", "server", "DIR", "keep the models that clients load here, across restarts",
+     set_state},
     {"socket", "server", "PATH", "the Unix socket (default: where clients look)", set_socket},
     {"socket-mode", "server", .set = set_socket_mode},
     {"listen", "server", "HOST:PORT", "also accept clients over TCP", set_listen},

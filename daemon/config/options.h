@@ -17,9 +17,13 @@ struct option_def {
     gpud_status (*set)(struct config *config, struct option_value value, gpud_error *err);
 };
 
-#define OPTION_COUNT 19
+#define OPTION_COUNT 20
 extern const struct option_def option_defs[OPTION_COUNT];
 
 /* Points `*field` at a copy of `head` followed by `tail`, which `config` owns. */
 gpud_status option_keep(struct config *config, const char *head, const char *tail,
                         const char **field, gpud_error *err);
+
+/* Finds `text` among the names, in any case. */
+gpud_status option_choose(const char *text, const char *const *names, size_t count, size_t *choice,
+                          gpud_error *err);

@@ -1,5 +1,4 @@
 add_library(gpud_device STATIC
-  blocks.c device.c lanes.c model.c peer.c pinned.c pool.c request.c runner.c scheduler.c
-  slot_request.c streams.c watch.c workers.c)
-target_sources(gpud_device PRIVATE copy.c line.c resident.c tensors.c)
+  blocks.c copy.c device.c handles.c lanes.c line.c model.c model_start.c peer.c pinned.c pool.c
+  request.c resident.c runner.c scheduler.c slot_request.c streams.c tensors.c watch.c workers.c)
 target_link_libraries(gpud_device PUBLIC gpud_compiler gpud_proto)

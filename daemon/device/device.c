@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "device/handles.h"
 #include "device/lanes.h"
 #include "device/state.h"
 #include "proto/lane.h"
@@ -39,17 +40,6 @@
 struct backend *device_backend(const struct device *device)
 {
     return device->backend;
-}
-
-void device_set_models(struct device *device, struct served_model *const *models, size_t count)
-{
-    device->models = models;
-    device->model_count = count;
-}
-
-struct served_model *device_find_model(const struct device *device, uint32_t handle)
-{
-    return handle >= 1 && handle <= device->model_count ? device->models[handle - 1] : NULL;
 }
 
 void device_post(struct device *device, struct task *task)
@@ -166,12 +156,20 @@ static int timeout_ms(uint64_t deadline_ns)
     return (int)min_size(clock_left_ns(deadline_ns) / NS_PER_MS + 1, INT_MAX);
 }
 
+/* A sleep ends up to a millisecond late, so the end of a batching delay is spun for. */
+static uint64_t delay_alarm_ns(const struct device *device)
+{
+    uint64_t due_ns = scheduler_next_due_ns(&device->scheduler);
+    return due_ns == NEVER ? NEVER : due_ns - NS_PER_MS;
+}
+
 static void wait_for_bells(struct device *device)
 {
     struct epoll_event events[64];
     bool may_trim = !list_is_empty(&device->pool.empty_slabs) && !device->lost;
     uint64_t trim_ns = may_trim ? device->now_ns + TRIM_AFTER_MS * NS_PER_MS : NEVER;
     uint64_t wake_ns = min_size(trim_ns, min_size(device->expiry_ns, device->line.wake_ns));
+    wake_ns = min_size(wake_ns, delay_alarm_ns(device));
     set_heartbeat(device, 0);
     int count = epoll_wait(device->epoll, events, ARRAY_LEN(events), timeout_ms(wake_ns));
     uint64_t now_ns = clock_now_ns();
@@ -208,7 +206,8 @@ static void serve(struct device *device)
         busy = take_turn(device);
         if (busy)
             continue;
-        if (device->running_batches > 0 || device->now_ns - busy_ns < spin_ns)
+        if (device->running_batches > 0 || device->now_ns - busy_ns < spin_ns ||
+            device->now_ns >= delay_alarm_ns(device))
             spin_pause();
         else
             sleep_until_work(device);
@@ -340,6 +339,7 @@ static void free_device(struct device *device)
     if (device->alarm >= 0)
         close(device->alarm);
     pthread_mutex_destroy(&device->staging_lock);
+    free(device->handles);
     free(device);
 }
 
@@ -352,6 +352,9 @@ gpud_status device_start(const struct device_options *options, struct stats *sta
     init_device(device, options, stats);
     int cores = core_count();
     gpud_status status = open_alarm(device, err);
+    device->handles = calloc(MAX_HANDLES, sizeof *device->handles);
+    if (status == GPUD_OK && !device->handles)
+        status = error_no_memory(err);
     if (status == GPUD_OK)
         status = workers_start("gpud-loader", cores, &device->loaders, err);
     if (status == GPUD_OK)

@@ -34,12 +34,6 @@ void device_stop(struct device *device);
 
 struct backend *device_backend(const struct device *device);
 
-/* Once, before the first peer. A model's handle is its position, from 1. The array is borrowed. */
-void device_set_models(struct device *device, struct served_model *const *models, size_t count);
-
-/* NULL for a handle that names nothing. Thread: any. */
-struct served_model *device_find_model(const struct device *device, uint32_t handle);
-
 /* These hand a task to the device thread, to a loader, or to the thread that pins memory, which
  * never waits behind a compiler. Thread: any. */
 void device_post(struct device *device, struct task *task);

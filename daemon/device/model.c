@@ -19,8 +19,10 @@ struct compile_job {
     struct argument arguments[]; /* Then MAX_KEY_BYTES for each. */
 };
 
-static void summarize(struct served_model *model, const struct plan *plan)
+void model_fit_plan(struct served_model *model, struct plan *plan)
 {
+    if (model->max_units > 0)
+        plan->max_units = min_i64(plan->max_units, model->max_units);
     if (model->summary)
         return;
     const char *reason = plan->batching_reason ? plan->batching_reason : "";
@@ -34,7 +36,7 @@ static void summarize(struct served_model *model, const struct plan *plan)
     model->summary = summary;
 }
 
-static void add_runner(struct served_model *model, struct runner *runner)
+void model_add_runner(struct served_model *model, struct runner *runner)
 {
     list_append(model->runners.next, &runner->in_model);
     model->plan_count++;
@@ -46,28 +48,17 @@ static void free_runners(struct list *runners)
         runner_free(CONTAINER_OF(link, struct runner, in_model));
 }
 
-gpud_status model_start(struct served_model *model, struct device *device, const char *name,
-                        uint64_t version, const struct source *source, gpud_error *err)
+/* By now, the device thread has opened every request that found the model by a handle. */
+static void drop_first_hold(struct task *task)
 {
-    *model = (struct served_model){device, source, version, .stats.name = name};
-    list_init(&model->runners);
-    list_init(&model->waiting);
+    model_drop(CONTAINER_OF(task, struct served_model, retire));
+}
 
-    struct plan *plan = NULL;
-    bool guessed = false;
-    gpud_status status = compile_trial(source, &device->backend->target, &plan, &guessed, err);
-    if (status != GPUD_OK || !plan)
-        return status;
-    summarize(model, plan);
-    if (guessed) {
-        plan_free(plan);
-        return GPUD_OK;
-    }
-    struct runner *runner;
-    status = runner_new(model, plan, &runner, err);
-    if (status == GPUD_OK)
-        add_runner(model, runner);
-    return status;
+void model_retire(struct served_model *model, struct task *released)
+{
+    model->released = released;
+    model->retire.run = drop_first_hold;
+    device_post(model->device, &model->retire);
 }
 
 void model_clear(struct served_model *model)
@@ -116,7 +107,7 @@ static void install(void *argument)
     struct runner *runner = job->runner;
     if (runner) {
         evict(job, MAX_PLANS - 1);
-        add_runner(model, runner);
+        model_add_runner(model, runner);
     }
     LIST_EACH (link, &model->waiting) {
         struct request *request = CONTAINER_OF(link, struct request, in_model);
@@ -140,8 +131,7 @@ static gpud_status make_runner(struct compile_job *job, gpud_error *err)
 {
     struct served_model *model = job->model;
     struct plan *plan;
-    gpud_status status =
-        compile(model->source, &model->device->backend->target, job->arguments, &plan, err);
+    gpud_status status = compile(model->source, &model->target, job->arguments, &plan, err);
     if (status != GPUD_OK)
         return status;
     struct fit fit = job->fit;
@@ -149,7 +139,7 @@ static gpud_status make_runner(struct compile_job *job, gpud_error *err)
         plan_free(plan);
         return error_set(err, GPUD_INTERNAL, "a plan does not serve the call that it was made for");
     }
-    summarize(model, plan);
+    model_fit_plan(model, plan);
     return runner_new(model, plan, &job->runner, err);
 }
 
@@ -157,6 +147,7 @@ static void end_compile(struct task *task)
 {
     struct compile_job *job = CONTAINER_OF(task, struct compile_job, task);
     job->model->device->compiles--;
+    model_drop(job->model);
     free(job);
 }
 
@@ -221,6 +212,7 @@ static void compile_next(struct served_model *model, const struct peer *last)
         if (job) {
             model->compiling = true;
             device->compiles++;
+            model_hold(model);
             device_post_to_loader(device, &job->task);
         } else {
             request_fail(request, expired ? &late : &no_memory);

@@ -1,9 +1,13 @@
-/* model.h: a model as the device thread serves it: a bounded cache of plans, and the requests that
- * wait for one to be compiled.
+/* model.h: one version of a model as the device thread serves it: a bounded cache of plans, and the
+ * requests that wait for one to be compiled.
  *
  * A model compiles one plan at a time, on a loader, while its other plans go on running.
  *
- * Ownership: the caller owns the struct, the name and the source, until model_clear().
+ * A version that nothing holds any more can be a *bank* for a later one, which takes over its
+ * executables and writes its own weights where they read them.
+ *
+ * Ownership: the caller owns the struct and the stats until model_clear(), and the source until
+ * then or until the model is released.
  */
 #pragma once
 
@@ -22,28 +26,64 @@ struct batching_summary {
 };
 
 struct served_model {
-    /* Fixed. */
+    /* The caller sets these, and zeroes the rest. */
     struct device *device;
     const struct source *source;
+    struct model_stats *stats; /* Versions may share them, and their usage. */
+    struct usage *usage;
     uint64_t version;
+    bool is_fleeting; /* A restart would lose it. */
+    struct target target;
+    int64_t max_units; /* Of a batch. 0: what the compiler chooses. */
+    uint64_t batch_delay_ns;
+    int priority;
+
+    /* Fixed by model_start(). */
+    bool has_same_plans; /* As the version before. */
+    size_t reused_plans; /* Those that came from the bank. */
 
     /* Any thread may read these. */
     _Atomic(struct batching_summary *) summary; /* NULL until a plan has been compiled. */
     atomic_size_t plan_count, weight_bytes;
-    struct model_stats stats;
+
+    atomic_size_t holds; /* One until it retires, and one for each request and compile. */
+    struct task retire, *released;
 
     /* The device thread's. */
     struct list runners; /* The most recently used first. */
     struct list waiting; /* Requests that no runner serves. */
-    struct usage usage;
     bool compiling;
     void *weights; /* A tree, by id. */
 };
 
-/* Compiles once, so that refusals come now, and prepares that plan if calls are sure to use it.
- * Call model_clear() even after a failure. Thread: a loader. */
-gpud_status model_start(struct served_model *model, struct device *device, const char *name,
-                        uint64_t version, const struct source *source, gpud_error *err);
+/* What a new version starts from. A zeroed struct is nothing. */
+struct model_origin {
+    const struct argument *calls; /* To compile for: all inputs of the first, then of the next. */
+    size_t call_count;
+    const struct served_model *previous; /* The calls that it has plans for get plans here too. */
+    struct served_model *bank;           /* It ends up cleared, even after a failure. */
+};
+
+/* Compiles at least once, so that refusals come now, and prepares the plans that calls are likely
+ * to use. Call model_clear() even after a failure. Thread: any that may block. */
+gpud_status model_start(struct served_model *model, const struct model_origin *origin,
+                        gpud_error *err);
+
+/* Only a thread that knows the model to be held, or not yet retired, may take a hold. */
+static inline void model_hold(struct served_model *model)
+{
+    model->holds++;
+}
+
+static inline void model_drop(struct served_model *model)
+{
+    if (--model->holds == 0)
+        model->released->run(model->released);
+}
+
+/* For a model that no handle leads to any more. The thread that drops the last hold runs
+ * `released`, which must not block. Thread: any. */
+void model_retire(struct served_model *model, struct task *released);
 
 /* Frees the plans of a model that has no requests and is not compiling. Accepts a zeroed struct.
  * Thread: any that may block. */

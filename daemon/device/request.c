@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "device/handles.h"
 #include "device/model.h"
 #include "device/peer.h"
 #include "device/resident.h"
@@ -72,20 +73,33 @@ void request_free(struct request *request)
     request->allocated_bytes = 0;
 }
 
-bool request_begin(struct request *request, struct peer *peer, uint32_t model, size_t input_count)
+bool request_begin_on(struct request *request, struct peer *peer, struct served_model *model,
+                      size_t input_count)
 {
     request->peer = peer;
-    request->model = device_find_model(peer->device, model);
+    request->model = model;
+    request->version = model->version;
+    request->is_fleeting = model->is_fleeting;
     request->comes_again = request->retried = false;
     request->output_count = request->resident_count = 0;
     request->error.status = GPUD_OK;
-    if (!request->model)
-        return refuse(request, GPUD_NOT_FOUND, "no model has the handle %" PRIu32, model);
     const struct signature *signature = signature_of(request);
     if (input_count != signature->input_count)
         return refuse(request, GPUD_INVALID, "expected %zu inputs, got %zu", signature->input_count,
                       input_count);
     return size_arrays(request, signature);
+}
+
+bool request_begin(struct request *request, struct peer *peer, uint32_t handle, size_t input_count)
+{
+    struct served_model *model = handle_find(peer->device, handle, &request->error);
+    if (model)
+        return request_begin_on(request, peer, model, input_count);
+    request->peer = peer;
+    request->model = NULL;
+    request->output_count = request->resident_count = 0;
+    request->comes_again = request->retried = false;
+    return false;
 }
 
 bool request_set_input(struct request *request, size_t port, uint32_t dtype, size_t rank,
@@ -148,6 +162,8 @@ static void open_request(struct device *device, struct request *request)
     request->job = (struct job){.deadline_ns = NEVER};
     if (request->timeout_us)
         request->job.deadline_ns = clock_after_us(device->now_ns, request->timeout_us);
+    if (request->model)
+        model_hold(request->model);
     device->expiry_ns = min_size(device->expiry_ns, request->job.deadline_ns);
     list_init(&request->in_model);
     list_append(&device->requests, &request->in_device);
@@ -160,6 +176,7 @@ static void open_request(struct device *device, struct request *request)
 static void close_request(struct device *device, struct request *request)
 {
     struct peer *peer = request->peer;
+    struct served_model *model = request->model;
     residents_drop(request);
     list_remove(&request->in_device);
     list_remove(&request->in_peer);
@@ -167,12 +184,14 @@ static void close_request(struct device *device, struct request *request)
     device->open_requests--;
     if (request->runner)
         request->runner->open_requests--;
-    if (request->model && !request->comes_again) {
-        counter_add(&request->model->stats.requests[request->error.status], 1);
+    if (model && !request->comes_again) {
+        counter_add(&model->stats->requests[request->error.status], 1);
         if (request->error.status != GPUD_OK)
-            error_prefix(&request->error, "model '%s'", request->model->stats.name);
+            error_prefix(&request->error, "model '%s'", model->stats->name);
     }
     request->ops->finish(request);
+    if (model)
+        model_drop(model);
     peer_settle(peer);
 }
 
@@ -266,8 +285,8 @@ static void schedule(struct request *request)
 {
     struct device *device = request->peer->device;
     struct runner *runner = request->runner;
-    struct queue *queue =
-        plan_queue(&runner->queues, request->priority, runs_alone(request, runner));
+    int priority = request->priority ? request->priority : runner->model->priority;
+    struct queue *queue = plan_queue(&runner->queues, priority, runs_alone(request, runner));
     request->job.units = units_to_run(request, runner->plan);
     if (!scheduler_add(&device->scheduler, queue, &request->peer->party, &request->job,
                        device->now_ns)) {

@@ -58,7 +58,7 @@ struct request_ops {
 struct request {
     const struct request_ops *ops;
     struct peer *peer;
-    struct served_model *model; /* NULL if the handle was wrong. */
+    struct served_model *model; /* NULL if the handle was wrong. It may be gone after finish(). */
     uint64_t timeout_us;        /* 0: none. */
     uint64_t id;                /* The origin's choice, for peer_cancel(). */
     int priority;               /* GPUD_PRIORITY_*. Any other is refused. */
@@ -74,6 +74,9 @@ struct request {
     struct resident *residents;
     size_t allocated_bytes; /* Of the five arrays together. */
 
+    uint64_t version; /* These two are the model's. */
+    bool is_fleeting;
+
     /* The device thread's own. */
     struct task task;
     struct list in_device, in_peer, in_model;
@@ -88,8 +91,12 @@ struct request {
 };
 
 /* Starts a request in a struct that is zeroed or has finished, and allocates only if the model has
- * more ports than the last. These three leave their failures in the request's `error`. */
-bool request_begin(struct request *request, struct peer *peer, uint32_t model, size_t input_count);
+ * more ports than the last. These leave their failures in the request's `error`. */
+bool request_begin(struct request *request, struct peer *peer, uint32_t handle, size_t input_count);
+
+/* On the loop, either of these and request_submit() come in one turn, unless the model is held. */
+bool request_begin_on(struct request *request, struct peer *peer, struct served_model *model,
+                      size_t input_count);
 
 /* `shape` is read only if `rank` is valid. */
 bool request_set_input(struct request *request, size_t port, uint32_t dtype, size_t rank,

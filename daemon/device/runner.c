@@ -9,6 +9,7 @@
 
 struct weight {
     struct digest id; /* First, so that a pointer to an id can be searched for. */
+    struct served_model *owner;
     struct pool_block *block;
     size_t users;
     bool uploaded; /* Only the loader that is making a runner of the model looks at it. */
@@ -27,14 +28,23 @@ static int compare_ids(const void *a, const void *b)
     return memcmp(a, b, sizeof(struct digest));
 }
 
-static void drop_weight(struct served_model *model, struct weight *weight)
+/* A weight that could not enter its owner's tree may have the id of one that did. */
+static void leave_owner(struct weight *weight)
+{
+    struct served_model *owner = weight->owner;
+    struct weight *const *found = tfind(weight, &owner->weights, compare_ids);
+    if (found && *found == weight)
+        tdelete(weight, &owner->weights, compare_ids);
+    if (weight->block)
+        owner->weight_bytes -= weight->block->bytes;
+}
+
+static void drop_weight(struct weight *weight)
 {
     if (!weight || --weight->users > 0)
         return;
-    tdelete(weight, &model->weights, compare_ids);
-    if (weight->block)
-        model->weight_bytes -= weight->block->bytes;
-    pool_free(&model->device->pool, weight->block);
+    leave_owner(weight);
+    pool_free(&weight->owner->device->pool, weight->block);
     free(weight);
 }
 
@@ -51,7 +61,7 @@ static gpud_status take_weight(struct served_model *model, const struct plan_wei
     struct weight *weight = *out = malloc(sizeof *weight);
     if (!weight)
         return error_no_memory(err);
-    *weight = (struct weight){.id = wanted->id, .users = 1};
+    *weight = (struct weight){.id = wanted->id, .owner = model, .users = 1};
     if (!tsearch(weight, &model->weights, compare_ids))
         return error_no_memory(err);
     gpud_status status = pool_alloc(&model->device->pool, wanted->bytes, &weight->block, err);
@@ -105,26 +115,64 @@ static void return_loan(void *argument)
 {
     struct runner *runner = argument;
     for (size_t i = 0; runner->weights && i < runner->plan->weight_count; i++)
-        drop_weight(runner->model, runner->weights[i]);
+        drop_weight(runner->weights[i]);
     blocks_drop_arenas(runner->model->device, runner->arena_block);
 }
 
-static gpud_status upload_weight(struct runner *runner, size_t index, gpud_error *err)
+gpud_status runner_upload(struct runner *runner, const struct plan *plan, gpud_error *err)
 {
     struct backend *backend = runner->model->device->backend;
-    struct weight *weight = runner->weights[index];
-    if (weight->uploaded)
-        return GPUD_OK;
-    size_t bytes = runner->plan->weights[index].bytes;
-    void *host = malloc(bytes);
-    if (!host)
-        return error_no_memory(err);
-    gpud_status status = plan_compute_weight(runner->plan, index, host, err);
-    if (status == GPUD_OK)
-        status = backend->ops->upload(backend, weight->block->memory, host, bytes, err);
-    weight->uploaded = status == GPUD_OK;
+    size_t largest_bytes = 1;
+    for (size_t i = 0; i < plan->weight_count; i++) {
+        if (!runner->weights[i]->uploaded)
+            largest_bytes = max_size(largest_bytes, plan->weights[i].bytes);
+    }
+    void *host = malloc(largest_bytes);
+    gpud_status status = host ? GPUD_OK : error_no_memory(err);
+    for (size_t i = 0; status == GPUD_OK && i < plan->weight_count; i++) {
+        struct weight *weight = runner->weights[i];
+        if (weight->uploaded)
+            continue;
+        status = plan_compute_weight(plan, i, host, err);
+        if (status == GPUD_OK)
+            status = backend->ops->upload(backend, weight->block->memory, host,
+                                          plan->weights[i].bytes, err);
+        weight->uploaded = status == GPUD_OK;
+    }
     free(host);
     return status;
+}
+
+static void init_queues(struct runner *runner)
+{
+    plan_queues_init(&runner->queues, runner->plan->max_units, runner->model->usage);
+    plan_queues_delay(&runner->queues, runner->model->batch_delay_ns);
+}
+
+static bool hand_over_weight(struct weight *weight, struct served_model *model, struct digest id)
+{
+    if (weight->owner == model)
+        return digest_equal(weight->id, id);
+    leave_owner(weight);
+    weight->id = id;
+    weight->owner = model;
+    weight->uploaded = false;
+    model->weight_bytes += weight->block->bytes;
+    tsearch(weight, &model->weights, compare_ids); /* If this fails, later plans do not share it. */
+    return true;
+}
+
+bool runner_hand_over(struct runner *runner, struct served_model *model, const struct plan *plan)
+{
+    for (size_t i = 0; i < plan->weight_count; i++) {
+        if (!hand_over_weight(runner->weights[i], model, plan->weights[i].id))
+            return false;
+    }
+    list_remove(&runner->in_model);
+    runner->model = model;
+    runner->plan->signature = plan->signature;
+    init_queues(runner);
+    return true;
 }
 
 /* Returns where the ports end. A sum too large for memory stays too large, and does not wrap. */
@@ -169,11 +217,9 @@ static void call_device(void *device, void (*work)(void *argument), void *argume
 static gpud_status prepare(struct runner *runner, void *scratch, gpud_error *err)
 {
     struct device *device = runner->model->device;
-    for (size_t i = 0; i < runner->plan->weight_count; i++) {
-        gpud_status status = upload_weight(runner, i, err);
-        if (status != GPUD_OK)
-            return status;
-    }
+    gpud_status status = runner_upload(runner, runner->plan, err);
+    if (status != GPUD_OK)
+        return status;
     struct binding binding = {.weights = runner->weight_addresses,
                               .scratch = scratch,
                               .on_device = {call_device, device}};
@@ -212,7 +258,8 @@ gpud_status runner_new(struct served_model *model, struct plan *plan, struct run
     }
     runner->model = model;
     runner->plan = plan;
-    plan_queues_init(&runner->queues, plan->max_units, &model->usage);
+    runner->digest = plan_digest(plan);
+    init_queues(runner);
     gpud_status status = build(runner, err);
     if (status == GPUD_OK)
         *out = runner;

@@ -13,7 +13,8 @@
 
 struct runner {
     struct served_model *model;
-    struct plan *plan;
+    struct plan *plan; /* The one that it was prepared from, perhaps an earlier version's. */
+    struct digest digest;
     struct executable *executable;
     size_t unit_bytes; /* Of all the ports together. */
 
@@ -34,6 +35,14 @@ struct runner {
 /* Takes the plan, even on failure. */
 gpud_status runner_new(struct served_model *model, struct plan *plan, struct runner **out,
                        gpud_error *err);
+
+/* Moves a runner from a bank to a model that is starting, to run a plan with the same digest. It
+ * is then in no list, and needs runner_upload(). False if the bank's runners share their weights
+ * in a way that the model's plans do not. */
+bool runner_hand_over(struct runner *runner, struct served_model *model, const struct plan *plan);
+
+/* Computes those of the plan's weights that the runner does not have yet. */
+gpud_status runner_upload(struct runner *runner, const struct plan *plan, gpud_error *err);
 
 /* Accepts NULL. */
 void runner_free(struct runner *runner);

@@ -34,6 +34,12 @@ void plan_queues_init(struct plan_queues *queues, int64_t max_units, struct usag
     }
 }
 
+void plan_queues_delay(struct plan_queues *queues, uint64_t delay_ns)
+{
+    for (int level = 0; level < PRIORITIES; level++)
+        queues->joined[level].delay_ns = delay_ns;
+}
+
 static uint64_t usage_now(const struct usage *usage, uint64_t now_ns)
 {
     uint64_t periods = (now_ns >> USAGE_PERIOD_BITS) - usage->period;
@@ -127,8 +133,22 @@ static bool is_due(const struct scheduler *s, const struct queue *queue, uint64_
     /* A large job would fill every stream, and small ones would each wait for a part to end. */
     if (queue->alone)
         return now_ns >= s->clear_until_ns || s->running_alone < max_i64(s->streams - 1, 1);
-    return queue->running_batches < s->eager_batches ||
+    bool is_delayed = queue->delay_ns > 0 && now_ns < queue->since_ns + queue->delay_ns;
+    return (queue->running_batches < s->eager_batches && !is_delayed) ||
            queue->waiting_units >= min_i64(queue->max_units, MAX_PIECES);
+}
+
+uint64_t scheduler_next_due_ns(const struct scheduler *s)
+{
+    uint64_t due_ns = UINT64_MAX;
+    for (int level = 0; level < PRIORITIES; level++) {
+        LIST_EACH (link, &s->levels[level].queues) {
+            const struct queue *queue = CONTAINER_OF(link, struct queue, in_scheduler);
+            if (queue->delay_ns > 0)
+                due_ns = min_size(due_ns, queue->since_ns + queue->delay_ns);
+        }
+    }
+    return due_ns;
 }
 
 static struct flow *next_flow(const struct queue *queue)

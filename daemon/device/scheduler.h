@@ -1,8 +1,9 @@
 /* scheduler.h: decides which waiting jobs run together, and when.
  *
- * There is no timer: a free stream takes what waits in one queue. That queue is of the highest
- * priority, unless a lower one has been passed over too often. Among equals, it is the one whose
- * model and next party have lately had the least of the device. Within a queue, parties take turns.
+ * Unless a model asks for a delay, a free stream takes what waits in one queue. That queue is of
+ * the highest priority, unless a lower one has been passed over too often. Among equals, it is the
+ * one whose model and next party have lately had the least of the device. Within a queue, parties
+ * take turns.
  *
  * Thread: device thread only. Time arrives as an argument, so tests never sleep.
  * Ownership: the caller owns every struct here, and keeps it while it has jobs waiting or running.
@@ -46,6 +47,8 @@ struct queue {
     int64_t max_units;
     int level;  /* 0 is the highest priority. */
     bool alone; /* Each batch holds one job, or a part of one. Otherwise jobs are never split. */
+
+    uint64_t delay_ns; /* How long a batch that is not full waits to fill. */
 
     struct list in_scheduler;
     struct list flows;
@@ -98,6 +101,9 @@ void party_free(struct party *party);
 /* All the plans of one model have the same `model`, which is borrowed. */
 void plan_queues_init(struct plan_queues *queues, int64_t max_units, struct usage *model);
 
+/* Has the batches that join jobs wait this long for more, unless they are full. */
+void plan_queues_delay(struct plan_queues *queues, uint64_t delay_ns);
+
 /* `priority` is one of GPUD_PRIORITY_*. */
 static inline struct queue *plan_queue(struct plan_queues *queues, int priority, bool alone)
 {
@@ -115,6 +121,9 @@ void scheduler_withdraw(struct job *job);
 /* Fills a batch for a free stream, or returns false while none is due. Either way, the jobs that it
  * finds past their deadlines are withdrawn, and put on `expired` by their `in_flow`. */
 bool scheduler_take(struct scheduler *s, uint64_t now_ns, struct batch *out, struct list *expired);
+
+/* When the first queue that waits out a delay will be due; UINT64_MAX if none does. */
+uint64_t scheduler_next_due_ns(const struct scheduler *s);
 
 /* Charges the batch's time to its model and its parties. */
 void scheduler_done(struct scheduler *s, const struct batch *batch, uint64_t now_ns);

@@ -136,10 +136,12 @@ static void finish(struct request *request)
     slot->status = request->comes_again ? ANSWER_NEEDS_ROOM : (uint16_t)request->error.status;
     slot->crowd = (uint16_t)min_size(request->peer->device->crowd, UINT16_MAX);
     slot->needed_bytes = self->needed_bytes;
-    if (request->error.status == GPUD_OK)
-        slot->version = request->model->version;
-    else
+    if (request->error.status == GPUD_OK) {
+        slot->version = request->version;
+        slot->is_fleeting = request->is_fleeting;
+    } else {
         snprintf(slot->error, sizeof slot->error, "%s", request->error.message);
+    }
     self->answered(self);
 }
 

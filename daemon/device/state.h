@@ -30,8 +30,7 @@ struct device {
     struct backend *backend;
     struct stats *stats;
     struct workers *loaders, *pinner, *wakers, *copiers;
-    struct served_model *const *models;
-    size_t model_count;
+    struct handle_slot *handles; /* MAX_HANDLES of them. */
     size_t pinned_limit_bytes;
     uint64_t batch_timeout_ns;
     pthread_t thread;
@@ -43,6 +42,8 @@ struct device {
     atomic_bool asleep;
     struct task drain, *drain_asker;
     struct watch watch; /* device_watch()'s. */
+
+    uint32_t last_handle; /* The loop's. */
 
     /* Loaders, under the lock. */
     alignas(CACHE_LINE) pthread_mutex_t staging_lock;
@@ -94,6 +95,12 @@ extern const gpud_error request_late, request_cancelled, device_lost, device_sto
 
 /* Enqueues the request on a plan of its model, at once or after a compile. */
 void model_route(struct request *request);
+
+/* Applies the model's settings to a plan that was just compiled. Thread: the one that did it. */
+void model_fit_plan(struct served_model *model, struct plan *plan);
+
+/* Thread: the one that starts the model, and then the device thread. */
+void model_add_runner(struct served_model *model, struct runner *runner);
 
 /* streams.c */
 

@@ -110,7 +110,7 @@ static gpud_status launch(struct device *device, struct stream *stream, gpud_err
 
 static void count_launch(const struct stream *stream)
 {
-    struct model_stats *stats = &stream->runner->model->stats;
+    struct model_stats *stats = stream->runner->model->stats;
     counter_add(&stats->batches, 1);
     counter_add(&stats->units, (uint64_t)stream->batch.units);
     histogram_add(&stats->batch_units, (uint64_t)stream->batch.units, 1);
@@ -201,8 +201,8 @@ static void finish_batch(struct device *device, struct stream *stream)
             scatter_output(stream, staging, i);
     }
     uint64_t run_ns = device->now_ns - stream->launched_ns;
-    histogram_add(&runner->model->stats.run_time, run_ns, NS_PER_US);
-    counter_add(&runner->model->stats.request_run_ns, run_ns * stream->batch.piece_count);
+    histogram_add(&runner->model->stats->run_time, run_ns, NS_PER_US);
+    counter_add(&runner->model->stats->request_run_ns, run_ns * stream->batch.piece_count);
     end_batch(device, stream, NULL);
 }
 

@@ -2,9 +2,9 @@
 
 #include <dirent.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <jansson.h>
 #include <limits.h>
-#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -16,15 +16,90 @@
 #define MAX_VERSION_DIGITS 18
 
 struct scan {
-    struct region *memory;
-    struct model_file *files;
-    size_t count;
+    const char *folder;
+    bool warns;
+    struct listing *out;
+    gpud_error *err;
 };
+
+#define warn(scan, ...) ((scan)->warns ? log_warning(__VA_ARGS__) : (void)0)
 
 static bool join(char path[PATH_MAX], const char *folder, const char *name, const char *rest)
 {
     return snprintf(path, PATH_MAX, "%s/%s%s", folder, name, rest) < PATH_MAX;
 }
+
+/* ---- Stamps ---- */
+
+/* A sum, so that the order of the files does not matter. */
+static void add_stamp(struct digest *stamp, int folder, const char *path)
+{
+    struct stat info;
+    if (fstatat(folder, path, &info, 0) != 0 || S_ISDIR(info.st_mode))
+        return;
+    const int64_t facts[] = {(int64_t)info.st_ino, info.st_size,        info.st_mtim.tv_sec,
+                             info.st_mtim.tv_nsec, info.st_ctim.tv_sec, info.st_ctim.tv_nsec};
+    struct digest part = {0};
+    digest_add(&part, facts, sizeof facts);
+    stamp->low += part.low;
+    stamp->high += part.high;
+}
+
+/* External data is any file in a model's own folder, or has one of the names that exporters use. */
+static struct digest stamp_of(const struct model_file *file)
+{
+    static const char *const data_suffixes[] = {SUFFIX ".data", SUFFIX "_data", ".data"};
+    struct digest stamp = {file->folder};
+    char path[PATH_MAX + sizeof SUFFIX "_data"];
+    add_stamp(&stamp, AT_FDCWD, file->path);
+    if (!file->has_own_folder) {
+        int stem = (int)(strlen(file->path) - strlen(SUFFIX));
+        for (size_t i = 0; i < ARRAY_LEN(data_suffixes); i++) {
+            snprintf(path, sizeof path, "%.*s%s", stem, file->path, data_suffixes[i]);
+            add_stamp(&stamp, AT_FDCWD, path);
+        }
+        return stamp;
+    }
+    snprintf(path, sizeof path, "%.*s", (int)(strrchr(file->path, '/') - file->path), file->path);
+    DIR *folder = opendir(path);
+    if (!folder)
+        return stamp;
+    for (const struct dirent *entry; (entry = readdir(folder));) {
+        if (entry->d_name[0] != '.')
+            add_stamp(&stamp, dirfd(folder), entry->d_name);
+    }
+    closedir(folder);
+    return stamp;
+}
+
+bool model_file_is_unchanged(const struct model_file *file)
+{
+    return digest_equal(file->stamp, stamp_of(file));
+}
+
+/* ---- Names ---- */
+
+static bool is_utf8(const char *text)
+{
+    json_t *string = json_string(text);
+    bool valid = string != NULL;
+    json_decref(string);
+    return valid;
+}
+
+gpud_status model_name_check(const char *name, gpud_error *err)
+{
+    if (!is_utf8(name))
+        return error_set(err, GPUD_INVALID, "a model's name must be UTF-8");
+    if (name[0] && name[0] != '.' && !strchr(name, '/') && strlen(name) <= NAME_MAX)
+        return GPUD_OK;
+    return error_set(
+        err, GPUD_INVALID,
+        "a model's name has 1 to %d bytes, no '/' and no '.' at its start; got '%.64s'", NAME_MAX,
+        name);
+}
+
+/* ---- Listing ---- */
 
 /* A broken link counts, so that loading it says what is wrong. */
 static bool exists(const char *path)
@@ -40,72 +115,67 @@ static uint64_t parse_version(const char *name)
     return digits <= MAX_VERSION_DIGITS && !name[digits] ? strtoull(name, NULL, 10) : 0;
 }
 
-/* Returns the version of the file that it puts in `path`, or 0 if the folder has none. */
-static uint64_t find_newest(DIR *listing, const char *folder, char path[PATH_MAX])
+static gpud_status add(struct scan *scan, struct model_file file)
 {
-    uint64_t newest = 0;
-    for (const struct dirent *entry; (entry = readdir(listing));) {
-        uint64_t version = parse_version(entry->d_name);
-        char candidate[PATH_MAX];
-        if (version > newest && join(candidate, folder, entry->d_name, "/model" SUFFIX) &&
-            exists(candidate)) {
-            newest = version;
-            memcpy(path, candidate, PATH_MAX);
-        }
-    }
-    if (newest)
-        return newest;
-    return join(path, folder, "model", SUFFIX) && exists(path);
-}
-
-static bool is_utf8(const char *text)
-{
-    json_t *string = json_string(text);
-    bool valid = string != NULL;
-    json_decref(string);
-    return valid;
-}
-
-static gpud_status add(struct scan *scan, const char *name, const char *path, uint64_t version,
-                       gpud_error *err)
-{
-    if (!is_utf8(name)) {
-        log_warning("%s is not loaded: a model's name must be UTF-8", path);
+    struct listing *out = scan->out;
+    gpud_error flaw;
+    if (model_name_check(file.name, &flaw) != GPUD_OK) {
+        warn(scan, "%s is not loaded: %s", file.path, flaw.message);
         return GPUD_OK;
     }
-    struct model_file file = {region_strdup(scan->memory, name), region_strdup(scan->memory, path),
-                              version};
-    scan->files = region_grow(scan->memory, scan->files, scan->count, sizeof file);
-    if (!file.name || !file.path || !scan->files)
-        return error_no_memory(err);
-    scan->files[scan->count++] = file;
+    file.stamp = stamp_of(&file);
+    file.name = region_strdup(&out->memory, file.name);
+    file.path = region_strdup(&out->memory, file.path);
+    out->files = region_grow(&out->memory, out->files, out->count, sizeof file);
+    if (!file.name || !file.path || !out->files)
+        return error_no_memory(scan->err);
+    out->files[out->count++] = file;
     return GPUD_OK;
 }
 
-static gpud_status scan_entry(struct scan *scan, const char *folder, const char *name,
-                              gpud_error *err)
+static gpud_status scan_folder(struct scan *scan, DIR *versions, const char *folder,
+                               const char *name)
 {
-    char path[PATH_MAX], file[PATH_MAX];
-    if (name[0] == '.' || !join(path, folder, name, ""))
+    char path[PATH_MAX];
+    bool found = false;
+    gpud_status status = GPUD_OK;
+    for (const struct dirent *entry; status == GPUD_OK && (entry = readdir(versions));) {
+        uint64_t version = parse_version(entry->d_name);
+        if (version && join(path, folder, entry->d_name, "/model" SUFFIX) && exists(path)) {
+            found = true;
+            status = add(scan, (struct model_file){name, path, true, version});
+        }
+    }
+    if (found)
+        return status;
+    if (join(path, folder, "model", SUFFIX) && exists(path))
+        return add(scan, (struct model_file){name, path, true});
+    warn(scan, "%s holds neither model.onnx nor VERSION/model.onnx, with a version from 1", folder);
+    return GPUD_OK;
+}
+
+static gpud_status scan_entry(struct scan *scan, const char *name)
+{
+    char path[PATH_MAX], stem[PATH_MAX];
+    if (name[0] == '.' || !join(path, scan->folder, name, ""))
         return GPUD_OK;
-    DIR *listing = opendir(path);
-    if (listing) {
-        uint64_t version = find_newest(listing, path, file);
-        closedir(listing);
-        if (version)
-            return add(scan, name, file, version, err);
-        log_warning("%s holds neither model.onnx nor VERSION/model.onnx, with a version from 1",
-                    path);
-        return GPUD_OK;
+    DIR *versions = opendir(path);
+    if (versions) {
+        gpud_status status = scan_folder(scan, versions, path, name);
+        closedir(versions);
+        return status;
     }
     int cause = errno;
+    /* A model that cannot be looked at for now must not seem to have been removed. */
+    if (cause == EMFILE || cause == ENFILE || cause == ENOMEM || cause == EIO || cause == ESTALE)
+        return error_set(scan->err, GPUD_BUSY, "cannot read %s: %s", path, strerror(cause));
     const char *suffix = strrchr(name, '.');
-    if (suffix && strcmp(suffix, SUFFIX) == 0) {
-        snprintf(file, sizeof file, "%.*s", (int)(suffix - name), name);
-        return add(scan, file, path, 1, err);
+    if (suffix && strcmp(suffix, SUFFIX) == 0 && exists(path)) {
+        snprintf(stem, sizeof stem, "%.*s", (int)(suffix - name), name);
+        return add(scan, (struct model_file){stem, path});
     }
     if (cause != ENOTDIR)
-        log_warning("cannot read %s: %s", path, strerror(cause));
+        warn(scan, "cannot read %s: %s", path, strerror(cause));
     return GPUD_OK;
 }
 
@@ -113,44 +183,78 @@ static int compare_files(const void *first, const void *second)
 {
     const struct model_file *a = first, *b = second;
     int order = strcmp(a->name, b->name);
-    if (order == 0 && a->version != b->version)
-        order = a->version > b->version ? -1 : 1;
-    return order ? order : strcmp(a->path, b->path);
+    if (order == 0 && a->folder != b->folder)
+        order = a->folder < b->folder ? -1 : 1;
+    return order ? order : strcmp(b->path, a->path);
 }
 
-/* NAME.onnx and NAME/ can both exist. */
-static void sort_and_drop_twins(struct scan *scan)
+/* NAME.onnx and NAME/ can both exist, and so can 1/ and 01/. The later in order stays. */
+static void sort_and_drop_twins(const struct scan *scan)
 {
-    if (scan->count == 0)
+    struct listing *out = scan->out;
+    if (out->count == 0)
         return;
-    qsort(scan->files, scan->count, sizeof *scan->files, compare_files);
-    size_t kept = 1;
-    for (size_t i = 1; i < scan->count; i++) {
-        const struct model_file *last = &scan->files[kept - 1];
-        if (strcmp(last->name, scan->files[i].name) == 0)
-            log_warning("%s is not loaded: %s has the same name", scan->files[i].path, last->path);
+    qsort(out->files, out->count, sizeof *out->files, compare_files);
+    size_t kept = 0;
+    for (const struct model_file *file = out->files; file < out->files + out->count; file++) {
+        const struct model_file *next = file + 1;
+        if (next < out->files + out->count && strcmp(file->name, next->name) == 0 &&
+            (file->folder == 0 || file->folder == next->folder))
+            warn(scan, "%s is not loaded: %s has the same name", file->path, next->path);
         else
-            scan->files[kept++] = scan->files[i];
+            out->files[kept++] = *file;
     }
-    scan->count = kept;
+    out->count = kept;
 }
 
-gpud_status directory_scan(const char *folder, struct region *memory, struct model_file **files,
-                           size_t *count, gpud_error *err)
+static gpud_status open_directory(const char *folder, DIR **out, gpud_error *err)
 {
-    DIR *listing = opendir(folder);
-    if (!listing)
-        return error_set(err, GPUD_INVALID, "cannot read the model directory %s: %s", folder,
-                         strerror(errno));
-    struct scan scan = {memory};
-    gpud_status status = GPUD_OK;
-    for (const struct dirent *entry; status == GPUD_OK && (entry = readdir(listing));)
-        status = scan_entry(&scan, folder, entry->d_name, err);
-    closedir(listing);
+    *out = opendir(folder);
+    if (*out)
+        return GPUD_OK;
+    return error_set(err, GPUD_INVALID, "cannot read the model directory %s: %s", folder,
+                     strerror(errno));
+}
+
+gpud_status directory_scan(const char *folder, bool warns, struct listing *out, gpud_error *err)
+{
+    DIR *entries;
+    gpud_status status = open_directory(folder, &entries, err);
     if (status != GPUD_OK)
         return status;
+    struct scan scan = {folder, warns, out, err};
+    for (const struct dirent *entry; status == GPUD_OK && (entry = readdir(entries));)
+        status = scan_entry(&scan, entry->d_name);
+    closedir(entries);
+    if (status == GPUD_OK)
+        sort_and_drop_twins(&scan);
+    return status;
+}
+
+gpud_status directory_find(const char *folder, const char *name, struct listing *out,
+                           gpud_error *err)
+{
+    DIR *entries;
+    gpud_status status = open_directory(folder, &entries, err);
+    if (status != GPUD_OK)
+        return status;
+    closedir(entries);
+    char file[NAME_MAX + sizeof SUFFIX];
+    snprintf(file, sizeof file, "%s" SUFFIX, name);
+    struct scan scan = {folder, false, out, err};
+    status = scan_entry(&scan, name);
+    if (status == GPUD_OK)
+        status = scan_entry(&scan, file);
+    if (status != GPUD_OK)
+        return status;
+
+    /* Either may be another model: a file whose stem is the name, or a folder called NAME.onnx. */
+    size_t kept = 0;
+    for (size_t i = 0; i < out->count; i++) {
+        if (strcmp(out->files[i].name, name) == 0)
+            out->files[kept++] = out->files[i];
+    }
+    out->count = kept;
     sort_and_drop_twins(&scan);
-    *files = scan.files;
-    *count = scan.count;
     return GPUD_OK;
 }

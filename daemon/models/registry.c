@@ -1,178 +1,183 @@
+/* registry.c: the registry's start and end, and the changes that it asks of itself. */
 #include "models/registry.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
-#include "base/clock.h"
 #include "base/log.h"
-#include "base/suggest.h"
+#include "models/entries.h"
+#include "models/update.h"
 
-#define MAX_NAMES_LISTED 8
+struct own_change {
+    struct model_change change;
+    struct registry *registry;
+    struct task task;
+    char name[];
+};
 
-gpud_status registry_scan(struct registry *registry, const char *folder, gpud_error *err)
+/* ---- The registry's own changes ---- */
+
+static void count_first_load(struct registry *registry)
 {
-    struct model_file *files = NULL;
-    size_t count = 0;
-    gpud_status status =
-        folder ? directory_scan(folder, &registry->memory, &files, &count, err) : GPUD_OK;
-    if (status != GPUD_OK)
-        return status;
-    if (!folder)
-        log_warning("there are no models: name their folder with --models");
-    else if (count == 0)
-        log_warning("%s holds no NAME.onnx, NAME/model.onnx or NAME/VERSION/model.onnx", folder);
-
-    registry->entries = region_alloc(&registry->memory, count + 1, sizeof *registry->entries);
-    registry->ready = region_alloc(&registry->memory, count + 1, sizeof *registry->ready);
-    if (!registry->entries || !registry->ready)
-        return error_no_memory(err);
-    registry->count = count;
-    for (size_t i = 0; i < count; i++)
-        registry->entries[i].file = files[i];
-    return GPUD_OK;
-}
-
-static gpud_status load(struct model_entry *entry, gpud_error *err)
-{
-    gpud_status status = onnx_load(entry->file.path, &entry->onnx, err);
-    if (status == GPUD_OK)
-        status = onnx_check(entry->onnx, NULL, err);
-    if (status == GPUD_OK)
-        status = model_start(&entry->served, entry->registry->device, entry->file.name,
-                             entry->file.version, onnx_source(entry->onnx), err);
-    return status;
-}
-
-static void unload(struct model_entry *entry)
-{
-    model_clear(&entry->served);
-    onnx_free(entry->onnx);
-    entry->onnx = NULL;
-}
-
-static void load_and_log(struct model_entry *entry)
-{
-    uint64_t start_ns = clock_now_ns();
-    gpud_error err;
-    entry->status = load(entry, &err);
-    if (entry->status == GPUD_OK) {
-        log_debug("model '%s' loaded in %" PRIu64 " ms", entry->file.name,
-                  (clock_now_ns() - start_ns) / NS_PER_MS);
-        return;
-    }
-    log_error("model '%s' failed to load: %s", entry->file.name, err.message);
-    entry->error = strdup(err.message);
-    unload(entry);
-}
-
-static void count_load(struct registry *registry)
-{
-    if (--registry->loads_left == 0)
+    if (--registry->first_loads == 0 && !registry->stopping)
         registry->loaded->run(registry->loaded);
 }
 
-static void run_load(struct task *task)
+static void end_own_change(struct model_change *change)
 {
-    struct model_entry *entry = CONTAINER_OF(task, struct model_entry, load);
-    if (entry->registry->cancelled)
-        entry->status = GPUD_CANCELLED;
-    else
-        load_and_log(entry);
-    count_load(entry->registry);
+    struct own_change *own = CONTAINER_OF(change, struct own_change, change);
+    struct registry *registry = own->registry;
+    bool is_first = change->kind == CHANGE_START;
+    free(own);
+    if (is_first)
+        count_first_load(registry);
+    registry_end_work(registry);
 }
 
-void registry_load(struct registry *registry, struct device *device, struct task *loaded)
+static void begin_own_change(struct task *task)
 {
+    struct own_change *own = CONTAINER_OF(task, struct own_change, task);
+    registry_change(own->registry, &own->change);
+}
+
+/* Thread: any. */
+static bool post_change(struct registry *registry, const char *name, enum change_kind kind)
+{
+    size_t name_bytes = strlen(name) + 1;
+    struct own_change *own = malloc(sizeof *own + name_bytes);
+    if (!own)
+        return false;
+    *own = (struct own_change){
+        {kind, own->name, .done = end_own_change}, registry, {.run = begin_own_change}};
+    memcpy(own->name, name, name_bytes);
+    registry->busy++;
+    registry->post_to_loop(registry->loop, &own->task);
+    return true;
+}
+
+static bool on_files_changed(void *registry, const char *name, bool was_poked)
+{
+    return post_change(registry, name, was_poked ? CHANGE_REREAD : CHANGE_NOTICE);
+}
+
+/* ---- Version numbers across an exec ---- */
+
+int registry_bequeath(const struct registry *registry)
+{
+    if (registry->store.path)
+        return -1;
+    json_t *all = json_object();
+    int failures = 0;
+    for (size_t i = 0; i < registry->count; i++) {
+        const struct model_entry *entry = registry->entries[i];
+        failures -= json_object_set_new(all, entry->name,
+                                        record_to_json(&(struct record){entry->numbering}));
+    }
+    int fd = memfd_create("gpud-versions", MFD_CLOEXEC);
+    if (failures > 0 || fd < 0 || json_dumpfd(all, fd, JSON_COMPACT) != 0 ||
+        lseek(fd, 0, SEEK_SET) != 0)
+        log_error("cannot pass on the version numbers, so they start again");
+    json_decref(all);
+    return fd;
+}
+
+static gpud_status inherit(struct registry *registry, int bequest, gpud_error *err)
+{
+    json_t *all = json_loadfd(bequest, 0, NULL), *json;
+    close(bequest);
+    gpud_status status = GPUD_OK;
+    const char *name;
+    json_object_foreach (all, name, json) {
+        struct record record;
+        struct model_entry *entry;
+        status = record_from_json(json, &record, err);
+        if (status == GPUD_OK)
+            status = entries_add(registry, name, &entry, err);
+        if (status != GPUD_OK)
+            break;
+        entry->numbering = record.numbering;
+        entry->has_numbering = true;
+    }
+    json_decref(all);
+    return status;
+}
+
+/* ---- Starting and stopping ---- */
+
+static gpud_status add_name(void *registry, const char *name, gpud_error *err)
+{
+    struct model_entry *entry;
+    return entries_add(registry, name, &entry, err);
+}
+
+gpud_status registry_open(struct registry *registry, int bequest, gpud_error *err)
+{
+    const char *folder = registry->config->models, *state = registry->config->state;
+    struct listing *listing = &registry->first_listing;
+    gpud_status status = bequest >= 0 ? inherit(registry, bequest, err) : GPUD_OK;
+    if (status == GPUD_OK && folder)
+        status = directory_scan(folder, true, listing, err);
+    for (size_t i = 0; status == GPUD_OK && i < listing->count; i++)
+        status = add_name(registry, listing->files[i].name, err);
+    if (status == GPUD_OK && state)
+        status = store_open(&registry->store, state, err);
+    if (status == GPUD_OK)
+        status = store_list(&registry->store, add_name, registry, err);
+
+    if (status == GPUD_OK && registry->count == 0 && folder)
+        log_warning("%s holds no NAME.onnx, NAME/model.onnx or NAME/VERSION/model.onnx", folder);
+    else if (status == GPUD_OK && registry->count == 0)
+        log_warning("there are no models: name their folder with --models, or use gpud-cli load");
+    return status;
+}
+
+gpud_status registry_start(struct registry *registry, struct device *device, struct task *loaded,
+                           gpud_error *err)
+{
+    const char *folder = registry->config->models;
     registry->device = device;
     registry->loaded = loaded;
-    registry->loads_left = registry->count + 1;
+    registry->first_loads = registry->count + 1;
     for (size_t i = 0; i < registry->count; i++) {
-        struct model_entry *entry = &registry->entries[i];
-        entry->registry = registry;
-        entry->load.run = run_load;
-        device_post_to_loader(device, &entry->load);
+        if (!post_change(registry, registry->entries[i]->name, CHANGE_START))
+            return error_no_memory(err);
     }
-    count_load(registry);
+    gpud_status status = folder ? watcher_start(folder, &registry->first_listing, on_files_changed,
+                                                registry, &registry->watcher, err)
+                                : GPUD_OK;
+    if (status == GPUD_OK)
+        count_first_load(registry);
+    return status;
 }
 
-void registry_cancel(struct registry *registry)
+void registry_reread(struct registry *registry)
 {
-    registry->cancelled = true;
+    watcher_poke(registry->watcher);
 }
 
-void registry_publish(struct registry *registry, struct stats *stats)
+void registry_stop(struct registry *registry, struct task *stopped)
 {
-    struct model_stats **end = &stats->models;
-    for (size_t i = 0; i < registry->count; i++) {
-        struct model_entry *entry = &registry->entries[i];
-        if (entry->status != GPUD_OK)
-            continue;
-        registry->ready[registry->ready_count++] = &entry->served;
-        entry->handle = (uint32_t)registry->ready_count;
-        *end = &entry->served.stats;
-        end = &entry->served.stats.next;
-    }
-    device_set_models(registry->device, registry->ready, registry->ready_count);
-}
-
-static int compare_name(const void *name, const void *entry)
-{
-    return strcmp(name, ((const struct model_entry *)entry)->file.name);
-}
-
-static gpud_status refuse_name(const struct registry *registry, const char *name, gpud_error *err)
-{
-    if (registry->count == 0)
-        return error_set(err, GPUD_NOT_FOUND, "no model is named '%.255s': the daemon has none",
-                         name);
-    struct suggestion nearest = {.typed = name};
-    for (size_t i = 0; i < registry->count; i++)
-        suggestion_offer(&nearest, registry->entries[i].file.name);
-    if (suggestion_is_close(&nearest))
-        return error_set(err, GPUD_NOT_FOUND, "no model is named '%.255s'; did you mean '%s'?",
-                         name, nearest.best);
-
-    struct text names = {0};
-    for (size_t i = 0; i < min_size(registry->count, MAX_NAMES_LISTED); i++)
-        text_printf(&names, "%s'%s'", i ? ", " : "", registry->entries[i].file.name);
-    if (registry->count > MAX_NAMES_LISTED)
-        text_printf(&names, " and %zu more", registry->count - MAX_NAMES_LISTED);
-    error_format(err, GPUD_NOT_FOUND, "no model is named '%.255s'; the daemon has %s", name,
-                 names.failed ? "others" : names.chars);
-    text_free(&names);
-    return GPUD_NOT_FOUND;
-}
-
-const char *model_entry_error(const struct model_entry *entry)
-{
-    return entry->error ? entry->error : status_name(entry->status);
-}
-
-gpud_status registry_find(const struct registry *registry, const char *name, uint64_t version,
-                          const struct model_entry **out, gpud_error *err)
-{
-    const struct model_entry *entry =
-        bsearch(name, registry->entries, registry->count, sizeof *entry, compare_name);
-    if (!entry)
-        return refuse_name(registry, name, err);
-    if (version != 0 && version != entry->file.version)
-        return error_set(err, GPUD_NOT_FOUND,
-                         "model '%s' has no version %" PRIu64
-                         "; the daemon serves version %" PRIu64,
-                         name, version, entry->file.version);
-    if (entry->status != GPUD_OK)
-        return error_set(err, entry->status, "model '%s' failed to load: %s", name,
-                         model_entry_error(entry));
-    *out = entry;
-    return GPUD_OK;
+    registry->stopping = true;
+    watcher_stop(registry->watcher);
+    registry->watcher = NULL;
+    registry->stopped = stopped;
+    registry->busy++;
+    registry_end_work(registry);
 }
 
 void registry_free(struct registry *registry)
 {
     for (size_t i = 0; i < registry->count; i++) {
-        unload(&registry->entries[i]);
-        free(registry->entries[i].error);
+        struct model_entry *entry = registry->entries[i];
+        for (size_t k = 0; k < entry->version_count; k++)
+            version_free(entry->versions[k]);
+        version_free(entry->bank);
+        free(entry->failure);
+        free(entry);
     }
-    region_free(&registry->memory);
+    free((void *)registry->entries);
+    region_free(&registry->first_listing.memory);
+    store_close(&registry->store);
 }

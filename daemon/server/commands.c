@@ -52,13 +52,23 @@ static gpud_status command_open_model(struct connection *connection, const Gpud_
                                       struct frame *frame, gpud_error *err)
 {
     (void)frame;
-    const struct model_entry *entry;
-    gpud_status status = registry_find(connection->server->registry, request->open_model->name,
-                                       request->open_model->version, &entry, err);
+    const Gpud__OpenModel *open = request->open_model;
+    struct model_version *version;
+    Gpud__Model model = GPUD__MODEL__INIT;
+    gpud_status status =
+        registry_find(connection->server->registry, open->name, open->version, &version, err);
+    if (status == GPUD_OK && version->from_start &&
+        version->served.version < open->fleeting_version)
+        status = error_set(err, GPUD_LOST,
+                           "model '%s' lost version %" PRIu64 " when the daemon restarted; load it "
+                           "again, or open the model again to use version %" PRIu64,
+                           open->name, open->fleeting_version, version->served.version);
+    if (status == GPUD_OK)
+        status = model_version_handle(version, open->version != 0, &model.handle, err);
     if (status != GPUD_OK)
         return status;
 
-    const struct signature *signature = &entry->served.source->signature;
+    const struct signature *signature = &version->served.source->signature;
     size_t inputs = signature->input_count;
     Gpud__Port ports[2 * MAX_PORTS], *pointers[2 * MAX_PORTS];
     for (size_t i = 0; i < inputs + signature->output_count; i++) {
@@ -66,8 +76,6 @@ static gpud_status command_open_model(struct connection *connection, const Gpud_
         describe_port(i < inputs ? &signature->inputs[i] : &signature->outputs[i - inputs],
                       &ports[i]);
     }
-    Gpud__Model model = GPUD__MODEL__INIT;
-    model.handle = entry->handle;
     model.n_inputs = inputs;
     model.inputs = pointers;
     model.n_outputs = signature->output_count;
@@ -96,6 +104,9 @@ static const struct command {
     [GPUD__REQUEST__COMMAND_OPEN_LANE] = {command_open_lane, .needs_shared_memory = true},
     [GPUD__REQUEST__COMMAND_ADD_REGION] = {command_add_region, .needs_shared_memory = true},
     [GPUD__REQUEST__COMMAND_REMOVE_REGION] = {command_remove_region, .needs_shared_memory = true},
+    [GPUD__REQUEST__COMMAND_LOAD] = {command_change_model, .administers = true},
+    [GPUD__REQUEST__COMMAND_PUSH_WEIGHTS] = {command_change_model, .administers = true},
+    [GPUD__REQUEST__COMMAND_UNLOAD] = {command_change_model, .administers = true},
 };
 
 static gpud_status run(struct connection *connection, const Gpud__Request *request,

@@ -13,6 +13,7 @@ typedef gpud_status command_function(struct connection *connection, const Gpud__
 
 command_function command_infer, command_cancel;                                /* infer.c */
 command_function command_alloc_tensor, command_free_tensor, command_copy;      /* tensors.c */
+command_function command_change_model;                                         /* loading.c */
 command_function command_report;                                               /* reports.c */
 command_function command_open_lane, command_add_region, command_remove_region; /* sharing.c */
 

@@ -48,7 +48,8 @@ static void send_outputs(const struct infer_job *job)
         tensor->bytes = output->span.bytes;
     }
     Gpud__Outputs outputs = GPUD__OUTPUTS__INIT;
-    outputs.version = request->model->version;
+    outputs.version = request->version;
+    outputs.is_fleeting = request->is_fleeting;
     outputs.n_tensors = request->output_count;
     outputs.tensors = pointers;
     Gpud__Reply reply = reply_to(job->id, GPUD__REPLY__RESULT_OUTPUTS);

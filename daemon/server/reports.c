@@ -66,34 +66,51 @@ static const char *precision_of(const struct server *server)
     return precision_names[device_backend(server->device)->target.precision];
 }
 
-static json_t *model_of(const struct server *server, const struct model_entry *entry)
+static json_t *failure_of(const gpud_error *failure)
 {
-    json_t *model =
-        json_pack("{ss so ss}", "name", entry->file.name, "version", count_of(entry->file.version),
-                  "state", entry->status == GPUD_OK ? "ready" : "failed");
-    if (entry->status != GPUD_OK)
-        return merge(model, json_pack("{ss so}", "status", status_name(entry->status), "error",
-                                      text_of(model_entry_error(entry))));
+    return json_pack("{ss so}", "status", status_name(failure->status), "error",
+                     text_of(failure->message));
+}
 
-    const struct served_model *served = &entry->served;
+static json_t *version_of(const struct model_version *version)
+{
+    const struct served_model *served = &version->served;
     const struct signature *signature = &served->source->signature;
-    struct totals totals = {0};
-    add_totals(&totals, &served->stats);
-    model = merge(model, json_pack("{so so}", "inputs",
-                                   ports_of(signature->inputs, signature->input_count), "outputs",
-                                   ports_of(signature->outputs, signature->output_count)));
+    json_t *model =
+        json_pack("{so so}", "inputs", ports_of(signature->inputs, signature->input_count),
+                  "outputs", ports_of(signature->outputs, signature->output_count));
     model = merge(model, batching_of(served->summary));
-    model = merge(model,
-                  json_pack("{ss so so}", "precision", precision_of(server), "weight_bytes",
-                            count_of(served->weight_bytes), "plans", count_of(served->plan_count)));
-    return merge(model, counters_of(totals));
+    return merge(model, json_pack("{ss so so so}", "precision", version->settings.precision,
+                                  "weight_bytes", count_of(served->weight_bytes), "plans",
+                                  count_of(served->plan_count), "reused_plans",
+                                  count_of(served->reused_plans)));
+}
+
+static json_t *model_of(const struct model_entry *entry)
+{
+    const struct model_version *newest = model_entry_newest(entry);
+    json_t *versions = json_array();
+    for (size_t i = 0; i < entry->version_count; i++)
+        versions = append(versions, count_of(entry->versions[i]->served.version));
+    json_t *model = json_pack("{ss so so ss}", "name", entry->name, "version",
+                              count_of(newest ? newest->served.version : 0), "versions", versions,
+                              "state", newest ? "ready" : "failed");
+    if (entry->failure)
+        model = merge(model, failure_of(entry->failure));
+    if (!newest)
+        return model;
+    struct totals totals = {0};
+    add_totals(&totals, &entry->stats);
+    return merge(merge(model, version_of(newest)), counters_of(totals));
 }
 
 static json_t *report_models(const struct server *server)
 {
     json_t *models = json_array();
-    for (size_t i = 0; i < server->registry->count; i++)
-        models = append(models, model_of(server, &server->registry->entries[i]));
+    for (size_t i = 0; i < server->registry->count; i++) {
+        if (model_entry_is_listed(server->registry->entries[i]))
+            models = append(models, model_of(server->registry->entries[i]));
+    }
     return json_pack("{so}", "models", models);
 }
 
@@ -129,8 +146,8 @@ static json_t *report_status(const struct server *server)
     const struct registry *registry = server->registry;
     const struct backend *backend = device_backend(server->device);
     struct totals totals = {0};
-    for (const struct model_stats *model = stats->models; model; model = model->next)
-        add_totals(&totals, model);
+    for (size_t i = 0; i < registry->count; i++)
+        add_totals(&totals, &registry->entries[i]->stats);
 
     double uptime_seconds = (double)(clock_now_ns() - server->started_ns) / NS_PER_S;
     json_t *status = json_pack("{ss si si sf}", "release", GPUD_VERSION, "protocol",
@@ -144,7 +161,7 @@ static json_t *report_status(const struct server *server)
                              count_of(stats->connections), "restarts", count_of(stats->restarts)));
     status =
         merge(status, json_pack("{s{so so}}", "models", "ready", count_of(registry->ready_count),
-                                "failed", count_of(registry->count - registry->ready_count)));
+                                "failed", count_of(registry->failed_count)));
     status = merge(status, json_pack("{so}", "clients", clients_of(stats)));
     return merge(status, counters_of(totals));
 }

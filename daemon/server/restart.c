@@ -10,8 +10,9 @@
 
 #include "base/log.h"
 
-/* Its words are the process's id, the count of restarts and the kind of device; and then, for each
- * listener, its role, its descriptor and whether it unlinks. A later release may have to read it.
+/* Its words are the process's id, the count of restarts, the kind of device and the descriptor of
+ * the version numbers; and then, for each listener, its role, its descriptor and whether it
+ * unlinks. A later release may have to read it.
  */
 #define VARIABLE "GPUD_RESTART"
 #define MAX_VARIABLE_BYTES (64 + 32 * MAX_LISTENERS)
@@ -30,7 +31,7 @@ static int next_number(char **rest)
 gpud_status restart_init(struct restart *restart, char *const *argv, struct listeners *listeners,
                          gpud_error *err)
 {
-    *restart = (struct restart){.argv = argv};
+    *restart = (struct restart){.argv = argv, .versions = -1};
     /* The path and not the file, since an upgrade replaces the CUDA module too. */
     if (readlink("/proc/self/exe", restart->program, sizeof restart->program - 1) < 0)
         snprintf(restart->program, sizeof restart->program, "%s", argv[0]);
@@ -43,6 +44,7 @@ gpud_status restart_init(struct restart *restart, char *const *argv, struct list
         return GPUD_OK;
     restart->count = (unsigned)next_number(&rest);
     snprintf(restart->device_kind, sizeof restart->device_kind, "%s", next_word(&rest));
+    restart->versions = next_number(&rest);
     gpud_status status = GPUD_OK;
     while (rest && status == GPUD_OK) {
         const char *role = next_word(&rest);
@@ -83,11 +85,14 @@ static char **environment_with(char *setting)
 }
 
 void restart_now(const struct restart *restart, const struct listeners *listeners,
-                 const char *device_kind)
+                 const char *device_kind, int versions)
 {
     struct text setting = {0};
-    text_printf(&setting, VARIABLE "=%d %u %s", (int)getpid(), restart->count + 1, device_kind);
+    text_printf(&setting, VARIABLE "=%d %u %s %d", (int)getpid(), restart->count + 1, device_kind,
+                versions);
     close_all_on_exec();
+    if (versions >= 0)
+        fcntl(versions, F_SETFD, 0);
     for (const struct listening *l = listeners->all; l < listeners->all + listeners->count; l++) {
         text_printf(&setting, " %s %d %d", l->role, l->socket, l->unlinks);
         fcntl(l->socket, F_SETFD, 0);

@@ -16,6 +16,7 @@ struct restart {
     char *const *argv;
     unsigned count;      /* How many restarts this process has behind it. */
     char device_kind[8]; /* What it ran on before the last of them; or empty. */
+    int versions;        /* A descriptor that the last image passed on for its registry; or -1. */
 };
 
 /* Adopts the listeners that the last image left. Call it before any thread starts, because it
@@ -25,4 +26,4 @@ gpud_status restart_init(struct restart *restart, char *const *argv, struct list
 
 /* Exits with a failure if the program cannot be run. */
 _Noreturn void restart_now(const struct restart *restart, const struct listeners *listeners,
-                           const char *device_kind);
+                           const char *device_kind, int versions);

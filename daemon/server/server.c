@@ -131,7 +131,7 @@ static void on_connections(uv_poll_t *poll, int status, int events)
     }
 }
 
-void server_serve(struct server *server, struct device *device, const struct registry *registry)
+void server_serve(struct server *server, struct device *device, struct registry *registry)
 {
     server->device = device;
     server->registry = registry;

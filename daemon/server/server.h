@@ -20,7 +20,7 @@ struct server {
     struct stats *stats;
     const struct access_rules *access;
     struct device *device; /* These two are NULL until it serves. */
-    const struct registry *registry;
+    struct registry *registry;
     uint64_t started_ns;
 
     struct listener listeners[MAX_LISTENERS];
@@ -45,7 +45,7 @@ gpud_status server_listen(struct server *server, int listener, gpud_error *err);
 /* Such as "/run/gpud/gpud.sock and 127.0.0.1:7000". */
 void server_describe(const struct server *server, struct text *out);
 
-void server_serve(struct server *server, struct device *device, const struct registry *registry);
+void server_serve(struct server *server, struct device *device, struct registry *registry);
 
 /* Closes the listeners, lets open requests end for up to `wait_ms`, and closes the connections.
  * Then it runs `stopped`, perhaps before it returns. */

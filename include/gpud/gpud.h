@@ -35,7 +35,7 @@ typedef enum gpud_status {
     GPUD_UNAVAILABLE = 8, /* No daemon answers, or it is stopping. Try again. */
     GPUD_DENIED = 9,      /* The caller lacks permission. */
     GPUD_INTERNAL = 10,   /* A fault in gpud or in the device. */
-    GPUD_LOST = 11        /* A device tensor went with the daemon or connection that had it. */
+    GPUD_LOST = 11        /* A device tensor or a version went with the daemon that had it. */
 } gpud_status;
 
 typedef struct gpud_error {
@@ -169,8 +169,7 @@ GPUD_API const gpud_port *gpud_model_output(const gpud_model *model, size_t inde
 /* ---- Loading ---- */
 
 enum {
-    GPUD_LOAD_NO_PERSIST =
-        1 /* Skip the state directory: faster, but a restart loses the version. */
+    GPUD_LOAD_NO_PERSIST = 1 /* Faster, but a restart of the daemon loses the version. */
 };
 
 /* A setting that is left at zero comes from the daemon's configuration. */

@@ -25,13 +25,18 @@ static int memfd;
 
 static void on_loaded(void *argument)
 {
-    registry_publish(&registry, &stats);
     server_serve(&server, device, &registry);
+}
+
+static void post_to_loop(void *unused, struct task *task)
+{
+    inbox_post(&inbox, task);
 }
 
 int LLVMFuzzerInitialize(int *argc, char ***argv)
 {
     static struct relay loaded;
+    static struct config config;
     size_t bytes;
     uint8_t *model = wire_encode(NET, &bytes);
     fuzz_file("net.onnx", model, bytes);
@@ -41,9 +46,12 @@ int LLVMFuzzerInitialize(int *argc, char ***argv)
     REQUIRE(memfd_make("region", 64 * KIB, &memfd, NULL) == GPUD_OK);
     REQUIRE(uv_loop_init(&loop) == 0 && inbox_open(&inbox, &loop, NULL) == GPUD_OK);
     REQUIRE(device_start(&options, &stats, &device, NULL) == GPUD_OK);
-    REQUIRE(registry_scan(&registry, fuzz_folder(), NULL) == GPUD_OK);
+    config.models = fuzz_folder();
+    registry = (struct registry){&config, &stats, post_to_loop};
+    REQUIRE(registry_open(&registry, -1, NULL) == GPUD_OK);
     server_init(&server, &inbox, &stats, &rules, 1);
-    registry_load(&registry, device, relay_init(&loaded, &inbox, on_loaded, NULL));
+    REQUIRE(registry_start(&registry, device, relay_init(&loaded, &inbox, on_loaded, NULL), NULL) ==
+            GPUD_OK);
     while (!server.device)
         uv_run(&loop, UV_RUN_ONCE);
     return 0;

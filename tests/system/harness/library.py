@@ -6,9 +6,11 @@ import itertools
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import onnx
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 from onnx.helper import np_dtype_to_tensor_dtype, tensor_dtype_to_np_dtype
 
@@ -18,6 +20,7 @@ Arrays = dict[str, NDArray[Any]]
 
 MAX_RANK = 8
 NO_SHARED_MEMORY = 1
+NO_PERSIST = 1
 OPTIONS_HEAD = (("size", c.c_uint32), ("flags", c.c_uint32), ("timeout_us", c.c_uint64))
 
 
@@ -52,6 +55,22 @@ class CCallOptions(c.Structure):
     _fields_ = (*OPTIONS_HEAD, ("version", c.c_void_p), ("priority", c.c_int64))
 
 
+class CModelOptions(c.Structure):
+    _fields_ = (*OPTIONS_HEAD[:2], ("version", c.c_uint64))
+
+
+class CLoadOptions(c.Structure):
+    _fields_ = (
+        *OPTIONS_HEAD,
+        ("precision", c.c_char_p),
+        ("max_batch", c.c_uint64),
+        ("batch_delay_us", c.c_uint64),
+        ("priority", c.c_int32),
+        ("keep_versions", c.c_uint32),
+        ("warm_up", c.c_char_p),
+    )
+
+
 @functools.cache
 def library() -> c.CDLL:
     pointer, size, status = c.c_void_p, c.c_size_t, c.c_int
@@ -65,6 +84,10 @@ def library() -> c.CDLL:
         "model_open": (status, [pointer] * 5),
         "model_input": (c.POINTER(CPort), [pointer, size]),
         "model_output": (c.POINTER(CPort), [pointer, size]),
+        "load": (status, [pointer, pointer, pointer, size, pointer, pointer, pointer]),
+        "load_file": (status, [pointer] * 6),
+        "push_weights": (status, [pointer, pointer, pointer, size, pointer, pointer, pointer]),
+        "unload": (status, [pointer, pointer, c.c_uint64, pointer]),
         "infer": (status, [*call, pointer]),
         "queue_open": (status, [pointer] * 3),
         "queue_close": (None, [pointer]),
@@ -150,9 +173,10 @@ class Call:
 class Model:
     """Valid until its client is closed."""
 
-    def __init__(self, client: "Client", name: str) -> None:
+    def __init__(self, client: "Client", name: str, version: int = 0) -> None:
         self.handle = c.c_void_p()
-        checked("gpud_model_open", client.handle, name.encode(), None, c.byref(self.handle))
+        options = c.byref(CModelOptions(c.sizeof(CModelOptions), 0, version))
+        checked("gpud_model_open", client.handle, name.encode(), options, c.byref(self.handle))
         self.inputs = read_ports(library().gpud_model_input, self.handle)
         self.outputs = read_ports(library().gpud_model_output, self.handle)
 
@@ -166,6 +190,12 @@ class Model:
         call = self.make_call(inputs, outputs, timeout_s)
         checked("gpud_infer", self.handle, *call.arguments())
         return call.take_results()
+
+    def infer_with_version(self, inputs: Mapping[str, ArrayLike]) -> tuple[Arrays, int]:
+        call, version = self.make_call(inputs, None, 0), c.c_uint64()
+        call.options.version = c.addressof(version)
+        checked("gpud_infer", self.handle, *call.arguments())
+        return call.take_results(), version.value
 
     def make_call(
         self,
@@ -236,8 +266,33 @@ class Client:
         self.handle = c.c_void_p()
         checked("gpud_connect", str(server).encode(), c.byref(options), c.byref(self.handle))
 
-    def model(self, name: str) -> Model:
-        return Model(self, name)
+    def model(self, name: str, version: int = 0) -> Model:
+        return Model(self, name, version)
+
+    def load(
+        self,
+        name: str,
+        source: onnx.ModelProto | bytes | Path | Mapping[str, ArrayLike],
+        persist: bool = True,
+        **settings: int | str,
+    ) -> int:
+        """Loads a model or a file, or pushes named weights. Returns the new version."""
+        fields = {key: v.encode() if isinstance(v, str) else v for key, v in settings.items()}
+        options = CLoadOptions(c.sizeof(CLoadOptions), 0 if persist else NO_PERSIST, **fields)
+        version = c.c_uint64()
+        head, tail = (self.handle, name.encode()), (c.byref(options), c.byref(version))
+        if isinstance(source, Path):
+            checked("gpud_load_file", *head, bytes(source), *tail)
+        elif isinstance(source, Mapping):
+            weights = Call(source, [], 0)
+            checked("gpud_push_weights", *head, weights.inputs, len(source), *tail)
+        else:
+            data = source if isinstance(source, bytes) else source.SerializeToString()
+            checked("gpud_load", *head, data, len(data), *tail)
+        return version.value
+
+    def unload(self, name: str, version: int = 0) -> None:
+        checked("gpud_unload", self.handle, name.encode(), version)
 
     def queue(self) -> Queue:
         return Queue(self)

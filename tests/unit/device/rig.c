@@ -1,5 +1,7 @@
 #include "rig.h"
 
+#include "device/handles.h"
+
 struct rig rig;
 
 static void lower_doubler(const struct source *self, struct builder *b, struct value *const *inputs,
@@ -36,6 +38,21 @@ static void count_loss(struct task *task)
     rig.losses++;
 }
 
+void rig_start_model(uint32_t handle)
+{
+    struct served_model *model = &rig.models[handle - 1];
+    *model = (struct served_model){rig.device,
+                                   &sources[handle - 1],
+                                   &rig.model_stats[handle - 1],
+                                   &rig.usages[handle - 1],
+                                   .version = 7,
+                                   .target = device_backend(rig.device)->target};
+    model->stats->name = "net";
+    gpud_error err;
+    if (model_start(model, &(struct model_origin){0}, &err) != GPUD_OK)
+        fail_msg("%s", err.message);
+}
+
 int rig_start(void **state)
 {
     static struct task on_lost = {.run = count_loss};
@@ -44,13 +61,12 @@ int rig_start(void **state)
     struct device_options options = {pretend_gpu_open, .queue_limit = QUEUE_LIMIT,
                                      .on_lost = &on_lost};
     assert_int_equal(device_start(&options, &rig.stats, &rig.device, NULL), GPUD_OK);
-    for (size_t i = 0; i < MODEL_COUNT; i++) {
-        gpud_error err;
-        rig.handles[i] = &rig.models[i];
-        if (model_start(&rig.models[i], rig.device, "net", 7, &sources[i], &err) != GPUD_OK)
-            fail_msg("%s", err.message);
+    for (uint32_t handle = 1; handle <= MODEL_COUNT; handle++) {
+        uint32_t opened = 0;
+        rig_start_model(handle);
+        handle_open(rig.device, &rig.models[handle - 1], "net", false, &opened, NULL);
+        assert_int_equal(opened, handle);
     }
-    device_set_models(rig.device, rig.handles, MODEL_COUNT);
     for (size_t i = 0; i < ARRAY_LEN(rig.peers); i++)
         rig.peers[i] = peer_new(rig.device);
     return 0;

@@ -26,7 +26,9 @@ extern const struct source sources[MODEL_COUNT];
 struct rig {
     struct stats stats;
     struct device *device;
-    struct served_model models[MODEL_COUNT], *handles[MODEL_COUNT];
+    struct served_model models[MODEL_COUNT];
+    struct model_stats model_stats[MODEL_COUNT];
+    struct usage usages[MODEL_COUNT];
     struct peer *peers[2]; /* A test that releases one sets it to NULL. */
     atomic_int losses;
 };
@@ -36,6 +38,9 @@ extern struct rig rig;
 /* Stopping checks that all memory came back. */
 int rig_start(void **state);
 int rig_stop(void **state);
+
+/* Starts a model that has been cleared. */
+void rig_start_model(uint32_t handle);
 
 #define RIG_TEST(name) cmocka_unit_test_setup_teardown(name, rig_start, rig_stop)
 

@@ -102,7 +102,7 @@ static void waiting_requests_share_a_batch_and_keep_their_answers(void **state)
         expect_doubled(&trials[i]);
     assert_int_equal(gpu.launches, 3);
     assert_int_equal(gpu.last_units, 65);
-    const struct model_stats *stats = &rig.models[DOUBLER - 1].stats;
+    const struct model_stats *stats = &rig.model_stats[DOUBLER - 1];
     assert_int_equal(stats->requests[GPUD_OK], 12);
     assert_int_equal(stats->units, 67);
     assert_int_equal(stats->batch_units.counts[7], 1);
@@ -313,8 +313,7 @@ static void any_allocation_of_a_first_call_may_fail(void **state)
         if (none_failed)
             break;
         model_clear(model);
-        assert_int_equal(model_start(model, rig.device, "net", 7, &sources[SEQUENCES - 1], NULL),
-                         GPUD_OK);
+        rig_start_model(SEQUENCES);
     }
     assert_true(refusals > 10);
 }

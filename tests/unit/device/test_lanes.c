@@ -127,7 +127,7 @@ static void too_little_room_is_answered_with_the_size_before_running(void **stat
     assert_int_equal(call(0), ANSWER_NEEDS_ROOM);
     assert_int_equal(slot->needed_bytes, 64);
     assert_int_equal(gpu.launches, 0);
-    assert_int_equal(rig.models[0].stats.requests[GPUD_INVALID], 0);
+    assert_int_equal(rig.model_stats[0].requests[GPUD_INVALID], 0);
 }
 
 #define FIELD(name) offsetof(struct slot, name), sizeof((struct slot *)0)->name

@@ -1,0 +1,26 @@
+/* entries.h: what the registry's parts share. Thread: the loop. */
+#pragma once
+
+#include "models/registry.h"
+
+/* ---- entries.c ---- */
+
+/* NULL if the name is not there. */
+struct model_entry *entries_find(const struct registry *registry, const char *name);
+
+/* Finds the entry, or makes it. */
+gpud_status entries_add(struct registry *registry, const char *name, struct model_entry **out,
+                        gpud_error *err);
+
+/* Frees an entry that has nothing to serve, say, do or remember. */
+void entries_tidy(struct model_entry *entry);
+
+/* After an entry's versions or failure changed: aims its handle, and counts and lists anew. */
+void entries_publish(struct model_entry *entry);
+
+gpud_status entries_refuse_name(const struct registry *registry, const char *name, gpud_error *err);
+
+/* ---- changes.c ---- */
+
+/* Ends one count of `busy`. */
+void registry_end_work(struct registry *registry);

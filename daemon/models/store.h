@@ -1,0 +1,40 @@
+/* store.h: the state directory. What a function here writes is on the disk when it returns, and a
+ * crash in the middle leaves what was there before.
+ *
+ * Thread: any that may block, one at a time for each model.
+ */
+#pragma once
+
+#include <limits.h>
+
+#include "models/record.h"
+
+/* A zeroed struct is no directory: it reads as empty, and forgets what is written. */
+struct store {
+    const char *path; /* Borrowed. */
+    int lock;
+};
+
+/* Makes the directory if need be, checks its format, and locks other daemons out. */
+gpud_status store_open(struct store *store, const char *path, gpud_error *err);
+void store_close(struct store *store);
+
+/* Calls `visit` with the name of each model, until it fails. */
+gpud_status store_list(const struct store *store,
+                       gpud_status (*visit)(void *context, const char *name, gpud_error *err),
+                       void *context, gpud_error *err);
+
+/* A model that has no record gets an empty one. */
+gpud_status store_read_record(const struct store *store, const char *name, struct record *out,
+                              gpud_error *err);
+gpud_status store_write_record(const struct store *store, const char *name,
+                               const struct record *record, gpud_error *err);
+
+/* A version's file counts only once a record names it. */
+gpud_status store_write_version(const struct store *store, const char *name, uint64_t version,
+                                const void *data, size_t bytes, gpud_error *err);
+void store_version_path(const struct store *store, const char *name, uint64_t version,
+                        char path[PATH_MAX]);
+
+/* Removes the files that the model's record does not name. */
+void store_sweep(const struct store *store, const char *name);

@@ -1,0 +1,319 @@
+/* update.c: makes versions, and carries out what clients ask for. */
+#include "models/update.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "models/warm_up.h"
+
+/* Numbers for versions that are not persisted are reserved on disk this many at a time. */
+#define RESERVED_VERSIONS 1000
+
+/* ---- Versions ---- */
+
+void version_free(struct model_version *version)
+{
+    if (!version)
+        return;
+    model_clear(&version->served);
+    onnx_free(version->onnx);
+    free(version);
+}
+
+struct model_settings update_settings(const struct update *update)
+{
+    const struct config *config = update->registry->config;
+    struct model_settings settings = {precision_names[config->precision],
+                                      .keep_versions = DEFAULT_KEPT_VERSIONS};
+    const struct model_settings *configured = config_find_model(config, update->entry->name);
+    if (configured)
+        model_settings_apply(&settings, configured);
+    return settings;
+}
+
+static void set_up(struct model_version *version, struct device *device, uint64_t number)
+{
+    const struct model_settings *settings = &version->settings;
+    struct served_model *served = &version->served;
+    served->device = device;
+    served->source = onnx_source(version->onnx);
+    served->stats = &version->entry->stats;
+    served->usage = &version->entry->usage;
+    served->version = number;
+    served->target = device_backend(device)->target;
+    for (size_t i = 0; i < PRECISION_COUNT; i++) {
+        if (settings->precision == precision_names[i])
+            served->target.precision = (enum precision)i;
+    }
+    served->max_units = (int64_t)settings->max_batch;
+    served->batch_delay_ns = settings->batch_delay_us * NS_PER_US;
+    served->priority = settings->priority;
+}
+
+static gpud_status start(struct update *update, struct model_version *version, uint64_t number,
+                         gpud_error *err)
+{
+    const struct model_version *previous = update_find(update, 0);
+    struct model_origin origin = {.previous = previous ? &previous->served : NULL,
+                                  .bank = update->bank ? &update->bank->served : NULL};
+    struct region memory = {0};
+    gpud_status status = onnx_check(version->onnx, NULL, err);
+    if (status == GPUD_OK)
+        status = warm_up_read(version->settings.warm_up, &onnx_source(version->onnx)->signature,
+                              &memory, &origin, err);
+    if (status == GPUD_OK) {
+        set_up(version, update->registry->device, number);
+        status = model_start(&version->served, &origin, err);
+        version_free(update->bank);
+        update->bank = NULL;
+    }
+    region_free(&memory);
+    return status;
+}
+
+gpud_status update_make_version(struct update *update, struct onnx_model *onnx, uint64_t number,
+                                const struct model_settings *chosen, struct model_version **out,
+                                gpud_error *err)
+{
+    struct model_version *version = malloc(sizeof *version);
+    if (!version) {
+        onnx_free(onnx);
+        return error_no_memory(err);
+    }
+    *version = (struct model_version){update->entry, .chosen = *chosen,
+                                      .settings = update_settings(update), .onnx = onnx,
+                                      .from_start = update->change->kind == CHANGE_START};
+    model_settings_apply(&version->settings, chosen);
+    gpud_status status = start(update, version, number, err);
+    if (status == GPUD_OK)
+        *out = version;
+    else
+        version_free(version);
+    return status;
+}
+
+/* ---- The list ---- */
+
+struct model_version *update_find(const struct update *update, uint64_t number)
+{
+    for (size_t i = update->version_count; i-- > 0;) {
+        if (number == 0 || update->versions[i]->served.version == number)
+            return update->versions[i];
+    }
+    return NULL;
+}
+
+bool update_has_room(const struct update *update, uint64_t number)
+{
+    const struct model_version *newest = update_find(update, 0);
+    return !newest || update->version_count < newest->settings.keep_versions ||
+           number > update->versions[0]->served.version;
+}
+
+void update_remove(struct update *update, size_t index)
+{
+    if (!update->versions[index]->is_live)
+        version_free(update->versions[index]);
+    update->version_count--;
+    for (size_t i = index; i < update->version_count; i++)
+        update->versions[i] = update->versions[i + 1];
+}
+
+void update_insert(struct update *update, struct model_version *version)
+{
+    uint64_t number = version->served.version;
+    size_t place = update->version_count++;
+    for (; place > 0 && update->versions[place - 1]->served.version > number; place--)
+        update->versions[place] = update->versions[place - 1];
+    update->versions[place] = version;
+    update->numbering.last_version = max_size(update->numbering.last_version, number);
+    size_t keep = update->versions[update->version_count - 1]->settings.keep_versions;
+    while (update->version_count > keep)
+        update_remove(update, 0);
+}
+
+/* ---- The state directory ---- */
+
+void record_filter(struct record *record, bool (*keeps)(const void *context, uint64_t version),
+                   const void *context)
+{
+    size_t kept = 0;
+    for (size_t i = 0; i < record->saved_count; i++) {
+        if (keeps(context, record->saved[i].version))
+            record->saved[kept++] = record->saved[i];
+    }
+    record->saved_count = kept;
+}
+
+static bool is_from(const void *first, uint64_t version)
+{
+    return version >= *(const uint64_t *)first;
+}
+
+static bool is_other(const void *unloaded, uint64_t version)
+{
+    uint64_t number = *(const uint64_t *)unloaded;
+    return number != 0 && version != number;
+}
+
+/* Writes the version's file, and has the record name it and the others that stay with it. */
+static gpud_status save(const struct update *update, const struct model_version *version,
+                        struct record *record)
+{
+    const struct model_change *change = update->change;
+    uint64_t number = version->served.version;
+    void *written = NULL;
+    size_t bytes = change->onnx_bytes;
+    gpud_status status = change->kind == CHANGE_PUSH
+                             ? onnx_write(version->onnx, &written, &bytes, update->err)
+                             : GPUD_OK;
+    if (status != GPUD_OK)
+        return status;
+    const void *data = written ? written : change->onnx;
+
+    size_t others = min_size(update->version_count, version->settings.keep_versions - 1);
+    uint64_t oldest =
+        others ? update->versions[update->version_count - others]->served.version : number;
+    record_filter(record, is_from, &oldest);
+    struct saved_version *saved =
+        &record->saved[min_size(record->saved_count, MAX_KEPT_VERSIONS - 1)];
+    record->saved_count = (size_t)(saved - record->saved) + 1;
+    *saved = (struct saved_version){number, .settings = version->chosen};
+    digest_add(&saved->fingerprint, data, bytes);
+    status = store_write_version(&update->registry->store, update->entry->name, number, data, bytes,
+                                 update->err);
+    free(written);
+    return status;
+}
+
+/* Puts the version, or at least its number, on disk. */
+static gpud_status record_version(struct update *update, struct model_version *version)
+{
+    const struct store *store = &update->registry->store;
+    const char *name = update->entry->name;
+    uint64_t number = version->served.version;
+    bool persists = update->change->persists && store->path;
+    version->served.is_fleeting = !persists;
+    if (!store->path || (!persists && number <= update->numbering.reserved_version))
+        return GPUD_OK;
+
+    struct record record;
+    gpud_status status = store_read_record(store, name, &record, update->err);
+    record.numbering = update->numbering;
+    record.numbering.reserved_version = max_size(record.numbering.reserved_version,
+                                                 number + (persists ? 0 : RESERVED_VERSIONS - 1));
+    if (status == GPUD_OK && persists)
+        status = save(update, version, &record);
+    if (status == GPUD_OK) {
+        /* Even a write that fails may reach the disk, so the number is spent. */
+        update->numbering.last_version = number;
+        status = store_write_record(store, name, &record, update->err);
+    }
+    if (status == GPUD_OK)
+        update->numbering.reserved_version = record.numbering.reserved_version;
+    store_sweep(store, name);
+    return status;
+}
+
+/* ---- Changes ---- */
+
+static gpud_status load(struct update *update)
+{
+    const struct model_change *change = update->change;
+    const struct model_version *newest = update_find(update, 0);
+    struct model_settings chosen = {0};
+    struct onnx_model *onnx = NULL;
+    gpud_status status;
+    if (change->kind == CHANGE_PUSH) {
+        chosen = newest->chosen;
+        status = onnx_replace_weights(newest->onnx, change->weights, change->weight_count, &onnx,
+                                      update->err);
+    } else {
+        status = onnx_read(change->onnx, change->onnx_bytes, &onnx, update->err);
+    }
+    if (status != GPUD_OK)
+        return status;
+
+    model_settings_apply(&chosen, change->settings);
+    struct model_version *version;
+    status = update_make_version(update, onnx, update->numbering.last_version + 1, &chosen,
+                                 &version, update->err);
+    if (status != GPUD_OK)
+        return status;
+    status = record_version(update, version);
+    if (status == GPUD_OK)
+        update_insert(update, version);
+    else
+        version_free(version);
+    update->is_restored |= status == GPUD_OK;
+    return status;
+}
+
+static gpud_status unload(struct update *update)
+{
+    const struct store *store = &update->registry->store;
+    const char *name = update->entry->name;
+    const uint64_t *number = &update->change->version;
+    struct record record;
+    gpud_status status = store_read_record(store, name, &record, update->err);
+    size_t saved_count = record.saved_count;
+    record_filter(&record, is_other, number);
+    record.numbering = update->numbering;
+    if (status == GPUD_OK && record.saved_count < saved_count)
+        status = store_write_record(store, name, &record, update->err);
+    if (status != GPUD_OK)
+        return status;
+    store_sweep(store, name);
+    for (size_t i = update->version_count; i-- > 0;) {
+        if (!is_other(number, update->versions[i]->served.version))
+            update_remove(update, i);
+    }
+    return GPUD_OK;
+}
+
+static gpud_status read_numbering(struct update *update)
+{
+    struct record record;
+    gpud_status status =
+        store_read_record(&update->registry->store, update->entry->name, &record, update->err);
+    update->has_numbering = status == GPUD_OK;
+    if (update->has_numbering)
+        update->numbering = record.numbering;
+    return status;
+}
+
+static gpud_status run(struct update *update)
+{
+    if (update->registry->stopping)
+        return error_set(update->err, GPUD_UNAVAILABLE, "the daemon is stopping");
+    gpud_status status = update->has_numbering ? GPUD_OK : read_numbering(update);
+    if (status != GPUD_OK)
+        return status;
+    switch (update->change->kind) {
+    case CHANGE_LOAD:
+    case CHANGE_PUSH:
+        return load(update);
+    case CHANGE_UNLOAD:
+        return unload(update);
+    default:
+        return update_from_files(update);
+    }
+}
+
+void update_run(struct update *update)
+{
+    uint64_t start_ns = clock_now_ns();
+    update->err->status = run(update);
+    const struct model_version *newest = update_find(update, 0);
+    if (!newest || newest->is_live)
+        return;
+    /* A trainer may send many versions a second. */
+    bool is_routine =
+        newest->from_start || (newest->served.is_fleeting && newest->served.has_same_plans);
+    log_line(is_routine ? LOG_LEVEL_DEBUG : LOG_LEVEL_INFO,
+             "model '%s' version %" PRIu64 " loaded in %.1f ms", update->entry->name,
+             newest->served.version, (double)(clock_now_ns() - start_ns) / NS_PER_MS);
+}

@@ -1,0 +1,62 @@
+/* update.h: the slow part of a change. It works on a copy of a model's list of versions, which the
+ * loop then puts in force, whether or not the change succeeded.
+ *
+ * Thread: one that may block. The entry's live versions stay as they are meanwhile.
+ */
+#pragma once
+
+#include <pthread.h>
+
+#include "models/registry.h"
+
+struct update {
+    const struct registry *registry;
+    struct model_entry *entry;
+    struct model_change *change;
+    gpud_error *err;
+
+    size_t version_count;
+    struct model_version *versions[MAX_KEPT_VERSIONS + 1]; /* Oldest first. */
+    struct model_version *bank;                            /* Or NULL. */
+    bool has_numbering, is_restored;
+    struct numbering numbering;
+
+    struct task task;
+    pthread_t thread;
+    bool has_thread;
+};
+
+/* ---- update.c ---- */
+
+/* Makes the change, and leaves the outcome in its `error`. */
+void update_run(struct update *update);
+
+/* The configuration's settings for the model, and the defaults. */
+struct model_settings update_settings(const struct update *update);
+
+/* Takes `onnx`, even on failure, and gives a version that is ready to serve. */
+gpud_status update_make_version(struct update *update, struct onnx_model *onnx, uint64_t number,
+                                const struct model_settings *chosen, struct model_version **out,
+                                gpud_error *err);
+
+/* NULL if the list does not have it. Number 0 is the newest. */
+struct model_version *update_find(const struct update *update, uint64_t number);
+
+/* Would a version with this number stay in the list? */
+bool update_has_room(const struct update *update, uint64_t number);
+
+/* Adds to the list, and drops the oldest versions that the newest one's settings do not keep. */
+void update_insert(struct update *update, struct model_version *version);
+void update_remove(struct update *update, size_t index);
+
+/* Removes from the record the saved versions that `keeps` does not want. */
+void record_filter(struct record *record, bool (*keeps)(const void *context, uint64_t version),
+                   const void *context);
+
+/* Frees a version that nothing holds. Accepts NULL. */
+void version_free(struct model_version *version);
+
+/* ---- update_files.c ---- */
+
+/* Brings the list in line with the model directory and, the first time, the state directory. */
+gpud_status update_from_files(struct update *update);
