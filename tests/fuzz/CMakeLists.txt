@@ -4,7 +4,8 @@ function(gpud_fuzzer name)
   set_target_properties(fuzz_${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/fuzz)
   target_link_libraries(fuzz_${name} PRIVATE ${ARGN})
   target_compile_options(fuzz_${name} PRIVATE -Wno-unused-parameter)
-  target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+  # At a random address, the program can collide with the heap of older sanitizers.
+  target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer -no-pie)
   add_dependencies(fuzzers fuzz_${name})
 endfunction()
 

@@ -11,10 +11,6 @@ names=(frames slots onnx tensors)
 mkdir -p "$found"
 export UBSAN_OPTIONS=print_stacktrace=1 OPENBLAS_NUM_THREADS=1
 
-# Older sanitizers crash at random under the address randomisation of newer kernels.
-wrapper=()
-if setarch -R true 2>/dev/null; then wrapper=(setarch -R); fi
-
 flags=(-max_len=4096 -timeout=25 -rss_limit_mb=3000 -malloc_limit_mb=100000000)
 if (($# > 1)); then
     flags+=("-max_total_time=$2" "-fork=${3:-1}" -ignore_crashes=1)
@@ -26,7 +22,7 @@ fi
 declare -A jobs
 for name in "${names[@]}"; do
     mkdir -p "$folder/corpus/$name"
-    "${wrapper[@]}" "$folder/fuzz_$name" "${flags[@]}" "-artifact_prefix=$found/$name-" \
+    "$folder/fuzz_$name" "${flags[@]}" "-artifact_prefix=$found/$name-" \
         "$folder/corpus/$name" "$folder/seeds/$name" >"$found/$name.log" 2>&1 &
     jobs[$name]=$!
 done

@@ -160,11 +160,13 @@ def test_buffers_stay_valid_but_a_call_in_place_is_not_repeated(start_faulty):
     model, (x, y) = daemon.model("net"), daemon.client.buffer((2, 100, 1))
     x[:] = 3
     daemon.send_signal(signal.SIGUSR1)
+    daemon.client.report("status")  # The thread that answers has now taken the signal.
     model.infer({"x": x}, {"y": y})
     assert (y == 6).all()
     assert restarts(daemon) == 1
-    daemon.send_signal(signal.SIGUSR1)
+    x[:] = survival.POISONS
     assert refusal(model.infer, {"x": x}, {"y": x}).status == "internal"
+    assert restarts(daemon) == 2
 
 
 @pytest.mark.threaded
