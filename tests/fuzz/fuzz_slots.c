@@ -1,11 +1,13 @@
-/* A lane's slot, served by a device thread. The first byte picks one of the rig's models. The rest
- * is XORed over a valid call of it, so the seeds need not know the layout. */
+/* A lane's slot, served by a device thread. The first byte picks one of the rig's models, and
+ * whether its tensors are on the device. The rest is XORed over a valid call of it, so the seeds
+ * need not know the layout. */
 #include <string.h>
 #include <unistd.h>
 
 #include "base/clock.h"
 #include "base/log.h"
 #include "device/lanes.h"
+#include "device/tensors.h"
 #include "fuzz.h"
 #include "proto/lane.h"
 #include "proto/memfd.h"
@@ -17,6 +19,13 @@
 static struct lane *lane;
 static int bell;
 static uint32_t region;
+static struct order allocation;
+static atomic_bool is_allocated;
+
+static void on_allocated(struct order *order)
+{
+    is_allocated = true;
+}
 
 int LLVMFuzzerInitialize(int *argc, char ***argv)
 {
@@ -28,10 +37,14 @@ int LLVMFuzzerInitialize(int *argc, char ***argv)
     REQUIRE(memfd_map(memfd, sizeof *lane, (void **)&lane, NULL) == GPUD_OK);
     REQUIRE(memfd_make("region", REGION_BYTES, &memfd, NULL) == GPUD_OK);
     REQUIRE(peer_add_region(rig.peers[0], memfd, REGION_BYTES, &region, NULL) == GPUD_OK);
+    allocation = (struct order){ORDER_ALLOC, on_allocated, rig.peers[0], .bytes = REGION_BYTES};
+    order_submit(&allocation);
+    AWAIT(is_allocated);
+    REQUIRE(allocation.error.status == GPUD_OK);
     return 0;
 }
 
-static void fill(struct slot *slot, uint32_t model)
+static void fill(struct slot *slot, uint32_t model, bool on_device)
 {
     size_t data = (size_t)(slot->bytes - (char *)lane) + DATA_AT;
     memset(slot->bytes, 0, sizeof slot->bytes);
@@ -48,6 +61,12 @@ static void fill(struct slot *slot, uint32_t model)
         .shape = {1, model == SEQUENCES ? 1 : WIDTH, WIDTH},
     };
     slot->tensors[1] = (struct slot_tensor){.region = REGION_ROOM, .bytes = UINT64_MAX};
+    for (size_t i = 0; on_device && i < 2; i++) {
+        slot->tensors[i].region = REGION_DEVICE;
+        slot->tensors[i].device = allocation.handle;
+        slot->tensors[i].offset = i * KIB;
+        slot->tensors[i].bytes = i ? KIB : ROW_BYTES;
+    }
 }
 
 /* A client may aim its outputs at its own doorbell, and then waits in vain. */
@@ -76,7 +95,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)
     size_t start = offsetof(struct slot, call);
     if (bytes == 0 || bytes > sizeof *slot - start)
         return 0;
-    fill(slot, DOUBLER + data[0] % MODEL_COUNT);
+    fill(slot, DOUBLER + data[0] % MODEL_COUNT, data[0] & 128);
     for (size_t i = 1; i < bytes; i++)
         ((uint8_t *)slot)[start + i - 1] ^= data[i];
     REQUIRE(spoils_lane(slot) || call() != GPUD_INTERNAL);

@@ -36,7 +36,7 @@ def frame_seeds() -> Iterator[bytes]:
 
 
 def slot_seeds() -> Iterator[bytes]:
-    for model in range(3):
+    for model in (0, 1, 2, 129, 130, 131):
         for length in (220, 700):
             yield bytes([model]) + bytes(length)
 

@@ -1,5 +1,6 @@
 """Tokens, and listeners beyond loopback. Other users' credentials are in tests/unit/access."""
 
+import numpy as np
 import pytest
 
 from harness import Client, free_address
@@ -35,6 +36,25 @@ def test_tcp_needs_the_token_and_the_socket_does_not(start_daemon, token_file, m
     with Client(address) as client:
         assert added(client, "net") == 1
     assert TOKEN not in daemon.log()
+
+
+def test_loading_and_unloading_take_more_than_inferring(start_daemon, token_file):
+    address = free_address()
+    flags = ["--listen", address, "--token-file", token_file, "--open-access", "infer"]
+    daemon = start_daemon({"net": adder(1)}, flags=flags)
+    with Client(address, token="") as stranger, Client(address, token=TOKEN) as administrator:
+        for error in (
+            refusal(stranger.load, "net", adder(2)),
+            refusal(stranger.load, "net", {"k": np.float32(2)}),
+            refusal(stranger.unload, "net"),
+        ):
+            assert error.status == "denied"
+            assert "may load or unload" in error.message
+        assert added(stranger, "net") == 1
+        administrator.load("net", adder(2))
+        assert added(stranger, "net") == 2
+        daemon.client.unload("net")
+        assert refusal(stranger.model, "net").status == "not_found"
 
 
 @pytest.mark.parametrize("flag", ["--listen", "--http"])
