@@ -5,8 +5,10 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "config/config.h"
-#include "server/http.h"
+#include "server/grpc/grpc.h"
+#include "server/http/http.h"
 #include "server/listener.h"
 #include "server/restart.h"
 #include "server/server.h"
@@ -18,6 +20,7 @@
  */
 #define DRAIN_MS 5000
 #define ABANDON_MS 8000
+#define MIN_NATIVE_DRAIN_MS 1000
 
 /* After the device is lost, its last answers and a signal that is on its way get this long. */
 #define RESTART_AFTER_MS 10
@@ -33,14 +36,15 @@ struct daemon {
     struct listeners listeners;
     struct restart restart;
     struct server server;
-    struct http *http;
+    struct service service;
     struct systemd systemd;
 
     uv_loop_t loop;
     struct inbox inbox;
     uv_signal_t signals[ARRAY_LEN(handled_signals)];
     uv_timer_t abandon, watch;
-    struct relay loaded, models_stopped, lost, server_stopped;
+    struct relay loaded, models_stopped, lost, service_stopped, server_stopped;
+    uint64_t drain_end_ns;
     int busy_parts; /* The server and the registry. The loop runs until both are done. */
     bool ready, stopping, device_lost, device_hung;
     int exit_code;
@@ -49,11 +53,16 @@ struct daemon {
 static void on_part_done(void *argument)
 {
     struct daemon *d = argument;
-    if (--d->busy_parts == 0) {
-        http_close(d->http);
-        d->http = NULL;
+    if (--d->busy_parts == 0)
         uv_unref((uv_handle_t *)&d->inbox.async);
-    }
+}
+
+/* The device refuses requests only now, so that a load balancer's last ones were answered. */
+static void on_service_stopped(void *argument)
+{
+    struct daemon *d = argument;
+    uint64_t wait_ms = max_size(clock_left_ns(d->drain_end_ns) / NS_PER_MS, MIN_NATIVE_DRAIN_MS);
+    server_stop(&d->server, wait_ms, relay_init(&d->server_stopped, &d->inbox, on_part_done, d));
 }
 
 static void on_abandon(uv_timer_t *timer)
@@ -68,11 +77,12 @@ static void stop(struct daemon *d)
         return;
     d->stopping = true;
     systemd_stopping(&d->systemd);
-    http_set_ready(d->http, false);
     uv_timer_start(&d->abandon, on_abandon, ABANDON_MS, 0);
     registry_stop(&d->registry, relay_init(&d->models_stopped, &d->inbox, on_part_done, d));
     listeners_close(&d->listeners);
-    server_stop(&d->server, DRAIN_MS, relay_init(&d->server_stopped, &d->inbox, on_part_done, d));
+    d->drain_end_ns = clock_now_ns() + DRAIN_MS * NS_PER_MS;
+    service_stop(&d->service, DRAIN_MS,
+                 relay_init(&d->service_stopped, &d->inbox, on_service_stopped, d));
 }
 
 static void on_signal(uv_signal_t *handle, int number)
@@ -124,7 +134,7 @@ static void on_device_lost(void *argument)
         _exit(EXIT_FAILURE);
     }
     log_warning("starting afresh on the same sockets");
-    http_set_ready(d->http, false);
+    d->service.device_lost = true;
     systemd_restarting();
     mask_signals(SIG_BLOCK);
     uv_timer_start(&d->watch, on_restart_due, RESTART_AFTER_MS, 0);
@@ -160,7 +170,6 @@ static void on_loaded(void *argument)
     if (!d->stopping) {
         d->ready = true;
         server_serve(&d->server, d->device, &d->registry);
-        http_set_ready(d->http, true);
         systemd_ready(&d->systemd);
         log_ready(d);
     }
@@ -235,8 +244,19 @@ static gpud_status start_http(struct daemon *d, gpud_error *err)
     gpud_status status = listeners_open(&d->listeners, "http", d->config.http, &listener, err);
     if (status != GPUD_OK)
         return status;
-    log_info("metrics at http://%s/metrics", listener_label(listener).chars);
-    return http_open(&d->loop, listener, &d->stats, device_backend(d->device), &d->http, err);
+    log_info("HTTP and metrics at http://%s", listener_label(listener).chars);
+    return http_open(&d->service, listener, device_backend(d->device), err);
+}
+
+static gpud_status start_grpc(struct daemon *d, const char *role, const char *address,
+                              gpud_error *err)
+{
+    int listener;
+    gpud_status status = listeners_open(&d->listeners, role, address, &listener, err);
+    if (status != GPUD_OK)
+        return status;
+    log_info("gRPC at %s", listener_label(listener).chars);
+    return grpc_open(&d->service, listener, err);
 }
 
 /* The checks that are quick come before the device, which is slow to open. */
@@ -252,6 +272,10 @@ static gpud_status start(struct daemon *d, char *const *argv, gpud_error *err)
         status = start_device(d, err);
     if (status == GPUD_OK && d->config.http)
         status = start_http(d, err);
+    if (status == GPUD_OK && d->config.grpc)
+        status = start_grpc(d, "grpc", d->config.grpc, err);
+    if (status == GPUD_OK && d->config.grpc_socket)
+        status = start_grpc(d, "grpc-socket", d->config.grpc_socket, err);
     if (status != GPUD_OK)
         return status;
     listeners_close_unclaimed(&d->listeners);
@@ -325,6 +349,7 @@ static int serve(struct daemon *d, char *const *argv)
     }
     systemd_starting(&d->systemd, &d->loop, &d->stats);
     server_init(&d->server, &d->inbox, &d->stats, &d->access, d->config.connection_limit);
+    service_init(&d->service, &d->server, d->config.request_limit_bytes);
     d->registry = (struct registry){&d->config, &d->stats, post_to_loop, &d->inbox};
     d->busy_parts = 2;
     if (start(d, argv, &err) != GPUD_OK) {

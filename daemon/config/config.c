@@ -113,6 +113,7 @@ gpud_status config_read(struct config *config, int argc, char *const *argv, gpud
         .socket_mode = 0660,
         .queue_limit = 4096,
         .connection_limit = 8192,
+        .request_limit_bytes = GIB,
         .log_level = LOG_LEVEL_INFO,
         .device = "auto",
         .precision = PRECISION_FP32,

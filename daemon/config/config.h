@@ -35,12 +35,15 @@ struct model_section {
 struct config {
     enum config_action action;
 
-    const char *socket;      /* NULL: the place where clients look by default. */
-    unsigned socket_mode;    /* Default: 0660. */
-    const char *listen;      /* HOST:PORT or [IPV6]:PORT, well-formed but not yet resolved. */
-    const char *http;        /* Likewise. */
-    size_t queue_limit;      /* Requests that may wait at once. Default: 4096. */
-    size_t connection_limit; /* Of the native protocol. Default: 8192. */
+    const char *socket;   /* NULL: the place where clients look by default. */
+    unsigned socket_mode; /* Default: 0660. */
+    const char *listen;   /* HOST:PORT or [IPV6]:PORT, well-formed but not yet resolved. */
+    const char *http;     /* Likewise. */
+    const char *grpc;     /* Likewise. */
+    const char *grpc_socket;
+    size_t request_limit_bytes; /* Over HTTP and gRPC. Default: 1 GiB, as for a frame. */
+    size_t queue_limit;         /* Requests that may wait at once. Default: 4096. */
+    size_t connection_limit;    /* Of the native protocol. Default: 8192. */
     enum log_level log_level;
 
     const char *token_file;

@@ -118,18 +118,24 @@ static gpud_status set_state(struct config *config, struct option_value value, g
     return parse_path(config, value, &config->state, err);
 }
 
-static gpud_status set_socket(struct config *config, struct option_value value, gpud_error *err)
+static gpud_status parse_socket(struct config *config, struct option_value value,
+                                const char *tcp_flag, const char **field, gpud_error *err)
 {
     const size_t limit = sizeof((struct sockaddr_un *)NULL)->sun_path - 1;
-    gpud_status status = parse_path(config, value, &config->socket, err);
+    gpud_status status = parse_path(config, value, field, err);
     /* Clients would take it for HOST:PORT. */
-    if (status == GPUD_OK && strchr(config->socket, ':') && !strchr(config->socket, '/'))
-        return error_set(err, GPUD_INVALID, "'%s' is not a path; for TCP, use --listen",
-                         value.text);
-    if (status == GPUD_OK && strlen(config->socket) > limit)
+    if (status == GPUD_OK && strchr(*field, ':') && !strchr(*field, '/'))
+        return error_set(err, GPUD_INVALID, "'%s' is not a path; for TCP, use %s", value.text,
+                         tcp_flag);
+    if (status == GPUD_OK && strlen(*field) > limit)
         return error_set(err, GPUD_INVALID, "a socket's path may have %zu bytes, and '%s' has %zu",
-                         limit, config->socket, strlen(config->socket));
+                         limit, *field, strlen(*field));
     return status;
+}
+
+static gpud_status set_socket(struct config *config, struct option_value value, gpud_error *err)
+{
+    return parse_socket(config, value, "--listen", &config->socket, err);
 }
 
 static gpud_status set_socket_mode(struct config *config, struct option_value value,
@@ -150,6 +156,17 @@ static gpud_status set_listen(struct config *config, struct option_value value, 
 static gpud_status set_http(struct config *config, struct option_value value, gpud_error *err)
 {
     return parse_address(config, value.text, &config->http, err);
+}
+
+static gpud_status set_grpc(struct config *config, struct option_value value, gpud_error *err)
+{
+    return parse_address(config, value.text, &config->grpc, err);
+}
+
+static gpud_status set_grpc_socket(struct config *config, struct option_value value,
+                                   gpud_error *err)
+{
+    return parse_socket(config, value, "--grpc", &config->grpc_socket, err);
 }
 
 static gpud_status set_token_file(struct config *config, struct option_value value, gpud_error *err)
@@ -291,6 +308,15 @@ static gpud_status set_client_pinned_limit(struct config *config, struct option_
     return parse_size(value, &config->client_pinned_limit_bytes, err);
 }
 
+static gpud_status set_request_limit(struct config *config, struct option_value value,
+                                     gpud_error *err)
+{
+    gpud_status status = parse_size(value, &config->request_limit_bytes, err);
+    if (status == GPUD_OK && config->request_limit_bytes > GIB)
+        return error_set(err, GPUD_INVALID, "'%s' is more than 1 GiB", value.text);
+    return status;
+}
+
 static gpud_status set_cache(struct config *config, struct option_value value, gpud_error *err)
 {
     return parse_path(config, value, &config->cache, err);
@@ -303,7 +329,10 @@ const struct option_def option_defs[] = {
     {"socket", "server", "PATH", "the Unix socket (default: where clients look)", set_socket},
     {"socket-mode", "server", .set = set_socket_mode},
     {"listen", "server", "HOST:PORT", "also accept clients over TCP", set_listen},
-    {"http", "server", "HOST:PORT", "serve /metrics and health checks", set_http},
+    {"http", "server", "HOST:PORT", "serve the Open Inference Protocol and /metrics", set_http},
+    {"grpc", "server", "HOST:PORT", "serve the Open Inference Protocol over gRPC", set_grpc},
+    {"grpc-socket", "server", "PATH", "the same, on a Unix socket", set_grpc_socket},
+    {"request-limit", "server", .set = set_request_limit},
     {"token-file", "server", "FILE", "ask clients over TCP for the token in this file",
      set_token_file},
     {"open-access", "server", "RIGHT", "let anyone on the network in: no (default), infer or admin",

@@ -139,6 +139,10 @@ static gpud_status scan_folder(struct scan *scan, DIR *versions, const char *fol
     char path[PATH_MAX];
     bool found = false;
     gpud_status status = GPUD_OK;
+    if (join(path, folder, "config.pbtxt", "") && exists(path))
+        warn(scan,
+             "%s is not read; gpud's settings go in the section [model %s] of its --config file",
+             path, name);
     for (const struct dirent *entry; status == GPUD_OK && (entry = readdir(versions));) {
         uint64_t version = parse_version(entry->d_name);
         if (version && join(path, folder, entry->d_name, "/model" SUFFIX) && exists(path)) {

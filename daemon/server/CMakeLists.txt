@@ -8,7 +8,12 @@ add_library(gpud_server STATIC
   server.c sharing.c tensors.c)
 target_link_libraries(gpud_server PUBLIC gpud_access gpud_models PkgConfig::LIBUV)
 
-# What Prometheus, a load balancer and systemd see.
-pkg_check_modules(MONITORING REQUIRED IMPORTED_TARGET GLOBAL libmicrohttpd libsystemd)
-add_library(gpud_monitoring STATIC http.c metrics.c systemd.c)
-target_link_libraries(gpud_monitoring PUBLIC gpud_ir PkgConfig::LIBUV PRIVATE PkgConfig::MONITORING)
+# What Prometheus and systemd see.
+pkg_check_modules(SYSTEMD REQUIRED IMPORTED_TARGET GLOBAL libsystemd)
+add_library(gpud_monitoring STATIC metrics.c systemd.c)
+target_link_libraries(gpud_monitoring PUBLIC gpud_ir PkgConfig::LIBUV PRIVATE PkgConfig::SYSTEMD)
+
+# The Open Inference Protocol, and its two faces.
+add_subdirectory(oip)
+add_subdirectory(http)
+add_subdirectory(grpc)

@@ -43,6 +43,7 @@ class Daemon:
         device: str = "cpu",
         precision: str = "fp32",
         http: bool = False,
+        grpc: bool = False,
         flags: Sequence[object] = (),
         env: Mapping[str, str] | None = None,
         program: str = "gpud",
@@ -53,9 +54,12 @@ class Daemon:
         self.models = self.folder / "models"
         self.log_path = self.folder / "log"
         self.http = free_address() if http else None
+        self.grpc = free_address() if grpc else None
+        self.grpc_socket = self.folder / "grpc.sock"
         self.env = {**os.environ, **(env or {})}
         self.flags = ["--socket", self.socket, "--models", self.models, "--device", device]
         self.flags += ["--precision", precision, *(["--http", self.http] if self.http else [])]
+        self.flags += ["--grpc", self.grpc, "--grpc-socket", self.grpc_socket] if self.grpc else []
         self.flags += [str(flag) for flag in flags]
         self.clients: list[Client] = []
         self.program = find_program(program)

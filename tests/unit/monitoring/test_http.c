@@ -6,7 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "server/http.h"
+#include "server/http/http.h"
 
 #define GET(path) "GET " path " HTTP/1.1\r\nHost: h\r\nConnection: close\r\n\r\n"
 
@@ -19,7 +19,11 @@ struct fixture {
     struct sockaddr_in address;
     uv_loop_t loop;
     uv_timer_t tick; /* Keeps the loop from sleeping, since it does not watch the test's side. */
-    struct http *http;
+    struct inbox inbox;
+    struct access_rules access;
+    struct server server;
+    struct service service;
+    struct task stopped;
     char reply[16384];
 };
 
@@ -46,17 +50,33 @@ static int start(void **state)
     f->address = (struct sockaddr_in){AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
     socklen_t bytes = sizeof f->address;
     int listener = socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0);
-    return sem_init(&f->permit, 0, 0) || uv_loop_init(&f->loop) ||
-           uv_timer_init(&f->loop, &f->tick) || uv_timer_start(&f->tick, on_tick, 1, 1) ||
+    if (sem_init(&f->permit, 0, 0) || uv_loop_init(&f->loop) ||
+        inbox_open(&f->inbox, &f->loop, NULL))
+        return -1;
+    f->server = (struct server){.inbox = &f->inbox, .stats = &f->stats, .access = &f->access};
+    service_init(&f->service, &f->server, MIB);
+    return uv_timer_init(&f->loop, &f->tick) || uv_timer_start(&f->tick, on_tick, 1, 1) ||
            bind(listener, (struct sockaddr *)&f->address, bytes) || listen(listener, 16) ||
            getsockname(listener, (struct sockaddr *)&f->address, &bytes) ||
-           http_open(&f->loop, listener, &f->stats, &f->backend, &f->http, NULL);
+           http_open(&f->service, listener, &f->backend, NULL);
+}
+
+static void on_stopped(struct task *task)
+{
+    uv_close((uv_handle_t *)&CONTAINER_OF(task, struct fixture, stopped)->inbox.async, NULL);
+}
+
+static void stop_at_once(struct fixture *f)
+{
+    f->stopped.run = on_stopped;
+    if (!f->service.stopping)
+        service_stop(&f->service, 0, &f->stopped);
 }
 
 static int stop(void **state)
 {
     struct fixture *f = *state;
-    http_close(f->http);
+    stop_at_once(f);
     sem_post(&f->permit);
     uv_close((uv_handle_t *)&f->tick, NULL);
     int failed = uv_run(&f->loop, UV_RUN_DEFAULT) || uv_loop_close(&f->loop);
@@ -112,6 +132,7 @@ static void requests_are_answered_or_refused(void **state)
         {"GET /v2/health/live HTTP/1.0\r\nContent-Length: 2\r\n\r\nhi", " 200 ", "live"},
         {"GET /v2/health/live HTTP/1.1\r\nHost: h\r\n\r\n" GET("/v2/health/ready"), " 200 ",
          " 400 "},
+        {GET("/v2/models/net"), " 503 ", "still loading"},
         {GET("/metrics/"), " 404 ", "{\"error\":"},
         {"POST /metrics HTTP/1.0\r\nContent-Length: 0\r\n\r\n", " 405 ", "Allow: GET, HEAD"},
     };
@@ -119,8 +140,6 @@ static void requests_are_answered_or_refused(void **state)
     for (size_t i = 0; i < ARRAY_LEN(cases); i++)
         expect(f, cases[i].request, cases[i].status, cases[i].part);
     assert_null(strstr(await_reply(f, send_request(f, "nonsense\r\n\r\n")), " 200 "));
-    http_set_ready(f->http, true);
-    expect(f, GET("/v2/health/ready"), " 200 ", "{\"ready\":true}");
     assert_int_equal(f->readings_begun, 0);
 }
 
@@ -144,8 +163,7 @@ static void closing_drops_a_waiting_scrape(void **state)
 {
     struct fixture *f = *state;
     int link = start_hung_scrape(f);
-    http_close(f->http);
-    f->http = NULL;
+    stop_at_once(f);
     assert_string_equal(await_reply(f, link), "");
 }
 

@@ -1,0 +1,296 @@
+#include "server/oip/call.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "server/oip/datatype.h"
+#include "server/oip/match.h"
+#include "server/oip/models.h"
+
+/* Up to this, a step costs the loop about as much as handing it to a worker and back would. */
+#define MAX_LOOP_EFFORT_NS (200 * NS_PER_US)
+#define EXPAND_NS_PER_BYTE 2
+#define OUTPUT_ALIGNMENT 8
+
+/* ---- Moving from step to step ---- */
+
+static void on_loop(struct task *task)
+{
+    struct call *call = CONTAINER_OF(task, struct call, task);
+    call->next(call);
+}
+
+static void return_to_loop(struct call *call)
+{
+    call->task.run = on_loop;
+    inbox_post(call->client->service->server->inbox, &call->task);
+}
+
+static bool goes_on(const struct call *call)
+{
+    return call->request.error.status == GPUD_OK && !call->abandoned;
+}
+
+static void on_worker(struct task *task)
+{
+    struct call *call = CONTAINER_OF(task, struct call, task);
+    if (goes_on(call))
+        call->step->run(call, &call->request.error);
+    return_to_loop(call);
+}
+
+/* The step is passed over after a failure. `next` runs on the loop in any case. */
+static void take_step(struct call *call, const struct call_step *step,
+                      void (*next)(struct call *call))
+{
+    uint64_t effort_ns = goes_on(call) ? step->effort_ns(call) : 0;
+    if (effort_ns > MAX_LOOP_EFFORT_NS) {
+        call->step = step;
+        call->next = next;
+        call->task.run = on_worker;
+        service_post(call->client->service, &call->task, effort_ns);
+        return;
+    }
+    if (goes_on(call))
+        step->run(call, &call->request.error);
+    next(call);
+}
+
+/* ---- The steps, last first ---- */
+
+static void deliver(struct call *call)
+{
+    struct client *client = call->client;
+    if (!call->abandoned)
+        call->ops->deliver(call);
+    blob_free(&call->output_data);
+    blob_free(&call->reply);
+    request_free(&call->request);
+    region_free(&call->memory);
+    budget_give(&client->budget, call->charged_bytes);
+    free(call);
+    client_drop(client);
+}
+
+static void encode(struct call *call)
+{
+    call->on_device = false;
+    blob_free(&call->body);
+    take_step(call, &call->ops->encode, deliver);
+}
+
+static gpud_status place(struct request *request, gpud_error *err)
+{
+    struct call *call = CONTAINER_OF(request, struct call, request);
+    size_t bytes = 0;
+    for (size_t i = 0; i < request->output_count; i++)
+        bytes += align_up(request->outputs[i].span.bytes, OUTPUT_ALIGNMENT);
+    struct blob *data = &call->output_data;
+    blob_free(data);
+    gpud_status status = blob_reserve(data, bytes, err);
+    if (status != GPUD_OK) {
+        error_prefix(err, "outputs of %s", bytes_label(bytes).chars);
+        return status;
+    }
+    for (size_t i = 0; i < request->output_count; i++) {
+        request->outputs[i].span.host = data->data + data->bytes;
+        data->bytes += align_up(request->outputs[i].span.bytes, OUTPUT_ALIGNMENT);
+    }
+    return GPUD_OK;
+}
+
+static void finish(struct request *request)
+{
+    return_to_loop(CONTAINER_OF(request, struct call, request));
+}
+
+static void set_schedule(struct call *call)
+{
+    struct request *request = &call->request;
+    /* The protocol counts down from 1, and has 0 for the default. */
+    static const int priorities[] = {0, GPUD_PRIORITY_HIGH, GPUD_PRIORITY_NORMAL,
+                                     GPUD_PRIORITY_LOW};
+    request->priority = priorities[min_size(call->priority, ARRAY_LEN(priorities) - 1)];
+    request->id = ++call->client->last_request_id;
+    request->timeout_us = call->timeout_us;
+    if (call->deadline_ns != NEVER) {
+        uint64_t left_us = clock_left_ns(call->deadline_ns) / NS_PER_US + 1;
+        if (!call->timeout_us || left_us < call->timeout_us)
+            request->timeout_us = left_us;
+    }
+}
+
+static gpud_status find_model(struct call *call, struct model_view *model, gpud_error *err)
+{
+    struct client *client = call->client;
+    gpud_status status = models_find(client->service, call->model, call->version, model, err);
+    if (status == GPUD_OK && !client->peer)
+        client->peer = peer_new(client->service->server->device);
+    return status == GPUD_OK && !client->peer ? error_no_memory(err) : status;
+}
+
+static void submit(struct call *call)
+{
+    struct request *request = &call->request;
+    struct model_view model;
+    call->next = encode;
+    if (call->abandoned || !call->model || find_model(call, &model, &request->error) != GPUD_OK) {
+        return_to_loop(call);
+        return;
+    }
+    /* A request that could not be decoded goes on too, to be counted against its model. */
+    gpud_error failure;
+    failure.status = request->error.status;
+    if (failure.status != GPUD_OK)
+        failure = request->error;
+    bool begun =
+        request_begin_on(request, call->client->peer, model.served, model.signature->input_count);
+    if (failure.status != GPUD_OK)
+        request->error = failure;
+    else if (begun)
+        match_tensors(call, model.signature, &request->error);
+
+    snprintf(call->answering_version, sizeof call->answering_version, "%" PRIu64, model.version);
+    set_schedule(call);
+    call->on_device = true;
+    request_submit(request);
+}
+
+static void decode(struct call *call)
+{
+    take_step(call, &call->ops->decode, submit);
+}
+
+static uint64_t expand_effort_ns(const struct call *call)
+{
+    return call->body.bytes * MAX_EXPANSION * EXPAND_NS_PER_BYTE;
+}
+
+static gpud_status expand(struct call *call, gpud_error *err)
+{
+    return blob_expand(&call->body, call->encoding, err);
+}
+
+gpud_status call_new(const struct call_ops *ops, struct client *client, struct call **out,
+                     gpud_error *err)
+{
+    static const struct request_ops request_ops = {place, finish};
+    gpud_status status = budget_take(&client->budget, 0, ops->bytes, err);
+    if (status != GPUD_OK)
+        return status;
+    struct call *call = *out = calloc(1, ops->bytes);
+    if (!call) {
+        budget_give(&client->budget, ops->bytes);
+        return error_no_memory(err);
+    }
+    call->ops = ops;
+    call->client = client;
+    call->body = call->output_data = call->reply = client_blob(client);
+    call->deadline_ns = NEVER;
+    call->version = call->id = "";
+    call->request.ops = &request_ops;
+    call->charged_bytes = ops->bytes;
+    client_hold(client);
+    return GPUD_OK;
+}
+
+void call_start(struct call *call)
+{
+    static const struct call_step expansion = {expand_effort_ns, expand};
+    if (call->encoding == ENCODING_IDENTITY)
+        decode(call);
+    else
+        take_step(call, &expansion, decode);
+}
+
+void call_abandon(struct call *call)
+{
+    call->abandoned = true;
+    if (call->on_device)
+        peer_cancel(call->client->peer, call->request.id);
+}
+
+/* ---- For decode() and encode() ---- */
+
+void *call_alloc(struct call *call, size_t count, size_t element_bytes, gpud_error *err)
+{
+    /* The region rounds up. */
+    size_t bytes = count * element_bytes + sizeof(max_align_t);
+    if (budget_take(&call->client->budget, call->charged_bytes, call->charged_bytes + bytes, err) !=
+        GPUD_OK)
+        return NULL;
+    call->charged_bytes += bytes;
+    void *memory = region_alloc(&call->memory, count, element_bytes);
+    if (!memory)
+        error_format(err, GPUD_NO_MEMORY, "out of host memory");
+    return memory;
+}
+
+const char *call_keep(struct call *call, const char *text, gpud_error *err)
+{
+    size_t bytes = strlen(text) + 1;
+    char *copy = call_alloc(call, bytes, 1, err);
+    return copy ? memcpy(copy, text, bytes) : NULL;
+}
+
+gpud_status call_list_tensors(struct call *call, size_t inputs, size_t outputs, gpud_error *err)
+{
+    if (inputs > MAX_PORTS || outputs > MAX_PORTS)
+        return error_set(err, GPUD_INVALID,
+                         "expected at most %d inputs and as many outputs, got %zu and %zu",
+                         MAX_PORTS, inputs, outputs);
+    call->inputs = call_alloc(call, inputs, sizeof *call->inputs, err);
+    call->outputs = call_alloc(call, outputs, sizeof *call->outputs, err);
+    if (!call->inputs || !call->outputs)
+        return err->status;
+    call->input_count = inputs;
+    call->output_count = outputs;
+    return GPUD_OK;
+}
+
+gpud_status call_describe_input(struct call *call, struct call_input *input, const char *datatype,
+                                size_t rank, const int64_t *dims, gpud_error *err)
+{
+    if (datatype_parse(datatype, &input->dtype, err) != GPUD_OK)
+        return GPUD_INVALID;
+    if (rank > GPUD_MAX_RANK)
+        return error_set(err, GPUD_INVALID, "expected at most %d axes, got %zu", GPUD_MAX_RANK,
+                         rank);
+    for (; (size_t)input->shape.rank < rank; input->shape.rank++)
+        input->shape.dims[input->shape.rank] = dims[input->shape.rank];
+    gpud_status status = shape_bytes(&input->shape, dtype_size(input->dtype), &input->bytes, err);
+    if (status != GPUD_OK)
+        return status;
+
+    size_t bytes = 0, limit = call->client->service->request_limit_bytes;
+    for (const struct call_input *each = call->inputs; each <= input; each++)
+        bytes += each->bytes;
+    if (bytes > limit)
+        return error_set(err, GPUD_NO_MEMORY, "inputs of %s are over the limit of %s",
+                         bytes_label(bytes).chars, bytes_label(limit).chars);
+    return GPUD_OK;
+}
+
+gpud_status call_read_parameter(struct call *call, const char *key, const uint64_t *count,
+                                gpud_error *err)
+{
+    uint64_t *field = strcmp(key, "priority") == 0  ? &call->priority
+                      : strcmp(key, "timeout") == 0 ? &call->timeout_us
+                                                    : NULL;
+    if (field && !count)
+        return error_set(err, GPUD_INVALID, "the parameter '%s' must be a whole number from 0",
+                         key);
+    if (field)
+        *field = *count;
+    return GPUD_OK;
+}
+
+gpud_status call_check_tensor_parameter(const char *key, gpud_error *err)
+{
+    if (strcmp(key, "shared_memory_region") == 0 || strcmp(key, "classification") == 0)
+        return error_set(err, GPUD_UNSUPPORTED, "the parameter '%s' is unimplemented", key);
+    return GPUD_OK;
+}

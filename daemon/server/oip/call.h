@@ -1,0 +1,105 @@
+/* call.h: one inference, from the bytes of its request to the bytes of its reply:
+ *
+ *   expand -> decode -> match to the model -> run on the device -> encode -> deliver
+ *
+ * A face supplies decode, encode and deliver. A step that could hold up the loop runs on a worker.
+ *
+ * Thread: the loop, but for decode() and encode(), which have the call to themselves on any thread.
+ * Ownership: once started, a call frees itself, after deliver() or call_abandon().
+ */
+#pragma once
+
+#include "base/region.h"
+#include "server/oip/compress.h"
+#include "server/oip/service.h"
+
+struct call_input {
+    const char *name;
+    gpud_dtype dtype; /* GPUD_NO_DTYPE: bare bytes, to be read as the model's only input. */
+    struct shape shape;
+    void *data;
+    size_t bytes;
+};
+
+struct call_output {
+    const char *name;
+    bool binary; /* For a face that has a choice. */
+};
+
+struct call;
+
+struct call_step {
+    uint64_t (*effort_ns)(const struct call *call); /* A rough guess. */
+    gpud_status (*run)(struct call *call, gpud_error *err);
+};
+
+struct call_ops {
+    size_t bytes;            /* Of the face's struct, which starts with the call. */
+    struct call_step decode; /* Reads `body`. */
+    struct call_step encode; /* Writes `reply`, if the model has answered. */
+
+    /* The outcome is in `request.error`. It may take `reply`. Never called from call_start(). */
+    void (*deliver)(struct call *call);
+};
+
+struct call {
+    const struct call_ops *ops;
+    struct client *client;
+
+    /* The face sets these before the start. */
+    void *owner;
+    struct blob body;
+    enum encoding encoding;
+    uint64_t deadline_ns; /* Default: NEVER. */
+
+    /* And these by the end of decode(), in memory from call_alloc() or in `body`. */
+    const char *model, *version, *id; /* The last two may stay empty. */
+    struct call_input *inputs;
+    struct call_output *outputs; /* None means all. encode() finds them listed. */
+    size_t input_count, output_count;
+    bool binary_outputs; /* If none is listed. */
+
+    /* For encode(). The request's outputs are in the order of `outputs`. */
+    struct request request;
+    char answering_version[24];
+    struct blob output_data, reply;
+
+    struct region memory;
+    size_t charged_bytes;
+    uint64_t priority, timeout_us;
+    atomic_bool abandoned;
+    bool on_device;
+    struct task task;
+    const struct call_step *step;
+    void (*next)(struct call *call);
+};
+
+/* Each call that this gives must be started. */
+gpud_status call_new(const struct call_ops *ops, struct client *client, struct call **out,
+                     gpud_error *err);
+
+/* With a failure in `request.error`, it only delivers that. */
+void call_start(struct call *call);
+
+/* For a call that has not been delivered, and now will not be. */
+void call_abandon(struct call *call);
+
+/* ---- For decode() and encode() ---- */
+
+/* Zeroed memory that lasts as long as the call. They return NULL with `err` set. */
+void *call_alloc(struct call *call, size_t count, size_t element_bytes, gpud_error *err);
+const char *call_keep(struct call *call, const char *text, gpud_error *err);
+
+gpud_status call_list_tensors(struct call *call, size_t inputs, size_t outputs, gpud_error *err);
+
+/* Checks and sets an input's type and shape, and from them its `bytes`. `dims` is read only if the
+ * rank is valid. */
+gpud_status call_describe_input(struct call *call, struct call_input *input, const char *datatype,
+                                size_t rank, const int64_t *dims, gpud_error *err);
+
+/* For a parameter of the request. `count` is NULL unless its value is a whole number from 0. */
+gpud_status call_read_parameter(struct call *call, const char *key, const uint64_t *count,
+                                gpud_error *err);
+
+/* Refuses a tensor's parameter that belongs to an extension which gpud lacks. */
+gpud_status call_check_tensor_parameter(const char *key, gpud_error *err);

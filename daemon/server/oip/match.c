@@ -1,0 +1,113 @@
+#include "server/oip/match.h"
+
+#include <string.h>
+
+#include "base/suggest.h"
+
+static gpud_status find_port(const struct port *ports, size_t count, const char *kind,
+                             const char *name, size_t *port, gpud_error *err)
+{
+    for (*port = 0; *port < count; ++*port) {
+        if (strcmp(ports[*port].name, name) == 0)
+            return GPUD_OK;
+    }
+    struct suggestion nearest = {.typed = name};
+    for (size_t i = 0; i < count; i++)
+        suggestion_offer(&nearest, ports[i].name);
+    if (!nearest.best)
+        return error_set(err, GPUD_INVALID, "no %s is named '%.128s'", kind, name);
+    return error_set(err, GPUD_INVALID, "no %s is named '%.128s'; the nearest is '%s'", kind, name,
+                     nearest.best);
+}
+
+/* The size settles one dynamic axis. Of two, the first is taken for a batch of one. */
+static gpud_status shape_bare_input(struct call_input *input, const struct signature *signature,
+                                    gpud_error *err)
+{
+    if (signature->input_count != 1)
+        return error_set(err, GPUD_INVALID, "a body without JSON is one input, and %zu are needed",
+                         signature->input_count);
+    const struct port *port = &signature->inputs[0];
+    struct shape *shape = &input->shape;
+    input->name = port->name;
+    input->dtype = port->dtype;
+    *shape = port->shape;
+    int open_axis = -1;
+    bool is_settled = !port->any_rank;
+    for (int axis = 0; is_settled && axis < shape->rank; axis++) {
+        if (shape->dims[axis] < 0) {
+            is_settled = open_axis <= 0;
+            open_axis = axis;
+            shape->dims[axis] = 1;
+        }
+    }
+    size_t step_bytes = 0;
+    if (!is_settled || shape_bytes(shape, dtype_size(port->dtype), &step_bytes, NULL) != GPUD_OK)
+        return error_set(err, GPUD_INVALID, "a body without JSON does not tell the shape of %s",
+                         port_label(port).chars);
+    if (open_axis >= 0 && step_bytes > 0)
+        shape->dims[open_axis] = (int64_t)(input->bytes / step_bytes);
+    return GPUD_OK;
+}
+
+static gpud_status match_inputs(struct call *call, const struct signature *signature,
+                                gpud_error *err)
+{
+    bool given[MAX_PORTS] = {false};
+    for (size_t i = 0; i < call->input_count; i++) {
+        struct call_input *input = &call->inputs[i];
+        size_t port;
+        if (input->dtype == GPUD_NO_DTYPE && shape_bare_input(input, signature, err) != GPUD_OK)
+            return GPUD_INVALID;
+        if (find_port(signature->inputs, signature->input_count, "input", input->name, &port,
+                      err) != GPUD_OK)
+            return GPUD_INVALID;
+        if (given[port])
+            return error_set(err, GPUD_INVALID, "input '%s' is given twice", input->name);
+        given[port] = true;
+        if (!request_set_input(&call->request, port, input->dtype, (size_t)input->shape.rank,
+                               input->shape.dims,
+                               (struct span){.host = input->data, .bytes = input->bytes}))
+            return call->request.error.status;
+    }
+    for (size_t port = 0; port < signature->input_count; port++) {
+        if (!given[port])
+            return error_set(err, GPUD_INVALID, "input '%s' is missing: expected %s",
+                             signature->inputs[port].name,
+                             port_label(&signature->inputs[port]).chars);
+    }
+    return GPUD_OK;
+}
+
+/* The names are copied, since the model may be gone by the time of the reply. */
+static gpud_status want_all_outputs(struct call *call, const struct signature *signature,
+                                    gpud_error *err)
+{
+    call->outputs = call_alloc(call, signature->output_count, sizeof *call->outputs, err);
+    if (!call->outputs)
+        return err->status;
+    for (size_t port = 0; port < signature->output_count; port++) {
+        const char *name = call_keep(call, signature->outputs[port].name, err);
+        if (!name)
+            return err->status;
+        call->outputs[call->output_count++] = (struct call_output){name, call->binary_outputs};
+        if (!request_want_output(&call->request, port, SIZE_MAX))
+            return call->request.error.status;
+    }
+    return GPUD_OK;
+}
+
+gpud_status match_tensors(struct call *call, const struct signature *signature, gpud_error *err)
+{
+    gpud_status status = match_inputs(call, signature, err);
+    if (status == GPUD_OK && call->output_count == 0)
+        return want_all_outputs(call, signature, err);
+    for (size_t i = 0; status == GPUD_OK && i < call->output_count; i++) {
+        size_t port;
+        status = find_port(signature->outputs, signature->output_count, "output",
+                           call->outputs[i].name, &port, err);
+        if (status == GPUD_OK && !request_want_output(&call->request, port, SIZE_MAX))
+            status = call->request.error.status;
+    }
+    return status;
+}

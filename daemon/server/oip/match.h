@@ -1,0 +1,7 @@
+/* match.h: turns a call's named tensors into a request of a model. Thread: the loop. */
+#pragma once
+
+#include "server/oip/call.h"
+
+/* Fills a request that has begun, and lists the call's outputs if it has none. */
+gpud_status match_tensors(struct call *call, const struct signature *signature, gpud_error *err);

@@ -1,0 +1,62 @@
+#include "server/oip/models.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define MAX_VERSION_DIGITS 19
+
+gpud_status models_check_loaded(const struct service *service, gpud_error *err)
+{
+    if (!service->server->registry)
+        return error_set(err, GPUD_UNAVAILABLE, "the daemon is still loading its models");
+    return GPUD_OK;
+}
+
+static struct model_view view_of(struct model_version *version)
+{
+    struct served_model *served = &version->served;
+    const struct batching_summary *summary = served->summary;
+    return (struct model_view){
+        .name = version->entry->name,
+        .served = served,
+        .version = served->version,
+        .is_newest = version == model_entry_newest(version->entry),
+        .signature = &served->source->signature,
+        .stats = served->stats,
+        .max_batch_rows = summary && summary->batching == BATCH_ROWS ? summary->max_units : 0,
+    };
+}
+
+gpud_status models_find(const struct service *service, const char *name, const char *version,
+                        struct model_view *view, gpud_error *err)
+{
+    size_t digits = strspn(version, "0123456789");
+    uint64_t number = digits <= MAX_VERSION_DIGITS ? strtoull(version, NULL, 10) : 0;
+    if (version[digits] || (digits > 0 && number == 0))
+        return error_set(err, GPUD_INVALID, "expected a version from 1, got '%.32s'", version);
+    struct model_version *found;
+    gpud_status status = models_check_loaded(service, err);
+    if (status == GPUD_OK)
+        status = registry_find(service->server->registry, name, number, &found, err);
+    if (status == GPUD_OK)
+        *view = view_of(found);
+    return status;
+}
+
+gpud_status models_visit(const struct service *service,
+                         void (*visit)(const struct model_view *view, void *context), void *context,
+                         gpud_error *err)
+{
+    const struct registry *registry = service->server->registry;
+    gpud_status status = models_check_loaded(service, err);
+    for (size_t i = 0; status == GPUD_OK && i < registry->count; i++) {
+        const struct model_entry *entry = registry->entries[i];
+        for (size_t k = 0; k < entry->version_count; k++) {
+            struct model_view view = view_of(entry->versions[k]);
+            visit(&view, context);
+        }
+        if (entry->failure)
+            visit(&(struct model_view){entry->name, entry->failure->message}, context);
+    }
+    return status;
+}

@@ -1,0 +1,34 @@
+/* models.h: the registry, as the protocol sees it.
+ *
+ * Thread: the loop.
+ * Ownership: a view is good until the loop next runs something else.
+ */
+#pragma once
+
+#include "server/oip/service.h"
+
+/* One version of a model; or the failure of its files, and then only the name is set beside that.
+ */
+struct model_view {
+    const char *name;
+    const char *failure;
+
+    struct served_model *served;
+    uint64_t version;
+    bool is_newest;
+    const struct signature *signature;
+    const struct model_stats *stats; /* Of all its versions together. */
+    int64_t max_batch_rows;          /* 0 unless it is known to batch by rows. */
+};
+
+/* GPUD_UNAVAILABLE until the daemon has started. */
+gpud_status models_check_loaded(const struct service *service, gpud_error *err);
+
+/* Finds one that is ready. An empty `version` means the newest. */
+gpud_status models_find(const struct service *service, const char *name, const char *version,
+                        struct model_view *view, gpud_error *err);
+
+/* Visits every version of every model, in the order of their names. */
+gpud_status models_visit(const struct service *service,
+                         void (*visit)(const struct model_view *view, void *context), void *context,
+                         gpud_error *err);

@@ -1,0 +1,162 @@
+#include "server/oip/service.h"
+
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "device/workers.h"
+
+#define LIGHT_WORKERS 4
+#define HEAVY_WORKERS 2
+#define MAX_LIGHT_EFFORT_NS (100 * NS_PER_MS)
+
+/* A call holds its body, its inputs and its outputs at once. */
+#define REQUESTS_PER_CLIENT 3
+#define MIN_CLIENT_BYTES (256 * MIB)
+
+/* A client may be about to use its idle connection, and hears of the stop only in an answer. */
+#define LINGER_MS 250
+#define WATCH_MS 5
+
+static size_t client_limit_bytes(size_t request_limit_bytes)
+{
+    return max_size(REQUESTS_PER_CLIENT * request_limit_bytes, MIN_CLIENT_BYTES);
+}
+
+void service_init(struct service *service, struct server *server, size_t request_limit_bytes)
+{
+    *service =
+        (struct service){server, request_limit_bytes,
+                         .budget = {.user = "all clients",
+                                    .limit_bytes = 2 * client_limit_bytes(request_limit_bytes)}};
+    list_init(&service->faces);
+    uv_timer_init(server->inbox->async.loop, &service->watch);
+}
+
+gpud_status service_add_face(struct service *service, struct face *face, gpud_error *err)
+{
+    list_append(&service->faces, &face->in_service);
+    if (service->heavy_workers)
+        return GPUD_OK;
+    gpud_status status = workers_start("gpud-codec", LIGHT_WORKERS, &service->light_workers, err);
+    if (status != GPUD_OK)
+        return status;
+    return workers_start("gpud-codec-big", HEAVY_WORKERS, &service->heavy_workers, err);
+}
+
+bool service_is_ready(const struct service *service)
+{
+    return service->server->registry && !service->stopping && !service->device_lost;
+}
+
+void service_post(struct service *service, struct task *task, uint64_t effort_ns)
+{
+    bool is_light = effort_ns <= MAX_LIGHT_EFFORT_NS;
+    workers_post(is_light ? service->light_workers : service->heavy_workers, task);
+}
+
+/* ---- Stopping ---- */
+
+static bool faces_may_close(struct service *service)
+{
+    uint64_t now_ms = uv_now(service->watch.loop);
+    if (service->connected_clients == 0)
+        return true;
+    if (now_ms >= service->deadline_ms) {
+        log_warning("HTTP or gRPC requests are still open, so their connections are closed");
+        return true;
+    }
+    LIST_EACH (link, &service->faces) {
+        struct face *face = CONTAINER_OF(link, struct face, in_service);
+        if (face->is_busy(face))
+            return false;
+    }
+    return now_ms >= service->linger_end_ms;
+}
+
+static void on_watch(uv_timer_t *watch)
+{
+    struct service *service = CONTAINER_OF(watch, struct service, watch);
+    if (!faces_may_close(service))
+        return;
+    for (struct list *link; (link = list_pop(&service->faces));) {
+        struct face *face = CONTAINER_OF(link, struct face, in_service);
+        face->close(face);
+    }
+    if (service->clients > 0)
+        return;
+    workers_stop(service->light_workers);
+    workers_stop(service->heavy_workers);
+    uv_close((uv_handle_t *)watch, NULL);
+    service->stopped->run(service->stopped);
+}
+
+void service_stop(struct service *service, uint64_t wait_ms, struct task *stopped)
+{
+    uint64_t now_ms = uv_now(service->watch.loop);
+    service->stopping = true;
+    service->stopped = stopped;
+    service->linger_end_ms = now_ms + min_size(LINGER_MS, wait_ms);
+    service->deadline_ms = now_ms + wait_ms;
+    LIST_EACH (link, &service->faces) {
+        struct face *face = CONTAINER_OF(link, struct face, in_service);
+        face->drain(face);
+    }
+    uv_timer_start(&service->watch, on_watch, WATCH_MS, WATCH_MS);
+    on_watch(&service->watch);
+}
+
+/* ---- Clients ---- */
+
+struct client *client_open(struct service *service, int socket)
+{
+    struct client *client = malloc(sizeof *client);
+    if (!client)
+        return NULL;
+    *client = (struct client){service, socket,
+                              .budget = {&service->budget, "this connection",
+                                         client_limit_bytes(service->request_limit_bytes)},
+                              .holds = 1};
+    service->clients++;
+    service->connected_clients++;
+    return client;
+}
+
+void client_close(struct client *client)
+{
+    if (client->peer) {
+        peer_leave(client->peer);
+        peer_release(client->peer);
+        client->peer = NULL;
+    }
+    client->service->connected_clients--;
+    client_drop(client);
+}
+
+void client_hold(struct client *client)
+{
+    client->holds++;
+}
+
+void client_drop(struct client *client)
+{
+    if (--client->holds > 0)
+        return;
+    client->service->clients--;
+    free(client);
+}
+
+enum verdict client_admit(const struct client *client, const char *token, enum right wanted,
+                          gpud_error *err)
+{
+    const struct access_rules *access = client->service->server->access;
+    if (wanted == RIGHT_NONE || access_check(access, client->socket, token, wanted, err) == GPUD_OK)
+        return VERDICT_ADMITTED;
+    bool may_infer = access_check(access, client->socket, token, RIGHT_INFER, NULL) == GPUD_OK;
+    return may_infer ? VERDICT_FORBIDDEN : VERDICT_UNKNOWN;
+}
+
+struct blob client_blob(struct client *client)
+{
+    return (struct blob){&client->budget, client->service->request_limit_bytes};
+}

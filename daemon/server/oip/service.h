@@ -1,0 +1,88 @@
+/* service.h: what the faces of the Open Inference Protocol (OIP) share: their clients, the bound on
+ * their memory, the threads for long work, and the way they stop.
+ *
+ * This folder has the protocol's logic, and knows neither HTTP nor gRPC.
+ *
+ * Thread: the loop.
+ * Ownership: the struct and the server must last until the loop has ended.
+ */
+#pragma once
+
+#include "device/peer.h"
+#include "server/oip/blob.h"
+#include "server/server.h"
+
+#define MAX_FACE_CONNECTIONS 4096U
+
+/* A request that has neither come nor gone by one byte for this long is dropped. */
+#define STALL_LIMIT_S 60U
+
+/* HTTP or gRPC. */
+struct face {
+    /* Closes its listeners, and asks clients to leave. What they still send is served. */
+    void (*drain)(struct face *face);
+    /* Is a request on its way in, running, or on its way out? */
+    bool (*is_busy)(struct face *face);
+    /* Drops its connections. It frees itself as the loop runs on. */
+    void (*close)(struct face *face);
+    struct list in_service;
+};
+
+struct service {
+    struct server *server;
+    size_t request_limit_bytes;
+    struct budget budget;
+    struct workers *light_workers, *heavy_workers;
+    struct list faces;
+    size_t clients, connected_clients;
+
+    bool device_lost; /* Its owner sets this. */
+    bool stopping;
+    uv_timer_t watch;
+    uint64_t linger_end_ms, deadline_ms;
+    struct task *stopped;
+};
+
+void service_init(struct service *service, struct server *server, size_t request_limit_bytes);
+gpud_status service_add_face(struct service *service, struct face *face, gpud_error *err);
+
+bool service_is_ready(const struct service *service);
+
+/* Runs a task on a worker. Long tasks have their own, so that they hold up no short one. */
+void service_post(struct service *service, struct task *task, uint64_t effort_ns);
+
+/* Drains the faces for up to `wait_ms`, and closes them. It runs `stopped`, perhaps before it
+ * returns, once every call has come back. Until then, the device must take requests. */
+void service_stop(struct service *service, uint64_t wait_ms, struct task *stopped);
+
+/* One connection. It is freed once it is closed and its calls have come back. */
+struct client {
+    struct service *service;
+    int socket;
+    struct budget budget;
+    struct peer *peer; /* NULL until its first inference. */
+    uint64_t last_request_id;
+    size_t holds;
+};
+
+/* NULL if there is no memory. The socket stays the face's. */
+struct client *client_open(struct service *service, int socket);
+
+/* After its calls have been abandoned, and its blobs freed. */
+void client_close(struct client *client);
+
+void client_hold(struct client *client);
+void client_drop(struct client *client);
+
+enum verdict {
+    VERDICT_ADMITTED,
+    VERDICT_UNKNOWN,   /* It lacks the token. */
+    VERDICT_FORBIDDEN, /* It may infer, and wants more. */
+};
+
+/* `token` may be NULL. A refusal fills `err`. */
+enum verdict client_admit(const struct client *client, const char *token, enum right wanted,
+                          gpud_error *err);
+
+/* An empty blob that is charged to the client, and may grow to the limit of a request. */
+struct blob client_blob(struct client *client);
