@@ -1,6 +1,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "compiler/attention.h"
 #include "compiler/fusion.h"
 #include "compiler/place.h"
 
@@ -186,7 +187,7 @@ void fuse(struct builder *b, struct value *const *roots, size_t root_count, enum
     }
     builder_set_origin(b, origin);
     list_steps(&f);
-    if (!builder_failed(b) && !place(&out->program))
+    if (!builder_failed(b) && !(find_attentions(&out->program, memory) && place(&out->program)))
         builder_fail(b, GPUD_NO_MEMORY, "out of host memory");
     walk_free(&walk);
     region_free(&f.scratch);

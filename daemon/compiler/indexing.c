@@ -404,3 +404,20 @@ bool access_as_view(const struct access *a, struct view *view)
     view->offset = a->at.offset;
     return a->guard_count == 0;
 }
+
+bool access_invert(const struct access *a, struct access *inverse)
+{
+    struct view view = {.shape.rank = a->digits};
+    int64_t stride = 1;
+    for (int axis = a->digits - 1; axis >= 0; axis--) {
+        int d = a->digits - 1;
+        for (view.strides[axis] = 1; d >= 0 && a->at.strides[d] != stride; d--)
+            view.strides[axis] *= a->sizes[d];
+        if (d < 0)
+            return false;
+        view.shape.dims[axis] = a->sizes[d];
+        stride *= a->sizes[d];
+    }
+    *inverse = access_of_view(&view);
+    return a->at.offset == 0 && a->guard_count == 0;
+}

@@ -47,3 +47,6 @@ bool access_equal(const struct access *a, const struct access *b);
 
 /* Sets the strides and offset of `view` so that it visits what the access does, if it can. */
 bool access_as_view(const struct access *a, struct view *view);
+
+/* For an access that visits each of the first elements once: the point at which it visits each. */
+bool access_invert(const struct access *a, struct access *inverse);

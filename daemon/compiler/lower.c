@@ -10,7 +10,11 @@
 /* What bounds a batch, besides the target's flops. Larger calls gain more by being pipelined. */
 #define MAX_UNITS 4096
 #define MAX_BATCH_ARENA_BYTES (256 * MIB)
-#define MAX_BATCH_TRANSFER_BYTES (16 * MIB)
+#define MAX_BATCH_TRANSFER_BYTES (32 * MIB)
+
+/* A batch with this many units and this much memory already keeps a GPU busy. */
+#define AMPLE_UNITS 64
+#define AMPLE_ARENA_BYTES (32 * MIB)
 
 /* The builder is kept, since its graph is the program that computes the weights. */
 struct compiled_plan {
@@ -99,7 +103,7 @@ static void check_outputs(struct builder *b, const struct signature *signature,
 
 static void optimize(struct builder *b, struct outputs outputs, const struct target *target)
 {
-    if (target->tensor_cores && !getenv("X_NO_DEEPEN")) /* XXX */
+    if (target->tensor_cores)
         deepen_convolutions(b, outputs);
     sink_movements(b, outputs);
     fuse_epilogues(b, outputs, target->precision);
@@ -110,24 +114,13 @@ static void optimize(struct builder *b, struct outputs outputs, const struct tar
         pad_products(b, outputs);
 }
 
-static double step_flops(const struct step *step)
+static bool is_too_many(const struct plan *plan, const struct target *target, size_t transfer_bytes,
+                        size_t units)
 {
-    const struct matmul *m = &step->matmul;
-    const struct conv *c = &step->conv;
-    double flops = 2;
-    switch (step->kind) {
-    case STEP_KERNEL:
-        return (double)step->kernel.points * step->kernel.instruction_count;
-    case STEP_MATMUL:
-        return flops * (double)(m->batches * m->m * m->n) * (double)m->k;
-    case STEP_CONV:
-        for (int i = 0; i < CONV_AXES; i++)
-            flops *= (double)(c->out_size[i] * c->filter_size[i]);
-        return flops * (double)(c->images * c->out_channels) * (double)c->in_channels /
-               (double)c->geometry.groups;
-    default:
-        return 0;
-    }
+    size_t arena_bytes = units > AMPLE_UNITS ? AMPLE_ARENA_BYTES : MAX_BATCH_ARENA_BYTES;
+    return plan->unit_flops * (double)units > target->batch_flops ||
+           plan->program.arena_bytes > arena_bytes / units ||
+           transfer_bytes > MAX_BATCH_TRANSFER_BYTES / units;
 }
 
 static void size_batches(struct plan *plan, const struct target *target)
@@ -141,11 +134,9 @@ static void size_batches(struct plan *plan, const struct target *target)
         plan->unit_flops += step_flops(&plan->program.steps[i]);
 
     size_t units = MAX_UNITS;
-    while (units > 1 && (plan->unit_flops * (double)units > target->batch_flops ||
-                         plan->program.arena_bytes > MAX_BATCH_ARENA_BYTES / units ||
-                         transfer_bytes > MAX_BATCH_TRANSFER_BYTES / units))
+    while (units > 1 && is_too_many(plan, target, transfer_bytes, units))
         units /= 2;
-    plan->max_units = getenv("X_UNITS") ? atoi(getenv("X_UNITS")) : (int64_t)units; /* XXX */
+    plan->max_units = (int64_t)units;
 }
 
 static void adopt_program(struct compiled_plan *c, const struct fused *fused)

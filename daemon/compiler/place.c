@@ -10,6 +10,7 @@
 /* Times are step numbers. Steps that run together have the number of their first. */
 struct life {
     size_t written, last_used;
+    const struct attention *attention; /* That its writer is part of. */
     bool is_written, is_placed;
 };
 
@@ -40,10 +41,14 @@ static void find_lives(struct program *program, struct life *lives)
         step->joins_previous = may_join(program, at, lives, now);
         if (!step->joins_previous)
             now = at;
+        const struct attention *attention = step->attention;
         int reads[MAX_STEP_READS];
-        for (int i = step_reads(step, reads); i-- > 0;)
-            lives[reads[i]].last_used = now;
-        lives[step_writes(step)] = (struct life){now, now, .is_written = true};
+        for (int i = step_reads(step, reads); i-- > 0;) {
+            bool from_outside = attention && lives[reads[i]].attention != attention;
+            size_t until = from_outside ? (size_t)(attention->last - program->steps) : now;
+            lives[reads[i]].last_used = max_size(lives[reads[i]].last_used, until);
+        }
+        lives[step_writes(step)] = (struct life){now, now, attention, .is_written = true};
     }
 }
 

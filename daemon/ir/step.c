@@ -56,3 +56,23 @@ int step_reads(const struct step *step, int buffers[MAX_STEP_READS])
         return add(buffers, 0, step->lines.in);
     }
 }
+
+double step_flops(const struct step *step)
+{
+    const struct matmul *m = &step->matmul;
+    const struct conv *c = &step->conv;
+    double flops = 2;
+    switch (step->kind) {
+    case STEP_KERNEL:
+        return (double)step->kernel.points * step->kernel.instruction_count;
+    case STEP_MATMUL:
+        return flops * (double)(m->batches * m->m * m->n) * (double)m->k;
+    case STEP_CONV:
+        for (int i = 0; i < CONV_AXES; i++)
+            flops *= (double)(c->out_size[i] * c->filter_size[i]);
+        return flops * (double)(c->images * c->out_channels) * (double)c->in_channels /
+               (double)c->geometry.groups;
+    default:
+        return 0;
+    }
+}

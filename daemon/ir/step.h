@@ -93,6 +93,17 @@ struct lines {
     bool descending;
 };
 
+/* Steps that together compute, for each head, out = weigh(query times key transposed) times value.
+ * Nothing else reads what passes between them, and all that they read outlives the last, so a
+ * backend may run them as one, in the place of the last. */
+struct attention {
+    int64_t heads, queries, keys, depth, width;
+    const struct kernel *weigh; /* Each of its rows is one query's scores, and gives its weights. */
+    int scores;                 /* The buffer that `weigh` finds them in. */
+    struct matrix query, key, value, out; /* Their strides are any. */
+    const struct step *last;
+};
+
 enum step_kind {
     STEP_KERNEL,
     STEP_MATMUL,
@@ -110,6 +121,7 @@ struct step {
      * image. Each reads the one before and may add that one's input, and nothing else reads them
      * but the last. A backend may run them as one, since their input outlives them all. */
     int tower_length;
+    const struct attention *attention; /* That it is part of, or NULL. */
 
     union {
         struct kernel kernel;
@@ -124,6 +136,9 @@ struct step {
 
 /* The most buffers that one step reads. */
 #define MAX_STEP_READS 128
+
+/* Roughly, for one unit. */
+double step_flops(const struct step *step);
 
 int step_writes(const struct step *step);
 

@@ -1,6 +1,6 @@
 # Writing kernels needs nothing of NVIDIA's, so it is built and tested everywhere.
 add_library(gpud_cuda_source STATIC
-  source/chain.c source/convolutions.c source/fused.c source/plain.c source/schedule.c
+  source/attention.c source/chain.c source/convolutions.c source/fused.c source/plain.c source/schedule.c
   source/writer.c)
 target_link_libraries(gpud_cuda_source PUBLIC gpud_ir)
 
@@ -27,7 +27,8 @@ add_library(gpud_cubin STATIC cache.c cubin.c kernel_files.c)
 target_link_libraries(gpud_cubin PUBLIC gpud_base CUDA::nvrtc)
 
 add_library(gpud_cuda MODULE
-  blas.c descriptors.c dnn.c executable.c gpu.c launch.c monitor.c product.c tower.c workshop.c)
+  blas.c descriptors.c dnn.c executable.c gpu.c launch.c monitor.c product.c timing.c tower.c
+  workshop.c)
 set_target_properties(gpud_cuda PROPERTIES
   PREFIX "" OUTPUT_NAME cuda LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/gpud)
 target_include_directories(gpud_cuda SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR})

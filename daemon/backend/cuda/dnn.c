@@ -17,7 +17,7 @@
 #define FIRST_TILED_WAY (DIRECT_WAY + 1)
 
 /* The direct kernel may win when each result sums no more terms than this. */
-#define SHALLOW_TERMS 256
+#define SHALLOW_TERMS 80
 
 enum tensor_id {
     TENSOR_IN = 1,
@@ -339,6 +339,8 @@ static void dnn_close(void *state)
     descriptors_free(&s->made, 0);
     free(s);
 }
+
+_Static_assert(FIRST_TILED_WAY + MAX_VARIANTS <= MAX_WAYS, "every way can be timed");
 
 const struct product_library dnn_library = {
     FIRST_TILED_WAY + MAX_VARIANTS, dnn_describe, dnn_open, dnn_select, dnn_enqueue, dnn_close};

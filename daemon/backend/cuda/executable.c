@@ -5,7 +5,9 @@
 #include "backend/cuda/cubin.h"
 #include "backend/cuda/product.h"
 
-/* A graph's node takes about 10 KB, so a long program gets fewer buckets. */
+/* A long program gets fewer buckets, since a graph's node takes about 10 KB. So does one whose
+ * largest batch is so little work that padding costs nothing. */
+#define LITTLE_FLOPS 1e9
 #define MANY_STAGES 256
 #define VERY_MANY_STAGES 2048
 
@@ -79,7 +81,7 @@ static gpud_status load_kernels(const struct gpu *gpu, struct executable *e, gpu
 /* NULL for a stage that is only a generated kernel. */
 static const struct product_library *library_of(const struct stage *stage)
 {
-    if (!is_product(stage->steps))
+    if (!is_product(stage->steps) || stage->is_attention)
         return NULL;
     return stage->steps->kind == STEP_MATMUL ? &blas_library : &dnn_library;
 }
@@ -138,7 +140,8 @@ static gpud_status prepare_buckets(const struct preparation *p, gpud_error *err)
 {
     struct executable *e = p->executable;
     size_t stages = e->schedule.stage_count;
-    int64_t ratio = stages > VERY_MANY_STAGES ? 64 : stages > MANY_STAGES ? 8 : 2;
+    bool little = e->plan->unit_flops * (double)e->plan->max_units < LITTLE_FLOPS;
+    int64_t ratio = stages > VERY_MANY_STAGES ? 64 : stages > MANY_STAGES || little ? 8 : 2;
     gpud_status status = GPUD_OK;
     for (int64_t units = 1, last = 0; last < e->plan->max_units && status == GPUD_OK;
          units *= ratio) {

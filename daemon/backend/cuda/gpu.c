@@ -14,8 +14,8 @@
 #define OLDEST_ARCH 75
 #define CACHE_LINE_BYTES 128
 
-/* About half a millisecond of a large GPU's time. */
-#define BATCH_FLOPS_PER_MULTIPROCESSOR 1e9
+/* About a millisecond of a large GPU's time. */
+#define BATCH_FLOPS_PER_MULTIPROCESSOR 2.5e9
 
 static atomic_bool context_is_poisoned;
 

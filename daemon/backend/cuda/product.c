@@ -1,100 +1,11 @@
 #include "backend/cuda/product.h"
 
 #include <inttypes.h>
-#include <math.h>
+
 #include <stdlib.h>
 #include <string.h>
 
 #include "backend/cuda/cache.h"
-#include "base/log.h"
-
-#define REPEATS 4
-#define ROUNDS 2
-
-struct trial {
-    const struct product *product;
-    const struct stage *stage;
-    struct site site;
-    cudaGraphExec_t graph;
-    cudaEvent_t marks[ROUNDS + 1];
-    cudaError_t error;
-};
-
-static gpud_status enqueue_repeats(void *argument, gpud_error *err)
-{
-    const struct trial *t = argument;
-    gpud_status status = GPUD_OK;
-    for (int i = 0; i < REPEATS && status == GPUD_OK; i++)
-        status = t->product->library->enqueue(t->product->state, t->stage, &t->site, err);
-    return status;
-}
-
-/* Device thread. The launch before the first mark is the warm-up. */
-static void launch_rounds(void *argument)
-{
-    struct trial *t = argument;
-    for (int i = 0; i <= ROUNDS && t->error == cudaSuccess; i++) {
-        t->error = cudaGraphLaunch(t->graph, t->site.stream);
-        if (t->error == cudaSuccess)
-            t->error = cudaEventRecord(t->marks[i], t->site.stream);
-    }
-}
-
-/* Infinite if the selected way does not run. */
-static float time_us(const struct preparation *p, struct trial *t)
-{
-    float best_ms = INFINITY;
-    t->graph = NULL;
-    t->error = cudaSuccess;
-    if (workshop_capture(p->shop, enqueue_repeats, t, &t->graph, NULL) == GPUD_OK) {
-        pthread_mutex_lock(&p->gpu->timing_lock);
-        p->binding->on_device.run(p->binding->on_device.self, launch_rounds, t);
-        bool ran = cudaStreamSynchronize(t->site.stream) == cudaSuccess && t->error == cudaSuccess;
-        pthread_mutex_unlock(&p->gpu->timing_lock);
-        for (int i = 0; i < ROUNDS && ran; i++) {
-            float ms;
-            if (cudaEventElapsedTime(&ms, t->marks[i], t->marks[i + 1]) == cudaSuccess)
-                best_ms = fminf(best_ms, ms);
-        }
-    }
-    if (t->graph)
-        cudaGraphExecDestroy(t->graph);
-    return best_ms * 1000 / REPEATS;
-}
-
-/* The fastest way, or -1 if none runs. */
-static int time_ways(const struct preparation *p, const struct product *product,
-                     const struct stage *stage, int64_t units, const char *description)
-{
-    struct trial t = {
-        product,
-        stage,
-        {p->executable, p->shop->stream, p->binding->scratch, units,
-         .header.facts.units = (unsigned)units, .overlaps = true},
-    };
-    for (int i = 0; i <= ROUNDS; i++)
-        cudaEventCreate(&t.marks[i]);
-    int best = -1;
-    float best_us = INFINITY;
-    struct text times = {0};
-    for (int way = 0; way < product->library->ways; way++) {
-        if (!product->library->select(product->state, way))
-            continue;
-        float us = time_us(p, &t);
-        text_printf(&times, " %d:%.1f", way, us);
-        /* The libraries list their own favourites first, which noise should not overrule. */
-        if (us < best_us * 0.98F) {
-            best = way;
-            best_us = us;
-        }
-    }
-    log_debug("%s: way %d takes %.1f us; of%s", description, best, best_us,
-              times.chars ? times.chars : " none");
-    text_free(&times);
-    for (int i = 0; i <= ROUNDS; i++)
-        cudaEventDestroy(t.marks[i]);
-    return best;
-}
 
 static gpud_status tune(const struct preparation *p, struct product *product,
                         const struct stage *stage, int64_t units, const char *description,
@@ -107,7 +18,7 @@ static gpud_status tune(const struct preparation *p, struct product *product,
     if (way >= 0 && way < product->library->ways && product->library->select(product->state, way))
         return GPUD_OK;
 
-    way = time_ways(p, product, stage, units, description);
+    way = find_best_way(p, product, stage, units, description);
     if (way < 0 || !product->library->select(product->state, way))
         return error_set(err, GPUD_UNSUPPORTED, "the GPU's libraries cannot run %s", description);
     cache_write(p->gpu->cache_dir, product->key, &way, sizeof way);

@@ -7,9 +7,11 @@
 #include "backend/cuda/executable.h"
 #include "backend/cuda/workshop.h"
 
+#define MAX_WAYS 24
+
 /* A library's side. `state` is its own, and serves every step with the same description. */
 struct product_library {
-    int ways;
+    int ways; /* At most MAX_WAYS, in the order of the library's own preference. */
 
     /* All that the choice of a way depends on, apart from the GPU and the bucket. */
     void (*describe)(const struct program *program, const struct step *step, struct text *out);
@@ -52,3 +54,7 @@ void products_free(struct product *first);
 
 void epilogue_describe(const struct program *program, const struct epilogue *then,
                        struct text *out);
+
+/* timing.c: the product's fastest way, or -1 if none runs. */
+int find_best_way(const struct preparation *p, const struct product *product,
+                  const struct stage *stage, int64_t units, const char *description);

@@ -206,6 +206,7 @@ static void attention(struct canvas *c)
     attend(c, 3, 32, NULL);
     attend(c, 2, 64, ir_where(b, hidden, ir_float(b, GPUD_FLOAT32, -1e9), c->in[1]));
     attend(c, 2, 5, NULL);
+    attend(c, 1, 40, NULL);
 }
 
 static void constant_operands(struct canvas *c)
@@ -235,6 +236,8 @@ const struct recipe network_recipes[] = {
     {"strided stems", strided_stems, {{5, {ROWS, 3, 1, 18, 21}}}},
     {"volume convolutions", odd_convolutions, {{5, {ROWS, 4, 7, 9, 2}}}},
     {"attention", attention, {{3, {ROWS, 77, 24}}, {4, {ROWS, 1, 1, 77}}}},
+    {"even attention", attention, {{3, {ROWS, 48, 16}}, {4, {ROWS, 1, 48, 48}}}},
+    {"short attention", attention, {{3, {ROWS, 3, 16}}, {4, {ROWS, 1, 1, 3}}}},
     {"constant operands", constant_operands, {{4, {ROWS, 3, 5, 9}}}},
     {"mixed rows", mixed_rows, {{2, {ROWS, 11}}}},
     {0},

@@ -88,7 +88,7 @@ static size_t find_start(struct writer *w)
     bool has_layer = false;
     for (size_t at = s->stage_count; at-- > 0;) {
         for (size_t i = 0; i < s->stages[at].step_count; i++) {
-            int cost = chain_cost(w, &s->stages[at].steps[i]);
+            int cost = s->stages[at].is_attention ? -1 : chain_cost(w, &s->stages[at].steps[i]);
             pointers += cost;
             if (cost < 0 || pointers > MAX_POINTERS || ++steps > MAX_CHAIN_STEPS)
                 return start;

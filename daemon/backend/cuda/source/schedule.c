@@ -46,13 +46,18 @@ static void write_alone(struct writer *w, const struct step_call *call, struct g
     end_parts(w, &parts);
 }
 
+static bool is_fused(struct writer *w, const struct step *step)
+{
+    return step->attention && can_fuse_attention(w, step->attention);
+}
+
 /* Takes as many kernels as may run together and fit one launch, which may be none. */
 static void write_kernels(struct writer *w, struct stage *stage, size_t available)
 {
     struct parts parts = begin_parts(&stage->own);
     struct step_call call;
     for (size_t i = 0; i < available && i < MAX_PARTS; i++) {
-        if (i > 0 && (!stage->steps[i].joins_previous ||
+        if (i > 0 && (!stage->steps[i].joins_previous || is_fused(w, &stage->steps[i]) ||
                       stage->own.pointer_count + (int)ARRAY_LEN(call.pointers) > MAX_POINTERS))
             break;
         fused_call(w, &stage->steps[i].kernel, &call);
@@ -89,9 +94,18 @@ static size_t write_stages(struct writer *w, size_t from, size_t to, bool at_lea
     struct schedule *s = w->schedule;
     size_t before = s->stage_count;
     for (; from < to || at_least_one; at_least_one = false) {
+        const struct step *step = w->plan->program.steps + from;
+        bool fused = from < to && is_fused(w, step);
+        if (fused && step != step->attention->last) {
+            from++;
+            continue;
+        }
         struct stage *stage = &s->stages[s->stage_count++];
-        stage->steps = w->plan->program.steps + from;
-        write_stage(w, stage, to - from);
+        *stage = (struct stage){step, fused, .is_attention = fused};
+        if (fused)
+            write_attention(w, step->attention, &stage->own);
+        else
+            write_stage(w, stage, to - from);
         from += stage->step_count;
     }
     return s->stage_count - before;

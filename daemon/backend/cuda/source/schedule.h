@@ -52,6 +52,7 @@ struct variants {
 struct stage {
     const struct step *steps; /* Several only if they are kernels. */
     size_t step_count;
+    bool is_attention;    /* `own` runs the whole attention that the step ends. */
     struct generated own; /* Unless it is a matmul. For a convolution, the direct form. */
 
     /* Only for a convolution: its epilogue alone; its tiled forms; and the kernels that run all the

@@ -57,3 +57,7 @@ void write_chains(struct writer *w);
 /* convolutions.c: each adds the stage's variants, if it has any. */
 void write_tiled_convs(struct writer *w, struct stage *stage);
 void write_towers(struct writer *w, struct stage *stage);
+
+/* attention.c */
+bool can_fuse_attention(struct writer *w, const struct attention *a);
+void write_attention(struct writer *w, const struct attention *a, struct generated *launch);
