@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include "backend/cpu/gemm.h"
@@ -121,14 +122,26 @@ gpud_status cpu_run_program(const struct program *program, void *const *weights,
 
 /* ---- The backend ---- */
 
+/* Slabs are mapped, since malloc would keep them from the system once they are freed. Each has its
+ * size in front. */
 static gpud_status cpu_allocate(struct backend *self, size_t bytes, void **memory, gpud_error *err)
 {
-    return allocate_aligned(bytes, memory, err);
+    size_t mapped_bytes = bytes + ARENA_ALIGNMENT;
+    char *mapped =
+        mmap(NULL, mapped_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapped == MAP_FAILED)
+        return error_set(err, GPUD_NO_MEMORY, "out of host memory: %zu bytes are needed", bytes);
+    memcpy(mapped, &mapped_bytes, sizeof mapped_bytes);
+    *memory = mapped + ARENA_ALIGNMENT;
+    return GPUD_OK;
 }
 
 static void cpu_release(struct backend *self, void *memory)
 {
-    free(memory);
+    if (!memory)
+        return;
+    size_t *mapped = (size_t *)((char *)memory - ARENA_ALIGNMENT);
+    munmap(mapped, *mapped);
 }
 
 static gpud_status cpu_pin(struct backend *self, void *host, size_t bytes, void **address,
