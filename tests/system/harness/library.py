@@ -219,9 +219,12 @@ class Queue:
     def fileno(self) -> int:
         return int(library().gpud_queue_fd(self.handle))
 
-    def submit(self, model: Model, inputs: Mapping[str, ArrayLike], timeout_s: float = 0) -> int:
+    def submit(
+        self, model: Model, inputs: Mapping[str, ArrayLike], timeout_s: float = 0, priority: int = 0
+    ) -> int:
         """Returns the call's tag."""
         call, tag = model.make_call(inputs, None, timeout_s), next(self.tags)
+        call.options.priority = priority
         checked("gpud_submit", self.handle, model.handle, *call.arguments(), tag)
         self.calls[tag] = call
         return tag

@@ -38,7 +38,7 @@ static void count_loss(struct task *task)
     rig.losses++;
 }
 
-void rig_start_model(uint32_t handle)
+gpud_status rig_try_model(uint32_t handle, gpud_error *err)
 {
     struct served_model *model = &rig.models[handle - 1];
     *model = (struct served_model){rig.device,
@@ -48,9 +48,22 @@ void rig_start_model(uint32_t handle)
                                    .version = 7,
                                    .target = device_backend(rig.device)->target};
     model->stats->name = "net";
+    return model_start(model, &(struct model_origin){0}, err);
+}
+
+void rig_start_model(uint32_t handle)
+{
     gpud_error err;
-    if (model_start(model, &(struct model_origin){0}, &err) != GPUD_OK)
+    if (rig_try_model(handle, &err) != GPUD_OK)
         fail_msg("%s", err.message);
+}
+
+void rig_clear_model(uint32_t handle)
+{
+    struct served_model *model = &rig.models[handle - 1];
+    AWAIT(model->holds <= 1);
+    rig_sync();
+    model_clear(model);
 }
 
 int rig_start(void **state)
@@ -58,8 +71,11 @@ int rig_start(void **state)
     static struct task on_lost = {.run = count_loss};
     rig = (struct rig){0};
     gpu = (struct pretend_gpu){.allocations_left = -1};
-    struct device_options options = {pretend_gpu_open, .queue_limit = QUEUE_LIMIT,
-                                     .on_lost = &on_lost};
+    const struct device_options *limits = state ? *state : NULL;
+    struct device_options options = limits ? *limits : (struct device_options){0};
+    options.open_backend = pretend_gpu_open;
+    options.queue_limit = QUEUE_LIMIT;
+    options.on_lost = &on_lost;
     assert_int_equal(device_start(&options, &rig.stats, &rig.device, NULL), GPUD_OK);
     for (uint32_t handle = 1; handle <= MODEL_COUNT; handle++) {
         uint32_t opened = 0;

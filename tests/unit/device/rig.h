@@ -35,12 +35,17 @@ struct rig {
 
 extern struct rig rig;
 
-/* Stopping checks that all memory came back. */
+/* `*state` may point to device options that set limits. Stopping checks that all memory came back.
+ */
 int rig_start(void **state);
 int rig_stop(void **state);
 
 /* Starts a model that has been cleared. */
 void rig_start_model(uint32_t handle);
+gpud_status rig_try_model(uint32_t handle, gpud_error *err);
+
+/* Waits until no request or compile holds it. */
+void rig_clear_model(uint32_t handle);
 
 #define RIG_TEST(name) cmocka_unit_test_setup_teardown(name, rig_start, rig_stop)
 

@@ -145,6 +145,11 @@ static void a_malformed_slot_gets_an_error_and_the_lane_goes_on(void **state)
         {FIELD(call.output_count), UINT16_MAX, "up to 32 tensors"},
         {FIELD(call.flags), 2, "known flags"},
         {FIELD(call.flags), SLOT_RETRIED},
+        {FIELD(call.priority), 1},
+        {FIELD(call.priority), 2, "priority from -1 to 1, got 2"},
+        {FIELD(call.room_region), REGION_DEVICE, "no region"},
+        {FIELD(tensors[0].region), REGION_DEVICE, "no device tensor 0"},
+        {FIELD(tensors[1].region), REGION_DEVICE, "no device tensor 0"},
         {FIELD(call.room_region), 5, "no region 5"},
         {FIELD(call.room_region), REGION_ROOM, "no region"},
         {FIELD(call.room_bytes), UINT64_MAX, "do not fit"},
@@ -277,7 +282,7 @@ static void scribble(struct lane *lane, unsigned *seed)
     char *slot = (char *)fill(lane, index, 0);
     lane_submit(lane, index, (enum slot_state)(rand_r(seed) % 5), bell);
     slot[(size_t)rand_r(seed) % (64 + 2 * sizeof(struct slot_tensor))] = (char)rand_r(seed);
-    lane->sleepers = UINT64_MAX;
+    lane->sleepers = lane->unwanted = UINT64_MAX;
 }
 
 static void no_wake_is_lost_among_many_callers_and_a_scribbler(void **state)
@@ -298,6 +303,41 @@ static void no_wake_is_lost_among_many_callers_and_a_scribbler(void **state)
     }
 }
 
+static void await_bell(struct lane *lane, size_t index)
+{
+    while (!(lane->ended & slot_bit(index))) {
+        assert_int_equal(poll(&(struct pollfd){bell, POLLIN}, 1, -1), 1);
+        bell_quiet(bell);
+    }
+    lane->ended = 0;
+    assert_int_equal(lane->slots[index].state, SLOT_DONE);
+}
+
+/* Each of the doorbell's bits wraps at every second call. */
+static void calls_and_cancels_keep_their_sequence_as_the_daemon_sleeps_and_wakes(void **state)
+{
+    struct lane *lane = lanes[0];
+    unsigned seed = 1;
+    for (int i = 0; i < 3000; i++) {
+        uint64_t until_ns = clock_now_ns() + (uint64_t)rand_r(&seed) % (20 * NS_PER_US);
+        AWAIT(i % 100 == 0 ? lane->asleep : clock_now_ns() >= until_ns);
+        bool cancels = rand_r(&seed) % 2, held = cancels && i % 4 == 0;
+        const struct slot *slot = fill(lane, 0, (float)i);
+        gpu.hold_batches = held;
+        lane_submit(lane, 0, SLOT_WATCHED, bell);
+        if (cancels)
+            lane_cancel(lane, 0, bell);
+        else
+            lane->unwanted |= slot_bit(0); /* As a cancel of the call before may leave it. */
+        if (held)
+            rig_sync();
+        gpu.hold_batches = false;
+        await_bell(lane, 0);
+        bool cancelled = slot->status == GPUD_CANCELLED;
+        assert_true(cancelled ? cancels : !held && is_doubled(slot, (float)i));
+    }
+}
+
 #define TEST(name) cmocka_unit_test_setup_teardown(name, start, stop)
 
 int main(void)
@@ -310,6 +350,7 @@ int main(void)
         TEST(a_malformed_slot_gets_an_error_and_the_lane_goes_on),
         TEST(a_region_outlives_its_transfer_and_its_id_does_not),
         TEST(only_a_memfd_that_cannot_shrink_is_mapped),
+        TEST(calls_and_cancels_keep_their_sequence_as_the_daemon_sleeps_and_wakes),
         TEST(no_wake_is_lost_among_many_callers_and_a_scribbler),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

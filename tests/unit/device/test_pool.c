@@ -1,49 +1,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "device/pool.h"
-#include "tests/unit/unit.h"
-
-/* Its addresses lead nowhere, so the pool would crash if it touched its memory. */
-struct card {
-    struct backend backend;
-    size_t largest_bytes; /* That it can allocate at once. */
-    uintptr_t next;
-    int slabs;
-    struct stats stats;
-    struct pool pool;
-};
-
-static gpud_status allocate(struct backend *self, size_t bytes, void **memory, gpud_error *err)
-{
-    struct card *card = CONTAINER_OF(self, struct card, backend);
-    if (bytes > card->largest_bytes)
-        return error_set(err, GPUD_NO_MEMORY, "the card is full");
-    *memory = (void *)card->next;
-    card->next += bytes;
-    card->slabs++;
-    return GPUD_OK;
-}
-
-static void release(struct backend *self, void *memory)
-{
-    CONTAINER_OF(self, struct card, backend)->slabs--;
-}
-
-static void open_card(struct card *card, size_t limit_bytes)
-{
-    static const struct backend_ops ops = {.allocate = allocate, .release = release};
-    *card = (struct card){{&ops}, SIZE_MAX, (uintptr_t)1 << 60};
-    pool_init(&card->pool, &card->backend, &card->stats, limit_bytes, limit_bytes / 8);
-}
-
-static void expect_all_returned(struct card *card)
-{
-    pool_trim(&card->pool);
-    assert_int_equal(card->stats.pool_used_bytes, 0);
-    assert_int_equal(card->stats.pool_reserved_bytes, 0);
-    assert_int_equal(card->slabs, 0);
-}
+#include "card.h"
 
 static struct pool_block *take(struct card *card, size_t bytes)
 {
@@ -103,6 +61,67 @@ static void a_nearly_full_card_still_gives_what_fits(void **state)
     expect_all_returned(&card);
 }
 
+static gpud_status take_tensor(struct card *card, size_t bytes, struct pool_block **out)
+{
+    return pool_alloc_tensor(&card->pool, bytes, out, NULL);
+}
+
+static void tensors_never_take_the_room_that_plans_need(void **state)
+{
+    struct card card;
+    open_card(&card, 8 * GIB);
+    struct pool_block *model = take(&card, GIB), *tensors[6], *refused;
+    for (size_t i = 0; i < ARRAY_LEN(tensors); i++)
+        assert_int_equal(take_tensor(&card, GIB, &tensors[i]), GPUD_OK);
+    assert_int_equal(take_tensor(&card, 1, &refused), GPUD_BUSY);
+    gpud_error err;
+    assert_int_equal(pool_alloc_tensor(&card.pool, 6 * GIB + 1, &refused, &err), GPUD_NO_MEMORY);
+    assert_non_null(strstr(err.message, "never fit in 6.0 GiB: of the limit of 8.0 GiB"));
+
+    /* Once a plan has used the reserve, it is made up from the next tensor that goes. */
+    struct pool_block *plan = take(&card, GIB);
+    pool_free(&card.pool, tensors[0]);
+    assert_int_equal(take_tensor(&card, GIB, &refused), GPUD_BUSY);
+    pool_free(&card.pool, plan);
+    assert_int_equal(take_tensor(&card, GIB, &tensors[0]), GPUD_OK);
+
+    for (size_t i = 0; i < ARRAY_LEN(tensors); i++)
+        pool_free(&card.pool, tensors[i]);
+    pool_free(&card.pool, model);
+    assert_int_equal(card.stats.tensor_limit_bytes, 7 * GIB);
+    expect_all_returned(&card);
+}
+
+static void a_tensor_waits_for_a_full_card_only_if_others_can_be_freed(void **state)
+{
+    struct card card;
+    open_card(&card, GIB);
+    struct pool_block *held, *refused;
+    assert_int_equal(take_tensor(&card, SLAB_BYTES, &held), GPUD_OK);
+    card.largest_bytes = 0;
+    assert_int_equal(take_tensor(&card, 2 * SLAB_BYTES, &refused), GPUD_BUSY);
+    pool_free(&card.pool, held);
+    assert_int_equal(take_tensor(&card, 2 * SLAB_BYTES, &refused), GPUD_NO_MEMORY);
+    expect_all_returned(&card);
+}
+
+static void a_large_slab_is_used_whole_or_goes_back_with_age(void **state)
+{
+    struct card card;
+    open_card(&card, 8 * GIB);
+    pool_free(&card.pool, take(&card, GIB));
+    struct pool_block *small = take(&card, MIB);
+    pool_age(&card.pool);
+    pool_free(&card.pool, take(&card, GIB - MIB));
+    assert_int_equal(card.stats.device_allocations, 2);
+    pool_age(&card.pool);
+    assert_int_equal(card.stats.pool_reserved_bytes, GIB + SLAB_BYTES);
+    pool_age(&card.pool);
+    assert_int_equal(card.stats.pool_reserved_bytes, SLAB_BYTES);
+    pool_free(&card.pool, small);
+    expect_all_returned(&card);
+}
+
 static void live_blocks_never_overlap(void **state)
 {
     struct card card;
@@ -138,6 +157,9 @@ int main(void)
         cmocka_unit_test(freed_neighbours_merge_and_are_used_again),
         cmocka_unit_test(the_limit_is_exact_and_a_refusal_gives_the_numbers),
         cmocka_unit_test(a_nearly_full_card_still_gives_what_fits),
+        cmocka_unit_test(tensors_never_take_the_room_that_plans_need),
+        cmocka_unit_test(a_tensor_waits_for_a_full_card_only_if_others_can_be_freed),
+        cmocka_unit_test(a_large_slab_is_used_whole_or_goes_back_with_age),
         cmocka_unit_test(live_blocks_never_overlap),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,0 +1,131 @@
+/* How requests end. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "client.h"
+
+#define CALLS 3000
+
+static struct call calls[CALLS];
+
+static struct call *send_call(size_t index, uint32_t model, int priority, uint64_t timeout_us)
+{
+    struct call *call = &calls[index];
+    call_fill(call, rig.peers[0], model, (float)index, (struct site){0});
+    call->request.id = index + 1;
+    call->request.priority = priority;
+    call->request.timeout_us = timeout_us;
+    request_submit(&call->request);
+    return call;
+}
+
+/* With calls 0 to 3, two of each priority but the highest. */
+static void occupy_streams(void)
+{
+    gpu.hold_batches = true;
+    for (size_t i = 0; i < MAX_STREAMS; i++) {
+        send_call(i, DOUBLER, -(int)(i % 2), 0);
+        AWAIT(gpu.launches > (long)i);
+    }
+}
+
+static void a_waiting_request_ends_at_its_deadline_though_nothing_else_moves(void **state)
+{
+    occupy_streams();
+    gpu.hold_prepares = true;
+    assert_int_equal(call_await(send_call(4, DOUBLER, 0, 2000)), GPUD_TIMEOUT);
+    assert_int_equal(call_await(send_call(5, SEQUENCES, 0, 2000)), GPUD_TIMEOUT);
+    assert_int_equal(gpu.launches, MAX_STREAMS);
+}
+
+static void a_cancelled_request_never_launches_and_a_running_one_ends_with_its_batch(void **state)
+{
+    occupy_streams();
+    send_call(4, DOUBLER, 0, 0);
+    peer_cancel(rig.peers[1], 5);
+    peer_cancel(rig.peers[0], 1);
+    rig_sync();
+    assert_int_equal(calls[0].ends + calls[4].ends, 0);
+    peer_cancel(rig.peers[0], 5);
+    assert_int_equal(call_await(&calls[4]), GPUD_CANCELLED);
+    gpu.hold_batches = false;
+    assert_int_equal(call_await(&calls[0]), GPUD_CANCELLED);
+    assert_int_equal(call_await(&calls[3]), GPUD_OK);
+    assert_int_equal(gpu.launches, MAX_STREAMS);
+}
+
+static struct site new_site(struct peer *peer)
+{
+    return (struct site){expect_tensor(peer, 4 * CALL_BYTES)};
+}
+
+static void send_any_call(size_t index, size_t peer, struct site site, unsigned *seed)
+{
+    struct call *call = &calls[index];
+    int way = rand_r(seed) % 4;
+    site = way < 2 ? (struct site){0} : (struct site){site.handle, way == 2 ? 0 : 4};
+    call_fill(call, rig.peers[peer], rand_r(seed) % 4 ? DOUBLER : SEQUENCES, (float)index, site);
+    if (site.handle)
+        memset(call->x, 0, sizeof call->x); /* As y stays. */
+    call->request.id = index + 1;
+    call->request.priority = rand_r(seed) % 3 - 1;
+    call->request.timeout_us = rand_r(seed) % 4 ? 0 : 1 + (uint64_t)rand_r(seed) % 300;
+    request_submit(&call->request);
+}
+
+static void disturb(size_t sent, size_t peer, struct site *site, unsigned *seed)
+{
+    int event = rand_r(seed) % 100;
+    if (event < 20) {
+        peer_cancel(rig.peers[peer], sent - (size_t)rand_r(seed) % min_size(sent, 10));
+    } else if (event < 26) {
+        gpu.hold_batches = rand_r(seed) % 2;
+        gpu.hold_copies = rand_r(seed) % 2;
+    } else if (event < 40) {
+        rig_sync();
+    } else if (event == 40) {
+        peer_leave(rig.peers[peer]);
+        peer_release(rig.peers[peer]);
+        rig.peers[peer] = peer_new(rig.device);
+        gpu.hold_copies = false;
+        *site = new_site(rig.peers[peer]);
+    }
+}
+
+static void each_request_ends_once_whatever_the_order_of_events(void **state)
+{
+    struct site sites[] = {new_site(rig.peers[0]), new_site(rig.peers[1])};
+    unsigned seed = 1;
+    for (size_t i = 0; i < CALLS; i++) {
+        size_t peer = (size_t)rand_r(&seed) % 2;
+        send_any_call(i, peer, sites[peer], &seed);
+        disturb(i + 1, peer, &sites[peer], &seed);
+    }
+    gpu.hold_batches = gpu.hold_copies = false;
+    device_settle(rig.device);
+
+    uint64_t ended[STATUS_COUNT] = {0};
+    for (size_t i = 0; i < CALLS; i++) {
+        gpud_status status = calls[i].request.error.status;
+        assert_int_equal(calls[i].ends, 1);
+        assert_true(status != GPUD_OK || call_is_doubled(&calls[i]));
+        ended[status]++;
+    }
+    for (size_t status = 0; status < STATUS_COUNT; status++)
+        assert_int_equal(ended[status], rig.model_stats[DOUBLER - 1].requests[status] +
+                                            rig.model_stats[SEQUENCES - 1].requests[status]);
+    assert_true(ended[GPUD_OK] > 0 && ended[GPUD_CANCELLED] > 0 && ended[GPUD_TIMEOUT] > 0);
+    assert_int_equal(
+        ended[GPUD_OK] + ended[GPUD_CANCELLED] + ended[GPUD_TIMEOUT] + ended[GPUD_BUSY], CALLS);
+    assert_int_equal(rig.stats.tensor_bytes, 2 * 4 * CALL_BYTES);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        RIG_TEST(a_waiting_request_ends_at_its_deadline_though_nothing_else_moves),
+        RIG_TEST(a_cancelled_request_never_launches_and_a_running_one_ends_with_its_batch),
+        RIG_TEST(each_request_ends_once_whatever_the_order_of_events),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
