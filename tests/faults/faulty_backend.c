@@ -3,10 +3,14 @@
  * SIGUSR1 poisons the context in the next batch, and SIGUSR2 while nothing runs. So does a batch
  * whose first input, one float32 for each unit, holds one of the magic numbers below. A GPU really
  * traps or spins; the CPU pretends.
+ *
+ * With GPUD_FAULTY_LEAKS set, it does none of that, but leaks host and device memory with each
+ * plan.
  */
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "base/log.h"
@@ -16,6 +20,8 @@
 #define STICKS 666002.0F  /* A kernel does not end. */
 #define HANGS 666003.0F   /* The launch does not return. */
 #define REFUSES 666004.0F /* The launch finds the context poisoned. */
+
+#define LEAK_BYTES (2 * MIB)
 
 static const struct backend_ops *real;
 static bool on_gpu, is_stuck, loss_is_told;
@@ -85,6 +91,22 @@ static bool is_lost(const struct backend *self)
     return is_poisoned_unseen || (real->is_lost && real->is_lost(self));
 }
 
+/* No counter of the daemon's sees it. The blocks stay reachable, so no sanitizer does either. */
+static gpud_status prepare_and_leak(struct backend *self, const struct plan *plan,
+                                    const struct binding *binding, struct executable **out,
+                                    gpud_error *err)
+{
+    static _Atomic(void *) newest;
+    gpud_status status = real->prepare(self, plan, binding, out, err);
+    void **host = malloc(LEAK_BYTES);
+    if (host) {
+        memset(host, 1, LEAK_BYTES);
+        real->allocate(self, LEAK_BYTES, &host[1], NULL);
+        host[0] = atomic_exchange(&newest, host);
+    }
+    return status;
+}
+
 /* The linker sends the daemon's call here. NOLINTBEGIN(bugprone-reserved-identifier) */
 __typeof__(backend_open) __real_backend_open, __wrap_backend_open;
 
@@ -98,10 +120,14 @@ gpud_status __wrap_backend_open(const struct backend_options *options, struct ba
     real = (*out)->ops;
     on_gpu = real->is_lost != NULL;
     ops = *real;
+    (*out)->ops = &ops;
+    if (getenv("GPUD_FAULTY_LEAKS")) {
+        ops.prepare = prepare_and_leak;
+        return GPUD_OK;
+    }
     ops.launch = launch;
     ops.poll = poll_stream;
     ops.is_lost = is_lost;
-    (*out)->ops = &ops;
     signal(SIGUSR1, on_signal);
     signal(SIGUSR2, on_signal);
     is_poisoned_unseen = getenv("GPUD_FAULTY_AT_START") != NULL;
