@@ -114,6 +114,7 @@ static gpud_client *new_client(const gpud_connect_options *options)
     }
     client->timeout_us = options->timeout_us ? options->timeout_us : DEFAULT_TIMEOUT_US;
     client->greeting.share_memory = !(options->flags & GPUD_CONNECT_NO_SHARED_MEMORY);
+    client->interrupt = (struct interrupt){options->interrupted, options->context};
     condition_init(&client->attempt_ended);
     pthread_mutex_init(&client->lock, NULL);
     list_init(&client->models);

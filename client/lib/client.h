@@ -10,6 +10,7 @@ struct gpud_client {
     size_t route_count;
     uint64_t timeout_us;
     struct greeting greeting; /* Owns the token. */
+    struct interrupt interrupt;
     struct buffer_table buffers;
 
     struct route routes[MAX_ROUTES];

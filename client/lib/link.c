@@ -277,12 +277,17 @@ void link_withdraw(struct link *link, bool (*matches)(struct pending *pending, c
     } while (cancel.request && link_tell(link, &request));
 }
 
-void link_cancel(struct link *link, struct pending *pending)
+static void end_early(struct link *link, struct pending *pending, gpud_status outcome)
 {
     pthread_mutex_lock(&link->lock);
     if (!list_is_empty(&pending->in_link))
-        end(pending, GPUD_CANCELLED);
+        end(pending, outcome);
     pthread_mutex_unlock(&link->lock);
+}
+
+void link_cancel(struct link *link, struct pending *pending)
+{
+    end_early(link, pending, GPUD_CANCELLED);
 }
 
 struct question {
@@ -295,14 +300,26 @@ static void wake_asker(struct pending *pending)
     sem_post(&CONTAINER_OF(pending, struct question, pending)->answered);
 }
 
+static void await_answer(struct link *link, struct question *question)
+{
+    for (uint64_t ask_ns = interrupt_due_ns(link->interrupt);;) {
+        struct timespec until = clock_timespec(ask_ns);
+        if ((ask_ns == NEVER ? sem_wait(&question->answered)
+                             : sem_clockwait(&question->answered, CLOCK_MONOTONIC, &until)) == 0)
+            return;
+        if (interrupt_is_asked(link->interrupt, &ask_ns))
+            end_early(link, &question->pending, GPUD_TIMEOUT);
+    }
+}
+
 gpud_status link_ask(struct link *link, Gpud__Request *request, struct payload payload,
                      int descriptor, uint64_t deadline_ns, struct pending *answer, gpud_error *err)
 {
     struct question question = {{deadline_ns, wake_asker}};
     sem_init(&question.answered, 0, 0);
     gpud_status status = link_send(link, request, payload, descriptor, &question.pending, err);
-    while (status == GPUD_OK && sem_wait(&question.answered) != 0)
-        continue;
+    if (status == GPUD_OK)
+        await_answer(link, &question);
     sem_destroy(&question.answered);
     *answer = question.pending;
     return status == GPUD_OK ? pending_status(link, answer, err) : status;

@@ -13,6 +13,7 @@
 #include "base/list.h"
 #include "base/thread.h"
 #include "gpud.pb-c.h"
+#include "interrupt.h"
 #include "proto/frame.h"
 #include "seat.h"
 #include "sender.h"
@@ -43,6 +44,7 @@ struct link {
     bool said_farewell; /* Read once it is dead: the calls that got no answer were not the cause. */
     _Atomic uint64_t shunned_until_ns; /* Or 0. */
     atomic_size_t lane_count;
+    struct interrupt interrupt; /* Unset during the greeting, which no caller's thread waits for. */
     uint64_t spin_ns;
     size_t max_spinners;
     _Atomic uint64_t first_tensor, last_tensor; /* Handles from it. Changed with the lock. */

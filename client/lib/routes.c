@@ -107,6 +107,7 @@ static void end_attempt(struct route *route, uint64_t began_ns, struct link *lin
     retire_dead_links(client);
     if (link) {
         link->route = (size_t)(route - client->routes);
+        link->interrupt = client->interrupt;
         link->generation = ++client->generation;
         link->older = client->link;
         client->link = route->link = link;
@@ -260,7 +261,7 @@ static struct link *mend_and_find(gpud_client *client)
 gpud_status routes_wait(gpud_client *client, uint64_t deadline_ns, bool patient, struct link **out,
                         gpud_error *err)
 {
-    uint64_t since_ns = clock_now_ns();
+    uint64_t since_ns = clock_now_ns(), ask_ns = interrupt_due_ns(client->interrupt);
     if (patient && (*out = routes_find(client, 0)))
         return GPUD_OK;
     pthread_mutex_lock(&client->lock);
@@ -268,6 +269,10 @@ gpud_status routes_wait(gpud_client *client, uint64_t deadline_ns, bool patient,
            clock_left_ns(deadline_ns) > 0) {
         struct timespec until = clock_timespec(min_size(deadline_ns, clock_now_ns() + SHUN_NS));
         pthread_cond_timedwait(&client->attempt_ended, &client->lock, &until);
+        pthread_mutex_unlock(&client->lock);
+        if (interrupt_is_asked(client->interrupt, &ask_ns))
+            return timed_out(err);
+        pthread_mutex_lock(&client->lock);
     }
     gpud_status status = *out ? GPUD_OK : explain(client, err);
     pthread_mutex_unlock(&client->lock);

@@ -188,12 +188,15 @@ gpud_status seat_call(struct seat **seat, uint64_t deadline_ns, gpud_error *err)
     if (spins && spin(*seat, deadline_ns))
         return GPUD_OK;
 
+    uint64_t ask_ns = interrupt_due_ns(link->interrupt);
     /* The reader sets `dead` and then rouses the sleepers, so one of us sees the other. */
     while (change_state(&lane->slots[index], SLOT_SLEEPING)) {
         if (link->dead && lane->slots[index].state != SLOT_DONE)
             return link_failure(link, GPUD_UNAVAILABLE, err);
         if (clock_left_ns(deadline_ns) > 0) {
-            lane_sleep(lane, index, deadline_ns);
+            if (interrupt_is_asked(link->interrupt, &ask_ns))
+                deadline_ns = 0;
+            lane_sleep(lane, index, min_size(deadline_ns, ask_ns));
         } else if (abandon(*seat)) {
             *seat = NULL;
             return link_failure(link, GPUD_TIMEOUT, err);

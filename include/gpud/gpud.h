@@ -114,6 +114,11 @@ typedef struct gpud_connect_options {
     uint32_t flags;      /* GPUD_CONNECT_* */
     uint64_t timeout_us; /* For connecting, and for each call that sets none. Default: 60 s. */
     const char *token;   /* For a daemon that asks for one. Default: $GPUD_TOKEN. */
+
+    /* For answering Ctrl-C. A thread that waits for the daemon calls this about 20 times a second,
+     * and if the result is not zero, the wait ends as if its deadline had passed. */
+    int (*interrupted)(void *context);
+    void *context;
 } gpud_connect_options;
 
 /* `server` is a socket's path or HOST:PORT. NULL means $GPUD_SERVER or, without that, the user's
