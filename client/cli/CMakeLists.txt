@@ -16,5 +16,8 @@ add_executable(gpud-cli main.c
   commands/bench.c commands/infer.c commands/inspect.c commands/remote.c commands/reports.c)
 target_link_libraries(gpud-cli PRIVATE gpud_callers)
 
+if(NOT GPUD_DAEMON)
+  return()
+endif()
 add_executable(gpud-inspect inspect/evaluate.c inspect/main.c inspect/print.c)
 target_link_libraries(gpud-inspect PRIVATE gpud_cli_common gpud_onnx gpud_compiler gpud_cpu)

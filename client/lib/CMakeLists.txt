@@ -6,7 +6,7 @@ target_sources(gpud_library PRIVATE device.c)
 add_library(gpud::gpud ALIAS gpud_library)
 set_target_properties(gpud_library PROPERTIES
   OUTPUT_NAME gpud VERSION ${PROJECT_VERSION} SOVERSION 0)
-target_include_directories(gpud_library PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_include_directories(gpud_library PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(gpud_library PRIVATE gpud_onnx_files gpud_proto)
 # It is never unloaded, because its threads and its fork handlers may outlive a dlclose().
 target_link_options(gpud_library PRIVATE

@@ -1,0 +1,50 @@
+"""Runs ONNX models on a GPU that the gpud daemon owns.
+
+y = gpud.connect().model("net")(x)
+"""
+
+from . import _native
+from .client import Client, connect
+from .errors import (
+    BusyError,
+    CancelledError,
+    DeadlineError,
+    DeniedError,
+    Error,
+    InternalError,
+    InvalidError,
+    LostError,
+    NoMemoryError,
+    NotFoundError,
+    UnavailableError,
+    UnsupportedError,
+)
+from .memory import Buffer, DeviceTensor
+from .model import Model, Outputs, Port
+from .options import Priority, Settings
+
+__version__ = _native.release
+
+__all__ = [
+    "Buffer",
+    "BusyError",
+    "CancelledError",
+    "Client",
+    "DeadlineError",
+    "DeniedError",
+    "DeviceTensor",
+    "Error",
+    "InternalError",
+    "InvalidError",
+    "LostError",
+    "Model",
+    "NoMemoryError",
+    "NotFoundError",
+    "Outputs",
+    "Port",
+    "Priority",
+    "Settings",
+    "UnavailableError",
+    "UnsupportedError",
+    "connect",
+]
