@@ -115,7 +115,9 @@ class Model:
         if named or len(inputs) != len(self.inputs):
             inputs = self._arrange(inputs, named)
         for value, dtype in zip(inputs, self._input_dtypes):  # noqa: B905 (strict takes 0.2 us)
-            if not (type(value) is np.ndarray and value.dtype is dtype and value.flags.c_contiguous):
+            if not (
+                type(value) is np.ndarray and value.dtype is dtype and value.flags.c_contiguous
+            ):
                 return tuple([self._adapt(index, value) for index, value in enumerate(inputs)])
         return inputs
 

@@ -1,0 +1,258 @@
+"""The Python package."""
+
+import asyncio
+import multiprocessing
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
+import pytest
+
+from binding import gpud
+from harness import make_model, node, tensor
+from harness.programs import PATIENCE_S
+
+X = np.arange(8, dtype=np.float32).reshape(2, 4)
+ROWS = ["n", 4]
+
+
+def scaler(factor):
+    weights = {"k": np.full(4, factor, np.float32)}
+    return make_model([node("Mul", "x k", "y")], [tensor("x", ROWS)], [tensor("y", ROWS)], weights)
+
+
+def identity(dtype):
+    ports = [[onnx.helper.make_tensor_value_info(name, dtype, ["n"])] for name in "xy"]
+    return make_model([node("Identity", "x", "y")], *ports)
+
+
+MODELS = {
+    "double": scaler(2),
+    "pair": make_model(
+        [node("Add", "a b", "sum"), node("Sub", "a b", "difference")],
+        [tensor("a", ROWS), tensor("b", ROWS)],
+        [tensor("sum", ROWS), tensor("difference", ROWS)],
+    ),
+    "bytes": identity(onnx.TensorProto.UINT8),
+    "brain": identity(onnx.TensorProto.BFLOAT16),
+    "odd": make_model([node("Frobnicate", "x", "y")], [tensor("x", ROWS)], [tensor("y", ROWS)]),
+}
+
+
+@pytest.fixture(scope="module")
+def daemon(start_module_daemon):
+    return start_module_daemon(MODELS, flags=["--memory-limit", "256M"])
+
+
+@pytest.fixture(params=[True, False], ids=["lanes", "socket"])
+def client(daemon, request):
+    with gpud.connect(daemon.socket, shared_memory=request.param) as client:
+        yield client
+
+
+def tensor_bytes(daemon):
+    return daemon.client.report("status")["pool"]["tensor_bytes"]
+
+
+def test_one_line_makes_a_call(daemon, monkeypatch):
+    monkeypatch.setenv("GPUD_SERVER", str(daemon.socket))
+    y = gpud.connect().model("double")(X)
+    assert (y.dtype, y.flags.writeable, y.tolist()) == (np.float32, True, (2 * X).tolist())
+
+
+def test_inputs_and_outputs_go_by_position_or_by_name(client):
+    pair = client.model("pair")
+    assert pair.inputs == (("a", "float32", (None, 4)), ("b", "float32", (None, 4)))
+    for answer in (pair(3 * X, X), pair(3 * X, b=X), pair(b=X, a=3 * X)):
+        np.testing.assert_array_equal(answer, (4 * X, 2 * X))
+    outputs = pair.infer({"b": X, "a": 3 * X}, ["difference"], priority="high", timeout=PATIENCE_S)
+    assert (list(outputs), outputs.version) == (["difference"], 1)
+    np.testing.assert_array_equal(outputs["difference"], 2 * X)
+
+
+def test_numbers_are_converted_from_any_layout(client):
+    double = client.model("double")
+    forms = [X.tolist(), X.astype(int), X.astype(">f4"), np.asfortranarray(X), X[::-1], X[:0]]
+    for x in [*forms, np.broadcast_to(X[0], (3, 4))]:
+        np.testing.assert_array_equal(double(x), 2 * np.asarray(x))
+    assert client.model("bytes")([0.0, 255.0]).tolist() == [0, 255]
+    rounded = client.model("brain")([1 + 2**-8, 1 + 3 * 2**-8, np.nan, -np.inf])
+    np.testing.assert_array_equal(rounded, np.float32([1, 1 + 2**-6, np.nan, -np.inf]))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "kind", "message"),
+    [
+        (lambda c: c.model("duoble"), gpud.NotFoundError, "'double'"),
+        (lambda c: c.model("double", version=9), LookupError, "9"),
+        (lambda c: c.model("double", version=-1), ValueError, "version"),
+        (lambda c: c.model("odd"), gpud.UnsupportedError, "Frobnicate"),
+        (lambda c: c.model("double")(X[:, :3]), gpud.InvalidError, r"got float32 \[2, 3\]"),
+        (lambda c: c.model("double")(np.zeros((1,) * 9)), gpud.InvalidError, "8 axes"),
+        (lambda c: c.model("double")([[1e39] * 4]), gpud.InvalidError, "element 0 is 1e"),
+        (lambda c: c.model("double")("text"), gpud.InvalidError, "expected float32"),
+        (lambda c: c.model("bytes")([1, 256]), gpud.InvalidError, "element 1 is 256"),
+        (lambda c: c.model("bytes")([0.5]), gpud.InvalidError, "element 0 is 0.5"),
+        (lambda c: c.model("pair")(X), gpud.InvalidError, r"inputs \['a', 'b'\]"),
+        (lambda c: c.model("pair")(X, a=X), gpud.InvalidError, r"inputs \['a', 'b'\]"),
+        (lambda c: c.model("double").infer({"x": X}, ["z"]), gpud.InvalidError, "'y'"),
+        (lambda c: c.model("double").infer({"x": X}, {"y": X[0]}), gpud.InvalidError, "32"),
+        (lambda c: c.model("double").infer({"x": X}, {"y": X > 0}), gpud.InvalidError, "bool"),
+        (lambda c: c.model("double").infer({"x": X}, priority=1), gpud.InvalidError, "'high'"),
+        (lambda c: c.device_tensor(2**40), gpud.NoMemoryError, "iB"),
+        (lambda c: c.buffer((-1, 4)), gpud.InvalidError, "shape"),
+        (lambda c: c.load("new", b"junk"), gpud.InvalidError, "new"),
+        (lambda c: c.load("new", b"", batch=1), TypeError, "max_batch"),
+    ],
+)
+def test_a_mistake_raises_its_own_exception(client, mistake, kind, message):
+    with pytest.raises(kind, match=message):
+        mistake(client)
+    np.testing.assert_array_equal(client.model("double")(X), 2 * X)
+
+
+def test_no_daemon_is_a_connection_error(daemon):
+    with pytest.raises(ConnectionError, match=r"nobody\.sock"):
+        gpud.connect(daemon.folder / "nobody.sock")
+
+
+def test_a_waiting_call_lets_other_threads_run_and_times_out(daemon, client):
+    double = client.model("double")
+    double(X)
+    with ThreadPoolExecutor(1) as pool:
+        with daemon.paused():
+            waiting = pool.submit(double, X)
+            with pytest.raises(TimeoutError):
+                double.infer({"x": X}, timeout=0.1)
+            assert not waiting.done()
+            client.close()
+        np.testing.assert_array_equal(waiting.result(), 2 * X)
+    with pytest.raises(gpud.InvalidError, match="closed"):
+        double(X)
+
+
+@pytest.mark.threaded
+def test_threads_share_a_model(client):
+    double = client.model("double")
+    with ThreadPoolExecutor(16) as pool:
+        answers = list(pool.map(double, [X + i for i in range(400)]))
+    np.testing.assert_array_equal(answers, [2 * (X + i) for i in range(400)])
+
+
+def interrupt(call):
+    timer = threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT])
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt) as caught:
+            timer.start()
+            call()
+    finally:
+        timer.join()
+        signal.signal(signal.SIGINT, before)
+    assert caught.value.__context__ is None
+
+
+def test_ctrl_c_ends_a_wait(daemon, client):
+    double = client.model("double")
+    double(X)
+    ended = []
+    with daemon.paused():
+        for call in (lambda: double(X), client.status, lambda: gpud.connect(daemon.socket)):
+            interrupt(lambda call=call: ended.append(call()))
+    assert not ended
+    np.testing.assert_array_equal(double(X), 2 * X)
+
+
+def test_ctrl_c_takes_an_allocation_out_of_the_line(daemon, client):
+    size = client.status()["pool"]["tensor_limit_bytes"] * 2 // 3
+    with client.device_tensor(size, "uint8"):
+        with pytest.raises(gpud.BusyError):
+            client.device_tensor(size, "uint8", wait=False)
+        interrupt(lambda: client.device_tensor(size, "uint8"))
+    client.device_tensor(size, "uint8").close()
+
+
+def test_a_forked_child_goes_on_with_its_parents_model(client):
+    double = client.model("double")
+
+    def call_both_ways():
+        for y in (double(X), asyncio.run(double.call_async(X))):
+            np.testing.assert_array_equal(y, 2 * X)
+
+    call_both_ways()
+    child = multiprocessing.get_context("fork").Process(target=call_both_ways)
+    child.start()
+    child.join(PATIENCE_S)
+    assert child.exitcode == 0
+    call_both_ways()
+
+
+def test_tasks_wait_together_and_fail_alone(client):
+    double = client.model("double")
+
+    async def main():
+        calls = [double.call_async(X + i) for i in range(100)]
+        calls += [double.infer_async({"x": X}), double.call_async(X[:, :3])]
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    *answers, named, failure = asyncio.run(main())
+    np.testing.assert_array_equal(answers, [2 * (X + i) for i in range(100)])
+    np.testing.assert_array_equal(named["y"], 2 * X)
+    assert isinstance(failure, gpud.InvalidError)
+
+
+def test_a_task_can_be_cancelled_and_is_told_if_its_client_closes(daemon, client):
+    double = client.model("double")
+
+    async def main():
+        await double.call_async(X)
+        with daemon.paused(), pytest.raises(TimeoutError):
+            await asyncio.wait_for(double.call_async(X + 1), 0.05)
+        np.testing.assert_array_equal(await double.call_async(X), 2 * X)
+        with daemon.paused():
+            task = asyncio.create_task(double.call_async(X))
+            await asyncio.sleep(0)
+            client.close()
+            with pytest.raises(gpud.CancelledError):
+                await task
+
+    asyncio.run(main())
+
+
+def test_buffers_are_used_in_place_and_outlast_their_views(client):
+    with client.buffer((2, 4)) as x, client.buffer((5, 4)) as room:
+        x[:] = X
+        y = client.model("double").infer({"x": x}, {"y": room})["y"]
+    client.close()
+    assert np.shares_memory(y, room)
+    np.testing.assert_array_equal(y, 2 * X)
+
+
+def test_device_tensors_chain_calls_and_go_with_their_block_or_client(daemon, client):
+    double = client.model("double")
+    with client.to_device(X) as x, client.device_tensor((5, 4)) as y:
+        assert double.infer({"x": x}, {"y": y})["y"] is y
+        np.testing.assert_array_equal(y.numpy(), 2 * X)
+        np.testing.assert_array_equal(double(y), 4 * X)
+        assert tensor_bytes(daemon) > 0
+    assert tensor_bytes(daemon) == 0
+    with pytest.raises(gpud.InvalidError, match="closed"):
+        double(x)
+    kept = client.to_device(X)
+    client.close()
+    assert tensor_bytes(daemon) == 0
+    kept.close()
+
+
+def test_models_are_loaded_pushed_and_unloaded(client, tmp_path):
+    onnx.save(scaler(3), tmp_path / "net.onnx")
+    first = client.load("net", tmp_path / "net.onnx", max_batch=7, keep_versions=3)
+    second = client.load("net", scaler(4).SerializeToString(), keep_versions=3)
+    third = client.push_weights("net", {"k": np.full(4, 5, np.float32)}, persist=False)
+    assert [client.model("net", v)(X)[0, 1] for v in (first, second, third)] == [3, 4, 5]
+    assert client.model("net").infer({"x": X}).version == third
+    client.unload("net")
+    assert "net" not in [model["name"] for model in client.models()]
