@@ -19,6 +19,15 @@ struct compile_job {
     struct argument arguments[]; /* Then MAX_KEY_BYTES for each. */
 };
 
+static bool have_rows_first(const struct plan_port *ports, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        if (ports[i].row_axis != 0)
+            return false;
+    }
+    return true;
+}
+
 void model_fit_plan(struct served_model *model, struct plan *plan)
 {
     if (model->max_units > 0)
@@ -32,6 +41,9 @@ void model_fit_plan(struct served_model *model, struct plan *plan)
         return;
     summary->batching = plan->batching;
     summary->max_units = plan->max_units;
+    summary->rows_first = plan->batching == BATCH_ROWS &&
+                          have_rows_first(plan->inputs, plan->signature->input_count) &&
+                          have_rows_first(plan->outputs, plan->signature->output_count);
     memcpy(summary->reason, reason, bytes);
     model->summary = summary;
 }

@@ -22,7 +22,8 @@
 struct batching_summary {
     enum batching batching;
     int64_t max_units;
-    char reason[]; /* May be empty. */
+    bool rows_first; /* Every input and output has independent rows, on its first axis. */
+    char reason[];   /* May be empty. */
 };
 
 struct served_model {

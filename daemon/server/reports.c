@@ -32,15 +32,15 @@ static json_t *ports_of(const struct port *ports, size_t count)
 static json_t *batching_of(const struct batching_summary *summary)
 {
     if (!summary)
-        return json_pack("{sn sn sn}", "batching", "batching_reason", "max_batch");
-    return json_pack("{ss so sI}", "batching",
+        return json_pack("{sn sn sn sn}", "batching", "batching_reason", "max_batch", "rows_first");
+    return json_pack("{ss so sI sb}", "batching",
                      summary->batching == BATCH_ROWS ? "rows" : "requests", "batching_reason",
                      summary->reason[0] ? text_of(summary->reason) : json_null(), "max_batch",
-                     (json_int_t)summary->max_units);
+                     (json_int_t)summary->max_units, "rows_first", summary->rows_first);
 }
 
 struct totals {
-    uint64_t requests, failed_requests, batches, units;
+    uint64_t requests, failed_requests, batches, units, queue_ns, run_ns;
 };
 
 static void add_totals(struct totals *totals, const struct model_stats *stats)
@@ -52,13 +52,17 @@ static void add_totals(struct totals *totals, const struct model_stats *stats)
     }
     totals->batches += stats->batches;
     totals->units += stats->units;
+    totals->queue_ns += stats->queue_time.sum;
+    totals->run_ns += stats->request_run_ns;
 }
 
 static json_t *counters_of(struct totals totals)
 {
-    return json_pack("{so so so so}", "requests", count_of(totals.requests), "failed_requests",
-                     count_of(totals.failed_requests), "batches", count_of(totals.batches), "units",
-                     count_of(totals.units));
+    return json_pack("{so so so so so so}", "requests", count_of(totals.requests),
+                     "failed_requests", count_of(totals.failed_requests), "batches",
+                     count_of(totals.batches), "units", count_of(totals.units), "queue_us",
+                     count_of(totals.queue_ns / NS_PER_US), "run_us",
+                     count_of(totals.run_ns / NS_PER_US));
 }
 
 static const char *precision_of(const struct server *server)
