@@ -3,7 +3,7 @@ pkg_check_modules(CLI_ZIP REQUIRED IMPORTED_TARGET GLOBAL libzip)
 
 # What needs neither a daemon nor the engine.
 add_library(gpud_cli_common STATIC
-  adapt.c inputs.c inputs_random.c options.c output.c timings.c
+  adapt.c inputs.c inputs_random.c options.c output.c progress.c timings.c
   files/cells.c files/csv.c files/encoding.c files/file.c files/json.c files/npy.c files/npz.c
   files/numbers.c files/tensors.c)
 target_include_directories(gpud_cli_common PUBLIC ${PROJECT_SOURCE_DIR}/client)
@@ -13,7 +13,8 @@ add_library(gpud_callers STATIC callers.c)
 target_link_libraries(gpud_callers PUBLIC gpud_cli_common gpud::gpud)
 
 add_executable(gpud-cli main.c
-  commands/bench.c commands/infer.c commands/inspect.c commands/remote.c commands/reports.c)
+  commands/bench.c commands/infer.c commands/inspect.c commands/load.c commands/remote.c
+  commands/reports.c commands/top.c)
 target_link_libraries(gpud-cli PRIVATE gpud_callers)
 
 if(NOT GPUD_DAEMON)

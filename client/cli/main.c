@@ -12,6 +12,13 @@ enum option {
     ROWS,
     SECONDS,
     PRECISION,
+    MAX_BATCH,
+    BATCH_DELAY,
+    PRIORITY,
+    KEEP_VERSIONS,
+    WARM_UP,
+    NO_PERSIST,
+    TIMEOUT,
     SERVER,
     JSON,
     HELP,
@@ -20,19 +27,36 @@ enum option {
 
 #define BIT(option) (1U << (option))
 #define COMMON_OPTIONS (BIT(SERVER) | BIT(JSON) | BIT(HELP) | BIT(VERSION))
+#define LOAD_OPTIONS                                                                           \
+    (BIT(PRECISION) | BIT(MAX_BATCH) | BIT(BATCH_DELAY) | BIT(PRIORITY) | BIT(KEEP_VERSIONS) | \
+     BIT(WARM_UP) | BIT(NO_PERSIST) | BIT(TIMEOUT))
+#define MANY SIZE_MAX
 #define AT(field) offsetof(struct invocation, field)
 
 static const struct option_def options[] = {
     [OUTPUT] = {"--output", OPTION_TEXT, AT(output), 0, "-o", "FILE",
                 "save the outputs as .npz or .npy; - is standard output"},
-    [THREADS] = {"--threads", OPTION_COUNT, AT(threads), MAX_CALLERS, NULL, "N",
-                 "callers at once (default: 1)"},
+    [THREADS] = {"--threads", OPTION_COUNTS, AT(threads), MAX_CALLERS, NULL, "N[,N]...",
+                 "callers at once, or several counts to try (default: 1)"},
     [ROWS] = {"--rows", OPTION_COUNT, AT(rows), INT32_MAX, NULL, "N",
               "rows of random input in each call (default: 1)"},
-    [SECONDS] = {"--seconds", OPTION_DECIMAL, AT(seconds), 86400, NULL, "S",
-                 "how long to measure (default: 3)"},
+    [SECONDS] = {"--seconds", OPTION_DECIMAL, AT(seconds), 86400, NULL, "S", "how long to measure"},
     [PRECISION] = {"--precision", OPTION_TEXT, AT(precision), 0, NULL, "P",
-                   "compare tf32, fp16 or bf16 with fp32"},
+                   "fp32, tf32, fp16 or bf16"},
+    [MAX_BATCH] = {"--max-batch", OPTION_COUNT, AT(max_batch), INT32_MAX, NULL, "N",
+                   "the most rows, or requests, in one batch"},
+    [BATCH_DELAY] = {"--batch-delay", OPTION_DURATION, AT(batch_delay_us), INT32_MAX, NULL, "TIME",
+                     "how long a batch may wait for more calls, such as 200us"},
+    [PRIORITY] = {"--priority", OPTION_TEXT, AT(priority), 0, NULL, "P",
+                  "low, normal or high, for the calls that choose none"},
+    [KEEP_VERSIONS] = {"--keep-versions", OPTION_COUNT, AT(keep_versions), INT32_MAX, NULL, "N",
+                       "how many of the newest versions serve"},
+    [WARM_UP] = {"--warm-up", OPTION_TEXT, AT(warm_up), 0, NULL, "SHAPES",
+                 "calls to compile for now, such as 'ids=1x64, ids=1x128'"},
+    [NO_PERSIST] = {"--no-persist", OPTION_FLAG, AT(no_persist), 0, NULL, NULL,
+                    "be quicker, but lose this version at a restart"},
+    [TIMEOUT] = {"--timeout", OPTION_DECIMAL, AT(timeout_s), 86400, NULL, "S",
+                 "how long to wait for a daemon (default: 600)"},
     [SERVER] = {"--server", OPTION_TEXT, AT(server), 0, NULL, "PATH|HOST:PORT",
                 "the daemon (default: $GPUD_SERVER, yours, the system's)"},
     [JSON] = {"--json", OPTION_FLAG, AT(json), 0, NULL, NULL, "print results and errors as JSON"},
@@ -43,34 +67,56 @@ static const struct option_def options[] = {
 static const struct command {
     const char *name;
     gpud_status (*run)(const struct invocation *call, gpud_error *err);
-    const char *operands; /* NULL: none. Otherwise the first is required. */
+    const char *operands;
+    size_t least_operands, most_operands;
     unsigned options;
     const char *summary, *details, *examples;
 } commands[] = {
-    {"infer", command_infer, "MODEL [NAME=]FILE...", BIT(OUTPUT), "Run a model on files",
+    {"infer", command_infer, "MODEL [NAME=]FILE...", 1, MANY, BIT(OUTPUT), "Run a model on files",
      "A FILE is .npy, .npz, JSON or CSV, and - is standard input. Tensors with no name go to\n"
      "the model's inputs in order. Numbers are converted to the model's type, and a missing\n"
      "batch axis is added.\n",
      "  gpud-cli infer digits images.csv\n"
      "  gpud-cli infer policy obs=obs.npy mask=mask.npy -o actions.npz\n"
      "  echo '[0.5, 1.5]' | gpud-cli infer surrogate - --json\n"},
-    {"models", command_models, NULL, 0, "List the daemon's models",
+    {"models", command_models, "", 0, 0, 0, "List the daemon's models",
      "Shows each model's inputs, outputs, batching and use, or why it failed to load.\n",
      "  gpud-cli models\n"
      "  gpud-cli models --json | jq -r '.models[].name'\n"},
-    {"status", command_status, NULL, 0, "Show the daemon's device, memory and work",
+    {"status", command_status, "", 0, 0, 0, "Show the daemon's device, memory and work",
      "Exits with 0 only if the daemon answers.\n",
      "  gpud-cli status\n"
      "  gpud-cli --server gpu-host:7400 status --json\n"},
-    {"bench", command_bench, "MODEL [[NAME=]FILE...]", BIT(THREADS) | BIT(ROWS) | BIT(SECONDS),
-     "Measure a model's rate and latency",
-     "Each thread makes one blocking call after another, on random inputs or on the files.\n",
+    {"top", command_top, "", 0, 0, BIT(SECONDS),
+     "Watch models, clients, batches, latency and memory",
+     "On a terminal, it shows each second's work until Ctrl-C. Otherwise, and with --json, it\n"
+     "measures once.\n",
+     "  gpud-cli top\n"
+     "  gpud-cli top --seconds 10 --json\n"},
+    {"load", command_load, "NAME FILE.onnx", 2, 2, LOAD_OPTIONS,
+     "Make a file the newest version of a model",
+     "Returns once that version serves. If it fails, the old one goes on. A setting that is\n"
+     "left out comes from the daemon's configuration. A list of servers all get the file.\n",
+     "  gpud-cli load digits digits.onnx\n"
+     "  gpud-cli load policy new.onnx --precision fp16 --max-batch 512\n"
+     "  gpud-cli --server gpu1:7400,gpu2:7400 load policy new.onnx\n"},
+    {"unload", command_unload, "NAME [VERSION]", 1, 2, BIT(TIMEOUT),
+     "Drop a model, or one version of it",
+     "Returns once its running calls have ended and its memory is free.\n",
+     "  gpud-cli unload digits\n"
+     "  gpud-cli unload policy 7\n"},
+    {"bench", command_bench, "MODEL [[NAME=]FILE...]", 1, MANY,
+     BIT(THREADS) | BIT(ROWS) | BIT(SECONDS), "Measure a model's rate and latency",
+     "Each thread makes one blocking call after another, on random inputs or on the files.\n"
+     "It measures for 3 seconds by default, for each count of threads.\n",
      "  gpud-cli bench digits --threads 64\n"
+     "  gpud-cli bench digits --threads 1,4,16,64,256\n"
      "  gpud-cli bench digits --rows 1024 --seconds 10\n"},
-    {"inspect", command_inspect, "FILE.onnx [[NAME=]FILE...]", BIT(PRECISION),
+    {"inspect", command_inspect, "FILE.onnx [[NAME=]FILE...]", 1, MANY, BIT(PRECISION),
      "Show what gpud makes of an ONNX file",
      "Needs no daemon. Shows inputs, outputs, memory, batching and every unsupported node.\n"
-     "Files give it real inputs to work with, in place of random ones.\n",
+     "Files give it real inputs to work with, in place of random ones. --precision compares\n"
+     "that precision's results with those of fp32.\n",
      "  gpud-cli inspect model.onnx\n"
      "  gpud-cli inspect model.onnx --precision fp16 inputs.npz\n"},
 };
@@ -91,7 +137,7 @@ static void print_overview(void)
 static void print_help(const struct command *command)
 {
     printf("Usage: gpud-cli %s [OPTION]... %s\n\n%s.\n%s\nOptions:\n", command->name,
-           command->operands ? command->operands : "", command->summary, command->details);
+           command->operands, command->summary, command->details);
     options_print(options, ARRAY_LEN(options), command->options | COMMON_OPTIONS);
     printf("\nExamples:\n%s", command->examples);
 }
@@ -125,12 +171,13 @@ static gpud_status check_usage(const struct command *command, const struct opera
     if (foreign)
         return error_set(err, GPUD_INVALID, "%s has no option %s; see 'gpud-cli help %s'",
                          command->name, options[__builtin_ctz(foreign)].name, command->name);
-    if (command->operands && operands->count == 0)
+    if (operands->count < command->least_operands)
         return error_set(err, GPUD_INVALID, "%s needs %s; see 'gpud-cli help %s'", command->name,
                          command->operands, command->name);
-    if (!command->operands && operands->count > 0)
-        return error_set(err, GPUD_INVALID, "%s takes no arguments, but got '%s'", command->name,
-                         operands->words[0]);
+    if (operands->count > command->most_operands)
+        return error_set(err, GPUD_INVALID, "%s takes %s, so '%s' is one too many", command->name,
+                         *command->operands ? command->operands : "no arguments",
+                         operands->words[command->most_operands]);
     return GPUD_OK;
 }
 

@@ -1,11 +1,13 @@
 #include "cli/options.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/suggest.h"
+#include "base/text.h"
 
 static gpud_status find(const struct option_def *defs, size_t count, const char *word,
                         size_t *index, gpud_error *err)
@@ -25,6 +27,62 @@ static gpud_status find(const struct option_def *defs, size_t count, const char 
     return error_set(err, GPUD_INVALID, "unknown option '%s'", name);
 }
 
+static gpud_status store_count(const struct option_def *def, const char *value, int64_t *count,
+                               gpud_error *err)
+{
+    char *end;
+    *count = strtoll(value, &end, 10);
+    if (*end || *count < 1 || *count > def->limit)
+        return error_set(err, GPUD_INVALID,
+                         "%s takes a whole number from 1 to %" PRId64 ", not '%s'", def->name,
+                         def->limit, value);
+    return GPUD_OK;
+}
+
+static gpud_status store_counts(const struct option_def *def, const char *value,
+                                struct counts *counts, gpud_error *err)
+{
+    for (counts->length = 0; counts->length < MAX_COUNTS; value++) {
+        struct label word;
+        size_t length = strcspn(value, ",");
+        snprintf(word.chars, sizeof word.chars, "%.*s", (int)length, value);
+        gpud_status status = store_count(def, word.chars, &counts->values[counts->length++], err);
+        value += length;
+        if (status != GPUD_OK || !*value)
+            return status;
+    }
+    return error_set(err, GPUD_INVALID, "%s takes at most %d numbers", def->name, MAX_COUNTS);
+}
+
+static gpud_status store_duration(const struct option_def *def, const char *value, int64_t *time_us,
+                                  gpud_error *err)
+{
+    char *unit;
+    double number = strtod(value, &unit);
+    number *= strcmp(unit, "us") == 0   ? 1
+              : strcmp(unit, "ms") == 0 ? 1e3
+              : strcmp(unit, "s") == 0  ? 1e6
+                                        : 0;
+    if (!(number >= 1 && number <= (double)def->limit))
+        return error_set(err, GPUD_INVALID,
+                         "%s takes a time from 1us to %gs, such as 200us or 2ms, not '%s'",
+                         def->name, (double)def->limit / 1e6, value);
+    *time_us = llround(number);
+    return GPUD_OK;
+}
+
+static gpud_status store_decimal(const struct option_def *def, const char *value, double *number,
+                                 gpud_error *err)
+{
+    char *end;
+    *number = strtod(value, &end);
+    if (*end || !(*number > 0 && *number <= (double)def->limit))
+        return error_set(err, GPUD_INVALID,
+                         "%s takes a number above 0, up to %" PRId64 ", not '%s'", def->name,
+                         def->limit, value);
+    return GPUD_OK;
+}
+
 static gpud_status store(const struct option_def *def, const char *value, void *field,
                          gpud_error *err)
 {
@@ -34,21 +92,19 @@ static gpud_status store(const struct option_def *def, const char *value, void *
     }
     if (!value || !*value)
         return error_set(err, GPUD_INVALID, "%s needs a value", def->name);
-    if (def->kind == OPTION_TEXT) {
+    switch (def->kind) {
+    case OPTION_COUNT:
+        return store_count(def, value, field, err);
+    case OPTION_COUNTS:
+        return store_counts(def, value, field, err);
+    case OPTION_DURATION:
+        return store_duration(def, value, field, err);
+    case OPTION_DECIMAL:
+        return store_decimal(def, value, field, err);
+    default:
         *(const char **)field = value;
         return GPUD_OK;
     }
-    bool whole = def->kind == OPTION_COUNT;
-    char *end;
-    double number = whole ? (double)strtoll(value, &end, 10) : strtod(value, &end);
-    if (*end || !(number > 0 && number <= (double)def->limit))
-        return error_set(err, GPUD_INVALID, "%s takes a %s to %" PRId64 ", not '%s'", def->name,
-                         whole ? "whole number from 1" : "number above 0, up", def->limit, value);
-    if (whole)
-        *(int64_t *)field = (int64_t)number;
-    else
-        *(double *)field = number;
-    return GPUD_OK;
 }
 
 gpud_status options_parse(const struct option_def *defs, size_t count, void *fields,

@@ -6,10 +6,19 @@
 #include "base/error.h"
 
 enum option_kind {
-    OPTION_FLAG,    /* Sets a bool. */
-    OPTION_TEXT,    /* Sets a const char *. */
-    OPTION_COUNT,   /* Sets an int64_t, from 1 to `limit`. */
-    OPTION_DECIMAL, /* Sets a double, above 0 and up to `limit`. */
+    OPTION_FLAG,     /* Sets a bool. */
+    OPTION_TEXT,     /* Sets a const char *. */
+    OPTION_COUNT,    /* Sets an int64_t, from 1 to `limit`. */
+    OPTION_COUNTS,   /* Sets a struct counts, from such numbers with commas between them. */
+    OPTION_DURATION, /* Sets an int64_t, to microseconds from 1 to `limit`. It needs a unit. */
+    OPTION_DECIMAL,  /* Sets a double, above 0 and up to `limit`. */
+};
+
+#define MAX_COUNTS 32
+
+struct counts {
+    size_t length;
+    int64_t values[MAX_COUNTS];
 };
 
 struct option_def {

@@ -130,3 +130,41 @@ void output_model(const json_t *model)
     else if (*batching)
         output_field("batching", "by whole requests%s%s", *reason ? ": " : "", reason);
 }
+
+void output_clients(const json_t *report)
+{
+    const json_t *clients = json_object_get(report, "clients");
+    if (json_array_size(clients) > 0)
+        printf("\n%6s %8s  %-15s %8s %10s %8s %10s\n", "client", "process", "name", "tensors",
+               "device", "waiting", "pinned");
+    const json_t *client;
+    size_t index;
+    json_array_foreach (clients, index, client) {
+        printf("%6.0f %8.0f  %-15s %8.0f %10s %8.0f %10s\n", report_number(client, "id"),
+               report_number(client, "pid"), report_text(client, "name"),
+               report_number(client, "tensors"), report_size(client, "tensor_bytes").chars,
+               report_number(client, "waiting_allocations"),
+               report_size(client, "pinned_bytes").chars);
+    }
+}
+
+void output_daemon(const json_t *report)
+{
+    const json_t *device = json_object_get(report, "device");
+    const json_t *pool = json_object_get(report, "pool");
+    const json_t *models = json_object_get(report, "models");
+    long long up_s = (long long)report_number(report, "uptime_seconds");
+    printf("gpud %s, process %.0f, up %lld:%02lld:%02lld\n", report_text(report, "release"),
+           report_number(report, "pid"), up_s / 3600, up_s / 60 % 60, up_s % 60);
+    output_field("device", "%s (%s), %s", report_text(device, "kind"), report_text(device, "name"),
+                 report_text(report, "precision"));
+    output_field("models", "%.0f ready, %.0f failed", report_number(models, "ready"),
+                 report_number(models, "failed"));
+    output_field("pool", "%s used, %s reserved, limit %s", report_size(pool, "used_bytes").chars,
+                 report_size(pool, "reserved_bytes").chars, report_size(pool, "limit_bytes").chars);
+    output_field("tensors", "%s of %s, %.0f waiting", report_size(pool, "tensor_bytes").chars,
+                 report_size(pool, "tensor_limit_bytes").chars,
+                 report_number(pool, "waiting_allocations"));
+    output_field("pinned", "%s", report_size(report, "pinned_bytes").chars);
+    output_field("connections", "%.0f", report_number(report, "connections"));
+}

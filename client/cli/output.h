@@ -33,3 +33,7 @@ void output_field(const char *name, const char *format, ...) PRINTF_LIKE(2, 3);
 
 /* Prints the inputs, outputs and batching of a model, given as in the daemon's report. */
 void output_model(const json_t *model);
+
+/* Print parts of the daemon's status report: its device and memory, and a table of its clients. */
+void output_daemon(const json_t *report);
+void output_clients(const json_t *report);

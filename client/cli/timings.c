@@ -58,3 +58,24 @@ json_t *timings_report(const struct timings *t)
                      "p90", timings_quantile_us(t, 0.9), "p99", timings_quantile_us(t, 0.99), "max",
                      timings_quantile_us(t, 1));
 }
+
+json_t *timings_histogram(const struct timings *t)
+{
+    static const double bounds[] = {1, 1.5, 2, 3, 5, 7};
+    json_t *bars = json_array();
+    uint64_t seen = 0;
+    for (size_t bar = 0, bucket = 0; seen < t->calls; bar++) {
+        size_t decade = bar / ARRAY_LEN(bounds);
+        double bound_us = bounds[bar % ARRAY_LEN(bounds)] * pow(10, (double)decade);
+        uint64_t calls = 0;
+        while (bucket < TIMINGS_BUCKETS && (double)middle_ns(bucket) <= bound_us * NS_PER_US)
+            calls += t->buckets[bucket++];
+        seen += calls;
+        if (seen > 0 && json_array_append_new(bars, json_pack("{sf sI}", "up_to_us", bound_us,
+                                                              "calls", (json_int_t)calls)) != 0) {
+            json_decref(bars);
+            return NULL;
+        }
+    }
+    return bars;
+}

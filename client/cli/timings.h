@@ -26,3 +26,7 @@ double timings_quantile_us(const struct timings *t, double fraction);
 
 /* An object with calls, seconds, calls_per_second and latency_us. NULL if memory ran out. */
 json_t *timings_report(const struct timings *t);
+
+/* An array of {up_to_us, calls}, from the quickest calls to the slowest, with six bounds to each
+ * power of ten. NULL if memory ran out. */
+json_t *timings_histogram(const struct timings *t);

@@ -1,11 +1,15 @@
 """gpud-cli's commands, messages and exit codes."""
 
 import json
+import os
+import pty
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from harness import make_model, node, run_cli, tensor
+from harness import find_program, make_model, node, run_cli, tensor
 
 X, Y = tensor("x", ["batch", 2]), tensor("y", ["batch", 2])
 MODELS = {
@@ -65,6 +69,78 @@ def test_bench_reports_the_calls_that_it_made(daemon, name):
     latency = report["latency_us"]
     assert 0 < latency["median"] <= latency["p90"] <= latency["p99"] <= latency["max"]
     assert 3 <= report["mean_batch"] <= 12
+    bars = report["histogram"]
+    assert sum(bar["calls"] for bar in bars) == report["calls"]
+    assert latency["max"] <= bars[-1]["up_to_us"] < 2 * max(latency["max"], 1)
+
+
+def test_bench_sweeps_over_threads(daemon):
+    words = ("bench", "double", "--threads", "1,3", "--seconds", 0.01)
+    assert [run["threads"] for run in json.loads(daemon.cli(*words, "--json").stdout)["runs"]] == [
+        1,
+        3,
+    ]
+    assert [line.split()[0] for line in daemon.cli(*words).stdout.splitlines()] == [
+        "threads",
+        "1",
+        "3",
+    ]
+
+
+def test_top_shows_the_work_of_its_interval(daemon):
+    double, x = daemon.model("double"), np.ones((3, 2), np.float32)
+    daemon.model("fixed").infer({"x": x[0]})
+    with ThreadPoolExecutor(1) as pool:
+        top = pool.submit(daemon.cli, "top", "--seconds", 0.3, "--json")
+        while not top.done():
+            double.infer({"x": x})
+    busy, idle, failed = json.loads(top.result().stdout)["models"]
+    assert min(busy["requests_per_second"], busy["mean_run_us"]) > 0
+    assert busy["mean_batch"] == pytest.approx(3, rel=0.1)
+    assert (idle["requests_per_second"], idle["mean_batch"], failed["state"]) == (0, None, "failed")
+
+
+def watch(daemon, *words, until):
+    """What a command writes to a terminal, up to the second time that it writes `until`."""
+    ours, theirs = pty.openpty()
+    command = [find_program("gpud-cli"), "--server", daemon.socket, *words]
+    with (
+        subprocess.Popen(command, stdout=theirs, stderr=theirs) as process,
+        open(ours, "rb", 0) as screen,
+    ):
+        os.close(theirs)
+        seen = b""
+        while seen.count(until) < 2:
+            seen += screen.read(4096)
+        process.terminate()
+    return seen
+
+
+def test_on_a_terminal_top_repeats_and_long_work_shows_progress(daemon):
+    assert b"\x1b[H" in watch(daemon, "top", "--seconds", "0.01", until=b"calls/s")
+    assert b"\r" in watch(daemon, "bench", "double", until=b"Calling from 1 thread for 3 s: ")
+
+
+def test_load_and_unload_reach_every_daemon_of_a_list(start_daemon, tmp_path):
+    first, second, file = start_daemon(), start_daemon(), tmp_path / "net.onnx"
+    file.write_bytes(MODELS["double"].SerializeToString())
+    settings = "--precision fp16 --max-batch 7 --batch-delay 0.2ms --priority low --no-persist"
+    done = first.cli("load", "net", file, *settings.split(), "--warm-up", "x=5x2")
+    assert done.stdout == "net, version 1: ready\n"
+    report = first.model_report("net")
+    assert (report["precision"], report["max_batch"]) == ("fp16", 7)
+
+    both = f"{first.socket}, {second.socket}"
+    done = run_cli("--server", both, "load", "net", file, "--json")
+    assert [outcome["version"] for outcome in json.loads(done.stdout)["daemons"]] == [2, 1]
+    assert "versions     1, 2\n" in first.cli("models").stdout
+    assert first.cli("unload", "net", 1).stdout == "net, version 1: unloaded\n"
+    assert first.model_report("net")["versions"] == [2]
+
+    done = run_cli("--server", f"{first.folder}/dead.sock,{both}", "unload", "net", check=False)
+    assert done.returncode == 6
+    assert f"done on 2 of 3 daemons; {first.folder}/dead.sock: " in done.stderr
+    assert first.client.report("models") == second.client.report("models") == {"models": []}
 
 
 def test_bench_takes_files(daemon):
@@ -72,7 +148,9 @@ def test_bench_takes_files(daemon):
     assert "mean batch   2.0" in done.stdout
 
 
-@pytest.mark.parametrize("command", ["infer", "models", "status", "bench", "inspect"])
+@pytest.mark.parametrize(
+    "command", ["infer", "models", "status", "top", "load", "unload", "bench", "inspect"]
+)
 def test_every_command_has_help_with_examples(command):
     assert f"\n  {command} " in run_cli("--help").stdout
     assert run_cli("help", command).stdout == run_cli(command, "-h").stdout
@@ -89,6 +167,14 @@ def test_every_command_has_help_with_examples(command):
         ("bench double --seconds", 2, "usage", "--seconds needs a value"),
         ("status --rows 2", 2, "usage", "status has no option --rows"),
         ("status now", 2, "usage", "takes no arguments"),
+        ("load net", 2, "usage", "load needs NAME FILE.onnx"),
+        ("unload net 1 2", 2, "usage", "'2' is one too many"),
+        ("load net f --batch-delay 5", 2, "usage", "such as 200us"),
+        ("bench double --threads 1,,4", 2, "usage", "--threads takes a whole number"),
+        ("load net f --priority top", 3, "invalid", "low, normal or high"),
+        ("unload double v1", 3, "invalid", "not 'v1'"),
+        ("load net missing.onnx", 4, "not_found", "missing.onnx"),
+        ("unload duoble", 4, "not_found", "'double'"),
         ("infer", 2, "usage", "infer needs MODEL"),
         ("infer double z=-", 3, "invalid", "no input is named 'z'; the model takes 'x'"),
         ("infer double -", 3, "invalid", "2], got float32 [1, 3]"),

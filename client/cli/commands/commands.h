@@ -7,15 +7,19 @@
 /* The command line. An option that was not given is 0 or NULL. */
 struct invocation {
     struct operands operands; /* After the command's name, and as many as its row allows. */
-    const char *server, *output, *precision;
-    bool json, help, version;
-    int64_t threads, rows;
-    double seconds;
+    const char *server, *output, *precision, *priority, *warm_up;
+    bool json, help, version, no_persist;
+    struct counts threads;
+    int64_t rows, max_batch, batch_delay_us, keep_versions;
+    double seconds, timeout_s;
 };
 
 gpud_status command_infer(const struct invocation *call, gpud_error *err);
 gpud_status command_models(const struct invocation *call, gpud_error *err);
 gpud_status command_status(const struct invocation *call, gpud_error *err);
+gpud_status command_top(const struct invocation *call, gpud_error *err);
+gpud_status command_load(const struct invocation *call, gpud_error *err);
+gpud_status command_unload(const struct invocation *call, gpud_error *err);
 gpud_status command_bench(const struct invocation *call, gpud_error *err);
 
 /* Returns only if it fails to become gpud-inspect. */

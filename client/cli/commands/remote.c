@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "cli/output.h"
+
 gpud_status remote_open(const char *server, const char *name, struct remote_model *remote,
                         gpud_error *err)
 {
@@ -39,4 +41,15 @@ gpud_status remote_report(gpud_client *client, const char *topic, json_t **repor
     if (!*report)
         return error_set(err, GPUD_INTERNAL, "the daemon's report is not JSON: %s", cause.text);
     return GPUD_OK;
+}
+
+const json_t *remote_find_model(const json_t *report, const char *name)
+{
+    const json_t *model;
+    size_t index;
+    json_array_foreach (json_object_get(report, "models"), index, model) {
+        if (strcmp(report_text(model, "name"), name) == 0)
+            return model;
+    }
+    return NULL;
 }

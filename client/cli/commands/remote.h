@@ -18,3 +18,6 @@ gpud_status remote_open(const char *server, const char *name, struct remote_mode
 
 /* The caller releases `*report`. */
 gpud_status remote_report(gpud_client *client, const char *topic, json_t **report, gpud_error *err);
+
+/* One model of the "models" report, or NULL. */
+const json_t *remote_find_model(const json_t *report, const char *name);

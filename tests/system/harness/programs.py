@@ -47,3 +47,8 @@ def run_cli(
     if crashed or (check and done.returncode != 0):
         raise AssertionError(f"{' '.join(command)} exited with {done.returncode}:\n{err}")
     return subprocess.CompletedProcess(command, done.returncode, out, err)
+
+
+def find_python_package() -> Path:
+    """The folder in which the build leaves the package gpud."""
+    return find_library().parents[1] / "python"
