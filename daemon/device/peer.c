@@ -98,6 +98,9 @@ void peer_leave(struct peer *peer)
     device_post(peer->device, &peer->leave);
 }
 
+/* Of one peer, on their way to the device thread. */
+#define MAX_CANCELLATIONS 4096
+
 struct cancellation {
     struct task task;
     struct peer *peer;
@@ -112,14 +115,17 @@ static void cancel(struct task *task)
         if (request->id == cancellation->id)
             request_fail(request, &request_cancelled);
     }
+    cancellation->peer->cancellations--;
     free(cancellation);
 }
 
 void peer_cancel(struct peer *peer, uint64_t id)
 {
-    struct cancellation *cancellation = id ? malloc(sizeof *cancellation) : NULL;
+    bool may_ask = id != 0 && peer->cancellations < MAX_CANCELLATIONS;
+    struct cancellation *cancellation = may_ask ? malloc(sizeof *cancellation) : NULL;
     if (!cancellation)
         return;
+    peer->cancellations++;
     *cancellation = (struct cancellation){{.run = cancel}, peer, id};
     device_post(peer->device, &cancellation->task);
 }

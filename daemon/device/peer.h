@@ -21,7 +21,7 @@ struct peer_region {
 struct peer {
     struct device *device;
     int bell; /* The daemon's end, which no other process has; or -1. */
-    atomic_size_t holds;
+    atomic_size_t holds, cancellations;
     struct task leave, release, destroy;
     size_t lane_count; /* The pinner's. */
     struct client_stats stats;
@@ -51,7 +51,7 @@ gpud_status peer_open_bell(struct peer *peer, int *client_end, gpud_error *err);
 void peer_leave(struct peer *peer);
 
 /* Cancels the open requests that have this `id`, which is not 0. Each still finishes once: as
- * GPUD_CANCELLED, unless it was too late or there was no memory to ask with. */
+ * GPUD_CANCELLED, unless it was too late or there was no room to ask. */
 void peer_cancel(struct peer *peer, uint64_t id);
 
 /* The caller's last use of it. */
