@@ -2,10 +2,12 @@
 
 import copy
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
+from five_failures import await_pool
 from harness import GpudError, assert_close, make_model, node, reference, tensor
 from harness.device import DeviceCall, DeviceTensor, View
 
@@ -184,3 +186,29 @@ def test_the_status_and_the_metrics_say_who_holds_what(daemon):
         assert daemon.metric("gpud_pool_tensor_bytes") == 4 * MIB
         row = [str(os.getpid()), *holder["name"].split(), "2", "4.0", "MiB", "0", "2.0", "MiB"]
         assert row in [line.split()[1:] for line in daemon.cli("status").stdout.splitlines()]
+
+
+def test_a_client_is_held_to_its_limits_and_holds_up_no_other(start_daemon, tmp_path):
+    settings = tmp_path / "gpud.ini"
+    settings.write_text("[device]\nclient-memory-limit = 8M\nclient-pinned-limit = 1M\n")
+    daemon = start_daemon(flags=["--config", settings])
+    client, data = daemon.connect(), np.ones(6 * MIB, np.uint8)
+    assert "limit of 8.0 MiB" in refusal("no_memory", DeviceTensor, client, 8 * MIB + 1)
+    assert "limit is 1.0 MiB" in refusal("no_memory", client.buffer, [MIB])
+    with ThreadPoolExecutor() as threads:
+        with DeviceTensor(client, data.size) as first:
+            assert "holds 6.0 MiB" in refusal("busy", DeviceTensor, client, 3 * MIB, 0, False)
+            second = threads.submit(DeviceTensor, client, 3 * MIB)
+            await_pool(client, lambda now: now["waiting_allocations"] == 1)
+            DeviceTensor(daemon.connect(), 8 * MIB, wait=False).free()
+            first.upload(data)  # Through the socket, since no scratch region fits.
+            assert np.array_equal(first.download(), data)
+        second.result().free()
+
+
+def test_an_allocation_that_timed_out_leaves_no_tensor(start_daemon):
+    daemon = start_daemon()
+    with daemon.paused():
+        refusal("timeout", DeviceTensor, daemon.client, MIB, 0.2)
+    with DeviceTensor(daemon.client, 1):
+        await_pool(daemon.client, lambda now: now["tensor_bytes"] == 1)
