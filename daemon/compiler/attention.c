@@ -122,7 +122,7 @@ static bool match(struct search *s, struct step *mixer)
     struct step *scorer = find_scorer(s, &weigher->kernel);
     const struct matmul *score = scorer ? &scorer->matmul : NULL;
     if (!score || !is_bare(scorer) || score->batches != mix->batches || score->m != mix->m ||
-        score->n != mix->k || score->left.buffer == score->right.buffer)
+        score->n != mix->k)
         return false;
 
     struct attention *a = &s->found;
@@ -131,8 +131,12 @@ static bool match(struct search *s, struct step *mixer)
     s->members[s->member_count++] = scorer;
     s->members[s->member_count++] = weigher;
     s->members[s->member_count++] = mixer;
-    a->query = find_source(s, score->left, SHAPE(a->heads, a->queries, a->depth));
-    struct matrix key = find_source(s, score->right, SHAPE(a->heads, a->depth, a->keys));
+    /* A copy that holds both operands stays, since only one of them could be read before it. */
+    bool apart = score->left.buffer != score->right.buffer;
+    a->query =
+        apart ? find_source(s, score->left, SHAPE(a->heads, a->queries, a->depth)) : score->left;
+    struct matrix key =
+        apart ? find_source(s, score->right, SHAPE(a->heads, a->depth, a->keys)) : score->right;
     a->key = (struct matrix){key.buffer, key.offset, key.batch_stride, key.column_stride,
                              key.row_stride};
     a->value = find_source(s, mix->right, SHAPE(a->heads, a->keys, a->width));

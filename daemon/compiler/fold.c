@@ -190,7 +190,7 @@ int fold_sizes(struct builder *b, struct value *v, int64_t *out, int capacity)
     if (v && value_count(v) > capacity)
         builder_fail(b, GPUD_INVALID, "expected at most %d values, got %" PRId64, capacity,
                      value_count(v));
-    if (!evaluate(b, v) || (!v->counts_rows && has_rows(b, v))) {
+    if (!evaluate(b, v) || !v || (!v->counts_rows && has_rows(b, v))) {
         builder_require_fixed(b, SYMBOLIC_ROWS);
         return 0;
     }

@@ -74,7 +74,7 @@ void kernel_load(struct fusion *f, struct request *request, int buffer);
 void kernel_compute(struct fusion *f, struct value *v, int buffer);
 
 /* Numbers a kernel's terms and copies them into its step. */
-void kernel_finish(struct fusion *f, struct draft *kernel);
+void kernel_finish(struct fusion *f, struct draft *draft);
 
 /* steps.c: adds the steps that compute a value into its buffer. */
 void steps_compute(struct fusion *f, struct value *v, int buffer);

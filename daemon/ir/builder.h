@@ -116,8 +116,9 @@ struct value *ir_reduce(struct builder *b, enum map_op op, struct value *x, unsi
 struct value *ir_gather(struct builder *b, struct value *x, struct value *indices, int axis);
 
 /* x, with x[.., indices[.., i, ..], ..] replaced by updates[.., i, ..] (MAP_NONE) or combined with
- * it (MAP_ADD, MAP_MUL, MAP_MAX, MAP_MIN), in order of i. Indices are as for ir_gather, and
- * broadcast to the shape of `updates`, which equals x's on the other axes. */
+ * it (MAP_ADD, MAP_MUL, MAP_MAX, MAP_MIN), in order of i. With MAP_NONE, as in ONNX, a repeated
+ * index may give any of its updates. Indices are as for ir_gather, and broadcast to the shape of
+ * `updates`, which equals x's on the other axes. */
 struct value *ir_scatter(struct builder *b, enum map_op op, struct value *x, struct value *indices,
                          struct value *updates, int axis);
 

@@ -81,7 +81,7 @@ typedef uint64_t gpud_device_tensor;
 
 /* A dense row-major array. Start from all zeros, and set what you need.
  *
- * An input has dtype, rank, shape, data and bytes, the size of the memory at `data`.
+ * An input has dtype, rank, shape, data and bytes, which is exactly what those need.
  * An output has data and bytes, and the call fills in the rest. If `data` is NULL, the call also
  * allocates it and sets `bytes`; pass it to gpud_free() afterwards.
  *
@@ -246,8 +246,8 @@ GPUD_API gpud_status gpud_queue_open(gpud_client *client, gpud_queue **queue, gp
 /* Gives up the calls that were not collected. Accepts NULL. */
 GPUD_API void gpud_queue_close(gpud_queue *queue);
 
-/* A descriptor for poll() or an event loop: readable while gpud_collect() has a call to give.
- * Do not read or close it. */
+/* A descriptor for poll() or an event loop: readable while gpud_collect() has a call to give, and
+ * now and then when it has none. Do not read or close it. */
 GPUD_API int gpud_queue_fd(const gpud_queue *queue);
 
 /* Starts what gpud_infer() does. On success, the call comes out of gpud_collect() exactly once.

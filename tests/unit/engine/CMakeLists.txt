@@ -3,6 +3,7 @@ target_link_libraries(engine_samples PUBLIC gpud_compiler gpud_backend PkgConfig
 target_compile_options(engine_samples PRIVATE -Wno-unused-parameter)
 
 gpud_unit_test(backends LIBRARIES engine_samples)
+gpud_unit_test(compiler LIBRARIES engine_samples)
 gpud_unit_test(placement LIBRARIES engine_samples)
 
 # Sanitizers would only watch NVRTC here.
