@@ -170,6 +170,7 @@ static void on_loaded(void *argument)
     if (!d->stopping) {
         d->ready = true;
         server_serve(&d->server, d->device, &d->registry);
+        service_serve(&d->service);
         systemd_ready(&d->systemd);
         log_ready(d);
     }

@@ -115,12 +115,11 @@ static void set_schedule(struct call *call)
                                      GPUD_PRIORITY_LOW};
     request->priority = priorities[min_size(call->priority, ARRAY_LEN(priorities) - 1)];
     request->id = ++call->client->last_request_id;
-    request->timeout_us = call->timeout_us;
-    if (call->deadline_ns != NEVER) {
-        uint64_t left_us = clock_left_ns(call->deadline_ns) / NS_PER_US + 1;
-        if (!call->timeout_us || left_us < call->timeout_us)
-            request->timeout_us = left_us;
-    }
+    uint64_t deadline_ns = call->deadline_ns;
+    if (call->timeout_us)
+        deadline_ns = min_size(deadline_ns, clock_after_us(call->arrival_ns, call->timeout_us));
+    if (deadline_ns != NEVER)
+        request->timeout_us = clock_left_ns(deadline_ns) / NS_PER_US + 1;
 }
 
 static gpud_status find_model(struct call *call, struct model_view *model, gpud_error *err)
@@ -159,9 +158,22 @@ static void submit(struct call *call)
     request_submit(request);
 }
 
+/* A load balancer may not have noticed that the daemon was restarted. */
+static void await_start(struct call *call)
+{
+    struct service *service = call->client->service;
+    if (service->server->registry || service->stopping) {
+        submit(call);
+        return;
+    }
+    call->next = submit;
+    call->task.run = on_loop;
+    mailbox_post(&service->early, &call->task);
+}
+
 static void decode(struct call *call)
 {
-    take_step(call, &call->ops->decode, submit);
+    take_step(call, &call->ops->decode, await_start);
 }
 
 static uint64_t expand_effort_ns(const struct call *call)
@@ -189,6 +201,7 @@ gpud_status call_new(const struct call_ops *ops, struct client *client, struct c
     call->ops = ops;
     call->client = client;
     call->body = call->output_data = call->reply = client_blob(client);
+    call->arrival_ns = clock_now_ns();
     call->deadline_ns = NEVER;
     call->version = call->id = "";
     call->request.ops = &request_ops;

@@ -66,7 +66,7 @@ struct call {
 
     struct region memory;
     size_t charged_bytes;
-    uint64_t priority, timeout_us;
+    uint64_t priority, timeout_us, arrival_ns;
     atomic_bool abandoned;
     bool on_device;
     struct task task;

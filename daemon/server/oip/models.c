@@ -8,7 +8,7 @@
 gpud_status models_check_loaded(const struct service *service, gpud_error *err)
 {
     if (!service->server->registry)
-        return error_set(err, GPUD_UNAVAILABLE, "the daemon is still loading its models");
+        return error_set(err, GPUD_UNAVAILABLE, "the daemon has not loaded its models yet");
     return GPUD_OK;
 }
 

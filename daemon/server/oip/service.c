@@ -44,6 +44,11 @@ gpud_status service_add_face(struct service *service, struct face *face, gpud_er
     return workers_start("gpud-codec-big", HEAVY_WORKERS, &service->heavy_workers, err);
 }
 
+void service_serve(struct service *service)
+{
+    mailbox_run(&service->early);
+}
+
 bool service_is_ready(const struct service *service)
 {
     return service->server->registry && !service->stopping && !service->device_lost;
@@ -96,6 +101,7 @@ void service_stop(struct service *service, uint64_t wait_ms, struct task *stoppe
     uint64_t now_ms = uv_now(service->watch.loop);
     service->stopping = true;
     service->stopped = stopped;
+    mailbox_run(&service->early);
     service->linger_end_ms = now_ms + min_size(LINGER_MS, wait_ms);
     service->deadline_ms = now_ms + wait_ms;
     LIST_EACH (link, &service->faces) {

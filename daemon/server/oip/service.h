@@ -34,6 +34,7 @@ struct service {
     struct budget budget;
     struct workers *light_workers, *heavy_workers;
     struct list faces;
+    struct mailbox early; /* Calls that wait for the start to end, as native ones do. */
     size_t clients, connected_clients;
 
     bool device_lost; /* Its owner sets this. */
@@ -45,6 +46,9 @@ struct service {
 
 void service_init(struct service *service, struct server *server, size_t request_limit_bytes);
 gpud_status service_add_face(struct service *service, struct face *face, gpud_error *err);
+
+/* After server_serve(). */
+void service_serve(struct service *service);
 
 bool service_is_ready(const struct service *service);
 

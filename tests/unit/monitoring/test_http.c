@@ -132,7 +132,7 @@ static void requests_are_answered_or_refused(void **state)
         {"GET /v2/health/live HTTP/1.0\r\nContent-Length: 2\r\n\r\nhi", " 200 ", "live"},
         {"GET /v2/health/live HTTP/1.1\r\nHost: h\r\n\r\n" GET("/v2/health/ready"), " 200 ",
          " 400 "},
-        {GET("/v2/models/net"), " 503 ", "still loading"},
+        {GET("/v2/models/net"), " 503 ", "not loaded"},
         {GET("/metrics/"), " 404 ", "{\"error\":"},
         {"POST /metrics HTTP/1.0\r\nContent-Length: 0\r\n\r\n", " 405 ", "Allow: GET, HEAD"},
     };
@@ -159,6 +159,18 @@ static void a_hung_device_holds_back_only_its_own_readings(void **state)
     expect(f, GET("/metrics"), " 200 ", "\ngpud_device_power_watts 70\n");
 }
 
+static void an_inference_waits_for_the_start_until_a_stop(void **state)
+{
+    struct fixture *f = *state;
+    int link = send_request(f, "POST /v2/models/net/infer HTTP/1.0\r\nContent-Length: 13\r\n\r\n"
+                               "{\"inputs\":[]}");
+    while (mailbox_is_empty(&f->service.early))
+        uv_run(&f->loop, UV_RUN_ONCE);
+    f->stopped.run = on_stopped;
+    service_stop(&f->service, 60000, &f->stopped);
+    assert_non_null(strstr(await_reply(f, link), " 503 "));
+}
+
 static void closing_drops_a_waiting_scrape(void **state)
 {
     struct fixture *f = *state;
@@ -173,6 +185,7 @@ int main(void)
         cmocka_unit_test_setup_teardown(requests_are_answered_or_refused, start, stop),
         cmocka_unit_test_setup_teardown(a_hung_device_holds_back_only_its_own_readings, start,
                                         stop),
+        cmocka_unit_test_setup_teardown(an_inference_waits_for_the_start_until_a_stop, start, stop),
         cmocka_unit_test_setup_teardown(closing_drops_a_waiting_scrape, start, stop),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
