@@ -4,8 +4,8 @@ import contextlib
 import http.client
 import json
 import socket
-import time
-from collections.abc import Callable, Mapping
+import subprocess
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -129,9 +129,23 @@ def outcomes(daemon: Daemon, model: str, outcome: str) -> int:
     return next(int(line.removeprefix(start)) for line in lines if line.startswith(start))
 
 
-def wait_until(condition: Callable[[], object]) -> None:
-    """For what another process shows only when it is asked."""
-    deadline = time.monotonic() + PATIENCE_S
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)
+@contextlib.contextmanager
+def running(*command: object, log: Path) -> Iterator[None]:
+    """Another server, for the length of a block. Its log is printed if the block fails."""
+    with log.open("wb") as file:
+        process = subprocess.Popen([str(word) for word in command], stdout=file, stderr=file)
+    try:
+        yield
+    except BaseException:
+        print(log.read_text(errors="replace"))
+        raise
+    finally:
+        process.terminate()
+        process.wait()
+
+
+def answers(address: str, path: str) -> bool:
+    try:
+        return fetch(address, path).status == 200
+    except OSError:
+        return False

@@ -9,6 +9,7 @@ import pytest
 import oip
 from harness.programs import PATIENCE_S
 from oip import MIB
+from survival import wait_until
 
 grpc = pytest.importorskip("grpc")
 pb = pytest.importorskip("tritonclient.grpc.service_pb2")
@@ -141,9 +142,9 @@ def test_calls_beyond_the_memory_of_a_connection_wait_their_turn(channel):
 def test_cancelling_a_call_stops_its_work(daemon, channel):
     batches = daemon.model_report("slow")["batches"]
     call = infer(channel).future(request("slow", np.ones((MIB, 1))))
-    oip.wait_until(lambda: daemon.model_report("slow")["batches"] > batches)
+    assert wait_until(lambda: daemon.model_report("slow")["batches"] > batches)
     call.cancel()
-    oip.wait_until(lambda: oip.outcomes(daemon, "slow", "cancelled"))
+    assert wait_until(lambda: oip.outcomes(daemon, "slow", "cancelled"))
     assert_serves(channel)
 
 
@@ -228,7 +229,7 @@ def test_a_client_that_does_not_read_is_held_back_and_loses_nothing(daemon, chan
     with Link(daemon) as link:
         link.open("ModelStreamInfer")
         link.write(framed(message) * count, END_STREAM)
-        oip.wait_until(lambda: oip.outcomes(daemon, "UINT8", "ok") - before >= 1024)
+        assert wait_until(lambda: oip.outcomes(daemon, "UINT8", "ok") - before >= 1024)
         assert_serves(channel)
         assert oip.outcomes(daemon, "UINT8", "ok") - before < 1500
         link.open_windows()

@@ -14,6 +14,7 @@ import pytest
 import oip
 from harness.programs import PATIENCE_S
 from oip import MIB, assert_serves, dial, fetch, json_request
+from survival import wait_until
 
 INFER = "/v2/models/FP32/infer"
 JSON_LENGTH = "Inference-Header-Content-Length"
@@ -248,9 +249,9 @@ def test_stalled_uploads_are_bounded_and_leave_room_for_small_requests(daemon):
         def is_refused():
             return fetch(daemon.http, INFER, bytes(LIMIT), {JSON_LENGTH: 0}).status == 503
 
-        oip.wait_until(is_refused)
+        assert wait_until(is_refused)
         assert_serves(daemon)
-    oip.wait_until(lambda: fetch(daemon.http, INFER, large, {JSON_LENGTH: 0}).status == 200)
+    assert wait_until(lambda: fetch(daemon.http, INFER, large, {JSON_LENGTH: 0}).status == 200)
 
 
 def test_a_large_json_body_is_not_parsed_by_the_loop(daemon):
@@ -275,7 +276,7 @@ def test_a_stop_finishes_what_has_begun(start_daemon):
         link.sendall(sent[: sent.index(b"{")])
         assert link.recv(100).startswith(b"HTTP/1.1 100")
         daemon.send_signal(signal.SIGTERM)
-        oip.wait_until(lambda: "stopping" in daemon.log())
+        assert wait_until(lambda: "stopping" in daemon.log())
         link.sendall(sent[sent.index(b"{") :])
         reply = read_to_end(link)
         assert read_to_end(idle) == b""

@@ -135,16 +135,24 @@ def systemd(*command):
 
 
 @needs_systemd
-def test_the_units_verify(tmp_path):
-    service = (UNITS / "gpud.service").read_text()
+@pytest.mark.parametrize(("name", "instance"), [("gpud", ""), ("gpud@", "1")])
+def test_the_units_verify(tmp_path, name, instance):
+    service = (UNITS / f"{name}.service").read_text()
     built = service.replace("ExecStart=gpud ", f'ExecStart="{find_program("gpud")}" ')
-    (tmp_path / "gpud.service").write_text(built)
-    shutil.copy(UNITS / "gpud.socket", tmp_path)
-    report = systemd(
-        "systemd-analyze", "verify", tmp_path / "gpud.service", tmp_path / "gpud.socket"
-    )
+    (tmp_path / f"{name}.service").write_text(built)
+    shutil.copy(UNITS / f"{name}.socket", tmp_path)
+    units = [tmp_path / f"{name}{instance}.{kind}" for kind in ("service", "socket")]
+    report = systemd("systemd-analyze", "verify", *units)
     # It also complains about the machine's own units.
-    assert [line for line in report.splitlines() if "gpud." in line] == []
+    assert [line for line in report.splitlines() if re.search("gpud[.@]", line)] == []
+
+
+def test_the_template_differs_from_the_service_only_by_its_instance():
+    plain, template = (
+        (UNITS / f"{name}.service").read_text().splitlines() for name in ("gpud", "gpud@")
+    )
+    by_instance = {line.partition("=")[0] for line in template if "%i" in line}
+    assert all(line in template or line.partition("=")[0] in by_instance for line in plain)
 
 
 @needs_systemd
