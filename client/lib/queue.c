@@ -70,7 +70,7 @@ static bool cancel_calls(gpud_queue *queue, const void *tag)
     for (size_t i = 0; i < ARRAY_LEN(lists); i++) {
         LIST_EACH (item, lists[i]) {
             if (!tag || call_at(item)->tag == tag)
-                any = call_at(item)->cancelled = true;
+                call_at(item)->cancelled = any = true;
         }
     }
     pthread_mutex_unlock(&queue->lock);

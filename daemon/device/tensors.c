@@ -67,11 +67,15 @@ void tensor_drop(struct tensor *tensor)
     free(tensor);
 }
 
-/* Takes away its handle and its peer's hold. */
-static void strike(struct tensor *tensor)
+static void take_handle(struct tensor *tensor)
 {
     tdelete(tensor, &tensor->peer->tensor_tree, compare_handles);
     list_remove(&tensor->in_peer);
+}
+
+static void strike(struct tensor *tensor)
+{
+    take_handle(tensor);
     tensor_drop(tensor);
 }
 
@@ -115,7 +119,8 @@ static void end_allocation(struct order *order, const gpud_error *err)
         order->error = given_up;
     } else if (err) {
         order->error = *err;
-        strike(tensor);
+        take_handle(tensor);
+        tensor->holds--; /* The order's is the last. */
     }
     finish(order);
 }

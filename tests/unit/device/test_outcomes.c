@@ -5,6 +5,7 @@
 #include "client.h"
 
 #define CALLS 3000
+#define SITE_BYTES (3 * CALL_BYTES) /* Of a tensor, for each call. */
 
 static struct call calls[CALLS];
 
@@ -56,14 +57,14 @@ static void a_cancelled_request_never_launches_and_a_running_one_ends_with_its_b
 
 static struct site new_site(struct peer *peer)
 {
-    return (struct site){expect_tensor(peer, 4 * CALL_BYTES)};
+    return (struct site){expect_tensor(peer, CALLS * SITE_BYTES)};
 }
 
 static void send_any_call(size_t index, size_t peer, struct site site, unsigned *seed)
 {
     struct call *call = &calls[index];
     int way = rand_r(seed) % 4;
-    site = way < 2 ? (struct site){0} : (struct site){site.handle, way == 2 ? 0 : 4};
+    site = (struct site){way < 2 ? 0 : site.handle, index * SITE_BYTES + (way == 3 ? 4 : 0)};
     call_fill(call, rig.peers[peer], rand_r(seed) % 4 ? DOUBLER : SEQUENCES, (float)index, site);
     if (site.handle)
         memset(call->x, 0, sizeof call->x); /* As y stays. */
@@ -117,7 +118,7 @@ static void each_request_ends_once_whatever_the_order_of_events(void **state)
     assert_true(ended[GPUD_OK] > 0 && ended[GPUD_CANCELLED] > 0 && ended[GPUD_TIMEOUT] > 0);
     assert_int_equal(
         ended[GPUD_OK] + ended[GPUD_CANCELLED] + ended[GPUD_TIMEOUT] + ended[GPUD_BUSY], CALLS);
-    assert_int_equal(rig.stats.tensor_bytes, 2 * 4 * CALL_BYTES);
+    assert_int_equal(rig.stats.tensor_bytes, 2 * CALLS * SITE_BYTES);
 }
 
 int main(void)
