@@ -48,48 +48,6 @@ union element {
     double f64;
 };
 
-float float16_to_float(uint16_t bits)
-{
-    uint32_t magnitude = bits & 0x7fffU;
-    union element e = {.u32 = magnitude << 13};
-    if (magnitude >= 0x7c00U)
-        e.u32 |= 0x7f800000U;
-    else
-        e.f32 *= 0x1p112F; /* Moves the exponent's bias, and scales subnormals rightly too. */
-    e.u32 |= (uint32_t)(bits & 0x8000U) << 16;
-    return e.f32;
-}
-
-uint16_t float16_from_float(float value)
-{
-    union element e = {.f32 = fabsf(value)};
-    uint32_t magnitude;
-    if (isnan(value)) {
-        magnitude = 0x7e00U;
-    } else if (e.f32 >= 65520.0F) {
-        magnitude = 0x7c00U;
-    } else if (e.f32 < 0x1p-14F) {
-        e.f32 += 0.5F; /* The sum's last bit is worth 2^-24, so the adder does the rounding. */
-        magnitude = e.u32 - 0x3f000000U;
-    } else {
-        magnitude = (e.u32 - (112U << 23) + 0xfffU + ((e.u32 >> 13) & 1)) >> 13;
-    }
-    return (uint16_t)(magnitude | (signbit(value) ? 0x8000U : 0));
-}
-
-float bfloat16_to_float(uint16_t bits)
-{
-    return (union element){.u32 = (uint32_t)bits << 16}.f32;
-}
-
-uint16_t bfloat16_from_float(float value)
-{
-    uint32_t bits = (union element){.f32 = value}.u32;
-    if (isnan(value))
-        return (uint16_t)((bits >> 16) | 0x40U);
-    return (uint16_t)((bits + 0x7fffU + ((bits >> 16) & 1)) >> 16);
-}
-
 static union element load(gpud_dtype dtype, const void *array, size_t index)
 {
     union element e = {0};

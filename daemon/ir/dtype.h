@@ -4,6 +4,7 @@
 #include <stdbool.h>
 
 #include "gpud/gpud.h"
+#include "ir/half.h"
 
 enum dtype_kind {
     KIND_NONE, /* Not a type that gpud knows. */
@@ -27,12 +28,6 @@ static inline bool dtype_is_half(gpud_dtype dtype)
 {
     return dtype == GPUD_FLOAT16 || dtype == GPUD_BFLOAT16;
 }
-
-/* Narrowing rounds to the nearest, ties to even. */
-float float16_to_float(uint16_t bits);
-uint16_t float16_from_float(float value);
-float bfloat16_to_float(uint16_t bits);
-uint16_t bfloat16_from_float(float value);
 
 /* Element `index` of an array, which need not be aligned. A float becomes an integer by
  * truncating and saturating to 64 bits, with NaN as 0; integers then wrap. */

@@ -40,7 +40,8 @@
                     to[i] = (LANE)LOAD(from[i * stride]);                                          \
         }                                                                                          \
     }                                                                                              \
-    static void store_##NAME(void *memory, const struct block *block, const void *lanes)           \
+    VECTORISED static void store_##NAME(void *memory, const struct block *block,                   \
+                                        const void *lanes)                                         \
     {                                                                                              \
         const int64_t count = block->count, stride = block->stride;                                \
         for (int64_t r = 0; r < block->repeats; r++) {                                             \
@@ -184,6 +185,16 @@ static void cast_to_integer(gpud_dtype from, const void *lanes, int64_t count, g
     lanes_wrap(to, out, count);
 }
 
+VECTORISED static void round_to_half(gpud_dtype to, float *floats, int64_t count)
+{
+    if (to == GPUD_FLOAT16)
+        for (int64_t i = 0; i < count; i++)
+            floats[i] = float16_to_float(float16_from_float(floats[i]));
+    else
+        for (int64_t i = 0; i < count; i++)
+            floats[i] = bfloat16_to_float(bfloat16_from_float(floats[i]));
+}
+
 void lanes_cast(gpud_dtype from, const void *lanes, int64_t count, gpud_dtype to, void *out)
 {
     if (lane_is_float32(to))
@@ -193,11 +204,6 @@ void lanes_cast(gpud_dtype from, const void *lanes, int64_t count, gpud_dtype to
     else
         cast_to_integer(from, lanes, count, to, out);
 
-    float *floats = out;
-    if (to == GPUD_FLOAT16)
-        for (int64_t i = 0; i < count; i++)
-            floats[i] = float16_to_float(float16_from_float(floats[i]));
-    else if (to == GPUD_BFLOAT16)
-        for (int64_t i = 0; i < count; i++)
-            floats[i] = bfloat16_to_float(bfloat16_from_float(floats[i]));
+    if (dtype_is_half(to))
+        round_to_half(to, out, count);
 }
