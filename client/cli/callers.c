@@ -38,19 +38,22 @@ static void *call_repeatedly(void *argument)
     struct caller *self = argument;
     struct run *run = self->run;
     const struct callers *callers = run->callers;
+    uint64_t version = 0;
+    const gpud_call_options options = {sizeof options, .version = &version};
     for (uint64_t call = 0; !atomic_load(&run->failed); call++) {
         size_t index = (self->first_case + call) % callers->case_count;
         const gpud_tensor *inputs = &run->tensors[index * run->input_count];
         uint64_t start_ns = clock_now_ns();
         gpud_status status = gpud_infer(callers->model, inputs, run->input_count, self->outputs,
-                                        run->output_count, NULL, &self->err);
+                                        run->output_count, &options, &self->err);
         uint64_t end_ns = clock_now_ns();
         if (status != GPUD_OK) {
             atomic_store(&run->failed, true);
             return self;
         }
         if (callers->on_answer)
-            callers->on_answer(callers->context, &(struct answer){index, call, self->outputs});
+            callers->on_answer(callers->context,
+                               &(struct answer){index, call, self->outputs, version});
         if (start_ns >= run->warm_ns && call >= LEAST_WARM_CALLS)
             timings_add(&self->timings, start_ns, end_ns);
         if (end_ns >= run->end_ns && self->timings.calls >= callers->least_calls)

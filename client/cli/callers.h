@@ -12,6 +12,7 @@ struct answer {
     size_t case_index;
     uint64_t call; /* How many the caller made before this one. */
     const gpud_tensor *outputs;
+    uint64_t version; /* Of the model. */
 };
 
 struct callers {

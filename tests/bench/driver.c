@@ -19,7 +19,7 @@
 #define ROUNDS_BETWEEN_COPIES 50
 
 struct settings {
-    const char *server, *expected, *outputs;
+    const char *server, *expected, *expected_even, *outputs;
     int64_t processes, threads, calls;
     double seconds, warm_seconds, row_tolerance;
     bool use_buffers;
@@ -35,6 +35,8 @@ static const struct option_def options[] = {
     {"--calls", OPTION_COUNT, AT(calls), INT32_MAX, NULL, "N", "the least calls of each thread"},
     {"--buffers", OPTION_FLAG, AT(use_buffers), 0, NULL, NULL, "use library buffers, not malloc"},
     {"--expected", OPTION_TEXT, AT(expected), 0, NULL, "NPZ", "check every answer against these"},
+    {"--expected-even", OPTION_TEXT, AT(expected_even), 0, NULL, "NPZ",
+     "and those of even versions against these instead"},
     {"--row-tolerance", OPTION_DECIMAL, AT(row_tolerance), 1, NULL, "T",
      "relative to the root-mean-square norm of the cases"},
     {"--outputs", OPTION_TEXT, AT(outputs), 0, NULL, "NPZ", "save one caller's answers"},
@@ -49,14 +51,14 @@ struct result {
 struct job {
     struct settings settings;
     const char *model_name;
-    struct tensor_file inputs, expected;
+    struct tensor_file inputs, expected, expected_even;
     size_t case_count;
 
     /* Each process has its own from here on. */
     gpud_model *model;
     struct region memory;
-    gpud_tensor *cases, *answers; /* Case by case, in the model's order. */
-    double *bounds;               /* For each output. */
+    gpud_tensor *cases, *answers, *even_answers; /* Case by case, in the model's order. */
+    double *bounds;                              /* For each output. */
     struct tensors saved;
     gpud_error save_error;
     struct result *result;
@@ -103,6 +105,10 @@ static gpud_status prepare_checks(struct job *job, gpud_error *err)
     size_t count = gpud_model_output_count(job->model);
     gpud_status status =
         split_cases(job, &job->expected.tensors, gpud_model_output, count, &job->answers, err);
+    job->even_answers = job->answers;
+    if (status == GPUD_OK && job->settings.expected_even)
+        status = split_cases(job, &job->expected_even.tensors, gpud_model_output, count,
+                             &job->even_answers, err);
     if (status != GPUD_OK)
         return status;
     if (!(job->bounds = region_alloc(&job->memory, count, sizeof *job->bounds)))
@@ -130,7 +136,8 @@ static void check_answer(void *context, const struct answer *answer)
 {
     struct job *job = context;
     size_t count = gpud_model_output_count(job->model);
-    const gpud_tensor *expected = &job->answers[answer->case_index * count];
+    const gpud_tensor *answers = answer->version % 2 ? job->answers : job->even_answers;
+    const gpud_tensor *expected = &answers[answer->case_index * count];
     bool right = true;
     for (size_t p = 0; right && p < count; p++)
         right = is_right(&answer->outputs[p], &expected[p], job->bounds[p]);
@@ -253,7 +260,9 @@ static gpud_status read_cases(struct job *job, const char *path, gpud_error *err
     job->case_count = (size_t)job->inputs.tensors.items[0].shape[0];
     if (job->case_count == 0)
         return error_set(err, GPUD_INVALID, "%s holds no cases", path);
-    return s->expected ? file_read(s->expected, &job->expected, err) : GPUD_OK;
+    if (s->expected_even)
+        status = file_read(s->expected_even, &job->expected_even, err);
+    return status == GPUD_OK && s->expected ? file_read(s->expected, &job->expected, err) : status;
 }
 
 int main(int argc, char **argv)
@@ -285,5 +294,6 @@ int main(int argc, char **argv)
         fprintf(stderr, "gpud-callers: %s\n", err.message);
     tensors_free(&job.inputs.tensors);
     tensors_free(&job.expected.tensors);
+    tensors_free(&job.expected_even.tensors);
     return status != GPUD_OK;
 }
