@@ -10,6 +10,8 @@
 #include "models/entries.h"
 #include "models/update.h"
 
+#define MAX_UPDATE_THREADS 16
+
 static void begin_changes(struct model_entry *entry);
 
 static void post_to_loop(const struct registry *registry, struct task *task,
@@ -200,6 +202,7 @@ static void on_updated(struct task *task)
     struct model_entry *entry = update->entry;
     if (update->has_thread)
         pthread_join(update->thread, NULL);
+    entry->registry->update_threads -= update->has_thread;
     put_in_force(update);
     entry->awaits_leaving = update->change->kind == CHANGE_UNLOAD && entry->leaving_count > 0;
     free(update);
@@ -257,11 +260,15 @@ static gpud_status begin_update(struct model_entry *entry, struct model_change *
     entry->bank = NULL;
 
     /* What may be a swap gets a thread of its own, and so never waits for a loader. */
-    update->has_thread = entry->version_count > 0 && change->kind != CHANGE_REREAD &&
-                         thread_start(&update->thread, "gpud-update", run_update_thread,
-                                      &update->task, NULL) == GPUD_OK;
-    if (!update->has_thread)
-        device_post_to_loader(entry->registry->device, &update->task);
+    struct registry *registry = entry->registry;
+    bool has_thread = entry->version_count > 0 && change->kind != CHANGE_REREAD &&
+                      registry->update_threads < MAX_UPDATE_THREADS &&
+                      thread_start(&update->thread, "gpud-update", run_update_thread, &update->task,
+                                   NULL) == GPUD_OK;
+    update->has_thread = has_thread;
+    registry->update_threads += has_thread;
+    if (!has_thread)
+        device_post_to_loader(registry->device, &update->task);
     return GPUD_OK;
 }
 

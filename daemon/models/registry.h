@@ -66,7 +66,7 @@ struct registry {
     struct store store;
     struct listing first_listing;
     struct watcher *watcher;
-    size_t first_loads;
+    size_t first_loads, update_threads;
     atomic_size_t busy; /* Changes, and versions that are leaving. */
     atomic_bool stopping;
     struct task *loaded, *stopped;

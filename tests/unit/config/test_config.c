@@ -158,6 +158,18 @@ static void files_are_read_as_people_write_them(void **state)
         {"[server]\nsocket-mode = 4755\n", "not an octal mode"},
         {"[server]\nqueue-limit = 0\n", "from 1 to 1000000"},
         {"[server]\nqueue-limit = 4,096\n", "from 1 to 1000000"},
+
+        {"[model a]\nprecision = fp16\n[Model b]\nprecision = bf16\n", "|precision=fp32|"},
+        {"[model a]\nbatch-delay = 0.5 ms\n[device]\nprecision = tf32\n", "|precision=tf32|"},
+        {"[model]\n", "a.ini:1: expected a model's name"},
+        {"[model a]\n[model  a ]\n", "a.ini:2: model 'a' already has a section"},
+        {"[model a]\nmaxbatch = 1\n", "no key 'maxbatch'; the nearest is 'max-batch'"},
+        {"[model a]\nmax-batch = 1\nmax_batch = 2\n", "is already set on line 2"},
+        {"[model a]\nmax-batch = -1\n", "'-1' is not a whole number from 1"},
+        {"[model a]\nkeep-versions = 17\n", "from 1 to 16"},
+        {"[model a]\nbatch-delay = 5\n", "'5' is not a time such as 200us"},
+        {"[model a]\nbatch-delay = 1001ms\n", "up to 1000ms"},
+        {"[model a]\npriority = hi\n", "the nearest is 'high'"},
     };
     for (size_t i = 0; i < ARRAY_LEN(cases); i++)
         expect_from_file(cases[i].text, strlen(cases[i].text), cases[i].expected);
