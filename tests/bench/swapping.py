@@ -125,7 +125,7 @@ class Bench:
     def load(self) -> None:
         """One more caller covers the moments between two runs of the others."""
         path, model = find_model("resnet50", self.arguments.work), self.daemon.model(NAME)
-        client, waits_ms, records = self.daemon.connect(), [0.0], []
+        client, waits_ms, records = self.daemon.connect(), [0.0], list[Record]()
         model.infer({"x": self.boards[0]})
 
         def load_later() -> float:

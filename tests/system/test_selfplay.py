@@ -73,7 +73,7 @@ def test_one_command_trains_and_reports(tmp_path):
     build = find_library().parents[1]
     if not (build / "python/gpud").exists():
         pytest.skip("the Python package was not built")
-    command = [sys.executable, ROOT / "client/examples/selfplay/train.py", "--build", build]
+    command = [sys.executable, ROOT / "client/examples/selfplay/trainer.py", "--build", build]
     command += ["--device=cpu", "--seconds=2", "--games=4", "--threads=8", "--simulations=8"]
     command += ["--channels=4", "--batch=32", "--target=101"]
     env = {**os.environ, "PYTHONPATH": str(build / "python")}

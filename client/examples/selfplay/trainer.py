@@ -20,10 +20,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-import gpud
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+import gpud
 
 NAME = "connect4"
 PLANES, SAMPLE = 84, 93  # Floats in connect4.c's struct sample: its planes, and all of it.
@@ -156,8 +157,9 @@ def train(client: gpud.Client, options: argparse.Namespace, curve: IO[str]) -> i
     on_gpu = client.status()["device"]["kind"] == "cuda"
     device = "cuda" if on_gpu and torch.cuda.is_available() else "cpu"
     network = Network(options.channels, options.blocks)
-    precision = "fp16" if on_gpu else "fp32"
-    version = client.load(NAME, export(network), precision=precision, max_batch=256, persist=False)
+    version = client.load(
+        NAME, export(network), precision="fp16" if on_gpu else "fp32", max_batch=256, persist=False
+    )
     columns = ["seconds", "version", "positions", "calls", "loss", "won_percent"]
     csv.writer(curve).writerow(columns)
     print(f"gpud on {client.status()['device']['name']}, PyTorch on {device}")
@@ -193,7 +195,7 @@ def parse_options() -> argparse.Namespace:
     add("--device", default="auto", help="gpud's device")
     add("--curve", type=Path, default="learning-curve.csv", help="gets the table that is printed")
     add("--seconds", type=float, default=240, help="the longest that it trains")
-    add("--target", type=float, default=97, help="it stops once it wins this percentage")
+    add("--target", type=float, default=95, help="it stops once it wins this percentage")
     add("--match-every", type=float, default=5, help="seconds between matches")
     add("--games", type=int, default=200, help="in each match")
     add("--threads", type=int, default=128, help="of players")
