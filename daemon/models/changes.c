@@ -293,7 +293,7 @@ void registry_change(struct registry *registry, struct model_change *change)
         err->status = entries_refuse_name(registry, change->name, err);
     else
         err->status = entries_add(registry, change->name, &entry, err);
-    if (err->status != GPUD_OK) {
+    if (!entry || err->status != GPUD_OK) {
         change->done(change);
         return;
     }
