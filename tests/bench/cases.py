@@ -1,4 +1,4 @@
-"""The inputs that are sent in turn to a network, and the outputs that they give in float64."""
+"""The inputs that are sent in turn to a network, and the outputs that they should give."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,10 +7,25 @@ import numpy as np
 import torch
 
 from common import Record, load_arrays, save_arrays
-from harness import TOLERANCES, Arrays, assert_close, relative_error
-from networks import NETWORKS, as_tuple, build
+from harness import TOLERANCES, Arrays, assert_close, reference, relative_error, shared_models
+from networks import NETWORKS, as_tuple, build, export
 
 CASE_COUNT = 4
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    """A third party's ONNX file. PyTorch cannot run it, so ONNX Runtime gives its outputs."""
+
+    input: str
+    row_shape: tuple[int, ...]
+    rows: tuple[int, ...]
+
+
+TRAINED = {
+    "rl-mjp-go1": TrainedModel("obs", (48,), (1,)),
+    "az-connect4-zero": TrainedModel("board", (2, 6, 7), (1, 64, 1024)),
+}
 
 
 @dataclass(frozen=True)
@@ -27,10 +42,33 @@ class Cases:
     def path(self, kind: str) -> Path:
         return self.folder / f"{self.network}.{self.rows}.{kind}.npz"
 
+    def model(self) -> Path:
+        """The ONNX file. It is exported if it is not there."""
+        if self.network not in TRAINED:
+            return export(self.network, self.folder)
+        if (shared := shared_models()) is None:
+            raise FileNotFoundError(f"set GPUD_SHARED to a folder with models/{self.network}")
+        return shared / self.network / "model.onnx"
+
+    def first(self) -> Arrays:
+        return {name: each[0] for name, each in load_arrays(self.path("inputs")).items()}
+
     def write(self) -> None:
         """Does nothing if the files are there."""
         if self.path("expected").exists():
             return
+        inputs, expected = self.run_onnxruntime() if self.network in TRAINED else self.run_float64()
+        save_arrays(self.path("inputs"), inputs)
+        save_arrays(self.path("expected"), expected)
+
+    def run_onnxruntime(self) -> tuple[Arrays, Arrays]:
+        model, run = TRAINED[self.network], reference(self.model())
+        random = np.random.default_rng(0).random((CASE_COUNT, self.rows, *model.row_shape))
+        inputs = (random < 0.3).astype(np.float32)
+        answers = [run({model.input: x}) for x in inputs]
+        return {model.input: inputs}, {n: np.stack([a[n] for a in answers]) for n in answers[0]}
+
+    def run_float64(self) -> tuple[Arrays, Arrays]:
         device = "cuda" if torch.cuda.is_available() else "cpu"
         network, exact = NETWORKS[self.network], build(self.network).to(device).double()
         inputs = [network.draw(self.rows) for _ in range(CASE_COUNT)]
@@ -38,8 +76,7 @@ class Cases:
             wide = [x.double() if x.is_floating_point() else x for x in inputs]
             answers = [as_tuple(exact(x.to(device))) for x in wide]
         stacked = [torch.stack(output).cpu().numpy() for output in zip(*answers, strict=True)]
-        save_arrays(self.path("inputs"), {"x": torch.stack(inputs).numpy()})
-        save_arrays(self.path("expected"), dict(zip(network.outputs, stacked, strict=True)))
+        return {"x": torch.stack(inputs).numpy()}, dict(zip(network.outputs, stacked, strict=True))
 
     def check(self, outputs: Arrays, precision: str) -> Record:
         """The largest error relative to the norm, or the reason why an output is wrong."""

@@ -1,11 +1,13 @@
-"""What latency.py and throughput.py share. Importing it makes `harness` importable."""
+"""What the benchmarks share. Importing it makes `harness` importable."""
 
 import argparse
 import json
+import multiprocessing
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,25 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
         help="exported networks and their cases are kept here, and reused (default: %(default)s)",
     )
     return parser
+
+
+def attempt(title: str, job: Callable[[], Record | None]) -> Record:
+    """Turns a failure into a record, so that the run goes on."""
+    try:
+        record = job() or {}
+    except Exception as error:
+        record = {"failure": f"{type(error).__name__}: {error}"}
+    if "failure" in record:
+        print(f"{title}: FAILED: {record['failure'][-600:]}", file=sys.stderr, flush=True)
+    elif "median_us" in record:
+        print(f"{title}: {record['median_us']:.1f} us", file=sys.stderr, flush=True)
+    return record
+
+
+def in_own_process(job: Callable[[], Any]) -> Any:
+    """Its CUDA context and its crashes end with it."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        return pool.submit(job).result()
 
 
 def run_callers(daemon: Daemon, model: str, inputs: Path, *options: object) -> Record:
@@ -64,4 +85,6 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
 
 def write_json(path: Path | None, report: Record) -> None:
     if path:
-        path.write_text(json.dumps({"command": sys.argv, **report}, indent=1) + "\n")
+        unfinished = path.with_suffix(".part")
+        unfinished.write_text(json.dumps({"command": sys.argv, **report}, indent=1) + "\n")
+        unfinished.rename(path)

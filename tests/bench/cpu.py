@@ -1,30 +1,40 @@
 """Times gpud's CPU backend beside ONNX Runtime, each on one thread.
 
 gpud is called from another process, and ONNX Runtime inside this one. The two take turns, and
-each time is the least of three medians. gpud and gpud-callers must be on PATH.
+each time is the median of the turns' medians. gpud and gpud-callers must be on PATH.
 
     cpu.py
     cpu.py --networks resnet50 minilm --rows 1
 """
 
+import math
 import statistics
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from cases import Cases
-from common import Record, load_arrays, make_parser, print_table, run_callers, write_json
+from common import (
+    Record,
+    in_own_process,
+    load_arrays,
+    make_parser,
+    print_table,
+    run_callers,
+    write_json,
+)
 from harness import Arrays, Daemon, reference
-from networks import NETWORKS, export
+from networks import NETWORKS
 
-TURNS = 3
-SECONDS = 0.5
-LEAST_CALLS = 8
+TURNS = 4
 
 
-def median_us(run: Callable[[Arrays], Arrays], inputs: Arrays) -> float:
+def median_us(run: Callable[[Arrays], Arrays], inputs: Arrays, calls: int, seconds: float) -> float:
     times: list[float] = []
-    while len(times) < LEAST_CALLS or sum(times) < SECONDS:
+    end = time.perf_counter() + seconds
+    while len(times) < calls or time.perf_counter() < end:
         case = {name: cases[len(times) % len(cases)] for name, cases in inputs.items()}
         start = time.perf_counter()
         run(case)
@@ -32,19 +42,28 @@ def median_us(run: Callable[[Arrays], Arrays], inputs: Arrays) -> float:
     return statistics.median(times) * 1e6
 
 
-def measure(cases: Cases) -> Record:
-    path = export(cases.network, cases.folder)
-    cases.write()
-    peer, inputs = reference(path), cases.path("inputs")
-    own_times, peer_times = [], []
-    with Daemon({"net": path}, device="cpu", env={"OPENBLAS_NUM_THREADS": "1"}) as daemon:
+def take_turn(cases: Cases, calls: int, seconds: float) -> Record:
+    peer, inputs = reference(cases.model()), cases.path("inputs")
+    with Daemon({"net": cases.model()}, device="cpu", env={"OPENBLAS_NUM_THREADS": "1"}) as daemon:
         outputs = daemon.folder / "outputs.npz"
-        options = ["--calls", LEAST_CALLS, "--seconds", SECONDS, "--outputs", outputs]
-        for _ in range(TURNS):
-            own_times.append(run_callers(daemon, "net", inputs, *options)["latency_us"]["median"])
-            peer_times.append(median_us(peer, load_arrays(inputs)))
+        options = ["--calls", calls, "--seconds", seconds, "--outputs", outputs]
+        own_us = run_callers(daemon, "net", inputs, *options)["latency_us"]["median"]
         check = cases.check(load_arrays(outputs), "fp32")
-    return {"gpud_us": min(own_times), "onnxruntime_us": min(peer_times), **check}
+    peer(cases.first())
+    peer_us = median_us(peer, load_arrays(inputs), calls, seconds)
+    return {"gpud_us": own_us, "onnxruntime_us": peer_us, **check}
+
+
+def measure(cases: Cases, calls: int, seconds: float, at_once: int = 1) -> Record:
+    """The turns share the calls and the seconds. Each has its own processes."""
+    cases.model()
+    cases.write()
+    turn = partial(take_turn, cases, math.ceil(calls / TURNS), seconds / TURNS)
+    with ThreadPoolExecutor(at_once) as pool:
+        turns = list(pool.map(in_own_process, [turn] * TURNS))
+    worst = max(turns, key=lambda each: each.get("error", math.inf))
+    times = ("gpud_us", "onnxruntime_us")
+    return dict(worst) | {key: statistics.median(each[key] for each in turns) for key in times}
 
 
 def main() -> int:
@@ -54,7 +73,7 @@ def main() -> int:
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 64])
     arguments = parser.parse_args()
     chosen = [Cases(arguments.work, n, rows) for n in arguments.networks for rows in arguments.rows]
-    results = {str(cases): measure(cases) for cases in chosen}
+    results = {str(cases): measure(cases, calls=32, seconds=2) for cases in chosen}
     write_json(arguments.json, {"results": results})
 
     table = [["network x rows", "gpud us", "ONNX Runtime us", "ratio", "error"]]

@@ -12,17 +12,24 @@ import argparse
 import multiprocessing
 import os
 import sys
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
 
 import torch
 
 from cases import Cases
-from common import Record, load_arrays, make_parser, print_table, run_callers, write_json
+from common import (
+    Record,
+    attempt,
+    in_own_process,
+    load_arrays,
+    make_parser,
+    print_table,
+    run_callers,
+    write_json,
+)
 from harness import TOLERANCES, Daemon
-from networks import NETWORKS, export
+from networks import NETWORKS
 from peers import PEERS, time_peer, warm_compile_cache
 
 # For each network and size, a record for each contestant, such as "gpud-fp16" or "compiled".
@@ -50,27 +57,8 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def attempt(title: str, job: Callable[[], Record | None]) -> Record:
-    """Turns a failure into a record, so that the run goes on."""
-    try:
-        record = job() or {}
-    except Exception as error:
-        record = {"failure": f"{type(error).__name__}: {error}"}
-    if "failure" in record:
-        print(f"{title}: FAILED: {record['failure'][-600:]}", file=sys.stderr, flush=True)
-    elif "median_us" in record:
-        print(f"{title}: {record['median_us']:.1f} us", file=sys.stderr, flush=True)
-    return record
-
-
-def in_own_process(job: Callable[[], Any]) -> Any:
-    """Its CUDA context and its crashes end with it."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-        return pool.submit(job).result()
-
-
 def prepare_network(all_cases: list[Cases]) -> None:
-    export(all_cases[0].network, all_cases[0].folder)
+    all_cases[0].model()
     for cases in all_cases:
         cases.write()
 
@@ -94,12 +82,12 @@ def prepare(results: Results, peers: list[str]) -> None:
 
 
 def time_gpud(
-    daemon: Daemon, cases: Cases, precision: str, buffers: bool, arguments: argparse.Namespace
+    daemon: Daemon, cases: Cases, precision: str, buffers: bool, calls: int, seconds: float
 ) -> Record:
     if daemon.process.poll() is not None:
         daemon.start()
     outputs = daemon.folder / "outputs.npz"
-    options = ["--calls", arguments.calls, "--seconds", arguments.seconds, "--outputs", outputs]
+    options = ["--calls", calls, "--seconds", seconds, "--outputs", outputs]
     options += ["--buffers"] if buffers else []
     try:
         report = run_callers(daemon, cases.network, cases.path("inputs"), *options)
@@ -121,7 +109,8 @@ def time_precision(results: Results, precision: str, arguments: argparse.Namespa
         device = daemon.client.report("status")["device"]
         for cases, records in results.items():
             for name, buffers in contestants.items():
-                job = partial(time_gpud, daemon, cases, precision, buffers, arguments)
+                least = arguments.calls, arguments.seconds
+                job = partial(time_gpud, daemon, cases, precision, buffers, *least)
                 records[name] = attempt(f"{cases} {name}", job)
     return {"device": device["name"]}
 

@@ -2,6 +2,7 @@
 
 A time runs from starting gpud to its first answer, and is the best of three. Memory is the
 daemon's peak resident size. The first line, one small layer, shows what is not the model's.
+It exits with 1 if a model ten times as large costs over twenty times as much of either.
 The models need 1.1 GB in the temporary folder. gpud must be on PATH.
 """
 
@@ -26,6 +27,8 @@ MODELS = {
     "1 GB": (100, 1581),
 }
 ATTEMPTS = 3
+TENFOLD = {"1,000 nodes": "10,000 nodes", "100 MB": "1 GB"}
+MAX_GROWTH = 20
 
 
 def write_tower(path: Path, layers: int, width: int) -> None:
@@ -83,7 +86,11 @@ def main() -> int:
         for name, r in results.items()
     ]
     print_table([["model", "seconds", "peak MB", "serving MB"], *rows])
-    return 0
+    return any(
+        results[large][cost] > MAX_GROWTH * results[small][cost]
+        for small, large in TENFOLD.items()
+        for cost in ("seconds", "peak_mb")
+    )
 
 
 if __name__ == "__main__":

@@ -6,14 +6,14 @@ network. Each of the rotating inputs has a graph of its own, so that no call pay
 
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cases import Cases
+from cases import CASE_COUNT, Cases
 from common import Record, load_arrays
 from networks import NETWORKS, as_tuple, build
 
@@ -63,17 +63,32 @@ def warm_compile_cache(cases: Cases) -> None:
         done.touch()
 
 
+def repeat_us(replays: Sequence[Callable[[], object]], calls: int, seconds: float) -> list[float]:
+    """Calls them in turn, and times each until the GPU has finished."""
+    clock, synchronize = time.perf_counter, torch.cuda.synchronize
+    times: list[float] = []
+    end = clock() + seconds
+    while len(times) < calls or clock() < end:
+        replay = replays[len(times) % len(replays)]
+        start = clock()
+        replay()
+        synchronize()
+        times.append(clock() - start)
+    return [each * 1e6 for each in times]
+
+
 class Graphs:
     """Holds every tensor whose address the graphs have baked in."""
 
-    def __init__(self, forward: Forward, inputs: list[Tensor]) -> None:
+    def __init__(self, forward: Forward, cases: Cases) -> None:
+        example = NETWORKS[cases.network].draw(cases.rows)
         self.forward = forward
-        self.inputs = [x.pin_memory() for x in inputs]
-        self.on_device = inputs[0].cuda()
+        self.inputs = [example.pin_memory() for _ in range(CASE_COUNT)]
+        self.on_device = example.cuda()
         for _ in range(3):
             sample = forward(self.on_device)
         self.outputs = [torch.empty(output.shape).pin_memory() for output in sample]
-        self.graphs = [torch.cuda.CUDAGraph() for _ in inputs]
+        self.graphs = [torch.cuda.CUDAGraph() for _ in self.inputs]
         pool = torch.cuda.graph_pool_handle()
         for graph, x in zip(self.graphs, self.inputs, strict=True):
             with torch.cuda.graph(graph, pool=pool):
@@ -83,19 +98,6 @@ class Graphs:
         self.on_device.copy_(x, non_blocking=True)
         for host, output in zip(self.outputs, self.forward(self.on_device), strict=True):
             host.copy_(output, non_blocking=True)
-
-    def time_us(self, calls: int, seconds: float) -> list[float]:
-        clock, synchronize = time.perf_counter, torch.cuda.synchronize
-        replays = [graph.replay for graph in self.graphs]
-        times: list[float] = []
-        end = clock() + seconds
-        while len(times) < calls or clock() < end:
-            replay = replays[len(times) % len(replays)]
-            start = clock()
-            replay()
-            synchronize()
-            times.append(clock() - start)
-        return [each * 1e6 for each in times]
 
     def answers(self) -> list[Tensor]:
         """For each output, what every graph gives."""
@@ -107,15 +109,20 @@ class Graphs:
         return [torch.stack(output) for output in zip(*each, strict=True)]
 
 
-def time_peer(cases: Cases, name: str, calls: int, seconds: float) -> Record:
+def time_graphs(graphs: Graphs, cases: Cases, name: str, calls: int, seconds: float) -> Record:
     """A peer whose outputs miss the tolerance keeps its time, and the record says so."""
-    peer = PEERS[name]
-    inputs = [torch.from_numpy(x) for x in load_arrays(cases.path("inputs"))["x"]]
-    graphs = Graphs(make_forward(cases.network, peer), inputs)
-    graphs.time_us(calls=5, seconds=0.1)
-    times = graphs.time_us(calls, seconds)
+    for pinned, x in zip(graphs.inputs, load_arrays(cases.path("inputs"))["x"], strict=True):
+        pinned.copy_(torch.from_numpy(x))
+    replays = [graph.replay for graph in graphs.graphs]
+    repeat_us(replays, calls=5, seconds=0.05)
+    times = repeat_us(replays, calls, seconds)
     median, p99 = np.percentile(times, [50, 99])
     record: Record = {"calls": len(times), "median_us": median, "p99_us": p99}
     answers = [answer.numpy() for answer in graphs.answers()]
     outputs = dict(zip(NETWORKS[cases.network].outputs, answers, strict=True))
-    return record | cases.check(outputs, peer.precision)
+    return record | cases.check(outputs, PEERS[name].precision)
+
+
+def time_peer(cases: Cases, name: str, calls: int, seconds: float) -> Record:
+    graphs = Graphs(make_forward(cases.network, PEERS[name]), cases)
+    return time_graphs(graphs, cases, name, calls, seconds)

@@ -7,7 +7,9 @@ Answers are compared with ONNX Runtime's. gpud and gpud-callers must be on PATH.
 """
 
 import argparse
+import math
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -61,19 +63,33 @@ def write_cases(model: Model, path: Path, count: int, folder: Path) -> None:
     save_arrays(folder / "expected.npz", {n: np.stack([a[n] for a in answers]) for n in answers[0]})
 
 
-def measure(daemon: Daemon, processes: int, threads: int, arguments: argparse.Namespace) -> Record:
-    def run(seconds: float) -> Record:
+@dataclass(frozen=True)
+class Load:
+    processes: int
+    threads: int
+    seconds: float
+    warm_seconds: float
+    least_calls: int = 1  # Of all the threads together.
+    buffers: bool = False
+
+
+def measure(daemon: Daemon, name: str, cases: Path, load: Load) -> Record:
+    """`cases` is the folder that write_cases() has filled."""
+    processes, threads = load.processes, load.threads
+    tolerance = TOLERANCES[daemon.model_report(name)["precision"]]
+
+    def run(seconds: float, calls: int) -> Record:
         return run_callers(
-            *(daemon, NAME, daemon.folder / "inputs.npz"),
+            *(daemon, name, cases / "inputs.npz"),
             *("--processes", processes, "--threads", threads, "--seconds", seconds),
-            *("--expected", daemon.folder / "expected.npz"),
-            *("--row-tolerance", ROW_FACTOR * TOLERANCES[arguments.precision]),
-            *(["--buffers"] if arguments.buffers else []),
+            *("--calls", math.ceil(calls / (processes * threads))),
+            *("--expected", cases / "expected.npz", "--row-tolerance", ROW_FACTOR * tolerance),
+            *(["--buffers"] if load.buffers else []),
         )
 
-    warm_up = run(arguments.warm)
-    allocations, before = daemon.metric(ALLOCATIONS), daemon.model_report(NAME)
-    record, after = run(arguments.seconds), daemon.model_report(NAME)
+    warm_up = run(load.warm_seconds, 1)
+    allocations, before = daemon.metric(ALLOCATIONS), daemon.model_report(name)
+    record, after = run(load.seconds, load.least_calls), daemon.model_report(name)
     return record | {
         "processes": processes,
         "threads": threads,
@@ -112,8 +128,9 @@ def main() -> int:
         device = daemon.client.report("status")["device"]["name"]
         write_cases(daemon.model(NAME), path, arguments.cases, daemon.folder)
         for processes, threads in arguments.callers:
+            load = Load(processes, threads, arguments.seconds, arguments.warm, 1, arguments.buffers)
             try:
-                records.append(measure(daemon, processes, threads, arguments))
+                records.append(measure(daemon, NAME, daemon.folder, load))
             except RuntimeError as error:
                 print(f"{processes} x {threads}: FAILED: {str(error)[:600]}", file=sys.stderr)
                 failed = True
