@@ -69,7 +69,7 @@ def test_counters_match_the_calls_made(daemon):
         daemon.connect(shared_memory=False).model("relu").infer({"x": np.ones(5, np.float32)})
 
     after = scrape(daemon)
-    rise = {sample: after[sample] - before[sample] for sample in after}
+    rise = {sample: after[sample] - before.get(sample, 0) for sample in after}
     assert {s: n for s, n in rise.items() if n and s.startswith("gpud_requests_total")} == {
         'gpud_requests_total{model="relu",outcome="ok"}': 4,
         'gpud_requests_total{model="relu",outcome="invalid"}': 1,
