@@ -9,6 +9,7 @@ import pytest
 import oip
 from harness import make_model, node, tensor
 from harness.programs import PATIENCE_S
+from survival import POISONS, doubler, wait_until
 
 http = pytest.importorskip("tritonclient.http")
 grpc = pytest.importorskip("tritonclient.grpc")
@@ -299,3 +300,17 @@ def test_a_triton_repository_loads_and_unloads(start_daemon, tmp_path, kind):
     (line,) = (line for line in daemon.log().splitlines() if "config.pbtxt" in line)
     assert "is not read" in line
     assert "[model net]" in line
+
+
+@pytest.mark.parametrize("kind", ["http", "grpc", "unix"])
+def test_a_lost_device_is_an_error_and_the_same_address_serves_again(start_daemon, kind):
+    def double(x):
+        face = Face(daemon, kind)
+        with face.client:
+            return face.infer("net", {"x": np.float32([[x]])}).as_numpy("y")[0, 0]
+
+    daemon = start_daemon({"net": doubler()}, program="gpud-faulty", http=True, grpc=True)
+    with pytest.raises((utils.InferenceServerException, OSError)):
+        double(POISONS)
+    assert wait_until(lambda: daemon.log().count("ready:") == 2)
+    assert double(4) == 8

@@ -100,7 +100,8 @@ void stream_on_headers_end(struct stream *stream)
     }
     enum verdict verdict =
         client_admit(stream->session->client, stream->token, stream->method->right, &err);
-    if (verdict != VERDICT_ADMITTED)
+    stream->is_admitted = verdict == VERDICT_ADMITTED;
+    if (!stream->is_admitted)
         stream_end(stream,
                    verdict == VERDICT_UNKNOWN ? GRPC_UNAUTHENTICATED : GRPC_PERMISSION_DENIED,
                    err.message);
@@ -171,13 +172,18 @@ static size_t take_piece(struct stream *stream, const char *data, size_t bytes)
     return bytes;
 }
 
+static bool wants_input(const struct stream *stream)
+{
+    return stream->is_admitted && !stream->is_ending;
+}
+
 /* Returns how much it took. A message that has begun never waits. */
 static size_t take(struct stream *stream, const char *data, size_t bytes)
 {
     size_t taken = 0;
-    while (taken < bytes && !stream->is_ending && (stream->prefix_bytes > 0 || has_room(stream)))
+    while (taken < bytes && wants_input(stream) && (stream->prefix_bytes > 0 || has_room(stream)))
         taken += take_piece(stream, data + taken, bytes - taken);
-    if (stream->is_ending)
+    if (!wants_input(stream))
         taken = bytes;
     nghttp2_session_consume(stream->session->h2, stream->id, taken);
     return taken;

@@ -50,6 +50,7 @@ struct stream {
     enum encoding encoding;
     uint64_t deadline_ns;
     char *token;
+    bool is_admitted;
     bool ends_on_error; /* Otherwise, a streaming method's errors travel as replies. */
 
     /* Input. */
