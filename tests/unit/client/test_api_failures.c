@@ -3,6 +3,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "calls.h"
@@ -105,7 +106,8 @@ static void await_calls(void)
         sched_yield();
 }
 
-static void replace_daemon_under_load(int signal)
+/* If another daemon serves, the calls must go on while this one is away. */
+static void replace_daemon_under_load(int signal, bool another_serves)
 {
     pthread_t threads[16];
     enough = false;
@@ -113,6 +115,8 @@ static void replace_daemon_under_load(int signal)
         assert_int_equal(pthread_create(&threads[i], NULL, call_until_enough, (void *)i), 0);
     await_calls();
     own_daemon_end(&gpud, signal);
+    if (another_serves)
+        await_calls();
     own_daemon_start(&gpud);
     await_calls();
     enough = true;
@@ -139,7 +143,7 @@ static void a_client_outlives_its_daemons(void **state)
     assert_int_equal(gpud_buffer_alloc(client, 3 * ROW_BYTES, &buffer, NULL), GPUD_OK);
     int descriptors = count_descriptors();
     for (int round = 0; round < 4; round++) {
-        replace_daemon_under_load(round % 2 ? SIGKILL : SIGTERM);
+        replace_daemon_under_load(round % 2 ? SIGKILL : SIGTERM, false);
         struct sum s;
         sum_init(&s, 1, round, buffer);
         own_daemon_end(&gpud, SIGTERM);
@@ -151,6 +155,22 @@ static void a_client_outlives_its_daemons(void **state)
         assert_true(sum_infer(&s, 0) == GPUD_OK && sum_is_right(&s));
     }
     assert_int_equal(count_descriptors(), descriptors);
+}
+
+static void a_list_of_daemons_outlives_any_one(void **state)
+{
+    struct own_daemon other = {0};
+    char list[128];
+    own_daemon_start(&other);
+    snprintf(list, sizeof list, "%s,%s", gpud.socket, other.tcp);
+    gpud_close(client);
+    assert_int_equal(gpud_connect(list, NULL, &client, NULL), GPUD_OK);
+    assert_int_equal(gpud_model_open(client, "net", NULL, &net, NULL), GPUD_OK);
+    for (int round = 0; round < 4; round++)
+        replace_daemon_under_load(round % 2 ? SIGKILL : SIGTERM, true);
+    own_daemon_end(&other, SIGTERM);
+    own_daemon_remove(&other);
+    assert_true(call_is_right(1, 0));
 }
 
 static void queued_calls_go_to_the_next_daemon_unless_cancelled(void **state)
@@ -181,6 +201,7 @@ int main(void)
         ON_EVERY_WAY(closing_a_queue_gives_up_its_calls),
         ON(lanes, a_client_with_too_many_open_calls_is_told_so),
         ON_EVERY_WAY(a_client_outlives_its_daemons),
+        ON(lanes, a_list_of_daemons_outlives_any_one),
         ON_EVERY_WAY(queued_calls_go_to_the_next_daemon_unless_cancelled),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
