@@ -86,7 +86,21 @@ def tensor_seeds() -> Iterator[bytes]:
     yield texts[4].encode("utf-8-sig")
 
 
-SEEDS = {"frames": frame_seeds, "slots": slot_seeds, "onnx": onnx_seeds, "tensors": tensor_seeds}
+def array_seeds() -> Iterator[bytes]:
+    arrays = ["[[1, 0], [0, 1]]", "[-2.5e3, NaN, -Infinity, 1]", "[true,false,1,0]"]
+    for dtype in range(1, 17):
+        for array in arrays:
+            body = '{"inputs":[{"name":"\\"]","data":' + array + "}]}"
+            yield bytes([dtype, 4]) + body.encode()
+
+
+SEEDS = {
+    "frames": frame_seeds,
+    "slots": slot_seeds,
+    "onnx": onnx_seeds,
+    "tensors": tensor_seeds,
+    "arrays": array_seeds,
+}
 
 if __name__ == "__main__":
     for name, make in SEEDS.items():

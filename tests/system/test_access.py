@@ -57,7 +57,7 @@ def test_loading_and_unloading_take_more_than_inferring(start_daemon, token_file
         assert refusal(stranger.model, "net").status == "not_found"
 
 
-@pytest.mark.parametrize("flag", ["--listen", "--http"])
+@pytest.mark.parametrize("flag", ["--listen", "--http", "--grpc"])
 @pytest.mark.parametrize("address", ["0.0.0.0:0", "[::]:0"])
 def test_a_listener_beyond_loopback_stops_the_start(tmp_path, flag, address):
     log = failed_start("--socket", tmp_path / "s", flag, address)

@@ -15,6 +15,7 @@ import pytest
 
 import survival
 from harness import Client, Daemon, free_address
+from harness.programs import PATIENCE_S
 from survival import doubler, wait_until
 from test_daemon import refusal
 
@@ -91,7 +92,8 @@ def test_a_poisoned_context_costs_callers_only_a_pause(start_faulty, device, sha
 
 
 def test_a_restart_keeps_every_listener_and_no_other_descriptor(start_faulty):
-    daemon = start_faulty(http=True, flags=["--listen", "127.0.0.1:0"])
+    grpc = pytest.importorskip("grpc")
+    daemon = start_faulty(http=True, grpc=True, flags=["--listen", "127.0.0.1:0"])
     address = daemon.log().split()[-1]
     inode, before = daemon.socket.stat().st_ino, survival.holdings(daemon)
     daemon.send_signal(signal.SIGUSR2)
@@ -99,10 +101,15 @@ def test_a_restart_keeps_every_listener_and_no_other_descriptor(start_faulty):
     assert restarts(daemon) == daemon.metric("gpud_restarts_total") == 1
     with Client(address) as client:
         assert doubled(client.model("net"), 5)
+    for target in (daemon.grpc, f"unix:{daemon.grpc_socket}"):
+        with grpc.insecure_channel(target) as channel:
+            check = channel.unary_unary("/grpc.health.v1.Health/Check")
+            assert check(b"", timeout=PATIENCE_S) == b"\x08\x01"  # SERVING
     assert daemon.socket.stat().st_ino == inode
     assert wait_until(lambda: survival.holdings(daemon) == before, 30), survival.holdings(daemon)
     daemon.stop()
     assert not daemon.socket.exists()
+    assert not daemon.grpc_socket.exists()
 
 
 def test_no_probe_finds_it_ready_between_the_loss_and_the_new_start(start_faulty):
