@@ -214,6 +214,18 @@ def test_fragments_change_nothing(daemon):
         assert link.read_data().count(b"payload") == 2
 
 
+@pytest.mark.parametrize(("first", "second", "winner"), [(0, 1, 1), (3, 2, 1), (1, 2, 0)])
+def test_a_lower_number_is_a_higher_priority(daemon, first, second, winner):
+    rows = np.ones((2000, 1))
+    with Link(daemon) as link:
+        with daemon.paused():
+            for i, priority in enumerate((first, second)):
+                fields = {"id": f"call {i}", "parameters": {"priority": {"uint64_param": priority}}}
+                link.open("ModelInfer", 2 * i + 1)
+                link.write(framed(request("slow", rows, **fields)), END_STREAM, 2 * i + 1)
+        assert f"call {winner}".encode() in link.read_until(DATA)
+
+
 def test_a_deadline_holds_even_if_the_client_does_not_cancel(daemon):
     with Link(daemon) as link:
         link.open("ModelInfer", grpc_timeout="200m")
