@@ -1,0 +1,155 @@
+# Models, and calls of them. A call is submitted by its task and ended by its client's collector.
+
+"An input or output. Its `size` has the batch last, with `nothing` for what may vary."
+struct Port
+    name::String
+    eltype::DataType
+    size::Union{Nothing,Tuple{Vararg{Union{Nothing,Int}}}}
+end
+
+"From `Gpud.model`. Call it as a function. It lasts as long as its client."
+struct Model
+    client::Client
+    handle::Handle
+    name::String
+    inputs::Vector{Port}
+    outputs::Vector{Port}
+end
+
+Base.show(io::IO, m::Model) = print(io, "Gpud.Model(", repr(m.name), ")")
+
+function read_ports(handle, port_at)
+    ports = Port[]
+    while (at = ccall(port_at, Ptr{CPort}, (Handle, Csize_t), handle, length(ports))) != C_NULL
+        port = unsafe_load(at)
+        name = unsafe_string(port.name)
+        haskey(TYPES, port.dtype) || throw(GpudError(:unsupported, "'$name' is of bfloat16"))
+        dims = port.rank < 0 ? nothing : map(n -> n < 0 ? nothing : n, column_major(port))
+        push!(ports, Port(name, TYPES[port.dtype], dims))
+    end
+    ports
+end
+
+"""
+    model(client, name; version) -> Model
+
+Without `version`, each call goes to the version that is newest at the time.
+"""
+function model(client::Client, name::AbstractString; version::Integer=0)
+    key = (String(name), Int(version))
+    known = @lock client.changed get(client.models, key, nothing)
+    known === nothing || return known::Model
+    opened = aside(client) do
+        handle = Ref{Handle}()
+        check(@attempt gpud_model_open(client.handle::Handle, name::Cstring,
+            options(CNumberOptions, 0, version)::Ptr{CNumberOptions}, handle::Ptr{Handle}))
+        Model(client, handle[], name, read_ports(handle[], @symbol(:gpud_model_input)),
+            read_ports(handle[], @symbol(:gpud_model_output)))
+    end
+    @lock client.changed get!(client.models, key, opened)::Model
+end
+
+mutable struct Call
+    const inputs::Vector{Any}
+    const places::Vector{Any}  # Where each output goes, or nothing for a new array.
+    const outputs::Vector{CTensor}
+    const version::Base.RefValue{UInt64}
+    const ended::Base.Event
+    outcome::Union{Nothing,GpudError}
+end
+
+function end_call(client::Client, tag, outcome)
+    call::Call = @lock client.changed pop!(client.running, tag)
+    call.outcome = outcome
+    leave(client)
+    notify(call.ended)
+end
+
+function submit(m::Model, call::Call, timeout, priority)
+    client, tag, inputs = m.client, pointer_from_objref(call), CTensor[map(describe, call.inputs);]
+    version = Base.unsafe_convert(Ptr{UInt64}, call.version)
+    chosen = options(CCallOptions, 0, microseconds(timeout), version, priority_number(priority))
+    @lock client.changed begin
+        enter(client)
+        client.running[tag] = call
+    end
+    refusal = @attempt gpud_submit(client.queue::Handle, m.handle::Handle, inputs::Ptr{CTensor},
+        length(inputs)::Csize_t, call.outputs::Ptr{CTensor}, length(call.outputs)::Csize_t,
+        chosen::Ptr{CCallOptions}, tag::Ptr{Cvoid})
+    refusal === nothing || end_call(client, tag, refusal)
+end
+
+# A task that is interrupted cancels its call, and keeps the call's memory until that has ended.
+function await(client::Client, call::Call)
+    try
+        wait(call.ended)
+    catch
+        tag = pointer_from_objref(call)
+        @lock client.changed if haskey(client.running, tag)
+            @attempt gpud_cancel(client.queue::Handle, tag::Ptr{Cvoid})
+        end
+        wait(call.ended)
+        foreach((output, place) -> place === nothing && free(output.data), call.outputs, call.places)
+        rethrow()
+    end
+    check(call.outcome)
+end
+
+function take_output(output::CTensor, ::Nothing)
+    values = Array{TYPES[output.dtype]}(undef, column_major(output))
+    @ccall memcpy(values::Ptr{Cvoid}, output.data::Ptr{Cvoid}, sizeof(values)::Csize_t)::Ptr{Cvoid}
+    free(output.data)
+    values
+end
+
+function take_output(output::CTensor, place)
+    dims = column_major(output)
+    size(place) == dims ? place : DimensionMismatch("expected a place of $dims, got $(size(place))")
+end
+
+function by_port(ports, given::Union{NamedTuple,AbstractDict})
+    named = Dict{String,Any}(string(name) => value for (name, value) in pairs(given))
+    values = Any[pop!(named, port.name, nothing) for port in ports]
+    isempty(named) || invalid("expected '$(first(keys(named)))' among $([p.name for p in ports])")
+    values
+end
+function by_port(ports, given::Tuple)
+    length(given) <= length(ports) ||
+        invalid("expected $([p.name for p in ports]), got $(length(given)) arrays")
+    Any[get(given, i, nothing) for i in eachindex(ports)]
+end
+by_port(ports, given) = by_port(ports, (given,))
+
+adapt(port::Port, value) = dense(port.eltype, value)
+adapt(port::Port, ::Nothing) = invalid("input '$(port.name)' is missing")
+
+describe_place(::Port, ::Nothing) = CTensor()
+function describe_place(port::Port, place)
+    place isa Union{Contiguous{port.eltype},DeviceArray{port.eltype}} ||
+        invalid("output '$(port.name)' needs a dense array of $(port.eltype), got $(typeof(place))")
+    describe(place)
+end
+
+"""
+    infer(model, inputs; into, timeout, priority=:normal) -> (; outputs, version)
+
+`inputs` is an array, a tuple, or a `NamedTuple` or `Dict` by name. `into` has the same forms, and
+gives outputs their places: arrays, buffers or device arrays of the right size. `outputs` is a tuple
+in the model's order, and `version` is that of the model that answered.
+"""
+function infer(m::Model, inputs; into=(), timeout=nothing, priority=:normal)
+    arrays = Any[adapt(port, value) for (port, value) in zip(m.inputs, by_port(m.inputs, inputs))]
+    places = by_port(m.outputs, into)
+    outputs = CTensor[describe_place(port, place) for (port, place) in zip(m.outputs, places)]
+    call = Call(arrays, places, outputs, Ref{UInt64}(), Base.Event(), nothing)
+    submit(m, call, timeout, priority)
+    await(m.client, call)
+    (outputs=map(check, Tuple(map(take_output, outputs, places))), version=Int(call.version[]))
+end
+
+"Gives the output, or a tuple of them if there are several. It takes `infer`'s keywords."
+function (m::Model)(inputs...; options...)
+    named = length(inputs) == 1 && inputs[1] isa Union{NamedTuple,AbstractDict}
+    outputs = infer(m, named ? inputs[1] : inputs; options...).outputs
+    length(outputs) == 1 ? outputs[1] : outputs
+end
