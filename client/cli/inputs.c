@@ -6,7 +6,6 @@
 
 #include "base/suggest.h"
 #include "cli/adapt.h"
-#include "cli/files/file.h"
 
 /* A tensor on its way to an input. */
 struct offer {
@@ -76,55 +75,57 @@ static gpud_status take(struct gathering *g, const char *name, struct offer offe
     return GPUD_OK;
 }
 
-static bool columns_name_inputs(const struct signature *model, const struct tensor_file *file)
+static bool columns_name_inputs(const struct signature *model, const struct spooled_file *file)
 {
-    for (int64_t i = 0; file->column_names && i < file->tensors.items[0].shape[1]; i++)
+    for (int64_t i = 0; file->column_names && i < file->spools.items->shape.dims[1]; i++)
         if (find_input(model, file->column_names[i]) == model->input_count)
             return false;
     return file->column_names != NULL;
 }
 
-static gpud_status take_columns(struct gathering *g, struct tensor_file *file, const char *path)
+static gpud_status take_columns(struct gathering *g, const struct input_file *file,
+                                struct tensors *all)
 {
-    const gpud_tensor table = file->tensors.items[0];
+    const gpud_tensor table = all->items[0];
     size_t rows = (size_t)table.shape[0], columns = (size_t)table.shape[1];
     size_t width = dtype_size(table.dtype);
     gpud_status status = GPUD_OK;
     for (size_t c = 0; status == GPUD_OK && c < columns; c++) {
         gpud_tensor *column;
-        status = tensors_add(&file->tensors, NULL, table.dtype, &SHAPE(table.shape[0], 1), &column,
-                             g->err);
+        status = tensors_add(all, NULL, table.dtype, &SHAPE(table.shape[0], 1), &column, g->err);
         if (status != GPUD_OK)
             break;
         for (size_t r = 0; r < rows; r++)
             memcpy((char *)column->data + r * width, (char *)table.data + (r * columns + c) * width,
                    width);
-        status = take(g, file->column_names[c], (struct offer){*column, true, path});
+        status = take(g, file->content.column_names[c], (struct offer){*column, true, file->path});
     }
     return status;
 }
 
-static gpud_status take_file(struct gathering *g, struct tensor_file *file, const char *name,
-                             const char *path)
+/* `all` holds what was read of the file. */
+static gpud_status take_file(struct gathering *g, const struct input_file *file,
+                             struct tensors *all)
 {
-    const struct tensors *all = &file->tensors;
+    const char *name = file->name, *path = file->path;
     if (name) {
         const gpud_tensor *chosen = all->count == 1 ? all->items : tensors_find(all, name);
         if (!chosen)
             return error_set(g->err, GPUD_INVALID, "%s: none of its %zu tensors is named '%s'",
                              file_title(path), all->count, name);
-        return take(g, name, (struct offer){*chosen, file->table, path});
+        return take(g, name, (struct offer){*chosen, file->content.table, path});
     }
-    if (columns_name_inputs(g->model, file))
-        return take_columns(g, file, path);
+    if (columns_name_inputs(g->model, &file->content))
+        return take_columns(g, file, all);
     gpud_status status = GPUD_OK;
     for (size_t i = 0; status == GPUD_OK && i < all->count; i++)
-        status = take(g, all->items[i].name, (struct offer){all->items[i], file->table, path});
+        status =
+            take(g, all->items[i].name, (struct offer){all->items[i], file->content.table, path});
     return status;
 }
 
 /* Both names and paths may hold '='. */
-static gpud_status take_word(struct gathering *g, const char *word, struct tensor_file *file)
+static gpud_status open_word(const struct gathering *g, const char *word, struct input_file *file)
 {
     const char *name = NULL, *path = word;
     for (size_t i = 0; i < g->model->input_count; i++) {
@@ -142,8 +143,8 @@ static gpud_status take_word(struct gathering *g, const char *word, struct tenso
         free(typed);
         return status;
     }
-    gpud_status status = file_read(path, file, g->err);
-    return status == GPUD_OK ? take_file(g, file, name, path) : status;
+    *file = (struct input_file){name, path};
+    return file_open(path, &file->content, g->err);
 }
 
 static gpud_status adapt_all(const struct gathering *g, struct tensors *inputs)
@@ -169,20 +170,69 @@ static gpud_status adapt_all(const struct gathering *g, struct tensors *inputs)
     return add_input_names(g);
 }
 
+gpud_status inputs_open(const struct signature *model, char *const *words, size_t word_count,
+                        struct input_files *files, gpud_error *err)
+{
+    *files = (struct input_files){model, .items = calloc(word_count + 1, sizeof *files->items)};
+    struct gathering g = {.model = model, .err = err};
+    gpud_status status = files->items ? GPUD_OK : error_no_memory(err);
+    for (; status == GPUD_OK && files->count < word_count; files->count++)
+        status = open_word(&g, words[files->count], &files->items[files->count]);
+    return status;
+}
+
+void inputs_close(struct input_files *files)
+{
+    for (size_t i = 0; i < files->count; i++)
+        spools_free(&files->items[i].content.spools);
+    free(files->items);
+}
+
+int64_t inputs_count_rows(const struct input_files *files, size_t *bytes)
+{
+    int64_t rows = -1;
+    *bytes = 0;
+    for (size_t i = 0; i < files->count; i++) {
+        const struct spools *spools = &files->items[i].content.spools;
+        for (const struct spool *s = spools->items; s < spools->items + spools->count; s++) {
+            int64_t own = s->shape.rank > 0 ? s->shape.dims[0] : 0;
+            rows = rows < 0 || rows == own ? own : 0;
+            *bytes += s->store.bytes;
+        }
+    }
+    return max_i64(rows, 0);
+}
+
+gpud_status inputs_take(const struct input_files *files, struct rows rows, struct tensors *inputs,
+                        gpud_error *err)
+{
+    struct tensors *taken = calloc(files->count + 1, sizeof *taken);
+    if (!taken)
+        return error_no_memory(err);
+    struct gathering g = {.model = files->model, .err = err};
+    gpud_status status = GPUD_OK;
+    for (size_t i = 0; status == GPUD_OK && i < files->count; i++) {
+        status = file_take(&files->items[i].content, rows, &taken[i], err);
+        if (status == GPUD_OK)
+            status = take_file(&g, &files->items[i], &taken[i]);
+        else
+            error_prefix(err, "%s", file_title(files->items[i].path));
+    }
+    if (status == GPUD_OK)
+        status = adapt_all(&g, inputs);
+    for (size_t i = 0; i < files->count; i++)
+        tensors_free(&taken[i]);
+    free(taken);
+    return status;
+}
+
 gpud_status inputs_read(const struct signature *model, char *const *words, size_t word_count,
                         struct tensors *inputs, gpud_error *err)
 {
-    struct tensor_file *files = calloc(word_count + 1, sizeof *files);
-    if (!files)
-        return error_no_memory(err);
-    struct gathering g = {.model = model, .err = err};
-    gpud_status status = GPUD_OK;
-    for (size_t i = 0; status == GPUD_OK && i < word_count; i++)
-        status = take_word(&g, words[i], &files[i]);
+    struct input_files files;
+    gpud_status status = inputs_open(model, words, word_count, &files, err);
     if (status == GPUD_OK)
-        status = adapt_all(&g, inputs);
-    for (size_t i = 0; i < word_count; i++)
-        tensors_free(&files[i].tensors);
-    free(files);
+        status = inputs_take(&files, ALL_ROWS, inputs, err);
+    inputs_close(&files);
     return status;
 }

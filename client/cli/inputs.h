@@ -1,13 +1,37 @@
 /* inputs.h: makes the inputs of a call, from files or at random.
  *
- * Both functions fill an empty list in the model's order. Free it even after a failure.
+ * Inputs fill an empty list in the model's order. Free it even after a failure.
  */
 #pragma once
 
-#include "cli/files/tensors.h"
+#include "cli/files/file.h"
 #include "ir/signature.h"
 
-/* Each word is FILE or NAME=FILE. Tensors with no name go to the inputs that are left, in order. */
+struct input_file {
+    const char *name; /* Of the input that it was given for, or NULL. */
+    const char *path;
+    struct spooled_file content;
+};
+
+struct input_files {
+    const struct signature *model;
+    size_t count;
+    struct input_file *items;
+};
+
+/* Each word is FILE or NAME=FILE. Close `files` even after a failure. */
+gpud_status inputs_open(const struct signature *model, char *const *words, size_t word_count,
+                        struct input_files *files, gpud_error *err);
+void inputs_close(struct input_files *files);
+
+/* How many rows each of the files' tensors has, or 0 if they differ, and the bytes of them all. */
+int64_t inputs_count_rows(const struct input_files *files, size_t *bytes);
+
+/* Tensors with no name go to the inputs that are left, in order. */
+gpud_status inputs_take(const struct input_files *files, struct rows rows, struct tensors *inputs,
+                        gpud_error *err);
+
+/* Opens the files, takes all of their rows and closes them. */
 gpud_status inputs_read(const struct signature *model, char *const *words, size_t word_count,
                         struct tensors *inputs, gpud_error *err);
 

@@ -51,7 +51,7 @@ struct result {
 struct job {
     struct settings settings;
     const char *model_name;
-    struct tensor_file inputs, expected, expected_even;
+    struct tensors inputs, expected, expected_even;
     size_t case_count;
 
     /* Each process has its own from here on. */
@@ -104,18 +104,18 @@ static gpud_status prepare_checks(struct job *job, gpud_error *err)
 {
     size_t count = gpud_model_output_count(job->model);
     gpud_status status =
-        split_cases(job, &job->expected.tensors, gpud_model_output, count, &job->answers, err);
+        split_cases(job, &job->expected, gpud_model_output, count, &job->answers, err);
     job->even_answers = job->answers;
     if (status == GPUD_OK && job->settings.expected_even)
-        status = split_cases(job, &job->expected_even.tensors, gpud_model_output, count,
-                             &job->even_answers, err);
+        status = split_cases(job, &job->expected_even, gpud_model_output, count, &job->even_answers,
+                             err);
     if (status != GPUD_OK)
         return status;
     if (!(job->bounds = region_alloc(&job->memory, count, sizeof *job->bounds)))
         return error_no_memory(err);
     for (size_t p = 0; p < count; p++) {
         const gpud_tensor *all =
-            tensors_find(&job->expected.tensors, gpud_model_output(job->model, p)->name);
+            tensors_find(&job->expected, gpud_model_output(job->model, p)->name);
         double mean_square = squared_distance(all, NULL) / (double)job->case_count;
         job->bounds[p] = job->settings.row_tolerance * sqrt(mean_square);
     }
@@ -167,7 +167,7 @@ static void save_answer(void *context, const struct answer *answer)
 static gpud_status call_model(struct job *job, gpud_client *client, size_t process, gpud_error *err)
 {
     const struct settings *s = &job->settings;
-    gpud_status status = split_cases(job, &job->inputs.tensors, gpud_model_input,
+    gpud_status status = split_cases(job, &job->inputs, gpud_model_input,
                                      gpud_model_input_count(job->model), &job->cases, err);
     if (status == GPUD_OK && s->expected)
         status = prepare_checks(job, err);
@@ -257,7 +257,7 @@ static gpud_status read_cases(struct job *job, const char *path, gpud_error *err
     gpud_status status = file_read(path, &job->inputs, err);
     if (status != GPUD_OK)
         return status;
-    job->case_count = (size_t)job->inputs.tensors.items[0].shape[0];
+    job->case_count = (size_t)job->inputs.items[0].shape[0];
     if (job->case_count == 0)
         return error_set(err, GPUD_INVALID, "%s holds no cases", path);
     if (s->expected_even)
@@ -292,8 +292,8 @@ int main(int argc, char **argv)
         status = run_processes(&job, &err);
     if (status != GPUD_OK)
         fprintf(stderr, "gpud-callers: %s\n", err.message);
-    tensors_free(&job.inputs.tensors);
-    tensors_free(&job.expected.tensors);
-    tensors_free(&job.expected_even.tensors);
+    tensors_free(&job.inputs);
+    tensors_free(&job.expected);
+    tensors_free(&job.expected_even);
     return status != GPUD_OK;
 }

@@ -1,176 +1,159 @@
+/* infer.c: runs a model on files: in one call or, if its rows are independent, in many. */
 #include "cli/commands/commands.h"
 
 #include <inttypes.h>
-#include <math.h>
-#include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "cli/commands/remote.h"
-#include "cli/files/file.h"
 #include "cli/inputs.h"
+#include "cli/progress.h"
+#include "cli/results.h"
 
-/* Text shows a larger tensor only by this many rows and columns at each edge. */
-#define MAX_SHOWN_ELEMENTS 1000
-#define EDGE 3
-#define SHOWN_DIGITS 6
+/* A call's inputs and outputs come to about this. The first, whose outputs are of a size yet
+ * unknown, also has few rows. */
+#define CALL_BYTES (8 * MIB)
+#define MAX_FIRST_ROWS 1024
 
-struct results {
-    const char *model;
-    uint64_t version;
-    size_t count;
-    gpud_tensor outputs[MAX_PORTS];
+struct job {
+    struct remote_model remote;
+    struct input_files files;
+    struct results results;
+    struct progress progress;
 };
 
-/* ---- As text ---- */
-
-/* A tensor, seen as the rows of its last axis. */
-struct grid {
-    const gpud_tensor *tensor;
-    size_t rows, columns;
-    bool abridged;
-};
-
-static size_t next_shown(const struct grid *grid, size_t index, size_t count)
+static bool have_rows(const gpud_tensor *tensors, size_t count, struct rows rows)
 {
-    return grid->abridged && index + 1 == EDGE && count > 2 * EDGE ? count - EDGE : index + 1;
-}
-
-static int widest_element(const struct grid *grid)
-{
-    size_t width = 0;
-    for (size_t r = 0; r < grid->rows; r = next_shown(grid, r, grid->rows))
-        for (size_t c = 0; c < grid->columns; c = next_shown(grid, c, grid->columns))
-            width = max_size(
-                width,
-                strlen(element_label(grid->tensor, r * grid->columns + c, SHOWN_DIGITS).chars));
-    return (int)width;
-}
-
-static void print_row(const struct grid *grid, size_t row, int width)
-{
-    for (size_t c = 0, next; c < grid->columns; c = next) {
-        next = next_shown(grid, c, grid->columns);
-        printf("  %*s%s", width,
-               element_label(grid->tensor, row * grid->columns + c, SHOWN_DIGITS).chars,
-               next > c + 1 ? "  ..." : "");
+    for (size_t i = 0; rows.count >= 0 && i < count; i++) {
+        if (tensors[i].rank == 0 || tensors[i].shape[0] != rows.count)
+            return false;
     }
-    putchar('\n');
+    return true;
 }
 
-/* Returns whether anything was left out. */
-static bool print_values(const gpud_tensor *tensor)
+/* Adds the outputs to the results and sets `*fits`, unless the rows of the files prove not to be
+ * the model's. */
+static gpud_status run_rows(struct job *job, struct rows rows, bool *fits, gpud_error *err)
 {
-    size_t count = tensor_count(tensor);
-    if (count == 0)
-        return false;
-    size_t columns = tensor->rank > 0 ? (size_t)tensor->shape[tensor->rank - 1] : 1;
-    struct grid grid = {tensor, count / columns, columns, count > MAX_SHOWN_ELEMENTS};
-    size_t matrix_rows = tensor->rank > 2 ? (size_t)tensor->shape[tensor->rank - 2] : 1;
-    int width = widest_element(&grid);
-    for (size_t r = 0, next; r < grid.rows; r = next) {
-        print_row(&grid, r, width);
-        next = next_shown(&grid, r, grid.rows);
-        if (next > r + 1)
-            puts("  ...");
-        else if (matrix_rows > 1 && next % matrix_rows == 0 && next < grid.rows)
-            putchar('\n');
+    gpud_model *model = job->remote.model;
+    struct tensors inputs = {0};
+    gpud_tensor outputs[MAX_PORTS] = {0};
+    size_t count = gpud_model_output_count(model);
+    for (size_t i = 0; i < count; i++)
+        outputs[i].name = gpud_model_output(model, i)->name;
+    gpud_call_options options = {.size = sizeof options, .version = &job->results.version};
+
+    gpud_status status = inputs_take(&job->files, rows, &inputs, err);
+    *fits = status == GPUD_OK && have_rows(inputs.items, inputs.count, rows);
+    if (*fits)
+        status = gpud_infer(model, inputs.items, inputs.count, outputs, count, &options, err);
+    *fits = *fits && status == GPUD_OK && have_rows(outputs, count, rows);
+    if (*fits)
+        status = spools_extend(&job->results.outputs, outputs, count, err);
+
+    for (size_t i = 0; i < count; i++)
+        gpud_free(outputs[i].data);
+    tensors_free(&inputs);
+    return status;
+}
+
+/* A model whose inputs all have a batch of 1 takes rows as stacked calls. */
+static bool takes_stacks(const struct signature *model)
+{
+    for (const struct port *p = model->inputs; p < model->inputs + model->input_count; p++) {
+        if (p->shape.rank == 0 || p->shape.dims[0] != 1)
+            return false;
     }
-    return grid.abridged;
+    return true;
 }
 
-static void print_text(const struct results *results, bool with_values)
+static bool may_split(const struct job *job)
 {
-    bool abridged = false;
-    for (const gpud_tensor *t = results->outputs; t < results->outputs + results->count; t++) {
-        struct shape shape = tensor_shape(t);
-        printf("%s: %s %s\n", t->name, dtype_name(t->dtype), shape_label(&shape).chars);
-        abridged |= with_values && print_values(t);
+    json_t *report = NULL;
+    remote_report(job->remote.client, "models", &report, NULL);
+    const json_t *model = remote_find_model(report, job->results.model);
+    bool rows_first = json_is_true(json_object_get(model, "rows_first"));
+    json_decref(report);
+    return rows_first || takes_stacks(&job->remote.signature);
+}
+
+/* Never 1, which a shape may mean in more than one way. */
+static int64_t rows_per_call(size_t row_bytes)
+{
+    return max_i64((int64_t)(CALL_BYTES / max_size(row_bytes, 1)), 2);
+}
+
+/* The rest of the rows go to the version that answered the first. */
+static gpud_status run_rest(struct job *job, struct rows rows, int64_t total, size_t row_bytes,
+                            gpud_error *err)
+{
+    const struct spools *outputs = &job->results.outputs;
+    for (size_t i = 0; i < outputs->count; i++)
+        row_bytes += outputs->items[i].store.bytes / (size_t)rows.count;
+    gpud_model_options pinned = {.size = sizeof pinned, .version = job->results.version};
+    gpud_status status =
+        gpud_model_open(job->remote.client, job->results.model, &pinned, &job->remote.model, err);
+    while (status == GPUD_OK && (rows.first += rows.count) < total) {
+        job->progress.share_done = (double)rows.first / (double)total;
+        rows.count = min_i64(rows_per_call(row_bytes), total - rows.first);
+        bool fits;
+        status = run_rows(job, rows, &fits, err);
+        if (status == GPUD_OK && !fits)
+            status = error_set(err, GPUD_INTERNAL, "the outputs do not have a row for each");
+        if (status != GPUD_OK)
+            error_prefix(err, "after the first %" PRId64 " rows", rows.first);
     }
-    if (abridged)
-        puts("For every value, add --json or -o FILE.npz.");
+    return status;
 }
 
-/* ---- As JSON, written piece by piece, since a tree of it would be many times the tensors ---- */
-
-static void print_json_string(const char *chars)
+static gpud_status run(struct job *job, gpud_error *err)
 {
-    json_t *string = output_string(chars);
-    json_dumpf(string, stdout, JSON_ENCODE_ANY);
-    json_decref(string);
-}
-
-static void print_json_values(const gpud_tensor *tensor, int axis, size_t *next)
-{
-    if (axis < tensor->rank) {
-        putchar('[');
-        for (int64_t i = 0; i < tensor->shape[axis]; i++) {
-            fputs(i ? ", " : "", stdout);
-            print_json_values(tensor, axis + 1, next);
-        }
-        putchar(']');
-        return;
+    size_t bytes;
+    int64_t total = inputs_count_rows(&job->files, &bytes);
+    size_t row_bytes = bytes / (size_t)max_i64(total, 1);
+    struct rows first = {0, min_i64(rows_per_call(row_bytes), MAX_FIRST_ROWS)};
+    bool fits = false;
+    if (first.count < total && may_split(job)) {
+        gpud_status status = run_rows(job, first, &fits, err);
+        if (status != GPUD_OK)
+            return status;
     }
-    double value = element_get_float(tensor->dtype, tensor->data, *next);
-    if (isfinite(value))
-        fputs(element_label(tensor, *next, ALL_DIGITS).chars, stdout);
-    else
-        print_json_string(isnan(value) ? "NaN" : value > 0 ? "Infinity" : "-Infinity");
-    ++*next;
+    return fits ? run_rest(job, first, total, row_bytes, err) : run_rows(job, ALL_ROWS, &fits, err);
 }
 
-static void print_json(const struct results *results, bool with_values)
+static gpud_status read_files(const struct invocation *call, struct job *job, gpud_error *err)
 {
-    fputs("{\"model\": ", stdout);
-    print_json_string(results->model);
-    printf(", \"version\": %" PRIu64 ", \"outputs\": {", results->version);
-    for (size_t i = 0; i < results->count; i++) {
-        const gpud_tensor *t = &results->outputs[i];
-        fputs(i ? ",\n  " : "\n  ", stdout);
-        print_json_string(t->name);
-        printf(": {\"dtype\": \"%s\", \"shape\": [", dtype_name(t->dtype));
-        for (int axis = 0; axis < t->rank; axis++)
-            printf("%s%" PRId64, axis ? ", " : "", t->shape[axis]);
-        fputs(with_values ? "], \"data\": " : "]", stdout);
-        if (with_values)
-            print_json_values(t, 0, &(size_t){0});
-        putchar('}');
-    }
-    puts("\n}}");
-}
-
-/* ---- The command ---- */
-
-static gpud_status run(const struct remote_model *remote, const struct tensors *inputs,
-                       struct results *results, gpud_error *err)
-{
-    results->count = gpud_model_output_count(remote->model);
-    for (size_t i = 0; i < results->count; i++)
-        results->outputs[i].name = gpud_model_output(remote->model, i)->name;
-    gpud_call_options options = {.size = sizeof options, .version = &results->version};
-    return gpud_infer(remote->model, inputs->items, inputs->count, results->outputs, results->count,
-                      &options, err);
+    char *const *words = call->operands.words + 1;
+    size_t count = call->operands.count - 1;
+    /* Progress would overwrite what is being typed. */
+    bool typed = false;
+    for (size_t i = 0; i < count; i++)
+        typed |= words[i][0] && strchr(words[i], '\0')[-1] == '-' && isatty(STDIN_FILENO);
+    if (!typed)
+        progress_begin(&job->progress, "Reading");
+    gpud_status status = inputs_open(&job->remote.signature, words, count, &job->files, err);
+    if (!typed)
+        progress_end(&job->progress);
+    return status;
 }
 
 gpud_status command_infer(const struct invocation *call, gpud_error *err)
 {
-    struct remote_model remote;
-    struct tensors inputs = {0};
-    struct results results = {.model = call->operands.words[0]};
-
-    gpud_status status = remote_open(call->server, results.model, &remote, err);
+    struct job job = {.results.model = call->operands.words[0]};
+    gpud_status status = remote_open(call->server, job.results.model, &job.remote, err);
     if (status == GPUD_OK)
-        status = inputs_read(&remote.signature, call->operands.words + 1, call->operands.count - 1,
-                             &inputs, err);
+        status = read_files(call, &job, err);
+    progress_begin(&job.progress, "Running %s", job.results.model);
     if (status == GPUD_OK)
-        status = run(&remote, &inputs, &results, err);
+        status = run(&job, err);
+    progress_end(&job.progress);
     if (status == GPUD_OK && call->output)
-        status = file_write(call->output, results.outputs, results.count, err);
+        status = file_save(call->output, &job.results.outputs, err);
     if (status == GPUD_OK && !(call->output && strcmp(call->output, "-") == 0))
-        (call->json ? print_json : print_text)(&results, !call->output);
+        status = results_print(&job.results, call->json, !call->output, err);
 
-    for (size_t i = 0; i < results.count; i++)
-        gpud_free(results.outputs[i].data);
-    tensors_free(&inputs);
-    gpud_close(remote.client);
+    spools_free(&job.results.outputs);
+    inputs_close(&job.files);
+    gpud_close(job.remote.client);
     return status;
 }

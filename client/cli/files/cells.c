@@ -112,10 +112,13 @@ static gpud_status scan_row(struct scanner *s, struct region *memory, struct row
     return GPUD_OK;
 }
 
-gpud_status cells_split(char *text, struct cells *cells, gpud_error *err)
+gpud_status cells_split(char *text, size_t first_line, char delimiter, struct cells *cells,
+                        gpud_error *err)
 {
-    *cells = (struct cells){.delimiter = find_delimiter(text)};
-    struct scanner s = {.at = text, .line = 1, .delimiter = cells->delimiter};
+    *cells = (struct cells){.delimiter = delimiter};
+    if (!delimiter)
+        cells->delimiter = find_delimiter(text);
+    struct scanner s = {.at = text, .line = first_line, .delimiter = cells->delimiter};
     for (bool gap = false; *s.at; s.line++) {
         if (is_comment(s.at)) {
             s.at += strcspn(s.at, "\n");

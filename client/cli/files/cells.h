@@ -21,9 +21,11 @@ struct cells {
     struct region memory;
 };
 
-/* Finds the delimiter, and leaves out empty rows and lines that start with '#'. Lines end in '\n'.
- * The cells point into `text`, which is changed. Free `memory` even after a failure. */
-gpud_status cells_split(char *text, struct cells *cells, gpud_error *err);
+/* Finds the delimiter if that is 0, and leaves out empty rows and lines that start with '#'. Lines
+ * end in '\n'. The cells point into `text`, which is changed. Free `memory` even after a failure.
+ */
+gpud_status cells_split(char *text, size_t first_line, char delimiter, struct cells *cells,
+                        gpud_error *err);
 
 /* Does the text start with a spreadsheet's #N/A, #DIV/0! or the like? That is no comment. */
 bool cells_is_error_code(const char *text);

@@ -13,15 +13,6 @@
 
 #define DIGITS "0123456789"
 
-/* Where the numbers are among the cells. */
-struct table {
-    const struct row *header; /* May be NULL. */
-    const struct row *rows;
-    size_t row_count;
-    size_t first_column; /* After any empty columns, and after a column of row labels. */
-    size_t end_column;
-};
-
 /* Was the cell meant as a value, be it a bad one? */
 static bool is_value(const char *cell)
 {
@@ -68,7 +59,20 @@ static bool is_heading(const struct row *row, const struct row *last)
     return true;
 }
 
-static gpud_status find_table(const struct cells *cells, struct table *table, gpud_error *err)
+static gpud_status copy_names(struct csv *csv, const struct row *header, gpud_error *err)
+{
+    size_t count = csv->end_column - csv->first_column;
+    const char **names = csv->column_names = region_alloc(csv->memory, count, sizeof *names);
+    if (!names)
+        return error_no_memory(err);
+    for (size_t i = 0; i < count; i++)
+        if (!(names[i] = region_strdup(csv->memory, header->cells[csv->first_column + i])))
+            return error_no_memory(err);
+    return GPUD_OK;
+}
+
+/* Learns from the first piece where the numbers are, and drops the rows above them. */
+static gpud_status find_table(struct csv *csv, struct cells *cells, gpud_error *err)
 {
     size_t first = 0;
     while (first < cells->row_count &&
@@ -77,47 +81,25 @@ static gpud_status find_table(const struct cells *cells, struct table *table, gp
     if (first == cells->row_count)
         return error_set(err, GPUD_INVALID, "there are no rows of numbers");
     const struct row *top = &cells->rows[first];
-    *table = (struct table){
-        .header = first > 0 && top[-1].count == top->count ? &top[-1] : NULL,
-        .rows = top,
-        .row_count = cells->row_count - first,
-        .end_column = top->count,
-    };
-    size_t margin = top->count;
-    for (size_t i = 0; i < table->row_count; i++) {
-        if (top[i].count != top->count)
-            return error_set(err, GPUD_INVALID, "line %zu ends at column %zu, but line %zu at %zu",
-                             top[i].line, top[i].count, top->line, top->count);
-        margin = min_size(margin, leading_empty_cells(&top[i]));
-    }
-    bool labelled = table->header && leading_empty_cells(table->header) == margin + 1;
-    table->first_column = margin + labelled;
-    return GPUD_OK;
-}
-
-/* In a single column, a bad first value looks like a heading, and a missing value like a blank
- * line. Skipping either would shift all the rows below it. */
-static gpud_status check_single_column(const struct cells *cells, const struct table *table,
-                                       gpud_error *err)
-{
-    const struct row *header = table->header, *end = table->rows + table->row_count;
-    if (header && header > cells->rows && !header->after_gap)
+    const struct row *header = first > 0 && top[-1].count == top->count ? &top[-1] : NULL;
+    /* In a single column, a bad first value looks like a heading. */
+    if (top->count == 1 && header && first > 1 && !header->after_gap)
         return error_set(err, GPUD_INVALID,
                          "line %zu: '%.40s' may be a header or a bad value; if it is a header, put "
                          "a blank line above it",
                          header->line, header->cells[0]);
-    const struct row *gap = NULL;
-    bool double_spaced = table->row_count > 2;
-    for (const struct row *row = table->rows + !header; row < end; row++) {
-        gap = !gap && row->after_gap ? row : gap;
-        double_spaced &= row->after_gap;
-    }
-    if (gap && !double_spaced)
-        return error_set(err, GPUD_INVALID,
-                         "the blank line above line %zu may be a missing value; delete it, or "
-                         "write nan",
-                         gap->line);
-    return GPUD_OK;
+    cells->rows += first;
+    cells->row_count -= first;
+
+    csv->delimiter = cells->delimiter;
+    csv->commas_are_decimal = cells->delimiter == ';';
+    csv->top_line = top->line;
+    csv->margin = csv->end_column = top->count;
+    for (size_t i = 0; i < cells->row_count; i++)
+        csv->margin = min_size(csv->margin, leading_empty_cells(&top[i]));
+    csv->first_column = csv->margin + (header && leading_empty_cells(header) == csv->margin + 1);
+    csv->starts_by_counting = !header && top->count > 1 && counts_from_zero(top, 0);
+    return header ? copy_names(csv, header, err) : GPUD_OK;
 }
 
 /* Such as 1,234: a thousand and more in some countries, and little over one in others. */
@@ -129,29 +111,24 @@ static bool may_be_grouped(const char *cell)
            strspn(cell + lead + 1, DIGITS) == 3 && cell[lead + 4] == '\0';
 }
 
-/* Commas in cells are decimal marks, unless something in the file leaves doubt. */
-static gpud_status check_decimal_marks(const struct table *table, char delimiter, gpud_error *err)
+static void note_decimal_mark(struct csv *csv, const char *cell, size_t line)
 {
-    const char *comma = NULL;
-    size_t comma_line = 0;
-    bool point = false, certain = delimiter == ';';
-    for (const struct row *row = table->rows; row < table->rows + table->row_count; row++) {
-        for (size_t i = table->first_column; i < table->end_column; i++) {
-            const char *cell = row->cells[i];
-            point |= strchr(cell, '.') != NULL;
-            if (!strchr(cell, ','))
-                continue;
-            certain |= !may_be_grouped(cell);
-            comma_line = comma ? comma_line : row->line;
-            comma = comma ? comma : cell;
-        }
+    csv->has_points |= strchr(cell, '.') != NULL;
+    if (!strchr(cell, ','))
+        return;
+    csv->commas_are_decimal |= !may_be_grouped(cell);
+    if (!csv->comma_line) {
+        csv->comma_line = line;
+        snprintf(csv->comma_cell, sizeof csv->comma_cell, "%s", cell);
     }
-    if (comma && (point || !certain))
-        return error_set(err, GPUD_INVALID,
-                         "line %zu: the comma in '%.40s' may mark decimals or thousands; save the "
-                         "numbers with decimal points and no thousands separators",
-                         comma_line, comma);
-    return GPUD_OK;
+}
+
+static gpud_status refuse_comma(const struct csv *csv, gpud_error *err)
+{
+    return error_set(err, GPUD_INVALID,
+                     "line %zu: the comma in '%s' may mark decimals or thousands; save the "
+                     "numbers with decimal points and no thousands separators",
+                     csv->comma_line, csv->comma_cell);
 }
 
 static bool add_number(struct numbers *numbers, char *cell)
@@ -181,65 +158,71 @@ static bool add_number(struct numbers *numbers, char *cell)
     return true;
 }
 
-static gpud_status read_numbers(const struct table *table, struct numbers *numbers, gpud_error *err)
+static gpud_status read_row(struct csv *csv, const struct row *row, struct numbers *numbers,
+                            gpud_error *err)
 {
-    for (const struct row *row = table->rows; row < table->rows + table->row_count; row++) {
-        for (size_t i = table->first_column; i < table->end_column; i++) {
-            if (!*row->cells[i])
-                return error_set(err, GPUD_INVALID,
-                                 "line %zu, column %zu is empty; write nan for a missing value",
-                                 row->line, i + 1);
-            if (!add_number(numbers, row->cells[i]))
-                return error_set(err, GPUD_INVALID, "line %zu, column %zu: '%.40s' is not a number",
-                                 row->line, i + 1, row->cells[i]);
-        }
+    if (row->count != csv->end_column)
+        return error_set(err, GPUD_INVALID, "line %zu ends at column %zu, but line %zu at %zu",
+                         row->line, row->count, csv->top_line, csv->end_column);
+    if (leading_empty_cells(row) < csv->margin)
+        return error_set(err, GPUD_INVALID, "line %zu starts at column %zu, but line %zu at %zu",
+                         row->line, leading_empty_cells(row) + 1, csv->top_line, csv->margin + 1);
+    if (csv->row_count++ > 0 || csv->column_names) {
+        csv->gap_line = !csv->gap_line && row->after_gap ? row->line : csv->gap_line;
+        csv->has_rows_without_gaps |= !row->after_gap;
     }
-    if (!table->header && numbers->floats && table->end_column > 1 &&
-        counts_from_zero(table->rows, 0))
-        return error_set(err, GPUD_INVALID,
-                         "line %zu counts 0, 1, ... and may be a header or data; delete it if it "
-                         "is a header, and otherwise write its 0 as 0.0",
-                         table->rows->line);
+    for (size_t i = csv->first_column; i < csv->end_column; i++) {
+        if (!*row->cells[i])
+            return error_set(err, GPUD_INVALID,
+                             "line %zu, column %zu is empty; write nan for a missing value",
+                             row->line, i + 1);
+        note_decimal_mark(csv, row->cells[i], row->line);
+        if (csv->comma_line && csv->has_points)
+            return refuse_comma(csv, err);
+        if (!add_number(numbers, row->cells[i]))
+            return error_set(err, GPUD_INVALID, "line %zu, column %zu: '%.40s' is not a number",
+                             row->line, i + 1, row->cells[i]);
+    }
     return GPUD_OK;
 }
 
-static gpud_status copy_names(const struct table *table, struct region *memory, const char ***names,
-                              gpud_error *err)
-{
-    size_t count = table->end_column - table->first_column;
-    *names = region_alloc(memory, count, sizeof **names);
-    if (!*names)
-        return error_no_memory(err);
-    for (size_t i = 0; i < count; i++)
-        if (!((*names)[i] = region_strdup(memory, table->header->cells[table->first_column + i])))
-            return error_no_memory(err);
-    return GPUD_OK;
-}
-
-gpud_status csv_parse(char *text, struct tensors *list, const char ***column_names, gpud_error *err)
+gpud_status csv_parse(struct csv *csv, char *text, size_t first_line, struct tensors *list,
+                      gpud_error *err)
 {
     struct cells cells;
-    struct table table = {0};
     struct numbers numbers = {0};
-    *column_names = NULL;
-
-    gpud_status status = cells_split(text, &cells, err);
-    if (status == GPUD_OK)
-        status = find_table(&cells, &table, err);
-    if (status == GPUD_OK && table.end_column == 1)
-        status = check_single_column(&cells, &table, err);
-    if (status == GPUD_OK)
-        status = check_decimal_marks(&table, cells.delimiter, err);
-    if (status == GPUD_OK)
-        status = read_numbers(&table, &numbers, err);
-    if (status == GPUD_OK && table.header)
-        status = copy_names(&table, &list->memory, column_names, err);
+    gpud_status status = cells_split(text, first_line, csv->delimiter, &cells, err);
+    if (status == GPUD_OK && !csv->top_line)
+        status = find_table(csv, &cells, err);
+    for (size_t i = 0; status == GPUD_OK && i < cells.row_count; i++)
+        status = read_row(csv, &cells.rows[i], &numbers, err);
+    csv->has_floats |= numbers.floats;
     struct shape shape =
-        SHAPE((int64_t)table.row_count, (int64_t)(table.end_column - table.first_column));
+        SHAPE((int64_t)cells.row_count, (int64_t)(csv->end_column - csv->first_column));
     if (status == GPUD_OK)
         status = numbers_to_tensor(&numbers, NULL, &shape, list, err);
 
     numbers_free(&numbers);
     region_free(&cells.memory);
     return status;
+}
+
+gpud_status csv_check(const struct csv *csv, gpud_error *err)
+{
+    /* In a single column, a missing value looks like a blank line, and skipping it would shift all
+     * the rows below it. */
+    bool double_spaced = csv->row_count > 2 && !csv->has_rows_without_gaps;
+    if (csv->end_column == 1 && csv->gap_line && !double_spaced)
+        return error_set(err, GPUD_INVALID,
+                         "the blank line above line %zu may be a missing value; delete it, or "
+                         "write nan",
+                         csv->gap_line);
+    if (csv->comma_line && !csv->commas_are_decimal)
+        return refuse_comma(csv, err);
+    if (csv->starts_by_counting && csv->has_floats)
+        return error_set(err, GPUD_INVALID,
+                         "line %zu counts 0, 1, ... and may be a header or data; delete it if it "
+                         "is a header, and otherwise write its 0 as 0.0",
+                         csv->top_line);
+    return GPUD_OK;
 }

@@ -1,7 +1,6 @@
 #include "cli/files/encoding.h"
 
 #include <iconv.h>
-#include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -13,7 +12,7 @@ static const struct {
     {"\u00a0", ' '}, {"\u2212", '-'}, {"\x1a", 0}, /* The end of a DOS file. */
 };
 
-static bool is_utf16(const char *bytes, size_t size)
+bool encoding_is_utf16(const char *bytes, size_t size)
 {
     return size >= 2 && (memcmp(bytes, "\xff\xfe", 2) == 0 || memcmp(bytes, "\xfe\xff", 2) == 0);
 }
@@ -57,7 +56,7 @@ static void replace_in_place(char *text)
 
 gpud_status encoding_to_plain_text(const char *bytes, size_t size, char **text, gpud_error *err)
 {
-    bool wide = is_utf16(bytes, size);
+    bool wide = encoding_is_utf16(bytes, size);
     *text = malloc((wide ? 2 * size : size) + 1);
     if (!*text)
         return error_no_memory(err);

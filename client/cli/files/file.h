@@ -1,20 +1,28 @@
 /* file.h: reads tensors from a file in any format that we know, and writes them. */
 #pragma once
 
-#include "cli/files/tensors.h"
+#include "cli/files/spool.h"
 
-struct tensor_file {
-    struct tensors tensors;    /* Named, or one with no name. */
+struct spooled_file {
+    struct spools spools;      /* Named, or one with no name. */
     bool table;                /* CSV, whose rows and columns say little about the shape. */
     const char **column_names; /* From a table's header, or NULL. */
 };
 
-/* The content decides the format; "-" is standard input. Free `file->tensors` even after a
- * failure, whose message starts with the path. */
-gpud_status file_read(const char *path, struct tensor_file *file, gpud_error *err);
+/* Checks the whole file, in bounded memory. The content decides the format; "-" is standard input.
+ * Free `file->spools` even after a failure, whose message starts with the path. */
+gpud_status file_open(const char *path, struct spooled_file *file, gpud_error *err);
+
+/* Appends these rows of each of its tensors to `list`. */
+gpud_status file_take(const struct spooled_file *file, struct rows rows, struct tensors *list,
+                      gpud_error *err);
 
 /* Writes an .npy if the path ends so and there is one tensor, and otherwise an .npz. "-" is
- * standard output. */
+ * standard output. The spools are from spools_extend(). */
+gpud_status file_save(const char *path, const struct spools *spools, gpud_error *err);
+
+/* The same, for whole tensors in memory. Free `list` even after a failure. */
+gpud_status file_read(const char *path, struct tensors *list, gpud_error *err);
 gpud_status file_write(const char *path, const gpud_tensor *tensors, size_t count, gpud_error *err);
 
 /* The path, or "standard input". */

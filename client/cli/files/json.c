@@ -135,15 +135,15 @@ static gpud_status add_document(json_t *document, struct tensors *list, gpud_err
     return GPUD_OK;
 }
 
-static size_t line_at(const char *text, const char *position)
+static size_t line_at(const char *text, size_t line, const char *position)
 {
-    size_t line = 1;
     for (; text < position; text++)
         line += *text == '\n';
     return line;
 }
 
-static gpud_status load_documents(const char *text, json_t *documents, gpud_error *err)
+static gpud_status load_documents(const char *text, size_t first_line, json_t *documents,
+                                  gpud_error *err)
 {
     const size_t flags = JSON_DISABLE_EOF_CHECK | JSON_DECODE_ANY | JSON_REJECT_DUPLICATES;
     for (const char *at = text + strspn(text, SPACE); *at; at += strspn(at, SPACE)) {
@@ -151,7 +151,8 @@ static gpud_status load_documents(const char *text, json_t *documents, gpud_erro
         json_t *document = json_loads(at, flags, &cause);
         if (!document)
             return error_set(err, GPUD_INVALID, "line %zu: %s",
-                             line_at(text, at) + (size_t)max_i64(cause.line - 1, 0), cause.text);
+                             line_at(text, first_line, at) + (size_t)max_i64(cause.line - 1, 0),
+                             cause.text);
         if (json_array_append_new(documents, document) != 0)
             return error_no_memory(err);
         at += cause.position;
@@ -159,14 +160,15 @@ static gpud_status load_documents(const char *text, json_t *documents, gpud_erro
     return GPUD_OK;
 }
 
-gpud_status json_parse_tensors(const char *text, struct tensors *list, gpud_error *err)
+gpud_status json_parse_tensors(const char *text, size_t first_line, bool rows, struct tensors *list,
+                               gpud_error *err)
 {
     /* Jansson counts positions in an int. */
     if (strlen(text) > INT32_MAX)
         return error_set(err, GPUD_UNSUPPORTED, "JSON over 2 GiB cannot be read; use .npy");
     json_t *documents = json_array();
-    gpud_status status = load_documents(text, documents, err);
-    bool single = json_array_size(documents) == 1;
+    gpud_status status = load_documents(text, first_line, documents, err);
+    bool single = !rows && json_array_size(documents) == 1;
     if (status == GPUD_OK)
         status = add_document(single ? json_array_get(documents, 0) : documents, list, err);
     json_decref(documents);

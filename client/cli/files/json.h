@@ -7,5 +7,6 @@
 
 #include "cli/files/tensors.h"
 
-/* Appends the tensors to `list`. */
-gpud_status json_parse_tensors(const char *text, struct tensors *list, gpud_error *err);
+/* Appends the tensors to `list`. With `rows`, even a single document is a row. */
+gpud_status json_parse_tensors(const char *text, size_t first_line, bool rows, struct tensors *list,
+                               gpud_error *err);

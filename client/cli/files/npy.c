@@ -21,13 +21,6 @@ static const struct {
     {"u2", GPUD_UINT16},  {"u4", GPUD_UINT32},  {"u8", GPUD_UINT64},  {"b1", GPUD_BOOL},
 };
 
-struct header {
-    gpud_dtype dtype;
-    bool big_endian, column_major;
-    struct shape shape;
-    size_t bytes; /* Up to the data. */
-};
-
 bool npy_recognize(const char *bytes, size_t size)
 {
     return size >= MAGIC_BYTES && memcmp(bytes, MAGIC, MAGIC_BYTES) == 0;
@@ -41,17 +34,17 @@ static const char *value_of(const char *dictionary, const char *key)
     return colon ? colon + 1 + strspn(colon + 1, " ") : "";
 }
 
-static gpud_status parse_type(const char *text, struct header *header, gpud_error *err)
+static gpud_status parse_type(const char *text, struct spool *spool, gpud_error *err)
 {
     if (*text != '\'' && *text != '"')
         return error_set(err, GPUD_INVALID, "the array holds records, not plain numbers");
     const char *code = text + 1;
-    header->big_endian = *code == '>';
+    spool->big_endian = *code == '>';
     code += strspn(code, "<>|=");
     size_t length = strcspn(code, "'\"");
     for (size_t i = 0; i < ARRAY_LEN(types); i++) {
         if (length == 2 && strncmp(code, types[i].code, length) == 0) {
-            header->dtype = types[i].dtype;
+            spool->dtype = types[i].dtype;
             return GPUD_OK;
         }
     }
@@ -75,7 +68,8 @@ static bool parse_shape(const char *text, struct shape *shape)
     return true;
 }
 
-static gpud_status parse_header(const char *bytes, size_t size, struct header *header,
+/* `bytes` is the start of a file of `size`, and then zeros. */
+static gpud_status parse_header(const char *bytes, size_t size, struct spool *spool,
                                 gpud_error *err)
 {
     if (!npy_recognize(bytes, size) || size < 12)
@@ -87,107 +81,80 @@ static gpud_status parse_header(const char *bytes, size_t size, struct header *h
     size_t length = (size_t)element_get_int(version == 1 ? GPUD_UINT16 : GPUD_UINT32, bytes + 8, 0);
     if (length > size - start)
         return error_set(err, GPUD_INVALID, "the file ends inside its .npy header");
-    header->bytes = start + length;
+    spool->offset = start + length;
 
     char dictionary[MAX_HEADER_BYTES + 1] = {0};
     memcpy(dictionary, bytes + start, min_size(length, MAX_HEADER_BYTES));
     const char *type = value_of(dictionary, "descr");
     const char *order = value_of(dictionary, "fortran_order");
-    header->column_major = strncmp(order, "True", 4) == 0;
-    if (!*type || (!header->column_major && strncmp(order, "False", 5) != 0) ||
-        !parse_shape(value_of(dictionary, "shape"), &header->shape))
+    spool->column_major = strncmp(order, "True", 4) == 0;
+    if (!*type || (!spool->column_major && strncmp(order, "False", 5) != 0) ||
+        !parse_shape(value_of(dictionary, "shape"), &spool->shape))
         return error_set(err, GPUD_INVALID, "the .npy header is malformed");
-    return parse_type(type, header, err);
+    return parse_type(type, spool, err);
 }
 
-static void copy_from_column_major(gpud_tensor *tensor, const char *data)
+gpud_status npy_read_header(struct spool *spool, gpud_error *err)
 {
-    struct shape shape = tensor_shape(tensor);
-    size_t count = tensor_count(tensor), width = dtype_size(tensor->dtype);
-    for (size_t from = 0; from < count; from++) {
-        size_t to = 0, rest = from;
-        for (int axis = 0; axis < shape.rank; axis++) {
-            size_t size = (size_t)shape.dims[axis];
-            to = to * size + rest % size;
-            rest /= size;
-        }
-        memcpy((char *)tensor->data + to * width, data + from * width, width);
-    }
-}
-
-static void swap_bytes(gpud_tensor *tensor)
-{
-    size_t width = dtype_size(tensor->dtype);
-    for (size_t offset = 0; offset < tensor->bytes; offset += width) {
-        char *low = (char *)tensor->data + offset, *high = low + width - 1;
-        for (; low < high; low++, high--) {
-            char byte = *low;
-            *low = *high;
-            *high = byte;
-        }
-    }
-}
-
-gpud_status npy_parse(const char *bytes, size_t size, const char *name, struct tensors *list,
-                      gpud_error *err)
-{
-    struct header header = {0};
-    size_t needed = 0;
-    gpud_status status = parse_header(bytes, size, &header, err);
+    char start[12 + MAX_HEADER_BYTES] = {0};
+    size_t size = spool->store.bytes, needed = 0;
+    gpud_status status = store_read(&spool->store, 0, start, min_size(size, sizeof start), err);
     if (status == GPUD_OK)
-        status = shape_bytes(&header.shape, dtype_size(header.dtype), &needed, err);
-    if (status != GPUD_OK)
-        return status;
-    if (needed != size - header.bytes)
+        status = parse_header(start, size, spool, err);
+    if (status == GPUD_OK)
+        status = shape_bytes(&spool->shape, dtype_size(spool->dtype), &needed, err);
+    if (status == GPUD_OK && needed != size - spool->offset)
         return error_set(err, GPUD_INVALID, "%s %s takes %zu bytes, but %zu follow the header",
-                         dtype_name(header.dtype), shape_label(&header.shape).chars, needed,
-                         size - header.bytes);
-
-    gpud_tensor *tensor;
-    status = tensors_add(list, name, header.dtype, &header.shape, &tensor, err);
-    if (status != GPUD_OK)
-        return status;
-    if (header.column_major)
-        copy_from_column_major(tensor, bytes + header.bytes);
-    else
-        memcpy(tensor->data, bytes + header.bytes, needed);
-    if (header.big_endian)
-        swap_bytes(tensor);
-    return GPUD_OK;
+                         dtype_name(spool->dtype), shape_label(&spool->shape).chars, needed,
+                         size - spool->offset);
+    return status;
 }
 
-static void format_dictionary(const gpud_tensor *tensor, gpud_dtype dtype, struct text *text)
+static void format_dictionary(const struct shape *shape, gpud_dtype dtype, struct text *text)
 {
     for (size_t i = 0; i < ARRAY_LEN(types); i++)
         if (types[i].dtype == dtype)
             text_printf(text, "{'descr': '%c%s', ", dtype_size(dtype) > 1 ? '<' : '|',
                         types[i].code);
     text_printf(text, "'fortran_order': False, 'shape': (");
-    for (int axis = 0; axis < tensor->rank; axis++)
-        text_printf(text, "%" PRId64 ", ", tensor->shape[axis]);
+    for (int axis = 0; axis < shape->rank; axis++)
+        text_printf(text, "%" PRId64 ", ", shape->dims[axis]);
     text_printf(text, "), }");
 }
 
-gpud_status npy_format(const gpud_tensor *tensor, char **bytes, size_t *size, gpud_error *err)
+static gpud_status write_header(const struct shape *shape, gpud_dtype dtype, struct store *file,
+                                gpud_error *err)
 {
-    gpud_dtype dtype = tensor->dtype == GPUD_BFLOAT16 ? GPUD_FLOAT32 : tensor->dtype;
     struct text dictionary = {0};
-    format_dictionary(tensor, dtype, &dictionary);
-    size_t count = tensor_count(tensor), start = align_up(10 + dictionary.length + 1, 64);
-    *size = start + count * dtype_size(dtype);
-    char *file = *bytes = dictionary.failed ? NULL : malloc(*size);
-    if (file) {
-        memset(file, ' ', start);
-        memcpy(file, MAGIC "\1", sizeof MAGIC "\1"); /* With the NUL, version 1.0. */
-        element_set_int(GPUD_UINT16, file + 8, 0, (int64_t)start - 10);
-        memcpy(file + 10, dictionary.chars, dictionary.length);
-        file[start - 1] = '\n';
-        if (dtype == tensor->dtype && count > 0)
-            memcpy(file + start, tensor->data, *size - start);
-        for (size_t i = 0; dtype != tensor->dtype && i < count; i++)
-            element_set_float(dtype, file + start, i,
-                              element_get_float(tensor->dtype, tensor->data, i));
-    }
+    format_dictionary(shape, dtype, &dictionary);
+    char header[MAX_HEADER_BYTES];
+    size_t bytes = align_up(10 + dictionary.length + 1, 64);
+    memset(header, ' ', bytes);
+    memcpy(header, MAGIC "\1", sizeof MAGIC "\1"); /* With the NUL, version 1.0. */
+    element_set_int(GPUD_UINT16, header + 8, 0, (int64_t)bytes - 10);
+    bool failed = dictionary.failed;
+    if (!failed)
+        memcpy(header + 10, dictionary.chars, dictionary.length);
+    header[bytes - 1] = '\n';
     text_free(&dictionary);
-    return file ? GPUD_OK : error_no_memory(err);
+    return failed ? error_no_memory(err) : store_write(file, 0, header, bytes, err);
+}
+
+gpud_status npy_write(const struct spool *spool, struct store *file, gpud_error *err)
+{
+    bool widens = spool->dtype == GPUD_BFLOAT16;
+    gpud_status status =
+        write_header(&spool->shape, widens ? GPUD_FLOAT32 : spool->dtype, file, err);
+    uint16_t block[8192] = {0};
+    float wide[ARRAY_LEN(block)];
+    for (size_t at = 0; status == GPUD_OK && at < spool->store.bytes; at += sizeof block) {
+        size_t bytes = min_size(sizeof block, spool->store.bytes - at);
+        status = store_read(&spool->store, at, block, bytes, err);
+        for (size_t i = 0; widens && i < bytes / sizeof *block; i++)
+            wide[i] = (float)element_get_float(GPUD_BFLOAT16, block, i);
+        if (status == GPUD_OK)
+            status = widens ? store_write(file, file->bytes, wide, 2 * bytes, err)
+                            : store_write(file, file->bytes, block, bytes, err);
+    }
+    return status;
 }

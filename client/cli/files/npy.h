@@ -1,14 +1,13 @@
 /* npy.h: NumPy's format for one array, versions 1 to 3. */
 #pragma once
 
-#include "cli/files/tensors.h"
+#include "cli/files/spool.h"
 
 bool npy_recognize(const char *bytes, size_t size);
 
-/* Appends the array to `list`, in row-major order and the host's byte order. */
-gpud_status npy_parse(const char *bytes, size_t size, const char *name, struct tensors *list,
-                      gpud_error *err);
+/* The spool's store holds a whole file. This fills in the rest. */
+gpud_status npy_read_header(struct spool *spool, gpud_error *err);
 
-/* `*bytes` is a whole file, to be passed to free(). NumPy has no bfloat16, so that type is written
- * as float32. */
-gpud_status npy_format(const gpud_tensor *tensor, char **bytes, size_t *size, gpud_error *err);
+/* `spool` is from spools_extend(), and `file` is empty. NumPy has no bfloat16, so that type is
+ * written as float32. */
+gpud_status npy_write(const struct spool *spool, struct store *file, gpud_error *err);
