@@ -297,7 +297,6 @@ static void a_retried_request_runs_with_nothing_beside_it(void **state)
 
 static void any_allocation_of_a_first_call_may_fail(void **state)
 {
-    struct served_model *model = &rig.models[SEQUENCES - 1];
     long refusals = 0;
     for (long nth = 0;; nth++) {
         gpu.allocations_left = nth;
@@ -312,7 +311,7 @@ static void any_allocation_of_a_first_call_may_fail(void **state)
         expect_doubled(t);
         if (none_failed)
             break;
-        model_clear(model);
+        rig_clear_model(SEQUENCES);
         rig_start_model(SEQUENCES);
     }
     assert_true(refusals > 10);
