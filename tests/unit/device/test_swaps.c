@@ -64,6 +64,7 @@ static void expect_tripled(struct served_model *model)
     assert_int_equal(call_await(&call), GPUD_OK);
     for (size_t i = 0; i < ARRAY_LEN(call.y); i++)
         assert_true(call.y[i] == 3 * call.x[i]);
+    AWAIT(model->holds <= 1); /* A compile ends after the calls that it serves. */
     rig_sync();
 }
 
