@@ -256,3 +256,15 @@ def test_models_are_loaded_pushed_and_unloaded(client, tmp_path):
     assert client.model("net").infer({"x": X}).version == third
     client.unload("net")
     assert "net" not in [model["name"] for model in client.models()]
+
+
+def test_a_change_reaches_every_daemon_of_a_list(start_daemon):
+    first, second = start_daemon(), start_daemon()
+    with gpud.connect(f"{first.socket}, {second.socket}") as client:
+        client.load("net", scaler(3).SerializeToString())
+        client.push_weights("net", {"k": np.full(4, 5, np.float32)})
+        assert [d.model("net").infer({"x": X})["y"][0, 1] for d in (first, second)] == [5, 5]
+        first.cli("unload", "net")
+        with pytest.raises(gpud.NotFoundError, match=str(first.socket)):
+            client.unload("net")
+        assert second.client.report("models") == {"models": []}

@@ -17,6 +17,7 @@
 
 struct job {
     struct remote_model remote;
+    bool has_one_daemon; /* Each daemon numbers its own versions. */
     struct input_files files;
     struct results results;
     struct progress progress;
@@ -90,7 +91,8 @@ static gpud_status run_rest(struct job *job, struct rows rows, int64_t total, si
     const struct spools *outputs = &job->results.outputs;
     for (size_t i = 0; i < outputs->count; i++)
         row_bytes += outputs->items[i].store.bytes / (size_t)rows.count;
-    gpud_model_options pinned = {.size = sizeof pinned, .version = job->results.version};
+    gpud_model_options pinned = {.size = sizeof pinned,
+                                 .version = job->has_one_daemon ? job->results.version : 0};
     gpud_status status =
         gpud_model_open(job->remote.client, job->results.model, &pinned, &job->remote.model, err);
     while (status == GPUD_OK && (rows.first += rows.count) < total) {
@@ -139,7 +141,8 @@ static gpud_status read_files(const struct invocation *call, struct job *job, gp
 
 gpud_status command_infer(const struct invocation *call, gpud_error *err)
 {
-    struct job job = {.results.model = call->operands.words[0]};
+    struct job job = {.has_one_daemon = !remote_list(call->server),
+                      .results.model = call->operands.words[0]};
     gpud_status status = remote_open(call->server, job.results.model, &job.remote, err);
     if (status == GPUD_OK)
         status = read_files(call, &job, err);

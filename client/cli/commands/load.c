@@ -6,8 +6,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
+#include "cli/commands/remote.h"
 #include "cli/progress.h"
 
 /* Compiling a large model can take longer than the library's default. */
@@ -92,11 +92,10 @@ static gpud_status apply(const struct invocation *call, struct change *change, g
     change->name = call->operands.words[0];
     change->options.timeout_us =
         (uint64_t)((call->timeout_s > 0 ? call->timeout_s : DEFAULT_TIMEOUT_S) * 1e6) + 1;
-    const char *server = call->server ? call->server : getenv("GPUD_SERVER");
-    bool is_list = server && strchr(server, ',') && access(server, F_OK) != 0;
+    const char *list = remote_list(call->server);
     json_t *done = json_array();
-    gpud_status status = is_list ? change_each(change, server, done, err)
-                                 : change_one(change, call->server, done, err);
+    gpud_status status =
+        list ? change_each(change, list, done, err) : change_one(change, call->server, done, err);
     if (status != GPUD_OK) {
         json_decref(done);
         return status;

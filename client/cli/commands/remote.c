@@ -1,6 +1,8 @@
 #include "cli/commands/remote.h"
 
+#include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "cli/output.h"
 
@@ -52,4 +54,10 @@ const json_t *remote_find_model(const json_t *report, const char *name)
             return model;
     }
     return NULL;
+}
+
+const char *remote_list(const char *server)
+{
+    server = server ? server : getenv("GPUD_SERVER");
+    return server && strchr(server, ',') && access(server, F_OK) != 0 ? server : NULL;
 }

@@ -21,3 +21,6 @@ gpud_status remote_report(gpud_client *client, const char *topic, json_t **repor
 
 /* One model of the "models" report, or NULL. */
 const json_t *remote_find_model(const json_t *report, const char *name);
+
+/* The addresses, with commas between them, if `server` or else $GPUD_SERVER is such a list. */
+const char *remote_list(const char *server);

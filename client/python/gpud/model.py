@@ -146,7 +146,8 @@ class Model:
         code = self._output_codes.get(name)
         if place is None or code is None:
             return (name, 0, None)
-        if not isinstance(place, np.ndarray | DeviceTensor) or str(place.dtype) != NAMES[code]:
+        is_place = isinstance(place, (np.ndarray, DeviceTensor))
+        if not (is_place and code in DTYPES and place.dtype == DTYPES[code]):
             raise InvalidError(
                 f"model '{self.name}': output '{name}' needs an array or a device tensor of "
                 f"{NAMES[code]}, got {getattr(place, 'dtype', type(place).__name__)}"

@@ -126,7 +126,9 @@ static PyObject *submit(PyObject *module, PyObject *args)
     if (!PyArg_ParseTuple(args, "O&OO!", to_queue, &queue, &tag, &PyTuple_Type, &request))
         return NULL;
     struct call *call = PyMem_Calloc(1, sizeof *call);
-    PyObject *capsule = call ? capsule_new(call, CALL, destroy_call, request) : PyErr_NoMemory();
+    if (!call)
+        return PyErr_NoMemory();
+    PyObject *capsule = capsule_new(call, CALL, destroy_call, request);
     if (!capsule) {
         PyMem_Free(call);
         return NULL;
