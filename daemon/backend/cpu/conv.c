@@ -6,7 +6,7 @@
 #include "backend/cpu/gemm.h"
 #include "backend/cpu/lanes.h"
 
-#define BAND_BYTES (512 * 1024)
+#define BAND_BYTES (2048 * 1024)
 #define MIN_BAND_PIXELS 32
 #define MAX_BAND_PIXELS 512
 
