@@ -1,6 +1,8 @@
 """The Python package."""
 
 import asyncio
+import contextlib
+import gc
 import multiprocessing
 import os
 import signal
@@ -202,6 +204,23 @@ def test_tasks_wait_together_and_fail_alone(client):
     np.testing.assert_array_equal(answers, [2 * (X + i) for i in range(100)])
     np.testing.assert_array_equal(named["y"], 2 * X)
     assert isinstance(failure, gpud.InvalidError)
+
+
+def test_closing_needs_no_garbage_collector(daemon):
+    async def fail(model):
+        with contextlib.suppress(gpud.InvalidError):
+            await model.call_async(X[:, :3])
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = len(os.listdir("/proc/self/fd"))
+        with gpud.connect(daemon.socket) as client:
+            model = client.model("double")
+            asyncio.run(fail(model))
+        assert len(os.listdir("/proc/self/fd")) == before
+    finally:
+        gc.enable()
 
 
 def test_a_task_can_be_cancelled_and_is_told_if_its_client_closes(daemon, client):

@@ -32,6 +32,9 @@ class LoopQueue:
             if self._handle is not None:
                 _native.cancel(self._handle, future)
             raise
+        finally:
+            # Its exception refers to this frame, and such a cycle would keep the connection open.
+            del future
 
     def _collect(self, loop: asyncio.AbstractEventLoop) -> None:
         while ended := _native.collect(self._handle):
