@@ -8,7 +8,7 @@
 #include "compiler/rewrite.h"
 
 /* What bounds a batch, besides the target's flops. Larger calls gain more by being pipelined. */
-#define MAX_UNITS 4096
+#define MAX_UNITS 8192
 #define MAX_BATCH_ARENA_BYTES (256 * MIB)
 #define MAX_BATCH_TRANSFER_BYTES (32 * MIB)
 

@@ -94,7 +94,9 @@ def attempt(name: str, run: Callable[[], Verdict]) -> list[str]:
     except Exception as error:
         traceback.print_exc()
         text, held = repr(error)[:100], False
-    return [name, text, f"{time.monotonic() - began:.1f}", "ok" if held else "FAILED"]
+    row = [name, text, f"{time.monotonic() - began:.1f}", "ok" if held else "FAILED"]
+    print(*row, sep=": ", file=sys.stderr, flush=True)
+    return row
 
 
 def main() -> int:
