@@ -46,6 +46,16 @@ static gpud_status locate_inputs(struct call *call, struct placement *places, si
     return GPUD_OK;
 }
 
+static bool overlaps_an_input(const struct call *call, const gpud_tensor *output)
+{
+    for (size_t i = 0; output->data && i < call->model->input_count; i++) {
+        uintptr_t written = (uintptr_t)output->data, read = (uintptr_t)call->inputs[i].data;
+        if (written < read + call->inputs[i].bytes && read < written + output->bytes)
+            return true;
+    }
+    return false;
+}
+
 static gpud_status locate_outputs(struct call *call, struct placement *places, gpud_error *err)
 {
     call->in_room = 0;
@@ -56,6 +66,9 @@ static gpud_status locate_outputs(struct call *call, struct placement *places, g
                          call->model->outputs[call->port_of_output[i]].name);
             return status;
         }
+        /* The device may write it before it has read all the inputs, or be lost in between. */
+        if (places[i].shared && overlaps_an_input(call, &call->outputs[i]))
+            places[i].shared = false;
         call->in_room |= places[i].shared ? 0 : UINT32_C(1) << i;
     }
     return GPUD_OK;

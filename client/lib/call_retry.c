@@ -28,19 +28,6 @@ gpud_status call_begin_try(struct call *call, struct link *link, gpud_error *err
     return model_handle(call->model, link, call->pending.deadline_ns, &call->handle, err);
 }
 
-/* If so, a try that ran in part may have spoilt the inputs. */
-static bool writes_its_inputs(const struct call *call)
-{
-    for (const gpud_tensor *out = call->outputs; out < call->outputs + call->output_count; out++) {
-        for (size_t i = 0; out->data && i < call->model->input_count; i++) {
-            uintptr_t written = (uintptr_t)out->data, read = (uintptr_t)call->inputs[i].data;
-            if (written < read + call->inputs[i].bytes && read < written + out->bytes)
-                return call_takes_lane(call);
-        }
-    }
-    return false;
-}
-
 bool call_is_retried(struct call *call, gpud_status status)
 {
     if (status != GPUD_UNAVAILABLE && status != GPUD_INTERNAL)
@@ -51,8 +38,7 @@ bool call_is_retried(struct call *call, gpud_status status)
         return false;
     bool unanswered = call->pending.outcome == GPUD_UNAVAILABLE;
     call->losses += status == GPUD_INTERNAL || (unanswered && !call->link->said_farewell);
-    return call->losses < MAX_LOSSES && clock_left_ns(call->pending.deadline_ns) > 0 &&
-           !writes_its_inputs(call);
+    return call->losses < MAX_LOSSES && clock_left_ns(call->pending.deadline_ns) > 0;
 }
 
 gpud_status call_give_up(const struct call *call, gpud_status status, gpud_error *err)

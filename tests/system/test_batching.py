@@ -54,6 +54,17 @@ def test_requests_of_different_sizes_are_joined(daemon):
     assert_right("rows", calls, daemon.infer_together("rows", calls))
 
 
+def test_an_output_may_overwrite_its_input_in_a_buffer(daemon):
+    """The first batch's results would land on rows that the second reads."""
+    rows = more_rows_than_a_batch(daemon)
+    (call,) = draw((rows, 4))
+    x = daemon.client.buffer((rows, 4))
+    x[:] = call["x"]
+    y = x.reshape(-1)[rows:].reshape(rows, 3)
+    daemon.model("rows").infer({"x": x}, {"y": y})
+    assert_right("rows", [call], [{"y": y}])
+
+
 def test_a_large_request_is_split(daemon):
     calls = draw((more_rows_than_a_batch(daemon), 4))
     batches = daemon.model_report("rows")["batches"]
