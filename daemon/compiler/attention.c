@@ -40,9 +40,8 @@ static bool is_identity(const struct access *a)
 
 static bool is_dense(const struct search *s, const struct matrix *m, struct shape shape)
 {
-    const int64_t strides[] = {m->batch_stride, m->row_stride, m->column_stride};
-    struct access a =
-        access_of_view(&(struct view){shape, {strides[0], strides[1], strides[2]}, m->offset});
+    const struct view view = {shape, {m->batch_stride, m->row_stride, m->column_stride}, m->offset};
+    struct access a = access_of_view(&view);
     return is_identity(&a) && shape_count(&shape) == s->program->buffers[m->buffer].count;
 }
 

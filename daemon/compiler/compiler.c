@@ -165,8 +165,8 @@ gpud_status compile(const struct source *source, const struct target *target,
     return status;
 }
 
-/* Gives each input's first dynamic axis `rows`, and any other a made-up size. Returns how many
- * dynamic axes there are that are not an input's first axis. */
+/* Gives each input's first dynamic axis `rows`, and any other a made-up size, which sets
+ * `*has_other_axes`. Returns how many dynamic axes there are that are not an input's first axis. */
 static int invent_arguments(struct attempt *a, int64_t rows, bool *has_other_axes)
 {
     static const uint64_t zeros[MAX_KEY_BYTES / sizeof(uint64_t)];
