@@ -162,18 +162,17 @@ def test_a_device_that_is_lost_at_the_start_causes_no_loop():
         pass
 
 
-def test_buffers_stay_valid_but_a_call_in_place_is_not_repeated(start_faulty):
+@pytest.mark.parametrize("in_place", [False, True])
+def test_buffers_stay_valid_and_their_call_is_repeated(start_faulty, in_place):
     daemon = start_faulty()
     model, (x, y) = daemon.model("net"), daemon.client.buffer((2, 100, 1))
+    y = x if in_place else y
     x[:] = 3
     daemon.send_signal(signal.SIGUSR1)
     daemon.client.report("status")  # The thread that answers has now taken the signal.
     model.infer({"x": x}, {"y": y})
     assert (y == 6).all()
     assert restarts(daemon) == 1
-    x[:] = survival.POISONS
-    assert refusal(model.infer, {"x": x}, {"y": x}).status == "internal"
-    assert restarts(daemon) == 2
 
 
 @pytest.mark.threaded
