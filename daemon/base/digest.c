@@ -28,3 +28,8 @@ void digest_add(struct digest *d, const void *data, size_t bytes)
         digest_add_word(d, word);
     }
 }
+
+int digest_compare(const void *a, const void *b)
+{
+    return memcmp(a, b, sizeof(struct digest));
+}

@@ -14,6 +14,9 @@ struct digest {
 void digest_add_word(struct digest *d, uint64_t word);
 void digest_add(struct digest *d, const void *data, size_t bytes);
 
+/* Orders two digests, as tsearch() and qsort() want. */
+int digest_compare(const void *a, const void *b);
+
 static inline bool digest_equal(struct digest a, struct digest b)
 {
     return a.low == b.low && a.high == b.high;

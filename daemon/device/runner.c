@@ -2,7 +2,6 @@
 
 #include <search.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "device/blocks.h"
 #include "device/state.h"
@@ -23,18 +22,13 @@ struct loan {
     gpud_error *err;
 };
 
-static int compare_ids(const void *a, const void *b)
-{
-    return memcmp(a, b, sizeof(struct digest));
-}
-
 /* A weight that could not enter its owner's tree may have the id of one that did. */
 static void leave_owner(struct weight *weight)
 {
     struct served_model *owner = weight->owner;
-    struct weight *const *found = tfind(weight, &owner->weights, compare_ids);
+    struct weight *const *found = tfind(weight, &owner->weights, digest_compare);
     if (found && *found == weight)
-        tdelete(weight, &owner->weights, compare_ids);
+        tdelete(weight, &owner->weights, digest_compare);
     if (weight->block)
         owner->weight_bytes -= weight->block->bytes;
 }
@@ -52,7 +46,7 @@ static void drop_weight(struct weight *weight)
 static gpud_status take_weight(struct served_model *model, const struct plan_weight *wanted,
                                struct weight **out, gpud_error *err)
 {
-    struct weight *const *found = tfind(&wanted->id, &model->weights, compare_ids);
+    struct weight *const *found = tfind(&wanted->id, &model->weights, digest_compare);
     if (found) {
         *out = *found;
         (*out)->users++;
@@ -62,7 +56,7 @@ static gpud_status take_weight(struct served_model *model, const struct plan_wei
     if (!weight)
         return error_no_memory(err);
     *weight = (struct weight){.id = wanted->id, .owner = model, .users = 1};
-    if (!tsearch(weight, &model->weights, compare_ids))
+    if (!tsearch(weight, &model->weights, digest_compare))
         return error_no_memory(err);
     gpud_status status = pool_alloc(&model->device->pool, wanted->bytes, &weight->block, err);
     if (status == GPUD_OK)
@@ -101,8 +95,8 @@ static void lend(void *argument)
     if (loan->status == GPUD_OK)
         loan->status = pool_alloc(&device->pool, bytes, &loan->scratch, loan->err);
     if (loan->status != GPUD_OK)
-        error_prefix(loan->err, "activations need %d times %s", device->backend->streams + 1,
-                     bytes_label(bytes).chars);
+        error_prefix(loan->err, "activations need %d times %s, or less with a lower max-batch",
+                     device->backend->streams + 1, bytes_label(bytes).chars);
 }
 
 static void return_scratch(void *argument)
@@ -158,7 +152,8 @@ static bool hand_over_weight(struct weight *weight, struct served_model *model, 
     weight->owner = model;
     weight->uploaded = false;
     model->weight_bytes += weight->block->bytes;
-    tsearch(weight, &model->weights, compare_ids); /* If this fails, later plans do not share it. */
+    tsearch(weight, &model->weights,
+            digest_compare); /* If this fails, later plans do not share it. */
     return true;
 }
 

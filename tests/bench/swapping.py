@@ -18,7 +18,7 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import mean, median
+from statistics import mean
 
 import numpy as np
 import onnx
@@ -109,7 +109,6 @@ class Bench:
         return rate
 
     def swaps(self) -> None:
-        self.results["first three swaps, ms"] = [round(self.swap(), 1) for _ in range(3)]
         steady, swapping, times_ms = [], [], list[float]()
         for _ in range(2):
             steady.append(self.call(self.arguments.seconds))
@@ -117,9 +116,7 @@ class Bench:
         before = self.note_calls("calls", steady)
         cost = 1 - self.note_calls("calls, a swap each second", swapping) / before
         self.results["cost of swapping"] = f"{cost:.1%}"
-        self.results[f"{len(times_ms)} swaps under load, ms"] = (
-            f"median {median(times_ms):.1f}, longest {max(times_ms):.1f}"
-        )
+        self.results["swaps under load, ms"] = " ".join(f"{each:.1f}" for each in times_ms)
         assert self.daemon.model_report(NAME)["reused_plans"] > 0
 
     def load(self) -> None:

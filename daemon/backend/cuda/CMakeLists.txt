@@ -4,6 +4,10 @@ add_library(gpud_cuda_source STATIC
   source/writer.c)
 target_link_libraries(gpud_cuda_source PUBLIC gpud_ir)
 
+# Nor does keeping what was made.
+add_library(gpud_cuda_reuse STATIC cache.c shelf.c)
+target_link_libraries(gpud_cuda_reuse PUBLIC gpud_base)
+
 if(NOT GPUD_CUDA)
   return()
 endif()
@@ -23,12 +27,12 @@ add_custom_command(
   COMMAND ${CMAKE_COMMAND} -DFOLDER=${CMAKE_CURRENT_SOURCE_DIR}/kernels -DOUTPUT=kernel_files.c
           -P ${PROJECT_SOURCE_DIR}/cmake/embed_kernels.cmake
   DEPENDS ${kernels} ${PROJECT_SOURCE_DIR}/cmake/embed_kernels.cmake)
-add_library(gpud_cubin STATIC cache.c cubin.c kernel_files.c)
-target_link_libraries(gpud_cubin PUBLIC gpud_base CUDA::nvrtc)
+add_library(gpud_cubin STATIC cubin.c kernel_files.c)
+target_link_libraries(gpud_cubin PUBLIC gpud_cuda_reuse CUDA::nvrtc)
 
 add_library(gpud_cuda MODULE
-  blas.c descriptors.c dnn.c executable.c gpu.c launch.c monitor.c product.c timing.c tower.c
-  workshop.c)
+  blas.c descriptors.c dnn.c executable.c gpu.c kernel_set.c launch.c monitor.c product.c timing.c
+  tower.c workshop.c)
 set_target_properties(gpud_cuda PROPERTIES
   PREFIX "" OUTPUT_NAME cuda LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/gpud)
 target_include_directories(gpud_cuda SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR})

@@ -11,7 +11,6 @@
 #define WAYS 8
 
 struct blas {
-    cublasLtHandle_t handle;
     cublasLtMatmulDesc_t operation;
     cublasLtMatrixLayout_t right, left, out;
     cublasLtMatmulHeuristicResult_t ways[WAYS];
@@ -20,14 +19,6 @@ struct blas {
     bool is_double;
     cublasStatus_t error; /* The first while opening. */
 };
-
-static gpud_status blas_check(cublasStatus_t error, gpud_error *err)
-{
-    if (error == CUBLAS_STATUS_SUCCESS)
-        return GPUD_OK;
-    return error_set(err, error == CUBLAS_STATUS_ALLOC_FAILED ? GPUD_NO_MEMORY : GPUD_INTERNAL,
-                     "cuBLASLt: %s", cublasLtGetStatusString(error));
-}
 
 static void note(struct blas *s, cublasStatus_t error)
 {
@@ -51,9 +42,10 @@ static void describe_matrix(const struct program *program, const struct matrix *
                 m->column_stride, alignment_of(program, m, false));
 }
 
-static void blas_describe(const struct program *program, const struct step *step, struct text *out)
+static void blas_describe(const struct program *program, const struct stage *stage,
+                          struct text *out)
 {
-    const struct matmul *m = &step->matmul;
+    const struct matmul *m = &stage->steps->matmul;
     text_printf(out, "matmul %" PRId64 " of %" PRId64 "x%" PRId64 "x%" PRId64, m->batches, m->m,
                 m->n, m->k);
     describe_matrix(program, &m->left, out);
@@ -142,7 +134,8 @@ static void make_operation(struct blas *s, const struct matmul *m)
         set(s, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_RELU);
 }
 
-static void find_ways(struct blas *s, const struct program *program, const struct matmul *m)
+static void find_ways(struct blas *s, cublasLtHandle_t handle, const struct program *program,
+                      const struct matmul *m)
 {
     const struct matrix out = {m->then.out, 0, m->m * m->n};
     const struct {
@@ -168,7 +161,7 @@ static void find_ways(struct blas *s, const struct program *program, const struc
     for (size_t i = 0; i < ARRAY_LEN(wishes); i++)
         note(s, cublasLtMatmulPreferenceSetAttribute(preference, wishes[i].attribute,
                                                      &wishes[i].value, sizeof(uint32_t)));
-    cublasLtMatmulAlgoGetHeuristic(s->handle, s->operation, s->right, s->left, s->out, s->out,
+    cublasLtMatmulAlgoGetHeuristic(handle, s->operation, s->right, s->left, s->out, s->out,
                                    preference, WAYS, s->ways, &s->way_count);
     cublasLtMatmulPreferenceDestroy(preference);
 }
@@ -181,15 +174,15 @@ static gpud_status blas_open(struct workshop *shop, const struct program *progra
     struct blas *s = *state = calloc(1, sizeof *s);
     if (!s)
         return error_no_memory(err);
-    workshop_assert_owner(shop);
-    if (!shop->blas)
-        note(s, cublasLtCreate(&shop->blas));
-    s->handle = shop->blas;
+    cublasLtHandle_t handle;
+    gpud_status status = workshop_blas(shop, &handle, err);
+    if (status != GPUD_OK)
+        return status;
     s->is_double = program->buffers[m->then.out].dtype == GPUD_FLOAT64;
     make_operation(s, m);
     make_layouts(s, program, m, units);
     if (s->error == CUBLAS_STATUS_SUCCESS)
-        find_ways(s, program, m);
+        find_ways(s, handle, program, m);
     return blas_check(s->error, err);
 }
 
@@ -211,12 +204,16 @@ static gpud_status blas_enqueue(void *state, const struct stage *stage, const st
     const void *alpha = s->is_double ? (const void *)&doubles[1] : &floats[1];
     const void *beta = s->is_double ? (const void *)&doubles[adds] : &floats[adds];
 
+    cublasLtHandle_t handle;
+    gpud_status status = workshop_blas(site->shop, &handle, err);
+    if (status != GPUD_OK)
+        return status;
     const void *bias = site_address(site, m->then.bias, 0);
     cublasStatus_t error = cublasLtMatmulDescSetAttribute(
         s->operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, (const void *)&bias, sizeof bias);
     for (int64_t i = 0; i < s->calls && error == CUBLAS_STATUS_SUCCESS; i++) {
         error = cublasLtMatmul(
-            s->handle, s->operation, alpha,
+            handle, s->operation, alpha,
             site_address(site, m->right.buffer, m->right.offset + i * m->right.batch_stride),
             s->right, site_address(site, m->left.buffer, m->left.offset + i * m->left.batch_stride),
             s->left, beta, site_address(site, adds ? m->then.addend : m->then.out, i * m->m * m->n),

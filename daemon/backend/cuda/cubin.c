@@ -5,8 +5,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/cuda/cache.h"
-
 static gpud_status explain(nvrtcProgram program, nvrtcResult result, gpud_error *err)
 {
     size_t bytes = 0;
@@ -45,7 +43,7 @@ static gpud_status run_nvrtc(const char *source, const char *const *options, int
     return status;
 }
 
-gpud_status cubin_compile(const char *source, int arch, const char *cache_dir, void **cubin,
+gpud_status cubin_compile(const char *source, int arch, struct cache *cache, void **cubin,
                           gpud_error *err)
 {
     char target[40];
@@ -66,11 +64,11 @@ gpud_status cubin_compile(const char *source, int arch, const char *cache_dir, v
         digest_add(&key, kernel_file_texts[i], strlen(kernel_file_texts[i]));
 
     size_t bytes = 0;
-    *cubin = cache_read(cache_dir, key, &bytes);
+    *cubin = cache_read(cache, key, &bytes);
     if (*cubin)
         return GPUD_OK;
     gpud_status status = run_nvrtc(source, options, ARRAY_LEN(options), cubin, &bytes, err);
     if (status == GPUD_OK)
-        cache_write(cache_dir, key, *cubin, bytes);
+        cache_write(cache, key, *cubin, bytes);
     return status;
 }

@@ -37,7 +37,7 @@ struct engines {
 };
 
 struct dnn {
-    cudnnHandle_t handle; /* NULL if cuDNN does not apply. */
+    cudnnHandle_t handle; /* For making plans. NULL if cuDNN does not apply. */
     struct conv conv;
     gpud_dtype dtype;
     int64_t images;
@@ -49,9 +49,9 @@ struct dnn {
     int tiled_count, way;
 };
 
-static void dnn_describe(const struct program *program, const struct step *step, struct text *out)
+static void dnn_describe(const struct program *program, const struct stage *stage, struct text *out)
 {
-    const struct conv *c = &step->conv;
+    const struct conv *c = &stage->steps->conv;
     text_printf(out, "conv %" PRId64 " of %" PRId64 ">%" PRId64 "/%" PRId64 "%s", c->images,
                 c->in_channels, c->out_channels, c->geometry.groups,
                 program->buffers[c->filters].home == HOME_WEIGHT ? "" : " by an input");
@@ -60,6 +60,7 @@ static void dnn_describe(const struct program *program, const struct step *step,
                     c->in_size[i], c->filter_size[i], c->geometry.strides[i],
                     c->geometry.dilations[i], c->geometry.pads[i]);
     text_printf(out, "%s", program->buffers[c->in].home == HOME_WEIGHT ? " of a weight" : "");
+    text_printf(out, "%s", stage->tiled.count ? " with tiles" : "");
     epilogue_describe(program, &c->then, out);
 }
 
@@ -286,15 +287,7 @@ static gpud_status dnn_open(struct workshop *shop, const struct program *program
     if (s->dtype == GPUD_FLOAT64 || program->buffers[c->filters].home != HOME_WEIGHT ||
         program->buffers[c->in].home == HOME_WEIGHT)
         return GPUD_OK;
-
-    workshop_assert_owner(shop);
-    cudnnStatus_t error = shop->dnn ? CUDNN_STATUS_SUCCESS : cudnnCreate(&shop->dnn);
-    if (error == CUDNN_STATUS_SUCCESS)
-        error = cudnnSetStream(shop->dnn, shop->stream);
-    if (error != CUDNN_STATUS_SUCCESS)
-        return error_set(err, GPUD_INTERNAL, "cannot start cuDNN: %s", cudnnGetErrorString(error));
-    s->handle = shop->dnn;
-    return GPUD_OK;
+    return workshop_dnn(shop, &s->handle, err);
 }
 
 static gpud_status dnn_enqueue(void *state, const struct stage *stage, const struct site *site,
@@ -308,6 +301,10 @@ static gpud_status dnn_enqueue(void *state, const struct stage *stage, const str
             site, s->way == DIRECT_WAY ? &stage->own : &stage->tiled.list[s->way - FIRST_TILED_WAY],
             err);
 
+    cudnnHandle_t handle;
+    gpud_status status = workshop_dnn(site->shop, &handle, err);
+    if (status != GPUD_OK)
+        return status;
     const struct conv *c = &stage->steps->conv;
     const int buffers[] = {c->in, c->filters, c->then.out, c->then.bias,
                            c->then.addend != NO_BUFFER ? c->then.addend : c->then.out};
@@ -325,7 +322,7 @@ static gpud_status dnn_enqueue(void *state, const struct stage *stage, const str
         {CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, CUDNN_TYPE_INT64, count, ids},
         {CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, 1, (const void *)&workspace});
     cudnnStatus_t error =
-        pack ? cudnnBackendExecute(s->handle, s->plans[s->way], pack) : s->made.error;
+        pack ? cudnnBackendExecute(handle, s->plans[s->way], pack) : s->made.error;
     descriptors_free(&s->made, kept);
     if (error != CUDNN_STATUS_SUCCESS)
         return error_set(err, GPUD_INTERNAL, "cuDNN: %s", cudnnGetErrorString(error));

@@ -1,9 +1,9 @@
-/* executable.c: compiles a plan's kernels and captures its graphs. */
+/* executable.c: gathers a plan's kernels and products, and captures its graphs. */
 #include <stdlib.h>
-#include <string.h>
 
-#include "backend/cuda/cubin.h"
 #include "backend/cuda/product.h"
+#include "base/clock.h"
+#include "base/log.h"
 
 /* A long program gets fewer buckets, since a graph's node takes about 10 KB. So does one whose
  * largest batch is so little work that padding costs nothing. */
@@ -23,6 +23,16 @@ static size_t staging_offset(const struct plan *plan, size_t input)
 static bool is_product(const struct step *step)
 {
     return step->kind == STEP_MATMUL || step->kind == STEP_CONV;
+}
+
+static bool multiplies_bfloat16(const struct program *program)
+{
+    for (const struct step *s = program->steps; s < program->steps + program->step_count; s++) {
+        const struct epilogue *then = s->kind == STEP_CONV ? &s->conv.then : &s->matmul.then;
+        if (is_product(s) && program->buffers[then->out].dtype == GPUD_BFLOAT16)
+            return true;
+    }
+    return false;
 }
 
 size_t gpu_arena_bytes(const struct backend *self, const struct plan *plan)
@@ -51,31 +61,6 @@ static void plan_routes(struct executable *e)
                     (size_t)s->kernel.points * dtype_size(in->dtype);
         }
     }
-}
-
-static gpud_status load_kernels(const struct gpu *gpu, struct executable *e, gpud_error *err)
-{
-    struct schedule *s = &e->schedule;
-    void *cubin = NULL;
-    gpud_status status =
-        cubin_compile(s->source.chars, gpu->traits.arch, gpu->cache_dir, &cubin, err);
-    text_free(&s->source);
-    if (status != GPUD_OK)
-        return status;
-    cudaError_t error = cudaLibraryLoadData(&e->library, cubin, NULL, NULL, 0, NULL, NULL, 0);
-    for (size_t i = 0; i < s->kernel_count && error == cudaSuccess; i++) {
-        error = cudaLibraryGetKernel(&e->kernels[i], e->library, s->kernels[i].chars);
-        /* Asking loads the kernel now, rather than on the device thread at its first launch. */
-        struct cudaFuncAttributes attributes;
-        if (error == cudaSuccess)
-            error = cudaFuncGetAttributes(&attributes, e->kernels[i]);
-        if (error == cudaSuccess && s->kernels[i].shared_bytes)
-            error = cudaKernelSetAttributeForDevice(e->kernels[i],
-                                                    cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                                    (int)s->kernels[i].shared_bytes, gpu->ordinal);
-    }
-    free(cubin);
-    return cuda_check(error, "loading kernels", err);
 }
 
 /* NULL for a stage that is only a generated kernel. */
@@ -126,8 +111,12 @@ static gpud_status prepare_bucket(const struct preparation *p, struct bucket *bu
             status = product_prepare(p, &tower_library, stage, bucket->units, err);
     }
     for (int stream = 0; stream < p->gpu->backend.streams && status == GPUD_OK; stream++) {
-        m.site =
-            (struct site){e, p->shop->stream, e->arenas[stream], bucket->units, .overlaps = true};
+        m.site = (struct site){e,
+                               p->shop->stream,
+                               e->arenas[stream],
+                               bucket->units,
+                               .overlaps = true,
+                               .shop = p->shop};
         m.site.header = (struct call_header){.facts.units = (unsigned)bucket->units,
                                              .stream = p->gpu->streams[stream].memory,
                                              .role = ROLE_IN_GRAPH};
@@ -146,7 +135,8 @@ static gpud_status prepare_buckets(const struct preparation *p, gpud_error *err)
     for (int64_t units = 1, last = 0; last < e->plan->max_units && status == GPUD_OK;
          units *= ratio) {
         struct bucket *bucket = &e->buckets[e->bucket_count++];
-        last = bucket->units = min_i64(units, e->plan->max_units);
+        bool is_last = units >= e->plan->max_units || e->bucket_count == MAX_BUCKETS;
+        last = bucket->units = is_last ? e->plan->max_units : units;
         status = prepare_bucket(p, bucket, err);
     }
     /* The graphs' uploads must be over before the scratch memory goes back. */
@@ -157,10 +147,9 @@ static gpud_status prepare_buckets(const struct preparation *p, gpud_error *err)
 static gpud_status bind(struct executable *e, const struct binding *binding, gpud_error *err)
 {
     struct region *memory = &e->schedule.memory;
-    e->kernels = region_alloc(memory, e->schedule.kernel_count, sizeof(cudaKernel_t));
     e->routes = region_alloc(memory, e->plan->signature->input_count, sizeof *e->routes);
     e->weights = region_copy(memory, binding->weights, e->plan->weight_count * sizeof(void *));
-    if (!e->kernels || !e->routes || !e->weights)
+    if (!e->routes || !e->weights)
         return error_no_memory(err);
     for (int stream = 0; stream < MAX_STREAMS; stream++)
         e->arenas[stream] = binding->arenas[stream];
@@ -178,15 +167,23 @@ gpud_status gpu_prepare(struct backend *self, const struct plan *plan,
     e->gpu = p.gpu;
     e->plan = plan;
 
-    gpud_status status = schedule_make(plan, &p.gpu->traits, &e->schedule, err);
+    uint64_t start_ns = clock_now_ns();
+    gpud_status status = gpu_check_age(p.gpu, multiplies_bfloat16(&plan->program), err);
+    if (status == GPUD_OK)
+        status = schedule_make(plan, &p.gpu->traits, &e->schedule, err);
     if (status == GPUD_OK)
         status = bind(e, binding, err);
     if (status == GPUD_OK)
         status = workshop_take(p.gpu, &p.shop, err);
     if (status == GPUD_OK)
-        status = load_kernels(p.gpu, e, err);
+        status = kernel_set_take(p.gpu, &e->schedule, &e->kernel_set, err);
+    text_free(&e->schedule.source);
+    uint64_t loaded_ns = clock_now_ns();
     if (status == GPUD_OK)
         status = prepare_buckets(&p, err);
+    log_debug("%zu kernels took %.1f ms, and the graphs for %zu sizes of batch %.1f ms",
+              e->schedule.kernel_count, (double)(loaded_ns - start_ns) / NS_PER_MS, e->bucket_count,
+              (double)(clock_now_ns() - loaded_ns) / NS_PER_MS);
     if (p.shop)
         workshop_return(p.gpu, p.shop);
     if (status == GPUD_OK)
@@ -205,9 +202,8 @@ void gpu_destroy(struct backend *self, struct executable *e)
                 cudaGraphExecDestroy(e->buckets[i].graphs[stream]);
         }
     }
-    products_free(e->products);
-    if (e->library)
-        cudaLibraryUnload(e->library);
+    products_drop(gpu_of(self), e);
+    kernel_set_drop(gpu_of(self), e->kernel_set);
     schedule_free(&e->schedule);
     free(e);
 }

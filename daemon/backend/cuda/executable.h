@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "backend/cuda/gpu.h"
+#include "backend/cuda/kernel_set.h"
 
 #define MAX_BUCKETS 16
 
@@ -27,15 +27,15 @@ struct executable {
     const struct gpu *gpu;
     const struct plan *plan;
     struct schedule schedule;
-    cudaLibrary_t library;
-    cudaKernel_t *kernels;
+    struct kernel_set *kernel_set;
     void **weights;
     char *arenas[MAX_STREAMS];
     size_t workspace_offset;
     struct input_route *routes;
     size_t bucket_count;
     struct bucket buckets[MAX_BUCKETS];
-    struct product *products;
+    size_t product_count;
+    struct product **products;
 };
 
 /* Where a stage is put, and the memory that it then works on. */
@@ -47,6 +47,7 @@ struct site {
     void *const *inputs, *const *outputs;
     struct call_header header;
     bool overlaps; /* A kernel may start while the one before ends. That slows a batch's first. */
+    struct workshop *shop; /* Whose stream it is, while a graph is captured. */
 };
 
 /* NULL for NO_BUFFER. */

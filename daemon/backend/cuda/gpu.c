@@ -7,11 +7,13 @@
 #include <string.h>
 #include <strings.h>
 
+#include "backend/cuda/cache.h"
 #include "backend/cuda/monitor.h"
 #include "backend/cuda/workshop.h"
 #include "backend/module.h"
 
 #define OLDEST_ARCH 75
+#define OLDEST_BFLOAT16_ARCH 80
 #define CACHE_LINE_BYTES 128
 
 /* About a millisecond of a large GPU's time. */
@@ -19,8 +21,7 @@
 
 static atomic_bool context_is_poisoned;
 
-/* These stay for the life of the process. They are numbers, since older toolkits lack some names.
- */
+/* These last as long as the process. They are numbers, since older toolkits lack some names. */
 static bool poisons_context(cudaError_t error)
 {
     static const int codes[] = {214, 220, 226, 700, 702, 710, 714, 715,
@@ -142,7 +143,7 @@ static void gpu_close(struct backend *self)
     monitor_close(gpu->monitor);
     pthread_mutex_destroy(&gpu->idle_lock);
     pthread_mutex_destroy(&gpu->timing_lock);
-    free(gpu->cache_dir);
+    free(gpu->cache);
     free(gpu);
 }
 
@@ -229,6 +230,16 @@ static void describe(struct gpu *gpu, const struct cudaDeviceProp *properties,
     snprintf(gpu->backend.name, sizeof gpu->backend.name, "%.127s", properties->name);
 }
 
+gpud_status gpu_check_age(const struct gpu *gpu, bool with_bfloat16, gpud_error *err)
+{
+    int arch = gpu->traits.arch, needed = with_bfloat16 ? OLDEST_BFLOAT16_ARCH : OLDEST_ARCH;
+    if (arch >= needed)
+        return GPUD_OK;
+    return error_set(err, GPUD_UNSUPPORTED, "%s has compute capability %d.%d, and %s needs %d.%d",
+                     gpu->backend.name, arch / 10, arch % 10, with_bfloat16 ? "bf16" : "gpud",
+                     needed / 10, needed % 10);
+}
+
 gpud_status gpud_cuda_open(const char *device, const struct backend_options *options,
                            enum log_level log_level, struct backend **out, gpud_error *err)
 {
@@ -245,16 +256,12 @@ gpud_status gpud_cuda_open(const char *device, const struct backend_options *opt
     describe(gpu, &properties, options->precision);
     pthread_mutex_init(&gpu->idle_lock, NULL);
     pthread_mutex_init(&gpu->timing_lock, NULL);
-    gpu->cache_dir = options->cache_dir ? strdup(options->cache_dir) : NULL;
+    gpu->kernel_sets = gpu->products = EMPTY_SHELF;
+    gpu->cache = cache_open(options->cache_dir, CACHE_LIMIT_BYTES);
     gpu->monitor = monitor_open(uuid_label(&properties).chars);
 
-    int needed = options->precision == PRECISION_BF16 ? 80 : OLDEST_ARCH;
-    if (gpu->traits.arch < needed)
-        status =
-            error_set(err, GPUD_UNSUPPORTED, "%s has compute capability %d.%d, and %s needs %d.%d",
-                      gpu->backend.name, properties.major, properties.minor,
-                      precision_names[options->precision], needed / 10, needed % 10);
-    else
+    status = gpu_check_age(gpu, options->precision == PRECISION_BF16, err);
+    if (status == GPUD_OK)
         status = cuda_check(cudaSetDevice(ordinal), "opening the GPU", err);
     for (int i = 0; i < MAX_STREAMS && status == GPUD_OK; i++)
         status = cuda_check(open_stream(&gpu->streams[i]), "making a stream", err);

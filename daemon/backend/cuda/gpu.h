@@ -5,6 +5,7 @@
 #include <pthread.h>
 
 #include "backend/backend.h"
+#include "backend/cuda/shelf.h"
 #include "backend/cuda/source/schedule.h"
 
 /* What cuBLASLt and cuDNN may use, on each stream. */
@@ -24,7 +25,8 @@ struct gpu {
     struct backend backend;
     int ordinal;
     struct gpu_traits traits;
-    char *cache_dir;
+    struct cache *cache;
+    struct shelf kernel_sets, products;
     struct gpu_stream streams[MAX_STREAMS];
     struct monitor *monitor;
 
@@ -39,6 +41,9 @@ static inline struct gpu *gpu_of(struct backend *backend)
 
 /* Turns a CUDA error into a status that says what was being done. */
 gpud_status cuda_check(cudaError_t error, const char *doing, gpud_error *err);
+
+/* Refuses a GPU that is too old for gpud, or for products in bfloat16. */
+gpud_status gpu_check_age(const struct gpu *gpu, bool with_bfloat16, gpud_error *err);
 
 /* executable.c */
 size_t gpu_arena_bytes(const struct backend *self, const struct plan *plan);

@@ -64,7 +64,7 @@ gpud_status site_launch(const struct site *site, const struct generated *kernel,
         attributes[config.numAttrs++] =
             (cudaLaunchAttribute){cudaLaunchAttributeClusterDimension,
                                   .val.clusterDim = {(unsigned)kernel->cluster_blocks, 1, 1}};
-    const void *function = site->executable->kernels[kernel->kernel];
+    const void *function = site->executable->kernel_set->kernels[kernel->kernel];
     return cuda_check(cudaLaunchKernelExC(&config, function, (void *[]){&call}),
                       "launching a kernel", err);
 }

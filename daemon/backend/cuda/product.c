@@ -1,7 +1,6 @@
 #include "backend/cuda/product.h"
 
 #include <inttypes.h>
-
 #include <stdlib.h>
 #include <string.h>
 
@@ -12,7 +11,7 @@ static gpud_status tune(const struct preparation *p, struct product *product,
                         gpud_error *err)
 {
     size_t bytes = 0;
-    int *cached = cache_read(p->gpu->cache_dir, product->key, &bytes);
+    int *cached = cache_read(p->gpu->cache, product->shared.key, &bytes);
     int way = bytes == sizeof way ? *cached : -1;
     free(cached);
     if (way >= 0 && way < product->library->ways && product->library->select(product->state, way))
@@ -21,7 +20,7 @@ static gpud_status tune(const struct preparation *p, struct product *product,
     way = find_best_way(p, product, stage, units, description);
     if (way < 0 || !product->library->select(product->state, way))
         return error_set(err, GPUD_UNSUPPORTED, "the GPU's libraries cannot run %s", description);
-    cache_write(p->gpu->cache_dir, product->key, &way, sizeof way);
+    cache_write(p->gpu->cache, product->shared.key, &way, sizeof way);
     return GPUD_OK;
 }
 
@@ -31,7 +30,7 @@ static struct product *find(const struct executable *e, const struct product_lib
                             struct digest *key)
 {
     text_printf(description, "%" PRId64 " x ", units);
-    library->describe(&e->plan->program, stage->steps, description);
+    library->describe(&e->plan->program, stage, description);
     *key = (struct digest){0};
     digest_add(key, GPUD_VERSION, sizeof GPUD_VERSION);
     digest_add(key, e->gpu->backend.name, strlen(e->gpu->backend.name));
@@ -39,10 +38,39 @@ static struct product *find(const struct executable *e, const struct product_lib
     digest_add_word(key, cudnnGetVersion());
     digest_add(key, description->chars, description->length);
 
-    struct product *product = description->failed ? NULL : e->products;
-    while (product && !digest_equal(product->key, *key))
-        product = product->next;
-    return product;
+    /* The newest are of the bucket at hand. */
+    for (size_t i = e->product_count; i-- > 0 && !description->failed;) {
+        if (digest_equal(e->products[i]->shared.key, *key))
+            return e->products[i];
+    }
+    return NULL;
+}
+
+static void free_product(struct shelf_item *item)
+{
+    struct product *product = CONTAINER_OF(item, struct product, shared);
+    if (product->state)
+        product->library->close(product->state);
+    pthread_mutex_destroy(&product->lock);
+    free(product);
+}
+
+/* Even on failure, `*out` is NULL or must be dropped. */
+static gpud_status make(const struct preparation *p, const struct product_library *library,
+                        const struct stage *stage, int64_t units, const char *description,
+                        struct digest key, struct product **out, gpud_error *err)
+{
+    struct product *product = *out = malloc(sizeof *product);
+    if (!product)
+        return error_no_memory(err);
+    *product = (struct product){{key, 1, free_product}, library, .lock = PTHREAD_MUTEX_INITIALIZER};
+    gpud_status status =
+        library->open(p->shop, &p->executable->plan->program, stage, units, &product->state, err);
+    if (status == GPUD_OK)
+        status = tune(p, product, stage, units, description, err);
+    if (status == GPUD_OK)
+        shelf_offer(&p->gpu->products, &product->shared);
+    return status;
 }
 
 gpud_status product_prepare(const struct preparation *p, const struct product_library *library,
@@ -54,16 +82,19 @@ gpud_status product_prepare(const struct preparation *p, const struct product_li
     gpud_status status = GPUD_OK;
     if (find(e, library, stage, units, &description, &key))
         goto done;
-    struct product *product = description.failed ? NULL : malloc(sizeof *product);
-    if (!product) {
+    struct product **products =
+        region_grow(&e->schedule.memory, (void *)e->products, e->product_count, sizeof(void *));
+    if (!products || description.failed) {
         status = error_no_memory(err);
         goto done;
     }
-    *product = (struct product){library, NULL, key, e->products};
-    e->products = product;
-    status = library->open(p->shop, &e->plan->program, stage, units, &product->state, err);
-    if (status == GPUD_OK)
-        status = tune(p, product, stage, units, description.chars, err);
+    e->products = products;
+    struct shelf_item *found = shelf_take(&p->gpu->products, key);
+    struct product *product = found ? CONTAINER_OF(found, struct product, shared) : NULL;
+    if (!product)
+        status = make(p, library, stage, units, description.chars, key, &product, err);
+    if (product)
+        products[e->product_count++] = product;
 done:
     text_free(&description);
     return status;
@@ -74,21 +105,21 @@ gpud_status product_enqueue(const struct product_library *library, const struct 
 {
     struct text description = {0};
     struct digest key;
-    const struct product *product =
+    struct product *product =
         find(site->executable, library, stage, site->bucket_units, &description, &key);
     text_free(&description);
-    return product ? library->enqueue(product->state, stage, site, err) : error_no_memory(err);
+    if (!product)
+        return error_no_memory(err);
+    pthread_mutex_lock(&product->lock);
+    gpud_status status = library->enqueue(product->state, stage, site, err);
+    pthread_mutex_unlock(&product->lock);
+    return status;
 }
 
-void products_free(struct product *first)
+void products_drop(struct gpu *gpu, struct executable *e)
 {
-    while (first) {
-        struct product *next = first->next;
-        if (first->state)
-            first->library->close(first->state);
-        free(first);
-        first = next;
-    }
+    while (e->product_count > 0)
+        shelf_drop(&gpu->products, &e->products[--e->product_count]->shared);
 }
 
 void epilogue_describe(const struct program *program, const struct epilogue *then, struct text *out)

@@ -1,6 +1,8 @@
 /* product.h: a matmul or a convolution, with the fastest way to run it on one bucket.
  *
  * Thread: the loader that holds the workshop. The ways are timed once, and the winner is cached.
+ * Ownership: executables share products, so a tuned one refers to no plan, and is enqueued with the
+ * handles of the site's workshop.
  */
 #pragma once
 
@@ -13,12 +15,12 @@
 struct product_library {
     int ways; /* At most MAX_WAYS, in the order of the library's own preference. */
 
-    /* All that the choice of a way depends on, apart from the GPU and the bucket. */
-    void (*describe)(const struct program *program, const struct step *step, struct text *out);
+    /* All that the state and the choice of a way depend on, apart from the GPU and the bucket. */
+    void (*describe)(const struct program *program, const struct stage *stage, struct text *out);
     gpud_status (*open)(struct workshop *shop, const struct program *program,
                         const struct stage *stage, int64_t units, void **state, gpud_error *err);
 
-    /* False if the way does not exist or does not apply. */
+    /* Only while the workshop that opened it is held. False if the way does not exist or apply. */
     bool (*select)(void *state, int way);
     gpud_status (*enqueue)(void *state, const struct stage *stage, const struct site *site,
                            gpud_error *err);
@@ -28,10 +30,10 @@ struct product_library {
 extern const struct product_library blas_library, dnn_library, tower_library;
 
 struct product {
+    struct shelf_item shared;
     const struct product_library *library;
     void *state;
-    struct digest key;
-    struct product *next;
+    pthread_mutex_t lock; /* Enqueueing writes to the state. */
 };
 
 /* What preparing an executable has at hand. */
@@ -50,7 +52,7 @@ gpud_status product_prepare(const struct preparation *p, const struct product_li
 gpud_status product_enqueue(const struct product_library *library, const struct stage *stage,
                             const struct site *site, gpud_error *err);
 
-void products_free(struct product *first);
+void products_drop(struct gpu *gpu, struct executable *e);
 
 void epilogue_describe(const struct program *program, const struct epilogue *then,
                        struct text *out);

@@ -100,10 +100,10 @@ static int run(const struct preparation *p, struct race *r, const char *descript
 int find_best_way(const struct preparation *p, const struct product *product,
                   const struct stage *stage, int64_t units, const char *description)
 {
-    struct race r = {
-        product,
-        stage,
-        {p->executable, p->shop->stream, p->binding->scratch, units, .overlaps = true}};
+    struct race r = {product,
+                     stage,
+                     {p->executable, p->shop->stream, p->binding->scratch, units, .overlaps = true,
+                      .shop = p->shop}};
     r.site.header.facts.units = (unsigned)units;
     bool small = p->executable->plan->unit_flops < SMALL_MODEL_FLOPS &&
                  step_flops(stage->steps) * (double)units < SMALL_PRODUCT_FLOPS;

@@ -6,14 +6,15 @@
 #define ONE_BY_ONE 0
 
 struct tower {
-    const struct stage *first;
-    int way;
+    int variant_count, way;
 };
 
-static void tower_describe(const struct program *program, const struct step *step, struct text *out)
+static void tower_describe(const struct program *program, const struct stage *stage,
+                           struct text *out)
 {
-    text_printf(out, "tower of %d, from ", step->tower_length);
-    dnn_library.describe(program, step, out);
+    text_printf(out, "tower of %d in %d sizes, from ", stage->steps->tower_length,
+                stage->towers.count);
+    dnn_library.describe(program, stage, out);
 }
 
 static gpud_status tower_open(struct workshop *shop, const struct program *program,
@@ -24,7 +25,7 @@ static gpud_status tower_open(struct workshop *shop, const struct program *progr
     struct tower *t = *state = calloc(1, sizeof *t);
     if (!t)
         return error_no_memory(err);
-    t->first = stage;
+    t->variant_count = stage->towers.count;
     return GPUD_OK;
 }
 
@@ -32,7 +33,7 @@ static bool tower_select(void *state, int way)
 {
     struct tower *t = state;
     t->way = way;
-    return way <= t->first->towers.count;
+    return way <= t->variant_count;
 }
 
 static gpud_status tower_enqueue(void *state, const struct stage *stage, const struct site *site,

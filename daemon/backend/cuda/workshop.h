@@ -5,7 +5,6 @@
  */
 #pragma once
 
-#include <assert.h>
 #include <cublasLt.h>
 #include <cudnn.h>
 
@@ -19,16 +18,15 @@ struct workshop {
     struct workshop *next;
 };
 
-static inline void workshop_assert_owner(const struct workshop *shop)
-{
-    assert(pthread_equal(shop->owner, pthread_self()));
-    (void)shop;
-}
-
 /* Also makes the GPU the calling thread's. */
 gpud_status workshop_take(struct gpu *gpu, struct workshop **out, gpud_error *err);
 void workshop_return(struct gpu *gpu, struct workshop *shop);
 void workshops_free(struct gpu *gpu);
+
+/* The handles are for the workshop's holder alone. */
+gpud_status workshop_blas(struct workshop *shop, cublasLtHandle_t *out, gpud_error *err);
+gpud_status workshop_dnn(struct workshop *shop, cudnnHandle_t *out, gpud_error *err);
+gpud_status blas_check(cublasStatus_t error, gpud_error *err);
 
 /* Makes a graph of what `enqueue` puts on the workshop's stream. */
 gpud_status workshop_capture(struct workshop *shop,

@@ -5,6 +5,7 @@ target_compile_options(engine_samples PRIVATE -Wno-unused-parameter)
 gpud_unit_test(backends LIBRARIES engine_samples)
 gpud_unit_test(compiler LIBRARIES engine_samples)
 gpud_unit_test(placement LIBRARIES engine_samples)
+gpud_unit_test(reuse LIBRARIES gpud_cuda_reuse)
 
 # Sanitizers would only watch NVRTC here.
 if(TARGET gpud_cubin AND NOT GPUD_SANITIZE)
