@@ -107,6 +107,7 @@ struct backend {
     int streams;    /* How many batches may be in flight: 1 to MAX_STREAMS. */
     size_t memory_bytes;
     struct target target;
+    bool launch_blocks; /* launch() returns only when the batch has ended. */
 };
 
 struct backend_options {

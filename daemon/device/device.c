@@ -120,6 +120,18 @@ static void tend_memory(struct device *device)
     }
 }
 
+/* Nobody looked for requests during a launch that blocked, and a slot does not say when it was
+ * filled. So for their queue time, those that came meanwhile are taken to have come halfway. */
+static void admit_latecomers(struct device *device)
+{
+    uint64_t launched_ns = device->now_ns;
+    device->now_ns = clock_now_ns();
+    device->unseen_ns = (device->now_ns - launched_ns) / 2;
+    mailbox_run(&device->mailbox);
+    lanes_poll(device);
+    device->unseen_ns = 0;
+}
+
 /* One turn of everything. Returns whether there was anything to do. */
 static bool take_turn(struct device *device)
 {
@@ -132,6 +144,8 @@ static bool take_turn(struct device *device)
     /* A launch may take long, and refusals should not wait for it. */
     lanes_publish(device);
     busy |= streams_launch(device);
+    if (device->backend->launch_blocks && device->running_batches > 0)
+        admit_latecomers(device);
     lanes_publish(device);
     tend_memory(device);
 

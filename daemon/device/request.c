@@ -158,7 +158,7 @@ static void open_request(struct device *device, struct request *request)
     request->runner = NULL;
     request->copies = 0;
     request->uses_device_memory = false;
-    request->arrival_ns = device->now_ns;
+    request->arrival_ns = device->now_ns - device->unseen_ns;
     request->job = (struct job){.deadline_ns = NEVER};
     if (request->timeout_us)
         request->job.deadline_ns = clock_after_us(device->now_ns, request->timeout_us);

@@ -62,6 +62,7 @@ struct device {
     size_t open_requests, busy_peers, compiles, copies;
     size_t crowd; /* A peak of open_requests that decays. */
     uint64_t now_ns, seed;
+    uint64_t unseen_ns; /* How long a request that is admitted now is taken to have waited. */
     int running_batches;
     struct stream *isolated; /* Has a retried request, which waits for the others or runs alone. */
     struct task *drained;    /* To be run when nothing is open. */

@@ -260,6 +260,7 @@ gpud_status cpu_backend_open(enum precision precision, struct backend **out, gpu
         .kind = "cpu",
         .name = "CPU",
         .streams = 1,
+        .launch_blocks = true,
         .memory_bytes = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE),
         .target = {.precision = precision, .batch_flops = BATCH_FLOPS},
     };
