@@ -70,6 +70,13 @@ static struct shape shape_for_table(const struct shape *table, const struct shap
     return *table;
 }
 
+struct shape adapt_shape(struct shape given, bool table, const struct port *port)
+{
+    if (port->any_rank)
+        return given;
+    return table ? shape_for_table(&given, &port->shape) : with_batch_axis(&given, &port->shape);
+}
+
 /* Returns false if the value does not survive. */
 static bool convert(const gpud_tensor *from, gpud_tensor *to, size_t i)
 {
@@ -87,9 +94,7 @@ static bool convert(const gpud_tensor *from, gpud_tensor *to, size_t i)
 gpud_status adapt_input(const gpud_tensor *given, bool table, const struct port *port,
                         struct tensors *inputs, gpud_error *err)
 {
-    struct shape shape = tensor_shape(given);
-    if (!port->any_rank)
-        shape = (table ? shape_for_table : with_batch_axis)(&shape, &port->shape);
+    struct shape shape = adapt_shape(tensor_shape(given), table, port);
     gpud_tensor *input;
     gpud_status status = tensors_add(inputs, port->name, port->dtype, &shape, &input, err);
     if (status != GPUD_OK)

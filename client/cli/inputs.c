@@ -14,8 +14,10 @@ struct offer {
     const char *path; /* NULL while there is none. */
 };
 
+/* Finds a tensor of the files for each of the model's inputs. */
 struct gathering {
     const struct signature *model;
+    struct tensors *taken; /* What was read of each file. The offers point into it. */
     struct offer named[MAX_PORTS], unnamed[MAX_PORTS];
     size_t unnamed_count;
     gpud_error *err;
@@ -75,12 +77,13 @@ static gpud_status take(struct gathering *g, const char *name, struct offer offe
     return GPUD_OK;
 }
 
-static bool columns_name_inputs(const struct signature *model, const struct spooled_file *file)
+/* The first name in the file's header that is no input's, or NULL. */
+static const char *stray_column(const struct signature *model, const struct spooled_file *file)
 {
     for (int64_t i = 0; file->column_names && i < file->spools.items->shape.dims[1]; i++)
         if (find_input(model, file->column_names[i]) == model->input_count)
-            return false;
-    return file->column_names != NULL;
+            return file->column_names[i];
+    return NULL;
 }
 
 static gpud_status take_columns(struct gathering *g, const struct input_file *file,
@@ -115,7 +118,7 @@ static gpud_status take_file(struct gathering *g, const struct input_file *file,
                              file_title(path), all->count, name);
         return take(g, name, (struct offer){*chosen, file->content.table, path});
     }
-    if (columns_name_inputs(g->model, &file->content))
+    if (file->content.column_names && !stray_column(g->model, &file->content))
         return take_columns(g, file, all);
     gpud_status status = GPUD_OK;
     for (size_t i = 0; status == GPUD_OK && i < all->count; i++)
@@ -147,27 +150,57 @@ static gpud_status open_word(const struct gathering *g, const char *word, struct
     return file_open(path, &file->content, g->err);
 }
 
-static gpud_status adapt_all(const struct gathering *g, struct tensors *inputs)
+static gpud_status refuse_missing(const struct gathering *g, const struct input_files *files,
+                                  const char *name)
 {
-    size_t unnamed_used = 0;
+    const struct input_file *only = files->count == 1 && !files->items->name ? files->items : NULL;
+    const char *stray = only ? stray_column(g->model, &only->content) : NULL;
+    if (stray)
+        error_format(g->err, GPUD_INVALID,
+                     "input '%s' is missing: %s is one table, since its column '%s' names no input",
+                     name, file_title(only->path), stray);
+    else
+        error_format(g->err, GPUD_INVALID, "input '%s' is missing", name);
+    return add_input_names(g);
+}
+
+static gpud_status place_unnamed(struct gathering *g, const struct input_files *files)
+{
+    size_t used = 0;
     for (size_t i = 0; i < g->model->input_count; i++) {
-        const struct port *port = &g->model->inputs[i];
-        const struct offer *offer = g->named[i].path ? &g->named[i] : &g->unnamed[unnamed_used++];
-        if (!offer->path) {
-            error_format(g->err, GPUD_INVALID, "input '%s' is missing", port->name);
-            return add_input_names(g);
-        }
-        gpud_status status = adapt_input(&offer->tensor, offer->table, port, inputs, g->err);
-        if (status != GPUD_OK) {
-            error_prefix(g->err, "%s", file_title(offer->path));
-            return status;
-        }
+        if (!g->named[i].path)
+            g->named[i] = g->unnamed[used++];
+        if (!g->named[i].path)
+            return refuse_missing(g, files, g->model->inputs[i].name);
     }
-    if (unnamed_used == g->unnamed_count)
+    if (used == g->unnamed_count)
         return GPUD_OK;
     error_format(g->err, GPUD_INVALID, "%zu tensors were given",
-                 inputs->count + g->unnamed_count - unnamed_used);
+                 g->model->input_count + g->unnamed_count - used);
     return add_input_names(g);
+}
+
+/* Leaves an offer for each input in `g->named`. Call end_gathering() even after a failure. */
+static gpud_status gather(struct gathering *g, const struct input_files *files, struct rows rows)
+{
+    if (!(g->taken = calloc(files->count + 1, sizeof *g->taken)))
+        return error_no_memory(g->err);
+    gpud_status status = GPUD_OK;
+    for (size_t i = 0; status == GPUD_OK && i < files->count; i++) {
+        status = file_take(&files->items[i].content, rows, &g->taken[i], g->err);
+        if (status == GPUD_OK)
+            status = take_file(g, &files->items[i], &g->taken[i]);
+        else
+            error_prefix(g->err, "%s", file_title(files->items[i].path));
+    }
+    return status == GPUD_OK ? place_unnamed(g, files) : status;
+}
+
+static void end_gathering(struct gathering *g, const struct input_files *files)
+{
+    for (size_t i = 0; g->taken && i < files->count; i++)
+        tensors_free(&g->taken[i]);
+    free(g->taken);
 }
 
 gpud_status inputs_open(const struct signature *model, char *const *words, size_t word_count,
@@ -203,26 +236,36 @@ int64_t inputs_count_rows(const struct input_files *files, size_t *bytes)
     return max_i64(rows, 0);
 }
 
+gpud_status inputs_check_rows(const struct input_files *files, int64_t rows, bool *kept,
+                              gpud_error *err)
+{
+    struct gathering g = {.model = files->model, .err = err};
+    struct argument arguments[MAX_PORTS];
+    gpud_status status = gather(&g, files, (struct rows){.count = 0});
+    *kept = true;
+    for (size_t i = 0; status == GPUD_OK && i < g.model->input_count; i++) {
+        const struct port *port = &g.model->inputs[i];
+        struct shape given = tensor_shape(&g.named[i].tensor);
+        given.dims[0] = rows;
+        arguments[i] = (struct argument){port->dtype, adapt_shape(given, g.named[i].table, port)};
+        *kept &= arguments[i].shape.dims[0] == rows;
+    }
+    end_gathering(&g, files);
+    return status == GPUD_OK ? signature_check(g.model, arguments, &(struct fit){0}, err) : status;
+}
+
 gpud_status inputs_take(const struct input_files *files, struct rows rows, struct tensors *inputs,
                         gpud_error *err)
 {
-    struct tensors *taken = calloc(files->count + 1, sizeof *taken);
-    if (!taken)
-        return error_no_memory(err);
     struct gathering g = {.model = files->model, .err = err};
-    gpud_status status = GPUD_OK;
-    for (size_t i = 0; status == GPUD_OK && i < files->count; i++) {
-        status = file_take(&files->items[i].content, rows, &taken[i], err);
-        if (status == GPUD_OK)
-            status = take_file(&g, &files->items[i], &taken[i]);
-        else
-            error_prefix(err, "%s", file_title(files->items[i].path));
+    gpud_status status = gather(&g, files, rows);
+    for (size_t i = 0; status == GPUD_OK && i < g.model->input_count; i++) {
+        const struct offer *offer = &g.named[i];
+        status = adapt_input(&offer->tensor, offer->table, &g.model->inputs[i], inputs, err);
+        if (status != GPUD_OK)
+            error_prefix(err, "%s", file_title(offer->path));
     }
-    if (status == GPUD_OK)
-        status = adapt_all(&g, inputs);
-    for (size_t i = 0; i < files->count; i++)
-        tensors_free(&taken[i]);
-    free(taken);
+    end_gathering(&g, files);
     return status;
 }
 

@@ -27,6 +27,11 @@ void inputs_close(struct input_files *files);
 /* How many rows each of the files' tensors has, or 0 if they differ, and the bytes of them all. */
 int64_t inputs_count_rows(const struct input_files *files, size_t *bytes);
 
+/* Checks the shapes of files of that many rows, without reading them. `*kept` says whether those
+ * are the inputs' rows too, and not, say, the elements of one example. */
+gpud_status inputs_check_rows(const struct input_files *files, int64_t rows, bool *kept,
+                              gpud_error *err);
+
 /* Tensors with no name go to the inputs that are left, in order. */
 gpud_status inputs_take(const struct input_files *files, struct rows rows, struct tensors *inputs,
                         gpud_error *err);

@@ -114,13 +114,14 @@ static gpud_status run(struct job *job, gpud_error *err)
     int64_t total = inputs_count_rows(&job->files, &bytes);
     size_t row_bytes = bytes / (size_t)max_i64(total, 1);
     struct rows first = {0, min_i64(rows_per_call(row_bytes), MAX_FIRST_ROWS)};
-    bool fits = false;
-    if (first.count < total && may_split(job)) {
-        gpud_status status = run_rows(job, first, &fits, err);
-        if (status != GPUD_OK)
-            return status;
-    }
-    return fits ? run_rest(job, first, total, row_bytes, err) : run_rows(job, ALL_ROWS, &fits, err);
+    bool splits = first.count < total && row_bytes > 0 && may_split(job);
+    gpud_status status = splits ? inputs_check_rows(&job->files, total, &splits, err) : GPUD_OK;
+    if (status == GPUD_OK && splits)
+        status = run_rows(job, first, &splits, err);
+    if (status != GPUD_OK)
+        return status;
+    return splits ? run_rest(job, first, total, row_bytes, err)
+                  : run_rows(job, ALL_ROWS, &(bool){0}, err);
 }
 
 static gpud_status read_files(const struct invocation *call, struct job *job, gpud_error *err)
@@ -144,6 +145,8 @@ gpud_status command_infer(const struct invocation *call, gpud_error *err)
     struct job job = {.has_one_daemon = !remote_list(call->server),
                       .results.model = call->operands.words[0]};
     gpud_status status = remote_open(call->server, job.results.model, &job.remote, err);
+    if (status == GPUD_OK && call->output)
+        status = file_check_name(call->output, gpud_model_output_count(job.remote.model), err);
     if (status == GPUD_OK)
         status = read_files(call, &job, err);
     progress_begin(&job.progress, "Running %s", job.results.model);

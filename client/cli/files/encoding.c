@@ -17,20 +17,35 @@ bool encoding_is_utf16(const char *bytes, size_t size)
     return size >= 2 && (memcmp(bytes, "\xff\xfe", 2) == 0 || memcmp(bytes, "\xfe\xff", 2) == 0);
 }
 
-/* `out` has room for twice `*size`, which becomes the size of the result. */
-static gpud_status convert_utf16(const char *bytes, size_t *size, char *out, gpud_error *err)
+/* Advances `*offset`, though not past a character that the block's end cuts. */
+static gpud_status convert_block(iconv_t converter, const struct store *wide, size_t *offset,
+                                 struct store *narrow, gpud_error *err)
+{
+    char in[32 * KIB], out[2 * sizeof in], *from = in, *to = out;
+    size_t left = min_size(sizeof in, wide->bytes - *offset), room = sizeof out;
+    gpud_status status = store_read(wide, *offset, in, left, err);
+    if (status != GPUD_OK)
+        return status;
+    iconv(converter, &from, &left, &to, &room);
+    if (from == in)
+        return error_set(err, GPUD_INVALID, "the UTF-16 text is broken at byte %zu", *offset);
+    *offset += (size_t)(from - in);
+    return store_write(narrow, narrow->bytes, out, (size_t)(to - out), err);
+}
+
+gpud_status encoding_from_utf16(struct store *store, gpud_error *err)
 {
     iconv_t converter = iconv_open("UTF-8", "UTF-16");
     if (converter == (iconv_t)-1)
         return error_set(err, GPUD_UNSUPPORTED, "this system cannot read UTF-16; save as UTF-8");
-    char *from = (char *)bytes, *to = out;
-    size_t left = *size, room = 2 * *size;
-    size_t result = iconv(converter, &from, &left, &to, &room);
+    struct store narrow = {0};
+    gpud_status status = GPUD_OK;
+    for (size_t offset = 0; status == GPUD_OK && offset < store->bytes;)
+        status = convert_block(converter, store, &offset, &narrow, err);
     iconv_close(converter);
-    if (result == (size_t)-1)
-        return error_set(err, GPUD_INVALID, "the UTF-16 text is broken at byte %zu", *size - left);
-    *size = (size_t)(to - out);
-    return GPUD_OK;
+    store_close(store);
+    *store = narrow;
+    return status;
 }
 
 static void replace_in_place(char *text)
@@ -56,17 +71,9 @@ static void replace_in_place(char *text)
 
 gpud_status encoding_to_plain_text(const char *bytes, size_t size, char **text, gpud_error *err)
 {
-    bool wide = encoding_is_utf16(bytes, size);
-    *text = malloc((wide ? 2 * size : size) + 1);
-    if (!*text)
+    if (!(*text = malloc(size + 1)))
         return error_no_memory(err);
-    gpud_status status = GPUD_OK;
-    if (wide)
-        status = convert_utf16(bytes, &size, *text, err);
-    else
-        memcpy(*text, bytes, size);
-    if (status != GPUD_OK)
-        return status;
+    memcpy(*text, bytes, size);
     if (memchr(*text, '\0', size))
         return error_set(err, GPUD_INVALID,
                          "the content is not .npy, .npz, or JSON or CSV in UTF-8 or marked UTF-16");

@@ -3,6 +3,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "cli/files/encoding.h"
 #include "cli/files/npy.h"
 #include "cli/files/npz.h"
 #include "cli/files/pieces.h"
@@ -42,6 +43,8 @@ static gpud_status parse(const char *path, struct store *store, struct spooled_f
         return take_npy(store, &file->spools, err);
     if (npz_recognize(start, size))
         return npz_read(store, &file->spools, err);
+    if (encoding_is_utf16(start, size) && (status = encoding_from_utf16(store, err)) != GPUD_OK)
+        return status;
     enum text_format format = has_extension(path, "json")  ? TEXT_JSON
                               : has_extension(path, "csv") ? TEXT_CSV
                                                            : TEXT_BY_CONTENT;
@@ -74,17 +77,30 @@ gpud_status file_take(const struct spooled_file *file, struct rows rows, struct 
     return status;
 }
 
+gpud_status file_check_name(const char *path, size_t count, gpud_error *err)
+{
+    static const char *const text_extensions[] = {"csv", "tsv", "txt", "json", "jsonl"};
+    for (size_t i = 0; i < ARRAY_LEN(text_extensions); i++)
+        if (has_extension(path, text_extensions[i]))
+            return error_set(err, GPUD_INVALID,
+                             "cannot write %s: tensors are saved as .npz or .npy; for text, print "
+                             "them with --json",
+                             path);
+    if (has_extension(path, "npy") && count != 1)
+        return error_set(err, GPUD_INVALID,
+                         "cannot write %s: an .npy holds one tensor, not %zu; use .npz", path,
+                         count);
+    return GPUD_OK;
+}
+
 gpud_status file_save(const char *path, const struct spools *spools, gpud_error *err)
 {
+    gpud_status status = file_check_name(path, spools->count, err);
+    if (status != GPUD_OK)
+        return status;
     struct store file = {0};
-    gpud_status status;
-    if (!has_extension(path, "npy"))
-        status = npz_write(spools, &file, err);
-    else if (spools->count == 1)
-        status = npy_write(spools->items, &file, err);
-    else
-        status = error_set(err, GPUD_INVALID, "an .npy holds one tensor, not %zu; use .npz",
-                           spools->count);
+    status = has_extension(path, "npy") ? npy_write(spools->items, &file, err)
+                                        : npz_write(spools, &file, err);
     if (status == GPUD_OK)
         status = store_save(&file, path, err);
     if (status != GPUD_OK)

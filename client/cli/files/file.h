@@ -9,16 +9,20 @@ struct spooled_file {
     const char **column_names; /* From a table's header, or NULL. */
 };
 
-/* Checks the whole file, in bounded memory. The content decides the format; "-" is standard input.
- * Free `file->spools` even after a failure, whose message starts with the path. */
+/* Checks the whole file, in bounded memory. The content decides the format, but for text whose name
+ * ends in .csv or .json; "-" is standard input. Free `file->spools` even after a failure, whose
+ * message starts with the path. */
 gpud_status file_open(const char *path, struct spooled_file *file, gpud_error *err);
 
 /* Appends these rows of each of its tensors to `list`. */
 gpud_status file_take(const struct spooled_file *file, struct rows rows, struct tensors *list,
                       gpud_error *err);
 
-/* Writes an .npy if the path ends so and there is one tensor, and otherwise an .npz. "-" is
- * standard output. The spools are from spools_extend(). */
+/* Refuses a path whose ending promises what file_save() cannot write for that many tensors. */
+gpud_status file_check_name(const char *path, size_t count, gpud_error *err);
+
+/* Writes an .npy if the path ends so, and otherwise an .npz. "-" is standard output. The spools are
+ * from spools_extend(). */
 gpud_status file_save(const char *path, const struct spools *spools, gpud_error *err);
 
 /* The same, for whole tensors in memory. Free `list` even after a failure. */

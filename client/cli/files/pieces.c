@@ -71,16 +71,19 @@ static gpud_status look_for_documents(struct reader *reader, gpud_error *err)
 
 /* Each of these gives the length of a piece, or 0 if the block is too short to hold one. */
 
-/* Blank lines go with the row below them. */
+/* Blank lines and comments go with the row below them. */
 static size_t cut_csv(const char *block, size_t bytes)
 {
     size_t cut = 0, lines = 0;
-    bool blank = true;
+    char first = '\0'; /* Of the line, after its spaces. */
     for (size_t i = 0; i + 1 < bytes; i++) {
         bool ends = block[i] == '\n' || (block[i] == '\r' && block[i + 1] != '\n');
-        if (ends && !blank && ++lines >= LEAST_CSV_LINES)
+        if (ends && first && first != '#' && ++lines >= LEAST_CSV_LINES)
             cut = i + 1;
-        blank = ends || (blank && isspace((unsigned char)block[i]));
+        if (ends)
+            first = '\0';
+        else if (!first && !isspace((unsigned char)block[i]))
+            first = block[i];
     }
     return cut;
 }
@@ -117,8 +120,6 @@ static gpud_status next_piece(struct reader *reader, char **block, size_t *bytes
         gpud_status status = store_read(reader->file, reader->offset, *block, *bytes, err);
         if (status != GPUD_OK || *bytes == left)
             return status;
-        if (encoding_is_utf16(*block, *bytes))
-            continue;
         if (reader->format == TEXT_BY_CONTENT)
             reader->format = guess_format(*block);
         if (reader->format == TEXT_JSON && reader->offset == 0 && tried == PIECE_BYTES &&

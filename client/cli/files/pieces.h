@@ -1,7 +1,7 @@
-/* pieces.h: reads CSV or JSON of any length, a piece at a time.
+/* pieces.h: reads CSV or JSON in UTF-8, of any length, a piece at a time.
  *
  * CSV is cut between lines, JSON Lines between documents, and a JSON array between its elements.
- * What cannot be cut, which is UTF-16 and a single JSON object, is read whole.
+ * What cannot be cut, such as a single JSON object, is read whole.
  */
 #pragma once
 
