@@ -39,7 +39,7 @@ int output_finish(gpud_status status, gpud_error *err, bool json)
     static const int exit_codes[] = {
         [GPUD_OK] = 0,        [GPUD_INTERNAL] = 1,    [GPUD_CANCELLED] = 1,   [GPUD_INVALID] = 3,
         [GPUD_NOT_FOUND] = 4, [GPUD_UNSUPPORTED] = 5, [GPUD_UNAVAILABLE] = 6, [GPUD_BUSY] = 7,
-        [GPUD_TIMEOUT] = 7,   [GPUD_NO_MEMORY] = 8,   [GPUD_DENIED] = 9,
+        [GPUD_TIMEOUT] = 7,   [GPUD_NO_MEMORY] = 8,   [GPUD_DENIED] = 9,      [GPUD_LOST] = 1,
     };
     if (status == GPUD_OK && (fflush(stdout) != 0 || ferror(stdout)))
         status = error_set(err, GPUD_INTERNAL, "cannot write the results: %s", strerror(errno));

@@ -4,7 +4,7 @@ import json
 import os
 import pty
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -76,15 +76,10 @@ def test_bench_reports_the_calls_that_it_made(daemon, name):
 
 def test_bench_sweeps_over_threads(daemon):
     words = ("bench", "double", "--threads", "1,3", "--seconds", 0.01)
-    assert [run["threads"] for run in json.loads(daemon.cli(*words, "--json").stdout)["runs"]] == [
-        1,
-        3,
-    ]
-    assert [line.split()[0] for line in daemon.cli(*words).stdout.splitlines()] == [
-        "threads",
-        "1",
-        "3",
-    ]
+    runs = json.loads(daemon.cli(*words, "--json").stdout)["runs"]
+    assert [run["threads"] for run in runs] == [1, 3]
+    lines = daemon.cli(*words).stdout.splitlines()
+    assert [line.split()[0] for line in lines] == ["threads", "1", "3"]
 
 
 def test_top_shows_the_work_of_its_interval(daemon):
@@ -98,6 +93,22 @@ def test_top_shows_the_work_of_its_interval(daemon):
     assert min(busy["requests_per_second"], busy["mean_run_us"]) > 0
     assert busy["mean_batch"] == pytest.approx(3, rel=0.1)
     assert (idle["requests_per_second"], idle["mean_batch"], failed["state"]) == (0, None, "failed")
+
+
+def test_the_wait_for_a_running_batch_counts_as_queue_time(start_daemon):
+    """The CPU's batches run on the thread that takes calls in."""
+    layers = [node("MatMul", f"t{i} w", f"t{i + 1}") for i in range(20)]
+    ports = [tensor("t0", ["n", 512])], [tensor("t20", ["n", 512])]
+    slow = make_model(layers, *ports, {"w": np.eye(512, dtype=np.float32)})
+    daemon = start_daemon({"slow": slow, "double": MODELS["double"]})
+    double, work = daemon.model("double"), {"t0": np.ones((100, 512), np.float32)}
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(20):
+            running = pool.submit(daemon.model("slow").infer, work)
+            while not wait([running], 0.001).done:
+                double.infer({"x": np.ones((1, 2), np.float32)})
+            running.result()
+    assert daemon.model_report("double")["queue_us"] > daemon.model_report("slow")["run_us"] / 100
 
 
 def watch(daemon, *words, until):
@@ -181,6 +192,7 @@ def test_every_command_has_help_with_examples(command):
         ("bench double -", 3, "invalid", "2], got float32 [1, 3]"),
         ("infer duoble -", 4, "not_found", "'double'"),
         ("infer double missing.npy", 4, "not_found", "missing.npy: No such file"),
+        ("infer double /dev/null/x.npy", 4, "not_found", "Not a directory"),
         ("infer odd -", 5, "unsupported", "Frobnicate"),
     ],
 )

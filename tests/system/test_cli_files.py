@@ -120,6 +120,8 @@ BAD_FILES = {
     "ragged": ("1,2\n\n3\n4,5\n", "line 3 ends at column 1, but line 1 at 2"),
     "gap at the start": ("a,b\n,2\n3,4\n", "line 2, column 1 is empty"),
     "gap in one column": ("a\n1\n\n2\n3\n", "blank line above line 4 may be a missing value"),
+    "pandas's NaN first": ('""\n1\n2\n', "line 1 is an empty cell; write nan"),
+    "pandas's NaN last": ('a\n1\n2\n""\n', "line 4 is an empty cell; write nan"),
     "word atop one column": ("a\nabout 1\n2\n", "line 2: 'about 1' may be a header or a bad"),
     "error atop one column": ("#REF!\n2\n", "line 1, column 1: '#REF!'"),
     "word": ("a,b\n1,2\n3,x\n", "line 3, column 2: 'x' is not a number"),
@@ -133,7 +135,11 @@ BAD_FILES = {
     "numbered columns": ("0,1\n0.5,1.5\n", "line 1 counts 0, 1, ... and may be a header"),
     "open quote": ('1,2\n"3,4\n', "line 2: a quote is never closed"),
     "binary": (b"\x1f\x8b\x08\0\0", "not .npy, .npz, or JSON or CSV"),
+    "half a character": ("1,2\n".encode("utf-16") + b"3", "UTF-16 text is broken at byte 10"),
+    "lone surrogate": (b"\xff\xfe1\0\0\xdc2\0", "UTF-16 text is broken at byte 4"),
+    "only a mark": (b"\xff\xfe", "it is empty"),
     "broken JSON": ("[1, 2]\n[3,\n oops]", "line 3"),
+    "NaN in a name": ('{"a \\" NaN": [NaN]}', "no input is named 'a \" NaN'"),
     "ragged JSON": ("[[1, 2], [3]]", "the array at [1] has 1 elements, but the first has 2"),
     "null": ("[[1, 2], [3, null]]", "expected a number at [1, 1], but found null"),
     "deep JSON": ("[" * 9 + "]" * 9, "nested over 8 deep"),
@@ -169,6 +175,7 @@ def test_a_bad_file_is_refused_with_its_cause(daemon, form):
         pytest.param("vector", "1,2,3", [1, 2, 3], id="vector"),
         pytest.param("vector", "1,2,3\n4,5,6", [[1, 2, 3], [4, 5, 6]], id="stacked vectors"),
         pytest.param("vector", "Title\n\na\n1\n2\n3\n\n", [1, 2, 3], id="titled column"),
+        pytest.param("vector", 'Title\n""\na\n1\n2\n3', [1, 2, 3], id="quoted spacer"),
         pytest.param("vector", "1\r\r\n2\r\r\n3\r\r\n", [1, 2, 3], id="double spacing"),
         pytest.param("scalar", "7", 7, id="scalar"),
         pytest.param("i8", f"{2**62 + 1}\n-1", [2**62 + 1, -1], id="large integer"),
@@ -176,6 +183,12 @@ def test_a_bad_file_is_refused_with_its_cause(daemon, form):
         pytest.param("bool", "TRUE,false,1", [True, False, True], id="truth"),
         pytest.param("f4", "nan,-inf,0.1", ["NaN", "-Infinity", 0.1], id="not finite"),
         pytest.param("f4", '["NaN", "Infinity"]', ["NaN", "Infinity"], id="not finite in JSON"),
+        pytest.param(
+            "f4",
+            json.dumps({"x": [np.nan, -np.inf, np.inf, "NaN"]}),
+            ["NaN", "-Infinity", "Infinity", "NaN"],
+            id="not finite, as Python writes JSON",
+        ),
     ],
 )
 def test_shape_and_type_are_fitted_to_the_model(daemon, model, content, expected):
@@ -212,6 +225,16 @@ def test_every_type_survives_the_round_trip(daemon, code, tmp_path):
             np.testing.assert_array_equal(y, x, strict=True)
 
 
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("y.csv", "saved as .npz or .npy"), ("y.JSON", "--json"), ("y.npy", "one tensor, not 2")],
+)
+def test_an_output_name_that_misleads_is_refused_before_any_work(daemon, tmp_path, name, message):
+    before = daemon.model_report("pair")["requests"]
+    assert message in refusal(daemon, "pair", "speed,grade\n1,2", "-", "-o", tmp_path / name)
+    assert (daemon.model_report("pair")["requests"], list(tmp_path.iterdir())) == (before, [])
+
+
 def test_tensors_find_their_inputs(daemon, tmp_path):
     speed, both = tmp_path / "speed=high.csv", tmp_path / "both.npz"
     speed.write_text("1.5\n2.5\n")
@@ -226,5 +249,6 @@ def test_tensors_find_their_inputs(daemon, tmp_path):
     assert f"no input is named 'labels'; {names}" in refusal(daemon, "pair", "", both)
     assert "(did you mean 'grade'?)" in refusal(daemon, "pair", "1", "grad=-")
     assert f"input 'grade' is missing; {names}" in refusal(daemon, "pair", "", speed)
+    assert "since its column 'Grade' names no input" in refusal(daemon, "pair", "speed,Grade\n1,2")
     assert "3 tensors were given" in refusal(daemon, "pair", "[3, 4]", speed, "-", speed)
     assert "given twice" in refusal(daemon, "pair", "1", "speed=-", f"speed={speed}")

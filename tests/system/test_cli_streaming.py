@@ -14,6 +14,9 @@ X = np.arange(1.0, 90_001).reshape(-1, 3)
 X[-1, -1] = 0.5
 ROWS = [",".join(f"{value:g}" for value in row) for row in X]
 
+# Characters of two UTF-16 units, at even and at odd places, so that a block ends inside one.
+SMILES = "\ufeff" + "".join(f"{start}{chr(0x1F600) * 20_000}\n" for start in ("#", "##"))
+
 
 def model(operator, shape, **attributes):
     return make_model(
@@ -23,7 +26,9 @@ def model(operator, shape, **attributes):
 
 @pytest.fixture(scope="module")
 def daemon(start_module_daemon):
-    models = {"neg": model("Neg", ["n", "m"]), "stacked": model("Neg", [1, 3])}
+    shapes = {"neg": ["n", "m"], "stacked": [1, 3], "long": ["n", X.size], "tall": ["n", *X.shape]}
+    shapes |= {"one-long": [1, X.size], "one-tall": [1, *X.shape]}
+    models = {name: model("Neg", shape) for name, shape in shapes.items()}
     return start_module_daemon(models | {"mixing": model("Hardmax", ["n", 3], axis=0)})
 
 
@@ -44,12 +49,14 @@ SAVERS = {
     "titled, with a mark and CRLF": lines(
         "ROW", "\r\n", "\ufeffRun 7\r\n\r\na,b,c\r\n", "\r\n\r\n"
     ),
+    "under a piece of comments": lines("ROW", head="# a comment\n" * 30_000),
     "CR": lines("ROW", "\r"),
     "labelled": lines("row,ROW", head=",a,b,c\n"),
     "decimal comma": lambda f: f.write(
         "\n".join(ROWS).replace(",", ";").replace(".", ",").encode()
     ),
     "UTF-16": lambda file: file.write("\n".join(ROWS).encode("utf-16")),
+    "UTF-16, big-endian": lambda file: file.write((SMILES + "\n".join(ROWS)).encode("utf-16-be")),
     "JSON": lines("[ROW]", ",\n", "[", "]"),
     "JSON Lines": lines("[ROW]"),
     "records": lines('{"x": [ROW]}'),
@@ -79,6 +86,22 @@ def test_only_independent_rows_are_split(daemon):
     assert calls > 1
     printed = json.loads(daemon.cli("infer", "neg", "-", "--json", stdin=text).stdout)
     np.testing.assert_array_equal(printed["outputs"]["y"]["data"], -X)
+
+
+@pytest.mark.parametrize("batch", ["", "one-"])
+@pytest.mark.parametrize(("name", "x"), [("long", X.ravel()), ("tall", X)])
+@pytest.mark.parametrize("save", [np.save, np.savetxt])
+def test_one_large_example_with_no_batch_axis_stays_whole(daemon, tmp_path, batch, name, x, save):
+    with (tmp_path / "x").open("wb") as file:
+        save(file, x)
+    y, calls = infer(daemon, batch + name, tmp_path / "x")
+    np.testing.assert_array_equal(y, -x[None])
+    assert calls == 1
+
+
+def test_a_wrong_shape_is_told_as_the_file_has_it(daemon):
+    done = daemon.cli("infer", "stacked", "-", stdin=b"1,2\n" * 5000, check=False)
+    assert "expected float32 [1, 3], got float32 [5000, 2]" in done.stderr
 
 
 def test_rows_that_are_longer_than_a_piece_stay_whole(daemon):
@@ -113,11 +136,14 @@ subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
-def test_a_million_rows_take_no_more_memory_than_a_third_of_them(daemon, tmp_path, monkeypatch):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_million_rows_take_no_more_memory_than_a_third_of_them(
+    daemon, tmp_path, monkeypatch, encoding
+):
     monkeypatch.setenv("ASAN_OPTIONS", "quarantine_size_mb=0")
     peaks_kib = []
     for rows in (333_333, 1_000_000):
-        (tmp_path / "x.csv").write_text("1,2,3,4\n" * (rows - 1) + "5,6,7,8.5\n")
+        (tmp_path / "x.csv").write_text("1,2,3,4\n" * (rows - 1) + "5,6,7,8.5\n", encoding)
         command = [find_program("gpud-cli"), "--server", daemon.socket, "infer", "neg"]
         command += [tmp_path / "x.csv", "-o", tmp_path / "y.npz"]
         peaks_kib.append(int(subprocess.check_output([sys.executable, "-c", PEAK, *command])))

@@ -125,6 +125,8 @@ gpud_status cells_split(char *text, size_t first_line, char delimiter, struct ce
             s.at += *s.at == '\n';
             continue;
         }
+        if (strncmp(s.at, "\"\"", 2) == 0 && strcspn(s.at, "\n") == 2)
+            cells->empty_cell_line = s.line;
         struct row row;
         gpud_status status = scan_row(&s, &cells->memory, &row, err);
         if (status != GPUD_OK)

@@ -18,6 +18,7 @@ struct cells {
     char delimiter; /* ' ' stands for any run of spaces. */
     size_t row_count;
     struct row *rows;
+    size_t empty_cell_line; /* The last line that is only "", or 0. It is not among the rows. */
     struct region memory;
 };
 

@@ -93,6 +93,7 @@ static gpud_status find_table(struct csv *csv, struct cells *cells, gpud_error *
 
     csv->delimiter = cells->delimiter;
     csv->commas_are_decimal = cells->delimiter == ';';
+    csv->header_line = header ? header->line : 0;
     csv->top_line = top->line;
     csv->margin = csv->end_column = top->count;
     for (size_t i = 0; i < cells->row_count; i++)
@@ -196,6 +197,11 @@ gpud_status csv_parse(struct csv *csv, char *text, size_t first_line, struct ten
         status = find_table(csv, &cells, err);
     for (size_t i = 0; status == GPUD_OK && i < cells.row_count; i++)
         status = read_row(csv, &cells.rows[i], &numbers, err);
+    /* That is how pandas writes a missing value in a single column. */
+    if (status == GPUD_OK && csv->end_column == 1 && cells.empty_cell_line > csv->header_line)
+        status =
+            error_set(err, GPUD_INVALID, "line %zu is an empty cell; write nan for a missing value",
+                      cells.empty_cell_line);
     csv->has_floats |= numbers.floats;
     struct shape shape =
         SHAPE((int64_t)cells.row_count, (int64_t)(csv->end_column - csv->first_column));

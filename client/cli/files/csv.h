@@ -11,6 +11,7 @@ struct csv {
     const char **column_names; /* In `memory`, or NULL if there is no header. */
 
     char delimiter;
+    size_t header_line;              /* 0 if there is none. */
     size_t top_line;                 /* Of the first row of numbers. */
     size_t margin;                   /* The empty columns at the left. */
     size_t first_column, end_column; /* After the margin, and after a column of row labels. */

@@ -3,6 +3,7 @@
 #include <jansson.h>
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "cli/files/numbers.h"
@@ -27,13 +28,43 @@ static const char *kind_of(const json_t *value)
     return kinds[json_typeof(value)];
 }
 
-/* JSON has no numbers for these. */
+/* JSON has no numbers for these, so they are strings. */
+static const struct {
+    const char *word;
+    double value;
+} specials[] = {{"NaN", NAN}, {"Infinity", INFINITY}, {"-Infinity", -INFINITY}};
+
+static size_t special_length(const char *text)
+{
+    for (size_t i = 0; i < ARRAY_LEN(specials); i++)
+        if (strncmp(text, specials[i].word, strlen(specials[i].word)) == 0)
+            return strlen(specials[i].word);
+    return 0;
+}
+
+/* Python writes them bare. Returns a copy in which they have quotes, or NULL if memory ran out. */
+static char *quote_specials(const char *text)
+{
+    char *copy = calloc(2 * strlen(text) + 1, 1), *out = copy;
+    if (!copy)
+        return NULL;
+    for (bool quoted = false; *text;) {
+        size_t length = quoted ? 0 : special_length(text);
+        if (length > 0) {
+            out += sprintf(out, "\"%.*s\"", (int)length, text);
+            text += length;
+            continue;
+        }
+        quoted ^= *text == '"';
+        if (*text == '\\' && text[1])
+            *out++ = *text++;
+        *out++ = *text++;
+    }
+    return copy;
+}
+
 static bool add_special(struct numbers *numbers, const char *word)
 {
-    static const struct {
-        const char *word;
-        double value;
-    } specials[] = {{"NaN", NAN}, {"Infinity", INFINITY}, {"-Infinity", -INFINITY}};
     for (size_t i = 0; word && i < ARRAY_LEN(specials); i++) {
         if (strcmp(word, specials[i].word) == 0) {
             numbers_add_float(numbers, specials[i].value);
@@ -160,8 +191,8 @@ static gpud_status load_documents(const char *text, size_t first_line, json_t *d
     return GPUD_OK;
 }
 
-gpud_status json_parse_tensors(const char *text, size_t first_line, bool rows, struct tensors *list,
-                               gpud_error *err)
+static gpud_status parse(const char *text, size_t first_line, bool rows, struct tensors *list,
+                         gpud_error *err)
 {
     /* Jansson counts positions in an int. */
     if (strlen(text) > INT32_MAX)
@@ -172,5 +203,16 @@ gpud_status json_parse_tensors(const char *text, size_t first_line, bool rows, s
     if (status == GPUD_OK)
         status = add_document(single ? json_array_get(documents, 0) : documents, list, err);
     json_decref(documents);
+    return status;
+}
+
+gpud_status json_parse_tensors(const char *text, size_t first_line, bool rows, struct tensors *list,
+                               gpud_error *err)
+{
+    if (!strstr(text, "NaN") && !strstr(text, "Infinity"))
+        return parse(text, first_line, rows, list, err);
+    char *quoted = quote_specials(text);
+    gpud_status status = quoted ? parse(quoted, first_line, rows, list, err) : error_no_memory(err);
+    free(quoted);
     return status;
 }

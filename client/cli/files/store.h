@@ -32,6 +32,3 @@ void store_close(struct store *store);
 
 /* Makes an empty file in $TMPDIR, for the caller to remove. `path` holds PATH_MAX characters. */
 gpud_status store_make_temporary(char *path, int *descriptor, gpud_error *err);
-
-/* The error that errno names. */
-gpud_status store_system_error(gpud_error *err);
