@@ -2,7 +2,7 @@
  *
  * SIGUSR1 poisons the context in the next batch, and SIGUSR2 while nothing runs. So does a batch
  * whose first input, one float32 for each unit, holds one of the magic numbers below. A GPU really
- * traps or spins; the CPU pretends.
+ * traps or spins; the CPU pretends. With GPUD_FAULTY_AT_START set, it is poisoned from the start.
  *
  * With GPUD_FAULTY_LEAKS set, it does none of that, but leaks host and device memory with each
  * plan.

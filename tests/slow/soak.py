@@ -131,13 +131,14 @@ def settle(daemon: Daemon, baseline: Counters) -> Counters:
 
 
 def find_baseline(daemon: Daemon) -> Counters:
-    """The pool and the pinned memory are as before the first round. A GPU's libraries keep the
-    descriptors that they open on first use."""
+    """The counters at rest after one round, since a GPU's libraries keep the descriptors that they
+    open on first use."""
     run_round(daemon, 0)
-    baseline = None
-    while baseline != (baseline := read_counters(daemon)):
+    earlier = None
+    while (now := read_counters(daemon)) != earlier:
+        earlier = now
         time.sleep(0.5)
-    return baseline
+    return now
 
 
 def resident_mib(daemon: Daemon) -> float:

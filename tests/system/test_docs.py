@@ -87,7 +87,9 @@ def test_the_other_commands_and_their_options_exist():
     commands = set(re.findall(r"^(?:\S+=\S+ )*gpud-cli ([^|#\n\\]*)", text, re.M))
     assert commands
     for command in commands:
-        run_cli("--help", *shlex.split(command))
+        words = shlex.split(command)
+        known = run_cli("--help", *words).stdout.split()
+        assert [word for word in words if word.startswith("--") and word not in known] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

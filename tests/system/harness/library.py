@@ -1,4 +1,10 @@
-"""libgpud through ctypes, taking and giving NumPy arrays. Calls release the GIL."""
+"""libgpud through ctypes, taking and giving NumPy arrays. Calls release the GIL.
+
+The tests use this, and not the package in client/python, to meet the C API as it is. It converts
+and checks nothing, so a wrong type, name or shape reaches the library, and it keeps nothing alive,
+so a test decides when a buffer or a client goes. It also needs no compiled module. The package has
+tests of its own, which get it from binding.py.
+"""
 
 import ctypes as c
 import functools
