@@ -2,8 +2,12 @@
 
 #include <stdarg.h>
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 static atomic_int threshold = LOG_LEVEL_INFO;
 
@@ -15,6 +19,18 @@ void log_set_level(enum log_level level)
 enum log_level log_get_level(void)
 {
     return (enum log_level)threshold;
+}
+
+/* A desktop's terminals inherit the variable, so the file that it names must be standard error. */
+static bool writes_to_journal(void)
+{
+    const char *journal = getenv("JOURNAL_STREAM");
+    struct stat info;
+    if (!journal || fstat(STDERR_FILENO, &info) != 0)
+        return false;
+    char own[48];
+    snprintf(own, sizeof own, "%ju:%ju", (uintmax_t)info.st_dev, (uintmax_t)info.st_ino);
+    return strcmp(journal, own) == 0;
 }
 
 void log_line(enum log_level level, const char *format, ...)
@@ -40,5 +56,5 @@ void log_line(enum log_level level, const char *format, ...)
             *c = '?';
     }
     fprintf(stderr, "%s%s\n",
-            getenv("JOURNAL_STREAM") ? prefixes[level].journal : prefixes[level].terminal, line);
+            writes_to_journal() ? prefixes[level].journal : prefixes[level].terminal, line);
 }

@@ -121,6 +121,15 @@ def test_a_lost_device_ends_readiness_and_keeps_the_inherited_sockets(manager):
     assert (manager.folder / "given.sock").exists()
 
 
+@pytest.mark.parametrize(("journal", "start"), [("log", "<3>"), ("", "gpud: error: ")])
+def test_a_line_has_a_priority_only_if_it_goes_to_the_journal(tmp_path, journal, start):
+    with (tmp_path / "log").open("w") as log:
+        named = (tmp_path / journal).stat()
+        env = os.environ | {"JOURNAL_STREAM": f"{named.st_dev}:{named.st_ino}"}
+        subprocess.run([find_program("gpud"), "--wrong"], env=env, stderr=log, timeout=PATIENCE_S)
+    assert (tmp_path / "log").read_text().startswith(f"{start}unknown flag")
+
+
 def test_a_datagram_socket_stops_the_start(manager):
     process = manager.start([manager.bind(socket.AF_UNIX, manager.folder / "d", socket.SOCK_DGRAM)])
     assert "not a listening stream socket" in process.communicate(timeout=PATIENCE_S)[1]
