@@ -18,6 +18,10 @@ struct text {
 void text_printf(struct text *t, const char *format, ...) PRINTF_LIKE(2, 3);
 void text_free(struct text *t);
 
+/* Replaces each byte that is not part of a UTF-8 character with '?'. A message may have such bytes
+ * from a file, or where a name in it was cut short. */
+void text_mend_utf8(char *text);
+
 /* A few words returned by value, for use in a message: printf("%s", bytes_label(n).chars). */
 struct label {
     char chars[128];

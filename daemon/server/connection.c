@@ -130,7 +130,7 @@ static void receive(struct connection *connection)
 static void on_events(uv_poll_t *poll, int status, int events)
 {
     struct connection *connection = CONTAINER_OF(poll, struct connection, poll);
-    if (status < 0)
+    if (status < 0 || (events & UV_DISCONNECT))
         connection_close(connection);
     if (events & UV_WRITABLE)
         send_replies(connection);
@@ -148,7 +148,8 @@ void connection_update(struct connection *connection)
     if (connection->closed)
         return;
     bool reading = !drained && connection->unsent_bytes + connection->job_bytes < MAX_HELD_BYTES;
-    int events = (reading ? UV_READABLE : 0) | (writing ? UV_WRITABLE : 0);
+    /* A client that is not being read can still go, and that cancels its requests. */
+    int events = (reading ? UV_READABLE : UV_DISCONNECT) | (writing ? UV_WRITABLE : 0);
     if (events != connection->events)
         uv_poll_start(&connection->poll, events, on_events);
     connection->events = events;
@@ -204,12 +205,14 @@ static gpud_status queue_reply(struct connection *connection, const Gpud__Reply 
     return GPUD_OK;
 }
 
-static Gpud__Reply refusal(uint64_t id, const gpud_error *err)
+/* Most protobuf libraries refuse a whole message if a string in it is not UTF-8. */
+static Gpud__Reply refusal(uint64_t id, gpud_error *err)
 {
+    text_mend_utf8(err->message);
     Gpud__Reply reply = GPUD__REPLY__INIT;
     reply.id = id;
     reply.status = err->status;
-    reply.error = (char *)err->message;
+    reply.error = err->message;
     return reply;
 }
 
@@ -234,8 +237,22 @@ void connection_reply(struct connection *connection, const Gpud__Reply *reply,
 
 void connection_refuse(struct connection *connection, uint64_t id, const gpud_error *err)
 {
-    Gpud__Reply reply = refusal(id, err);
+    gpud_error copy = *err;
+    Gpud__Reply reply = refusal(id, &copy);
     connection_reply(connection, &reply, NO_ATTACHMENT);
+}
+
+void connection_turn_away(int socket, gpud_error *why)
+{
+    log_warning("a connection is refused: %s", why->message);
+    Gpud__Reply reply = refusal(0, why);
+    struct iovec part;
+    if (frame_pack(&reply.base, 0, false, &part, NULL) == GPUD_OK) {
+        void *memory = part.iov_base;
+        frame_send(&(struct frame_writer){&part, 1, -1}, socket, NULL);
+        free(memory);
+    }
+    close(socket);
 }
 
 void connection_begin_job(struct connection *connection, size_t weight_bytes)

@@ -44,6 +44,9 @@ struct attachment {
 /* Takes the socket, and closes it if there is no memory. */
 void connection_open(struct server *server, int socket);
 
+/* Instead of opening it: says why, as far as the socket takes that at once, and closes it. */
+void connection_turn_away(int socket, gpud_error *why);
+
 /* Harmless if it is closed already. */
 void connection_close(struct connection *connection);
 

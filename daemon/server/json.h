@@ -10,19 +10,18 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/text.h"
+
 /* Names and messages come from files, and need not be UTF-8. */
 static inline json_t *text_of(const char *text)
 {
     json_t *value = json_string(text);
-    char *ascii = value ? NULL : strdup(text);
-    if (!ascii)
+    char *mended = value ? NULL : strdup(text);
+    if (!mended)
         return value;
-    for (char *c = ascii; *c; c++) {
-        if (*c & 0x80)
-            *c = '?';
-    }
-    value = json_string(ascii);
-    free(ascii);
+    text_mend_utf8(mended);
+    value = json_string(mended);
+    free(mended);
     return value;
 }
 

@@ -1,7 +1,6 @@
 #include "server/server.h"
 
 #include <errno.h>
-#include <stdlib.h>
 #include <sys/eventfd.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
@@ -49,21 +48,6 @@ void server_describe(const struct server *server, struct text *out)
                     listener_label(server->listeners[i].socket).chars);
 }
 
-static void turn_away(int socket, const gpud_error *why)
-{
-    Gpud__Reply reply = GPUD__REPLY__INIT;
-    reply.status = why->status;
-    reply.error = (char *)why->message;
-    struct iovec part;
-    log_warning("a connection is refused: %s", why->message);
-    if (frame_pack(&reply.base, 0, false, &part, NULL) == GPUD_OK) {
-        void *memory = part.iov_base;
-        frame_send(&(struct frame_writer){&part, 1, -1}, socket, NULL);
-        free(memory);
-    }
-    close(socket);
-}
-
 /* A connection left in the backlog would wake the loop without end. */
 static void refuse_for_descriptors(struct server *server, int listener)
 {
@@ -76,7 +60,7 @@ static void refuse_for_descriptors(struct server *server, int listener)
         close(server->spare);
     int refused = accept4(listener, NULL, NULL, SOCK_CLOEXEC);
     if (refused >= 0)
-        turn_away(refused, &why);
+        connection_turn_away(refused, &why);
     server->spare = eventfd(0, EFD_CLOEXEC);
 }
 
@@ -106,7 +90,7 @@ static void admit(struct server *server, int socket)
         error_format(&why, GPUD_BUSY,
                      "the daemon has %zu connections, which is its connection-limit",
                      server->connection_limit);
-        turn_away(socket, &why);
+        connection_turn_away(socket, &why);
         return;
     }
     connection_open(server, socket);

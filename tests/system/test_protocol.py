@@ -4,7 +4,6 @@ import contextlib
 import os
 import resource
 import select
-import time
 
 import numpy as np
 import pytest
@@ -23,6 +22,7 @@ from harness.frames import (
     fields,
     frame,
 )
+from survival import STICKS, doubler, wait_until
 
 INVALID, NOT_FOUND, UNSUPPORTED = 1, 2, 3
 X = np.array([[1, -2, 3, -4]], np.float32)
@@ -83,6 +83,7 @@ def test_a_malformed_frame_closes_only_its_own_connection(daemon, greeted, data,
     [
         (0, frame(99), UNSUPPORTED, b"does not know this command"),
         (0, frame(REPORT, field(1, b"weather")), NOT_FOUND, b"'status' or 'models'"),
+        (0, frame(REPORT, field(1, f"a{'é' * 40}".encode())), NOT_FOUND, "éé?'".encode()),
         (0, infer(model=2), NOT_FOUND, b"no model has the handle 2"),
         (0, infer(offset=1), INVALID, b"do not fit in a payload of 16"),
         (0, infer(offset=2**64 - 8), INVALID, b"do not fit"),
@@ -132,6 +133,17 @@ def test_clients_that_stall_or_never_read_delay_nobody(daemon):
             assert len(deaf.reply()[1]) == 2**20
 
 
+def test_closing_is_noticed_while_a_connection_holds_too_much_to_be_read(start_daemon):
+    daemon = start_daemon({"net": doubler()}, program="gpud-faulty")
+    with Connection(daemon) as connection:
+        connection.greet()
+        handle = fields(connection.ask(frame(OPEN_MODEL, field(1, b"net")))[0][5])[1]
+        connection.sendall(infer(np.full((2**24, 1), STICKS, np.float32), model=handle))
+        assert wait_until(lambda: daemon.model_report("net")["batches"])
+    assert wait_until(lambda: daemon.client.report("status")["connections"] == 1)
+    daemon.kill()
+
+
 def test_a_daemon_out_of_descriptors_turns_clients_away_and_recovers(start_daemon):
     daemon = start_daemon({"net": NET})
     assert_serves(daemon)
@@ -145,6 +157,5 @@ def test_a_daemon_out_of_descriptors_turns_clients_away_and_recovers(start_daemo
         assert connections[-1].has_ended()
         assert_serves(daemon)
         resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
-    while len(os.listdir(f"/proc/{pid}/fd")) > baseline:
-        time.sleep(0.01)
+    assert wait_until(lambda: len(os.listdir(f"/proc/{pid}/fd")) <= baseline)
     assert daemon.connect().report("status")["connections"] == 2

@@ -3,7 +3,6 @@
 
 #include "oip.pb-c.h"
 #include "server/grpc/methods.h"
-#include "server/json.h"
 #include "server/oip/datatype.h"
 
 #define UNPACK_NS_PER_BYTE 2
@@ -234,11 +233,9 @@ static gpud_status encode(struct call *call, gpud_error *err)
 
 static bool pack_failure(struct call *call)
 {
-    json_t *text = text_of(call->request.error.message);
-    bool packed = text && pack(call, (Oip__InferResponse)OIP__INFER_RESPONSE__INIT,
-                               json_string_value(text), NULL) == GPUD_OK;
-    json_decref(text);
-    return packed;
+    static const Oip__InferResponse empty = OIP__INFER_RESPONSE__INIT;
+    text_mend_utf8(call->request.error.message);
+    return pack(call, empty, call->request.error.message, NULL) == GPUD_OK;
 }
 
 static void deliver(struct call *call)

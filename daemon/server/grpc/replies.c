@@ -184,7 +184,9 @@ void stream_fail(struct stream *stream, const gpud_error *err)
     enum grpc_code code = codes[err->status] ? codes[err->status] : GRPC_INTERNAL;
     if (err->status == GPUD_TIMEOUT && stream->deadline_ns <= clock_now_ns() + NS_PER_MS)
         code = GRPC_DEADLINE_EXCEEDED;
-    stream_end(stream, code, err->message);
+    gpud_error mended = *err;
+    text_mend_utf8(mended.message);
+    stream_end(stream, code, mended.message);
 }
 
 /* The status cannot have left, since it follows this turn; and this failure came before its cause.
