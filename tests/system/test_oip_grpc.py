@@ -1,7 +1,10 @@
 """The Open Inference Protocol over gRPC, below Triton's client: with grpcio, and in bare frames."""
 
 import gzip
+import re
+import socket
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -260,6 +263,19 @@ def test_stalled_oversized_and_foreign_clients_hold_up_nobody(daemon, channel):
         while foreign.recv(1000):
             pass
         assert_serves(channel)
+
+
+def test_the_kernel_watches_for_a_host_that_vanishes(daemon):
+    def is_kept_alive(own, other):
+        row = rf":{own[1]:04X} \w+:{other[1]:04X} 01 \S+ 02:"
+        return wait_until(lambda: re.search(row, Path("/proc/net/tcp").read_text()), 5)
+
+    with Link(daemon) as link:
+        ours, theirs = link.socket.getsockname(), link.socket.getpeername()
+        link.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        if not is_kept_alive(ours, theirs):
+            pytest.skip("this kernel does not show a socket's timer")
+        assert is_kept_alive(theirs, ours)
 
 
 def test_a_stop_finishes_what_has_begun(start_daemon):

@@ -1,10 +1,10 @@
 #include "server/grpc/session.h"
 
 #include <errno.h>
-#include <netinet/tcp.h>
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "proto/address.h"
 #include "server/grpc/stream.h"
 
 #define MAX_OPEN_STREAMS 4096
@@ -235,8 +235,7 @@ void session_open(struct grpc *grpc, int socket)
         close(socket);
         return;
     }
-    const int on = 1;
-    setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on); /* Fails on a Unix socket. */
+    address_tune_tcp(socket); /* Harmless on a Unix socket. */
     session->poll.data = session;
     session->grpc = grpc;
     session->client = client;

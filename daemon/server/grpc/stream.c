@@ -4,10 +4,12 @@
 #include <string.h>
 
 #include "base/clock.h"
-#include "server/connection.h"
 #include "server/grpc/methods.h"
 
+/* No further message begins while its stream has this many turns, or its session these bytes. */
 #define MAX_TURNS 1024
+#define MAX_HELD_BYTES (64 * MIB)
+
 #define MAX_TIMEOUT_DIGITS 8
 
 /* A message without tensors is parsed on the loop. */
@@ -268,6 +270,9 @@ static bool waits_for_client(const struct stream *stream)
 void stream_sweep(struct stream *stream)
 {
     struct session *session = stream->session;
+    /* The input of paused streams takes up the window that this one would need to send more. */
+    if (stream->turn_count == 0 && !stream->is_ending && !list_is_empty(&session->paused))
+        stream->active_ms = session_now_ms(session);
     if (waits_for_client(stream) &&
         session_now_ms(session) > stream->active_ms + STALL_LIMIT_S * 1000) {
         /* A status would wait behind what is stuck. */
