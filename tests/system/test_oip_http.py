@@ -5,6 +5,7 @@ import gzip
 import json
 import shutil
 import signal
+import socket
 import subprocess
 import zlib
 
@@ -254,6 +255,30 @@ def test_stalled_uploads_are_bounded_and_leave_room_for_small_requests(daemon):
     assert wait_until(lambda: fetch(daemon.http, INFER, large, {JSON_LENGTH: 0}).status == 200)
 
 
+@pytest.mark.parametrize("only_its_side", [False, True])
+def test_a_client_that_closes_cancels_its_request(daemon, only_its_side):
+    batches = daemon.model_report("slow")["batches"]
+    cancelled = oip.outcomes(daemon, "slow", "cancelled")
+    with dial(daemon.http) as link:
+        link.sendall(head("/v2/models/slow/infer", LIMIT, f"{JSON_LENGTH}: 0") + bytes(LIMIT))
+        assert wait_until(lambda: daemon.model_report("slow")["batches"] > batches)
+        if only_its_side:
+            link.shutdown(socket.SHUT_WR)
+            assert link.recv(12) == b"HTTP/1.1 503"
+    assert wait_until(lambda: oip.outcomes(daemon, "slow", "cancelled") > cancelled)
+    assert_serves(daemon)
+
+
+def test_an_upload_that_breaks_off_is_dropped_long_before_it_would_have_stalled(daemon):
+    with contextlib.ExitStack() as stack:
+        with daemon.paused():
+            link = stack.enter_context(dial(daemon.http))
+            link.sendall(head(INFER, 1000) + b"{")
+            link.shutdown(socket.SHUT_WR)
+        link.settimeout(30)
+        assert read_to_end(link) == b""
+
+
 def test_a_large_json_body_is_not_parsed_by_the_loop(daemon):
     def loop_and_all_ticks():
         paths = (f"/proc/{daemon.pid}/task/{daemon.pid}/stat", f"/proc/{daemon.pid}/stat")
@@ -282,5 +307,18 @@ def test_a_stop_finishes_what_has_begun(start_daemon):
         assert read_to_end(idle) == b""
     assert reply.startswith(b"HTTP/1.1 200")
     assert b"Connection: close" in reply
+    assert daemon.process.wait(PATIENCE_S) == 0
+    daemon.kill()
+
+
+def test_a_stop_answers_the_connections_that_wait_to_be_accepted(start_daemon):
+    daemon = start_daemon({"FP32": oip.echo(np.float32)}, http=True)
+    with contextlib.ExitStack() as stack:
+        with daemon.paused():
+            links = [stack.enter_context(dial(daemon.http)) for _ in range(100)]
+            for link in links:
+                link.sendall(whole(INFER, ONE))
+            daemon.send_signal(signal.SIGTERM)
+        assert [link.recv(12) for link in links] == [b"HTTP/1.1 200"] * len(links)
     assert daemon.process.wait(PATIENCE_S) == 0
     daemon.kill()

@@ -1,11 +1,11 @@
 /* Reads the body of an inference request. */
 #include <string.h>
 
-#include "proto/frame.h"
 #include "server/http/arrays.h"
 #include "server/http/infer.h"
 
 #define PARSE_NS_PER_BYTE 20
+#define MAX_OUTLINE_BYTES (256 * KIB)
 
 struct reader {
     struct call *call;
@@ -205,7 +205,7 @@ static gpud_status read_request(struct reader *r, const json_t *request)
 
 static gpud_status read_json(struct reader *r)
 {
-    struct blob outline = {&r->call->client->budget, MAX_MESSAGE_BYTES};
+    struct blob outline = {&r->call->client->budget, MAX_OUTLINE_BYTES};
     gpud_status status = arrays_set_aside(r->json, r->json_bytes, &outline, r->err);
     if (status != GPUD_OK) {
         error_prefix(r->err, "the JSON, without its tensors' data");

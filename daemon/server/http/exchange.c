@@ -1,5 +1,6 @@
 #include "server/http/exchange.h"
 
+#include <poll.h>
 #include <stdio.h>
 #include <strings.h>
 
@@ -42,6 +43,24 @@ void exchange_resume(struct exchange *exchange)
     exchange->is_suspended = false;
     MHD_resume_connection(exchange->connection);
     http_run_soon(exchange->http);
+}
+
+/* libmicrohttpd does not watch a suspended connection, and on any other it overlooks an end that
+ * came together with the last bytes. */
+void exchange_sweep(struct exchange *exchange)
+{
+    int socket = exchange->client->socket;
+    if (!exchange->has_hung_up) {
+        exchange->has_hung_up = poll(&(struct pollfd){socket, POLLRDHUP}, 1, 0) > 0;
+    } else if (exchange->call) {
+        call_abandon(exchange->call);
+        exchange->call = NULL;
+        error_format(&exchange->error, GPUD_CANCELLED,
+                     "the call was cancelled, because its client closed the connection");
+        exchange_resume(exchange);
+    } else if (!exchange->has_run) {
+        shutdown(socket, SHUT_RD); /* It drops no byte, and raises the event again. */
+    }
 }
 
 /* ---- The response. MHD_NO closes the connection. ---- */

@@ -23,7 +23,7 @@ struct http {
 
     uv_poll_t events;
     uv_idle_t soon;
-    uv_timer_t timeouts;
+    uv_timer_t timeouts, sweeps;
     int open_handles;
     struct scraper *scraper;
 };
@@ -51,7 +51,7 @@ struct exchange {
     const struct route *route;
     struct question question;
     struct blob body;
-    bool has_run, is_suspended;
+    bool has_run, is_suspended, has_hung_up;
     struct call *call;      /* While one runs for it. */
     struct errand *errand;  /* Likewise. */
     struct list in_scraper; /* While it waits for the device's readings. */
@@ -74,6 +74,9 @@ void exchange_suspend(struct exchange *exchange);
 
 /* The response is sent soon after. */
 void exchange_resume(struct exchange *exchange);
+
+/* Ends the exchange if its client had gone by the last time that this was called. */
+void exchange_sweep(struct exchange *exchange);
 
 /* Has libmicrohttpd do what it can, before the loop next sleeps. */
 void http_run_soon(struct http *http);

@@ -1,6 +1,7 @@
 #include "server/http/http.h"
 
 #include <errno.h>
+#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -10,6 +11,12 @@
 
 /* It bounds a request's headers, and each read of its body. */
 #define CONNECTION_BYTES (64 * KIB)
+
+/* Clients that have gone are found by a sweep, since watching each would slow every request. */
+#define SWEEP_MS 100
+
+/* libmicrohttpd accepts about ten connections in a run. */
+#define MAX_BACKLOG_RUNS (SOMAXCONN / 8)
 
 /* ---- Driving libmicrohttpd ---- */
 
@@ -32,6 +39,15 @@ static void on_events(uv_poll_t *poll, int status, int events)
     run_connections(poll->data);
 }
 
+static void on_sweep(uv_timer_t *timer)
+{
+    struct http *http = timer->data;
+    LIST_EACH (link, &http->exchanges)
+        exchange_sweep(CONTAINER_OF(link, struct exchange, in_http));
+    if (list_is_empty(&http->exchanges))
+        uv_timer_stop(timer);
+}
+
 void http_run_soon(struct http *http)
 {
     uv_idle_start(&http->soon, on_soon);
@@ -42,6 +58,8 @@ static void run_connections(struct http *http)
     MHD_UNSIGNED_LONG_LONG wait_ms = 0;
     uv_idle_stop(&http->soon);
     MHD_run(http->daemon);
+    if (!list_is_empty(&http->exchanges) && !uv_is_active((uv_handle_t *)&http->sweeps))
+        uv_timer_start(&http->sweeps, on_sweep, SWEEP_MS, SWEEP_MS);
     if (MHD_get_timeout(http->daemon, &wait_ms) != MHD_YES)
         uv_timer_stop(&http->timeouts);
     else if (wait_ms == 0)
@@ -75,7 +93,11 @@ static size_t leave_escaped(void *unused, struct MHD_Connection *connection, cha
 static void drain(struct face *face)
 {
     struct http *http = CONTAINER_OF(face, struct http, face);
-    run_connections(http); /* Closing the listener would reset those in its backlog. */
+    /* Closing the listener would reset those in its backlog. */
+    struct pollfd backlog = {
+        MHD_get_daemon_info(http->daemon, MHD_DAEMON_INFO_LISTEN_FD)->listen_fd, POLLIN};
+    for (int runs = 0; runs < MAX_BACKLOG_RUNS && poll(&backlog, 1, 0) > 0; runs++)
+        run_connections(http);
     close(MHD_quiesce_daemon(http->daemon));
 }
 
@@ -108,6 +130,7 @@ static void close_face(struct face *face)
     uv_close((uv_handle_t *)&http->events, on_closed);
     uv_close((uv_handle_t *)&http->soon, on_closed);
     uv_close((uv_handle_t *)&http->timeouts, on_closed);
+    uv_close((uv_handle_t *)&http->sweeps, on_closed);
     MHD_stop_daemon(http->daemon);
 }
 
@@ -148,7 +171,7 @@ gpud_status http_open(struct service *service, int listener, struct backend *bac
         close(listener);
         return error_no_memory(err);
     }
-    *http = (struct http){{drain, is_busy, close_face}, service, .open_handles = 3, scraper};
+    *http = (struct http){{drain, is_busy, close_face}, service, .open_handles = 4, scraper};
     list_init(&http->exchanges);
     gpud_status status = start_daemon(http, loop, listener, err);
     if (status != GPUD_OK) {
@@ -158,7 +181,8 @@ gpud_status http_open(struct service *service, int listener, struct backend *bac
     }
     uv_idle_init(loop, &http->soon);
     uv_timer_init(loop, &http->timeouts);
-    http->events.data = http->soon.data = http->timeouts.data = http;
+    uv_timer_init(loop, &http->sweeps);
+    http->events.data = http->soon.data = http->timeouts.data = http->sweeps.data = http;
     uv_poll_start(&http->events, UV_READABLE, on_events);
     return service_add_face(service, &http->face, err);
 }
