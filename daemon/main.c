@@ -16,11 +16,12 @@
 
 #define EXIT_USAGE 2
 
-/* After a signal, open requests get this long; and a load or a batch that will not end, this long.
- */
+/* After a signal, open requests get this long. The native protocol's are drained last. */
 #define DRAIN_MS 5000
-#define ABANDON_MS 8000
 #define MIN_NATIVE_DRAIN_MS 1000
+
+/* A load or a batch that will not end is left behind after this long. */
+#define ABANDON_MS 8000
 
 /* After the device is lost, its last answers and a signal that is on its way get this long. */
 #define RESTART_AFTER_MS 10
@@ -162,6 +163,18 @@ static void log_ready(const struct daemon *d)
     text_free(&where);
 }
 
+/* Not a fault, since a client may yet load the model; but the name may be mistyped. */
+static void log_unused_sections(const struct daemon *d)
+{
+    for (size_t i = 0; i < d->config.model_section_count; i++) {
+        const char *name = d->config.model_sections[i].name;
+        struct model_version *version;
+        gpud_error err;
+        if (registry_find(&d->registry, name, 0, &version, &err) == GPUD_NOT_FOUND)
+            log_info("[model %s] has no effect yet: %s", name, err.message);
+    }
+}
+
 static void on_loaded(void *argument)
 {
     struct daemon *d = argument;
@@ -172,6 +185,7 @@ static void on_loaded(void *argument)
         server_serve(&d->server, d->device, &d->registry);
         service_serve(&d->service);
         systemd_ready(&d->systemd);
+        log_unused_sections(d);
         log_ready(d);
     }
 }

@@ -158,6 +158,8 @@ static gpud_status read_heading(struct reader *r, const char *line, gpud_error *
             return GPUD_OK;
         suggestion_offer(&nearest, option_defs[i].section);
     }
+    if (strncasecmp(name, "model", strlen("model")) == 0)
+        nearest.best = "model NAME";
     return error_set(err, GPUD_INVALID, "unknown section [%.64s]; the nearest is [%s]", name,
                      nearest.best);
 }

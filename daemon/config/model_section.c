@@ -1,18 +1,11 @@
 #include "config/model_section.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
 #include "config/options.h"
-
-static gpud_status parse_count(const char *text, int limit, uint64_t *out, gpud_error *err)
-{
-    *out = strtoull(text, NULL, 10);
-    if (text[strspn(text, "0123456789")] || *out == 0 || *out > (uint64_t)limit)
-        return error_set(err, GPUD_INVALID, "'%s' is not a whole number from 1 to %d", text, limit);
-    return GPUD_OK;
-}
 
 static gpud_status set_precision(struct model_settings *settings, const char *text, gpud_error *err)
 {
@@ -24,7 +17,7 @@ static gpud_status set_precision(struct model_settings *settings, const char *te
 
 static gpud_status set_max_batch(struct model_settings *settings, const char *text, gpud_error *err)
 {
-    return parse_count(text, MAX_BATCH_LIMIT, &settings->max_batch, err);
+    return option_count(text, MAX_BATCH_LIMIT, &settings->max_batch, err);
 }
 
 static gpud_status set_batch_delay(struct model_settings *settings, const char *text,
@@ -38,7 +31,7 @@ static gpud_status set_batch_delay(struct model_settings *settings, const char *
     if (!is_plain || (scale == 0 && (*unit || number > 0)) || number * scale > MAX_BATCH_DELAY_US)
         return error_set(err, GPUD_INVALID, "'%s' is not a time such as 200us or 2ms, up to %dms",
                          text, MAX_BATCH_DELAY_US / 1000);
-    settings->batch_delay_us = (uint64_t)(number * scale);
+    settings->batch_delay_us = (uint64_t)llround(number * scale);
     return GPUD_OK;
 }
 
@@ -55,7 +48,7 @@ static gpud_status set_keep_versions(struct model_settings *settings, const char
                                      gpud_error *err)
 {
     uint64_t count = 0;
-    gpud_status status = parse_count(text, MAX_KEPT_VERSIONS, &count, err);
+    gpud_status status = option_count(text, MAX_KEPT_VERSIONS, &count, err);
     settings->keep_versions = (uint32_t)count;
     return status;
 }

@@ -1,6 +1,7 @@
 #include "config/options.h"
 
 #include <ctype.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -23,6 +24,14 @@ static bool is_number_up_to(const char *text, unsigned long long limit)
     return consists_of(text, DIGITS) && strtoull(text, NULL, 10) <= limit;
 }
 
+gpud_status option_count(const char *text, int limit, uint64_t *count, gpud_error *err)
+{
+    *count = strtoull(text, NULL, 10);
+    if (!is_number_up_to(text, (unsigned)limit) || *count == 0)
+        return error_set(err, GPUD_INVALID, "'%s' is not a whole number from 1 to %d", text, limit);
+    return GPUD_OK;
+}
+
 gpud_status option_keep(struct config *config, const char *head, const char *tail,
                         const char **field, gpud_error *err)
 {
@@ -40,7 +49,12 @@ static gpud_status parse_path(struct config *config, struct option_value value, 
 {
     if (!value.text[0])
         return error_set(err, GPUD_INVALID, "the path is empty");
-    if (strncmp(value.text, "~/", 2) != 0)
+    bool is_in_home = strcmp(value.text, "~") == 0 || strncmp(value.text, "~/", 2) == 0;
+    if (!is_in_home && strchr("~$", value.text[0]))
+        return error_set(err, GPUD_INVALID,
+                         "'%s' would not be expanded, as only ~/ is; write the path out",
+                         value.text);
+    if (!is_in_home)
         return option_keep(config, value.text[0] == '/' ? "" : value.folder, value.text, field,
                            err);
 
@@ -191,25 +205,16 @@ static gpud_status set_admin_group(struct config *config, struct option_value va
     return option_keep(config, "", value.text, &config->admin_group, err);
 }
 
-static gpud_status parse_limit(const char *text, size_t *field, gpud_error *err)
-{
-    *field = strtoul(text, NULL, 10);
-    if (!is_number_up_to(text, MAX_LIMIT) || *field == 0)
-        return error_set(err, GPUD_INVALID, "'%s' is not a whole number from 1 to %d", text,
-                         MAX_LIMIT);
-    return GPUD_OK;
-}
-
 static gpud_status set_queue_limit(struct config *config, struct option_value value,
                                    gpud_error *err)
 {
-    return parse_limit(value.text, &config->queue_limit, err);
+    return option_count(value.text, MAX_LIMIT, &config->queue_limit, err);
 }
 
 static gpud_status set_connection_limit(struct config *config, struct option_value value,
                                         gpud_error *err)
 {
-    return parse_limit(value.text, &config->connection_limit, err);
+    return option_count(value.text, MAX_LIMIT, &config->connection_limit, err);
 }
 
 static gpud_status set_batch_timeout(struct config *config, struct option_value value,
@@ -220,7 +225,7 @@ static gpud_status set_batch_timeout(struct config *config, struct option_value 
     if (*end || !(seconds >= 0.001 && seconds <= MAX_LIMIT))
         return error_set(err, GPUD_INVALID, "'%s' is not a number of seconds from 0.001 to %d",
                          value.text, MAX_LIMIT);
-    config->batch_timeout_ms = (uint64_t)(seconds * 1000);
+    config->batch_timeout_ms = (uint64_t)llround(seconds * 1000);
     return GPUD_OK;
 }
 

@@ -24,6 +24,9 @@ extern const struct option_def option_defs[OPTION_COUNT];
 gpud_status option_keep(struct config *config, const char *head, const char *tail,
                         const char **field, gpud_error *err);
 
+/* Reads a whole number from 1 to `limit`. */
+gpud_status option_count(const char *text, int limit, uint64_t *count, gpud_error *err);
+
 /* Finds `text` among the names, in any case. */
 gpud_status option_choose(const char *text, const char *const *names, size_t count, size_t *choice,
                           gpud_error *err);

@@ -96,6 +96,14 @@ def test_an_unknown_name_gets_the_nearest_or_the_list(start_daemon):
     assert error.message.endswith("the daemon has 'policy', 'ranker'")
 
 
+def test_a_section_for_a_model_that_is_not_there_is_pointed_out(start_daemon, tmp_path):
+    (tmp_path / "gpud.ini").write_text("[model ranker]\n[model rankr]\n")
+    daemon = start_daemon({"ranker": adder(1)}, flags=["--config", tmp_path / "gpud.ini"])
+    (line,) = (line for line in daemon.log().splitlines() if "has no effect" in line)
+    assert "[model rankr]" in line
+    assert "did you mean 'ranker'?" in line
+
+
 def test_a_restart_may_change_weights_but_not_ports(start_daemon):
     daemon = start_daemon({"same": adder(1), "changed": adder(1)})
     same, changed = daemon.model("same"), daemon.model("changed")
@@ -183,8 +191,7 @@ def test_a_signal_lets_accepted_requests_finish(start_daemon, shared_memory, num
     model.infer({"h0": x[:1]})
     with client.queue() as queue:
         queue.submit(model, {"h0": x})
-        while daemon.model_report("slow")["batches"] < 2:
-            time.sleep(0.001)
+        assert survival.wait_until(lambda: daemon.model_report("slow")["batches"] >= 2)
         daemon.process.send_signal(number)
         assert np.array_equal(queue.collect_all()[0]["h8"], x)
     assert daemon.process.wait(PATIENCE_S) == 0
@@ -196,7 +203,7 @@ def test_a_stop_abandons_a_batch_that_never_ends(start_daemon):
     daemon = start_daemon({"net": survival.doubler()}, program="gpud-faulty")
     with daemon.client.queue() as queue:
         queue.submit(daemon.model("net"), {"x": np.float32([[survival.STICKS]])})
-        survival.wait_until(lambda: daemon.model_report("net")["batches"] == 1)
+        assert survival.wait_until(lambda: daemon.model_report("net")["batches"] == 1)
         daemon.send_signal(signal.SIGTERM)
         assert daemon.process.wait(PATIENCE_S) == 0
     daemon.kill()
@@ -221,12 +228,9 @@ def test_a_missing_gpu_stops_cuda_and_is_announced_by_auto(start_daemon, tmp_pat
     assert added(daemon.client, "net") == 1
 
 
-def test_overload_is_refused_and_then_passes(start_daemon):
-    daemon = start_daemon({"net": adder(1)})
-    config = daemon.folder / "gpud.conf"
-    config.write_text("[server]\nqueue-limit = 4\n")
-    daemon.flags += ["--config", config]
-    restart(daemon)
+def test_overload_is_refused_and_then_passes(start_daemon, tmp_path):
+    (tmp_path / "gpud.ini").write_text("[server]\nqueue-limit = 4\n")
+    daemon = start_daemon({"net": adder(1)}, flags=["--config", tmp_path / "gpud.ini"])
     model, pid = daemon.model("net"), daemon.client.report("status")["pid"]
     model.infer({"x": X})
     with daemon.client.queue() as queue:

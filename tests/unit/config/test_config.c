@@ -1,5 +1,6 @@
 #include "../unit.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -15,7 +16,7 @@ static char folder[] = "/tmp/gpud-config-XXXXXX";
 static int enter_folder(void **state)
 {
     return !mkdtemp(folder) || chdir(folder) || setenv("HOME", "/home/u", 1) ||
-           unsetenv("CACHE_DIRECTORY") || unsetenv("XDG_CACHE_HOME");
+           unsetenv("STATE_DIRECTORY") || unsetenv("CACHE_DIRECTORY") || unsetenv("XDG_CACHE_HOME");
 }
 
 static int remove_folder(void **state)
@@ -36,6 +37,22 @@ static const char *or_none(const char *text)
     return text ? text : "-";
 }
 
+static void write_settings(struct text *out, const struct config *c)
+{
+    text_printf(out, "|action=%d|models=%s|socket=%s|mode=%o|listen=%s|http=%s|queue=%" PRIu64,
+                c->action, or_none(c->models), or_none(c->socket), c->socket_mode,
+                or_none(c->listen), or_none(c->http), c->queue_limit);
+    text_printf(out, "|log=%d|device=%s|precision=%s|memory=%zu|cache=%s|timeout=%" PRIu64 "|",
+                c->log_level, c->device, precision_names[c->precision], c->memory_limit_bytes,
+                or_none(c->cache), c->batch_timeout_ms);
+    for (size_t i = 0; i < c->model_section_count; i++) {
+        const struct model_settings *m = &c->model_sections[i].settings;
+        text_printf(out, "%s=%s,%" PRIu64 ",%" PRIu64 "us,%d,%" PRIu32 ",%s|",
+                    c->model_sections[i].name, or_none(m->precision), m->max_batch,
+                    m->batch_delay_us, m->priority, m->keep_versions, m->warm_up);
+    }
+}
+
 /* Fails unless the settings, written as "|key=value|", or else the error, hold `expected`. */
 static void expect(const char *const *words, const char *expected)
 {
@@ -50,12 +67,7 @@ static void expect(const char *const *words, const char *expected)
     if (config_read(&c, argc, argv, &err) != GPUD_OK)
         text_printf(&got, "%s", err.message);
     else
-        text_printf(&got,
-                    "|action=%d|models=%s|socket=%s|mode=%o|listen=%s|http=%s|queue=%zu|log=%d|"
-                    "device=%s|precision=%s|memory=%zu|cache=%s|",
-                    c.action, or_none(c.models), or_none(c.socket), c.socket_mode,
-                    or_none(c.listen), or_none(c.http), c.queue_limit, c.log_level, c.device,
-                    precision_names[c.precision], c.memory_limit_bytes, or_none(c.cache));
+        write_settings(&got, &c);
     if (!strstr(got.chars, expected))
         fail_msg("expected \"%s\" in \"%s\"", expected, got.chars);
     text_free(&got);
@@ -79,6 +91,7 @@ static void flags_are_read_or_refused(void **state)
          "precision=fp32|memory=0|cache=/home/u/.cache/gpud|"},
         {{"--models", "m", "--socket=s.sock"}, "|models=m|socket=s.sock|"},
         {{"--models=~/m"}, "|models=/home/u/m|"},
+        {{"--models=~"}, "|models=/home/u|"},
         {{"--models", "a", "--models", "b"}, "|models=b|"},
         {{"--listen", "[::1]:0", "--http", "localhost:80"}, "|listen=[::1]:0|http=localhost:80|"},
         {{"--device", "CUDA:1", "--precision", "BF16"}, "|device=cuda:1|precision=bf16|"},
@@ -100,6 +113,8 @@ static void flags_are_read_or_refused(void **state)
         {{"--models"}, "--models needs a value: DIR"},
         {{"--models", "--http", "h:1"}, "--models needs a value"},
         {{"--models", ""}, "--models: the path is empty"},
+        {{"--cache", "$HOME/c"}, "--cache: '$HOME/c' would not be expanded"},
+        {{"--state=~u/s"}, "would not be expanded"},
         {{"--http", "8000"}, "--http: '8000' is not HOST:PORT"},
         {{"--http", ":8000"}, "is not HOST:PORT"},
         {{"--http", "::1:8000"}, "is not HOST:PORT"},
@@ -137,6 +152,7 @@ static void files_are_read_as_people_write_them(void **state)
         {"[server]\nmodels = \"/a ;b #c\" # why\nsocket = '/s'", "|models=/a ;b #c|socket=/s|"},
         {"[server]\nmodels = \u201c/m\u201d\n", "|models=/m|"},
         {"[server]\nmodels\u00a0=\u00a0/m\n", "|models=/m|"},
+        {"[device]\nbatch-timeout = 1.001\n", "|timeout=1001|"},
         {"[server]\nhttp = # off\n", "|http=-|"},
         {"[server]\n[device]\n[server]\nhttp = h:1\n", "|http=h:1|"},
 
@@ -160,6 +176,10 @@ static void files_are_read_as_people_write_them(void **state)
         {"[server]\nqueue-limit = 4,096\n", "from 1 to 1000000"},
 
         {"[model a]\nprecision = fp16\n[Model b]\nprecision = bf16\n", "|precision=fp32|"},
+        {"[model a]\nprecision = FP16\n[model b c]\nmax-batch = 8\nbatch-delay = 1.001ms\n"
+         "priority = low\nkeep-versions = 3\nwarm-up = x=1x2, 3x4\n",
+         "|a=fp16,0,0us,0,0,|b c=-,8,1001us,-1,3,x=1x2, 3x4|"},
+        {"[model.a]\n", "unknown section [model.a]; the nearest is [model NAME]"},
         {"[model a]\nbatch-delay = 0.5 ms\n[device]\nprecision = tf32\n", "|precision=tf32|"},
         {"[model]\n", "a.ini:1: expected a model's name"},
         {"[model a]\n[model  a ]\n", "a.ini:2: model 'a' already has a section"},
