@@ -4,12 +4,17 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/log.h"
+#include "device/state.h"
 #include "fuzz.h"
 #include "proto/lane.h"
 #include "proto/memfd.h"
 #include "server/connection.h"
 #include "tests/unit/onnx/wire.h"
+
+/* For each input: an allocation that waits for room would take a minute. */
+#define PATIENCE_NS (20 * NS_PER_MS)
 
 #define ROWS FLOATS("1{2'n'}" SIZE(4))
 #define NET MODEL(INPUT("x", ROWS) OUTPUT("y", ROWS) NODE("Neg", IN("x") OUT("y")))
@@ -42,7 +47,8 @@ int LLVMFuzzerInitialize(int *argc, char ***argv)
     fuzz_file("net.onnx", model, bytes);
     free(model);
     log_set_level(LOG_LEVEL_ERROR);
-    struct device_options options = {backend_open, {"cpu"}, .queue_limit = 16};
+    struct device_options options = {
+        backend_open, {"cpu"}, .memory_limit_bytes = 32 * MIB, .queue_limit = 16};
     REQUIRE(memfd_make("region", 64 * KIB, &memfd, NULL) == GPUD_OK);
     REQUIRE(uv_loop_init(&loop) == 0 && inbox_open(&inbox, &loop, NULL) == GPUD_OK);
     REQUIRE(device_start(&options, &stats, &device, NULL) == GPUD_OK);
@@ -97,20 +103,39 @@ static void greet(int client)
     the_connection()->may_administer = false;
 }
 
+static bool has_jobs(void)
+{
+    return the_connection() && the_connection()->jobs > 0;
+}
+
+/* So that an input's first device tensor always has the handle 1. */
+static void restart_handles(void *unused)
+{
+    device->last_tensor = 0;
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)
 {
     int ends[2];
     if (bytes == 0)
         return 0;
     REQUIRE(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends) == 0);
+    device_call(device, restart_handles, NULL);
     connection_open(&server, ends[1]);
     greet(ends[0]);
     size_t step = data[0] >> 1 ? 8U * (data[0] >> 1) - 1 : bytes;
-    for (size_t at = 1; at < bytes; at += step)
+    uint64_t deadline_ns = clock_now_ns() + PATIENCE_NS;
+    for (size_t at = 1; at < bytes; at += step) {
+        /* A later write may name what an earlier one made. */
+        while (has_jobs() && clock_left_ns(deadline_ns) > 0) {
+            sched_yield();
+            take_turn(ends[0], UV_RUN_NOWAIT);
+        }
         deliver(ends[0], (struct iovec){(void *)(data + at), min_size(step, bytes - at)},
                 at == 1 && data[0] & 1 ? memfd : -1);
+    }
     /* A few turns, for answers. Whatever waits longer is cancelled by the close. */
-    for (int i = 0; i < 64 && the_connection() && the_connection()->jobs > 0; i++) {
+    for (int i = 0; i < 64 && has_jobs(); i++) {
         sched_yield();
         take_turn(ends[0], UV_RUN_NOWAIT);
     }

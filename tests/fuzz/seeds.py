@@ -13,6 +13,32 @@ from harness import frames
 from onnx_cases import find_cases
 
 LARGEST_MODEL_BYTES = 4096
+CANCEL, ALLOC_TENSOR, FREE_TENSOR, UPLOAD, DOWNLOAD = range(9, 14)
+FIRST_REGION = 8192
+
+# The first byte of an input of fuzz_frames.
+WITH_MEMFD, IN_STEPS = 1, 2
+
+
+def message(*values: int | bytes) -> bytes:
+    """Fields that are numbered from 1."""
+    return b"".join(frames.field(number, value) for number, value in enumerate(values, 1))
+
+
+def device_tensor_calls() -> Iterator[bytes]:
+    """Each starts by allocating the tensor 1, and may use the first region."""
+    alloc = frames.frame(ALLOC_TENSOR, message(64), request_id=7)
+    free = frames.frame(FREE_TENSOR, message(1))
+    whole, by_region = message(1, 0, 64), message(1, 16, 32, 0, FIRST_REGION, 64)
+    # Two rows of float32 in the first half of the tensor, and their answer in the second.
+    x, y = message(1, bytes([4, 8]), 0, 32, 1), message(0, 32, 1, 32)
+    yield alloc + frames.frame(UPLOAD, whole, bytes(64)) + frames.frame(DOWNLOAD, whole) + free
+    yield alloc + frames.frame(UPLOAD, by_region) + frames.frame(DOWNLOAD, by_region) + free
+    yield alloc + frames.frame(frames.INFER, message(1, x, y)) + frames.frame(CANCEL, message(1))
+    yield alloc + frames.frame(FREE_TENSOR, message(0, 7))
+    # Only one of these fits at a time.
+    for timeout_us, no_wait in ((0, 1), (1000, 0), (0, 0)):
+        yield alloc + frames.frame(ALLOC_TENSOR, message(16 << 20, timeout_us, no_wait)) * 2 + free
 
 
 def frame_seeds() -> Iterator[bytes]:
@@ -21,18 +47,19 @@ def frame_seeds() -> Iterator[bytes]:
     calls = [frames.infer(x), frames.infer(x[:0]), frames.infer(x) * 20]
     calls += [frames.frame(frames.REPORT, frames.field(1, name)) for name in (b"status", b"models")]
     # Every command, with small numbers in its first fields.
-    numbers = b"".join(frames.field(number, number) for number in range(1, 5))
     calls += [
         frames.frame(command, body, bytes(16))
         for command in range(2, 32)
-        for body in (b"", numbers)
+        for body in (b"", message(1, 2, 3, 4))
     ]
     for call in calls:
         yield b"\0" + opening + call
     region = bytearray(frames.frame(frames.ADD_REGION, frames.field(1, 4096)))
     region[4] = 1  # It names a descriptor.
-    yield b"\1" + region + frames.frame(frames.REMOVE_REGION, frames.field(1, 1))
-    yield b"\2" + opening + frames.infer(x)
+    removal = frames.frame(frames.REMOVE_REGION, message(FIRST_REGION))
+    for call in (frames.infer(x), *device_tensor_calls()):
+        for first in (WITH_MEMFD, WITH_MEMFD | IN_STEPS):
+            yield bytes([first]) + region + opening + call + removal
 
 
 def slot_seeds() -> Iterator[bytes]:
