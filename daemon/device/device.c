@@ -24,8 +24,7 @@
 #define CRAMPED_SPIN_NS (10 * NS_PER_US)
 #define CRAMPED_CORES 2
 
-/* Empty slabs go back after a sleep this long, so a run of loads does not take them anew each time.
- */
+/* Empty slabs go back after a sleep this long, so that a run of loads can reuse them. */
 #define TRIM_AFTER_MS 200
 
 /* A thread that never sleeps that long gives back those that stay empty for one to two of these. */

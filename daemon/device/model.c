@@ -183,7 +183,7 @@ static void run_compile(struct task *task)
 
 static struct compile_job *new_job(const struct request *request)
 {
-    size_t count = request->model->source->signature.input_count;
+    size_t count = request_signature(request)->input_count;
     struct compile_job *job =
         malloc(sizeof *job + count * (sizeof *job->arguments + MAX_KEY_BYTES));
     if (!job)

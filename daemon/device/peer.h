@@ -62,6 +62,9 @@ gpud_status peer_add_region(struct peer *peer, int memfd, size_t bytes, uint32_t
                             gpud_error *err);
 gpud_status peer_remove_region(struct peer *peer, uint32_t id, gpud_error *err);
 
+/* Thread: the pinner, as it frees the peer. */
+void peer_free_regions(struct peer *peer);
+
 /* Thread: the device thread. */
 gpud_status peer_hold_region(struct peer *peer, uint32_t id, struct peer_region **out,
                              gpud_error *err);

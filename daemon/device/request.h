@@ -90,6 +90,12 @@ struct request {
     gpud_error error;
 };
 
+/* For a request that has a model. */
+#define request_signature(request) (&(request)->model->source->signature)
+
+/* Leaves an error in the request, and is false. */
+#define request_refuse(request, ...) (error_format(&(request)->error, __VA_ARGS__), false)
+
 /* Starts a request in a struct that is zeroed or has finished, and allocates only if the model has
  * more ports than the last. These leave their failures in the request's `error`. */
 bool request_begin(struct request *request, struct peer *peer, uint32_t handle, size_t input_count);

@@ -22,7 +22,7 @@ static struct span *span_of(struct request *request, const struct resident *resi
 /* Always false. */
 static bool blame(struct request *request, const struct resident *resident)
 {
-    const struct signature *signature = &request->model->source->signature;
+    const struct signature *signature = request_signature(request);
     const struct port *ports = resident->is_output ? signature->outputs : signature->inputs;
     error_prefix(&request->error, "%s '%s'", resident->is_output ? "output" : "input",
                  ports[resident->port].name);

@@ -16,9 +16,9 @@
 #define MAX_PIECES 1024
 
 #define PRIORITIES 3
-#define MAX_TIMES_PASSED                                                    \
-    15 /* So a priority that waits gets about one batch in 16 at the least. \
-        */
+
+/* So a priority that waits gets about one batch in 16 at the least. */
+#define MAX_TIMES_PASSED 15
 
 /* How long after a joined batch one stream stays clear of the jobs that run alone. */
 #define CLEAR_STREAM_NS UINT64_C(100000000)

@@ -70,7 +70,7 @@ struct device {
     struct stream streams[MAX_STREAMS];
 };
 
-/* request.c */
+/* request_life.c */
 
 /* Takes a request that has its inputs, or an error. Its finish() is called exactly once. */
 void request_admit(struct request *request);

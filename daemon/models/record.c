@@ -116,3 +116,14 @@ gpud_status record_from_json(json_t *json, struct record *out, gpud_error *err)
     }
     return GPUD_OK;
 }
+
+void record_filter(struct record *record, bool (*keeps)(const void *context, uint64_t version),
+                   const void *context)
+{
+    size_t kept = 0;
+    for (size_t i = 0; i < record->saved_count; i++) {
+        if (keeps(context, record->saved[i].version))
+            record->saved[kept++] = record->saved[i];
+    }
+    record->saved_count = kept;
+}

@@ -45,3 +45,7 @@ json_t *record_to_json(const struct record *record);
 
 /* Every number that was reserved counts as given out. */
 gpud_status record_from_json(json_t *json, struct record *out, gpud_error *err);
+
+/* Removes from the record the saved versions that `keeps` does not want. */
+void record_filter(struct record *record, bool (*keeps)(const void *context, uint64_t version),
+                   const void *context);

@@ -49,12 +49,14 @@ bool update_has_room(const struct update *update, uint64_t number);
 void update_insert(struct update *update, struct model_version *version);
 void update_remove(struct update *update, size_t index);
 
-/* Removes from the record the saved versions that `keeps` does not want. */
-void record_filter(struct record *record, bool (*keeps)(const void *context, uint64_t version),
-                   const void *context);
-
 /* Frees a version that nothing holds. Accepts NULL. */
 void version_free(struct model_version *version);
+
+/* ---- update_clients.c ---- */
+
+/* For CHANGE_LOAD and CHANGE_PUSH; and for CHANGE_UNLOAD. */
+gpud_status update_load(struct update *update);
+gpud_status update_unload(struct update *update);
 
 /* ---- update_files.c ---- */
 
