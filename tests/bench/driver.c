@@ -1,4 +1,4 @@
-/* gpud-callers: times processes and threads that call one model, for latency.py and throughput.py.
+/* gpud-callers: times processes and threads that call one model, for the benchmarks.
  *
  * Every array of the .npz files has one more axis in front than its tensor, over the cases.
  * Prints a JSON object. Wrong answers are counted there, and do not change the exit status.

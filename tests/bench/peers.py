@@ -54,15 +54,6 @@ def make_forward(network: str, peer: Peer) -> Forward:
     return torch.compile(forward, dynamic=False) if peer.compiled else forward
 
 
-def warm_compile_cache(cases: Cases) -> None:
-    done = cases.path("compiled").with_suffix("")
-    if not done.exists():
-        forward = make_forward(cases.network, PEERS["compiled"])
-        forward(NETWORKS[cases.network].draw(cases.rows).cuda())
-        torch.cuda.synchronize()
-        done.touch()
-
-
 def repeat_us(replays: Sequence[Callable[[], object]], calls: int, seconds: float) -> list[float]:
     """Calls them in turn, and times each until the GPU has finished."""
     clock, synchronize = time.perf_counter, torch.cuda.synchronize
@@ -121,8 +112,3 @@ def time_graphs(graphs: Graphs, cases: Cases, name: str, calls: int, seconds: fl
     answers = [answer.numpy() for answer in graphs.answers()]
     outputs = dict(zip(NETWORKS[cases.network].outputs, answers, strict=True))
     return record | cases.check(outputs, PEERS[name].precision)
-
-
-def time_peer(cases: Cases, name: str, calls: int, seconds: float) -> Record:
-    graphs = Graphs(make_forward(cases.network, PEERS[name]), cases)
-    return time_graphs(graphs, cases, name, calls, seconds)

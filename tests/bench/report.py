@@ -30,7 +30,6 @@ from cases import TRAINED, Cases
 from common import Record, attempt, make_parser, write_json
 from floors import measure_floors
 from harness import Daemon
-from latency import time_gpud
 from networks import NETWORKS
 from peers import PEERS
 from plot import draw
@@ -140,7 +139,7 @@ class Run:
 
     def time_gpud(self, cases: Cases, precision: str, buffers: bool) -> Record:
         least = self.arguments.calls, self.arguments.seconds
-        return time_gpud(self.rig.daemons[precision], cases, precision, buffers, *least)
+        return serving.time_gpud(self.rig.daemons[precision], cases, precision, buffers, *least)
 
     def time_peers(self, part: str, cases: Cases) -> None:
         for peer in self.peers_of(part, cases):

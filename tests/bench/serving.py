@@ -1,4 +1,4 @@
-"""Measures a daemon as a service: its start, its memory, its idling, and a large neighbour."""
+"""Measures a daemon: one caller's time, its start, memory and idling, and a large neighbour."""
 
 import os
 import subprocess
@@ -9,11 +9,29 @@ from pathlib import Path
 from cases import Cases
 from common import Record, load_arrays, run_callers
 from harness import Daemon
-from latency import time_gpud
 
 IDLE_CLIENTS = 100
 IDLE_SECONDS = 3
 STREAM_SECONDS = 3.5
+
+
+def time_gpud(
+    daemon: Daemon, cases: Cases, precision: str, buffers: bool, calls: int, seconds: float
+) -> Record:
+    if daemon.process.poll() is not None:
+        daemon.start()
+    outputs = daemon.folder / "outputs.npz"
+    options = ["--calls", calls, "--seconds", seconds, "--outputs", outputs]
+    options += ["--buffers"] if buffers else []
+    try:
+        report = run_callers(daemon, cases.network, cases.path("inputs"), *options)
+    except RuntimeError as error:
+        if daemon.process.poll() is None:
+            raise
+        raise RuntimeError(f"gpud died with {daemon.process.poll()}:\n{daemon.log()}") from error
+    latency = report["latency_us"]
+    record = {"calls": report["calls"], "median_us": latency["median"], "p99_us": latency["p99"]}
+    return record | cases.check(load_arrays(outputs), precision)
 
 
 def time_start(daemon: Daemon, cases: Cases) -> Record:
