@@ -1,54 +1,78 @@
 #include "device/workers.h"
 
+#include <semaphore.h>
 #include <stdlib.h>
 
 #include "base/thread.h"
 
-struct workers {
-    pthread_mutex_t lock;
-    pthread_cond_t changed;
-    struct task *first, **end;
-    bool stopping;
-    int count;
-    pthread_t threads[];
+struct worker {
+    struct workers *workers;
+    struct worker *next_idle;
+    sem_t wake;
+    pthread_t thread;
 };
 
-static struct task *wait_for_task(struct workers *workers)
+struct workers {
+    pthread_mutex_t lock;
+    struct task *first, **end;
+    struct worker *idle; /* The last to have worked is first. */
+    bool stopping;
+    int count;
+    struct worker all[];
+};
+
+static void unlock_and_wake(struct workers *workers, bool wakes)
 {
+    struct worker *worker = wakes ? workers->idle : NULL;
+    if (worker)
+        workers->idle = worker->next_idle;
+    pthread_mutex_unlock(&workers->lock);
+    if (worker)
+        sem_post(&worker->wake);
+}
+
+/* A worker that leaves tasks behind wakes the next, so a burst costs its poster one wake. */
+static struct task *wait_for_task(struct worker *self)
+{
+    struct workers *workers = self->workers;
     pthread_mutex_lock(&workers->lock);
-    while (!workers->first && !workers->stopping)
-        pthread_cond_wait(&workers->changed, &workers->lock);
+    while (!workers->first && !workers->stopping) {
+        self->next_idle = workers->idle;
+        workers->idle = self;
+        pthread_mutex_unlock(&workers->lock);
+        while (sem_wait(&self->wake) != 0)
+            continue;
+        pthread_mutex_lock(&workers->lock);
+    }
     struct task *task = workers->first;
     if (task)
         workers->first = task->next;
     if (!workers->first)
         workers->end = &workers->first;
-    bool more = workers->first != NULL;
-    pthread_mutex_unlock(&workers->lock);
-    if (more)
-        pthread_cond_signal(&workers->changed);
+    unlock_and_wake(workers, workers->first || workers->stopping);
     return task;
 }
 
-static void *work(void *argument)
+static void *work(void *worker)
 {
-    for (struct task *task; (task = wait_for_task(argument));)
+    for (struct task *task; (task = wait_for_task(worker));)
         task->run(task);
     return NULL;
 }
 
 gpud_status workers_start(const char *name, int count, struct workers **out, gpud_error *err)
 {
-    struct workers *workers = calloc(1, sizeof *workers + (size_t)count * sizeof(pthread_t));
+    struct workers *workers = calloc(1, sizeof *workers + (size_t)count * sizeof(struct worker));
     if (!workers)
         return error_no_memory(err);
     /* The device thread posts, and would rather spin for the lock than sleep. */
     workers->lock = (pthread_mutex_t)PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP;
-    pthread_cond_init(&workers->changed, NULL);
     workers->end = &workers->first;
     for (; workers->count < count; workers->count++) {
-        gpud_status status =
-            thread_start(&workers->threads[workers->count], name, work, workers, err);
+        struct worker *worker = &workers->all[workers->count];
+        worker->workers = workers;
+        sem_init(&worker->wake, 0, 0);
+        gpud_status status = thread_start(&worker->thread, name, work, worker, err);
         if (status != GPUD_OK) {
             workers_stop(workers);
             return status;
@@ -62,13 +86,10 @@ void workers_post(struct workers *workers, struct task *task)
 {
     task->next = NULL;
     pthread_mutex_lock(&workers->lock);
-    /* A worker that leaves tasks behind wakes the next, so a burst costs its poster one wake. */
     bool first = !workers->first;
     *workers->end = task;
     workers->end = &task->next;
-    pthread_mutex_unlock(&workers->lock);
-    if (first)
-        pthread_cond_signal(&workers->changed);
+    unlock_and_wake(workers, first);
 }
 
 void workers_stop(struct workers *workers)
@@ -77,11 +98,11 @@ void workers_stop(struct workers *workers)
         return;
     pthread_mutex_lock(&workers->lock);
     workers->stopping = true;
-    pthread_cond_broadcast(&workers->changed);
-    pthread_mutex_unlock(&workers->lock);
+    unlock_and_wake(workers, true);
     for (int i = 0; i < workers->count; i++)
-        pthread_join(workers->threads[i], NULL);
-    pthread_cond_destroy(&workers->changed);
+        pthread_join(workers->all[i].thread, NULL);
+    for (int i = 0; i < workers->count; i++)
+        sem_destroy(&workers->all[i].wake);
     pthread_mutex_destroy(&workers->lock);
     free(workers);
 }

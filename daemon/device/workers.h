@@ -1,5 +1,8 @@
 /* workers.h: threads for tasks that may block. Tasks start in the order of their posting.
  *
+ * A task goes to the thread that worked last. malloc() keeps freed memory for each thread, so tasks
+ * that took turns among the threads would leave each of them holding as much as one task needs.
+ *
  * Thread: any may post.
  */
 #pragma once

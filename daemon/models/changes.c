@@ -1,16 +1,14 @@
 /* changes.c: the loop's part of a change: its turn, its taking effect, and the end of the versions
  * that it drops. */
 #include <inttypes.h>
+#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/log.h"
-#include "base/thread.h"
 #include "device/handles.h"
 #include "models/entries.h"
 #include "models/update.h"
-
-#define MAX_UPDATE_THREADS 16
 
 static void begin_changes(struct model_entry *entry);
 
@@ -76,6 +74,8 @@ static void on_cleared(struct task *task)
 static void clear_on_loader(struct task *task)
 {
     model_clear(&version_of(task)->served);
+    /* Unless it is asked, malloc() keeps what the version had from the system. */
+    malloc_trim(0);
     post_to_loop(version_of(task)->entry->registry, task, on_cleared);
 }
 
@@ -200,9 +200,6 @@ static void on_updated(struct task *task)
 {
     struct update *update = CONTAINER_OF(task, struct update, task);
     struct model_entry *entry = update->entry;
-    if (update->has_thread)
-        pthread_join(update->thread, NULL);
-    entry->registry->update_threads -= update->has_thread;
     put_in_force(update);
     entry->awaits_leaving = update->change->kind == CHANGE_UNLOAD && entry->leaving_count > 0;
     free(update);
@@ -219,12 +216,6 @@ static void run_update(struct task *task)
     struct update *update = CONTAINER_OF(task, struct update, task);
     update_run(update);
     post_to_loop(update->registry, task, on_updated);
-}
-
-static void *run_update_thread(void *task)
-{
-    run_update(task);
-    return NULL;
 }
 
 static gpud_status check_target(const struct model_entry *entry, const struct model_change *change,
@@ -259,16 +250,11 @@ static gpud_status begin_update(struct model_entry *entry, struct model_change *
     memcpy((void *)update->versions, (void *)entry->versions, sizeof entry->versions);
     entry->bank = NULL;
 
-    /* What may be a swap gets a thread of its own, and so never waits for a loader. */
-    struct registry *registry = entry->registry;
-    bool has_thread = entry->version_count > 0 && change->kind != CHANGE_REREAD &&
-                      registry->update_threads < MAX_UPDATE_THREADS &&
-                      thread_start(&update->thread, "gpud-update", run_update_thread, &update->task,
-                                   NULL) == GPUD_OK;
-    update->has_thread = has_thread;
-    registry->update_threads += has_thread;
-    if (!has_thread)
-        device_post_to_loader(registry->device, &update->task);
+    /* What may be a swap never waits for a loader. */
+    if (entry->version_count > 0 && change->kind != CHANGE_REREAD)
+        workers_post(entry->registry->updaters, &update->task);
+    else
+        device_post_to_loader(entry->registry->device, &update->task);
     return GPUD_OK;
 }
 

@@ -10,6 +10,8 @@
 #include "models/entries.h"
 #include "models/update.h"
 
+#define UPDATERS 16
+
 struct own_change {
     struct model_change change;
     struct registry *registry;
@@ -140,13 +142,16 @@ gpud_status registry_start(struct registry *registry, struct device *device, str
     registry->device = device;
     registry->loaded = loaded;
     registry->first_loads = registry->count + 1;
+    gpud_status status = workers_start("gpud-updater", UPDATERS, &registry->updaters, err);
+    if (status != GPUD_OK)
+        return status;
     for (size_t i = 0; i < registry->count; i++) {
         if (!post_change(registry, registry->entries[i]->name, CHANGE_START))
             return error_no_memory(err);
     }
-    gpud_status status = folder ? watcher_start(folder, &registry->first_listing, on_files_changed,
-                                                registry, &registry->watcher, err)
-                                : GPUD_OK;
+    if (folder)
+        status = watcher_start(folder, &registry->first_listing, on_files_changed, registry,
+                               &registry->watcher, err);
     if (status == GPUD_OK)
         count_first_load(registry);
     return status;
@@ -169,6 +174,7 @@ void registry_stop(struct registry *registry, struct task *stopped)
 
 void registry_free(struct registry *registry)
 {
+    workers_stop(registry->updaters);
     for (size_t i = 0; i < registry->count; i++) {
         struct model_entry *entry = registry->entries[i];
         for (size_t k = 0; k < entry->version_count; k++)

@@ -11,6 +11,7 @@
 
 #include "config/config.h"
 #include "device/model.h"
+#include "device/workers.h"
 #include "models/store.h"
 #include "models/watcher.h"
 #include "onnx/onnx.h"
@@ -66,7 +67,8 @@ struct registry {
     struct store store;
     struct listing first_listing;
     struct watcher *watcher;
-    size_t first_loads, update_threads;
+    struct workers *updaters; /* For the changes of models that serve already. */
+    size_t first_loads;
     atomic_size_t busy; /* Changes, and versions that are leaving. */
     atomic_bool stopping;
     struct task *loaded, *stopped;

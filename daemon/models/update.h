@@ -5,8 +5,6 @@
  */
 #pragma once
 
-#include <pthread.h>
-
 #include "models/registry.h"
 
 struct update {
@@ -22,8 +20,6 @@ struct update {
     struct numbering numbering;
 
     struct task task;
-    pthread_t thread;
-    bool has_thread;
 };
 
 /* ---- update.c ---- */
