@@ -6,7 +6,6 @@ It exits with 1 if a model ten times as large costs over twenty times as much of
 The models need 1.1 GB in the temporary folder. gpud must be on PATH.
 """
 
-import re
 import sys
 import tempfile
 import time
@@ -48,12 +47,6 @@ def write_tower(path: Path, layers: int, width: int) -> None:
     onnx.save(make_model(nodes, ports[0], ports[1], weights), path)
 
 
-def status_megabytes(pid: int, field: str) -> float:
-    found = re.search(rf"{field}:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
-    assert found
-    return int(found[1]) * 1024 / 1e6
-
-
 def load(path: Path, device: str, inputs: Arrays, expected: Arrays) -> Record:
     start = time.perf_counter()
     with Daemon({"tower": path}, device=device) as daemon:
@@ -62,8 +55,8 @@ def load(path: Path, device: str, inputs: Arrays, expected: Arrays) -> Record:
         assert_outputs_close(outputs, expected)
         return {
             "seconds": seconds,
-            "peak_mb": status_megabytes(daemon.process.pid, "VmHWM"),
-            "serving_mb": status_megabytes(daemon.process.pid, "VmRSS"),
+            "peak_mb": daemon.memory_bytes("VmHWM") / 1e6,
+            "serving_mb": daemon.memory_bytes() / 1e6,
         }
 
 

@@ -9,7 +9,6 @@ gpud and gpud-callers must be on PATH.
 """
 
 import argparse
-import re
 import subprocess
 import sys
 import tempfile
@@ -32,6 +31,7 @@ from throughput import find_model
 NAME = "connect4"
 CASES = 64
 MIB = 2**20
+SLACK_MIB = 8  # For what malloc() and the driver keep. That is 8 KiB a cycle.
 
 
 def with_random_weights(path: Path, seed: int) -> tuple[bytes, Arrays]:
@@ -151,11 +151,8 @@ class Bench:
     def memory(self) -> dict[str, float]:
         time.sleep(0.5)  # Dropped versions and empty slabs go back.
         status = self.daemon.client.report("status")
-        resident = re.findall(
-            r"VmRSS:\s*(\d+)", Path(f"/proc/{self.daemon.pid}/status").read_text()
-        )
         sizes = {"pool": status["pool"]["used_bytes"], "pinned": status["pinned_bytes"]}
-        sizes["host"] = int(resident[0]) * 1024
+        sizes["host"] = self.daemon.memory_bytes()
         if status["device"]["kind"] == "cuda":
             sizes["device"] = self.daemon.metric("gpud_device_memory_used_bytes")
         return {kind: size / MIB for kind, size in sizes.items()}
@@ -171,6 +168,7 @@ class Bench:
             f"{kind} {before[kind]:.1f} -> {after[kind]:.1f}" for kind in before
         )
         assert (before["pool"], before["pinned"]) == (after["pool"], after["pinned"])
+        assert all(after[kind] - before[kind] <= SLACK_MIB for kind in before)
 
     def churn(self) -> None:
         small = product(256, 256)

@@ -141,12 +141,6 @@ def find_baseline(daemon: Daemon) -> Counters:
     return now
 
 
-def resident_mib(daemon: Daemon) -> float:
-    return (
-        int(re.findall(r"VmRSS:\s*(\d+)", Path(f"/proc/{daemon.pid}/status").read_text())[0]) / 1024
-    )
-
-
 def device_mib_by_process() -> dict[str, int]:
     query = ["--query-compute-apps=gpu_uuid,pid,used_memory", "--format=csv,noheader,nounits"]
     with contextlib.suppress(OSError, subprocess.SubprocessError):
@@ -187,7 +181,7 @@ def soak(daemon: Daemon, arguments: argparse.Namespace) -> bool:
         if (now := settle(daemon, baseline)) != baseline:
             print(f"after round {seed}: {now}\nat the baseline: {baseline}")
             return False
-        host.append(resident_mib(daemon))
+        host.append(daemon.memory_bytes() / MIB)
         if process:
             device.append(device_mib_by_process()[process])
         if seed >= max(arguments.rounds, 3) and time.monotonic() - began >= arguments.seconds:

@@ -184,6 +184,11 @@ class Daemon:
     ) -> subprocess.CompletedProcess[str]:
         return run_cli("--server", self.socket, *arguments, stdin=stdin, check=check)
 
+    def memory_bytes(self, field: str = "VmRSS") -> int:
+        """Its resident size, or another size from /proc/PID/status."""
+        lines = Path(f"/proc/{self.pid}/status").read_text().splitlines()
+        return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(f"{field}:"))
+
     def metric(self, name: str) -> float:
         """The sum of the samples of one metric. Needs `http=True`."""
         assert self.http is not None
