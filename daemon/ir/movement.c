@@ -24,6 +24,14 @@ static bool check_shape(struct builder *b, const struct shape *shape)
     return !builder_failed(b);
 }
 
+/* A size made from the row count must stay a multiple of it, or Shape would take it for a constant.
+ * The proof cannot see to that, since it never meets a value of which only the shape is used. */
+static void keep_rows_countable(struct builder *b, int64_t size, int64_t new_size)
+{
+    if (builder_counts_rows(b, size) && !builder_counts_rows(b, new_size))
+        builder_fail(b, GPUD_UNSUPPORTED, "it works along the rows");
+}
+
 struct value *ir_reshape(struct builder *b, struct value *x, struct shape shape)
 {
     if (!graph_can_add(b, &x, 1) || !check_shape(b, &shape))
@@ -145,6 +153,7 @@ struct value *ir_window(struct builder *b, struct value *x, int axis, int64_t si
     struct shape shape = x->shape;
     shape.dims[axis] = (length - reach - 1) / step + 1;
     shape.dims[shape.rank++] = size;
+    keep_rows_countable(b, length, shape.dims[axis]);
     return add_movement(b, PRIM_WINDOW, x, shape,
                         (struct attributes){.axis = axis,
                                             .step = min_i64(step, length),
@@ -164,10 +173,11 @@ struct value *ir_pad(struct builder *b, struct value *x, int axis, int64_t befor
         __builtin_add_overflow(*size, after, size))
         return builder_fail(b, GPUD_INVALID, "cannot pad by %" PRId64 " and %" PRId64, before,
                             after);
+    keep_rows_countable(b, x->shape.dims[axis], *size);
     struct attributes attr = {.axis = axis, .before = before};
     if (fill)
         memcpy(&attr.fill, fill, dtype_size(x->dtype));
-    if (value_count(x) == 0 && builder_require_fixed(b, x->shape.dims[axis]))
+    if (value_count(x) == 0)
         return ir_expand(b, ir_constant(b, x->dtype, SCALAR_SHAPE, &attr.fill), shape);
     return add_movement(b, PRIM_PAD, x, shape, attr);
 }
@@ -196,6 +206,8 @@ struct value *ir_concat(struct builder *b, struct value *const *parts, size_t co
     }
     if (kept_count == 1)
         return kept[0];
+    for (int i = 0; i < kept_count; i++)
+        keep_rows_countable(b, kept[i]->shape.dims[axis], total);
     shape.dims[axis] = total;
     return graph_add(b, &(struct value){.prim = PRIM_CONCAT,
                                         .dtype = parts[0]->dtype,

@@ -44,8 +44,13 @@ struct value *ir_int(struct builder *b, gpud_dtype dtype, int64_t value)
 struct value *ir_sizes(struct builder *b, const int64_t *sizes, int count)
 {
     struct value sketch = {.dtype = GPUD_INT64, .shape = SHAPE(count), .data = sizes};
-    for (int i = 0; i < count; i++)
-        sketch.counts_rows |= builder_counts_rows(b, sizes[i]);
+    for (int i = 0; i < count; i++) {
+        if (!builder_counts_rows(b, sizes[i]))
+            continue;
+        sketch.counts_rows = true;
+        /* Folding takes every such size to be in proportion to the rows, which a square is not. */
+        builder_require_fixed(b, sizes[i] / SYMBOLIC_ROWS);
+    }
     return add_constant(b, sketch);
 }
 

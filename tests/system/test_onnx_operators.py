@@ -215,6 +215,25 @@ BY_REQUESTS = {
     "mean_of_rows": (11, X + "{m = ReduceMean<axes=[0]>(x) y = Sub(x, m)}"),
     "softmax_of_all": (11, X + "{y = Softmax<axis=0>(x)}"),
     "divide_by_size": (13, X + "{n = Size(x) f = Cast<to=1>(n) y = Div(x, f)}"),
+    "size_of_more_rows": (
+        13,
+        "(float[N,3] x) => (float[] y) <float[1,3] w={1,2,3}>"
+        " {c = Concat<axis=0>(x, w) n = Size(c) f = Cast<to=1>(n) y = Div(x, f)}",
+    ),
+    "size_of_paired_rows": (
+        15,
+        "(float[N,3] x) => (float[] y) {t = Transpose(x) p = MatMul(x, t) a = Size(p)"
+        " n = Shape<end=1>(x) e = Equal(a, n) f = Cast<to=1>(e) y = Add(x, f)}",
+    ),
+    "size_of_longer_cache": (
+        23,
+        "(float[1,1,1,4] q, float[1,1,N,4] p) => (float[] y)"
+        " {o, k, v = Attention(q, q, q,, p, p) n = Size(k) f = Cast<to=1>(n) y = Mul(p, f)}",
+    ),
+    "more_empty_rows": (
+        13,
+        "(float[N,0] x, float[1,0] w) => (float[] y) {y = Concat<axis=0>(x, w)}",
+    ),
     "row_numbers": (13, NUMBERED + "f = Cast<to=1>(r) y = Add(x, f)}"),
     "gather_from_earlier_row": (
         13,
