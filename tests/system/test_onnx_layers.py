@@ -191,10 +191,13 @@ INDICES = layer("MaxPool", 12, IMAGE, outputs="y i", storage_order=1, **UNEVEN)
 # These follow later corrections to ONNX, and are checked against NumPy.
 HEADS = ["N", 2, 5, 4]
 BAND = np.tri(5, k=1, dtype=bool) & ~np.tri(5, k=-3, dtype=bool)
+QUERIES = np.array([[True], [True], [False], [True], [True]])
 MASKED = {
     "window": layer("Attention", 25, HEADS, HEADS, HEADS, left_window_size=2, right_window_size=1),
     "blind": layer("Attention", 23, HEADS, HEADS, HEADS, np.tri(5, k=-1, dtype=bool)),
     "capped": layer("Attention", 23, HEADS, HEADS, HEADS, np.float32(-3e38) * ~BAND, softcap=2.0),
+    "by_query": layer("Attention", 23, HEADS, HEADS, HEADS, QUERIES),
+    "short": layer("Attention", 24, HEADS, HEADS, HEADS, QUERIES),
     "last": layer(
         "Attention", 24, HEADS, HEADS, HEADS, None, None, None, np.array([4]), is_causal=1
     ),
@@ -257,6 +260,8 @@ def test_max_pool_indices_count_through_the_whole_request(daemon):
         ("window", BAND, 0),
         ("capped", BAND, 2),
         ("blind", np.tri(5, k=-1), 0),
+        ("by_query", QUERIES, 0),
+        ("short", QUERIES & (np.arange(5) == 0), 0),
         ("last", np.tri(5, k=-1), 0),
     ],
 )

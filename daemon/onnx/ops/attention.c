@@ -5,6 +5,10 @@
 #include "onnx/formula.h"
 #include "onnx/operators.h"
 
+/* Before this, a mask with one column broadcasts to all the keys. */
+#define FIRST_SHORT_MASK_OPSET 24
+#define FIRST_CAP_BEFORE_MASK_OPSET 25
+
 /* A mask that adds this much or less is meant to hide. */
 #define HIDING_BIAS (-1e4)
 
@@ -68,7 +72,7 @@ static struct value *remembered(struct builder *b, const struct node *node, size
 }
 
 /* The mask as numbers to add. It hides the keys that it is too short for. */
-static struct value *additive_mask(struct builder *b, struct value *mask,
+static struct value *additive_mask(struct builder *b, const struct node *node, struct value *mask,
                                    const struct value *scores)
 {
     if (!require_rank(b, mask, "the mask", 1, 4))
@@ -77,9 +81,13 @@ static struct value *additive_mask(struct builder *b, struct value *mask,
         mask = ir_where(b, mask, like(b, scores, 0), like(b, scores, -INFINITY));
     uint64_t hidden;
     element_set_extreme(scores->dtype, &hidden, false);
+    mask = ir_cast(b, mask, scores->dtype);
     const int last = mask->shape.rank - 1;
-    mask = ir_pad(b, ir_cast(b, mask, scores->dtype), last, 0,
-                  scores->shape.dims[WIDTH] - mask->shape.dims[last], &hidden);
+    if (builder_failed(b))
+        return mask;
+    const int64_t columns = mask->shape.dims[last];
+    if (columns != 1 || node->opset >= FIRST_SHORT_MASK_OPSET)
+        mask = ir_pad(b, mask, last, 0, scores->shape.dims[WIDTH] - columns, &hidden);
     return ir_expand(b, mask, scores->shape);
 }
 
@@ -117,7 +125,7 @@ static struct value *mask_bias(struct builder *b, const struct node *node,
                                const struct value *scores)
 {
     struct value *mask = node_optional(node, IN_MASK), *lengths = key_lengths(b, node, scores);
-    struct value *bias = mask ? additive_mask(b, mask, scores) : like(b, scores, 0);
+    struct value *bias = mask ? additive_mask(b, node, mask, scores) : like(b, scores, 0);
     const int64_t left = attr_int(b, node, "left_window_size", -1);
     const int64_t right =
         attr_int(b, node, "is_causal", 0) ? 0 : attr_int(b, node, "right_window_size", -1);
@@ -143,9 +151,9 @@ static void weigh_keys(struct builder *b, const struct node *node, struct value 
     const bool has_mask = bias->shape.rank > 0;
     stages[1] = capped(b, node, stages[0]);
     stages[2] = has_mask ? add(b, stages[1], bias) : stages[1];
-    if (node->opset < 25 && stages[1] == stages[0]) {
+    if (node->opset < FIRST_CAP_BEFORE_MASK_OPSET && stages[1] == stages[0]) {
         stages[1] = stages[2];
-    } else if (node->opset < 25) {
+    } else if (node->opset < FIRST_CAP_BEFORE_MASK_OPSET) {
         /* These opsets were published with the mask before the cap. What it hides stays hidden. */
         stages[1] = add(b, stages[0], bias);
         stages[2] = ir_where(b, map2(b, MAP_LE, bias, like(b, bias, HIDING_BIAS)), stages[2],
