@@ -35,7 +35,8 @@ gpud_status builder_status(const struct builder *b, gpud_error *err);
  * Returns the name that it replaces. */
 const char *builder_set_origin(struct builder *b, const char *origin);
 
-/* Zeroed memory that lives as long as the builder. NULL, with the error recorded, on failure. */
+/* Zeroed memory that lives as long as the builder, which bounds the total. NULL, with the error
+ * recorded, on failure. */
 void *builder_alloc(struct builder *b, size_t count, size_t element_bytes);
 
 /* Does this size stand for a multiple of the row count? */

@@ -5,6 +5,7 @@
 
 /* Bounds what a small file can make the compiler allocate, such as by unrolling. */
 #define MAX_VALUES ((size_t)4 << 20)
+#define MAX_BUILDER_BYTES (4 * GIB)
 
 struct builder {
     struct region memory;
@@ -77,6 +78,13 @@ const char *builder_set_origin(struct builder *b, const char *origin)
 
 void *builder_alloc(struct builder *b, size_t count, size_t element_bytes)
 {
+    size_t bytes;
+    if (__builtin_mul_overflow(count, element_bytes, &bytes) || bytes > MAX_BUILDER_BYTES ||
+        b->memory.used_bytes + bytes > MAX_BUILDER_BYTES) {
+        builder_fail(b, GPUD_UNSUPPORTED, "compiling needs more than %s for tables and constants",
+                     bytes_label(MAX_BUILDER_BYTES).chars);
+        return NULL;
+    }
     void *memory = region_alloc(&b->memory, count, element_bytes);
     if (!memory)
         builder_fail(b, GPUD_NO_MEMORY, "out of host memory");
@@ -205,6 +213,12 @@ static struct value *as_constant(struct builder *b, const struct value *folded)
     return graph_add(b, &sketch);
 }
 
+static void *keep(struct builder *b, const void *data, size_t bytes)
+{
+    void *copy = builder_alloc(b, bytes, 1);
+    return copy && bytes ? memcpy(copy, data, bytes) : copy;
+}
+
 struct value *graph_add(struct builder *b, const struct value *sketch)
 {
     size_t bytes;
@@ -222,15 +236,14 @@ struct value *graph_add(struct builder *b, const struct value *sketch)
         return (*slot)->data && v.operand_count > 0 ? as_constant(b, *slot) : *slot;
 
     if (v.prim == PRIM_CONSTANT && !v.is_weight)
-        v.data = region_copy(&b->memory, v.data, bytes);
-    v.operands =
-        region_copy(&b->memory, v.operands, (size_t)v.operand_count * sizeof(struct value *));
+        v.data = keep(b, v.data, bytes);
+    v.operands = keep(b, v.operands, (size_t)v.operand_count * sizeof(struct value *));
     v.id = b->value_count;
     v.origin = b->origin;
-    if (v.operands && (v.prim != PRIM_CONSTANT || v.data))
-        *slot = region_copy(&b->memory, &v, sizeof v);
-    if (!*slot)
-        return builder_fail(b, GPUD_NO_MEMORY, "out of host memory");
+    struct value *kept = keep(b, &v, sizeof v);
+    if (builder_failed(b))
+        return &b->failure;
+    *slot = kept;
     b->value_count++;
     return *slot;
 }

@@ -38,6 +38,11 @@ UNSUPPORTED = {
         "(float[99] x) => (float[] y) {s = ArgMax(x) y = ConstantOfShape(s)}",
         "(ConstantOfShape): a shape or an option depends on data",
     ),
+    "huge_constant": (
+        "(float[1] x) => (float[] y) <int64[1] n={2000000000}, int64 a={0}>"
+        " {c = ConstantOfShape(n) s = CumSum(c, a) m = ReduceMax(s) y = Add(x, m)}",
+        "computing a constant takes",
+    ),
     "branch_shapes": (
         "(float[1] x) => (float[] y) {c = IsNaN(x) y = If<then_branch = a () => (float[] r)"
         " {r = Concat<axis=0>(x, x)}, else_branch = b () => (float[] r) {r = Neg(x)}>(c)}",

@@ -11,6 +11,9 @@
 
 #define BATCH_FLOPS 2e9
 
+/* No pool limits cpu_run_program(), and a file of a few bytes can ask it for any amount. */
+#define MAX_RUN_BYTES (4 * GIB)
+
 struct executable {
     const struct program *program;
     char *arena;
@@ -100,20 +103,16 @@ static void run_program(const struct program *program, void *const *weights,
         run_step(&program->steps[i], &memory);
 }
 
-static gpud_status allocate_aligned(size_t bytes, void **memory, gpud_error *err)
-{
-    if (posix_memalign(memory, ARENA_ALIGNMENT, bytes) != 0)
-        return error_set(err, GPUD_NO_MEMORY, "out of host memory: %zu bytes are needed", bytes);
-    return GPUD_OK;
-}
-
 gpud_status cpu_run_program(const struct program *program, void *const *weights,
                             const struct launch *launch, gpud_error *err)
 {
+    const size_t bytes = working_bytes(program, launch->units);
+    if (bytes > MAX_RUN_BYTES)
+        return error_set(err, GPUD_UNSUPPORTED, "computing a constant takes %s; the limit is %s",
+                         bytes_label(bytes).chars, bytes_label(MAX_RUN_BYTES).chars);
     void *arena = NULL;
-    gpud_status status = allocate_aligned(working_bytes(program, launch->units), &arena, err);
-    if (status != GPUD_OK)
-        return status;
+    if (posix_memalign(&arena, ARENA_ALIGNMENT, bytes) != 0)
+        return error_set(err, GPUD_NO_MEMORY, "out of host memory: %zu bytes are needed", bytes);
     gemm_init();
     run_program(program, weights, launch, arena);
     free(arena);

@@ -7,7 +7,8 @@
 
 gpud_status cpu_backend_open(enum precision precision, struct backend **out, gpud_error *err);
 
-/* Runs a program once, on the calling thread, with memory that it allocates and frees itself.
- * All addresses are the host's, and need only be aligned for their types. Thread: any. */
+/* Runs a program once, on the calling thread, with memory that it allocates and frees itself,
+ * up to a limit. All addresses are the host's, and need only be aligned for their types.
+ * Thread: any. */
 gpud_status cpu_run_program(const struct program *program, void *const *weights,
                             const struct launch *launch, gpud_error *err);

@@ -214,6 +214,15 @@ static void numbers_beyond_float16_stay_wide(void **state)
     sample_close(s);
 }
 
+static void a_builder_takes_bounded_memory(void **state)
+{
+    struct builder *b = builder_create(false);
+    assert_non_null(builder_alloc(b, 2, MIB));
+    assert_null(builder_alloc(b, 4095, MIB)); /* It is the total that counts. */
+    assert_int_equal(builder_status(b, NULL), GPUD_UNSUPPORTED);
+    builder_free(b);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -221,6 +230,7 @@ int main(void)
         cmocka_unit_test(steps_are_as_few_as_the_patterns_allow),
         cmocka_unit_test(towers_and_attentions_are_found),
         cmocka_unit_test(numbers_beyond_float16_stay_wide),
+        cmocka_unit_test(a_builder_takes_bounded_memory),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
