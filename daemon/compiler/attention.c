@@ -125,8 +125,15 @@ static bool match(struct search *s, struct step *mixer)
         return false;
 
     struct attention *a = &s->found;
-    *a = (struct attention){mix->batches, mix->m,           mix->k,         score->k,
-                            mix->n,       &weigher->kernel, score->then.out};
+    *a = (struct attention){
+        .heads = mix->batches,
+        .queries = mix->m,
+        .keys = mix->k,
+        .depth = score->k,
+        .width = mix->n,
+        .weigh = &weigher->kernel,
+        .scores = score->then.out,
+    };
     s->members[s->member_count++] = scorer;
     s->members[s->member_count++] = weigher;
     s->members[s->member_count++] = mixer;

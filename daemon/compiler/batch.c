@@ -76,7 +76,7 @@ static struct row_axis follow(struct builder *b, const struct value *v,
         return v->counts_rows ? mixes(b, "it computes with the number of rows") : place;
     if (v->prim == PRIM_IOTA && place.axis >= 0)
         return mixes(b, "it numbers the rows");
-    if (v->prim == PRIM_RANDOM && place.axis < 0 && builder_counts_rows(b, SYMBOLIC_ROWS))
+    if (v->prim == PRIM_RANDOM && place.axis < 0 && builder_is_symbolic(b))
         return mixes(b, "its random draw is shared by all rows");
 
     bool inherits = false;

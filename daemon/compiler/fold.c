@@ -33,6 +33,12 @@ void fold_into(struct builder *b, struct value *v, void *host)
     region_free(&memory);
 }
 
+/* For a value that is right only for the symbolic row count. */
+static void refuse_rows(struct builder *b)
+{
+    builder_require_fixed(b, SYMBOLIC_ROWS);
+}
+
 static bool is_rows(const struct builder *b, const struct value *v, size_t i)
 {
     return (v->dtype == GPUD_INT64 || v->dtype == GPUD_INT32) &&
@@ -41,7 +47,7 @@ static bool is_rows(const struct builder *b, const struct value *v, size_t i)
 
 static bool has_rows(const struct builder *b, const struct value *v)
 {
-    for (size_t i = 0; builder_counts_rows(b, SYMBOLIC_ROWS) && i < (size_t)value_count(v); i++) {
+    for (size_t i = 0; builder_is_symbolic(b) && i < (size_t)value_count(v); i++) {
         if (is_rows(b, v, i))
             return true;
     }
@@ -104,7 +110,7 @@ static void follow_rows(struct builder *b, struct value *v)
     for (int i = 0; i < v->operand_count && sound; i++)
         sound = v->operands[i]->counts_rows || !has_rows(b, v->operands[i]);
     if (!sound)
-        builder_require_fixed(b, SYMBOLIC_ROWS);
+        refuse_rows(b);
     v->counts_rows = has_rows(b, v);
 }
 
@@ -181,7 +187,7 @@ bool fold_is_decidable(struct builder *b, struct value *v)
 const void *fold_data(struct builder *b, struct value *v)
 {
     if (evaluate(b, v) && v->counts_rows)
-        builder_require_fixed(b, SYMBOLIC_ROWS);
+        refuse_rows(b);
     return builder_failed(b) ? NULL : v->data;
 }
 
@@ -191,7 +197,7 @@ int fold_sizes(struct builder *b, struct value *v, int64_t *out, int capacity)
         builder_fail(b, GPUD_INVALID, "expected at most %d values, got %" PRId64, capacity,
                      value_count(v));
     if (!evaluate(b, v) || !v || (!v->counts_rows && has_rows(b, v))) {
-        builder_require_fixed(b, SYMBOLIC_ROWS);
+        refuse_rows(b);
         return 0;
     }
     for (size_t i = 0; i < (size_t)value_count(v); i++)

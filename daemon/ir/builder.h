@@ -39,6 +39,8 @@ const char *builder_set_origin(struct builder *b, const char *origin);
  * recorded, on failure. */
 void *builder_alloc(struct builder *b, size_t count, size_t element_bytes);
 
+bool builder_is_symbolic(const struct builder *b);
+
 /* Does this size stand for a multiple of the row count? */
 bool builder_counts_rows(const struct builder *b, int64_t size);
 

@@ -91,6 +91,11 @@ void *builder_alloc(struct builder *b, size_t count, size_t element_bytes)
     return memory;
 }
 
+bool builder_is_symbolic(const struct builder *b)
+{
+    return b->symbolic;
+}
+
 bool builder_counts_rows(const struct builder *b, int64_t size)
 {
     return b->symbolic && size != 0 && size % SYMBOLIC_ROWS == 0;

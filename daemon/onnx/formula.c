@@ -147,6 +147,11 @@ struct value *repeat_axis(struct builder *b, struct value *x, int axis, int64_t 
     return ir_expand(b, x, shape);
 }
 
+struct value *repeat_each(struct builder *b, struct value *x, int axis, int64_t count)
+{
+    return merge_axes(b, repeat_axis(b, x, axis + 1, count), axis, axis + 2);
+}
+
 struct value *along_axis(struct builder *b, struct value *x, int axis, int rank)
 {
     if (rank > MAX_RANK)

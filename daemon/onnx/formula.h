@@ -92,6 +92,9 @@ struct value *split_axis(struct builder *b, struct value *x, int axis, int64_t o
 /* Adds an axis along which x is repeated `count` times. */
 struct value *repeat_axis(struct builder *b, struct value *x, int axis, int64_t count);
 
+/* NumPy's repeat(): each element of the axis comes `count` times in a row. */
+struct value *repeat_each(struct builder *b, struct value *x, int axis, int64_t count);
+
 /* Gives x `rank` axes by adding ones on both sides, so that its first axis becomes `axis`. This
  * lets a vector with an element for each channel broadcast. */
 struct value *along_axis(struct builder *b, struct value *x, int axis, int rank);

@@ -67,17 +67,12 @@ int numbering_peel_tuples(struct builder *b, const struct value *x, struct value
     return first + count;
 }
 
-static bool is_map(const struct value *v, enum map_op op)
-{
-    return v->prim == PRIM_MAP && v->attr.op == op;
-}
-
 /* Is every element `width` times its position on the first axis? */
 static bool is_start(struct builder *b, const struct value *v, int64_t width)
 {
     int axis = 0;
     v = follow_axis(v, &axis);
-    if (axis < 0 || !is_map(v, MAP_MUL) || !is_position(v->operands[0], axis))
+    if (axis < 0 || !value_is_map(v, MAP_MUL) || !is_position(v->operands[0], axis))
         return false;
     struct value *factor = elements_of(v->operands[1]);
     int64_t number;
@@ -107,13 +102,13 @@ static int64_t greatest_offset(struct builder *b, struct value *v, int64_t limit
 struct value *numbering_peel_flat(struct builder *b, struct value *indices, int64_t size)
 {
     const struct shape *shape = &indices->shape;
-    if (!is_map(indices, MAP_ADD) || shape->rank == 0 || size % shape->dims[0] != 0)
+    if (!value_is_map(indices, MAP_ADD) || shape->rank == 0 || size % shape->dims[0] != 0)
         return NULL;
     int64_t width = size / shape->dims[0], room = width;
 
     /* Takes offsets off the sum, one term at a time, until only the rows' starts are left. */
     struct value *rest = indices, *offsets = NULL;
-    for (int i = 0; i < MAX_TERMS && is_map(rest, MAP_ADD); i++) {
+    for (int i = 0; i < MAX_TERMS && value_is_map(rest, MAP_ADD); i++) {
         int side = greatest_offset(b, rest->operands[1], room) >= 0;
         int64_t greatest = greatest_offset(b, rest->operands[side], room);
         if (greatest < 0)

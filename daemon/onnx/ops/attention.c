@@ -65,10 +65,7 @@ static struct value *remembered(struct builder *b, const struct node *node, size
         return builder_fail(b, GPUD_INVALID,
                             "%" PRId64 " heads of queries cannot share %" PRId64 " of keys", heads,
                             own);
-    x = unsqueeze(b, x, HEADS + 1);
-    struct shape shape = x->shape;
-    shape.dims[HEADS + 1] = heads / own;
-    return merge_axes(b, ir_expand(b, x, shape), HEADS, HEADS + 2);
+    return repeat_each(b, x, HEADS, heads / own);
 }
 
 /* The mask as numbers to add. It hides the keys that it is too short for. */

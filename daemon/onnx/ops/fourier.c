@@ -34,7 +34,7 @@ static struct value *basis(struct builder *b, struct transform t, int64_t points
 }
 
 /* Along the last axis but one, which is cut or extended with zeros to fit. */
-static struct value *transformed(struct builder *b, struct value *x, struct transform t)
+static struct value *spectrum(struct builder *b, struct value *x, struct transform t)
 {
     if (!require_rank(b, x, "the signal", 2, MAX_RANK))
         return x;
@@ -73,7 +73,7 @@ static struct value *lower_dft(struct builder *b, const struct node *node)
     builder_require_fixed(b, x->shape.dims[axis]);
     struct transform t = {node_optional(node, 1) ? node_int(b, node, 1) : x->shape.dims[axis],
                           attr_int(b, node, "onesided", 0)};
-    return ir_move_axis(b, transformed(b, ir_move_axis(b, x, axis, rank - 2), t), rank - 2, axis);
+    return ir_move_axis(b, spectrum(b, ir_move_axis(b, x, axis, rank - 2), t), rank - 2, axis);
 }
 
 static struct value *lower_stft(struct builder *b, const struct node *node)
@@ -88,7 +88,7 @@ static struct value *lower_stft(struct builder *b, const struct node *node)
 
     struct value *frames = ir_window(b, x, 1, t.length, node_int(b, node, 1), 1);
     frames = window ? multiply(b, frames, ir_reshape(b, window, SHAPE(t.length))) : frames;
-    return transformed(b, ir_move_axis(b, frames, 3, 2), t);
+    return spectrum(b, ir_move_axis(b, frames, 3, 2), t);
 }
 
 const struct op_def fourier_ops[] = {

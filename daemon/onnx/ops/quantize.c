@@ -21,7 +21,7 @@ static struct value *parameter(struct builder *b, const struct node *node, size_
         return builder_fail(b, GPUD_INVALID,
                             "input %zu, %s, does not cover %s in blocks of %" PRId64, index,
                             shape_label(&given->shape).chars, shape_label(&x->shape).chars, block);
-    given = merge_axes(b, repeat_axis(b, given, axis + 1, min_i64(block, size)), axis, axis + 2);
+    given = repeat_each(b, given, axis, min_i64(block, size));
     return ir_expand(b, ir_slice(b, given, axis, 0, size, 1), x->shape);
 }
 

@@ -290,9 +290,14 @@ static struct value *lower_recurrent(struct builder *b, const struct node *node)
     struct value *parts[2][3] = {0}, *outputs[3];
     x = batch_first ? x : ir_move_axis(b, x, 0, 1);
     for (int d = 0; d < directions; d++) {
-        struct layer l = {node,        &cells[node->op->variant],
-                          d,           hidden,
-                          batch_first, attr_int(b, node, "linear_before_reset", 0) != 0};
+        struct layer l = {
+            .node = node,
+            .cell = &cells[node->op->variant],
+            .direction = d,
+            .hidden = hidden,
+            .batch_first = batch_first,
+            .resets_last = attr_int(b, node, "linear_before_reset", 0) != 0,
+        };
         run_layer(b, &l, x, direction == REVERSE || d == 1, parts[d]);
     }
     for (size_t i = 0; i < 3; i++) {

@@ -105,13 +105,9 @@ static struct value *resize_nearest(struct builder *b, const struct resize *r, s
         indices[i] = inside(a, round_source(r->rounding, a, source(r, a, i)));
         repeats = repeats && indices[i] == i / times;
     }
-    if (!repeats)
-        return take(b, x, ir_constant(b, GPUD_INT32, SHAPE(a->to), indices), axis);
-
-    x = unsqueeze(b, x, axis + 1);
-    struct shape shape = x->shape;
-    shape.dims[axis + 1] = times;
-    return merge_axes(b, ir_expand(b, x, shape), axis, axis + 2);
+    if (repeats)
+        return repeat_each(b, x, axis, times);
+    return take(b, x, ir_constant(b, GPUD_INT32, SHAPE(a->to), indices), axis);
 }
 
 static double filter(const struct resize *r, double distance)
