@@ -73,6 +73,19 @@ static void touch(struct life *life, size_t now)
     life->last = max_size(life->last, now);
 }
 
+/* As one step, it uses all that lies outside it at once. */
+static void touch_attention(const struct attention *a, struct life *lives, size_t now)
+{
+    const int ends[] = {a->query.buffer, a->key.buffer, a->value.buffer, a->out.buffer};
+    for (size_t i = 0; i < ARRAY_LEN(ends); i++)
+        touch(&lives[ends[i]], now);
+    for (int i = 0; i < a->weigh->instruction_count; i++) {
+        const struct instruction *in = &a->weigh->instructions[i];
+        if ((in->kind == DO_LOAD || in->kind == DO_GATHER) && in->buffer != a->scores)
+            touch(&lives[in->buffer], now);
+    }
+}
+
 static void find_lives(const struct program *program, struct life *lives)
 {
     for (size_t at = 0, now = 0; at < program->step_count; at++) {
@@ -84,6 +97,8 @@ static void find_lives(const struct program *program, struct life *lives)
             touch(&lives[reads[i]], now);
         if (step->tower_length)
             touch(&lives[step->conv.in], at + (size_t)step->tower_length);
+        if (step->attention && step == step->attention->last)
+            touch_attention(step->attention, lives, now);
     }
 }
 
