@@ -164,6 +164,7 @@ REFUSED = {
     "scores target 1 of 1": stump(target_ids=[0, 1]),
     "'nodes_values' has 1 values; expected 3": stump(nodes_values=[0.0]),
     "targets are more than": stump(n_targets=2**62),
+    "two different base values": classifier([0, 1], lambda _: {0: 0.1}, base_values=[0.1, -0.3]),
     "3 coefficients do not fit 4 features": single("LinearRegressor", coefficients=numbers(3)),
     "'coefficients' is missing": single("LinearClassifier"),
     "string labels": single("LinearClassifier", classlabels_strings=["a"], coefficients=numbers(4)),
@@ -174,7 +175,10 @@ REFUSED = {
 def daemon(start_module_daemon, device):
     refused = {f"refused{i}": model for i, model in enumerate(REFUSED.values())}
     strict = single("OneHotEncoder", np.int64, cats_int64s=[1, 2], zeros=0)
-    return start_module_daemon(MODELS | refused | {"strict": strict}, device=device)
+    both = classifier(
+        [0, 1], lambda _: {0: 0.25, 1: -0.25}, base_values=[-2.0, 2.0], post_transform="LOGISTIC"
+    )
+    return start_module_daemon(MODELS | refused | {"strict": strict, "both": both}, device=device)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -189,6 +193,13 @@ def test_matches_onnx_runtime_row_by_row(daemon, name):
     expected = reference(MODELS[name])({"x": x})
     assert_outputs_close(daemon.model(name).infer({"x": x}), expected, 1e-5)
     assert daemon.model_report(name)["batching"] == "rows"
+
+
+def test_two_scored_classes_each_get_their_base_value(daemon):
+    """CatBoost writes this form, and ONNX Runtime's answer for it is not CatBoost's."""
+    outputs = daemon.model("both").infer({"x": np.zeros((1, FEATURES), np.float32)})
+    margins = np.array([[6 * 0.25 - 2, 2 - 6 * 0.25]])
+    assert_outputs_close(outputs, {"label": [1], "y": 1 / (1 + np.exp(-margins))})
 
 
 def test_an_unknown_category_fails_its_request_if_the_model_says_so(daemon):

@@ -187,6 +187,11 @@ static struct value *lower_classifier(struct builder *b, const struct node *node
         single &= int_at(&classes, i) == first;
         probability &= float_at(&weights, i) >= 0;
     }
+    /* ONNX does not say which applies, and its reference and ONNX Runtime differ. */
+    const struct tensor base = attr_numbers(b, node, "base_values");
+    if (single && base.shape.dims[0] > 1 && float_at(&base, 0) != float_at(&base, 1))
+        return builder_fail(b, GPUD_UNSUPPORTED, "one score has two different base values");
+
     struct forest f = {.b = b, .aggregate = AGGREGATE_SUM, .targets = single ? 1 : class_count};
     return classify(b, node, named_scores(&f, node, lists, single ? first : 0), labels,
                     probability);
