@@ -62,6 +62,8 @@ GRAPHS = {
     " {r = Concat<axis=0>(x, x)}, else_branch = b () => (float[] r) {r = Neg(x)}>(twice)}",
     "slice": "(float[5] x, int64[1] s, int64[1] e, int64[1] t) => (float[] y)"
     " {y = Slice(x, s, e,, t)}",
+    "window": "(float[5] x, int64[1] s) => (float[] y) <int64[2] k={0,1}>"
+    " {i = Add(s, k) y = Gather(x, i)}",
     "extremes": "(float[N,3] x) => (int64[] best, float[] total, float[] soft)"
     " {best = ArgMax<axis=1>(x)"
     " total = ReduceLogSumExp<axes=[1]>(x) soft = Softplus(x)}",
@@ -123,6 +125,13 @@ def test_slices_take_extreme_bounds(daemon, start, end, step):
     x = floats(1, 2, 3, 4, 5)
     outputs = daemon.model("slice").infer({"x": x, "s": [start], "e": [end], "t": [step]})
     assert outputs["y"].tolist() == x.tolist()[start:end:step]
+
+
+def test_a_gathered_window_needs_no_plan_for_each_offset(daemon):
+    """Calls share a batch only if they share a plan."""
+    calls = [{"x": floats(1, 2, 3, 4, 5), "s": np.array([start])} for start in range(4)]
+    answers = daemon.infer_together("window", calls)
+    assert [answer["y"].tolist() for answer in answers] == [[1, 2], [2, 3], [3, 4], [4, 5]]
 
 
 def test_formulas_hold_at_extreme_values(daemon):
