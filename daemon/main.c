@@ -363,7 +363,8 @@ static int serve(struct daemon *d, char *const *argv)
         return EXIT_FAILURE;
     }
     systemd_starting(&d->systemd, &d->loop, &d->stats);
-    server_init(&d->server, &d->inbox, &d->stats, &d->access, d->config.connection_limit);
+    server_init(&d->server, &d->inbox, &d->stats, &d->access, d->config.connection_limit,
+                d->config.payload_limit_bytes);
     service_init(&d->service, &d->server, d->config.request_limit_bytes);
     d->registry = (struct registry){&d->config, &d->stats, post_to_loop, &d->inbox};
     d->busy_parts = 2;

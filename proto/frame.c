@@ -12,6 +12,7 @@
 
 #define HEADER_BYTES sizeof(struct frame_header)
 #define CHUNK_BYTES (16 * KIB)
+#define MAX_DUMP_BYTES (64 * KIB)
 
 union control {
     struct cmsghdr header;
@@ -66,7 +67,13 @@ static gpud_status begin_body(struct frame_reader *reader, gpud_error *err)
     return GPUD_OK;
 }
 
-/* Where the next bytes go, and how many the header or the body still lacks. */
+/* The room after the message, to which the rest of a dropped payload is read again and again. */
+static size_t dump_bytes(const struct frame *frame)
+{
+    return min_size(frame->header.payload_bytes, MAX_DUMP_BYTES);
+}
+
+/* Where the next bytes go, and how many may: none once the frame is whole. */
 static struct iovec missing_part(struct frame_reader *reader)
 {
     struct frame *frame = &reader->frame;
@@ -74,8 +81,26 @@ static struct iovec missing_part(struct frame_reader *reader)
         return (struct iovec){(char *)&frame->header + reader->filled_bytes,
                               HEADER_BYTES - reader->filled_bytes};
     size_t filled = reader->filled_bytes - HEADER_BYTES;
-    return (struct iovec){frame->message + filled,
-                          frame->header.message_bytes + frame->header.payload_bytes - filled};
+    size_t missing = frame->header.message_bytes + frame->header.payload_bytes - filled;
+    if (!frame->payload)
+        return (struct iovec){frame->message + frame->header.message_bytes,
+                              min_size(missing, dump_bytes(frame))};
+    return (struct iovec){frame->message + filled, missing};
+}
+
+size_t frame_reader_payload_bytes(const struct frame_reader *reader)
+{
+    size_t before = HEADER_BYTES + reader->frame.header.message_bytes;
+    return reader->frame.payload ? reader->filled_bytes - min_size(reader->filled_bytes, before)
+                                 : 0;
+}
+
+void frame_reader_drop_payload(struct frame_reader *reader)
+{
+    struct frame *frame = &reader->frame;
+    uint8_t *smaller = realloc(frame->message, frame->header.message_bytes + dump_bytes(frame));
+    frame->message = smaller ? smaller : frame->message;
+    frame->payload = NULL;
 }
 
 /* Counts bytes that were put in the missing part. */

@@ -26,8 +26,8 @@ struct frame_header {
 struct frame {
     struct frame_header header;
     uint8_t *message; /* Owns the payload's memory too. */
-    uint8_t *payload;
-    int descriptor; /* -1 if there is none, or if this process had no room for it. */
+    uint8_t *payload; /* NULL if it was dropped. */
+    int descriptor;   /* -1 if there is none, or if this process had no room for it. */
 };
 
 /* Frees the memory and closes the descriptor, and leaves an empty frame. */
@@ -49,6 +49,12 @@ typedef gpud_status (*frame_handler)(void *context, struct frame frame, gpud_err
  * GPUD_UNAVAILABLE. After any failure, the reader can only be freed. */
 gpud_status frame_receive(struct frame_reader *reader, int socket, frame_handler handler,
                           void *context, gpud_error *err);
+
+/* How much of the unfinished frame's payload the reader holds. */
+size_t frame_reader_payload_bytes(const struct frame_reader *reader);
+
+/* Frees that, which is not nothing, and passes over the rest as it comes. */
+void frame_reader_drop_payload(struct frame_reader *reader);
 
 void frame_reader_free(struct frame_reader *reader);
 

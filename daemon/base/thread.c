@@ -39,3 +39,8 @@ int core_count(void)
         return CPU_COUNT(&cores);
     return (int)max_i64(sysconf(_SC_NPROCESSORS_ONLN), 1);
 }
+
+size_t host_memory_bytes(void)
+{
+    return (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
+}

@@ -1,4 +1,4 @@
-/* thread.h: starting threads, and spinning. */
+/* thread.h: starting threads, spinning, and the size of the host. */
 #pragma once
 
 #include <pthread.h>
@@ -16,6 +16,8 @@ void condition_init(pthread_cond_t *condition);
 
 /* How many cores this process may run on. */
 int core_count(void);
+
+size_t host_memory_bytes(void);
 
 /* One turn of a spinning loop. */
 static inline void spin_pause(void)

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/suggest.h"
+#include "base/thread.h"
 #include "config/file.h"
 #include "config/options.h"
 
@@ -114,6 +115,7 @@ gpud_status config_read(struct config *config, int argc, char *const *argv, gpud
         .queue_limit = 4096,
         .connection_limit = 8192,
         .request_limit_bytes = GIB,
+        .payload_limit_bytes = host_memory_bytes() / 4,
         .log_level = LOG_LEVEL_INFO,
         .device = "auto",
         .precision = PRECISION_FP32,

@@ -322,6 +322,12 @@ static gpud_status set_request_limit(struct config *config, struct option_value 
     return status;
 }
 
+static gpud_status set_payload_limit(struct config *config, struct option_value value,
+                                     gpud_error *err)
+{
+    return parse_size(value, &config->payload_limit_bytes, err);
+}
+
 static gpud_status set_cache(struct config *config, struct option_value value, gpud_error *err)
 {
     return parse_path(config, value, &config->cache, err);
@@ -345,6 +351,7 @@ const struct option_def option_defs[] = {
     {"admin-group", "server", .set = set_admin_group},
     {"queue-limit", "server", .set = set_queue_limit},
     {"connection-limit", "server", .set = set_connection_limit},
+    {"payload-limit", "server", .set = set_payload_limit},
     {"log-level", "server", "LEVEL", "error, warning, info (default) or debug", set_log_level},
     {"device", "device", "DEVICE", "auto (default), cpu, cuda, cuda:N or cuda:UUID", set_device},
     {"precision", "device", "P", "fp32 (default), tf32, fp16 or bf16", set_precision},

@@ -322,8 +322,7 @@ static void init_device(struct device *device, const struct device_options *opti
     memset(device, 0, sizeof *device);
     device->options = *options;
     device->stats = stats;
-    device->pinned_limit_bytes =
-        (size_t)sysconf(_SC_PHYS_PAGES) / 2 * (size_t)sysconf(_SC_PAGESIZE);
+    device->pinned_limit_bytes = host_memory_bytes() / 2;
     if (!options->client_pinned_limit_bytes)
         device->options.client_pinned_limit_bytes = device->pinned_limit_bytes / 2;
     pthread_mutex_init(&device->staging_lock, NULL);

@@ -4,8 +4,8 @@ add_library(gpud_access STATIC access.c credentials.c)
 target_link_libraries(gpud_access PUBLIC gpud_base)
 
 add_library(gpud_server STATIC
-  clients.c commands.c connection.c inbox.c infer.c listener.c loading.c reports.c restart.c
-  server.c sharing.c tensors.c)
+  budget.c clients.c commands.c connection.c inbox.c infer.c listener.c loading.c reports.c
+  restart.c server.c sharing.c tensors.c)
 target_link_libraries(gpud_server PUBLIC gpud_access gpud_models PkgConfig::LIBUV)
 
 # What Prometheus and systemd see.

@@ -120,6 +120,8 @@ static gpud_status run(struct connection *connection, const Gpud__Request *reque
         return access_refuse_admin(err);
     if (command->needs_shared_memory && !connection->shares_memory)
         return error_set(err, GPUD_UNSUPPORTED, "this connection has no shared memory");
+    if (!frame->payload)
+        return connection_explain_drop(connection, frame, err);
     /* One read can hold hundreds of short requests for long replies. */
     if (command->answers_at_once && connection->unsent_bytes > 2 * MAX_HELD_BYTES)
         return error_set(err, GPUD_BUSY, "%s of replies wait for this client to read them",

@@ -21,6 +21,49 @@ struct reply {
     struct frame_writer writer;
 };
 
+static gpud_status refuse_payload(const struct budget *payloads, const char *what, size_t bytes,
+                                  gpud_error *err)
+{
+    return error_set(err, bytes > payloads->limit_bytes ? GPUD_NO_MEMORY : GPUD_BUSY,
+                     "no room for %s of %s: all clients' payloads hold %s, and the payload-limit "
+                     "is %s",
+                     what, bytes_label(bytes).chars, bytes_label(payloads->used_bytes).chars,
+                     bytes_label(payloads->limit_bytes).chars);
+}
+
+gpud_status connection_explain_drop(const struct connection *connection, const struct frame *frame,
+                                    gpud_error *err)
+{
+    return refuse_payload(&connection->server->payloads, "a payload", frame->header.payload_bytes,
+                          err);
+}
+
+/* A payload counts as its bytes come, so a header alone takes no room from other clients. */
+static bool charge_reading(struct connection *connection, size_t bytes)
+{
+    struct budget *payloads = &connection->server->payloads;
+    if (bytes <= connection->charged_bytes)
+        budget_give(payloads, connection->charged_bytes - bytes);
+    else if (budget_take(payloads, connection->charged_bytes, bytes, NULL) != GPUD_OK)
+        return false;
+    connection->charged_bytes = bytes;
+    return true;
+}
+
+struct kept_frame connection_keep_frame(struct connection *connection, struct frame *frame)
+{
+    struct kept_frame kept = {frame->message, connection->charged_bytes};
+    frame->message = NULL;
+    connection->charged_bytes = 0;
+    return kept;
+}
+
+void connection_free_frame(struct connection *connection, struct kept_frame kept)
+{
+    budget_give(&connection->server->payloads, kept.charged_bytes);
+    free(kept.memory);
+}
+
 gpud_status connection_new_output(struct connection *connection, size_t bytes,
                                   struct attachment *out, gpud_error *err)
 {
@@ -31,9 +74,14 @@ gpud_status connection_new_output(struct connection *connection, size_t bytes,
     if (waiting + bytes > MAX_OUTPUT_BYTES)
         return error_set(err, GPUD_BUSY, "%s of outputs wait for this client, and the limit is %s",
                          bytes_label(waiting).chars, bytes_label(MAX_OUTPUT_BYTES).chars);
+    struct budget *payloads = &connection->server->payloads;
+    if (budget_take(payloads, 0, bytes, NULL) != GPUD_OK)
+        return refuse_payload(payloads, "outputs", bytes, err);
     void *payload = malloc(bytes + 1);
-    if (!payload)
+    if (!payload) {
+        budget_give(payloads, bytes);
         return error_no_memory(err);
+    }
     connection->output_bytes += bytes;
     *out = (struct attachment){payload, bytes, .is_output = true, .descriptor = -1};
     return GPUD_OK;
@@ -41,8 +89,10 @@ gpud_status connection_new_output(struct connection *connection, size_t bytes,
 
 void connection_free_attachment(struct connection *connection, struct attachment attachment)
 {
-    if (attachment.is_output)
+    if (attachment.is_output) {
         connection->output_bytes -= attachment.payload_bytes;
+        budget_give(&connection->server->payloads, attachment.payload_bytes);
+    }
     if (attachment.descriptor >= 0)
         close(attachment.descriptor);
     free(attachment.payload);
@@ -74,6 +124,7 @@ static void on_handle_closed(uv_handle_t *handle)
     struct connection *connection = CONTAINER_OF(handle, struct connection, poll);
     connection->handle_closed = true;
     frame_reader_free(&connection->reader);
+    charge_reading(connection, 0);
     free_if_unused(connection);
 }
 
@@ -107,9 +158,12 @@ static void send_replies(struct connection *connection)
 static gpud_status on_frame(void *context, struct frame frame, gpud_error *err)
 {
     struct connection *connection = context;
+    if (frame.payload && !charge_reading(connection, frame.header.payload_bytes))
+        frame.payload = NULL;
     gpud_status status = connection->closed ? error_set(err, GPUD_UNAVAILABLE, "closed")
                                             : commands_run(connection, &frame, err);
     frame_free(&frame);
+    charge_reading(connection, 0);
     return status;
 }
 
@@ -118,8 +172,13 @@ static void receive(struct connection *connection)
     gpud_error err;
     gpud_status status =
         frame_receive(&connection->reader, connection->socket, on_frame, connection, &err);
-    if (status == GPUD_OK)
+    if (status == GPUD_OK) {
+        if (!charge_reading(connection, frame_reader_payload_bytes(&connection->reader))) {
+            frame_reader_drop_payload(&connection->reader);
+            charge_reading(connection, 0);
+        }
         return;
+    }
     if (status != GPUD_UNAVAILABLE) {
         log_warning("a connection is closed: %s", err.message);
         connection_refuse(connection, 0, &err);

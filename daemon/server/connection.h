@@ -25,6 +25,7 @@ struct connection {
     bool closed, handle_closed;
 
     struct frame_reader reader;
+    size_t charged_bytes; /* To the server's payloads, for the frame that is being read. */
     struct list replies;
     size_t unsent_bytes;
     size_t jobs, job_bytes;
@@ -64,6 +65,19 @@ gpud_status connection_new_output(struct connection *connection, size_t bytes,
 
 /* For one that will not be sent after all. */
 void connection_free_attachment(struct connection *connection, struct attachment attachment);
+
+/* A frame's memory, which a job keeps. A zeroed struct is none. */
+struct kept_frame {
+    void *memory;
+    size_t charged_bytes;
+};
+
+struct kept_frame connection_keep_frame(struct connection *connection, struct frame *frame);
+void connection_free_frame(struct connection *connection, struct kept_frame kept);
+
+/* Why a frame came without its payload. */
+gpud_status connection_explain_drop(const struct connection *connection, const struct frame *frame,
+                                    gpud_error *err);
 
 /* Around work that another thread does for it. Ending may free the connection. */
 void connection_begin_job(struct connection *connection, size_t weight_bytes);

@@ -9,7 +9,7 @@ struct infer_job {
     struct connection *connection;
     uint64_t id;
     size_t weight_bytes;
-    uint8_t *frame_memory;
+    struct kept_frame frame;
     struct attachment outputs;
     struct task answer;
     struct request request;
@@ -66,9 +66,9 @@ static void answer(struct task *task)
         connection_free_attachment(job->connection, job->outputs);
         connection_refuse(job->connection, job->id, &job->request.error);
     }
+    connection_free_frame(job->connection, job->frame);
     connection_end_job(job->connection, job->weight_bytes);
     request_free(&job->request);
-    free(job->frame_memory);
     free(job);
 }
 
@@ -124,8 +124,7 @@ gpud_status command_infer(struct connection *connection, const Gpud__Request *re
     for (size_t i = 0; valid && i < infer->n_outputs; i++)
         valid = read_output(&job->request, infer->outputs[i]);
 
-    job->frame_memory = frame->message;
-    frame->message = NULL;
+    job->frame = connection_keep_frame(job->connection, frame);
     job->weight_bytes = sizeof *job + job->request.allocated_bytes + frame->header.message_bytes +
                         frame->header.payload_bytes;
     connection_begin_job(connection, job->weight_bytes);

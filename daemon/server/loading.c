@@ -10,7 +10,7 @@ struct loading_job {
     struct connection *connection;
     uint64_t id;
     size_t weight_bytes;
-    uint8_t *frame_memory;
+    struct kept_frame frame;
     struct model_settings settings;
     struct region memory;
 };
@@ -18,7 +18,6 @@ struct loading_job {
 static void free_job(struct loading_job *job)
 {
     region_free(&job->memory);
-    free(job->frame_memory);
     free(job);
 }
 
@@ -35,6 +34,7 @@ static void answer(struct model_change *change)
         connection_reply(job->connection, &reply, NO_ATTACHMENT);
     else
         connection_refuse(job->connection, job->id, &change->error);
+    connection_free_frame(job->connection, job->frame);
     connection_end_job(job->connection, job->weight_bytes);
     free_job(job);
 }
@@ -118,8 +118,7 @@ gpud_status command_change_model(struct connection *connection, const Gpud__Requ
     }
     job->change.settings = &job->settings;
     job->change.done = answer;
-    job->frame_memory = frame->message;
-    frame->message = NULL;
+    job->frame = connection_keep_frame(job->connection, frame);
 
     /* One large load must not stop the connection's calls from being read, but a second does. */
     size_t bytes = sizeof *job + job->memory.used_bytes + frame->header.message_bytes +

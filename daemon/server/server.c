@@ -14,11 +14,13 @@
 #define HELLO_TIMEOUT_MS 10000
 
 void server_init(struct server *server, struct inbox *inbox, struct stats *stats,
-                 const struct access_rules *access, size_t connection_limit)
+                 const struct access_rules *access, size_t connection_limit,
+                 size_t payload_limit_bytes)
 {
     *server = (struct server){inbox, stats, access, .started_ns = clock_now_ns()};
     server->spare = eventfd(0, EFD_CLOEXEC);
     server->connection_limit = connection_limit;
+    server->payloads = (struct budget){.user = "all clients", .limit_bytes = payload_limit_bytes};
     list_init(&server->connections);
     uv_timer_init(inbox->async.loop, &server->deadline);
     uv_timer_init(inbox->async.loop, &server->greetings);

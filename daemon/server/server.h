@@ -7,6 +7,7 @@
 
 #include "base/list.h"
 #include "models/registry.h"
+#include "server/budget.h"
 #include "server/inbox.h"
 #include "server/listener.h"
 
@@ -28,6 +29,7 @@ struct server {
     int spare; /* Given up to turn a connection away when there are no descriptors left. */
     struct list connections; /* The oldest first. */
     size_t connection_limit;
+    struct budget payloads; /* Those that are read, kept by a job, or yet to be sent. */
     uv_timer_t greetings;
 
     uv_timer_t deadline;
@@ -37,7 +39,8 @@ struct server {
 };
 
 void server_init(struct server *server, struct inbox *inbox, struct stats *stats,
-                 const struct access_rules *access, size_t connection_limit);
+                 const struct access_rules *access, size_t connection_limit,
+                 size_t payload_limit_bytes);
 
 /* Takes a listening socket, Unix or TCP, even on failure. Connections wait until it serves. */
 gpud_status server_listen(struct server *server, int listener, gpud_error *err);

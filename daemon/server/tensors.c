@@ -7,7 +7,7 @@
 struct order_job {
     struct connection *connection;
     size_t weight_bytes;
-    uint8_t *frame_memory;    /* Of an upload. */
+    struct kept_frame frame;  /* Of an upload. */
     struct attachment output; /* Of a download. */
     struct task answer;
     struct order order;
@@ -29,8 +29,8 @@ static void answer(struct task *task)
         connection_free_attachment(job->connection, job->output);
         connection_refuse(job->connection, order->id, &order->error);
     }
+    connection_free_frame(job->connection, job->frame);
     connection_end_job(job->connection, job->weight_bytes);
-    free(job->frame_memory);
     free(job);
 }
 
@@ -55,8 +55,7 @@ static gpud_status attach_host(struct order_job *job, struct frame *frame, gpud_
                          order->bytes, frame->header.payload_bytes);
     order->host = (char *)frame->payload;
     job->weight_bytes += frame->header.message_bytes + order->bytes;
-    job->frame_memory = frame->message;
-    frame->message = NULL;
+    job->frame = connection_keep_frame(job->connection, frame);
     return GPUD_OK;
 }
 

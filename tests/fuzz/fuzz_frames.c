@@ -55,7 +55,7 @@ int LLVMFuzzerInitialize(int *argc, char ***argv)
     config.models = fuzz_folder();
     registry = (struct registry){&config, &stats, post_to_loop};
     REQUIRE(registry_open(&registry, -1, NULL) == GPUD_OK);
-    server_init(&server, &inbox, &stats, &rules, 1);
+    server_init(&server, &inbox, &stats, &rules, 1, 2 * KIB);
     REQUIRE(registry_start(&registry, device, relay_init(&loaded, &inbox, on_loaded, NULL), NULL) ==
             GPUD_OK);
     while (!server.device)

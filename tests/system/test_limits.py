@@ -1,11 +1,15 @@
 """Each stated limit admits what is at it, and refuses one more by name."""
 
+import select
+
 import numpy as np
 import onnx
 import pytest
 
-from harness import Client, make_model, node, tensor
-from harness.frames import HEADER, HELLO, OPEN_MODEL, Connection, field, frame
+from harness import Client, GpudError, make_model, node, tensor
+from harness.frames import HEADER, HELLO, OPEN_MODEL, Connection, field, frame, infer
+from harness.programs import PATIENCE_S
+from survival import wait_until
 from test_daemon import X, added, adder, refusal
 
 MESSAGE_BYTES, PAYLOAD_BYTES = 2**18, 2**30
@@ -78,6 +82,43 @@ def test_the_size_of_a_frame_is_judged_by_its_header(daemon):
             assert connection.ask(largest)[0][2] == NOT_FOUND
             assert limit in connection.ask(header)[0][3]
     assert added(daemon.client, "net") == 1
+
+
+def test_all_payloads_together_have_a_limit_that_small_calls_get_past(start_daemon, tmp_path):
+    (tmp_path / "gpud.ini").write_text("[server]\npayload-limit = 16M\n")
+    ports = [tensor("x", ["n", 1024])], [tensor("y", ["n", 1024])]
+    net = make_model([node("Neg", "x", "y")], *ports)
+    daemon = start_daemon({"net": net}, flags=["--config", tmp_path / "gpud.ini"])
+    model = daemon.connect(shared_memory=False).model("net")
+
+    def mib(size):
+        return np.ones((int(256 * size), 1024), np.float32)
+
+    def outcome(size):
+        try:
+            assert (model.infer({"x": mib(size)})["y"] == -1).all()
+        except GpudError as error:
+            assert "the payload-limit is 16" in error.message
+            return error.status
+        return "ok"
+
+    assert [outcome(size) for size in (8, 8.25, 40, 8)] == ["ok", "busy", "no_memory", "ok"]
+    with Connection(daemon) as stalled, Connection(daemon) as boaster:
+        boaster.greet()
+        boaster.sendall(HEADER.pack(0, 0, PAYLOAD_BYTES))
+        assert outcome(8) == "ok"
+        stalled.greet()
+        stalled.sendall(infer(mib(16))[:-1])
+        assert wait_until(lambda: outcome(0.5) == "busy", PATIENCE_S)
+        assert [outcome(size) for size in (8, 0.25)] == ["busy", "ok"]
+    assert wait_until(lambda: outcome(8) == "ok", PATIENCE_S)
+    with Connection(daemon) as deaf:
+        deaf.greet()
+        deaf.sendall(infer(mib(8)))
+        assert select.select([deaf], [], [], PATIENCE_S)[0]
+        assert outcome(6) == "busy"
+        assert deaf.reply()[1] == (-mib(8)).tobytes()
+        assert outcome(8) == "ok"
 
 
 def test_a_stranger_may_send_no_payload_and_gets_one_hello(daemon):
