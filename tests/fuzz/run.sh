@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Usage: run.sh FOLDER [SECONDS [WORKERS]]
 #
-# Runs the fuzzers in FOLDER side by side, each on WORKERS cores, and goes on past a finding. Inputs
+# Runs the fuzzers in FOLDER, each on WORKERS cores of its own, and goes on past a finding. Inputs
 # that fail are left in FOLDER/found, or in $FOUND. Without SECONDS, each makes the same short pass
 # every time.
 set -euo pipefail
@@ -19,17 +19,25 @@ else
     rm -rf "$folder/corpus"
 fi
 
-declare -A jobs
-for name in "${names[@]}"; do
-    mkdir -p "$folder/corpus/$name"
-    "$folder/fuzz_$name" "${flags[@]}" "-artifact_prefix=$found/$name-" \
-        "$folder/corpus/$name" "$folder/seeds/$name" >"$found/$name.log" 2>&1 &
-    jobs[$name]=$!
-done
+fuzz() {
+    mkdir -p "$folder/corpus/$1"
+    "$folder/fuzz_$1" "${flags[@]}" "-artifact_prefix=$found/$1-" \
+        "$folder/corpus/$1" "$folder/seeds/$1" >"$found/$1.log" 2>&1
+}
 
 status=0
+running=0
 for name in "${names[@]}"; do
-    wait "${jobs[$name]}" || status=1
+    if ((running > 0 && (running + 1) * ${3:-1} > $(nproc))); then
+        wait -n || status=1
+        running=$((running - 1))
+    fi
+    fuzz "$name" &
+    running=$((running + 1))
+done
+for (( ; running > 0; running--)); do wait -n || status=1; done
+
+for name in "${names[@]}"; do
     count=$(find "$found" -name "$name-*" ! -name "*-slow-unit-*" | wc -l)
     echo "$name: $count found; $(grep '^#[0-9]' "$found/$name.log" | tail -1)"
     grep -E 'ERROR|runtime error' "$found/$name.log" | sed 's/^==[0-9]*==//' | sort -u | head || true

@@ -220,6 +220,7 @@ gpud_status pretend_gpu_open(const struct backend_options *options, struct backe
     backend = *cpu;
     backend.ops = &ops;
     backend.streams = MAX_STREAMS;
+    backend.launch_blocks = false;
     *out = &backend;
     return GPUD_OK;
 }
