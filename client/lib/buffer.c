@@ -175,9 +175,10 @@ static gpud_status make_buffer(gpud_client *client, struct buffer *buffer, gpud_
 
 gpud_status gpud_buffer_alloc(gpud_client *client, size_t bytes, void **buffer, gpud_error *err)
 {
+    if (buffer)
+        *buffer = NULL;
     if (!client || !buffer)
         return missing(err, "client or buffer");
-    *buffer = NULL;
     struct buffer *made = malloc(sizeof *made);
     if (!made)
         return error_no_memory(err);

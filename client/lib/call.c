@@ -143,8 +143,10 @@ gpud_status call_prepare(struct call *call, gpud_model *model, const gpud_tensor
     gpud_status status = options_read(options, &chosen, sizeof chosen, 0, err);
     if (status != GPUD_OK)
         return status;
+    if (chosen.reserved)
+        return later_option(err);
     if (chosen.priority < GPUD_PRIORITY_LOW || chosen.priority > GPUD_PRIORITY_HIGH)
-        return error_set(err, GPUD_INVALID, "expected a priority from %d to %d, got %" PRId64,
+        return error_set(err, GPUD_INVALID, "expected a priority from %d to %d, got %" PRId32,
                          GPUD_PRIORITY_LOW, GPUD_PRIORITY_HIGH, chosen.priority);
     call->priority = (int16_t)chosen.priority;
     call->model = model;

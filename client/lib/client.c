@@ -55,17 +55,18 @@ gpud_status options_read(const void *given, void *options, size_t bytes, uint32_
         return GPUD_OK;
     uint32_t head[2];
     memcpy(head, given, sizeof head);
-    size_t given_bytes = head[0] ? head[0] : bytes;
-    if (given_bytes < sizeof head || given_bytes > 4 * KIB)
-        return error_set(err, GPUD_INVALID, "expected the options' size to be %zu, got %zu", bytes,
+    /* Taking 0 for our own size would read past the struct of a caller from an earlier release. */
+    size_t given_bytes = head[0];
+    if (given_bytes <= sizeof head || given_bytes > 4 * KIB)
+        return error_set(err, GPUD_INVALID,
+                         "expected the options' size to be their sizeof, %zu, got %zu", bytes,
                          given_bytes);
     if (head[1] & ~known_flags)
         return error_set(err, GPUD_INVALID, "the options have the unknown flags %#" PRIx32,
                          head[1] & ~known_flags);
     for (size_t i = bytes; i < given_bytes; i++) {
         if (((const char *)given)[i])
-            return error_set(err, GPUD_UNSUPPORTED, "an option is set that libgpud %s lacks",
-                             GPUD_VERSION);
+            return later_option(err);
     }
     memcpy(options, given, min_size(given_bytes, bytes));
     return GPUD_OK;
@@ -174,9 +175,10 @@ void gpud_close(gpud_client *client)
 
 gpud_status gpud_report(gpud_client *client, const char *topic, char **json, gpud_error *err)
 {
+    if (json)
+        *json = NULL;
     if (!client || !topic || !json)
         return missing(err, "client, topic or json");
-    *json = NULL;
     uint64_t deadline_ns = client_deadline(client);
     struct link *link;
     gpud_status status = routes_wait(client, deadline_ns, false, &link, err);

@@ -96,5 +96,8 @@ void queue_close_item(struct list *in_client);
 gpud_status options_read(const void *given, void *options, size_t bytes, uint32_t known_flags,
                          gpud_error *err);
 
+#define later_option(err) \
+    error_set(err, GPUD_UNSUPPORTED, "an option is set that libgpud %s lacks", GPUD_VERSION)
+
 /* For an argument that must not be NULL. */
 #define missing(err, what) error_set(err, GPUD_INVALID, "%s: %s is NULL", __func__, what)

@@ -111,9 +111,10 @@ static gpud_status allocate(struct link *link, Gpud__AllocTensor *alloc, uint64_
 gpud_status gpud_device_alloc(gpud_client *client, size_t bytes, const gpud_device_options *options,
                               gpud_device_tensor *tensor, gpud_error *err)
 {
+    if (tensor)
+        *tensor = 0;
     if (!client || !tensor)
         return missing(err, "client or tensor");
-    *tensor = 0;
     bool no_wait;
     uint64_t deadline_ns;
     gpud_status status = read_options(client, options, &no_wait, &deadline_ns, err);

@@ -110,9 +110,10 @@ static gpud_status open_model(gpud_model *model, const char *name, gpud_error *e
 gpud_status gpud_model_open(gpud_client *client, const char *name,
                             const gpud_model_options *options, gpud_model **model, gpud_error *err)
 {
+    if (model)
+        *model = NULL;
     if (!client || !name || !model)
         return missing(err, "client, name or model");
-    *model = NULL;
     gpud_model_options chosen = {0};
     gpud_status status = options_read(options, &chosen, sizeof chosen, 0, err);
     if (status != GPUD_OK)

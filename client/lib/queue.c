@@ -20,9 +20,11 @@ static gpud_status refuse_inherited(gpud_error *err)
 
 gpud_status gpud_queue_open(gpud_client *client, gpud_queue **queue, gpud_error *err)
 {
+    if (queue)
+        *queue = NULL;
     if (!client || !queue)
         return missing(err, "client or queue");
-    gpud_queue *made = *queue = malloc(sizeof *made);
+    gpud_queue *made = malloc(sizeof *made);
     if (!made)
         return error_no_memory(err);
     *made = (gpud_queue){client, client->forks, .lock = PTHREAD_MUTEX_INITIALIZER,
@@ -30,7 +32,6 @@ gpud_status gpud_queue_open(gpud_client *client, gpud_queue **queue, gpud_error 
     if (made->descriptor < 0) {
         error_format(err, GPUD_NO_MEMORY, "cannot open a descriptor: %s", strerror(errno));
         free(made);
-        *queue = NULL;
         return GPUD_NO_MEMORY;
     }
     condition_init(&made->call_ended);
@@ -40,6 +41,7 @@ gpud_status gpud_queue_open(gpud_client *client, gpud_queue **queue, gpud_error 
     list_init(&made->ended);
     list_init(&made->spare);
     client_adopt(client, &client->queues, &made->in_client);
+    *queue = made;
     return GPUD_OK;
 }
 
@@ -292,9 +294,10 @@ static bool finish(struct queued_call *queued, gpud_status *status, gpud_error *
 
 gpud_status gpud_collect(gpud_queue *queue, uint64_t wait_us, void **tag, gpud_error *err)
 {
+    if (tag)
+        *tag = NULL;
     if (!queue || !tag)
         return missing(err, "queue or tag");
-    *tag = NULL;
     if (is_inherited(queue))
         return refuse_inherited(err);
     uint64_t deadline_ns = clock_after_us(clock_now_ns(), wait_us);

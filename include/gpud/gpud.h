@@ -4,10 +4,15 @@
  *
  * Threads: clients, models and queues may be shared by any number of threads. Only a function
  * that closes or frees an object must not overlap other uses of it.
- * fork: a child may go on using the clients and models that it inherited.
- * Errors: a function that can fail returns a status and, unless `err` is NULL, fills `err`.
- * Options: NULL means the defaults, and so does zero in any field. Set `size` to the struct's
- * sizeof, so that later releases can add fields.
+ * fork: a child may go on using the clients and models that it inherited. It can only close its
+ * parent's queues, and has none of its device tensors. Buffers become ordinary memory.
+ * Errors: a function that can fail returns a status. After a failure, and only then, `err` is worth
+ * reading; it may be NULL. What the function was to make is then NULL, or 0.
+ * Pointers: NULL is GPUD_INVALID, except for an empty array and where a comment allows it. The
+ * library keeps no argument after a function returns, except where a comment says so.
+ * Options: set `size` to the struct's sizeof, so that later releases can add fields. Zero in any
+ * other field means its default, and NULL means all of them.
+ * Later releases may also add statuses and types. gpud_error and gpud_tensor will not change.
  */
 #ifndef GPUD_GPUD_H
 #define GPUD_GPUD_H
@@ -82,8 +87,9 @@ typedef uint64_t gpud_device_tensor;
 /* A dense row-major array. Start from all zeros, and set what you need.
  *
  * An input has dtype, rank, shape, data and bytes, which is exactly what those need.
- * An output has data and bytes, and the call fills in the rest. If `data` is NULL, the call also
- * allocates it and sets `bytes`; pass it to gpud_free() afterwards.
+ * An output has data and bytes, which may be more than it needs, and the call sets its dtype, rank
+ * and shape. If `data` is NULL, a call that succeeds also allocates it and sets `bytes`; pass it to
+ * gpud_free() afterwards.
  *
  * Either may lie on the device instead. Then `data` stays NULL, and the memory is the `bytes` from
  * `device_offset` on, in the device tensor `device`. */
@@ -161,13 +167,14 @@ GPUD_API gpud_status gpud_model_open(gpud_client *client, const char *name,
                                      const gpud_model_options *options, gpud_model **model,
                                      gpud_error *err);
 
-/* Accepts NULL. */
+/* First collect its submitted calls, or close their queues. Accepts NULL. */
 GPUD_API void gpud_model_close(gpud_model *model);
 
+/* 0 for NULL. */
 GPUD_API size_t gpud_model_input_count(const gpud_model *model);
 GPUD_API size_t gpud_model_output_count(const gpud_model *model);
 
-/* NULL past the last one. Valid until the model is closed. */
+/* NULL past the last one. As it was when the model was opened, and valid until that is closed. */
 GPUD_API const gpud_port *gpud_model_input(const gpud_model *model, size_t index);
 GPUD_API const gpud_port *gpud_model_output(const gpud_model *model, size_t index);
 
@@ -185,7 +192,7 @@ typedef struct gpud_load_options {
     const char *precision;   /* "fp32", "tf32", "fp16" or "bf16". */
     uint64_t max_batch;      /* The most rows, or requests, in one batch. */
     uint64_t batch_delay_us; /* How long a batch that is not full may wait for more calls. */
-    int32_t priority;        /* Of the calls that set none. */
+    int32_t priority;        /* GPUD_PRIORITY_*, for the calls that set none. */
     uint32_t keep_versions;  /* How many of the newest versions go on serving. */
     const char *warm_up;     /* Calls to compile for now, such as "ids=1x64 mask=1x64, ids=1x128
                                 mask=1x128". Inputs that are left out have their declared shapes. */
@@ -230,7 +237,8 @@ typedef struct gpud_call_options {
     uint32_t flags;      /* Zero. */
     uint64_t timeout_us; /* Default: the client's. */
     uint64_t *version;   /* If set, receives the version of the model that answered. */
-    int64_t priority;    /* GPUD_PRIORITY_* */
+    int32_t priority;    /* GPUD_PRIORITY_*. Default: the model's. */
+    uint32_t reserved;   /* Zero. */
 } gpud_call_options;
 
 /* Runs the model and waits for it. Give every input, and the outputs that you want. */
@@ -243,16 +251,17 @@ typedef struct gpud_queue gpud_queue;
 
 GPUD_API gpud_status gpud_queue_open(gpud_client *client, gpud_queue **queue, gpud_error *err);
 
-/* Gives up the calls that were not collected. Accepts NULL. */
+/* Gives up the calls that were not collected. The daemon may still write those of their outputs
+ * that are in buffers or on the device. Accepts NULL. */
 GPUD_API void gpud_queue_close(gpud_queue *queue);
 
 /* A descriptor for poll() or an event loop: readable while gpud_collect() has a call to give, and
- * now and then when it has none. Do not read or close it. */
+ * now and then when it has none. Do not read or close it. -1 for NULL. */
 GPUD_API int gpud_queue_fd(const gpud_queue *queue);
 
 /* Starts what gpud_infer() does. On success, the call comes out of gpud_collect() exactly once.
- * Until then, keep the inputs' data, the `outputs` array and its data, and `*options->version`
- * alive and untouched. `tag` is yours, and is not NULL. */
+ * Until then, keep the model open, and keep the inputs' data, the `outputs` array and its data, and
+ * `*options->version` alive and untouched. `tag` is yours, and is not NULL. */
 GPUD_API gpud_status gpud_submit(gpud_queue *queue, gpud_model *model, const gpud_tensor *inputs,
                                  size_t input_count, gpud_tensor *outputs, size_t output_count,
                                  const gpud_call_options *options, void *tag, gpud_error *err);
@@ -269,12 +278,13 @@ GPUD_API gpud_status gpud_cancel(gpud_queue *queue, void *tag, gpud_error *err);
 /* ---- Buffers ---- */
 
 /* Zeroed, page-aligned memory that the GPU reads and writes where it lies. A tensor whose data is
- * anywhere inside a buffer is not copied by the library. With a remote daemon, a buffer is
- * ordinary memory. After a call that timed out, the daemon may still write that call's outputs. */
+ * anywhere inside a buffer is not copied by the library, unless it is an output that overlaps an
+ * input. Without shared memory, as with a remote daemon, a buffer is ordinary memory. After a call
+ * that timed out, the daemon may still write that call's outputs. */
 GPUD_API gpud_status gpud_buffer_alloc(gpud_client *client, size_t bytes, void **buffer,
                                        gpud_error *err);
 
-/* Accepts NULL. */
+/* `buffer` is what gpud_buffer_alloc() gave, or NULL. No call may still be using it. */
 GPUD_API gpud_status gpud_buffer_free(gpud_client *client, void *buffer, gpud_error *err);
 
 /* ---- Device tensors ---- */

@@ -53,7 +53,8 @@ struct CCallOptions
     flags::UInt32
     timeout_us::UInt64
     version::Ptr{UInt64}
-    priority::Int64
+    priority::Int32
+    reserved::UInt32
 end
 
 struct CLoadOptions

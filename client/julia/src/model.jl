@@ -68,7 +68,7 @@ end
 function submit(m::Model, call::Call, timeout, priority)
     client, tag, inputs = m.client, pointer_from_objref(call), CTensor[map(describe, call.inputs);]
     version = Base.unsafe_convert(Ptr{UInt64}, call.version)
-    chosen = options(CCallOptions, 0, microseconds(timeout), version, priority_number(priority))
+    chosen = options(CCallOptions, 0, microseconds(timeout), version, priority_number(priority), 0)
     @lock client.changed begin
         enter(client)
         client.running[tag] = call

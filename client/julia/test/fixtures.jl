@@ -17,12 +17,12 @@ node(operator, inputs, output) =
     field(1, (field(1, name) for name in inputs)..., field(2, output), field(4, operator))
 
 "Gives `y = W * x`, as Flux's `Dense` does, and `z = -y`."
-function dense_onnx(W::Matrix{Float32})
+function dense_onnx(W::Matrix{Float32}; input="x")
     outputs, inputs = size(W)
     weights = field(5, field(1, inputs), field(1, outputs), field(2, 1), field(8, "W"),
         field(9, collect(reinterpret(UInt8, vec(W)))))
-    graph = field(7, node("MatMul", ["x", "W"], "y"), node("Neg", ["y"], "z"), weights,
-        port(11, "x", inputs), port(12, "y", outputs), port(12, "z", outputs))
+    graph = field(7, node("MatMul", [input, "W"], "y"), node("Neg", ["y"], "z"), weights,
+        port(11, input, inputs), port(12, "y", outputs), port(12, "z", outputs))
     [field(1, 8); field(8, field(2, 17)); graph]
 end
 

@@ -107,6 +107,10 @@ function test_versions(client, net)
     end
     @test net(X)[1] == 3W * X
     @test occursin("\"max_batch\":7", Gpud.report(client, :models))
+    @test Gpud.model(client, "net") === net
+    Gpud.load(client, "net", dense_onnx(W; input="renamed"))
+    @test status_of(() -> net(X)) == :invalid
+    @test Gpud.model(client, "net")((renamed=X,))[1] == W * X
     Gpud.unload(client, "net")
     @test status_of(() -> net(X)) == status_of(() -> Gpud.model(client, "net")) == :not_found
 end
@@ -127,5 +131,14 @@ end
         end
         @test status_of(() -> net(X)) == status_of(() -> Array(left)) == :invalid
         close(left)
+    end
+end
+
+@testset "a load reaches every daemon of a list" with_daemon() do _, first
+    with_daemon() do _, second
+        Gpud.connect(client -> Gpud.load(client, "net", dense_onnx(W)), "$first,$second")
+        for socket in (first, second)
+            @test Gpud.connect(client -> Gpud.model(client, "net")(X)[1], socket) == W * X
+        end
     end
 end

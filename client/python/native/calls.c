@@ -21,7 +21,7 @@ static bool prepare(struct call *call, PyObject *args)
 {
     PyObject *model, *inputs, *outputs;
     call->options = (gpud_call_options){.size = sizeof call->options, .version = &call->version};
-    if (!PyArg_ParseTuple(args, "OOOKL", &model, &inputs, &outputs, &call->options.timeout_us,
+    if (!PyArg_ParseTuple(args, "OOOKi", &model, &inputs, &outputs, &call->options.timeout_us,
                           &call->options.priority))
         return false;
     call->model = PyCapsule_GetPointer(model, MODEL);

@@ -58,7 +58,12 @@ class CConnectOptions(c.Structure):
 
 
 class CCallOptions(c.Structure):
-    _fields_ = (*OPTIONS_HEAD, ("version", c.c_void_p), ("priority", c.c_int64))
+    _fields_ = (
+        *OPTIONS_HEAD,
+        ("version", c.c_void_p),
+        ("priority", c.c_int32),
+        ("reserved", c.c_uint32),
+    )
 
 
 class CModelOptions(c.Structure):

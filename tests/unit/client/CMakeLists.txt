@@ -5,5 +5,6 @@ target_compile_options(gpud_client_rig PRIVATE -Wno-unused-parameter)
 add_dependencies(gpud_client_rig gpud)
 
 gpud_unit_test(api THREADED LIBRARIES gpud_client_rig)
+gpud_unit_test(api_contract LIBRARIES gpud_client_rig)
 gpud_unit_test(api_failures THREADED LIBRARIES gpud_client_rig)
 gpud_unit_test(api_fork LIBRARIES gpud_client_rig)

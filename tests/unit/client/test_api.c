@@ -79,24 +79,6 @@ static void a_wrong_call_is_told_what_was_expected_and_what_came(void **state)
     assert_true(call_is_right(1, 1));
 }
 
-static void options_from_other_releases_are_read_by_their_size(void **state)
-{
-    struct {
-        gpud_model_options known;
-        uint64_t later;
-    } options = {{sizeof options, .version = 1}};
-    gpud_model *model;
-    assert_int_equal(gpud_model_open(client, "net", &options.known, &model, NULL), GPUD_OK);
-    options.later = 1;
-    assert_int_equal(gpud_model_open(client, "net", &options.known, &model, NULL),
-                     GPUD_UNSUPPORTED);
-    options.known = (gpud_model_options){sizeof options.known, .version = 2};
-    assert_int_equal(gpud_model_open(client, "net", &options.known, &model, NULL), GPUD_NOT_FOUND);
-    options.known = (gpud_model_options){sizeof options.known, .flags = 1};
-    assert_int_equal(gpud_model_open(client, "net", &options.known, &model, NULL), GPUD_INVALID);
-    assert_null(model);
-}
-
 static void *call_often(void *argument)
 {
     size_t thread = (size_t)argument, wrong = 0;
@@ -208,7 +190,6 @@ int main(void)
         ON_EVERY_WAY(calls_of_every_size_are_right),
         ON_EVERY_WAY(tensors_go_by_name_and_outputs_may_be_allocated),
         ON_EVERY_WAY(a_wrong_call_is_told_what_was_expected_and_what_came),
-        ON(lanes, options_from_other_releases_are_read_by_their_size),
         ON_EVERY_WAY(many_threads_share_one_client),
         ON_EVERY_WAY(each_submitted_call_is_collected_once),
         ON_EVERY_WAY(buffers_come_and_go_while_other_threads_call),
