@@ -1,8 +1,6 @@
 add_library(gpud_library SHARED
-  buffer.c call.c call_lane.c call_retry.c call_socket.c client.c dial.c link.c load.c model.c
-  names.c onnx_file.c queue.c queue_retry.c routes.c scratch.c
-  seat.c sender.c)
-target_sources(gpud_library PRIVATE device.c)
+  buffer.c call.c call_lane.c call_retry.c call_socket.c client.c device.c dial.c interrupt.c link.c
+  load.c model.c names.c onnx_file.c queue.c queue_retry.c routes.c scratch.c seat.c sender.c)
 add_library(gpud::gpud ALIAS gpud_library)
 set_target_properties(gpud_library PROPERTIES
   OUTPUT_NAME gpud VERSION ${PROJECT_VERSION} SOVERSION 0)

@@ -101,7 +101,7 @@ gpud_status buffers_locate(struct buffer_table *table, struct link *link, const 
     if (ticket_get(&buffer->region, link, &out->region))
         return GPUD_OK;
 
-    gpud_status status = lock_by(&link->setup_lock, deadline_ns, err);
+    gpud_status status = lock_by(&link->setup_lock, deadline_ns, link->interrupt, err);
     if (status != GPUD_OK)
         return status;
     if (!ticket_get(&buffer->region, link, &out->region))

@@ -15,11 +15,11 @@ struct gpud_client {
 
     struct route routes[MAX_ROUTES];
     atomic_size_t turns; /* Of calls, among several routes. */
+    atomic_bool closing; /* Ends the dialers. */
 
     pthread_mutex_t lock; /* Held only briefly, and across a fork. */
     pthread_cond_t attempt_ended;
     uint32_t generation;
-    bool closing;
     struct list models, queues;
     struct list in_process;
     unsigned forks; /* How many forks lie between the process that made it and this one. */

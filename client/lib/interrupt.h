@@ -1,29 +1,34 @@
-/* interrupt.h: lets a caller cut its own waits short, as gpud_connect_options describes. */
+/* interrupt.h: lets a thread cut its own waits short, as gpud_connect_options describes.
+ *
+ * Thread: any.
+ */
 #pragma once
 
+#include <pthread.h>
 #include <stdbool.h>
 
 #include "base/clock.h"
-
-#define INTERRUPT_PERIOD_NS (50 * NS_PER_MS)
+#include "base/error.h"
 
 struct interrupt {
     int (*asked)(void *context); /* May be NULL. */
     void *context;
 };
 
+#define NO_INTERRUPT ((struct interrupt){0})
+
+/* For a thread of the library's: from now on it asks this, whichever interrupt it is given. */
+void interrupt_replace_for_thread(struct interrupt own);
+
 /* When a wait that begins now must first be broken to ask. */
-static inline uint64_t interrupt_due_ns(struct interrupt interrupt)
-{
-    return interrupt.asked ? clock_now_ns() + INTERRUPT_PERIOD_NS : NEVER;
-}
+uint64_t interrupt_due_ns(struct interrupt interrupt);
 
 /* Asks, if that is due, and then moves `*due_ns` on. Hold no lock that a reply needs. */
-static inline bool interrupt_is_asked(struct interrupt interrupt, uint64_t *due_ns)
-{
-    if (!interrupt.asked || clock_left_ns(*due_ns) > 0)
-        return false;
-    bool asked = interrupt.asked(interrupt.context);
-    *due_ns = interrupt_due_ns(interrupt);
-    return asked;
-}
+bool interrupt_is_asked(struct interrupt interrupt, uint64_t *due_ns);
+
+/* GPUD_TIMEOUT if the deadline or the interrupt comes before the lock is had. */
+gpud_status lock_by(pthread_mutex_t *lock, uint64_t deadline_ns, struct interrupt interrupt,
+                    gpud_error *err);
+
+#define timed_out(err) \
+    error_set(err, GPUD_TIMEOUT, "the deadline passed before the daemon answered")

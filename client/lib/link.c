@@ -211,8 +211,8 @@ gpud_status link_send(struct link *link, Gpud__Request *request, struct payload 
         return status;
 
     request->id = pending->id;
-    status =
-        sender_send(&link->sender, &request->base, payload, descriptor, pending->deadline_ns, err);
+    status = sender_send(&link->sender, &request->base, payload, descriptor, pending->deadline_ns,
+                         link->interrupt, err);
 
     pthread_mutex_lock(&link->lock);
     pending->sending = false;
@@ -243,7 +243,8 @@ bool link_tell(struct link *link, Gpud__Request *request)
     request->id = ++link->last_id;
     pthread_mutex_unlock(&link->lock);
     uint64_t deadline_ns = clock_now_ns() + TELLING_NS;
-    return sender_send(&link->sender, &request->base, NO_PAYLOAD, -1, deadline_ns, NULL) == GPUD_OK;
+    return sender_send(&link->sender, &request->base, NO_PAYLOAD, -1, deadline_ns, NO_INTERRUPT,
+                       NULL) == GPUD_OK;
 }
 
 /* Sees to those in lanes, and returns the id of the next on the socket, or 0. */
@@ -350,8 +351,8 @@ static gpud_status greet(struct link *link, struct greeting greeting, uint64_t d
     return status;
 }
 
-gpud_status link_open(int socket, struct greeting greeting, uint64_t deadline_ns, struct link **out,
-                      gpud_error *err)
+gpud_status link_open(int socket, struct greeting greeting, uint64_t deadline_ns,
+                      struct interrupt interrupt, struct link **out, gpud_error *err)
 {
     struct link *link = aligned_alloc(alignof(struct link), sizeof *link);
     if (!link) {
@@ -361,6 +362,7 @@ gpud_status link_open(int socket, struct greeting greeting, uint64_t deadline_ns
     *link = (struct link){.socket = socket,
                           .timer = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC),
                           .bell = -1,
+                          .interrupt = interrupt,
                           .lock = PTHREAD_MUTEX_INITIALIZER,
                           .timer_ns = NEVER,
                           .sender = {PTHREAD_MUTEX_INITIALIZER, socket},
@@ -403,10 +405,9 @@ void link_retire(struct link *link)
     if (link->reader_runs)
         pthread_join(link->reader, NULL);
     link->reader_runs = false;
-    if (link->retired || !seats_retire(link))
+    if (link->retired || !seats_retire(link) || !sender_stop(&link->sender))
         return;
     frame_reader_free(&link->frames);
-    sender_stop(&link->sender);
     link_disown(link);
 }
 

@@ -44,7 +44,7 @@ struct link {
     bool said_farewell; /* Read once it is dead: the calls that got no answer were not the cause. */
     _Atomic uint64_t shunned_until_ns; /* Or 0. */
     atomic_size_t lane_count;
-    struct interrupt interrupt; /* Unset during the greeting, which no caller's thread waits for. */
+    struct interrupt interrupt; /* The dialer's during the greeting, and then the client's. */
     uint64_t spin_ns;
     size_t max_spinners;
     _Atomic uint64_t first_tensor, last_tensor; /* Handles from it. Changed with the lock. */
@@ -72,10 +72,10 @@ struct greeting {
 };
 
 /* Takes the socket, even on failure. */
-gpud_status link_open(int socket, struct greeting greeting, uint64_t deadline_ns, struct link **out,
-                      gpud_error *err);
+gpud_status link_open(int socket, struct greeting greeting, uint64_t deadline_ns,
+                      struct interrupt interrupt, struct link **out, gpud_error *err);
 
-/* Frees the resources of a dead link, unless a seat is still taken. One thread at a time. */
+/* Frees the resources of a dead link, unless a caller is still on it. One thread at a time. */
 void link_retire(struct link *link);
 
 /* Nothing else may be using it. */

@@ -259,7 +259,7 @@ gpud_status gpud_submit(gpud_queue *queue, gpud_model *model, const gpud_tensor 
     return status;
 }
 
-static struct queued_call *wait_for_call(gpud_queue *queue, uint64_t deadline_ns)
+static struct queued_call *take_ended(gpud_queue *queue, uint64_t deadline_ns)
 {
     struct timespec deadline = clock_timespec(deadline_ns);
     pthread_mutex_lock(&queue->lock);
@@ -271,6 +271,16 @@ static struct queued_call *wait_for_call(gpud_queue *queue, uint64_t deadline_ns
         eventfd_read(queue->descriptor, &count);
     pthread_mutex_unlock(&queue->lock);
     return queued;
+}
+
+static struct queued_call *wait_for_call(gpud_queue *queue, uint64_t deadline_ns)
+{
+    struct interrupt interrupt = queue->client->interrupt;
+    for (uint64_t ask_ns = interrupt_due_ns(interrupt);;) {
+        struct queued_call *queued = take_ended(queue, min_size(deadline_ns, ask_ns));
+        if (queued || clock_left_ns(deadline_ns) == 0 || interrupt_is_asked(interrupt, &ask_ns))
+            return queued;
+    }
 }
 
 /* Returns false if the call had to be started again, with more room. */

@@ -20,7 +20,8 @@ struct gpud_queue {
     pthread_cond_t call_ended, call_stranded;
     struct list running, stranded, ended, spare;
     pthread_t retrier;
-    bool has_retrier, closing;
+    bool has_retrier;
+    atomic_bool closing; /* Set with the lock. */
 };
 
 struct queued_call {

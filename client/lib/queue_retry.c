@@ -51,9 +51,15 @@ static void await_daemon(gpud_queue *queue)
     }
 }
 
+static int queue_is_closing(void *queue)
+{
+    return ((gpud_queue *)queue)->closing;
+}
+
 static void *run_retrier(void *argument)
 {
     gpud_queue *queue = argument;
+    interrupt_replace_for_thread((struct interrupt){queue_is_closing, queue});
     pthread_mutex_lock(&queue->lock);
     while (!queue->closing) {
         size_t count = 0;

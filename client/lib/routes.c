@@ -1,9 +1,7 @@
 #include "routes.h"
 
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
 #include "base/clock.h"
@@ -29,7 +27,6 @@ static gpud_status add_route(gpud_client *client, const char *address, size_t le
     memcpy(route->address, address, length);
     route->client = client;
     route->origin = origin;
-    route->greeting_socket = -1;
     return GPUD_OK;
 }
 
@@ -70,32 +67,29 @@ static void retire_dead_links(gpud_client *client)
     }
 }
 
+static int client_is_closing(void *client)
+{
+    return ((gpud_client *)client)->closing;
+}
+
 static gpud_status connect_route(struct route *route, struct link **out, gpud_error *err)
 {
     gpud_client *client = route->client;
     uint64_t deadline_ns = client_deadline(client);
+    struct interrupt closing = {client_is_closing, client};
     int socket;
-    gpud_status status = dial(route->address, route->origin,
-                              min_size(deadline_ns, clock_now_ns() + CONNECT_NS), &socket, err);
+    gpud_status status =
+        dial(route->address, route->origin, min_size(deadline_ns, clock_now_ns() + CONNECT_NS),
+             closing, &socket, err);
     if (status != GPUD_OK)
         return status;
     pthread_mutex_lock(&client->lock);
     route->failed_ns = 0;
-    route->greeting_socket = fcntl(socket, F_DUPFD_CLOEXEC, 0);
-    if (client->closing)
-        shutdown(socket, SHUT_RDWR);
     pthread_mutex_unlock(&client->lock);
-    status = link_open(socket, client->greeting, deadline_ns, out, err);
+    status = link_open(socket, client->greeting, deadline_ns, closing, out, err);
     if (status != GPUD_OK)
         error_prefix(err, "connecting to %s", route->address);
     return status;
-}
-
-static void forget_greeting_socket(struct route *route)
-{
-    if (route->greeting_socket >= 0)
-        close(route->greeting_socket);
-    route->greeting_socket = -1;
 }
 
 /* With the client's lock. `link` is NULL if the attempt failed. */
@@ -103,7 +97,6 @@ static void end_attempt(struct route *route, uint64_t began_ns, struct link *lin
                         const gpud_error *failure)
 {
     gpud_client *client = route->client;
-    forget_greeting_socket(route);
     retire_dead_links(client);
     if (link) {
         link->route = (size_t)(route - client->routes);
@@ -157,13 +150,7 @@ static void mend(struct route *route)
 
 void routes_close(gpud_client *client)
 {
-    pthread_mutex_lock(&client->lock);
     client->closing = true;
-    for (size_t i = 0; i < client->route_count; i++) {
-        if (client->routes[i].greeting_socket >= 0)
-            shutdown(client->routes[i].greeting_socket, SHUT_RDWR);
-    }
-    pthread_mutex_unlock(&client->lock);
     for (size_t i = 0; i < client->route_count; i++) {
         if (client->routes[i].has_dialer)
             pthread_join(client->routes[i].dialer, NULL);
@@ -173,7 +160,6 @@ void routes_close(gpud_client *client)
 void routes_disown(gpud_client *client)
 {
     for (struct route *r = client->routes; r < client->routes + client->route_count; r++) {
-        forget_greeting_socket(r);
         r->link = NULL;
         r->due_ns = r->failed_ns = 0;
         r->has_dialer = false;

@@ -24,7 +24,6 @@ struct route {
     /* Under the client's lock. */
     pthread_t dialer;
     bool has_dialer;              /* To be joined. */
-    int greeting_socket;          /* A duplicate, with which to interrupt the dialer; or -1. */
     uint64_t pause_ns, failed_ns; /* The latter is when the last attempt began, if it failed. */
     gpud_error failure;
 };

@@ -99,7 +99,7 @@ gpud_status seat_take(struct link *link, uint64_t deadline_ns, struct seat **out
         if (lane_count == MAX_LANES)
             return error_set(err, GPUD_BUSY, "this client has %d calls open, which is the limit",
                              MAX_LANES * LANE_SLOTS);
-        gpud_status status = lock_by(&link->setup_lock, deadline_ns, err);
+        gpud_status status = lock_by(&link->setup_lock, deadline_ns, link->interrupt, err);
         if (status != GPUD_OK)
             return status;
         if (link->lane_count == lane_count)

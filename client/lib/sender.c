@@ -5,35 +5,16 @@
 #include <string.h>
 #include <sys/socket.h>
 
-#include "base/clock.h"
-
-gpud_status lock_by(pthread_mutex_t *lock, uint64_t deadline_ns, gpud_error *err)
-{
-    /* The lock's timer follows the wall clock, which may jump, so it gets a short time at a go. */
-    for (bool held = pthread_mutex_trylock(lock) == 0; !held;) {
-        uint64_t left_ns = clock_left_ns(deadline_ns);
-        if (left_ns == 0)
-            return timed_out(err);
-        struct timespec now;
-        clock_gettime(CLOCK_REALTIME, &now);
-        struct timespec until = clock_timespec((uint64_t)now.tv_sec * NS_PER_S +
-                                               (uint64_t)now.tv_nsec + min_size(left_ns, NS_PER_S));
-        held = pthread_mutex_timedlock(lock, &until) == 0;
-    }
-    return GPUD_OK;
-}
-
 static gpud_status write_by(int socket, struct frame_writer *writer, uint64_t deadline_ns,
-                            gpud_error *err)
+                            struct interrupt interrupt, gpud_error *err)
 {
-    for (;;) {
+    for (uint64_t ask_ns = interrupt_due_ns(interrupt);;) {
         gpud_status status = frame_send(writer, socket, err);
         if (status != GPUD_OK || writer->part_count == 0)
             return status;
-        uint64_t left_ns = clock_left_ns(deadline_ns);
-        if (left_ns == 0)
+        if (clock_left_ns(deadline_ns) == 0 || interrupt_is_asked(interrupt, &ask_ns))
             return timed_out(err);
-        struct timespec left = clock_timespec(left_ns);
+        struct timespec left = clock_timespec(clock_left_ns(min_size(deadline_ns, ask_ns)));
         ppoll(&(struct pollfd){socket, POLLOUT}, 1, &left, NULL);
     }
 }
@@ -59,18 +40,18 @@ static void drop_leftover(struct sender *sender)
 }
 
 static gpud_status write_frame(struct sender *sender, struct frame_writer *writer,
-                               uint64_t deadline_ns, gpud_error *err)
+                               uint64_t deadline_ns, struct interrupt interrupt, gpud_error *err)
 {
     if (sender->socket < 0)
         return error_set(err, GPUD_UNAVAILABLE, "the connection was closed");
     if (sender->leftover_memory) {
         struct frame_writer earlier = {&sender->leftover, 1, -1};
-        gpud_status status = write_by(sender->socket, &earlier, deadline_ns, err);
+        gpud_status status = write_by(sender->socket, &earlier, deadline_ns, interrupt, err);
         if (status != GPUD_OK)
             return status;
         drop_leftover(sender);
     }
-    gpud_status status = write_by(sender->socket, writer, deadline_ns, err);
+    gpud_status status = write_by(sender->socket, writer, deadline_ns, interrupt, err);
     bool torn = status != GPUD_OK && writer->sent_bytes > 0;
     /* Nothing can follow half a frame. */
     if (torn && !(status == GPUD_TIMEOUT && keep_leftover(sender, writer)))
@@ -80,26 +61,28 @@ static gpud_status write_frame(struct sender *sender, struct frame_writer *write
 
 gpud_status sender_send(struct sender *sender, const ProtobufCMessage *message,
                         struct payload payload, int descriptor, uint64_t deadline_ns,
-                        gpud_error *err)
+                        struct interrupt interrupt, gpud_error *err)
 {
     gpud_status status = frame_pack(message, payload.bytes, descriptor >= 0, payload.parts, err);
     if (status != GPUD_OK)
         return status;
     void *head = payload.parts[0].iov_base;
-    status = lock_by(&sender->lock, deadline_ns, err);
+    status = lock_by(&sender->lock, deadline_ns, interrupt, err);
     if (status == GPUD_OK) {
         struct frame_writer writer = {payload.parts, payload.part_count, descriptor};
-        status = write_frame(sender, &writer, deadline_ns, err);
+        status = write_frame(sender, &writer, deadline_ns, interrupt, err);
         pthread_mutex_unlock(&sender->lock);
     }
     free(head);
     return status;
 }
 
-void sender_stop(struct sender *sender)
+bool sender_stop(struct sender *sender)
 {
-    pthread_mutex_lock(&sender->lock);
+    if (pthread_mutex_trylock(&sender->lock) != 0)
+        return false;
     sender->socket = -1;
     drop_leftover(sender);
     pthread_mutex_unlock(&sender->lock);
+    return true;
 }

@@ -6,6 +6,7 @@
 
 #include <pthread.h>
 
+#include "interrupt.h"
 #include "proto/frame.h"
 
 struct sender {
@@ -28,13 +29,8 @@ struct payload {
 /* After GPUD_TIMEOUT, the frame may yet arrive. */
 gpud_status sender_send(struct sender *sender, const ProtobufCMessage *message,
                         struct payload payload, int descriptor, uint64_t deadline_ns,
-                        gpud_error *err);
+                        struct interrupt interrupt, gpud_error *err);
 
-/* Once the socket is shut down. After this, it may be closed. */
-void sender_stop(struct sender *sender);
-
-#define timed_out(err) \
-    error_set(err, GPUD_TIMEOUT, "the deadline passed before the daemon answered")
-
-/* GPUD_TIMEOUT if the lock is not had by the deadline. */
-gpud_status lock_by(pthread_mutex_t *lock, uint64_t deadline_ns, gpud_error *err);
+/* Once the socket is shut down. It may then be closed, unless this returns false: a thread has yet
+ * to leave its send, and may be inside a caller's interrupt, for which nothing must wait. */
+bool sender_stop(struct sender *sender);

@@ -121,8 +121,10 @@ typedef struct gpud_connect_options {
     uint64_t timeout_us; /* For connecting, and for each call that sets none. Default: 60 s. */
     const char *token;   /* For a daemon that asks for one. Default: $GPUD_TOKEN. */
 
-    /* For answering Ctrl-C. A thread that waits for the daemon calls this about 20 times a second,
-     * and if the result is not zero, the wait ends as if its deadline had passed. */
+    /* For answering Ctrl-C. A thread of yours that waits in one of the client's functions calls
+     * this about 20 times a second. If the result is not zero, the wait ends as if its deadline had
+     * passed; go on giving that result until the function returns. It must not use the client.
+     * Both fields are kept until the client is closed. */
     int (*interrupted)(void *context);
     void *context;
 } gpud_connect_options;
