@@ -1,7 +1,9 @@
 /* Loading, pushing weights and unloading. None is tried again, since it may have happened. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/clock.h"
+#include "base/text.h"
 #include "client.h"
 #include "onnx_file.h"
 #include "proto/tensor.h"
@@ -28,23 +30,81 @@ static gpud_status begin(struct change *change, const gpud_load_options *options
     return status;
 }
 
-static gpud_status ask(gpud_client *client, Gpud__Request *request, struct payload payload,
-                       uint64_t timeout_us, uint64_t *version, gpud_error *err)
+static gpud_status ask_one(struct link *link, Gpud__Request *request, struct payload payload,
+                           uint64_t deadline_ns, uint64_t *version, gpud_error *err)
 {
-    uint64_t deadline_ns =
-        timeout_us ? clock_after_us(clock_now_ns(), timeout_us) : client_deadline(client);
-    struct link *link;
-    gpud_status status = client_link(client, deadline_ns, &link, err);
-    if (status != GPUD_OK)
-        return status;
+    /* Sending uses the parts up, and the next daemon needs them too. */
+    size_t parts_bytes = payload.part_count * sizeof *payload.parts;
+    struct iovec *parts = malloc(parts_bytes);
+    if (!parts)
+        return error_no_memory(err);
+    payload.parts = memcpy(parts, payload.parts, parts_bytes);
     struct pending answer;
-    status = link_ask(link, request, payload, -1, deadline_ns, &answer, err);
+    gpud_status status = link_ask(link, request, payload, -1, deadline_ns, &answer, err);
     if (status == GPUD_OK && version && answer.reply->result_case != GPUD__REPLY__RESULT_LOADED)
         status = bad_reply(err);
     if (status == GPUD_OK && version)
         *version = answer.reply->loaded->version;
     pending_free(&answer);
+    free(parts);
     return status;
+}
+
+/* A list may name a daemon twice, to give it more of the calls. */
+static bool is_repeated(const gpud_client *client, const struct route *route)
+{
+    for (const struct route *earlier = client->routes; earlier < route; earlier++) {
+        if (strcmp(earlier->address, route->address) == 0)
+            return true;
+    }
+    return false;
+}
+
+static gpud_status ask_each(gpud_client *client, Gpud__Request *request, struct payload payload,
+                            uint64_t timeout_us, uint64_t *version, gpud_error *err)
+{
+    gpud_status first = GPUD_OK;
+    struct text failures = {0};
+    size_t count = 0, done = 0;
+    bool interrupted = false;
+    for (struct route *r = client->routes; r < client->routes + client->route_count; r++) {
+        if (is_repeated(client, r))
+            continue;
+        count++;
+        if (interrupted)
+            continue;
+        uint64_t deadline_ns = clock_after_us(clock_now_ns(), timeout_us);
+        struct link *link;
+        gpud_error why;
+        gpud_status status = route_wait(r, deadline_ns, &link, &why);
+        if (status == GPUD_OK) {
+            status = ask_one(link, request, payload, deadline_ns, done ? NULL : version, &why);
+            interrupted = status == GPUD_TIMEOUT && clock_left_ns(deadline_ns) > 0;
+        }
+        if (status == GPUD_OK)
+            done++;
+        else
+            text_printf(&failures, "; %s: %s", r->address, why.message);
+        first = first == GPUD_OK ? status : first;
+    }
+    if (first != GPUD_OK)
+        error_format(err, first, "done on %zu of %zu daemons%s", done, count,
+                     failures.chars ? failures.chars : "");
+    text_free(&failures);
+    return first;
+}
+
+/* Calls go to every daemon of a list, so a change must too. A lone daemon is waited for. */
+static gpud_status ask(gpud_client *client, Gpud__Request *request, struct payload payload,
+                       uint64_t timeout_us, uint64_t *version, gpud_error *err)
+{
+    timeout_us = timeout_us ? timeout_us : client->timeout_us;
+    if (client->route_count > 1)
+        return ask_each(client, request, payload, timeout_us, version, err);
+    uint64_t deadline_ns = clock_after_us(clock_now_ns(), timeout_us);
+    struct link *link;
+    gpud_status status = client_link(client, deadline_ns, &link, err);
+    return status == GPUD_OK ? ask_one(link, request, payload, deadline_ns, version, err) : status;
 }
 
 gpud_status gpud_load(gpud_client *client, const char *name, const void *onnx, size_t bytes,

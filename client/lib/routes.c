@@ -205,11 +205,14 @@ bool routes_may_mend(gpud_status status)
     return status == GPUD_UNAVAILABLE || status == GPUD_TIMEOUT || status == GPUD_BUSY;
 }
 
-/* The rest is with the client's lock. */
+/* Some of a client's routes. What looks at them needs its lock. */
+struct span {
+    struct route *begin, *end;
+};
 
-static bool is_hopeless(const gpud_client *client, uint64_t since_ns, bool patient)
+static bool is_hopeless(struct span routes, uint64_t since_ns, bool patient)
 {
-    for (const struct route *r = client->routes; r < client->routes + client->route_count; r++) {
+    for (const struct route *r = routes.begin; r < routes.end; r++) {
         if (r->failed_ns < since_ns || (patient && routes_may_mend(r->failure.status)))
             return false;
     }
@@ -217,10 +220,10 @@ static bool is_hopeless(const gpud_client *client, uint64_t since_ns, bool patie
 }
 
 /* A refusal says more than a silence. */
-static gpud_status explain(const gpud_client *client, gpud_error *err)
+static gpud_status explain(struct span routes, gpud_error *err)
 {
     const gpud_error *best = NULL;
-    for (const struct route *r = client->routes; r < client->routes + client->route_count; r++) {
+    for (const struct route *r = routes.begin; r < routes.end; r++) {
         if (r->failed_ns &&
             (!best || (routes_may_mend(best->status) && !routes_may_mend(r->failure.status))))
             best = &r->failure;
@@ -228,15 +231,15 @@ static gpud_status explain(const gpud_client *client, gpud_error *err)
     if (!best)
         return timed_out(err);
     error_format(err, best->status, "%s", best->message);
-    if (client->route_count > 1)
-        error_prefix(err, "none of %zu addresses serves", client->route_count);
+    if (routes.end - routes.begin > 1)
+        error_prefix(err, "none of %td addresses serves", routes.end - routes.begin);
     return best->status;
 }
 
-static struct link *mend_and_find(gpud_client *client)
+static struct link *mend_and_find(struct span routes)
 {
     struct link *found = NULL;
-    for (struct route *r = client->routes; r < client->routes + client->route_count; r++) {
+    for (struct route *r = routes.begin; r < routes.end; r++) {
         mend(r);
         if (!found && serves(r->link))
             found = r->link;
@@ -244,14 +247,12 @@ static struct link *mend_and_find(gpud_client *client)
     return found;
 }
 
-gpud_status routes_wait(gpud_client *client, uint64_t deadline_ns, bool patient, struct link **out,
-                        gpud_error *err)
+static gpud_status wait_among(gpud_client *client, struct span routes, uint64_t deadline_ns,
+                              bool patient, struct link **out, gpud_error *err)
 {
     uint64_t since_ns = clock_now_ns(), ask_ns = interrupt_due_ns(client->interrupt);
-    if (patient && (*out = routes_find(client, 0)))
-        return GPUD_OK;
     pthread_mutex_lock(&client->lock);
-    while (!(*out = mend_and_find(client)) && !is_hopeless(client, since_ns, patient) &&
+    while (!(*out = mend_and_find(routes)) && !is_hopeless(routes, since_ns, patient) &&
            clock_left_ns(deadline_ns) > 0) {
         struct timespec until = clock_timespec(min_size(deadline_ns, clock_now_ns() + SHUN_NS));
         pthread_cond_timedwait(&client->attempt_ended, &client->lock, &until);
@@ -260,7 +261,22 @@ gpud_status routes_wait(gpud_client *client, uint64_t deadline_ns, bool patient,
             return timed_out(err);
         pthread_mutex_lock(&client->lock);
     }
-    gpud_status status = *out ? GPUD_OK : explain(client, err);
+    gpud_status status = *out ? GPUD_OK : explain(routes, err);
     pthread_mutex_unlock(&client->lock);
     return status;
+}
+
+gpud_status routes_wait(gpud_client *client, uint64_t deadline_ns, bool patient, struct link **out,
+                        gpud_error *err)
+{
+    if (patient && (*out = routes_find(client, 0)))
+        return GPUD_OK;
+    struct span all = {client->routes, client->routes + client->route_count};
+    return wait_among(client, all, deadline_ns, patient, out, err);
+}
+
+gpud_status route_wait(struct route *route, uint64_t deadline_ns, struct link **out,
+                       gpud_error *err)
+{
+    return wait_among(route->client, (struct span){route, route + 1}, deadline_ns, false, out, err);
 }

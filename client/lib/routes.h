@@ -18,7 +18,7 @@ struct route {
     _Atomic(struct link *) link; /* NULL until it has connected. */
     _Atomic uint64_t due_ns;     /* No attempt starts before this. NEVER during one. */
     gpud_client *client;
-    char address[MAX_ADDRESS_BYTES]; /* The dialer's. */
+    char address[MAX_ADDRESS_BYTES]; /* If it is empty, the dialer fills it. */
     const char *origin;              /* Of the address, for messages. */
 
     /* Under the client's lock. */
@@ -43,6 +43,10 @@ struct link *routes_find(gpud_client *client, size_t first);
 /* Waits for such a link. Unless it is `patient`, it fails once every route has refused. */
 gpud_status routes_wait(gpud_client *client, uint64_t deadline_ns, bool patient, struct link **out,
                         gpud_error *err);
+
+/* The link of this one route. It fails once the route has refused. */
+gpud_status route_wait(struct route *route, uint64_t deadline_ns, struct link **out,
+                       gpud_error *err);
 
 /* Is this failure of routes_wait() one that more waiting may cure? */
 bool routes_may_mend(gpud_status status);

@@ -131,7 +131,8 @@ typedef struct gpud_connect_options {
 
 /* `server` is a socket's path or HOST:PORT. NULL means $GPUD_SERVER or, without that, the user's
  * own daemon and then the system's. Up to 16 addresses, with commas between them, name daemons
- * that serve the same models: calls take turns among those that are up.
+ * that serve the same models: calls take turns among those that are up, and reports and
+ * device tensors are from the first of those.
  *
  * Connecting fails at once if no daemon answers. Later, a call whose daemon restarts or dies waits
  * for the next one until its deadline, and is made again. One that is lost twice, and so may be the
@@ -181,6 +182,11 @@ GPUD_API const gpud_port *gpud_model_input(const gpud_model *model, size_t index
 GPUD_API const gpud_port *gpud_model_output(const gpud_model *model, size_t index);
 
 /* ---- Loading ---- */
+
+/* With several addresses, a load, a push or an unload goes to each daemon in turn, and each has the
+ * whole timeout. One that fails or is down does not stop or undo the others: the status is that of
+ * the first failure, and the message lists them. Each daemon numbers its own versions, and
+ * `*version` is the first one's. None of these is made again if its daemon dies. */
 
 enum {
     GPUD_LOAD_NO_PERSIST = 1 /* Faster, but a restart of the daemon loses the version. */

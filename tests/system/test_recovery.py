@@ -59,7 +59,7 @@ def busy_callers(client, count=8):
 
     def await_progress():
         before = list(calls)
-        wait_until(
+        assert wait_until(
             lambda: (
                 any(caller.done() for caller in callers)
                 or all(now > then + 2 for now, then in zip(calls, before, strict=True))
@@ -85,7 +85,7 @@ def test_a_poisoned_context_costs_callers_only_a_pause(start_faulty, device, sha
     with busy_callers(daemon.connect(shared_memory)) as await_progress:
         for count in (1, 2, 3):
             daemon.send_signal(signal.SIGUSR1)
-            wait_until(lambda count=count: daemon.log().count("ready:") > count)
+            assert wait_until(lambda count=count: daemon.log().count("ready:") > count)
             await_progress()
     assert restarts(daemon) == 3
     assert daemon.client.report("status")["pid"] == daemon.pid
@@ -97,7 +97,7 @@ def test_a_restart_keeps_every_listener_and_no_other_descriptor(start_faulty):
     address = daemon.log().split()[-1]
     inode, before = daemon.socket.stat().st_ino, survival.holdings(daemon)
     daemon.send_signal(signal.SIGUSR2)
-    wait_until(lambda: "starting afresh" in daemon.log())
+    assert wait_until(lambda: "starting afresh" in daemon.log())
     assert restarts(daemon) == daemon.metric("gpud_restarts_total") == 1
     with Client(address) as client:
         assert doubled(client.model("net"), 5)
@@ -115,7 +115,7 @@ def test_a_restart_keeps_every_listener_and_no_other_descriptor(start_faulty):
 def test_no_probe_finds_it_ready_between_the_loss_and_the_new_start(start_faulty):
     daemon = start_faulty(http=True)
     daemon.send_signal(signal.SIGUSR2)
-    wait_until(lambda: "starting afresh" in daemon.log())
+    assert wait_until(lambda: "starting afresh" in daemon.log())
     status = None
     while status != 200:
         with (
@@ -234,6 +234,29 @@ def test_a_list_needs_only_one_daemon_that_answers(start_daemon):
     assert "none of 2 addresses serves" in refusal(Client, f"{absent},{absent}").message
     assert "an empty address" in refusal(Client, f"{live.socket},").message
     assert "over 16 addresses" in refusal(Client, ",".join([str(live.socket)] * 17)).message
+
+
+def test_a_change_reaches_every_daemon_of_a_list_and_names_those_that_it_missed(start_daemon):
+    first, second = start_daemon(), start_daemon()
+    absent = first.folder / "absent.sock"
+
+    def factors():
+        return [daemon.model("net").infer(row(1))["y"].item() for daemon in (first, second)]
+
+    second.client.load("net", doubler())
+    with Client(f"{first.socket},{second.socket},{first.socket}") as client:
+        assert client.load("net", doubler()) == 1
+        assert client.load("net", {"k": np.float32(3)}) == 2
+        assert factors() == [3, 3]
+    with Client(f"{absent},{first.socket},{second.socket}") as client:
+        error = refusal(client.load, "net", {"k": np.float32(4)})
+        assert error.status == "unavailable"
+        assert error.message.startswith(f"done on 2 of 3 daemons; {absent}: no daemon answers")
+        assert factors() == [4, 4]
+    with Client(f"{first.socket},{second.socket}", timeout_s=2) as client:
+        with first.paused():
+            assert refusal(client.unload, "net").status == "timeout"
+        assert second.client.report("models") == {"models": []}
 
 
 def test_killed_clients_leave_nothing_behind(start_daemon):

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import os
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from numpy.typing import DTypeLike
 
 from . import _native
 from .arrays import as_array, code_of
-from .errors import Error, InvalidError
+from .errors import InvalidError
 from .memory import Buffer, DeviceTensor
 from .model import Model
 from .options import Settings, microseconds, pack_settings, positive
@@ -21,9 +20,6 @@ from .queues import LoopQueue, Queues
 
 if TYPE_CHECKING:
     from .pytorch import Export
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 def connect(
@@ -33,43 +29,13 @@ def connect(
     token: str | None = None,
     shared_memory: bool = True,
 ) -> Client:
-    """Connects to a socket's path or to HOST:PORT.
+    """Connects to a socket's path or to HOST:PORT, or to several with commas between them.
 
     Without `server` it tries $GPUD_SERVER, or else your own daemon and then the system's.
     `timeout`, 60 seconds by default, is for connecting and for each call that sets none.
     """
     address = None if server is None else os.fspath(server)
-    client = Client(_native.connect(address, microseconds(timeout), token, shared_memory))
-    listed = address or os.environ.get("GPUD_SERVER", "")
-    if "," in listed and not os.path.exists(listed):
-        client._daemons = dict.fromkeys(part.strip() for part in listed.split(","))
-        client._connect_to = functools.partial(connect, timeout=timeout, token=token)
-    return client
-
-
-def _on_every_daemon(
-    change: Callable[Concatenate[Client, P], T],
-) -> Callable[Concatenate[Client, P], T]:
-    """The library would change only the first daemon of a list, and calls go to all of them."""
-
-    @functools.wraps(change)
-    def change_each(client: Client, /, *arguments: P.args, **keywords: P.kwargs) -> T:
-        if not client._daemons:
-            return change(client, *arguments, **keywords)
-        client._handle()
-        results, failures = [], []
-        for address, daemon in list(client._daemons.items()):
-            try:
-                client._daemons[address] = alone = daemon or client._connect_to(address)
-                results.append(change(alone, *arguments, **keywords))
-            except Error as error:
-                error.add_note(f"That was at {address}. The other daemons were tried too.")
-                failures.append(error)
-        if failures:
-            raise failures[0]
-        return results[0]
-
-    return change_each
+    return Client(_native.connect(address, microseconds(timeout), token, shared_memory))
 
 
 class Client:
@@ -80,8 +46,6 @@ class Client:
         self._owned: dict[int, weakref.ref[Model | Buffer | DeviceTensor]] = {}
         self._queues = Queues()
         self._exports: dict[str, Export] = {}
-        self._daemons: dict[str, Client | None] = {}  # Of a list, by address.
-        self._connect_to: Callable[[str], Client] = connect
 
     def model(self, name: str, version: int | None = None) -> Model:
         """Without `version`, each call goes to the version that is newest at the time."""
@@ -97,7 +61,6 @@ class Client:
         """The list that `gpud-cli models --json` prints."""
         return list(json.loads(_native.report(self._handle(), "models"))["models"])
 
-    @_on_every_daemon
     def load(
         self, name: str, onnx: str | os.PathLike[str] | bytes, **settings: Unpack[Settings]
     ) -> int:
@@ -108,7 +71,6 @@ class Client:
             return _native.load_file(self._handle(), name, path, pack_settings(settings))
         return _native.load_bytes(self._handle(), name, onnx, pack_settings(settings))
 
-    @_on_every_daemon
     def push_weights(
         self, name: str, weights: Mapping[str, Any], **settings: Unpack[Settings]
     ) -> int:
@@ -117,7 +79,6 @@ class Client:
         tensors = tuple((key, code_of(array.dtype), array) for key, array in arrays.items())
         return _native.push_weights(self._handle(), name, tensors, pack_settings(settings))
 
-    @_on_every_daemon
     def push(self, name: str, module: Any, *example: Any, **settings: Unpack[Settings]) -> int:
         """Serves a PyTorch module as it is now, in evaluation mode, and returns the new version.
 
@@ -128,7 +89,6 @@ class Client:
 
         return pytorch.push(self, name, module, example, settings)
 
-    @_on_every_daemon
     def unload(self, name: str, version: int | None = None) -> None:
         """Drops one version, or all of them."""
         self._exports.pop(name, None)
@@ -167,7 +127,6 @@ class Client:
         """Also closes its models, buffers and device tensors. Blocking calls end first."""
         self._opened = None
         self._queues.close()
-        self._daemons = {}
         for reference in self._owned.copy().values():
             if (thing := reference()) is not None:
                 thing.close()

@@ -111,8 +111,8 @@ class Export:
     def check(self, client: Client, module: Any, example: tuple[Any, ...]) -> None:
         """Runs it under a name of its own, so that no caller gets a wrong answer meanwhile."""
         name = f"push-check-{uuid.uuid4().hex}"
-        client.load(name, self.file(module), persist=False, precision="fp32")
         try:
+            client.load(name, self.file(module), persist=False, precision="fp32")
             for twin in (copy.deepcopy(module).cpu().eval(), shaken_copy(module, seed=2)):
                 client.push_weights(name, self.weights(twin), persist=False)
                 got = client.model(name)(*example)
