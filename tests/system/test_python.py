@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,6 +17,7 @@ import pytest
 from binding import gpud
 from harness import make_model, node, tensor
 from harness.programs import PATIENCE_S
+from survival import wait_until
 
 X = np.arange(8, dtype=np.float32).reshape(2, 4)
 ROWS = ["n", 4]
@@ -98,6 +100,7 @@ def test_numbers_are_converted_from_any_layout(client):
         (lambda c: c.model("double")("text"), gpud.InvalidError, "expected float32"),
         (lambda c: c.model("bytes")([1, 256]), gpud.InvalidError, "element 1 is 256"),
         (lambda c: c.model("bytes")([0.5]), gpud.InvalidError, "element 0 is 0.5"),
+        (lambda c: c.model("brain")([1, 3.4e38]), gpud.InvalidError, "element 1 is 3"),
         (lambda c: c.model("pair")(X), gpud.InvalidError, r"inputs \['a', 'b'\]"),
         (lambda c: c.model("pair")(X, a=X), gpud.InvalidError, r"inputs \['a', 'b'\]"),
         (lambda c: c.model("double").infer({"x": X}, ["z"]), gpud.InvalidError, "'y'"),
@@ -144,9 +147,9 @@ def test_threads_share_a_model(client):
     np.testing.assert_array_equal(answers, [2 * (X + i) for i in range(400)])
 
 
-def interrupt(call):
+def interrupt(call, handler=signal.default_int_handler):
     timer = threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT])
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    before = signal.signal(signal.SIGINT, handler)
     try:
         with pytest.raises(KeyboardInterrupt) as caught:
             timer.start()
@@ -166,6 +169,28 @@ def test_ctrl_c_ends_a_wait(daemon, client):
             interrupt(lambda call=call: ended.append(call()))
     assert not ended
     np.testing.assert_array_equal(double(X), 2 * X)
+
+
+def test_ctrl_c_is_raised_even_if_the_answer_comes_meanwhile(daemon, client):
+    def let_it_answer(*arguments):
+        daemon.send_signal(signal.SIGCONT)
+        time.sleep(0.1)
+        signal.default_int_handler(*arguments)
+
+    double = client.model("double")
+    double(X)
+    pinned_bytes = client.status()["pinned_bytes"]
+    for call in (
+        lambda: double(X),
+        lambda: client.model("double"),
+        lambda: client.device_tensor(8),
+        lambda: client.buffer(8),
+        client.status,
+    ):
+        with daemon.paused():
+            interrupt(lambda call=call: (call(), time.sleep(PATIENCE_S)), let_it_answer)
+    assert tensor_bytes(daemon) == 0
+    assert wait_until(lambda: client.status()["pinned_bytes"] <= pinned_bytes)
 
 
 def test_ctrl_c_takes_an_allocation_out_of_the_line(daemon, client):
@@ -190,6 +215,15 @@ def test_a_forked_child_goes_on_with_its_parents_model(client):
     child.join(PATIENCE_S)
     assert child.exitcode == 0
     call_both_ways()
+
+
+def test_a_forked_child_closes_a_client_that_has_its_parents_tensors(client):
+    with client.to_device(X) as x:
+        child = multiprocessing.get_context("fork").Process(target=client.close)
+        child.start()
+        child.join(PATIENCE_S)
+        assert child.exitcode == 0
+        np.testing.assert_array_equal(x.numpy(), X)
 
 
 def test_tasks_wait_together_and_fail_alone(client):

@@ -49,7 +49,10 @@ def as_array(value: Any) -> Array:
 def convert(value: Any, code: int, title: str) -> Array:
     """May round a float, but fails rather than overflow or drop a fraction."""
     if code == BFLOAT16:
-        return _round_to_bfloat16(convert(value, _CODES[np.dtype(np.float32)], title))
+        floats = convert(value, _CODES[np.dtype(np.float32)], title)
+        bits = _round_to_bfloat16(floats)
+        _refuse_loss((bits & 0x7FFF == 0x7F80) & np.isfinite(floats), floats, "bfloat16", title)
+        return bits
     given, dtype = as_array(value), DTYPES[code]
     if given.dtype == dtype:
         return given
@@ -58,13 +61,17 @@ def convert(value: Any, code: int, title: str) -> Array:
     with np.errstate(all="ignore"):
         result = given.astype(dtype)
     lost = np.isinf(result) & np.isfinite(given) if dtype.kind == "f" else result != given
+    _refuse_loss(lost, given, NAMES[code], title)
+    return result
+
+
+def _refuse_loss(lost: Array, given: Array, expected: str, title: str) -> None:
     if lost.any():
         index = int(lost.argmax())
         raise InvalidError(
-            f"{title}: expected {dtype}, got {given.dtype}, and element {index} is "
+            f"{title}: expected {expected}, got {given.dtype}, and element {index} is "
             f"{given.flat[index]}, which does not convert exactly"
         )
-    return result
 
 
 def _round_to_bfloat16(floats: Array) -> Array:

@@ -66,7 +66,7 @@ class InternalError(Error):
 
 
 class LostError(Error):
-    """A device tensor went with the daemon or connection that had it."""
+    """A device tensor or a version went with the daemon that had it."""
 
     status = "lost"
 

@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 
 from . import _native
 from .arrays import Array, code_of, convert
-from .errors import InvalidError, LostError, UnavailableError
+from .errors import InvalidError, LostError
 
 
 def _measure(shape: int | Sequence[int], dtype: np.dtype[Any]) -> tuple[tuple[int, ...], int]:
@@ -99,7 +99,8 @@ class DeviceTensor:
         return array
 
     def close(self) -> None:
-        with contextlib.suppress(IndexError, LostError, UnavailableError):
+        # It is closed already, is the parent process's, or went with its daemon.
+        with contextlib.suppress(IndexError, InvalidError, LostError):
             _native.device_free(self._client.pop(), self._number)
 
     def __enter__(self) -> Self:

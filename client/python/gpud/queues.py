@@ -39,7 +39,7 @@ class LoopQueue:
     def _collect(self, loop: asyncio.AbstractEventLoop) -> None:
         while ended := _native.collect(self._handle):
             future, outcome = ended
-            self._running.remove(future)
+            self._running.discard(future)  # Ctrl-C may have come between its start and its entry.
             if future.done():
                 continue
             if isinstance(outcome, Exception):

@@ -59,7 +59,7 @@ static PyObject *infer(PyObject *module, PyObject *args)
 
 static void close_queue(struct queue *queue)
 {
-    gpud_queue_close(queue->queue);
+    WITHOUT_GIL(gpud_queue_close(queue->queue));
     Py_XDECREF(queue->running);
     PyMem_Free(queue);
 }
@@ -108,12 +108,14 @@ static bool start(struct queue *queue, PyObject *tag, PyObject *capsule, struct 
     if (PyDict_SetItem(queue->running, tag, capsule) != 0)
         return false;
     gpud_error err;
-    gpud_status status;
-    WAITING(status,
-            gpud_submit(queue->queue, call->model, call->inputs.items, call->inputs.count,
-                        call->outputs.items, call->outputs.count, &call->options, tag, &err));
+    /* Not WAITING(): once started, the call needs its memory even if a handler has raised. */
+    wait_begin();
+    gpud_status status =
+        gpud_submit(queue->queue, call->model, call->inputs.items, call->inputs.count,
+                    call->outputs.items, call->outputs.count, &call->options, tag, &err);
+    wait_end();
     if (status == GPUD_OK)
-        return true;
+        return !PyErr_Occurred();
     PyDict_DelItem(queue->running, tag);
     raise_error(&err);
     return false;
@@ -145,9 +147,8 @@ static PyObject *collect(PyObject *module, PyObject *capsule)
         return NULL;
     void *tag;
     gpud_error err;
-    PyThreadState *state = PyEval_SaveThread();
-    gpud_status status = gpud_collect(queue->queue, 0, &tag, &err);
-    PyEval_RestoreThread(state);
+    gpud_status status;
+    WITHOUT_GIL(status = gpud_collect(queue->queue, 0, &tag, &err));
     if (!tag)
         return status ? raise_error(&err) : Py_NewRef(Py_None);
     struct call *call = PyCapsule_GetPointer(PyDict_GetItem(queue->running, tag), CALL);
@@ -162,7 +163,9 @@ static PyObject *cancel(PyObject *module, PyObject *args)
     PyObject *tag;
     if (!PyArg_ParseTuple(args, "O&O", to_queue, &queue, &tag))
         return NULL;
-    return PyBool_FromLong(gpud_cancel(queue->queue, tag, NULL) == GPUD_OK);
+    gpud_status status;
+    WITHOUT_GIL(status = gpud_cancel(queue->queue, tag, NULL));
+    return PyBool_FromLong(status == GPUD_OK);
 }
 
 PyMethodDef call_functions[] = {

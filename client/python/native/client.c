@@ -3,7 +3,8 @@
 
 static void destroy_client(PyObject *capsule)
 {
-    gpud_close(PyCapsule_GetPointer(capsule, CLIENT));
+    gpud_client *client = PyCapsule_GetPointer(capsule, CLIENT);
+    WITHOUT_GIL(gpud_close(client));
 }
 
 static PyObject *connect_to(PyObject *module, PyObject *args)

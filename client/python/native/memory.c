@@ -17,9 +17,7 @@ static void free_data(void *data, PyObject *client)
         return;
     }
     gpud_client *owner = PyCapsule_GetPointer(client, CLIENT);
-    PyThreadState *state = PyEval_SaveThread();
-    gpud_buffer_free(owner, data, NULL);
-    PyEval_RestoreThread(state);
+    WITHOUT_GIL(gpud_buffer_free(owner, data, NULL));
 }
 
 static void destroy_memory(PyObject *object)
@@ -70,7 +68,10 @@ static PyObject *buffer_alloc(PyObject *module, PyObject *args)
     gpud_error err;
     gpud_status status;
     WAITING(status, gpud_buffer_alloc(client, bytes, &data, &err));
-    return status ? raise_error(&err) : memory_new(data, bytes, PyTuple_GetItem(args, 0));
+    if (status == GPUD_OK)
+        return memory_new(data, bytes, PyTuple_GetItem(args, 0));
+    WITHOUT_GIL(gpud_buffer_free(client, data, NULL));
+    return raise_error(&err);
 }
 
 static PyObject *device_alloc(PyObject *module, PyObject *args)
@@ -86,7 +87,10 @@ static PyObject *device_alloc(PyObject *module, PyObject *args)
     gpud_error err;
     gpud_status status;
     WAITING(status, gpud_device_alloc(client, bytes, &options, &tensor, &err));
-    return status ? raise_error(&err) : PyLong_FromUnsignedLongLong(tensor);
+    if (status == GPUD_OK)
+        return PyLong_FromUnsignedLongLong(tensor);
+    WITHOUT_GIL(gpud_device_free(client, tensor, NULL));
+    return raise_error(&err);
 }
 
 static PyObject *device_free(PyObject *module, PyObject *args)

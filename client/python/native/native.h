@@ -17,15 +17,26 @@
 
 /* module.c */
 
-/* Runs a call of the library without the GIL. On the main thread, signal handlers run meanwhile. */
-#define WAITING(status, call) \
-    do {                      \
-        wait_begin();         \
-        (status) = (call);    \
-        wait_end();           \
+/* Runs a call of the library without the GIL. On the main thread, signal handlers run meanwhile. If
+ * one has raised, `status` is a failure even if the call succeeded, so free what that made. */
+#define WAITING(status, call)          \
+    do {                               \
+        wait_begin();                  \
+        (status) = (call);             \
+        wait_end();                    \
+        if (PyErr_Occurred())          \
+            (status) = GPUD_CANCELLED; \
     } while (0)
 void wait_begin(void);
 void wait_end(void);
+
+/* The same for what is brief, or must not fail. No handler runs. */
+#define WITHOUT_GIL(statement)                      \
+    do {                                            \
+        PyThreadState *saved = PyEval_SaveThread(); \
+        statement;                                  \
+        PyEval_RestoreThread(saved);                \
+    } while (0)
 
 /* For gpud_connect_options: has a signal handler raised an exception? */
 int wait_is_interrupted(void *context);
