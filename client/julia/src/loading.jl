@@ -53,6 +53,5 @@ function unload(client::Client, name::AbstractString; version::Integer=0)
     aside(client) do
         @attempt gpud_unload(client.handle::Handle, name::Cstring, version::UInt64)
     end
-    @lock client.changed filter!(((key, _),) -> key[1] != name, client.models)
     nothing
 end

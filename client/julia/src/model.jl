@@ -33,21 +33,35 @@ end
 """
     model(client, name; version) -> Model
 
-Without `version`, each call goes to the version that is newest at the time.
+Without `version`, each call goes to the version that is newest at the time. Each opening asks the
+daemon, so keep the model.
 """
 function model(client::Client, name::AbstractString; version::Integer=0)
-    key = (String(name), Int(version))
-    known = @lock client.changed get(client.models, key, nothing)
-    known === nothing || return known::Model
-    opened = aside(client) do
-        handle = Ref{Handle}()
+    aside(client) do
+        handle, kept = Ref{Handle}(), nothing
         check(@attempt gpud_model_open(client.handle::Handle, name::Cstring,
             options(CNumberOptions, 0, version)::Ptr{CNumberOptions}, handle::Ptr{Handle}))
-        Model(client, handle[], name, read_ports(handle[], @symbol(:gpud_model_input)),
-            read_ports(handle[], @symbol(:gpud_model_output)))
+        try
+            inputs = read_ports(handle[], @symbol(:gpud_model_input))
+            outputs = read_ports(handle[], @symbol(:gpud_model_output))
+            kept = remember(Model(client, handle[], name, inputs, outputs), version)
+        finally
+            kept !== nothing && kept.handle == handle[] ||
+                ccall(@symbol(:gpud_model_close), Cvoid, (Handle,), handle[])
+        end
     end
-    @lock client.changed get!(client.models, key, opened)::Model
 end
+
+# A model lasts as long as its client, so one that is as good as the new one is given instead.
+function remember(m::Model, version)
+    models, key = m.client.models, (m.name, Int(version))
+    @lock m.client.changed begin
+        known::Model = get(models, key, m)
+        models[key] = (known.inputs, known.outputs) == (m.inputs, m.outputs) ? known : m
+    end
+end
+
+forget(m::Model) = @lock m.client.changed filter!(((_, known),) -> known !== m, m.client.models)
 
 mutable struct Call
     const inputs::Vector{Any}
@@ -92,7 +106,6 @@ function await(client::Client, call::Call)
         foreach((output, place) -> place === nothing && free(output.data), call.outputs, call.places)
         rethrow()
     end
-    check(call.outcome)
 end
 
 function take_output(output::CTensor, ::Nothing)
@@ -144,6 +157,9 @@ function infer(m::Model, inputs; into=(), timeout=nothing, priority=:normal)
     call = Call(arrays, places, outputs, Ref{UInt64}(), Base.Event(), nothing)
     submit(m, call, timeout, priority)
     await(m.client, call)
+    # Only opening it again gets past a version that was lost.
+    call.outcome !== nothing && call.outcome.status == :lost && forget(m)
+    check(call.outcome)
     (outputs=map(check, Tuple(map(take_output, outputs, places))), version=Int(call.version[]))
 end
 

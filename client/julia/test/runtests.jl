@@ -110,7 +110,8 @@ function test_versions(client, net)
     @test Gpud.model(client, "net") === net
     Gpud.load(client, "net", dense_onnx(W; input="renamed"))
     @test status_of(() -> net(X)) == :invalid
-    @test Gpud.model(client, "net")((renamed=X,))[1] == W * X
+    net = Gpud.model(client, "net")
+    @test net((renamed=X,))[1] == W * X
     Gpud.unload(client, "net")
     @test status_of(() -> net(X)) == status_of(() -> Gpud.model(client, "net")) == :not_found
 end
