@@ -77,10 +77,10 @@ static gpud_status ask_each(gpud_client *client, Gpud__Request *request, struct 
         struct link *link;
         gpud_error why;
         gpud_status status = route_wait(r, deadline_ns, &link, &why);
-        if (status == GPUD_OK) {
+        if (status == GPUD_OK)
             status = ask_one(link, request, payload, deadline_ns, done ? NULL : version, &why);
-            interrupted = status == GPUD_TIMEOUT && clock_left_ns(deadline_ns) > 0;
-        }
+        uint64_t ask_ns = status == GPUD_TIMEOUT ? 0 : NEVER;
+        interrupted = interrupt_is_asked(client->interrupt, &ask_ns);
         if (status == GPUD_OK)
             done++;
         else

@@ -88,3 +88,15 @@ def test_an_export_that_does_not_follow_the_weights_is_refused(client):
             client.push("wrong", module, torch.randn(2, 4))
         with pytest.raises(gpud.NotFoundError):
             client.model("wrong")
+
+
+def test_a_push_reaches_every_daemon_of_a_list(start_daemon):
+    sockets, net = [str(start_daemon().socket) for _ in range(2)], Net()
+    with gpud.connect(",".join(sockets)) as client:
+        client.push("net", net, torch.randn(2, 2, 3, 3))
+        net.first.bias.data += 1
+        client.push("net", net)
+    for socket in sockets:
+        with gpud.connect(socket) as client:
+            assert_served(client.model("net"), net)
+            assert [entry["name"] for entry in client.models()] == ["net"]

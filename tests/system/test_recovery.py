@@ -7,6 +7,7 @@ import contextlib
 import http.client
 import select
 import signal
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -234,6 +235,19 @@ def test_a_list_needs_only_one_daemon_that_answers(start_daemon):
     assert "none of 2 addresses serves" in refusal(Client, f"{absent},{absent}").message
     assert "an empty address" in refusal(Client, f"{live.socket},").message
     assert "over 16 addresses" in refusal(Client, ",".join([str(live.socket)] * 17)).message
+
+
+def test_a_host_that_is_slow_to_accept_is_waited_for():
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as host, ThreadPoolExecutor() as pool:
+        host.settimeout(PATIENCE_S)
+        with socket.create_connection(host.getsockname()):  # It fills the backlog.
+            connecting = pool.submit(Client, f"127.0.0.1:{host.getsockname()[1]}")
+            with pytest.raises(TimeoutError):
+                connecting.result(0.3)
+            host.accept()[0].close()
+        with host.accept()[0] as connection:
+            assert connection.recv(1)
+        assert "connecting to" in refusal(connecting.result).message
 
 
 def test_a_change_reaches_every_daemon_of_a_list_and_names_those_that_it_missed(start_daemon):

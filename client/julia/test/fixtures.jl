@@ -26,9 +26,10 @@ function dense_onnx(W::Matrix{Float32}; input="x")
     [field(1, 8); field(8, field(2, 17)); graph]
 end
 
-function with_daemon(block)
+function with_daemon(block; net=nothing)
     mktempdir() do folder
         socket, models = joinpath(folder, "gpud.sock"), mkdir(joinpath(folder, "models"))
+        net === nothing || write(joinpath(models, "net.onnx"), net)
         flags = `--socket $socket --models $models --device cpu --memory-limit 64M --log-level error`
         daemon = run(pipeline(`gpud $flags`; stderr); wait=false)
         try

@@ -135,11 +135,33 @@ end
     end
 end
 
-@testset "a load reaches every daemon of a list" with_daemon() do _, first
-    with_daemon() do _, second
-        Gpud.connect(client -> Gpud.load(client, "net", dense_onnx(W)), "$first,$second")
-        for socket in (first, second)
-            @test Gpud.connect(client -> Gpud.model(client, "net")(X)[1], socket) == W * X
+@testset "a load reaches every daemon of a list" begin
+    with_daemon() do _, first
+        with_daemon() do _, second
+            Gpud.connect(client -> Gpud.load(client, "net", dense_onnx(W)), "$first,$second")
+            for socket in (first, second)
+                @test Gpud.connect(client -> Gpud.model(client, "net")(X)[1], socket) == W * X
+            end
+        end
+    end
+end
+
+@testset "opening a model again gets past a lost version" begin
+    with_daemon(; net=dense_onnx(W)) do daemon, socket
+        Gpud.connect(socket) do client
+            Gpud.load(client, "net", dense_onnx(2W))
+            net = Gpud.model(client, "net")
+            @test net(X)[1] == 2W * X
+            kill(daemon)
+            wait(daemon)
+            next = run(daemon.cmd; wait=false)
+            try
+                @test status_of(() -> net(X)) == :lost
+                @test Gpud.model(client, "net")(X)[1] == W * X
+            finally
+                kill(next)
+                wait(next)
+            end
         end
     end
 end
