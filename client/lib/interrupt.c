@@ -25,20 +25,23 @@ bool interrupt_is_asked(struct interrupt interrupt, uint64_t *due_ns)
     return asked;
 }
 
+struct timespec wall_time_towards(uint64_t deadline_ns)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return clock_timespec((uint64_t)now.tv_sec * NS_PER_S + (uint64_t)now.tv_nsec +
+                          min_size(clock_left_ns(deadline_ns), NS_PER_S));
+}
+
 gpud_status lock_by(pthread_mutex_t *lock, uint64_t deadline_ns, struct interrupt interrupt,
                     gpud_error *err)
 {
     if (pthread_mutex_trylock(lock) == 0)
         return GPUD_OK;
-    /* The lock's timer follows the wall clock, which may jump, so it gets a short time at a go. */
     for (uint64_t ask_ns = interrupt_due_ns(interrupt);;) {
         if (clock_left_ns(deadline_ns) == 0 || interrupt_is_asked(interrupt, &ask_ns))
             return timed_out(err);
-        uint64_t wait_ns = min_size(clock_left_ns(min_size(deadline_ns, ask_ns)), NS_PER_S);
-        struct timespec now;
-        clock_gettime(CLOCK_REALTIME, &now);
-        struct timespec until =
-            clock_timespec((uint64_t)now.tv_sec * NS_PER_S + (uint64_t)now.tv_nsec + wait_ns);
+        struct timespec until = wall_time_towards(min_size(deadline_ns, ask_ns));
         if (pthread_mutex_timedlock(lock, &until) == 0)
             return GPUD_OK;
     }

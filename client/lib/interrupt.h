@@ -26,6 +26,10 @@ uint64_t interrupt_due_ns(struct interrupt interrupt);
 /* Asks, if that is due, and then moves `*due_ns` on. Hold no lock that a reply needs. */
 bool interrupt_is_asked(struct interrupt interrupt, uint64_t *due_ns);
 
+/* For the timed waits of locks and semaphores, since ThreadSanitizer does not know the ones that
+ * take a clock. The wall clock may jump, so this is at most a second ahead. */
+struct timespec wall_time_towards(uint64_t deadline_ns);
+
 /* GPUD_TIMEOUT if the deadline or the interrupt comes before the lock is had. */
 gpud_status lock_by(pthread_mutex_t *lock, uint64_t deadline_ns, struct interrupt interrupt,
                     gpud_error *err);

@@ -303,10 +303,12 @@ static void wake_asker(struct pending *pending)
 
 static void await_answer(struct link *link, struct question *question)
 {
-    for (uint64_t ask_ns = interrupt_due_ns(link->interrupt);;) {
-        struct timespec until = clock_timespec(ask_ns);
-        if ((ask_ns == NEVER ? sem_wait(&question->answered)
-                             : sem_clockwait(&question->answered, CLOCK_MONOTONIC, &until)) == 0)
+    uint64_t ask_ns = interrupt_due_ns(link->interrupt);
+    if (ask_ns == NEVER && sem_wait(&question->answered) == 0)
+        return;
+    for (;;) {
+        struct timespec until = wall_time_towards(ask_ns);
+        if (sem_timedwait(&question->answered, &until) == 0)
             return;
         if (interrupt_is_asked(link->interrupt, &ask_ns))
             end_early(link, &question->pending, GPUD_TIMEOUT);
