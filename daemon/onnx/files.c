@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "base/text.h"
+#include "base/thread.h"
 
 /* Tied weights may share their bytes, but a small file must not fill the memory. */
 #define MAX_READS_PER_BYTE 4
@@ -161,7 +162,7 @@ static gpud_status charge(struct files *files, const struct stat *info, size_t b
                          bytes_label(files->read_bytes).chars,
                          bytes_label(files->file_bytes).chars);
 
-    size_t host_bytes = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
+    size_t host_bytes = host_memory_bytes();
     if (files->read_bytes > host_bytes / 2)
         return error_set(err, GPUD_NO_MEMORY, "external data needs %s, over half of the host's %s",
                          bytes_label(files->read_bytes).chars, bytes_label(host_bytes).chars);

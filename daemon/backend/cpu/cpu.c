@@ -8,6 +8,7 @@
 
 #include "backend/cpu/gemm.h"
 #include "backend/cpu/steps.h"
+#include "base/thread.h"
 
 #define BATCH_FLOPS 2e9
 
@@ -260,7 +261,7 @@ gpud_status cpu_backend_open(enum precision precision, struct backend **out, gpu
         .name = "CPU",
         .streams = 1,
         .launch_blocks = true,
-        .memory_bytes = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE),
+        .memory_bytes = host_memory_bytes(),
         .target = {.precision = precision, .batch_flops = BATCH_FLOPS},
     };
     read_processor_name(self->name, sizeof self->name);
