@@ -58,7 +58,7 @@ static gpud_status command_open_model(struct connection *connection, const Gpud_
     gpud_status status =
         registry_find(connection->server->registry, open->name, open->version, &version, err);
     if (status == GPUD_OK && version->from_start &&
-        version->served.version < open->fleeting_version)
+        version->served.version <= open->fleeting_version)
         status = error_set(err, GPUD_LOST,
                            "model '%s' lost version %" PRIu64 " when the daemon restarted; load it "
                            "again, or open the model again to use version %" PRIu64,

@@ -95,6 +95,19 @@ def test_a_lost_version_is_an_error_and_its_number_is_not_used_again(start, shar
     assert refusal(ask, pinned).status == "not_found"
 
 
+def test_a_file_that_takes_a_lost_versions_number_does_not_pass_for_it(start_daemon):
+    daemon = start_daemon()
+    client = daemon.connect()
+    client.load("net", network(1))
+    models = client.model("net"), client.model("net", 1)
+    assert [ask(model) for model in models] == [(1, 1), (1, 1)]
+    daemon.kill()
+    daemon.add_model("net", network(2))
+    daemon.start()
+    assert [refusal(ask, model).status for model in models] == ["lost", "lost"]
+    assert ask(daemon.model("net")) == (1, 2)
+
+
 @pytest.mark.parametrize("has_state", [True, False], ids=["state", "no-state"])
 def test_a_lost_device_keeps_the_numbers(start, start_daemon, has_state):
     daemon = (start if has_state else start_daemon)({"net": network(1)}, program="gpud-faulty")
