@@ -166,6 +166,7 @@ def is_flat(name: str, mibs: list[float], most_rise: float) -> bool:
     third = len(mibs) // 3
     first, last = statistics.median(mibs[:third]), statistics.median(mibs[-third:])
     flat = last - first <= most_rise
+    print(f"{name} through the run:", *(f"{mib:.0f}" for mib in mibs[:: len(mibs) // 12 + 1]))
     print(f"{name}: {first:,.1f} MiB, then {last:,.1f} MiB: {'flat' if flat else 'RISES'}")
     return flat
 

@@ -174,7 +174,7 @@ gpud_status gpu_prepare(struct backend *self, const struct plan *plan,
     if (status == GPUD_OK)
         status = bind(e, binding, err);
     if (status == GPUD_OK)
-        status = workshop_take(p.gpu, &p.shop, err);
+        status = workshop_take(p.gpu, FOR_GRAPHS, &p.shop, err);
     if (status == GPUD_OK)
         status = kernel_set_take(p.gpu, &e->schedule, &e->kernel_set, err);
     text_free(&e->schedule.source);

@@ -96,7 +96,7 @@ static gpud_status write_bytes(struct backend *self, void *to, const void *from,
                                enum cudaMemcpyKind kind, gpud_error *err)
 {
     struct workshop *shop;
-    gpud_status status = workshop_take(gpu_of(self), &shop, err);
+    gpud_status status = workshop_take(gpu_of(self), FOR_COPIES, &shop, err);
     if (status != GPUD_OK)
         return status;
     cudaError_t error = from ? cudaMemcpyAsync(to, from, bytes, kind, shop->stream)

@@ -11,6 +11,13 @@
 /* What cuBLASLt and cuDNN may use, on each stream. */
 #define WORKSPACE_BYTES (32 * MIB)
 
+/* Workshops are kept apart by use, or in time every one would get handles, and their memory. */
+enum workshop_use {
+    FOR_COPIES,
+    FOR_GRAPHS,
+    WORKSHOP_USES,
+};
+
 /* Device thread only. */
 struct gpu_stream {
     cudaStream_t handle;
@@ -31,7 +38,7 @@ struct gpu {
     struct monitor *monitor;
 
     pthread_mutex_t idle_lock, timing_lock;
-    struct workshop *idle_workshops;
+    struct workshop *idle_workshops[WORKSHOP_USES];
 };
 
 static inline struct gpu *gpu_of(struct backend *backend)

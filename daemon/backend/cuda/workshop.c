@@ -5,15 +5,16 @@
 
 #define assert_owner(shop) assert(pthread_equal((shop)->owner, pthread_self()))
 
-gpud_status workshop_take(struct gpu *gpu, struct workshop **out, gpud_error *err)
+gpud_status workshop_take(struct gpu *gpu, enum workshop_use use, struct workshop **out,
+                          gpud_error *err)
 {
     gpud_status status = cuda_check(cudaSetDevice(gpu->ordinal), "opening the GPU", err);
     if (status != GPUD_OK)
         return status;
     pthread_mutex_lock(&gpu->idle_lock);
-    *out = gpu->idle_workshops;
+    *out = gpu->idle_workshops[use];
     if (*out)
-        gpu->idle_workshops = (*out)->next;
+        gpu->idle_workshops[use] = (*out)->next;
     pthread_mutex_unlock(&gpu->idle_lock);
     if (*out) {
         (*out)->owner = pthread_self();
@@ -24,6 +25,7 @@ gpud_status workshop_take(struct gpu *gpu, struct workshop **out, gpud_error *er
     if (!shop)
         return error_no_memory(err);
     shop->owner = pthread_self();
+    shop->use = use;
     status = cuda_check(cudaStreamCreateWithFlags(&shop->stream, cudaStreamNonBlocking),
                         "making a stream", err);
     if (status == GPUD_OK)
@@ -37,16 +39,15 @@ void workshop_return(struct gpu *gpu, struct workshop *shop)
 {
     assert_owner(shop);
     pthread_mutex_lock(&gpu->idle_lock);
-    shop->next = gpu->idle_workshops;
-    gpu->idle_workshops = shop;
+    shop->next = gpu->idle_workshops[shop->use];
+    gpu->idle_workshops[shop->use] = shop;
     pthread_mutex_unlock(&gpu->idle_lock);
 }
 
-void workshops_free(struct gpu *gpu)
+static void free_list(struct workshop *shop)
 {
-    while (gpu->idle_workshops) {
-        struct workshop *shop = gpu->idle_workshops;
-        gpu->idle_workshops = shop->next;
+    for (struct workshop *next; shop; shop = next) {
+        next = shop->next;
         if (shop->blas)
             cublasLtDestroy(shop->blas);
         if (shop->dnn)
@@ -54,6 +55,12 @@ void workshops_free(struct gpu *gpu)
         cudaStreamDestroy(shop->stream);
         free(shop);
     }
+}
+
+void workshops_free(struct gpu *gpu)
+{
+    for (int use = 0; use < WORKSHOP_USES; use++)
+        free_list(gpu->idle_workshops[use]);
 }
 
 gpud_status blas_check(cublasStatus_t error, gpud_error *err)

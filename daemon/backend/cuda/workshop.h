@@ -15,11 +15,13 @@ struct workshop {
     cublasLtHandle_t blas; /* Made by their first user. */
     cudnnHandle_t dnn;
     pthread_t owner; /* From taking to returning. */
+    enum workshop_use use;
     struct workshop *next;
 };
 
 /* Also makes the GPU the calling thread's. */
-gpud_status workshop_take(struct gpu *gpu, struct workshop **out, gpud_error *err);
+gpud_status workshop_take(struct gpu *gpu, enum workshop_use use, struct workshop **out,
+                          gpud_error *err);
 void workshop_return(struct gpu *gpu, struct workshop *shop);
 void workshops_free(struct gpu *gpu);
 
