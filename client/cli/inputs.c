@@ -1,5 +1,6 @@
 #include "cli/inputs.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -221,6 +222,17 @@ void inputs_close(struct input_files *files)
     free(files->items);
 }
 
+void inputs_warn(const struct input_files *files)
+{
+    for (const struct input_file *file = files->items; file < files->items + files->count; file++) {
+        if (file->content.skipped_line)
+            fprintf(stderr,
+                    "gpud-cli: warning: %s: rows of empty cells are skipped, as on line %zu; write "
+                    "nan for missing values\n",
+                    file_title(file->path), file->content.skipped_line);
+    }
+}
+
 int64_t inputs_count_rows(const struct input_files *files, size_t *bytes)
 {
     int64_t rows = -1;
@@ -274,8 +286,10 @@ gpud_status inputs_read(const struct signature *model, char *const *words, size_
 {
     struct input_files files;
     gpud_status status = inputs_open(model, words, word_count, &files, err);
-    if (status == GPUD_OK)
+    if (status == GPUD_OK) {
+        inputs_warn(&files);
         status = inputs_take(&files, ALL_ROWS, inputs, err);
+    }
     inputs_close(&files);
     return status;
 }

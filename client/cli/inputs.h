@@ -24,6 +24,9 @@ gpud_status inputs_open(const struct signature *model, char *const *words, size_
                         struct input_files *files, gpud_error *err);
 void inputs_close(struct input_files *files);
 
+/* Says on standard error what was skipped that may have been data. */
+void inputs_warn(const struct input_files *files);
+
 /* How many rows each of the files' tensors has, or 0 if they differ, and the bytes of them all. */
 int64_t inputs_count_rows(const struct input_files *files, size_t *bytes);
 

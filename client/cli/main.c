@@ -5,6 +5,7 @@
 #include "base/suggest.h"
 #include "cli/callers.h"
 #include "cli/commands/commands.h"
+#include "ir/choices.h"
 
 enum option {
     OUTPUT,
@@ -41,14 +42,14 @@ static const struct option_def options[] = {
     [ROWS] = {"--rows", OPTION_COUNT, AT(rows), INT32_MAX, NULL, "N",
               "rows of random input in each call (default: 1)"},
     [SECONDS] = {"--seconds", OPTION_DECIMAL, AT(seconds), 86400, NULL, "S", "how long to measure"},
-    [PRECISION] = {"--precision", OPTION_TEXT, AT(precision), 0, NULL, "P",
-                   "fp32, tf32, fp16 or bf16"},
+    [PRECISION] = {"--precision", OPTION_CHOICE, AT(precision), PRECISION_COUNT, NULL, "P",
+                   "fp32, tf32, fp16 or bf16", precision_names},
     [MAX_BATCH] = {"--max-batch", OPTION_COUNT, AT(max_batch), INT32_MAX, NULL, "N",
                    "the most rows, or requests, in one batch"},
     [BATCH_DELAY] = {"--batch-delay", OPTION_DURATION, AT(batch_delay_us), INT32_MAX, NULL, "TIME",
                      "how long a batch may wait for more calls, such as 200us"},
-    [PRIORITY] = {"--priority", OPTION_TEXT, AT(priority), 0, NULL, "P",
-                  "low, normal or high, for the calls that choose none"},
+    [PRIORITY] = {"--priority", OPTION_CHOICE, AT(priority), PRIORITY_COUNT, NULL, "P",
+                  "low, normal or high, for the calls that choose none", priority_names},
     [KEEP_VERSIONS] = {"--keep-versions", OPTION_COUNT, AT(keep_versions), INT32_MAX, NULL, "N",
                        "how many of the newest versions serve"},
     [WARM_UP] = {"--warm-up", OPTION_TEXT, AT(warm_up), 0, NULL, "SHAPES",
@@ -56,7 +57,7 @@ static const struct option_def options[] = {
     [NO_PERSIST] = {"--no-persist", OPTION_FLAG, AT(no_persist), 0, NULL, NULL,
                     "be quicker, but lose this version at a restart"},
     [TIMEOUT] = {"--timeout", OPTION_DECIMAL, AT(timeout_s), 86400, NULL, "S",
-                 "how long to wait for a daemon (default: 600)"},
+                 "wait for each answer (default: 60; 600 to load or unload)"},
     [SERVER] = {"--server", OPTION_TEXT, AT(server), 0, NULL, "PATH|HOST:PORT",
                 "the daemon (default: $GPUD_SERVER, yours, the system's)"},
     [JSON] = {"--json", OPTION_FLAG, AT(json), 0, NULL, NULL, "print results and errors as JSON"},
@@ -71,8 +72,10 @@ static const struct command {
     size_t least_operands, most_operands;
     unsigned options;
     const char *summary, *details, *examples;
+    gpud_status (*check)(struct invocation *call, gpud_error *err); /* May be NULL. */
 } commands[] = {
-    {"infer", command_infer, "MODEL [NAME=]FILE...", 1, MANY, BIT(OUTPUT), "Run a model on files",
+    {"infer", command_infer, "MODEL [NAME=]FILE...", 1, MANY, BIT(OUTPUT) | BIT(TIMEOUT),
+     "Run a model on files",
      "A FILE is .npy, .npz, JSON or CSV, and - is standard input. Tensors with no name go to\n"
      "the model's inputs in order. Numbers are converted to the model's type, and a missing\n"
      "batch axis is added.\n",
@@ -104,14 +107,16 @@ static const struct command {
      "Drop a model, or one version of it",
      "Returns once its running calls have ended and its memory is free.\n",
      "  gpud-cli unload digits\n"
-     "  gpud-cli unload policy 7\n"},
+     "  gpud-cli unload policy 7\n",
+     check_unload},
     {"bench", command_bench, "MODEL [[NAME=]FILE...]", 1, MANY,
-     BIT(THREADS) | BIT(ROWS) | BIT(SECONDS), "Measure a model's rate and latency",
+     BIT(THREADS) | BIT(ROWS) | BIT(SECONDS) | BIT(TIMEOUT), "Measure a model's rate and latency",
      "Each thread makes one blocking call after another, on random inputs or on the files.\n"
      "It measures for 3 seconds by default, for each count of threads.\n",
      "  gpud-cli bench digits --threads 64\n"
      "  gpud-cli bench digits --threads 1,4,16,64,256\n"
-     "  gpud-cli bench digits --rows 1024 --seconds 10\n"},
+     "  gpud-cli bench digits --rows 1024 --seconds 10\n",
+     check_bench},
     {"inspect", command_inspect, "FILE.onnx [[NAME=]FILE...]", 1, MANY, BIT(PRECISION),
      "Show what gpud makes of an ONNX file",
      "Needs no daemon. Shows inputs, outputs, memory, batching and every unsupported node.\n"
@@ -197,7 +202,8 @@ static gpud_status parse(struct invocation *call, const struct command **command
     status = find_command(name, command, err);
     if (status != GPUD_OK || call->help || call->version)
         return status;
-    return check_usage(*command, &call->operands, given, err);
+    status = check_usage(*command, &call->operands, given, err);
+    return status == GPUD_OK && (*command)->check ? (*command)->check(call, err) : status;
 }
 
 int main(int argc, char **argv)

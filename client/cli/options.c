@@ -27,6 +27,20 @@ static gpud_status find(const struct option_def *defs, size_t count, const char 
     return error_set(err, GPUD_INVALID, "unknown option '%s'", name);
 }
 
+static gpud_status store_choice(const struct option_def *def, const char *value,
+                                const char **choice, gpud_error *err)
+{
+    char all[128] = "";
+    for (int64_t i = 0; i < def->limit; i++) {
+        *choice = def->choices[i];
+        if (strcmp(value, *choice) == 0)
+            return GPUD_OK;
+        const char *before = i == 0 ? "" : i + 1 < def->limit ? ", " : " or ";
+        snprintf(all + strlen(all), sizeof all - strlen(all), "%s%s", before, *choice);
+    }
+    return error_set(err, GPUD_INVALID, "%s takes %s, not '%s'", def->name, all, value);
+}
+
 static gpud_status store_count(const struct option_def *def, const char *value, int64_t *count,
                                gpud_error *err)
 {
@@ -93,6 +107,8 @@ static gpud_status store(const struct option_def *def, const char *value, void *
     if (!value || !*value)
         return error_set(err, GPUD_INVALID, "%s needs a value", def->name);
     switch (def->kind) {
+    case OPTION_CHOICE:
+        return store_choice(def, value, field, err);
     case OPTION_COUNT:
         return store_count(def, value, field, err);
     case OPTION_COUNTS:

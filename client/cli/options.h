@@ -8,6 +8,7 @@
 enum option_kind {
     OPTION_FLAG,     /* Sets a bool. */
     OPTION_TEXT,     /* Sets a const char *. */
+    OPTION_CHOICE,   /* Sets a const char *, to one of the first `limit` of `choices`. */
     OPTION_COUNT,    /* Sets an int64_t, from 1 to `limit`. */
     OPTION_COUNTS,   /* Sets a struct counts, from such numbers with commas between them. */
     OPTION_DURATION, /* Sets an int64_t, to microseconds from 1 to `limit`. It needs a unit. */
@@ -28,6 +29,7 @@ struct option_def {
     int64_t limit;
     const char *alias;        /* Such as "-o", or NULL. */
     const char *value, *help; /* For options_print(). */
+    const char *const *choices;
 };
 
 /* The words that are not options. */

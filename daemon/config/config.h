@@ -5,13 +5,14 @@
  */
 #pragma once
 
+#include <stdbool.h>
 #include <stdio.h>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "base/region.h"
 #include "config/model_settings.h"
-#include "ir/plan.h"
+#include "ir/choices.h"
 
 enum config_action {
     CONFIG_SERVE,

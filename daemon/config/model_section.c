@@ -37,9 +37,8 @@ static gpud_status set_batch_delay(struct model_settings *settings, const char *
 
 static gpud_status set_priority(struct model_settings *settings, const char *text, gpud_error *err)
 {
-    static const char *const names[] = {"low", "normal", "high"};
     size_t choice = 0;
-    gpud_status status = option_choose(text, names, ARRAY_LEN(names), &choice, err);
+    gpud_status status = option_choose(text, priority_names, PRIORITY_COUNT, &choice, err);
     settings->priority = GPUD_PRIORITY_LOW + (int)choice;
     return status;
 }

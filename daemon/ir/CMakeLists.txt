@@ -1,5 +1,5 @@
-# Types, shapes and signatures stand alone, because the clients use them too.
-add_library(gpud_types STATIC dtype.c shape.c signature.c)
+# These stand alone, because the clients use them too.
+add_library(gpud_types STATIC choices.c dtype.c shape.c signature.c)
 target_link_libraries(gpud_types PUBLIC gpud_base)
 
 add_library(gpud_ir STATIC

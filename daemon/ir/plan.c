@@ -2,8 +2,6 @@
 
 #include <string.h>
 
-const char *const precision_names[PRECISION_COUNT] = {"fp32", "tf32", "fp16", "bf16"};
-
 /* `*rows` is 0 until an input has set it. */
 static bool shape_matches(const struct plan_port *port, const struct shape *shape, int64_t *rows)
 {

@@ -5,19 +5,9 @@
  */
 #pragma once
 
+#include "ir/choices.h"
 #include "ir/signature.h"
 #include "ir/step.h"
-
-enum precision {
-    PRECISION_FP32,
-    PRECISION_TF32,
-    PRECISION_FP16,
-    PRECISION_BF16,
-    PRECISION_COUNT,
-};
-
-/* "fp32" and so on. */
-extern const char *const precision_names[PRECISION_COUNT];
 
 /* An input or output. A batch holds `unit_bytes` of it for each unit, one after another. */
 struct plan_port {

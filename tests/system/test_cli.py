@@ -154,6 +154,15 @@ def test_load_and_unload_reach_every_daemon_of_a_list(start_daemon, tmp_path):
     assert first.client.report("models") == second.client.report("models") == {"models": []}
 
 
+@pytest.mark.parametrize("command", ["infer", "bench"])
+def test_a_call_waits_only_as_long_as_it_is_told_to(start_daemon, tmp_path, command):
+    daemon, file = start_daemon(), tmp_path / "net.onnx"
+    file.write_bytes(MODELS["double"].SerializeToString())
+    daemon.cli("load", "net", file, "--batch-delay", "1s")
+    done = daemon.cli(command, "net", "-", "--timeout", 0.3, stdin=b"1,2", check=False)
+    assert done.returncode == 7
+
+
 def test_bench_takes_files(daemon):
     done = daemon.cli("bench", "double", "-", "--seconds", 0.01, stdin=b"1,2\n3,4\n")
     assert "mean batch   2.0" in done.stdout
@@ -182,8 +191,10 @@ def test_every_command_has_help_with_examples(command):
         ("unload net 1 2", 2, "usage", "'2' is one too many"),
         ("load net f --batch-delay 5", 2, "usage", "such as 200us"),
         ("bench double --threads 1,,4", 2, "usage", "--threads takes a whole number"),
-        ("load net f --priority top", 3, "invalid", "low, normal or high"),
-        ("unload double v1", 3, "invalid", "not 'v1'"),
+        ("load net f --priority top", 2, "usage", "low, normal or high"),
+        ("load net f --precision fp8", 2, "usage", "fp32, tf32, fp16 or bf16, not 'fp8'"),
+        ("unload double v1", 2, "usage", "not 'v1'"),
+        ("bench double - --rows 2", 2, "usage", "--rows sizes random inputs"),
         ("load net missing.onnx", 4, "not_found", "missing.onnx"),
         ("unload duoble", 4, "not_found", "'double'"),
         ("infer", 2, "usage", "infer needs MODEL"),

@@ -114,6 +114,20 @@ def test_every_form_gives_the_same_table(daemon, form):
     assert read(daemon, "table", SAME_TABLE[form]) == [TABLE.tolist()]
 
 
+@pytest.mark.parametrize(
+    ("content", "line"),
+    [
+        ("1,2\n,\n3,4\n,\n5,6\n", 2),
+        ("a;b\n;\n\n1;2\n", 2),
+        pytest.param("1,2\n" * 65_534 + ",\n,\n,\n3,4\n", 65_537, id="between pieces"),
+        ("Title,\n,\na,b\n1,2\n\n3,4\n,\n", None),
+    ],
+)
+def test_a_skipped_row_that_may_be_missing_values_is_pointed_out(daemon, content, line):
+    warning = send(daemon, "table", content).stderr
+    assert f"skipped, as on line {line};" in warning if line else not warning
+
+
 BAD_FILES = {
     "empty": ("", "standard input: it is empty"),
     "only a header": ("a,b\n", "no rows of numbers"),

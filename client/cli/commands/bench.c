@@ -126,16 +126,21 @@ static gpud_status sweep(const struct invocation *call, struct callers callers, 
     return status;
 }
 
+gpud_status check_bench(struct invocation *call, gpud_error *err)
+{
+    if (call->operands.count > 1 && call->rows)
+        return error_set(err, GPUD_INVALID, "--rows sizes random inputs, but files were given");
+    return GPUD_OK;
+}
+
 gpud_status command_bench(const struct invocation *call, gpud_error *err)
 {
     size_t file_count = call->operands.count - 1;
-    if (file_count > 0 && call->rows)
-        return error_set(err, GPUD_INVALID, "--rows sizes random inputs, but files were given");
     int64_t rows = file_count > 0 ? 0 : max_i64(call->rows, 1);
 
     struct remote_model remote;
     struct tensors inputs = {0};
-    gpud_status status = remote_open(call->server, call->operands.words[0], &remote, err);
+    gpud_status status = remote_open(call, &remote, err);
     if (status == GPUD_OK && rows)
         status = inputs_make_up(&remote.signature, rows, &inputs, err);
     else if (status == GPUD_OK)

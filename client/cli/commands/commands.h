@@ -12,7 +12,12 @@ struct invocation {
     struct counts threads;
     int64_t rows, max_batch, batch_delay_us, keep_versions;
     double seconds, timeout_s;
+    uint64_t model_version; /* From check_unload(). */
 };
+
+/* These find the mistakes in a command line that the table of options cannot. */
+gpud_status check_bench(struct invocation *call, gpud_error *err);
+gpud_status check_unload(struct invocation *call, gpud_error *err);
 
 gpud_status command_infer(const struct invocation *call, gpud_error *err);
 gpud_status command_models(const struct invocation *call, gpud_error *err);

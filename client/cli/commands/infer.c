@@ -137,6 +137,8 @@ static gpud_status read_files(const struct invocation *call, struct job *job, gp
     gpud_status status = inputs_open(&job->remote.signature, words, count, &job->files, err);
     if (!typed)
         progress_end(&job->progress);
+    if (status == GPUD_OK)
+        inputs_warn(&job->files);
     return status;
 }
 
@@ -144,7 +146,7 @@ gpud_status command_infer(const struct invocation *call, gpud_error *err)
 {
     struct job job = {.has_one_daemon = !remote_list(call->server),
                       .results.model = call->operands.words[0]};
-    gpud_status status = remote_open(call->server, job.results.model, &job.remote, err);
+    gpud_status status = remote_open(call, &job.remote, err);
     if (status == GPUD_OK && call->output)
         status = file_check_name(call->output, gpud_model_output_count(job.remote.model), err);
     if (status == GPUD_OK)

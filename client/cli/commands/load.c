@@ -9,9 +9,10 @@
 
 #include "cli/commands/remote.h"
 #include "cli/progress.h"
+#include "ir/choices.h"
 
 /* Compiling a large model can take longer than the library's default. */
-#define DEFAULT_TIMEOUT_S 600
+#define DEFAULT_TIMEOUT_US UINT64_C(600000000)
 
 struct change {
     const char *name;
@@ -90,8 +91,7 @@ static void print_outcomes(const json_t *report)
 static gpud_status apply(const struct invocation *call, struct change *change, gpud_error *err)
 {
     change->name = call->operands.words[0];
-    change->options.timeout_us =
-        (uint64_t)((call->timeout_s > 0 ? call->timeout_s : DEFAULT_TIMEOUT_S) * 1e6) + 1;
+    change->options.timeout_us = remote_timeout_us(call, DEFAULT_TIMEOUT_US);
     const char *list = remote_list(call->server);
     json_t *done = json_array();
     gpud_status status =
@@ -105,16 +105,13 @@ static gpud_status apply(const struct invocation *call, struct change *change, g
     return output_report(report, call->json, print_outcomes, err);
 }
 
-static gpud_status read_priority(const char *word, int32_t *priority, gpud_error *err)
+static int32_t priority_of(const char *name)
 {
-    static const char *const words[] = {"low", "normal", "high"};
-    for (size_t i = 0; word && i < ARRAY_LEN(words); i++) {
-        *priority = GPUD_PRIORITY_LOW + (int32_t)i;
-        if (strcmp(word, words[i]) == 0)
-            return GPUD_OK;
+    for (int32_t i = 0; i < PRIORITY_COUNT; i++) {
+        if (name == priority_names[i])
+            return GPUD_PRIORITY_LOW + i;
     }
-    return word ? error_set(err, GPUD_INVALID, "--priority is low, normal or high, not '%s'", word)
-                : GPUD_OK;
+    return GPUD_PRIORITY_NORMAL;
 }
 
 gpud_status command_load(const struct invocation *call, gpud_error *err)
@@ -126,22 +123,26 @@ gpud_status command_load(const struct invocation *call, gpud_error *err)
                     .precision = call->precision,
                     .max_batch = (uint64_t)call->max_batch,
                     .batch_delay_us = (uint64_t)call->batch_delay_us,
+                    .priority = priority_of(call->priority),
                     .keep_versions = (uint32_t)call->keep_versions,
                     .warm_up = call->warm_up},
     };
-    gpud_status status = read_priority(call->priority, &change.options.priority, err);
-    return status == GPUD_OK ? apply(call, &change, err) : status;
+    return apply(call, &change, err);
+}
+
+gpud_status check_unload(struct invocation *call, gpud_error *err)
+{
+    if (call->operands.count < 2)
+        return GPUD_OK;
+    char *word = call->operands.words[1], *end;
+    errno = 0;
+    call->model_version = strtoull(word, &end, 10);
+    if (!isdigit((unsigned char)*word) || *end || errno || call->model_version == 0)
+        return error_set(err, GPUD_INVALID, "a version is a number from 1, not '%s'", word);
+    return GPUD_OK;
 }
 
 gpud_status command_unload(const struct invocation *call, gpud_error *err)
 {
-    struct change change = {0};
-    if (call->operands.count > 1) {
-        char *word = call->operands.words[1], *end;
-        errno = 0;
-        change.version = strtoull(word, &end, 10);
-        if (!isdigit((unsigned char)*word) || *end || errno || change.version == 0)
-            return error_set(err, GPUD_INVALID, "a version is a number from 1, not '%s'", word);
-    }
-    return apply(call, &change, err);
+    return apply(call, &(struct change){.version = call->model_version}, err);
 }

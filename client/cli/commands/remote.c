@@ -4,13 +4,16 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "cli/output.h"
-
-gpud_status remote_open(const char *server, const char *name, struct remote_model *remote,
-                        gpud_error *err)
+uint64_t remote_timeout_us(const struct invocation *call, uint64_t default_us)
 {
-    remote->client = NULL;
-    gpud_status status = gpud_connect(server, NULL, &remote->client, err);
+    return call->timeout_s > 0 ? (uint64_t)(call->timeout_s * 1e6) + 1 : default_us;
+}
+
+gpud_status remote_open(const struct invocation *call, struct remote_model *remote, gpud_error *err)
+{
+    const char *name = call->operands.words[0];
+    gpud_connect_options options = {sizeof options, .timeout_us = remote_timeout_us(call, 0)};
+    gpud_status status = gpud_connect(call->server, &options, &remote->client, err);
     if (status == GPUD_OK)
         status = gpud_model_open(remote->client, name, NULL, &remote->model, err);
     if (status != GPUD_OK)

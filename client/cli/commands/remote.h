@@ -3,6 +3,7 @@
 
 #include <jansson.h>
 
+#include "cli/commands/commands.h"
 #include "ir/signature.h"
 
 struct remote_model {
@@ -12,8 +13,12 @@ struct remote_model {
     struct port inputs[MAX_PORTS];
 };
 
-/* Close `remote->client` afterwards, even after a failure. */
-gpud_status remote_open(const char *server, const char *name, struct remote_model *remote,
+/* How long each request to a daemon may take. */
+uint64_t remote_timeout_us(const struct invocation *call, uint64_t default_us);
+
+/* Opens the model that the first operand names. Close `remote->client` afterwards, even after a
+ * failure. */
+gpud_status remote_open(const struct invocation *call, struct remote_model *remote,
                         gpud_error *err);
 
 /* The caller releases `*report`. */

@@ -5,7 +5,7 @@
 
 struct scanner {
     char *at;
-    size_t line;
+    size_t line, empty_row_line;
     char delimiter;
 };
 
@@ -109,6 +109,8 @@ static gpud_status scan_row(struct scanner *s, struct region *memory, struct row
         if (*row->cells[count])
             row->count = count + 1;
     }
+    if (row->count == 0 && count > 1)
+        s->empty_row_line = row->line;
     return GPUD_OK;
 }
 
@@ -134,10 +136,13 @@ gpud_status cells_split(char *text, size_t first_line, char delimiter, struct ce
         row.after_gap = gap;
         if ((gap = row.count == 0))
             continue;
+        row.empty_row_line = s.empty_row_line;
+        s.empty_row_line = 0;
         cells->rows = region_grow(&cells->memory, cells->rows, cells->row_count, sizeof row);
         if (!cells->rows)
             return error_no_memory(err);
         cells->rows[cells->row_count++] = row;
     }
+    cells->empty_row_line = s.empty_row_line;
     return GPUD_OK;
 }

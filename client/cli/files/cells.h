@@ -11,7 +11,8 @@ struct row {
     size_t line;
     size_t count;
     char **cells;
-    bool after_gap; /* An empty row comes before it. */
+    bool after_gap;        /* An empty row comes before it. */
+    size_t empty_row_line; /* Of one in that gap that has delimiters, or 0. */
 };
 
 struct cells {
@@ -19,6 +20,7 @@ struct cells {
     size_t row_count;
     struct row *rows;
     size_t empty_cell_line; /* The last line that is only "", or 0. It is not among the rows. */
+    size_t empty_row_line;  /* As in a row, for the gap at the end. */
     struct region memory;
 };
 

@@ -171,6 +171,8 @@ static gpud_status read_row(struct csv *csv, const struct row *row, struct numbe
     if (csv->row_count++ > 0 || csv->column_names) {
         csv->gap_line = !csv->gap_line && row->after_gap ? row->line : csv->gap_line;
         csv->has_rows_without_gaps |= !row->after_gap;
+        if (!csv->skipped_line)
+            csv->skipped_line = csv->empty_row_line ? csv->empty_row_line : row->empty_row_line;
     }
     for (size_t i = csv->first_column; i < csv->end_column; i++) {
         if (!*row->cells[i])
@@ -197,6 +199,8 @@ gpud_status csv_parse(struct csv *csv, char *text, size_t first_line, struct ten
         status = find_table(csv, &cells, err);
     for (size_t i = 0; status == GPUD_OK && i < cells.row_count; i++)
         status = read_row(csv, &cells.rows[i], &numbers, err);
+    if (cells.empty_row_line)
+        csv->empty_row_line = cells.empty_row_line;
     /* That is how pandas writes a missing value in a single column. */
     if (status == GPUD_OK && csv->end_column == 1 && cells.empty_cell_line > csv->header_line)
         status =

@@ -20,6 +20,10 @@ struct csv {
     size_t row_count, gap_line; /* The first row that has a blank line above it. */
     bool has_rows_without_gaps;
 
+    /* A row of only delimiters is a spreadsheet's blank line, but also pandas's row of NaN. */
+    size_t skipped_line;   /* The first that has rows of the table above and below it. */
+    size_t empty_row_line; /* One that is below all the rows so far. */
+
     size_t comma_line;
     char comma_cell[41];
     bool has_points, commas_are_decimal;

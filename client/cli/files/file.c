@@ -48,9 +48,7 @@ static gpud_status parse(const char *path, struct store *store, struct spooled_f
     enum text_format format = has_extension(path, "json")  ? TEXT_JSON
                               : has_extension(path, "csv") ? TEXT_CSV
                                                            : TEXT_BY_CONTENT;
-    status = pieces_read(store, &format, &file->spools, &file->column_names, err);
-    file->table = format == TEXT_CSV;
-    return status;
+    return pieces_read(store, format, file, err);
 }
 
 gpud_status file_open(const char *path, struct spooled_file *file, gpud_error *err)

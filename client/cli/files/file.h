@@ -7,6 +7,7 @@ struct spooled_file {
     struct spools spools;      /* Named, or one with no name. */
     bool table;                /* CSV, whose rows and columns say little about the shape. */
     const char **column_names; /* From a table's header, or NULL. */
+    size_t skipped_line;       /* The first row of empty cells inside a table, or 0. */
 };
 
 /* Checks the whole file, in bounded memory. The content decides the format, but for text whose name

@@ -174,10 +174,11 @@ static gpud_status read_piece(struct reader *reader, struct spools *list, gpud_e
     return status;
 }
 
-gpud_status pieces_read(const struct store *file, enum text_format *format, struct spools *list,
-                        const char ***column_names, gpud_error *err)
+gpud_status pieces_read(const struct store *text, enum text_format format,
+                        struct spooled_file *file, gpud_error *err)
 {
-    struct reader reader = {file, .line = 1, .format = *format, .csv.memory = &list->memory};
+    struct spools *list = &file->spools;
+    struct reader reader = {text, .line = 1, .format = format, .csv.memory = &list->memory};
     gpud_status status;
     do {
         int64_t rows = list->count > 0 ? list->items->shape.dims[0] : 0;
@@ -185,10 +186,11 @@ gpud_status pieces_read(const struct store *file, enum text_format *format, stru
         /* Positions in JSON count from the start of the piece. */
         if (status != GPUD_OK && rows > 0 && reader.format == TEXT_JSON)
             error_prefix(err, "after the first %lld rows", (long long)rows);
-    } while (status == GPUD_OK && reader.offset < file->bytes);
+    } while (status == GPUD_OK && reader.offset < text->bytes);
     if (status == GPUD_OK && reader.format == TEXT_CSV)
         status = csv_check(&reader.csv, err);
-    *format = reader.format;
-    *column_names = reader.csv.column_names;
+    file->table = reader.format == TEXT_CSV;
+    file->column_names = reader.csv.column_names;
+    file->skipped_line = reader.csv.skipped_line;
     return status;
 }

@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "cli/files/spool.h"
+#include "cli/files/file.h"
 
 enum text_format {
     TEXT_BY_CONTENT,
@@ -13,7 +13,6 @@ enum text_format {
     TEXT_JSON,
 };
 
-/* Fills an empty list. `*format` becomes what was found. `*column_names` lives as long as the list,
- * and is NULL unless the text is CSV with a header. */
-gpud_status pieces_read(const struct store *file, enum text_format *format, struct spools *list,
-                        const char ***column_names, gpud_error *err);
+/* Fills a zeroed `file`. */
+gpud_status pieces_read(const struct store *text, enum text_format format,
+                        struct spooled_file *file, gpud_error *err);

@@ -27,7 +27,8 @@ struct inspection {
 
 static const struct option_def options[] = {
     {"--json", OPTION_FLAG, offsetof(struct inspection, json)},
-    {"--precision", OPTION_TEXT, offsetof(struct inspection, precision_name)},
+    {"--precision", OPTION_CHOICE, offsetof(struct inspection, precision_name), PRECISION_COUNT,
+     .choices = precision_names},
 };
 
 /* Moves the fields of an object into the report. */
@@ -184,11 +185,9 @@ static gpud_status parse(struct inspection *in, gpud_error *err)
     if (in->operands.count == 0)
         return error_set(err, GPUD_INVALID, "see 'gpud-cli help inspect'");
     in->inputs_given = in->operands.count > 1;
-    for (; in->precision < PRECISION_COUNT; in->precision++)
-        if (!in->precision_name || strcmp(in->precision_name, precision_names[in->precision]) == 0)
-            return GPUD_OK;
-    return error_set(err, GPUD_INVALID, "--precision takes fp32, tf32, fp16 or bf16, not '%s'",
-                     in->precision_name);
+    while (in->precision_name && in->precision_name != precision_names[in->precision])
+        in->precision++;
+    return GPUD_OK;
 }
 
 int main(int argc, char **argv)
