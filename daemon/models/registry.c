@@ -1,6 +1,7 @@
 /* registry.c: the registry's start and end, and the changes that it asks of itself. */
 #include "models/registry.h"
 
+#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -118,6 +119,9 @@ gpud_status registry_open(struct registry *registry, int bequest, gpud_error *er
 {
     const char *folder = registry->config->models, *state = registry->config->state;
     struct listing *listing = &registry->first_listing;
+    /* Loaders call this too. Where another allocator has replaced glibc's, the first call sets that
+     * up, and crashes if it is not alone. */
+    malloc_trim(0);
     gpud_status status = bequest >= 0 ? inherit(registry, bequest, err) : GPUD_OK;
     if (status == GPUD_OK && folder)
         status = directory_scan(folder, true, listing, err);

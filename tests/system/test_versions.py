@@ -243,6 +243,17 @@ def test_a_load_that_does_not_fit_fails_with_the_numbers(start_daemon):
     assert daemon.client.report("status")["pool"]["used_bytes"] == used
 
 
+def test_the_first_versions_to_go_may_go_together(start_daemon):
+    """Under a sanitizer, as with jemalloc, nothing else has made glibc set up its allocator."""
+    for _ in range(20):
+        daemon = start_daemon()
+        for number in range(4):
+            daemon.client.load("net", network(number), keep_versions=4)
+        daemon.client.unload("net")
+        assert daemon.client.report("status")["pool"]["used_bytes"] == 0
+        daemon.stop()
+
+
 def test_a_thousand_swaps_and_loads_leave_memory_where_it_began(start_daemon):
     daemon = start_daemon()
     client, model = daemon.client, network(1).SerializeToString()
