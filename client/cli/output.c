@@ -57,14 +57,12 @@ int output_usage_error(const gpud_error *err, bool json)
 json_t *output_string(const char *chars)
 {
     json_t *string = json_string(chars);
-    char *plain = string ? NULL : strdup(chars);
-    if (!plain)
+    char *mended = string ? NULL : strdup(chars);
+    if (!mended)
         return string;
-    for (char *c = plain; *c; c++)
-        if ((unsigned char)*c >= 0x80)
-            *c = '?';
-    string = json_string(plain);
-    free(plain);
+    text_mend_utf8(mended);
+    string = json_string(mended);
+    free(mended);
     return string;
 }
 
