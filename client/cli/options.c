@@ -28,15 +28,15 @@ static gpud_status find(const struct option_def *defs, size_t count, const char 
 }
 
 static gpud_status store_choice(const struct option_def *def, const char *value,
-                                const char **choice, gpud_error *err)
+                                struct choice *choice, gpud_error *err)
 {
     char all[128] = "";
-    for (int64_t i = 0; i < def->limit; i++) {
-        *choice = def->choices[i];
-        if (strcmp(value, *choice) == 0)
+    for (int i = 0; i < def->limit; i++) {
+        *choice = (struct choice){def->choices[i], i};
+        if (strcmp(value, choice->name) == 0)
             return GPUD_OK;
         const char *before = i == 0 ? "" : i + 1 < def->limit ? ", " : " or ";
-        snprintf(all + strlen(all), sizeof all - strlen(all), "%s%s", before, *choice);
+        snprintf(all + strlen(all), sizeof all - strlen(all), "%s%s", before, choice->name);
     }
     return error_set(err, GPUD_INVALID, "%s takes %s, not '%s'", def->name, all, value);
 }

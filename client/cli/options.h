@@ -8,7 +8,7 @@
 enum option_kind {
     OPTION_FLAG,     /* Sets a bool. */
     OPTION_TEXT,     /* Sets a const char *. */
-    OPTION_CHOICE,   /* Sets a const char *, to one of the first `limit` of `choices`. */
+    OPTION_CHOICE,   /* Sets a struct choice, to one of the first `limit` of `choices`. */
     OPTION_COUNT,    /* Sets an int64_t, from 1 to `limit`. */
     OPTION_COUNTS,   /* Sets a struct counts, from such numbers with commas between them. */
     OPTION_DURATION, /* Sets an int64_t, to microseconds from 1 to `limit`. It needs a unit. */
@@ -20,6 +20,11 @@ enum option_kind {
 struct counts {
     size_t length;
     int64_t values[MAX_COUNTS];
+};
+
+struct choice {
+    const char *name; /* NULL if the option was not given. */
+    int index;
 };
 
 struct option_def {

@@ -7,7 +7,8 @@
 /* The command line. An option that was not given is 0 or NULL. */
 struct invocation {
     struct operands operands; /* After the command's name, and as many as its row allows. */
-    const char *server, *output, *precision, *priority, *warm_up;
+    const char *server, *output, *warm_up;
+    struct choice precision, priority;
     bool json, help, version, no_persist;
     struct counts threads;
     int64_t rows, max_batch, batch_delay_us, keep_versions;

@@ -24,9 +24,9 @@ gpud_status command_inspect(const struct invocation *call, gpud_error *err)
     words[count++] = PROGRAM;
     if (call->json)
         words[count++] = "--json";
-    if (call->precision) {
+    if (call->precision.name) {
         words[count++] = "--precision";
-        words[count++] = call->precision;
+        words[count++] = call->precision.name;
     }
     words[count++] = "--";
     memcpy(words + count, call->operands.words, call->operands.count * sizeof *words);

@@ -9,7 +9,6 @@
 
 #include "cli/commands/remote.h"
 #include "cli/progress.h"
-#include "ir/choices.h"
 
 /* Compiling a large model can take longer than the library's default. */
 #define DEFAULT_TIMEOUT_US UINT64_C(600000000)
@@ -105,25 +104,16 @@ static gpud_status apply(const struct invocation *call, struct change *change, g
     return output_report(report, call->json, print_outcomes, err);
 }
 
-static int32_t priority_of(const char *name)
-{
-    for (int32_t i = 0; i < PRIORITY_COUNT; i++) {
-        if (name == priority_names[i])
-            return GPUD_PRIORITY_LOW + i;
-    }
-    return GPUD_PRIORITY_NORMAL;
-}
-
 gpud_status command_load(const struct invocation *call, gpud_error *err)
 {
     struct change change = {
         .path = call->operands.words[1],
         .options = {.size = sizeof change.options,
                     .flags = call->no_persist ? GPUD_LOAD_NO_PERSIST : 0,
-                    .precision = call->precision,
+                    .precision = call->precision.name,
                     .max_batch = (uint64_t)call->max_batch,
                     .batch_delay_us = (uint64_t)call->batch_delay_us,
-                    .priority = priority_of(call->priority),
+                    .priority = call->priority.name ? GPUD_PRIORITY_LOW + call->priority.index : 0,
                     .keep_versions = (uint32_t)call->keep_versions,
                     .warm_up = call->warm_up},
     };

@@ -15,8 +15,7 @@
 
 struct inspection {
     bool json;
-    const char *precision_name; /* NULL: make no comparison. */
-    enum precision precision;
+    struct choice precision; /* Without one, fp32 and no comparison. */
     struct operands operands;
 
     struct onnx_model *model;
@@ -27,7 +26,7 @@ struct inspection {
 
 static const struct option_def options[] = {
     {"--json", OPTION_FLAG, offsetof(struct inspection, json)},
-    {"--precision", OPTION_CHOICE, offsetof(struct inspection, precision_name), PRECISION_COUNT,
+    {"--precision", OPTION_CHOICE, offsetof(struct inspection, precision), PRECISION_COUNT,
      .choices = precision_names},
 };
 
@@ -96,7 +95,7 @@ static gpud_status describe_plan(struct inspection *in, gpud_error *err)
 {
     struct plan *plan = NULL;
     bool guessed;
-    gpud_status status = evaluate_plan(onnx_source(in->model), in->precision,
+    gpud_status status = evaluate_plan(onnx_source(in->model), (enum precision)in->precision.index,
                                        in->inputs_given ? &in->inputs : NULL, &plan, &guessed, err);
     if (status == GPUD_OK && !plan)
         add(in, json_pack("{sn sn sn}", "batching", "batching_reason", "memory"));
@@ -145,12 +144,12 @@ static gpud_status describe_errors(struct inspection *in, gpud_error *err)
     if (status == GPUD_OK)
         status = evaluate(source, PRECISION_FP32, &in->inputs, &exact, err);
     if (status == GPUD_OK)
-        status = evaluate(source, in->precision, &in->inputs, &rounded, err);
+        status = evaluate(source, (enum precision)in->precision.index, &in->inputs, &rounded, err);
     if (status == GPUD_OK) {
         json_t *errors = json_array();
         for (size_t i = 0; i < exact.count; i++)
             append(&errors, compare(&rounded.items[i], &exact.items[i]));
-        add(in, json_pack("{s{ss ss so}}", "accuracy", "precision", in->precision_name, "inputs",
+        add(in, json_pack("{s{ss ss so}}", "accuracy", "precision", in->precision.name, "inputs",
                           in->inputs_given ? "given" : "random", "outputs", errors));
     } else if (status != GPUD_NO_MEMORY && !in->inputs_given) {
         error_prefix(err, RANDOM_INPUTS_ADVICE);
@@ -169,7 +168,7 @@ static gpud_status examine(struct inspection *in, gpud_error *err)
                              in->operands.count - 1, &in->inputs, err);
     if (status == GPUD_OK)
         status = describe_plan(in, err);
-    if (status == GPUD_OK && in->precision_name)
+    if (status == GPUD_OK && in->precision.name)
         status = describe_errors(in, err);
     if (status != GPUD_OK)
         add(in, output_error(status_name(status), err->message));
@@ -185,8 +184,6 @@ static gpud_status parse(struct inspection *in, gpud_error *err)
     if (in->operands.count == 0)
         return error_set(err, GPUD_INVALID, "see 'gpud-cli help inspect'");
     in->inputs_given = in->operands.count > 1;
-    while (in->precision_name && in->precision_name != precision_names[in->precision])
-        in->precision++;
     return GPUD_OK;
 }
 
