@@ -152,8 +152,8 @@ static bool hand_over_weight(struct weight *weight, struct served_model *model, 
     weight->owner = model;
     weight->uploaded = false;
     model->weight_bytes += weight->block->bytes;
-    tsearch(weight, &model->weights,
-            digest_compare); /* If this fails, later plans do not share it. */
+    /* If this fails, later plans do not share it. */
+    tsearch(weight, &model->weights, digest_compare);
     return true;
 }
 

@@ -18,13 +18,13 @@ struct flow {
 void scheduler_init(struct scheduler *s, int eager_batches, int streams)
 {
     *s = (struct scheduler){eager_batches, streams};
-    for (int level = 0; level < PRIORITIES; level++)
+    for (int level = 0; level < PRIORITY_COUNT; level++)
         list_init(&s->levels[level].queues);
 }
 
 void plan_queues_init(struct plan_queues *queues, int64_t max_units, struct usage *model)
 {
-    for (int level = 0; level < PRIORITIES; level++) {
+    for (int level = 0; level < PRIORITY_COUNT; level++) {
         for (int alone = 0; alone < 2; alone++) {
             struct queue *queue = alone ? &queues->alone[level] : &queues->joined[level];
             *queue = (struct queue){model, max_units, level, alone};
@@ -36,7 +36,7 @@ void plan_queues_init(struct plan_queues *queues, int64_t max_units, struct usag
 
 void plan_queues_delay(struct plan_queues *queues, uint64_t delay_ns)
 {
-    for (int level = 0; level < PRIORITIES; level++)
+    for (int level = 0; level < PRIORITY_COUNT; level++)
         queues->joined[level].delay_ns = delay_ns;
 }
 
@@ -141,7 +141,7 @@ static bool is_due(const struct scheduler *s, const struct queue *queue, uint64_
 uint64_t scheduler_next_due_ns(const struct scheduler *s)
 {
     uint64_t due_ns = UINT64_MAX;
-    for (int level = 0; level < PRIORITIES; level++) {
+    for (int level = 0; level < PRIORITY_COUNT; level++) {
         LIST_EACH (link, &s->levels[level].queues) {
             const struct queue *queue = CONTAINER_OF(link, struct queue, in_scheduler);
             if (queue->delay_ns > 0)
@@ -184,7 +184,7 @@ static struct queue *first_of_level(struct scheduler *s, int level, uint64_t now
 static struct queue *choose_queue(struct scheduler *s, uint64_t now_ns)
 {
     struct queue *chosen = NULL;
-    for (int level = 0; level < PRIORITIES; level++) {
+    for (int level = 0; level < PRIORITY_COUNT; level++) {
         struct queue *first = first_of_level(s, level, now_ns);
         if (first && (!chosen || s->levels[level].times_passed++ >= MAX_TIMES_PASSED))
             chosen = first;

@@ -12,10 +12,9 @@
 
 #include "base/list.h"
 #include "gpud/gpud.h"
+#include "ir/choices.h"
 
 #define MAX_PIECES 1024
-
-#define PRIORITIES 3
 
 /* So a priority that waits gets about one batch in 16 at the least. */
 #define MAX_TIMES_PASSED 15
@@ -60,7 +59,7 @@ struct queue {
 
 /* The jobs that one plan serves. */
 struct plan_queues {
-    struct queue joined[PRIORITIES], alone[PRIORITIES];
+    struct queue joined[PRIORITY_COUNT], alone[PRIORITY_COUNT];
 };
 
 /* A client. A zeroed struct has no jobs. */
@@ -92,7 +91,7 @@ struct scheduler {
     struct level {
         struct list queues; /* Those with waiting jobs. */
         int times_passed;
-    } levels[PRIORITIES];
+    } levels[PRIORITY_COUNT];
 };
 
 void scheduler_init(struct scheduler *s, int eager_batches, int streams);

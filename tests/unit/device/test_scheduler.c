@@ -192,7 +192,7 @@ static void a_higher_priority_goes_first_and_starves_nobody(void **state)
     expect_run(w, "a0+1");
 
     static const int queues[] = {HIGH, P, LOW};
-    int batches[PRIORITIES] = {0};
+    int batches[PRIORITY_COUNT] = {0};
     for (int i = 0; i < 3 * 320; i++)
         add(w, queues[i % 3], 0, MAX_UNITS);
     for (int i = 0; i < 320; i++) {
