@@ -74,3 +74,10 @@ def test_it_refuses_what_it_cannot_use(inspect):
     assert inspect(b"\xff not a model", code=3)[1]["error"]["status"] == "invalid"
     assert "'fp8'" in inspect(DENSE, "--precision", "fp8", code=2)[1]["error"]["message"]
     assert "[1, 2]" in inspect(DENSE, "-", stdin=b"1,2", code=3)[1]["error"]["message"]
+
+
+def test_a_byte_that_is_not_utf8_spares_the_letters_beside_it(tmp_path):
+    path = tmp_path / "réseau-\udcff.onnx"
+    path.write_bytes(DENSE.SerializeToString())
+    report = json.loads(run_cli("inspect", path, "--json").stdout)
+    assert report["file"] == str(tmp_path / "réseau-?.onnx")
