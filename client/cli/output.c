@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/json.h"
+
 gpud_status output_report(json_t *report, bool json, void (*print_text)(const json_t *report),
                           gpud_error *err)
 {
@@ -22,7 +24,7 @@ gpud_status output_report(json_t *report, bool json, void (*print_text)(const js
 
 json_t *output_error(const char *status, const char *message)
 {
-    return json_pack("{s{ss so}}", "error", "status", status, "message", output_string(message));
+    return json_pack("{s{ss so}}", "error", "status", status, "message", text_of(message));
 }
 
 static void print_error(const char *status, const char *message, bool json)
@@ -52,18 +54,6 @@ int output_usage_error(const gpud_error *err, bool json)
 {
     print_error("usage", err->message, json);
     return EXIT_USAGE;
-}
-
-json_t *output_string(const char *chars)
-{
-    json_t *string = json_string(chars);
-    char *mended = string ? NULL : strdup(chars);
-    if (!mended)
-        return string;
-    text_mend_utf8(mended);
-    string = json_string(mended);
-    free(mended);
-    return string;
 }
 
 const char *report_text(const json_t *object, const char *key)

@@ -20,9 +20,6 @@ int output_usage_error(const gpud_error *err, bool json);
 /* An object whose one field, "error", has the status and the message. */
 json_t *output_error(const char *status, const char *message);
 
-/* A JSON string in which bytes that are not UTF-8 have become '?'. */
-json_t *output_string(const char *chars);
-
 /* A report's fields. One that is missing gives "" or 0. */
 const char *report_text(const json_t *object, const char *key);
 double report_number(const json_t *object, const char *key);

@@ -6,7 +6,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "cli/output.h"
+#include "base/json.h"
 #include "ir/signature.h"
 
 /* Text shows a larger tensor only by this many rows and columns at each edge. */
@@ -98,7 +98,7 @@ static void print_text(const struct mapped *results, bool with_values)
 
 static void print_json_string(const char *chars)
 {
-    json_t *string = output_string(chars);
+    json_t *string = text_of(chars);
     json_dumpf(string, stdout, JSON_ENCODE_ANY);
     json_decref(string);
 }

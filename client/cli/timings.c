@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "base/clock.h"
+#include "base/json.h"
 #include "base/macros.h"
 
 #define STEPS (1U << TIMINGS_STEP_BITS)
@@ -71,11 +72,9 @@ json_t *timings_histogram(const struct timings *t)
         while (bucket < TIMINGS_BUCKETS && (double)middle_ns(bucket) <= bound_us * NS_PER_US)
             calls += t->buckets[bucket++];
         seen += calls;
-        if (seen > 0 && json_array_append_new(bars, json_pack("{sf sI}", "up_to_us", bound_us,
-                                                              "calls", (json_int_t)calls)) != 0) {
-            json_decref(bars);
-            return NULL;
-        }
+        if (seen > 0)
+            bars = append(bars,
+                          json_pack("{sf sI}", "up_to_us", bound_us, "calls", (json_int_t)calls));
     }
     return bars;
 }

@@ -4,8 +4,8 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/json.h"
 #include "server/commands.h"
-#include "server/json.h"
 
 static json_t *shape_of(const struct port *port)
 {

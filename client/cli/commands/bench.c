@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdio.h>
 
+#include "base/json.h"
 #include "cli/callers.h"
 #include "cli/commands/remote.h"
 #include "cli/inputs.h"
@@ -96,7 +97,7 @@ static gpud_status measure(const char *name, const struct callers *callers, json
 
     double batches = after.batches - before.batches;
     json_t *report =
-        json_pack("{so sI so? sf so}", "model", output_string(name), "threads",
+        json_pack("{so sI so? sf so}", "model", text_of(name), "threads",
                   (json_int_t)callers->threads, "rows", rows ? json_integer(rows) : NULL,
                   "mean_batch", batches > 0 ? (after.units - before.units) / batches : 0,
                   "histogram", timings_histogram(&timings));

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/json.h"
 #include "cli/commands/remote.h"
 #include "cli/progress.h"
 
@@ -39,8 +40,8 @@ static gpud_status change_one(const struct change *change, const char *server, j
     progress_end(&progress);
     if (status != GPUD_OK)
         return status;
-    json_t *outcome = json_pack("{so? so?}", "server", server ? output_string(server) : NULL,
-                                "version", version ? json_integer((json_int_t)version) : NULL);
+    json_t *outcome = json_pack("{so? so?}", "server", server ? text_of(server) : NULL, "version",
+                                version ? json_integer((json_int_t)version) : NULL);
     return json_array_append_new(done, outcome) == 0 ? GPUD_OK : error_no_memory(err);
 }
 
@@ -99,7 +100,7 @@ static gpud_status apply(const struct invocation *call, struct change *change, g
         json_decref(done);
         return status;
     }
-    json_t *report = json_pack("{so ss so}", "model", output_string(change->name), "state",
+    json_t *report = json_pack("{so ss so}", "model", text_of(change->name), "state",
                                change->path ? "ready" : "unloaded", "daemons", done);
     return output_report(report, call->json, print_outcomes, err);
 }

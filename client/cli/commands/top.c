@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/json.h"
 #include "cli/commands/remote.h"
 
 #define CLEAR_SCREEN "\033[H\033[J"
@@ -66,10 +67,7 @@ static json_t *compare(const struct reading *before, const struct reading *after
     size_t index;
     json_array_foreach (json_object_get(after->models, "models"), index, model) {
         const json_t *earlier = remote_find_model(before->models, report_text(model, "name"));
-        if (json_array_append_new(models, activity_of(earlier, model, seconds)) != 0) {
-            json_decref(models);
-            return NULL;
-        }
+        models = append(models, activity_of(earlier, model, seconds));
     }
     return json_pack("{sf sO so}", "seconds", seconds, "status", after->status, "models", models);
 }

@@ -4,6 +4,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/json.h"
 #include "cli/inputs.h"
 #include "cli/inspect/evaluate.h"
 #include "cli/inspect/print.h"
@@ -33,19 +34,7 @@ static const struct option_def options[] = {
 /* Moves the fields of an object into the report. */
 static void add(struct inspection *in, json_t *fields)
 {
-    if (json_object_update_new(in->report, fields) != 0) {
-        json_decref(in->report);
-        in->report = NULL;
-    }
-}
-
-/* Takes over `*array` and `item`. */
-static void append(json_t **array, json_t *item)
-{
-    if (json_array_append_new(*array, item) != 0) {
-        json_decref(*array);
-        *array = NULL;
-    }
+    in->report = merge(in->report, fields);
 }
 
 static json_t *describe_ports(const struct port *ports, size_t count)
@@ -55,10 +44,10 @@ static json_t *describe_ports(const struct port *ports, size_t count)
         json_t *shape = port->any_rank ? json_null() : json_array();
         for (int axis = 0; !port->any_rank && axis < port->shape.rank; axis++) {
             const char *name = port->shape.dims[axis] < 0 ? port->axis_names[axis] : NULL;
-            append(&shape, name ? output_string(name) : json_integer(port->shape.dims[axis]));
+            shape = append(shape, name ? text_of(name) : json_integer(port->shape.dims[axis]));
         }
-        append(&all, json_pack("{so ss so}", "name", output_string(port->name), "dtype",
-                               dtype_name(port->dtype), "shape", shape));
+        all = append(all, json_pack("{so ss so}", "name", text_of(port->name), "dtype",
+                                    dtype_name(port->dtype), "shape", shape));
     }
     return all;
 }
@@ -67,13 +56,13 @@ static void describe_file(struct inspection *in)
 {
     struct onnx_summary summary = onnx_summarize(in->model);
     const struct signature *signature = &onnx_source(in->model)->signature;
-    in->report = json_pack(
-        "{so so sI sI sI sI so so}", "file", output_string(in->operands.words[0]), "producer",
-        output_string(summary.producer), "opset", (json_int_t)summary.opset, "nodes",
-        (json_int_t)summary.node_count, "parameters", (json_int_t)summary.parameter_count,
-        "parameter_bytes", (json_int_t)summary.parameter_bytes, "inputs",
-        describe_ports(signature->inputs, signature->input_count), "outputs",
-        describe_ports(signature->outputs, signature->output_count));
+    in->report =
+        json_pack("{so so sI sI sI sI so so}", "file", text_of(in->operands.words[0]), "producer",
+                  text_of(summary.producer), "opset", (json_int_t)summary.opset, "nodes",
+                  (json_int_t)summary.node_count, "parameters", (json_int_t)summary.parameter_count,
+                  "parameter_bytes", (json_int_t)summary.parameter_bytes, "inputs",
+                  describe_ports(signature->inputs, signature->input_count), "outputs",
+                  describe_ports(signature->outputs, signature->output_count));
 }
 
 static gpud_status describe_unsupported(struct inspection *in, gpud_error *err)
@@ -83,7 +72,7 @@ static gpud_status describe_unsupported(struct inspection *in, gpud_error *err)
     json_t *lines = all.failed ? NULL : json_array();
     for (char *rest = all.chars, *line; (line = strsep(&rest, "\n"));)
         if (*line)
-            append(&lines, output_string(line));
+            lines = append(lines, text_of(line));
     if (json_array_size(lines) > 0)
         error_format(err, status, "gpud cannot run %s", in->operands.words[0]);
     add(in, json_pack("{so}", "unsupported", lines));
@@ -105,8 +94,8 @@ static gpud_status describe_plan(struct inspection *in, gpud_error *err)
             weight_bytes += plan->weights[i].bytes;
         add(in, json_pack("{ss so? s{sI sI sb}}", "batching",
                           plan->batching == BATCH_ROWS ? "rows" : "requests", "batching_reason",
-                          plan->batching_reason ? output_string(plan->batching_reason) : NULL,
-                          "memory", "weight_bytes", (json_int_t)weight_bytes, "unit_bytes",
+                          plan->batching_reason ? text_of(plan->batching_reason) : NULL, "memory",
+                          "weight_bytes", (json_int_t)weight_bytes, "unit_bytes",
                           (json_int_t)plan->program.arena_bytes, "sizes_guessed", guessed));
     }
     plan_free(plan);
@@ -129,7 +118,7 @@ static json_t *compare(const gpud_tensor *actual, const gpud_tensor *exact)
         norm = hypot(norm, wanted);
         largest = fmax(largest, fabs(got - wanted));
     }
-    return json_pack("{so so? so?}", "name", output_string(exact->name), "relative_error",
+    return json_pack("{so so? so?}", "name", text_of(exact->name), "relative_error",
                      finite ? json_real(error == 0 ? 0 : error / norm) : NULL, "max_error",
                      finite ? json_real(largest) : NULL);
 }
@@ -148,7 +137,7 @@ static gpud_status describe_errors(struct inspection *in, gpud_error *err)
     if (status == GPUD_OK) {
         json_t *errors = json_array();
         for (size_t i = 0; i < exact.count; i++)
-            append(&errors, compare(&rounded.items[i], &exact.items[i]));
+            errors = append(errors, compare(&rounded.items[i], &exact.items[i]));
         add(in, json_pack("{s{ss ss so}}", "accuracy", "precision", in->precision.name, "inputs",
                           in->inputs_given ? "given" : "random", "outputs", errors));
     } else if (status != GPUD_NO_MEMORY && !in->inputs_given) {

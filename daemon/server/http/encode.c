@@ -3,9 +3,9 @@
 #include <stdarg.h>
 #include <stdio.h>
 
+#include "base/json.h"
 #include "server/http/arrays.h"
 #include "server/http/infer.h"
-#include "server/json.h"
 #include "server/oip/datatype.h"
 
 #define PRINT_NS_PER_ELEMENT 200

@@ -4,8 +4,8 @@
 #include <stdio.h>
 #include <strings.h>
 
+#include "base/json.h"
 #include "server/http/routes.h"
-#include "server/json.h"
 
 /* A body without tensors is parsed on the loop. */
 #define MAX_PLAIN_BODY_BYTES (64 * KIB)

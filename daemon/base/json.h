@@ -1,4 +1,4 @@
-/* json.h: helpers for building JSON.
+/* json.h: helpers for building JSON. A target that includes it links jansson itself.
  *
  * Each returns a new value, or NULL if there is no memory. Jansson takes a NULL as a failure of the
  * whole, and frees the other parts.
