@@ -1,5 +1,4 @@
 # Each folder may include only those before it.
-add_subdirectory(base)
 add_subdirectory(ir)
 add_subdirectory(backend)
 add_subdirectory(compiler)

@@ -5,7 +5,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include "base/clock.h"
+#include "common/clock.h"
 #include "config/config.h"
 #include "server/grpc/grpc.h"
 #include "server/http/http.h"
@@ -118,7 +118,7 @@ static void on_restart_due(uv_timer_t *timer)
     if (!d->device_hung)
         server_excuse_clients(&d->server);
     restart_now(&d->restart, &d->listeners, device_backend(d->device)->kind,
-                registry_bequeath(&d->registry));
+                registry_save_exec_state(&d->registry));
 }
 
 /* Nothing is taken apart from now on, since any call to a lost device could hang. */

@@ -5,7 +5,7 @@
 #include <stdbool.h>
 #include <sys/un.h>
 
-#include "base/error.h"
+#include "common/error.h"
 
 #define SYSTEM_SOCKET "/run/gpud/gpud.sock"
 

@@ -8,7 +8,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "base/text.h"
+#include "common/text.h"
 
 #define HEADER_BYTES sizeof(struct frame_header)
 #define CHUNK_BYTES (16 * KIB)

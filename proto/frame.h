@@ -8,7 +8,7 @@
 #include <stdbool.h>
 #include <sys/uio.h>
 
-#include "base/error.h"
+#include "common/error.h"
 
 #define PROTOCOL_VERSION 1
 

@@ -6,7 +6,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "base/clock.h"
+#include "common/clock.h"
 
 /* A wake costs its waker about a third of the time that a woken thread takes to start. */
 #define WAKE_FAN_OUT 4

@@ -12,7 +12,7 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
-#include "base/macros.h"
+#include "common/macros.h"
 #include "gpud/gpud.h"
 
 #define LANE_LAYOUT 1
@@ -68,11 +68,11 @@ struct slot {
 
     /* The answer. */
     uint16_t status;
-    uint16_t crowd;   /* About how many requests the daemon has been holding at once. */
-    uint64_t version; /* Of the model. */
+    uint16_t recent_concurrency; /* About how many requests the daemon has been holding at once. */
+    uint64_t version;            /* Of the model. */
     union {
         uint64_t needed_bytes;
-        uint64_t is_fleeting; /* After a success: a restart would lose that version. */
+        uint64_t is_ephemeral; /* After a success: a restart would lose that version. */
     };
 
     struct slot_call call;

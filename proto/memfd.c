@@ -6,7 +6,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "base/text.h"
+#include "common/text.h"
 
 size_t whole_pages(size_t bytes)
 {

@@ -1,7 +1,7 @@
 /* memfd.h: memory that two processes can share. Thread: any. */
 #pragma once
 
-#include "base/error.h"
+#include "common/error.h"
 
 size_t whole_pages(size_t bytes);
 

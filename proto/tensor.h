@@ -1,8 +1,8 @@
 /* tensor.h: how both ends check a tensor, and lay it out. Thread: any. */
 #pragma once
 
-#include "ir/dtype.h"
-#include "ir/shape.h"
+#include "common/dtype.h"
+#include "common/shape.h"
 
 /* Are these a known type, a valid shape, and exactly their size? Copies the shape to `out`.
  * `dims` is read only if `rank` is valid. */

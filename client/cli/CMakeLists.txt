@@ -7,7 +7,7 @@ add_library(gpud_cli_common STATIC
   files/cells.c files/csv.c files/encoding.c files/file.c files/json.c files/npy.c files/npz.c
   files/numbers.c files/pieces.c files/spool.c files/store.c files/tensors.c)
 target_include_directories(gpud_cli_common PUBLIC ${PROJECT_SOURCE_DIR}/client)
-target_link_libraries(gpud_cli_common PUBLIC gpud_types PkgConfig::CLI_JANSSON PkgConfig::CLI_ZIP)
+target_link_libraries(gpud_cli_common PUBLIC gpud_common PkgConfig::CLI_JANSSON PkgConfig::CLI_ZIP)
 
 add_library(gpud_callers STATIC callers.c)
 target_link_libraries(gpud_callers PUBLIC gpud_cli_common gpud::gpud)
@@ -16,9 +16,3 @@ add_executable(gpud-cli main.c
   commands/bench.c commands/infer.c commands/inspect.c commands/load.c commands/remote.c
   commands/reports.c commands/top.c)
 target_link_libraries(gpud-cli PRIVATE gpud_callers)
-
-if(NOT GPUD_DAEMON)
-  return()
-endif()
-add_executable(gpud-inspect inspect/evaluate.c inspect/main.c inspect/print.c)
-target_link_libraries(gpud-inspect PRIVATE gpud_cli_common gpud_onnx gpud_compiler gpud_cpu)

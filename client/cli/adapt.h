@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cli/files/tensors.h"
-#include "ir/signature.h"
+#include "common/signature.h"
 
 /* A missing batch axis is added, and a `table` is given whatever shape its rows were flattened
  * from. A shape that cannot be mended is kept, for the model's own check to report. */

@@ -5,9 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/clock.h"
-#include "base/error.h"
-#include "base/region.h"
+#include "common/clock.h"
+#include "common/error.h"
+#include "common/region.h"
 
 /* Keeps the threads' outputs on cache lines of their own. */
 #define TENSOR_ALIGNMENT 256

@@ -5,8 +5,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/suggest.h"
 #include "cli/adapt.h"
+#include "common/suggest.h"
 
 /* A tensor on its way to an input. */
 struct offer {

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "cli/files/file.h"
-#include "ir/signature.h"
+#include "common/signature.h"
 
 struct input_file {
     const char *name; /* Of the input that it was given for, or NULL. */

@@ -2,10 +2,10 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "base/suggest.h"
 #include "cli/callers.h"
 #include "cli/commands/commands.h"
-#include "ir/choices.h"
+#include "common/choices.h"
+#include "common/suggest.h"
 
 enum option {
     OUTPUT,

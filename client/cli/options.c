@@ -6,8 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/suggest.h"
-#include "base/text.h"
+#include "common/suggest.h"
+#include "common/text.h"
 
 static gpud_status find(const struct option_def *defs, size_t count, const char *word,
                         size_t *index, gpud_error *err)

@@ -3,7 +3,7 @@
 
 #include <stdbool.h>
 
-#include "base/error.h"
+#include "common/error.h"
 
 enum option_kind {
     OPTION_FLAG,     /* Sets a bool. */

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/json.h"
+#include "common/json.h"
 
 gpud_status output_report(json_t *report, bool json, void (*print_text)(const json_t *report),
                           gpud_error *err)

@@ -4,8 +4,8 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#include "base/clock.h"
-#include "base/thread.h"
+#include "common/clock.h"
+#include "common/thread.h"
 
 #define PERIOD_NS (250 * NS_PER_MS)
 #define ERASE_LINE "\r\033[K"

@@ -8,7 +8,7 @@
 #include <semaphore.h>
 #include <stdatomic.h>
 
-#include "base/text.h"
+#include "common/text.h"
 
 struct progress {
     _Atomic double share_done; /* From 0 to 1. The caller may set it; at 0 it is not shown. */

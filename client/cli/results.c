@@ -6,8 +6,8 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "base/json.h"
-#include "ir/signature.h"
+#include "common/json.h"
+#include "common/signature.h"
 
 /* Text shows a larger tensor only by this many rows and columns at each edge. */
 #define MAX_SHOWN_ELEMENTS 1000

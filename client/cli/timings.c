@@ -2,9 +2,9 @@
 
 #include <math.h>
 
-#include "base/clock.h"
-#include "base/json.h"
-#include "base/macros.h"
+#include "common/clock.h"
+#include "common/json.h"
+#include "common/macros.h"
 
 #define STEPS (1U << TIMINGS_STEP_BITS)
 

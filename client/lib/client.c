@@ -1,10 +1,10 @@
-#include "client.h"
+#include "lib/client.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/clock.h"
+#include "common/clock.h"
 
 #define DEFAULT_TIMEOUT_US (UINT64_C(60) * 1000 * 1000)
 

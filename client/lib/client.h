@@ -1,9 +1,9 @@
 /* client.h: what lies behind the API's handles. Thread: any. */
 #pragma once
 
-#include "base/region.h"
-#include "buffer.h"
-#include "routes.h"
+#include "common/region.h"
+#include "lib/memory/buffer.h"
+#include "lib/transport/routes.h"
 
 struct gpud_client {
     _Atomic(struct link *) link; /* The newest of any route, which leads to all older ones. */
@@ -28,15 +28,15 @@ struct gpud_client {
 /* What each daemon calls something, together with the generation of the link on which it does. */
 typedef struct {
     _Atomic uint64_t by_route[MAX_ROUTES];
-} ticket;
+} remote_id;
 
-static inline void ticket_set(ticket *t, const struct link *link, uint32_t number)
+static inline void remote_id_set(remote_id *t, const struct link *link, uint32_t number)
 {
     t->by_route[link->route] = (uint64_t)link->generation << 32 | number;
 }
 
 /* False if it is from another link, or was never set. */
-static inline bool ticket_get(const ticket *t, const struct link *link, uint32_t *number)
+static inline bool remote_id_get(const remote_id *t, const struct link *link, uint32_t *number)
 {
     uint64_t value = t->by_route[link->route];
     *number = (uint32_t)value;
@@ -49,9 +49,10 @@ struct gpud_model {
     uint64_t version;
     size_t input_count, output_count;
     gpud_port *inputs, *outputs;
-    ticket handle;
+    remote_id handle;
 
-    /* On each route's link: twice the highest version that answered, plus one if it is fleeting. */
+    /* On each route's link: twice the highest version that answered, plus one if it is ephemeral.
+     */
     _Atomic uint64_t answered[MAX_ROUTES];
     _Atomic float room_ratio; /* Bytes of output for each byte of input, as last seen. */
     struct list in_client;
@@ -78,9 +79,9 @@ gpud_status model_handle(gpud_model *model, struct link *link, uint64_t deadline
 
 /* So that a restart cannot silently take the model back to older weights. */
 static inline void model_note_answer(gpud_model *model, const struct link *link, uint64_t version,
-                                     bool is_fleeting)
+                                     bool is_ephemeral)
 {
-    uint64_t answered = 2 * version + is_fleeting;
+    uint64_t answered = 2 * version + is_ephemeral;
     if (answered > model->answered[link->route])
         model->answered[link->route] = answered;
 }

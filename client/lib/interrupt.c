@@ -1,4 +1,4 @@
-#include "interrupt.h"
+#include "lib/interrupt.h"
 
 #define PERIOD_NS (50 * NS_PER_MS)
 

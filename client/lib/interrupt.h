@@ -7,8 +7,8 @@
 #include <pthread.h>
 #include <stdbool.h>
 
-#include "base/clock.h"
-#include "base/error.h"
+#include "common/clock.h"
+#include "common/error.h"
 
 struct interrupt {
     int (*asked)(void *context); /* May be NULL. */

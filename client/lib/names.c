@@ -1,8 +1,8 @@
 /* The parts of the API that need no client. */
 #include <stdlib.h>
 
-#include "base/error.h"
-#include "ir/dtype.h"
+#include "common/dtype.h"
+#include "common/error.h"
 
 const char *gpud_status_name(gpud_status status)
 {

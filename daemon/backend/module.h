@@ -6,7 +6,7 @@
 #pragma once
 
 #include "backend/backend.h"
-#include "base/log.h"
+#include "common/log.h"
 
 /* Relative to the folder that holds the executable. */
 #define CUDA_MODULE_PATH "../lib/gpud/cuda.so"

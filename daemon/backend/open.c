@@ -8,7 +8,7 @@
 
 #include "backend/cpu/cpu.h"
 #include "backend/module.h"
-#include "base/log.h"
+#include "common/log.h"
 
 static gpud_status find_module(char *path, size_t size, gpud_error *err)
 {

@@ -34,7 +34,7 @@ static struct step *partner(const struct search *s, int buffer, bool writes, enu
 
 static bool is_identity(const struct access *a)
 {
-    struct access identity = access_identity(access_points(a));
+    struct access identity = access_identity(access_iterations(a));
     return access_equal(a, &identity);
 }
 
@@ -50,7 +50,7 @@ static const struct instruction *copy_in(const struct step *step)
 {
     if (!step || step->kernel.instruction_count != 1 || !is_identity(step->kernel.store))
         return NULL;
-    return step->kernel.instructions->kind == DO_LOAD ? step->kernel.instructions : NULL;
+    return step->kernel.instructions->kind == OP_LOAD ? step->kernel.instructions : NULL;
 }
 
 static struct matrix matrix_at(int buffer, const struct view *view)
@@ -79,7 +79,7 @@ static struct matrix find_destination(struct search *s, int out, struct shape sh
     struct step *copy = partner(s, out, false, STEP_KERNEL);
     const struct instruction *load = copy_in(copy);
     struct access inverse;
-    if (!load || copy->kernel.points != shape_count(&shape) ||
+    if (!load || copy->kernel.iterations != shape_count(&shape) ||
         s->users[copy->kernel.buffer].writers != 1 || !access_invert(load->access, &inverse) ||
         !access_as_view(&inverse, &view))
         return dense;
@@ -89,21 +89,22 @@ static struct matrix find_destination(struct search *s, int out, struct shape sh
 
 static bool is_bare(const struct step *matmul)
 {
-    const struct epilogue *then = &matmul->matmul.then;
-    return then->bias == NO_BUFFER && then->addend == NO_BUFFER && then->activation == MAP_NONE;
+    const struct epilogue *epilogue = &matmul->matmul.epilogue;
+    return epilogue->bias == NO_BUFFER && epilogue->addend == NO_BUFFER &&
+           epilogue->activation == MAP_NONE;
 }
 
-/* The product whose results the kernel reads, each at its own point and in no other way. */
+/* The product whose results the kernel reads, each at its own iteration and in no other way. */
 static struct step *find_scorer(const struct search *s, const struct kernel *kernel)
 {
     struct step *scorer = NULL;
     const struct instruction *end = kernel->instructions + kernel->instruction_count;
     for (const struct instruction *in = kernel->instructions; in < end && !scorer; in++)
-        scorer = in->kind == DO_LOAD ? partner(s, in->buffer, true, STEP_MATMUL) : NULL;
+        scorer = in->kind == OP_LOAD ? partner(s, in->buffer, true, STEP_MATMUL) : NULL;
     for (const struct instruction *in = kernel->instructions; in < end && scorer; in++) {
-        if ((in->kind == DO_LOAD || in->kind == DO_GATHER) &&
-            in->buffer == scorer->matmul.then.out &&
-            (in->kind == DO_GATHER || !is_identity(in->access)))
+        if ((in->kind == OP_LOAD || in->kind == OP_GATHER) &&
+            in->buffer == scorer->matmul.epilogue.out &&
+            (in->kind == OP_GATHER || !is_identity(in->access)))
             return NULL;
     }
     return scorer;
@@ -132,7 +133,7 @@ static bool match(struct search *s, struct step *mixer)
         .depth = score->k,
         .width = mix->n,
         .weigh = &weigher->kernel,
-        .scores = score->then.out,
+        .scores = score->epilogue.out,
     };
     s->members[s->member_count++] = scorer;
     s->members[s->member_count++] = weigher;
@@ -146,7 +147,7 @@ static bool match(struct search *s, struct step *mixer)
     a->key = (struct matrix){key.buffer, key.offset, key.batch_stride, key.column_stride,
                              key.row_stride};
     a->value = find_source(s, mix->right, SHAPE(a->heads, a->keys, a->width));
-    a->out = find_destination(s, mix->then.out, SHAPE(a->heads, a->queries, a->width));
+    a->out = find_destination(s, mix->epilogue.out, SHAPE(a->heads, a->queries, a->width));
     return true;
 }
 

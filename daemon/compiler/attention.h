@@ -1,7 +1,7 @@
 /* attention.h: finds the steps that together are an attention, for a backend to run as one. */
 #pragma once
 
-#include "base/region.h"
+#include "common/region.h"
 #include "ir/step.h"
 
 /* Before place(). False if out of memory. */

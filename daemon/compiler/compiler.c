@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "compiler/lower.h"
+#include "compiler/passes.h"
 
 #define MAX_CANDIDATES 4
 #define TRIAL_SIZE 64
@@ -110,8 +110,8 @@ static struct plan *try_rows(struct attempt *a)
         gpud_error *reason = i == 0 ? &a->reason : NULL;
         if (objection(a))
             error_format(reason, GPUD_UNSUPPORTED, "%s", objection(a));
-        else if (lower_to_plan(a->source, a->target, a->arguments, a->row_axes, NULL, &plan,
-                               &a->keyed, reason) == GPUD_OK)
+        else if (run_passes(a->source, a->target, a->arguments, a->row_axes, NULL, &plan, &a->keyed,
+                            reason) == GPUD_OK)
             return plan;
     }
     if (a->reason.status == GPUD_INVALID)
@@ -121,8 +121,8 @@ static struct plan *try_rows(struct attempt *a)
 
 static gpud_status try_requests(struct attempt *a, struct plan **out, gpud_error *err)
 {
-    return lower_to_plan(a->source, a->target, a->arguments, NULL, a->reason.message, out,
-                         &a->keyed, err);
+    return run_passes(a->source, a->target, a->arguments, NULL, a->reason.message, out, &a->keyed,
+                      err);
 }
 
 static struct attempt *begin(const struct source *source, const struct target *target)

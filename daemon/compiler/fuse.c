@@ -28,7 +28,7 @@ struct draft *fusion_add_step(struct fusion *f, struct step step)
     return draft;
 }
 
-static int add_buffer(struct fusion *f, enum buffer_home home, const struct value *v, size_t index)
+static int add_buffer(struct fusion *f, enum storage storage, const struct value *v, size_t index)
 {
     struct program *program = &f->out->program;
     if (value_count(v) > INT32_MAX)
@@ -39,7 +39,7 @@ static int add_buffer(struct fusion *f, enum buffer_home home, const struct valu
     if (!buffers || builder_failed(f->b))
         return NO_BUFFER;
     program->buffers = buffers;
-    buffers[program->buffer_count] = (struct buffer){home, v->dtype, value_count(v), index};
+    buffers[program->buffer_count] = (struct buffer){storage, v->dtype, value_count(v), index};
     return (int)program->buffer_count++;
 }
 
@@ -52,7 +52,7 @@ int fusion_add_weight(struct fusion *f, struct value *v)
         return NO_BUFFER;
     out->weights = weights;
     weights[out->weight_count] = v;
-    return add_buffer(f, HOME_WEIGHT, v, out->weight_count++);
+    return add_buffer(f, STORAGE_WEIGHT, v, out->weight_count++);
 }
 
 uint32_t fusion_add_fault(struct fusion *f, const struct value *v)
@@ -84,7 +84,7 @@ int fusion_store(struct fusion *f, struct value *v)
     int *buffer = &f->demands[v->position].buffer;
     if (*buffer == NO_BUFFER)
         *buffer =
-            fusion_is_weight(f, v) ? fusion_add_weight(f, v) : add_buffer(f, HOME_ARENA, v, 0);
+            fusion_is_weight(f, v) ? fusion_add_weight(f, v) : add_buffer(f, STORAGE_ARENA, v, 0);
     return *buffer;
 }
 
@@ -106,14 +106,14 @@ static void visit(struct fusion *f, struct value *v)
 
 static bool writes_output(const struct fusion *f, const struct draft *draft)
 {
-    return f->out->program.buffers[step_writes(&draft->step)].home == HOME_OUTPUT;
+    return f->out->program.buffers[step_writes(&draft->step)].storage == STORAGE_OUTPUT;
 }
 
 /* Kernels at either end of the program read an input where it lies. The rest read a copy. */
 static void visit_input(struct fusion *f, struct value *v)
 {
     struct demand *demand = &f->demands[v->position];
-    int input = add_buffer(f, HOME_INPUT, v, (size_t)v->attr.index);
+    int input = add_buffer(f, STORAGE_INPUT, v, (size_t)v->attr.index);
     for (struct request *r = demand->requests; r && !builder_failed(f->b); r = r->next) {
         bool at_an_end = !r->kernel->reads_arena || writes_output(f, r->kernel);
         int buffer = at_an_end ? input : fusion_store(f, v);
@@ -172,7 +172,7 @@ void fuse(struct builder *b, struct value *const *roots, size_t root_count, enum
 
     for (size_t i = 0; i < root_count && !builder_failed(b); i++) {
         int64_t count = value_count(roots[i]);
-        int buffer = add_buffer(&f, HOME_OUTPUT, roots[i], i);
+        int buffer = add_buffer(&f, STORAGE_OUTPUT, roots[i], i);
         if (count > 0)
             kernel_copy(&f, roots[i], buffer, access_identity(count));
     }

@@ -80,7 +80,7 @@ static struct affine *affine_at(struct access *a, int number)
 static void canonicalize(struct access *a)
 {
     int kept = 0;
-    for (int d = 0; d < a->digits; d++) {
+    for (int d = 0; d < a->loop_dims; d++) {
         int64_t size = a->sizes[d];
         if (size == 1)
             continue;
@@ -93,35 +93,35 @@ static void canonicalize(struct access *a)
             affine_at(a, i)->strides[kept] = affine_at(a, i)->strides[d];
         a->sizes[kept++] = size;
     }
-    for (int d = kept; d < MAX_DIGITS; d++) {
+    for (int d = kept; d < MAX_LOOP_DIMS; d++) {
         a->sizes[d] = 1;
         for (int i = 0; i <= a->guard_count; i++)
             affine_at(a, i)->strides[d] = 0;
     }
-    a->digits = kept ? kept : 1;
+    a->loop_dims = kept ? kept : 1;
 }
 
 struct access access_of_view(const struct view *view)
 {
-    _Static_assert(MAX_DIGITS >= MAX_RANK, "an axis becomes a digit");
-    struct access a = {.digits = view->shape.rank, .at.offset = view->offset};
+    _Static_assert(MAX_LOOP_DIMS >= MAX_RANK, "an axis becomes a dim");
+    struct access a = {.loop_dims = view->shape.rank, .at.offset = view->offset};
     memcpy(a.sizes, view->shape.dims, sizeof view->shape.dims);
     memcpy(a.at.strides, view->strides, sizeof view->strides);
     canonicalize(&a);
     return a;
 }
 
-struct access access_identity(int64_t points)
+struct access access_identity(int64_t iterations)
 {
-    return access_of_view(&(struct view){.shape = SHAPE(points), .strides = {1}});
+    return access_of_view(&(struct view){.shape = SHAPE(iterations), .strides = {1}});
 }
 
-/* Makes digit d into two, the less significant of which has size `low`. */
-static bool split_digit(struct access *a, int d, int64_t low)
+/* Makes loop dimension d into two, the less significant of which has size `low`. */
+static bool split_dim(struct access *a, int d, int64_t low)
 {
-    if (a->digits == MAX_DIGITS || a->sizes[d] % low != 0)
+    if (a->loop_dims == MAX_LOOP_DIMS || a->sizes[d] % low != 0)
         return false;
-    size_t moved_bytes = (size_t)(a->digits++ - d) * sizeof(int64_t);
+    size_t moved_bytes = (size_t)(a->loop_dims++ - d) * sizeof(int64_t);
     memmove(&a->sizes[d + 1], &a->sizes[d], moved_bytes);
     a->sizes[d] /= low;
     a->sizes[d + 1] = low;
@@ -151,10 +151,11 @@ static int axis_of_stride(const struct view *dense, int64_t stride)
     return axis;
 }
 
-/* Splits the digits that run over the end of an axis, such as one that a reshape has merged. */
+/* Splits the loop dimensions that run over the end of an axis, such as one that a reshape has
+ * merged. */
 static bool split_at_axes(struct access *a, const struct view *dense)
 {
-    for (int d = 0; d < a->digits; d++) {
+    for (int d = 0; d < a->loop_dims; d++) {
         int64_t stride = llabs(a->at.strides[d]);
         int axis = axis_of_stride(dense, stride);
         if (stride == 0 || axis == 0 || is_guarded(a, d))
@@ -162,16 +163,17 @@ static bool split_at_axes(struct access *a, const struct view *dense)
         int64_t span = dense->strides[axis - 1];
         if (stride * (a->sizes[d] - 1) < span)
             continue;
-        if (span % stride != 0 || !split_digit(a, d, span / stride))
+        if (span % stride != 0 || !split_dim(a, d, span / stride))
             return false;
         d--; /* The more significant half may run over again. */
     }
     return true;
 }
 
-/* Where the guards can hold: each digit's range, and one point at which they all do. */
+/* Where the guards can hold: each loop dimension's range, and one iteration at which they all do.
+ */
 struct domain {
-    int64_t low[MAX_DIGITS], high[MAX_DIGITS], point[MAX_DIGITS];
+    int64_t low[MAX_LOOP_DIMS], high[MAX_LOOP_DIMS], iteration[MAX_LOOP_DIMS];
 };
 
 static int64_t floor_div(int64_t a, int64_t b)
@@ -179,19 +181,19 @@ static int64_t floor_div(int64_t a, int64_t b)
     return a / b - (a % b < 0);
 }
 
-static int64_t value_at(const struct affine *f, const int64_t *point)
+static int64_t value_at(const struct affine *f, const int64_t *iteration)
 {
     int64_t sum = f->offset;
-    for (int d = 0; d < MAX_DIGITS; d++)
-        sum += f->strides[d] * point[d];
+    for (int d = 0; d < MAX_LOOP_DIMS; d++)
+        sum += f->strides[d] * iteration[d];
     return sum;
 }
 
-/* The one digit that `f` depends on, or -1. */
-static int sole_digit(const struct affine *f)
+/* The one loop dimension that `f` depends on, or -1. */
+static int sole_dim(const struct affine *f)
 {
     int found = -1;
-    for (int d = 0; d < MAX_DIGITS; d++) {
+    for (int d = 0; d < MAX_LOOP_DIMS; d++) {
         if (f->strides[d] != 0 && found >= 0)
             return -1;
         if (f->strides[d] != 0)
@@ -203,10 +205,10 @@ static int sole_digit(const struct affine *f)
 static bool find_domain(const struct access *a, struct domain *domain)
 {
     *domain = (struct domain){0};
-    for (int d = 0; d < a->digits; d++)
+    for (int d = 0; d < a->loop_dims; d++)
         domain->high[d] = a->sizes[d] - 1;
     for (const struct guard *g = a->guards; g < a->guards + a->guard_count; g++) {
-        int d = sole_digit(&g->at);
+        int d = sole_dim(&g->at);
         if (d < 0 || g->at.strides[d] < 0)
             continue;
         int64_t stride = g->at.strides[d];
@@ -214,29 +216,29 @@ static bool find_domain(const struct access *a, struct domain *domain)
         domain->high[d] = min_i64(domain->high[d], floor_div(g->limit - 1 - g->at.offset, stride));
         if (domain->low[d] > domain->high[d])
             return false;
-        domain->point[d] = domain->low[d];
+        domain->iteration[d] = domain->low[d];
     }
     for (const struct guard *g = a->guards; g < a->guards + a->guard_count; g++) {
-        for (int d = a->digits - 1; d >= 0; d--) {
-            int64_t shortfall = -value_at(&g->at, domain->point), stride = g->at.strides[d];
+        for (int d = a->loop_dims - 1; d >= 0; d--) {
+            int64_t shortfall = -value_at(&g->at, domain->iteration), stride = g->at.strides[d];
             if (shortfall > 0 && stride > 0)
-                domain->point[d] =
-                    min_i64(domain->high[d], domain->point[d] + ceil_div(shortfall, stride));
+                domain->iteration[d] =
+                    min_i64(domain->high[d], domain->iteration[d] + ceil_div(shortfall, stride));
         }
     }
     for (const struct guard *g = a->guards; g < a->guards + a->guard_count; g++) {
-        int64_t at = value_at(&g->at, domain->point);
+        int64_t at = value_at(&g->at, domain->iteration);
         if (at < 0 || at >= g->limit)
             return false;
     }
     return true;
 }
 
-/* k, if f has k times the guard's stride on each of the guard's digits; else 0. */
+/* k, if f has k times the guard's stride on each of the guard's loop dimensions; else 0. */
 static int64_t guard_multiple(const struct affine *f, const struct guard *g)
 {
     int64_t k = 0;
-    for (int d = 0; d < MAX_DIGITS; d++) {
+    for (int d = 0; d < MAX_LOOP_DIMS; d++) {
         int64_t stride = g->at.strides[d];
         if (stride == 0)
             continue;
@@ -254,13 +256,13 @@ static bool stays_within(struct affine f, int64_t size, const struct access *a,
 {
     int64_t least = 0, greatest = 0;
     for (const struct guard *g = a->guards; g < a->guards + a->guard_count; g++) {
-        int64_t k = sole_digit(&g->at) < 0 ? guard_multiple(&f, g) : 0;
+        int64_t k = sole_dim(&g->at) < 0 ? guard_multiple(&f, g) : 0;
         greatest += k * (g->limit - 1);
         f.offset -= k * g->at.offset;
-        for (int d = 0; d < a->digits; d++)
+        for (int d = 0; d < a->loop_dims; d++)
             f.strides[d] -= k * g->at.strides[d];
     }
-    for (int d = 0; d < a->digits; d++) {
+    for (int d = 0; d < a->loop_dims; d++) {
         least += f.strides[d] * (f.strides[d] > 0 ? domain->low[d] : domain->high[d]);
         greatest += f.strides[d] * (f.strides[d] > 0 ? domain->high[d] : domain->low[d]);
     }
@@ -274,17 +276,17 @@ static bool find_coordinates(struct access *a, const struct view *dense, struct 
     struct domain domain;
     if (!split_at_axes(a, dense) || !find_domain(a, &domain))
         return false;
-    for (int d = 0; d < a->digits; d++) {
+    for (int d = 0; d < a->loop_dims; d++) {
         int64_t stride = domain.low[d] < domain.high[d] ? a->at.strides[d] : 0;
         int axis = axis_of_stride(dense, stride);
         if (stride % dense->strides[axis] != 0)
             return false;
         coordinates[axis].strides[d] = stride / dense->strides[axis];
     }
-    int64_t index = value_at(&a->at, domain.point);
+    int64_t index = value_at(&a->at, domain.iteration);
     for (int axis = 0; axis < dense->shape.rank; axis++) {
         struct affine *f = &coordinates[axis];
-        f->offset = index / dense->strides[axis] - value_at(f, domain.point);
+        f->offset = index / dense->strides[axis] - value_at(f, domain.iteration);
         index %= dense->strides[axis];
         if (axis > 0 && !stays_within(*f, dense->shape.dims[axis], a, &domain))
             return false;
@@ -306,7 +308,7 @@ bool access_through(struct access *a, const struct view *view)
     a->at = (struct affine){.offset = simple.offset};
     for (int axis = 0; axis < simple.shape.rank; axis++) {
         a->at.offset += coordinates[axis].offset * simple.strides[axis];
-        for (int d = 0; d < a->digits; d++)
+        for (int d = 0; d < a->loop_dims; d++)
             a->at.strides[d] += coordinates[axis].strides[d] * simple.strides[axis];
     }
     if (simple.inside) {
@@ -320,19 +322,19 @@ bool access_through(struct access *a, const struct view *view)
     return true;
 }
 
-static bool append_digit(struct access *a, int64_t size, int64_t stride)
+static bool append_dim(struct access *a, int64_t size, int64_t stride)
 {
-    if (a->digits == MAX_DIGITS)
+    if (a->loop_dims == MAX_LOOP_DIMS)
         return false;
-    a->sizes[a->digits] = size;
-    a->at.strides[a->digits++] = stride;
+    a->sizes[a->loop_dims] = size;
+    a->at.strides[a->loop_dims++] = stride;
     canonicalize(a);
     return true;
 }
 
 bool access_repeat(struct access *a, int64_t count)
 {
-    return append_digit(a, count, 0);
+    return append_dim(a, count, 0);
 }
 
 bool access_into_reduction(struct access *a, const struct value *reduction)
@@ -340,13 +342,13 @@ bool access_into_reduction(struct access *a, const struct value *reduction)
     const struct view operand = view_dense(&reduction->operands[0]->shape);
     struct view kept = operand;
     kept.shape = reduction->shape;
-    a->sizes[a->digits - 1] /= shape_count(&operand.shape) / value_count(reduction);
+    a->sizes[a->loop_dims - 1] /= shape_count(&operand.shape) / value_count(reduction);
     canonicalize(a);
     if (!access_through(a, &kept))
         return false;
     for (int axis = 0; axis < kept.shape.rank; axis++) {
         if (reduction->attr.axes >> axis & 1 &&
-            !append_digit(a, operand.shape.dims[axis], operand.strides[axis]))
+            !append_dim(a, operand.shape.dims[axis], operand.strides[axis]))
             return false;
     }
     return true;
@@ -359,23 +361,23 @@ static bool is_ignored(const struct access *a, int d)
 
 int64_t access_run(const struct access *a)
 {
-    return is_ignored(a, a->digits - 1) ? a->sizes[a->digits - 1] : 1;
+    return is_ignored(a, a->loop_dims - 1) ? a->sizes[a->loop_dims - 1] : 1;
 }
 
 int64_t access_repeats(const struct access *a)
 {
     int64_t repeats = 1;
-    for (int d = 0; d < a->digits; d++)
+    for (int d = 0; d < a->loop_dims; d++)
         repeats *= is_ignored(a, d) ? a->sizes[d] : 1;
     return repeats;
 }
 
-int64_t access_points(const struct access *a)
+int64_t access_iterations(const struct access *a)
 {
-    int64_t points = 1;
-    for (int d = 0; d < a->digits; d++)
-        points *= a->sizes[d];
-    return points;
+    int64_t iterations = 1;
+    for (int d = 0; d < a->loop_dims; d++)
+        iterations *= a->sizes[d];
+    return iterations;
 }
 
 bool access_equal(const struct access *a, const struct access *b)
@@ -387,7 +389,7 @@ bool access_equal(const struct access *a, const struct access *b)
 
 bool access_as_view(const struct access *a, struct view *view)
 {
-    int d = a->digits - 1;
+    int d = a->loop_dims - 1;
     int64_t left = a->sizes[d], stride = a->at.strides[d];
     for (int axis = view->shape.rank - 1; axis >= 0; axis--) {
         int64_t size = view->shape.dims[axis];
@@ -407,10 +409,10 @@ bool access_as_view(const struct access *a, struct view *view)
 
 bool access_invert(const struct access *a, struct access *inverse)
 {
-    struct view view = {.shape.rank = a->digits};
+    struct view view = {.shape.rank = a->loop_dims};
     int64_t stride = 1;
-    for (int axis = a->digits - 1; axis >= 0; axis--) {
-        int d = a->digits - 1;
+    for (int axis = a->loop_dims - 1; axis >= 0; axis--) {
+        int d = a->loop_dims - 1;
         for (view.strides[axis] = 1; d >= 0 && a->at.strides[d] != stride; d--)
             view.strides[axis] *= a->sizes[d];
         if (d < 0)

@@ -25,7 +25,7 @@ struct view view_of_movement(const struct value *v);
 
 /* Visits the view's elements in order. It has no padding. */
 struct access access_of_view(const struct view *view);
-struct access access_identity(int64_t points);
+struct access access_identity(int64_t iterations);
 
 /* From indexing the view's result to indexing its source. Always true for access_identity(). */
 bool access_through(struct access *a, const struct view *view);
@@ -33,20 +33,21 @@ bool access_through(struct access *a, const struct view *view);
 /* From indexing a reduction's result, alike all along each row, to indexing its operand. */
 bool access_into_reduction(struct access *a, const struct value *reduction);
 
-/* Makes each point into `count` consecutive points with its index. */
+/* Makes each iteration into `count` consecutive iterations with its index. */
 bool access_repeat(struct access *a, int64_t count);
 
-/* How many consecutive points have the same index. */
+/* How many consecutive iterations have the same index. */
 int64_t access_run(const struct access *a);
 
 /* How many times over the access visits its elements, from broadcasting alone. */
 int64_t access_repeats(const struct access *a);
 
-int64_t access_points(const struct access *a);
+int64_t access_iterations(const struct access *a);
 bool access_equal(const struct access *a, const struct access *b);
 
 /* Sets the strides and offset of `view` so that it visits what the access does, if it can. */
 bool access_as_view(const struct access *a, struct view *view);
 
-/* For an access that visits each of the first elements once: the point at which it visits each. */
+/* For an access that visits each of the first elements once: the iteration at which it visits each.
+ */
 bool access_invert(const struct access *a, struct access *inverse);

@@ -6,8 +6,8 @@
 /* An operation has at most three operands, which bounds the buffers that a kernel reads. */
 #define MAX_OPERATIONS ((MAX_STEP_READS - 8) / 2)
 
-/* Up to this many points, computing a value many times costs less than another kernel. */
-#define FEW_POINTS 4096
+/* Up to this many iterations, computing a value many times costs less than another kernel. */
+#define FEW_ITERATIONS 4096
 
 static struct demand *demand_for(struct fusion *f, const struct value *v)
 {
@@ -24,12 +24,12 @@ static void ask(struct fusion *f, struct value *v, struct draft *kernel,
     demand_for(f, v)->requests = request;
 }
 
-/* An access made before its kernel took in a reduction has one point for each row. */
+/* An access made before its kernel took in a reduction has one iteration for each row. */
 static void catch_up(struct fusion *f, const struct draft *kernel, struct access *access)
 {
-    int64_t missing = kernel->step.kernel.points / access_points(access);
+    int64_t missing = kernel->step.kernel.iterations / access_iterations(access);
     if (missing > 1 && !access_repeat(access, missing))
-        builder_fail(f->b, GPUD_UNSUPPORTED, "its indexing needs more than %d axes", MAX_DIGITS);
+        builder_fail(f->b, GPUD_UNSUPPORTED, "its indexing needs more than %d axes", MAX_LOOP_DIMS);
 }
 
 static struct term *add_term(struct fusion *f, struct draft *kernel, struct term **answer,
@@ -52,8 +52,8 @@ static void note_read(struct fusion *f, struct draft *kernel, int buffer)
 {
     if (buffer == NO_BUFFER)
         return;
-    kernel->reads_arena |= f->out->program.buffers[buffer].home == HOME_ARENA;
-    kernel->reads_input |= f->out->program.buffers[buffer].home == HOME_INPUT;
+    kernel->reads_arena |= f->out->program.buffers[buffer].storage == STORAGE_ARENA;
+    kernel->reads_input |= f->out->program.buffers[buffer].storage == STORAGE_INPUT;
 }
 
 void kernel_load(struct fusion *f, struct request *request, int buffer)
@@ -61,14 +61,14 @@ void kernel_load(struct fusion *f, struct request *request, int buffer)
     struct draft *kernel = request->kernel;
     catch_up(f, kernel, &request->access);
     /* Only the newest terms can be shared, since a term must run before all its users. */
-    for (struct term *t = kernel->terms; t && t->instruction.kind == DO_LOAD; t = t->next) {
+    for (struct term *t = kernel->terms; t && t->instruction.kind == OP_LOAD; t = t->next) {
         if (t->instruction.buffer == buffer && access_equal(&t->access, &request->access)) {
             *request->answer = t;
             return;
         }
     }
     gpud_dtype dtype = f->out->program.buffers[buffer].dtype;
-    add_term(f, kernel, request->answer, (struct instruction){DO_LOAD, dtype, .buffer = buffer},
+    add_term(f, kernel, request->answer, (struct instruction){OP_LOAD, dtype, .buffer = buffer},
              &request->access);
     note_read(f, kernel, buffer);
 }
@@ -76,7 +76,7 @@ void kernel_load(struct fusion *f, struct request *request, int buffer)
 static void add_literal(struct fusion *f, struct draft *kernel, struct term **answer,
                         gpud_dtype dtype, const void *element)
 {
-    struct instruction literal = {DO_LITERAL, dtype};
+    struct instruction literal = {OP_LITERAL, dtype};
     memcpy(&literal.literal, element, dtype_size(dtype));
     add_term(f, kernel, answer, literal, NULL);
 }
@@ -90,10 +90,10 @@ static bool inline_movement(struct fusion *f, struct value *v, const struct requ
     struct term **answer = r->answer;
     if (v->prim == PRIM_PAD) {
         struct term *choice =
-            add_term(f, r->kernel, answer, (struct instruction){DO_MAP, v->dtype, MAP_WHERE}, NULL);
+            add_term(f, r->kernel, answer, (struct instruction){OP_MAP, v->dtype, MAP_WHERE}, NULL);
         if (!choice)
             return true;
-        add_term(f, r->kernel, &choice->operands[0], (struct instruction){DO_GUARD, GPUD_BOOL},
+        add_term(f, r->kernel, &choice->operands[0], (struct instruction){OP_GUARD, GPUD_BOOL},
                  &access);
         add_literal(f, r->kernel, &choice->operands[2], v->dtype, &v->attr.fill);
         answer = &choice->operands[1];
@@ -105,7 +105,7 @@ static bool inline_movement(struct fusion *f, struct value *v, const struct requ
 static bool inline_map(struct fusion *f, struct value *v, const struct request *r)
 {
     struct term *term =
-        add_term(f, r->kernel, r->answer, (struct instruction){DO_MAP, v->dtype, v->attr.op}, NULL);
+        add_term(f, r->kernel, r->answer, (struct instruction){OP_MAP, v->dtype, v->attr.op}, NULL);
     for (int i = 0; term && i < v->operand_count; i++)
         ask(f, v->operands[i], r->kernel, &r->access, &term->operands[i]);
     return true;
@@ -115,7 +115,7 @@ static bool inline_gather(struct fusion *f, struct value *v, const struct reques
 {
     struct view view;
     int axis = v->attr.axis;
-    struct instruction gather = {DO_GATHER, v->dtype,
+    struct instruction gather = {OP_GATHER, v->dtype,
                                  .buffer = steps_view(f, v->operands[0], &view, NULL)};
     gather.gather.size = view.shape.dims[axis];
     gather.gather.stride = view.strides[axis];
@@ -141,7 +141,7 @@ static bool inline_reduction(struct fusion *f, struct value *v, const struct req
     int64_t length = value_count(v->operands[0]) / value_count(v);
     struct access access = r->access;
     bool grows = kernel->row_length == 1 && access_repeats(&access) == 1;
-    if (grows && (kernel->points > INT32_MAX / length || !access_repeat(&access, length)))
+    if (grows && (kernel->iterations > INT32_MAX / length || !access_repeat(&access, length)))
         return false;
     if (access_run(&access) != length || access_repeats(&access) != length ||
         (kernel->row_length != 1 && kernel->row_length != length) ||
@@ -150,11 +150,11 @@ static bool inline_reduction(struct fusion *f, struct value *v, const struct req
 
     kernel->row_length = length;
     if (grows) {
-        kernel->points *= length;
+        kernel->iterations *= length;
         kernel->store_per_row = true;
     }
     struct term *term = add_term(f, r->kernel, r->answer,
-                                 (struct instruction){DO_REDUCE, v->dtype, v->attr.op}, NULL);
+                                 (struct instruction){OP_REDUCE, v->dtype, v->attr.op}, NULL);
     if (term)
         ask(f, v->operands[0], r->kernel, &access, &term->operands[0]);
     return true;
@@ -165,11 +165,11 @@ static bool inline_value(struct fusion *f, struct value *v, const struct request
 {
     switch (v->prim) {
     case PRIM_IOTA:
-        add_term(f, r->kernel, r->answer, (struct instruction){DO_INDEX, v->dtype}, &r->access);
+        add_term(f, r->kernel, r->answer, (struct instruction){OP_INDEX, v->dtype}, &r->access);
         return true;
     case PRIM_RANDOM:
         add_term(f, r->kernel, r->answer,
-                 (struct instruction){DO_RANDOM, v->dtype, .draw = v->attr.index}, &r->access);
+                 (struct instruction){OP_RANDOM, v->dtype, .draw = v->attr.index}, &r->access);
         return true;
     case PRIM_MAP:
         return inline_map(f, v, r);
@@ -195,9 +195,9 @@ static bool is_worth_inlining(const struct value *v, const struct request *first
             return false;
     }
     const struct kernel *kernel = &first->kernel->step.kernel;
-    int64_t computed = kernel->points / access_run(&first->access);
+    int64_t computed = kernel->iterations / access_run(&first->access);
     return first->kernel->operations < MAX_OPERATIONS &&
-           (kernel->points <= FEW_POINTS || computed / 8 <= value_count(v));
+           (kernel->iterations <= FEW_ITERATIONS || computed / 8 <= value_count(v));
 }
 
 void kernel_inline(struct fusion *f, struct value *v)
@@ -230,7 +230,7 @@ void kernel_inline(struct fusion *f, struct value *v)
 static struct draft *add_kernel(struct fusion *f, const struct value *v, int buffer,
                                 struct access store)
 {
-    struct kernel kernel = {.points = value_count(v), .row_length = 1, .buffer = buffer};
+    struct kernel kernel = {.iterations = value_count(v), .row_length = 1, .buffer = buffer};
     struct draft *draft = fusion_add_step(f, (struct step){STEP_KERNEL, .kernel = kernel});
     if (draft)
         draft->store = store;
@@ -286,7 +286,7 @@ void kernel_finish(struct fusion *f, struct draft *draft)
         in->per_row = !in->access || access_run(in->access) % kernel->row_length == 0;
         for (int i = 0; i < 3 && t->operands[i]; i++) {
             in->operands[i] = t->operands[i]->number;
-            in->per_row &= in->kind == DO_REDUCE || list[in->operands[i]].per_row;
+            in->per_row &= in->kind == OP_REDUCE || list[in->operands[i]].per_row;
         }
     }
 }

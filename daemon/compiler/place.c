@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/macros.h"
+#include "common/macros.h"
 
 #define MAX_TOWER_SIDE 19
 
@@ -52,7 +52,7 @@ static void find_lives(struct program *program, struct life *lives)
     }
 }
 
-static bool is_storey(const struct program *program, const struct step *step)
+static bool is_tower_layer(const struct program *program, const struct step *step)
 {
     const struct conv *c = &step->conv;
     if (step->kind != STEP_CONV)
@@ -64,22 +64,22 @@ static bool is_storey(const struct program *program, const struct step *step)
             return false;
     }
     return conv_is_flat(c) && c->images == 1 && c->geometry.groups == 1 &&
-           c->in_channels == c->out_channels && program->buffers[c->in].home == HOME_ARENA &&
-           program->buffers[c->filters].home == HOME_WEIGHT;
+           c->in_channels == c->out_channels && program->buffers[c->in].storage == STORAGE_ARENA &&
+           program->buffers[c->filters].storage == STORAGE_WEIGHT;
 }
 
 static int tower_length(const struct program *program, size_t start, const struct life *lives)
 {
     const struct step *first = &program->steps[start];
-    if (!is_storey(program, first) || first->conv.then.addend != NO_BUFFER)
+    if (!is_tower_layer(program, first) || first->conv.epilogue.addend != NO_BUFFER)
         return 0;
     int length = 0;
     size_t needed_until = 0;
     for (size_t at = start + 1; at < program->step_count && at - start < MAX_TOWER_LENGTH; at++) {
         const struct conv *c = &program->steps[at].conv, *before = &program->steps[at - 1].conv;
-        if (!is_storey(program, &program->steps[at]) || c->in != before->then.out ||
+        if (!is_tower_layer(program, &program->steps[at]) || c->in != before->epilogue.out ||
             memcmp(c->in_size, before->in_size, sizeof c->in_size) != 0 ||
-            (c->then.addend != NO_BUFFER && c->then.addend != before->in))
+            (c->epilogue.addend != NO_BUFFER && c->epilogue.addend != before->in))
             break;
         needed_until = max_size(needed_until, lives[c->in].last_used);
         if (needed_until == at)
@@ -140,7 +140,7 @@ bool place(struct program *program)
         int id = step_writes(&program->steps[at]);
         if (!program->steps[at].joins_previous)
             vacate(&occupied, lives, at);
-        if (program->buffers[id].home == HOME_ARENA && !lives[id].is_placed)
+        if (program->buffers[id].storage == STORAGE_ARENA && !lives[id].is_placed)
             occupy(program, &occupied, id);
         lives[id].is_placed = true;
     }

@@ -116,7 +116,7 @@ static void compute_matmul(struct fusion *f, const struct value *v, int out)
     };
     matmul.left = operand_matrix(f, left, by_weight ? is_stack_of_rows : is_matrix);
     matmul.right = by_weight ? weight_matrix(f, right) : operand_matrix(f, right, is_matrix);
-    matmul.then = epilogue_of(f, v, out);
+    matmul.epilogue = epilogue_of(f, v, out);
     fusion_add_step(f, (struct step){STEP_MATMUL, .matmul = matmul});
 }
 
@@ -136,7 +136,7 @@ static void compute_conv(struct fusion *f, const struct value *v, int out)
     }
     conv.in = fusion_store(f, in);
     conv.filters = fusion_store(f, filters);
-    conv.then = epilogue_of(f, v, out);
+    conv.epilogue = epilogue_of(f, v, out);
     fusion_add_step(f, (struct step){STEP_CONV, .conv = conv});
 }
 

@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/suggest.h"
-#include "base/thread.h"
+#include "common/suggest.h"
+#include "common/thread.h"
 #include "config/file.h"
 #include "config/options.h"
 

@@ -8,11 +8,11 @@
 #include <stdbool.h>
 #include <stdio.h>
 
-#include "base/error.h"
-#include "base/log.h"
-#include "base/region.h"
+#include "common/choices.h"
+#include "common/error.h"
+#include "common/log.h"
+#include "common/region.h"
 #include "config/model_settings.h"
-#include "ir/choices.h"
 
 enum config_action {
     CONFIG_SERVE,

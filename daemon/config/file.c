@@ -9,7 +9,7 @@
 #include <string.h>
 #include <strings.h>
 
-#include "base/suggest.h"
+#include "common/suggest.h"
 #include "config/model_section.h"
 #include "config/options.h"
 
@@ -17,7 +17,7 @@
 #define MAX_LINE_BYTES 4096
 #define BLANKS " \t"
 
-struct reader {
+struct ini_reader {
     struct config *config;
     const char *rest; /* The text that is not yet parsed. */
     char folder[PATH_MAX];
@@ -138,7 +138,7 @@ static const char *model_of_heading(char *heading)
 }
 
 /* inih reports a section only with its first key, and ignores what follows the bracket. */
-static gpud_status read_heading(struct reader *r, const char *line, gpud_error *err)
+static gpud_status read_heading(struct ini_reader *r, const char *line, gpud_error *err)
 {
     const char *close = strchr(line, ']');
     if (!close || !is_comment_or_end(close + 1))
@@ -226,7 +226,8 @@ static gpud_status unwrap_value(const char *raw, char value[MAX_LINE_BYTES], gpu
     return GPUD_OK;
 }
 
-static gpud_status set_key(struct reader *r, const char *section, const char *key, const char *raw)
+static gpud_status set_key(struct ini_reader *r, const char *section, const char *key,
+                           const char *raw)
 {
     size_t index = 0;
     gpud_status status =
@@ -256,7 +257,7 @@ static gpud_status set_key(struct reader *r, const char *section, const char *ke
 /* Like fgets(), for any line ending. It refuses a long line, which inih would take for two. */
 static char *next_line(char *line, int room, void *reader)
 {
-    struct reader *r = reader;
+    struct ini_reader *r = reader;
     if (!r->rest[0])
         return NULL;
     const char *start = r->rest + strspn(r->rest, BLANKS);
@@ -281,12 +282,12 @@ static char *next_line(char *line, int room, void *reader)
 
 static int on_key(void *reader, const char *section, const char *key, const char *value)
 {
-    struct reader *r = reader;
+    struct ini_reader *r = reader;
     r->status = set_key(r, section, key, value);
     return r->status == GPUD_OK;
 }
 
-static gpud_status parse(struct reader *r)
+static gpud_status parse(struct ini_reader *r)
 {
     ini_max_line = MAX_LINE_BYTES;
     ini_allow_inline_comments = false; /* They would cut a quoted value. */
@@ -299,7 +300,7 @@ static gpud_status parse(struct reader *r)
 
 gpud_status config_file_read(struct config *config, const char *path, gpud_error *err)
 {
-    struct reader r = {.config = config, .err = err};
+    struct ini_reader r = {.config = config, .err = err};
     const char *slash = strrchr(path, '/');
     snprintf(r.folder, sizeof r.folder, "%.*s", slash ? (int)(slash + 1 - path) : 0, path);
 

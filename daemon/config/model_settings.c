@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "ir/choices.h"
+#include "common/choices.h"
 
 static gpud_status check_limits(const gpud_load_options *options, gpud_error *err)
 {

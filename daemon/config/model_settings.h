@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "base/error.h"
+#include "common/error.h"
 
 #define MAX_KEPT_VERSIONS 16
 #define DEFAULT_KEPT_VERSIONS 2

@@ -7,8 +7,8 @@
 #include <strings.h>
 #include <sys/un.h>
 
-#include "base/suggest.h"
-#include "base/text.h"
+#include "common/suggest.h"
+#include "common/text.h"
 
 #define DIGITS "0123456789"
 #define MAX_LIMIT 1000000

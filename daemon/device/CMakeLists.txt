@@ -1,5 +1,3 @@
-add_library(gpud_device STATIC
-  blocks.c copy.c device.c handles.c lanes.c line.c model.c model_start.c peer.c peer_regions.c
-  pinned.c pool.c request.c request_life.c resident.c runner.c scheduler.c slot_request.c streams.c
-  tensors.c watch.c workers.c)
+file(GLOB parts CONFIGURE_DEPENDS clients/*.c memory/*.c plans/*.c scheduling/*.c)
+add_library(gpud_device STATIC device.c watch.c workers.c ${parts})
 target_link_libraries(gpud_device PUBLIC gpud_compiler gpud_proto)

@@ -10,9 +10,9 @@
 #include <sys/random.h>
 #include <unistd.h>
 
-#include "base/clock.h"
-#include "device/handles.h"
-#include "device/lanes.h"
+#include "common/clock.h"
+#include "device/clients/lanes.h"
+#include "device/plans/handles.h"
 #include "device/state.h"
 #include "proto/lane.h"
 
@@ -59,7 +59,7 @@ void device_post_to_pinner(struct device *device, struct task *task)
 }
 
 /* A task that another thread waits for. */
-struct call {
+struct device_work {
     struct task task;
     void (*work)(void *argument); /* May be NULL. */
     void *argument;
@@ -68,7 +68,7 @@ struct call {
 
 static void run_call(struct task *task)
 {
-    struct call *call = CONTAINER_OF(task, struct call, task);
+    struct device_work *call = CONTAINER_OF(task, struct device_work, task);
     if (call->work)
         call->work(call->argument);
     sem_post(&call->done);
@@ -77,7 +77,7 @@ static void run_call(struct task *task)
 static void post_and_wait(struct device *device, void (*post)(struct device *, struct task *),
                           void (*work)(void *argument), void *argument)
 {
-    struct call call = {{.run = run_call}, work, argument};
+    struct device_work call = {{.run = run_call}, work, argument};
     sem_init(&call.done, 0, 0);
     post(device, &call.task);
     while (sem_wait(&call.done) != 0)
@@ -94,7 +94,7 @@ static void begin_draining(struct task *task)
 {
     struct device *device = CONTAINER_OF(task, struct device, drain);
     device->draining = true;
-    line_dismiss_all(&device->line, &device_stopping);
+    alloc_queue_dismiss_all(&device->alloc_queue, &device_stopping);
     device->drained = device->drain_asker;
 }
 
@@ -112,7 +112,7 @@ void device_settle(struct device *device)
 
 static void tend_memory(struct device *device)
 {
-    line_serve(&device->line, device->now_ns);
+    alloc_queue_serve(&device->alloc_queue, device->now_ns);
     if (device->now_ns >= device->ageing_ns && !device->lost) {
         pool_age(&device->pool);
         device->ageing_ns = device->now_ns + AGEING_INTERVAL_NS;
@@ -181,7 +181,7 @@ static void wait_for_bells(struct device *device)
     struct epoll_event events[64];
     bool may_trim = !list_is_empty(&device->pool.empty_slabs) && !device->lost;
     uint64_t trim_ns = may_trim ? device->now_ns + TRIM_AFTER_MS * NS_PER_MS : NEVER;
-    uint64_t wake_ns = min_size(trim_ns, min_size(device->expiry_ns, device->line.wake_ns));
+    uint64_t wake_ns = min_size(trim_ns, min_size(device->expiry_ns, device->alloc_queue.wake_ns));
     wake_ns = min_size(wake_ns, delay_alarm_ns(device));
     set_heartbeat(device, 0);
     int count = epoll_wait(device->epoll, events, ARRAY_LEN(events), timeout_ms(wake_ns));
@@ -260,7 +260,7 @@ static void init_memory(struct device *device)
     pool_init(&device->pool, device->backend, device->stats, limit_bytes,
               options->plan_reserve_bytes ? options->plan_reserve_bytes : reserve_bytes);
     size_t quota_bytes = options->client_memory_limit_bytes;
-    line_init(&device->line, &device->pool, quota_bytes ? quota_bytes : SIZE_MAX);
+    alloc_queue_init(&device->alloc_queue, &device->pool, quota_bytes ? quota_bytes : SIZE_MAX);
 
     /* Handles count from a random place, so that they are not those of another daemon. */
     device->last_tensor = random_number() / 2;

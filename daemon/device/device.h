@@ -29,7 +29,7 @@ struct device_options {
 gpud_status device_start(const struct device_options *options, struct stats *stats,
                          struct device **out, gpud_error *err);
 
-/* After every peer is released and every model is cleared. Accepts NULL. */
+/* After every client is released and every model is cleared. Accepts NULL. */
 void device_stop(struct device *device);
 
 struct backend *device_backend(const struct device *device);

@@ -6,10 +6,10 @@
 
 #include <stdalign.h>
 
-#include "base/thread.h"
+#include "common/thread.h"
 #include "device/device.h"
-#include "device/line.h"
-#include "device/request.h"
+#include "device/memory/alloc_queue.h"
+#include "device/scheduling/request.h"
 #include "device/workers.h"
 
 struct stream {
@@ -34,7 +34,7 @@ struct device {
     size_t pinned_limit_bytes;
     uint64_t batch_timeout_ns;
     pthread_t thread;
-    int epoll; /* The alarm, and the peers' bells. */
+    int epoll; /* The alarm, and the clients' bells. */
     int alarm; /* An eventfd, for those who post while the thread is asleep. */
 
     /* Any thread. */
@@ -51,7 +51,7 @@ struct device {
 
     alignas(CACHE_LINE) struct pool pool;
     uint64_t ageing_ns; /* When the pool is next aged. */
-    struct line line;
+    struct alloc_queue alloc_queue;
     uint64_t last_tensor; /* The newest handle. */
     struct list arenas;
     struct scheduler scheduler;
@@ -59,8 +59,8 @@ struct device {
     uint64_t expiry_ns;         /* None of them is to be failed as late before this. */
     struct list lanes;          /* Those that are polled. */
     struct list answered_lanes; /* Those with answers that their callers have yet to see. */
-    size_t open_requests, busy_peers, compiles, copies;
-    size_t crowd; /* A peak of open_requests that decays. */
+    size_t open_requests, busy_clients, compiles, copies;
+    size_t recent_concurrency; /* A peak of open_requests that decays. */
     uint64_t now_ns, seed;
     uint64_t unseen_ns; /* How long a request that is admitted now is taken to have waited. */
     int running_batches;

@@ -9,7 +9,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "base/macros.h"
+#include "common/macros.h"
 #include "gpud/gpud.h"
 
 #define STATUS_COUNT (GPUD_LOST + 1)

@@ -1,5 +1,5 @@
 /* Notices what the device thread cannot: a loss that another thread met, and its own hanging. */
-#include "base/clock.h"
+#include "common/clock.h"
 #include "device/state.h"
 
 /* The device thread has this long to find a stuck batch itself, since it knows whose that is. */

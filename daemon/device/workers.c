@@ -3,7 +3,7 @@
 #include <semaphore.h>
 #include <stdlib.h>
 
-#include "base/thread.h"
+#include "common/thread.h"
 
 struct worker {
     struct workers *workers;

@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "base/error.h"
+#include "common/error.h"
 #include "device/task.h"
 
 struct workers;

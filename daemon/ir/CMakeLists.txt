@@ -1,7 +1,3 @@
-# These stand alone, because the clients use them too.
-add_library(gpud_types STATIC choices.c dtype.c shape.c signature.c)
-target_link_libraries(gpud_types PUBLIC gpud_base)
-
 add_library(gpud_ir STATIC
   along_axis.c graph.c maps.c movement.c ops.c plan.c plan_digest.c products.c sources.c step.c)
-target_link_libraries(gpud_ir PUBLIC gpud_types)
+target_link_libraries(gpud_ir PUBLIC gpud_common)

@@ -12,7 +12,7 @@
  */
 #pragma once
 
-#include "base/region.h"
+#include "common/region.h"
 #include "ir/value.h"
 
 #define SYMBOLIC_ROWS INT64_C(1048583)

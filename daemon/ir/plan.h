@@ -5,8 +5,8 @@
  */
 #pragma once
 
-#include "ir/choices.h"
-#include "ir/signature.h"
+#include "common/choices.h"
+#include "common/signature.h"
 #include "ir/step.h"
 
 /* An input or output. A batch holds `unit_bytes` of it for each unit, one after another. */

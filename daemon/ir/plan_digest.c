@@ -12,10 +12,10 @@ static void add_sizes(struct digest *d, const int64_t *sizes, int count)
     digest_add(d, sizes, (size_t)count * sizeof *sizes);
 }
 
-static void add_affine(struct digest *d, const struct affine *at, int digits)
+static void add_affine(struct digest *d, const struct affine *at, int loop_dims)
 {
     ADD(d, at->offset);
-    add_sizes(d, at->strides, digits);
+    add_sizes(d, at->strides, loop_dims);
 }
 
 static void add_access(struct digest *d, const struct access *access)
@@ -23,10 +23,10 @@ static void add_access(struct digest *d, const struct access *access)
     ADD(d, access ? access->guard_count : -1);
     if (!access)
         return;
-    add_sizes(d, access->sizes, access->digits);
-    add_affine(d, &access->at, access->digits);
+    add_sizes(d, access->sizes, access->loop_dims);
+    add_affine(d, &access->at, access->loop_dims);
     for (int i = 0; i < access->guard_count; i++) {
-        add_affine(d, &access->guards[i].at, access->digits);
+        add_affine(d, &access->guards[i].at, access->loop_dims);
         ADD(d, access->guards[i].limit);
     }
 }
@@ -36,25 +36,25 @@ static void add_instruction(struct digest *d, const struct instruction *in)
     ADD(d, in->kind, in->dtype, in->op, in->operands[0], in->operands[1], in->operands[2],
         in->buffer, in->per_row);
     add_access(d, in->access);
-    if (in->kind == DO_LITERAL)
+    if (in->kind == OP_LITERAL)
         digest_add_word(d, in->literal);
-    else if (in->kind == DO_RANDOM)
+    else if (in->kind == OP_RANDOM)
         ADD(d, in->draw);
-    else if (in->kind == DO_GATHER)
+    else if (in->kind == OP_GATHER)
         ADD(d, in->gather.size, in->gather.stride, in->gather.fault);
 }
 
 static void add_kernel(struct digest *d, const struct kernel *k)
 {
-    ADD(d, k->points, k->row_length, k->instruction_count, k->buffer, k->store_per_row);
+    ADD(d, k->iterations, k->row_length, k->instruction_count, k->buffer, k->store_per_row);
     add_access(d, k->store);
     for (int i = 0; i < k->instruction_count; i++)
         add_instruction(d, &k->instructions[i]);
 }
 
-static void add_epilogue(struct digest *d, const struct epilogue *then)
+static void add_epilogue(struct digest *d, const struct epilogue *epilogue)
 {
-    ADD(d, then->out, then->bias, then->addend, then->activation, then->tf32);
+    ADD(d, epilogue->out, epilogue->bias, epilogue->addend, epilogue->activation, epilogue->tf32);
 }
 
 static void add_matrix(struct digest *d, const struct matrix *m)
@@ -67,7 +67,7 @@ static void add_matmul(struct digest *d, const struct matmul *m)
     ADD(d, m->batches, m->m, m->n, m->k);
     add_matrix(d, &m->left);
     add_matrix(d, &m->right);
-    add_epilogue(d, &m->then);
+    add_epilogue(d, &m->epilogue);
 }
 
 static void add_conv(struct digest *d, const struct conv *c)
@@ -77,7 +77,7 @@ static void add_conv(struct digest *d, const struct conv *c)
     for (int i = 0; i < CONV_AXES; i++)
         ADD(d, c->in_size[i], c->filter_size[i], c->out_size[i], g->strides[i], g->dilations[i],
             g->pads[i]);
-    add_epilogue(d, &c->then);
+    add_epilogue(d, &c->epilogue);
 }
 
 static void add_step(struct digest *d, const struct step *step)
@@ -111,7 +111,7 @@ static void add_program(struct digest *d, const struct program *p)
     ADD(d, (int64_t)p->buffer_count, (int64_t)p->step_count, (int64_t)p->arena_bytes,
         (int64_t)p->entry_count, (int64_t)p->exit_count);
     for (const struct buffer *b = p->buffers; b < p->buffers + p->buffer_count; b++)
-        ADD(d, b->home, b->dtype, b->count, (int64_t)b->index, (int64_t)b->offset);
+        ADD(d, b->storage, b->dtype, b->count, (int64_t)b->index, (int64_t)b->offset);
     for (size_t i = 0; i < p->step_count; i++)
         add_step(d, &p->steps[i]);
 }

@@ -6,9 +6,9 @@ int step_writes(const struct step *step)
     case STEP_KERNEL:
         return step->kernel.buffer;
     case STEP_MATMUL:
-        return step->matmul.then.out;
+        return step->matmul.epilogue.out;
     case STEP_CONV:
-        return step->conv.then.out;
+        return step->conv.epilogue.out;
     case STEP_SCATTER:
         return step->scatter.out;
     default:
@@ -27,10 +27,10 @@ static int add(int *buffers, int count, int buffer)
     return count;
 }
 
-static int add_product(int *buffers, int left, int right, const struct epilogue *then)
+static int add_product(int *buffers, int left, int right, const struct epilogue *epilogue)
 {
     int count = add(buffers, add(buffers, 0, left), right);
-    return add(buffers, add(buffers, count, then->bias), then->addend);
+    return add(buffers, add(buffers, count, epilogue->bias), epilogue->addend);
 }
 
 int step_reads(const struct step *step, int buffers[MAX_STEP_READS])
@@ -40,15 +40,15 @@ int step_reads(const struct step *step, int buffers[MAX_STEP_READS])
     case STEP_KERNEL:
         for (int i = 0; i < step->kernel.instruction_count; i++) {
             const struct instruction *in = &step->kernel.instructions[i];
-            if (in->kind == DO_LOAD || in->kind == DO_GATHER)
+            if (in->kind == OP_LOAD || in->kind == OP_GATHER)
                 count = add(buffers, count, in->buffer);
         }
         return count;
     case STEP_MATMUL:
         return add_product(buffers, step->matmul.left.buffer, step->matmul.right.buffer,
-                           &step->matmul.then);
+                           &step->matmul.epilogue);
     case STEP_CONV:
-        return add_product(buffers, step->conv.in, step->conv.filters, &step->conv.then);
+        return add_product(buffers, step->conv.in, step->conv.filters, &step->conv.epilogue);
     case STEP_SCATTER:
         count = add(buffers, add(buffers, 0, step->scatter.out), step->scatter.indices);
         return add(buffers, count, step->scatter.updates);
@@ -64,7 +64,7 @@ double step_flops(const struct step *step)
     double flops = 2;
     switch (step->kind) {
     case STEP_KERNEL:
-        return (double)step->kernel.points * step->kernel.instruction_count;
+        return (double)step->kernel.iterations * step->kernel.instruction_count;
     case STEP_MATMUL:
         return flops * (double)(m->batches * m->m * m->n) * (double)m->k;
     case STEP_CONV:

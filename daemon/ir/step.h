@@ -7,21 +7,21 @@
  */
 #pragma once
 
-#include "base/digest.h"
+#include "common/digest.h"
 #include "ir/kernel.h"
 
 #define NO_BUFFER (-1)
 
-enum buffer_home {
-    HOME_INPUT,
-    HOME_OUTPUT,
-    HOME_ARENA,
-    HOME_WEIGHT, /* One copy serves all units. */
+enum storage {
+    STORAGE_INPUT,
+    STORAGE_OUTPUT,
+    STORAGE_ARENA,
+    STORAGE_WEIGHT, /* One copy serves all units. */
 };
 
 /* A batch's units lie one after another, `count` elements apart. */
 struct buffer {
-    enum buffer_home home;
+    enum storage storage;
     gpud_dtype dtype;
     int64_t count;
     size_t index;  /* Which input, output or weight. */
@@ -30,7 +30,7 @@ struct buffer {
 
 static inline int64_t buffer_unit_stride(const struct buffer *buffer)
 {
-    return buffer->home == HOME_WEIGHT ? 0 : buffer->count;
+    return buffer->storage == STORAGE_WEIGHT ? 0 : buffer->count;
 }
 
 static inline size_t buffer_bytes(const struct buffer *buffer)
@@ -59,7 +59,7 @@ struct matrix {
 struct matmul {
     int64_t batches, m, n, k;
     struct matrix left, right;
-    struct epilogue then;
+    struct epilogue epilogue;
 };
 
 /* As ir_conv(). All buffers are dense. The filters are usually, but not always, a weight. */
@@ -68,7 +68,7 @@ struct conv {
     int64_t images, in_channels, out_channels;
     int64_t in_size[CONV_AXES], filter_size[CONV_AXES], out_size[CONV_AXES];
     struct conv_geometry geometry;
-    struct epilogue then;
+    struct epilogue epilogue;
 };
 
 /* Has it only two spatial axes? */

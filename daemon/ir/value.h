@@ -5,10 +5,10 @@
  */
 #pragma once
 
-#include "base/digest.h"
-#include "ir/dtype.h"
+#include "common/digest.h"
+#include "common/dtype.h"
+#include "common/shape.h"
 #include "ir/ops.h"
-#include "ir/shape.h"
 
 /* builder.h says what each one means. */
 enum prim {

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/log.h"
-#include "device/handles.h"
+#include "common/log.h"
+#include "device/plans/handles.h"
 #include "models/entries.h"
 #include "models/update.h"
 
@@ -84,9 +84,9 @@ static void keep_or_clear(struct task *task)
 {
     struct model_version *version = version_of(task);
     struct model_entry *entry = version->entry;
-    if (version->may_be_bank && !entry->bank && entry->version_count > 0 &&
+    if (version->may_be_spare && !entry->spare_weights && entry->version_count > 0 &&
         !entry->awaits_leaving) {
-        entry->bank = version;
+        entry->spare_weights = version;
         end_leaving(entry);
     } else {
         task->run = clear_on_loader;
@@ -102,34 +102,34 @@ static void free_source_on_pinner(struct task *task)
     post_to_loop(version->entry->registry, task, keep_or_clear);
 }
 
-/* The loaders may all be busy, and the next swap needs its bank. */
+/* The loaders may all be busy, and the next swap needs its spare. */
 static void on_released(struct task *task)
 {
     task->run = free_source_on_pinner;
     device_post_to_pinner(version_of(task)->entry->registry->device, task);
 }
 
-static void begin_leaving(struct model_version *version, bool may_be_bank)
+static void begin_leaving(struct model_version *version, bool may_be_spare)
 {
-    version->may_be_bank = may_be_bank;
+    version->may_be_spare = may_be_spare;
     version->entry->leaving_count++;
     version->entry->registry->busy++;
 }
 
-static void retire(struct model_version *version, bool may_be_bank)
+static void retire(struct model_version *version, bool may_be_spare)
 {
-    begin_leaving(version, may_be_bank);
+    begin_leaving(version, may_be_spare);
     handle_close(version->served.device, version->handle);
     version->task.run = on_released;
     model_retire(&version->served, &version->task);
 }
 
-static void return_bank(struct model_version *bank, bool is_wanted)
+static void return_spare(struct model_version *spare_weights, bool is_wanted)
 {
-    if (!bank)
+    if (!spare_weights)
         return;
-    begin_leaving(bank, is_wanted);
-    keep_or_clear(&bank->task);
+    begin_leaving(spare_weights, is_wanted);
+    keep_or_clear(&spare_weights->task);
 }
 
 /* ---- Taking effect ---- */
@@ -180,18 +180,18 @@ static void put_in_force(struct update *update)
     note_outcome(entry, update->change);
     entries_publish(entry);
 
-    /* A bank is worth its memory only to a model whose weights keep changing. */
+    /* A spare is worth its memory only to a model whose weights keep changing. */
     const struct model_version *newest = model_entry_newest(entry);
-    bool wants_bank =
+    bool wants_spare =
         newest && newest->served.has_same_plans && update->change->kind != CHANGE_UNLOAD;
     for (size_t i = 0; i < before_count; i++) {
         if (update_find(update, before[i]->served.version) != before[i])
-            retire(before[i], wants_bank);
+            retire(before[i], wants_spare);
     }
-    struct model_version *banks[] = {update->bank, entry->bank};
-    entry->bank = NULL;
-    for (size_t i = 0; i < ARRAY_LEN(banks); i++)
-        return_bank(banks[i], wants_bank);
+    struct model_version *spares[] = {update->spare_weights, entry->spare_weights};
+    entry->spare_weights = NULL;
+    for (size_t i = 0; i < ARRAY_LEN(spares); i++)
+        return_spare(spares[i], wants_spare);
     if (newest && update->change->kind != CHANGE_UNLOAD)
         update->change->version = newest->served.version;
 }
@@ -242,13 +242,13 @@ static gpud_status begin_update(struct model_entry *entry, struct model_change *
                               change,
                               &change->error,
                               entry->version_count,
-                              .bank = entry->bank,
+                              .spare_weights = entry->spare_weights,
                               .has_numbering = entry->has_numbering,
                               .is_restored = entry->is_restored,
                               .numbering = entry->numbering,
                               .task.run = run_update};
     memcpy((void *)update->versions, (void *)entry->versions, sizeof entry->versions);
-    entry->bank = NULL;
+    entry->spare_weights = NULL;
 
     /* What may be a swap never waits for a loader. */
     if (entry->version_count > 0 && change->kind != CHANGE_REREAD)

@@ -10,7 +10,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "base/log.h"
+#include "common/log.h"
 
 #define SUFFIX ".onnx"
 #define MAX_VERSION_DIGITS 18

@@ -5,9 +5,9 @@
  */
 #pragma once
 
-#include "base/digest.h"
-#include "base/error.h"
-#include "base/region.h"
+#include "common/digest.h"
+#include "common/error.h"
+#include "common/region.h"
 
 struct model_file {
     const char *name; /* Valid UTF-8. */

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/suggest.h"
-#include "device/handles.h"
+#include "common/suggest.h"
+#include "device/plans/handles.h"
 
 #define MAX_NAMES_LISTED 8
 

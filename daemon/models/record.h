@@ -7,7 +7,7 @@
 
 #include <jansson.h>
 
-#include "base/digest.h"
+#include "common/digest.h"
 #include "config/model_settings.h"
 
 /* A file of the model directory that has been given a number. */

@@ -7,7 +7,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "base/log.h"
+#include "common/log.h"
 #include "models/entries.h"
 #include "models/update.h"
 
@@ -67,7 +67,7 @@ static bool on_files_changed(void *registry, const char *name, bool was_poked)
 
 /* ---- Version numbers across an exec ---- */
 
-int registry_bequeath(const struct registry *registry)
+int registry_save_exec_state(const struct registry *registry)
 {
     if (registry->store.path)
         return -1;
@@ -86,10 +86,10 @@ int registry_bequeath(const struct registry *registry)
     return fd;
 }
 
-static gpud_status inherit(struct registry *registry, int bequest, gpud_error *err)
+static gpud_status inherit(struct registry *registry, int exec_state, gpud_error *err)
 {
-    json_t *all = json_loadfd(bequest, 0, NULL), *json;
-    close(bequest);
+    json_t *all = json_loadfd(exec_state, 0, NULL), *json;
+    close(exec_state);
     gpud_status status = GPUD_OK;
     const char *name;
     json_object_foreach (all, name, json) {
@@ -115,14 +115,14 @@ static gpud_status add_name(void *registry, const char *name, gpud_error *err)
     return entries_add(registry, name, &entry, err);
 }
 
-gpud_status registry_open(struct registry *registry, int bequest, gpud_error *err)
+gpud_status registry_open(struct registry *registry, int exec_state, gpud_error *err)
 {
     const char *folder = registry->config->models, *state = registry->config->state;
     struct listing *listing = &registry->first_listing;
     /* Loaders call this too. Where another allocator has replaced glibc's, the first call sets that
      * up, and crashes if it is not alone. */
     malloc_trim(0);
-    gpud_status status = bequest >= 0 ? inherit(registry, bequest, err) : GPUD_OK;
+    gpud_status status = exec_state >= 0 ? inherit(registry, exec_state, err) : GPUD_OK;
     if (status == GPUD_OK && folder)
         status = directory_scan(folder, true, listing, err);
     for (size_t i = 0; status == GPUD_OK && i < listing->count; i++)
@@ -183,7 +183,7 @@ void registry_free(struct registry *registry)
         struct model_entry *entry = registry->entries[i];
         for (size_t k = 0; k < entry->version_count; k++)
             version_free(entry->versions[k]);
-        version_free(entry->bank);
+        version_free(entry->spare_weights);
         free(entry->failure);
         free(entry);
     }

@@ -10,7 +10,7 @@
 #pragma once
 
 #include "config/config.h"
-#include "device/model.h"
+#include "device/plans/model.h"
 #include "device/workers.h"
 #include "models/store.h"
 #include "models/watcher.h"
@@ -29,7 +29,7 @@ struct model_version {
     uint64_t folder;
     bool from_start; /* It was loaded when the daemon started. */
     bool is_live;    /* It has been among its entry's versions. */
-    bool may_be_bank;
+    bool may_be_spare;
     uint32_t handle; /* Pinned to it, or 0. */
     struct task task;
 };
@@ -44,7 +44,7 @@ struct model_entry {
 
     uint32_t handle; /* Follows the newest version while that has `ports`; or 0. */
     struct digest ports;
-    struct model_version *bank;
+    struct model_version *spare_weights;
     size_t leaving_count; /* Versions that are dropped and not yet freed. */
     struct list changes;  /* The first is under way. */
     bool awaits_leaving;  /* That is all that is left of it. */
@@ -76,8 +76,8 @@ struct registry {
 
 /* ---- Starting and stopping ---- */
 
-/* Lists the model directory and opens the state directory. Takes `bequest`, unless it is -1. */
-gpud_status registry_open(struct registry *registry, int bequest, gpud_error *err);
+/* Lists the model directory and opens the state directory. Takes `exec_state`, unless it is -1. */
+gpud_status registry_open(struct registry *registry, int exec_state, gpud_error *err);
 
 /* Loads what the two hold, runs `loaded`, and goes on watching the model directory. */
 gpud_status registry_start(struct registry *registry, struct device *device, struct task *loaded,
@@ -91,7 +91,7 @@ void registry_stop(struct registry *registry, struct task *stopped);
 
 /* Before an exec: gives a descriptor that tells the next registry_open() the version numbers;
  * or -1 if the state directory does. */
-int registry_bequeath(const struct registry *registry);
+int registry_save_exec_state(const struct registry *registry);
 
 /* After `stopped`, and once the device has settled. */
 void registry_free(struct registry *registry);

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/clock.h"
-#include "base/log.h"
+#include "common/clock.h"
+#include "common/log.h"
 #include "models/warm_up.h"
 
 /* ---- Versions ---- */
@@ -54,8 +54,9 @@ static gpud_status start(struct update *update, struct model_version *version, u
                          gpud_error *err)
 {
     const struct model_version *previous = update_find(update, 0);
-    struct model_origin origin = {.previous = previous ? &previous->served : NULL,
-                                  .bank = update->bank ? &update->bank->served : NULL};
+    struct model_origin origin = {
+        .previous = previous ? &previous->served : NULL,
+        .spare_weights = update->spare_weights ? &update->spare_weights->served : NULL};
     struct region memory = {0};
     gpud_status status = onnx_check(version->onnx, NULL, err);
     if (status == GPUD_OK)
@@ -64,8 +65,8 @@ static gpud_status start(struct update *update, struct model_version *version, u
     if (status == GPUD_OK) {
         set_up(version, update->registry->device, number);
         status = model_start(&version->served, &origin, err);
-        version_free(update->bank);
-        update->bank = NULL;
+        version_free(update->spare_weights);
+        update->spare_weights = NULL;
     }
     region_free(&memory);
     return status;
@@ -172,7 +173,7 @@ void update_run(struct update *update)
         return;
     /* A trainer may send many versions a second. */
     bool is_routine =
-        newest->from_start || (newest->served.is_fleeting && newest->served.has_same_plans);
+        newest->from_start || (newest->served.is_ephemeral && newest->served.has_same_plans);
     log_line(is_routine ? LOG_LEVEL_DEBUG : LOG_LEVEL_INFO,
              "model '%s' version %" PRIu64 " loaded in %.1f ms", update->entry->name,
              newest->served.version, (double)(clock_now_ns() - start_ns) / NS_PER_MS);

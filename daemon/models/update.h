@@ -15,7 +15,7 @@ struct update {
 
     size_t version_count;
     struct model_version *versions[MAX_KEPT_VERSIONS + 1]; /* Oldest first. */
-    struct model_version *bank;                            /* Or NULL. */
+    struct model_version *spare_weights;                   /* Or NULL. */
     bool has_numbering, is_restored;
     struct numbering numbering;
 

@@ -54,7 +54,7 @@ static gpud_status record_version(struct update *update, struct model_version *v
     const char *name = update->entry->name;
     uint64_t number = version->served.version;
     bool persists = update->change->persists && store->path;
-    version->served.is_fleeting = !persists;
+    version->served.is_ephemeral = !persists;
     if (!store->path || (!persists && number <= update->numbering.reserved_version))
         return GPUD_OK;
 

@@ -2,7 +2,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "base/log.h"
+#include "common/log.h"
 #include "models/update.h"
 
 struct reading {

@@ -8,8 +8,8 @@
  */
 #pragma once
 
-#include "base/region.h"
-#include "device/model.h"
+#include "common/region.h"
+#include "device/plans/model.h"
 
 /* Sets the origin's calls, whose small inputs are all zeros. */
 gpud_status warm_up_read(const char *text, const struct signature *signature, struct region *memory,

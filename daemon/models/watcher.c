@@ -5,9 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/clock.h"
-#include "base/log.h"
-#include "base/thread.h"
+#include "common/clock.h"
+#include "common/log.h"
+#include "common/thread.h"
 
 #define IDLE_NS (500 * NS_PER_MS)
 #define SETTLING_NS (200 * NS_PER_MS)

@@ -7,7 +7,7 @@
 #include <protobuf-c/protobuf-c.h>
 #include <stdbool.h>
 
-#include "base/error.h"
+#include "common/error.h"
 
 /* Start from zeros, and set the budget. */
 struct decoder {

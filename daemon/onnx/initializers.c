@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/suggest.h"
+#include "common/suggest.h"
 #include "onnx/reader.h"
 
 static size_t tensor_bytes(const struct tensor *tensor)
@@ -11,7 +11,7 @@ static size_t tensor_bytes(const struct tensor *tensor)
     return (size_t)shape_count(&tensor->shape) * dtype_size(tensor->dtype);
 }
 
-gpud_status read_skeleton(struct reader *r, const Pb__Model *proto)
+gpud_status read_skeleton(struct onnx_reader *r, const Pb__Model *proto)
 {
     struct onnx_model *model = r->model;
     Pb__Graph graph = *proto->graph;
@@ -156,7 +156,7 @@ gpud_status onnx_replace_weights(const struct onnx_model *model, const struct na
     const void **values = calloc(model->initializer_count + 1, sizeof *values);
     if (!values)
         return error_no_memory(err);
-    struct reader r = {.err = err};
+    struct onnx_reader r = {.err = err};
     Pb__Model *proto = NULL;
     gpud_status status = match_weights(model, weights, count, values, err);
     if (status == GPUD_OK)

@@ -34,7 +34,7 @@ static void lower(const struct source *source, struct builder *b, struct value *
     }
 }
 
-gpud_status reader_begin(struct reader *r, size_t file_bytes)
+gpud_status reader_begin(struct onnx_reader *r, size_t file_bytes)
 {
     r->model = calloc(1, sizeof *r->model);
     if (!r->model)
@@ -47,7 +47,7 @@ gpud_status reader_begin(struct reader *r, size_t file_bytes)
     return GPUD_OK;
 }
 
-static gpud_status decode(struct reader *r, ProtobufCBinaryData file, Pb__Model **out)
+static gpud_status decode(struct onnx_reader *r, ProtobufCBinaryData file, Pb__Model **out)
 {
     void *proto = NULL;
     gpud_status status = reader_begin(r, file.len);
@@ -57,7 +57,7 @@ static gpud_status decode(struct reader *r, ProtobufCBinaryData file, Pb__Model 
     return status;
 }
 
-static gpud_status read_model(struct reader *r, const Pb__Model *proto)
+static gpud_status read_model(struct onnx_reader *r, const Pb__Model *proto)
 {
     if (!proto->graph)
         return error_set(r->err, GPUD_INVALID, "not valid ONNX: it has no graph");
@@ -74,7 +74,7 @@ static gpud_status read_model(struct reader *r, const Pb__Model *proto)
     return status == GPUD_OK ? read_skeleton(r, proto) : status;
 }
 
-gpud_status reader_end(struct reader *r, gpud_status status, Pb__Model *proto,
+gpud_status reader_end(struct onnx_reader *r, gpud_status status, Pb__Model *proto,
                        struct onnx_model **out)
 {
     if (status == GPUD_OK)
@@ -94,7 +94,7 @@ gpud_status reader_end(struct reader *r, gpud_status status, Pb__Model *proto,
 
 gpud_status onnx_load(const char *path, struct onnx_model **out, gpud_error *err)
 {
-    struct reader r = {.err = err};
+    struct onnx_reader r = {.err = err};
     ProtobufCBinaryData file = {0};
     Pb__Model *proto = NULL;
     gpud_status status = files_read_model(&r.files, path, &file.data, &file.len, err);
@@ -106,7 +106,7 @@ gpud_status onnx_load(const char *path, struct onnx_model **out, gpud_error *err
 
 gpud_status onnx_read(const void *data, size_t bytes, struct onnx_model **out, gpud_error *err)
 {
-    struct reader r = {.err = err};
+    struct onnx_reader r = {.err = err};
     Pb__Model *proto = NULL;
     gpud_status status = decode(&r, (ProtobufCBinaryData){bytes, (uint8_t *)data}, &proto);
     return reader_end(&r, status, proto, out);

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "base/text.h"
+#include "common/text.h"
 #include "compiler/compiler.h"
 
 struct onnx_model;

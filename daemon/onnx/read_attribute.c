@@ -47,7 +47,7 @@ static const char **copy_strings(struct region *region, const ProtobufCBinaryDat
     return copies;
 }
 
-gpud_status read_attribute(struct reader *r, const Pb__Attribute *proto, struct attribute *out)
+gpud_status read_attribute(struct onnx_reader *r, const Pb__Attribute *proto, struct attribute *out)
 {
     struct region *region = &r->model->region;
     out->type = reader_attribute_type(proto);

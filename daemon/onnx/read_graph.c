@@ -25,8 +25,8 @@ struct scope {
 /* What a function's parameter is bound to, if the call leaves it out. */
 static struct slot left_out;
 
-static gpud_status read_graph(struct reader *r, const Pb__Graph *proto, struct scope *scope);
-static gpud_status read_nodes(struct reader *r, Pb__Node *const *protos, size_t count,
+static gpud_status read_graph(struct onnx_reader *r, const Pb__Graph *proto, struct scope *scope);
+static gpud_status read_nodes(struct onnx_reader *r, Pb__Node *const *protos, size_t count,
                               struct scope *scope);
 
 static const char *domain_name(const char *domain)
@@ -45,7 +45,7 @@ static struct opsets read_opsets(Pb__Opset *const *imports, size_t count, struct
     return opsets;
 }
 
-static const char *function_key(struct reader *r, const char *domain, const char *name,
+static const char *function_key(struct onnx_reader *r, const char *domain, const char *name,
                                 const char *overload)
 {
     return reader_format(&r->temporary, "%s\n%s\n%s", domain_name(domain), name, overload);
@@ -53,7 +53,7 @@ static const char *function_key(struct reader *r, const char *domain, const char
 
 /* ---- Names ---- */
 
-static gpud_status define(struct reader *r, struct scope *scope, const char *name,
+static gpud_status define(struct onnx_reader *r, struct scope *scope, const char *name,
                           struct slot *slot)
 {
     if (names_find(&scope->slots, name))
@@ -61,7 +61,7 @@ static gpud_status define(struct reader *r, struct scope *scope, const char *nam
     return names_set(&scope->slots, name, slot) ? GPUD_OK : error_no_memory(r->err);
 }
 
-static gpud_status declare(struct reader *r, struct scope *scope, const char *name,
+static gpud_status declare(struct onnx_reader *r, struct scope *scope, const char *name,
                            struct slot **out)
 {
     *out = region_alloc(&r->model->region, 1, sizeof **out);
@@ -72,7 +72,7 @@ static gpud_status declare(struct reader *r, struct scope *scope, const char *na
 }
 
 /* Sets `*out` to NULL for an input that is left out. */
-static gpud_status resolve(struct reader *r, const struct scope *scope, const char *name,
+static gpud_status resolve(struct onnx_reader *r, const struct scope *scope, const char *name,
                            struct slot **out)
 {
     struct slot *slot = *name ? NULL : &left_out;
@@ -94,8 +94,8 @@ static gpud_status resolve(struct reader *r, const struct scope *scope, const ch
     return GPUD_OK;
 }
 
-static gpud_status resolve_output(struct reader *r, const struct scope *scope, const char *name,
-                                  struct slot **out)
+static gpud_status resolve_output(struct onnx_reader *r, const struct scope *scope,
+                                  const char *name, struct slot **out)
 {
     gpud_status status = resolve(r, scope, name, out);
     if (status == GPUD_OK && !*out)
@@ -105,7 +105,7 @@ static gpud_status resolve_output(struct reader *r, const struct scope *scope, c
 
 /* ---- Nodes ---- */
 
-static struct graph_node *create_node(struct reader *r, const char *origin, size_t inputs,
+static struct graph_node *create_node(struct onnx_reader *r, const char *origin, size_t inputs,
                                       size_t outputs)
 {
     struct graph_node *n = region_alloc(&r->model->region, 1, sizeof *n);
@@ -119,7 +119,7 @@ static struct graph_node *create_node(struct reader *r, const char *origin, size
     return n;
 }
 
-static gpud_status add_node(struct reader *r, struct graph *graph, struct graph_node *n)
+static gpud_status add_node(struct onnx_reader *r, struct graph *graph, struct graph_node *n)
 {
     struct graph_node **nodes =
         region_grow(&r->model->region, graph->nodes, graph->node_count, sizeof n);
@@ -137,7 +137,7 @@ static gpud_status add_node(struct reader *r, struct graph *graph, struct graph_
     return GPUD_OK;
 }
 
-static gpud_status descend(struct reader *r)
+static gpud_status descend(struct onnx_reader *r)
 {
     if (++r->depth <= MAX_DEPTH)
         return GPUD_OK;
@@ -147,7 +147,7 @@ static gpud_status descend(struct reader *r)
 }
 
 /* Accounts for a part of the file that is about to be read once more. */
-static gpud_status spend(struct reader *r, const ProtobufCMessage *message)
+static gpud_status spend(struct onnx_reader *r, const ProtobufCMessage *message)
 {
     size_t bytes = protobuf_c_message_get_packed_size(message);
     if (bytes > r->expansion_bytes)
@@ -156,7 +156,7 @@ static gpud_status spend(struct reader *r, const ProtobufCMessage *message)
     return GPUD_OK;
 }
 
-static gpud_status read_nested(struct reader *r, const Pb__Attribute *proto,
+static gpud_status read_nested(struct onnx_reader *r, const Pb__Attribute *proto,
                                const struct scope *outer, struct attribute *out)
 {
     struct scope scope = *outer;
@@ -185,7 +185,7 @@ static Pb__Attribute *dereference(const struct scope *scope, Pb__Attribute *prot
     return scope->attributes ? names_find(scope->attributes, proto->ref_attr_name) : NULL;
 }
 
-static const char *lacks_attribute(struct reader *r, const struct op_def *op,
+static const char *lacks_attribute(struct onnx_reader *r, const struct op_def *op,
                                    const Pb__Attribute *proto, const Pb__Attribute *value)
 {
     if (word_position(op->attributes, proto->name) < 0) {
@@ -198,8 +198,8 @@ static const char *lacks_attribute(struct reader *r, const struct op_def *op,
 }
 
 /* Sets `*lacks` at the first problem. Nested graphs are read even then, to list theirs. */
-static gpud_status read_attributes(struct reader *r, const Pb__Node *proto, struct scope *scope,
-                                   struct node *node, const char **lacks)
+static gpud_status read_attributes(struct onnx_reader *r, const Pb__Node *proto,
+                                   struct scope *scope, struct node *node, const char **lacks)
 {
     struct attribute *all = region_alloc(&r->model->region, proto->n_attribute, sizeof *all);
     gpud_status status = all ? GPUD_OK : error_no_memory(r->err);
@@ -228,7 +228,7 @@ static gpud_status read_attributes(struct reader *r, const Pb__Node *proto, stru
     return status;
 }
 
-static gpud_status check_counts(struct reader *r, const struct graph_node *n)
+static gpud_status check_counts(struct onnx_reader *r, const struct graph_node *n)
 {
     const struct op_def *op = n->node.op;
     size_t outputs = op->outputs ? (size_t)op->outputs : 1;
@@ -244,7 +244,7 @@ static gpud_status check_counts(struct reader *r, const struct graph_node *n)
     return GPUD_OK;
 }
 
-static const char *lacks_operator(struct reader *r, const Pb__Node *proto,
+static const char *lacks_operator(struct onnx_reader *r, const Pb__Node *proto,
                                   const struct scope *scope, struct node *node)
 {
     const char *domain = domain_name(proto->domain), *what;
@@ -263,7 +263,7 @@ static const char *lacks_operator(struct reader *r, const Pb__Node *proto,
     return what ? what : "the operator";
 }
 
-static gpud_status read_operator(struct reader *r, const Pb__Node *proto, struct scope *scope,
+static gpud_status read_operator(struct onnx_reader *r, const Pb__Node *proto, struct scope *scope,
                                  struct graph_node *n)
 {
     const char *lacks = lacks_operator(r, proto, scope, &n->node);
@@ -282,7 +282,7 @@ static gpud_status read_operator(struct reader *r, const Pb__Node *proto, struct
 
 /* ---- Functions ---- */
 
-static gpud_status bind_attributes(struct reader *r, const struct scope *caller,
+static gpud_status bind_attributes(struct onnx_reader *r, const struct scope *caller,
                                    Pb__Attribute *const *protos, size_t count, struct names *out)
 {
     for (size_t i = 0; i < count; i++) {
@@ -294,7 +294,7 @@ static gpud_status bind_attributes(struct reader *r, const struct scope *caller,
 }
 
 /* Reads the body into the caller's graph, and passes each result on through an Identity. */
-static gpud_status expand(struct reader *r, const Pb__Function *function, struct scope *scope,
+static gpud_status expand(struct onnx_reader *r, const Pb__Function *function, struct scope *scope,
                           const struct graph_node *call)
 {
     gpud_status status = GPUD_OK;
@@ -322,8 +322,9 @@ static gpud_status expand(struct reader *r, const Pb__Function *function, struct
     return status;
 }
 
-static gpud_status read_call(struct reader *r, const Pb__Node *proto, const struct scope *caller,
-                             const Pb__Function *function, const struct graph_node *call)
+static gpud_status read_call(struct onnx_reader *r, const Pb__Node *proto,
+                             const struct scope *caller, const Pb__Function *function,
+                             const struct graph_node *call)
 {
     if (proto->n_input > function->n_input || proto->n_output > function->n_output)
         return error_set(r->err, GPUD_INVALID,
@@ -355,14 +356,14 @@ static gpud_status read_call(struct reader *r, const Pb__Node *proto, const stru
 /* ---- Graphs ---- */
 
 /* A node with no name goes by its first output. */
-static const char *describe(struct reader *r, const Pb__Node *proto, const struct scope *scope)
+static const char *describe(struct onnx_reader *r, const Pb__Node *proto, const struct scope *scope)
 {
     const char *name = *proto->name || !proto->n_output ? proto->name : proto->output[0];
     return reader_format(&r->model->region, "node '%.120s' (%.80s)%s%s", name, proto->op_type,
                          scope->call ? " in " : "", scope->call ? scope->call : "");
 }
 
-static gpud_status read_node(struct reader *r, const Pb__Node *proto, struct scope *scope,
+static gpud_status read_node(struct onnx_reader *r, const Pb__Node *proto, struct scope *scope,
                              struct graph_node *n)
 {
     gpud_status status = GPUD_OK;
@@ -382,7 +383,7 @@ static gpud_status read_node(struct reader *r, const Pb__Node *proto, struct sco
 }
 
 /* Declares every output first, since the nodes may come in any order. */
-static gpud_status read_nodes(struct reader *r, Pb__Node *const *protos, size_t count,
+static gpud_status read_nodes(struct onnx_reader *r, Pb__Node *const *protos, size_t count,
                               struct scope *scope)
 {
     struct graph_node **nodes = region_alloc(&r->temporary, count, sizeof *nodes);
@@ -410,7 +411,8 @@ static gpud_status read_nodes(struct reader *r, Pb__Node *const *protos, size_t 
     return status;
 }
 
-static gpud_status list_initializer(struct reader *r, const char *name, const struct tensor *tensor)
+static gpud_status list_initializer(struct onnx_reader *r, const char *name,
+                                    const struct tensor *tensor)
 {
     struct onnx_model *model = r->model;
     struct initializer item = {region_strdup(&model->region, name), tensor};
@@ -422,7 +424,8 @@ static gpud_status list_initializer(struct reader *r, const char *name, const st
     return GPUD_OK;
 }
 
-static gpud_status read_initializers(struct reader *r, const Pb__Graph *proto, struct scope *scope)
+static gpud_status read_initializers(struct onnx_reader *r, const Pb__Graph *proto,
+                                     struct scope *scope)
 {
     for (size_t i = 0; i < proto->n_initializer + proto->n_sparse_initializer; i++) {
         bool is_sparse = i >= proto->n_initializer;
@@ -447,7 +450,7 @@ static gpud_status read_initializers(struct reader *r, const Pb__Graph *proto, s
     return GPUD_OK;
 }
 
-static gpud_status read_graph(struct reader *r, const Pb__Graph *proto, struct scope *scope)
+static gpud_status read_graph(struct onnx_reader *r, const Pb__Graph *proto, struct scope *scope)
 {
     struct graph *graph = scope->graph;
     graph->input_count = proto->n_input;
@@ -472,7 +475,7 @@ static gpud_status read_graph(struct reader *r, const Pb__Graph *proto, struct s
     return status == GPUD_OK ? graph_sort(graph, r->err) : status;
 }
 
-gpud_status read_main_graph(struct reader *r, const Pb__Model *proto)
+gpud_status read_main_graph(struct onnx_reader *r, const Pb__Model *proto)
 {
     for (size_t i = 0; i < proto->n_functions; i++) {
         Pb__Function *function = proto->functions[i];

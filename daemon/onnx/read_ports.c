@@ -30,7 +30,7 @@ static int64_t zipped_classes(const struct slot *slot)
     return (int64_t)slot->producer->node.attributes[0].count;
 }
 
-static gpud_status read_shape(struct reader *r, const Pb__Shape *proto, struct port *port)
+static gpud_status read_shape(struct onnx_reader *r, const Pb__Shape *proto, struct port *port)
 {
     if (proto->n_dim > GPUD_MAX_RANK)
         return error_set(r->err, GPUD_INVALID, "it has %zu axes; the limit is %d", proto->n_dim,
@@ -53,7 +53,7 @@ static gpud_status read_shape(struct reader *r, const Pb__Shape *proto, struct p
     return shape_bytes(&least, 1, &bytes, r->err);
 }
 
-static gpud_status read_port(struct reader *r, const char *kind, const Pb__ValueInfo *proto,
+static gpud_status read_port(struct onnx_reader *r, const char *kind, const Pb__ValueInfo *proto,
                              const struct slot *slot, struct port *port)
 {
     char subject[160];
@@ -82,7 +82,7 @@ static gpud_status read_port(struct reader *r, const char *kind, const Pb__Value
     return status;
 }
 
-gpud_status read_ports(struct reader *r, const Pb__Graph *proto)
+gpud_status read_ports(struct onnx_reader *r, const Pb__Graph *proto)
 {
     struct graph *graph = &r->model->graph;
     size_t count = 0;

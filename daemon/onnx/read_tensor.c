@@ -35,7 +35,7 @@ static bool parse_size(const char *text, uint64_t *out)
     return text[0] >= '0' && text[0] <= '9' && !*end && !errno;
 }
 
-static gpud_status read_external(struct reader *r, const Pb__Tensor *proto, size_t bytes,
+static gpud_status read_external(struct onnx_reader *r, const Pb__Tensor *proto, size_t bytes,
                                  void **out)
 {
     const char *location = "";
@@ -80,7 +80,7 @@ static struct field typed_field(const Pb__Tensor *proto, gpud_dtype dtype)
     }
 }
 
-static gpud_status read_typed(struct reader *r, const Pb__Tensor *proto, gpud_dtype dtype,
+static gpud_status read_typed(struct onnx_reader *r, const Pb__Tensor *proto, gpud_dtype dtype,
                               size_t count, void **out)
 {
     struct field field = typed_field(proto, dtype);
@@ -102,7 +102,7 @@ static gpud_status read_typed(struct reader *r, const Pb__Tensor *proto, gpud_dt
     return GPUD_OK;
 }
 
-static gpud_status read_elements(struct reader *r, const Pb__Tensor *proto, gpud_dtype dtype,
+static gpud_status read_elements(struct onnx_reader *r, const Pb__Tensor *proto, gpud_dtype dtype,
                                  size_t bytes, void **out)
 {
     if (proto->data_location == LOCATION_EXTERNAL)
@@ -116,7 +116,7 @@ static gpud_status read_elements(struct reader *r, const Pb__Tensor *proto, gpud
     return GPUD_OK;
 }
 
-gpud_status read_tensor(struct reader *r, const Pb__Tensor *proto, bool is_initializer,
+gpud_status read_tensor(struct onnx_reader *r, const Pb__Tensor *proto, bool is_initializer,
                         const struct tensor **out)
 {
     if (proto->n_dims > MAX_RANK)

@@ -16,7 +16,7 @@ const char *reader_format(struct region *region, const char *pattern, ...)
     return text;
 }
 
-gpud_status reader_note_lack(struct reader *r, const char *subject, const char *what)
+gpud_status reader_note_lack(struct onnx_reader *r, const char *subject, const char *what)
 {
     struct onnx_model *model = r->model;
     const char *line = reader_format(&model->region, "%s: %s is not supported", subject, what);

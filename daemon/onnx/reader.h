@@ -5,9 +5,9 @@
  */
 #pragma once
 
+#include "common/onnx_files.h"
 #include "onnx.pb-c.h"
 #include "onnx/decoder.h"
-#include "onnx/files.h"
 #include "onnx/graph.h"
 #include "onnx/onnx.h"
 
@@ -35,7 +35,7 @@ struct onnx_model {
     struct decoder decoder;
 };
 
-struct reader {
+struct onnx_reader {
     struct onnx_model *model;
     struct files files;
     struct names functions;  /* Each Pb__Function, under its domain, name and overload. */
@@ -50,26 +50,26 @@ struct reader {
 const char *reader_format(struct region *region, const char *pattern, ...) PRINTF_LIKE(2, 3);
 
 /* Notes that `subject` has `what`, which gpud lacks. */
-gpud_status reader_note_lack(struct reader *r, const char *subject, const char *what);
+gpud_status reader_note_lack(struct onnx_reader *r, const char *subject, const char *what);
 
 /* ---- onnx.c ---- */
 
 /* Gives the reader an empty model, with the budgets of a file this size. */
-gpud_status reader_begin(struct reader *r, size_t file_bytes);
+gpud_status reader_begin(struct onnx_reader *r, size_t file_bytes);
 
 /* Reads the message unless `status` is a failure, and frees it and the reader in any case. */
-gpud_status reader_end(struct reader *r, gpud_status status, Pb__Model *proto,
+gpud_status reader_end(struct onnx_reader *r, gpud_status status, Pb__Model *proto,
                        struct onnx_model **out);
 
 /* ---- initializers.c ---- */
 
 /* Fills in the model's skeleton, after its graph. */
-gpud_status read_skeleton(struct reader *r, const Pb__Model *proto);
+gpud_status read_skeleton(struct onnx_reader *r, const Pb__Model *proto);
 
 /* ---- read_graph.c ---- */
 
 /* Fills in the model's graph. */
-gpud_status read_main_graph(struct reader *r, const Pb__Model *proto);
+gpud_status read_main_graph(struct onnx_reader *r, const Pb__Model *proto);
 
 /* ---- read_tensor.c ---- */
 
@@ -77,7 +77,7 @@ gpud_status read_main_graph(struct reader *r, const Pb__Model *proto);
 const char *reader_lacks_dtype(int64_t number);
 
 /* For a type that gpud has. A float initializer is a weight, and so is any large tensor. */
-gpud_status read_tensor(struct reader *r, const Pb__Tensor *proto, bool is_initializer,
+gpud_status read_tensor(struct onnx_reader *r, const Pb__Tensor *proto, bool is_initializer,
                         const struct tensor **out);
 
 /* ---- read_attribute.c ---- */
@@ -88,9 +88,10 @@ enum attribute_type reader_attribute_type(const Pb__Attribute *proto);
 const char *reader_lacks_attribute(const char *name, const Pb__Attribute *proto);
 
 /* For an attribute that gpud can hold, other than a graph. Leaves the name alone. */
-gpud_status read_attribute(struct reader *r, const Pb__Attribute *proto, struct attribute *out);
+gpud_status read_attribute(struct onnx_reader *r, const Pb__Attribute *proto,
+                           struct attribute *out);
 
 /* ---- read_ports.c ---- */
 
 /* Fills in the model's signature, after its graph. */
-gpud_status read_ports(struct reader *r, const Pb__Graph *proto);
+gpud_status read_ports(struct onnx_reader *r, const Pb__Graph *proto);

@@ -10,7 +10,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/log.h"
+#include "common/log.h"
 #include "server/credentials.h"
 
 /* Blanks around the token are dropped, since editors and `echo` add them. */

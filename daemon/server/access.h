@@ -7,7 +7,7 @@
 #include <stdbool.h>
 #include <sys/socket.h>
 
-#include "base/error.h"
+#include "common/error.h"
 
 #define MIN_TOKEN_BYTES 16
 #define MAX_TOKEN_BYTES 512

@@ -1,6 +1,6 @@
 #include "server/budget.h"
 
-#include "base/text.h"
+#include "common/text.h"
 
 gpud_status budget_take(struct budget *budget, size_t from_bytes, size_t to_bytes, gpud_error *err)
 {

@@ -3,7 +3,7 @@
 
 #include <stdatomic.h>
 
-#include "base/error.h"
+#include "common/error.h"
 
 /* Anything up to this size may go a quarter over a budget, so large requests cannot shut small ones
  * out. */

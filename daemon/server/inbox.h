@@ -6,7 +6,7 @@
 
 #include <uv.h>
 
-#include "base/error.h"
+#include "common/error.h"
 #include "device/task.h"
 
 struct inbox {

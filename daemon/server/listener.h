@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "base/text.h"
+#include "common/text.h"
 #include "server/access.h"
 
 #define MAX_LISTENERS 16

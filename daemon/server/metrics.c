@@ -3,8 +3,8 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "base/clock.h"
-#include "base/error.h"
+#include "common/clock.h"
+#include "common/error.h"
 
 struct family {
     const char *name, *type, *help;

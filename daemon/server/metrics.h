@@ -5,7 +5,7 @@
 #pragma once
 
 #include "backend/backend.h"
-#include "base/text.h"
+#include "common/text.h"
 #include "device/stats.h"
 
 #define METRICS_CONTENT_TYPE "text/plain; version=0.0.4; charset=utf-8"

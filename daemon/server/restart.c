@@ -8,7 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/log.h"
+#include "common/log.h"
 
 /* Its words are the process's id, the count of restarts, the kind of device and the descriptor of
  * the version numbers; and then, for each listener, its role, its descriptor and whether it

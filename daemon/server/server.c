@@ -6,9 +6,9 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "base/clock.h"
-#include "base/log.h"
-#include "server/connection.h"
+#include "common/clock.h"
+#include "common/log.h"
+#include "server/native/connection.h"
 
 #define ACCEPTS_PER_TURN 32
 #define HELLO_TIMEOUT_MS 10000

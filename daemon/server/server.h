@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "base/list.h"
+#include "common/list.h"
 #include "models/registry.h"
 #include "server/budget.h"
 #include "server/inbox.h"

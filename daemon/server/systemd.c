@@ -4,9 +4,9 @@
 #include <string.h>
 #include <systemd/sd-daemon.h>
 
-#include "base/clock.h"
-#include "base/error.h"
-#include "base/log.h"
+#include "common/clock.h"
+#include "common/error.h"
+#include "common/log.h"
 
 #define EXTEND_EVERY_MS 5000
 #define EXTEND_BY_US "30000000"

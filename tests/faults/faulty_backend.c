@@ -13,7 +13,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/log.h"
+#include "common/log.h"
 #include "gpu_fault.h"
 
 #define POISONS 666001.0F /* A kernel traps. */

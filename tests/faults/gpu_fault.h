@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backend/backend.h"
-#include "base/error.h"
+#include "common/error.h"
 
 #ifdef GPUD_HAS_CUDA
 /* Puts a kernel on the stream that traps or, if it `sticks`, spins for 20 s. */

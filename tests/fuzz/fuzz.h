@@ -1,7 +1,7 @@
 /* fuzz.h: what the libFuzzer targets share. */
 #pragma once
 
-#include "base/error.h"
+#include "common/error.h"
 
 int LLVMFuzzerInitialize(int *argc, char ***argv);
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes);

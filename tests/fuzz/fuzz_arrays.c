@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/dtype.h"
 #include "fuzz.h"
-#include "ir/dtype.h"
 #include "server/http/arrays.h"
 
 static struct budget budget = {.user = "the fuzzer", .limit_bytes = MIB};

@@ -4,13 +4,13 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "base/clock.h"
-#include "base/log.h"
+#include "common/clock.h"
+#include "common/log.h"
 #include "device/state.h"
 #include "fuzz.h"
 #include "proto/lane.h"
 #include "proto/memfd.h"
-#include "server/connection.h"
+#include "server/native/connection.h"
 #include "tests/unit/onnx/wire.h"
 
 /* For each input: an allocation that waits for room would take a minute. */

@@ -4,10 +4,10 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/clock.h"
-#include "base/log.h"
-#include "device/lanes.h"
-#include "device/tensors.h"
+#include "common/clock.h"
+#include "common/log.h"
+#include "device/clients/lanes.h"
+#include "device/clients/tensors.h"
 #include "fuzz.h"
 #include "proto/lane.h"
 #include "proto/memfd.h"
@@ -32,12 +32,13 @@ int LLVMFuzzerInitialize(int *argc, char ***argv)
     int memfd;
     log_set_level(LOG_LEVEL_ERROR);
     rig_start(NULL);
-    REQUIRE(peer_open_bell(rig.peers[0], &bell, NULL) == GPUD_OK);
-    REQUIRE(lanes_add(rig.peers[0], &memfd, NULL) == GPUD_OK);
+    REQUIRE(device_client_open_bell(rig.clients[0], &bell, NULL) == GPUD_OK);
+    REQUIRE(lanes_add(rig.clients[0], &memfd, NULL) == GPUD_OK);
     REQUIRE(memfd_map(memfd, sizeof *lane, (void **)&lane, NULL) == GPUD_OK);
     REQUIRE(memfd_make("region", REGION_BYTES, &memfd, NULL) == GPUD_OK);
-    REQUIRE(peer_add_region(rig.peers[0], memfd, REGION_BYTES, &region, NULL) == GPUD_OK);
-    allocation = (struct order){ORDER_ALLOC, on_allocated, rig.peers[0], .bytes = REGION_BYTES};
+    REQUIRE(device_client_add_region(rig.clients[0], memfd, REGION_BYTES, &region, NULL) ==
+            GPUD_OK);
+    allocation = (struct order){ORDER_ALLOC, on_allocated, rig.clients[0], .bytes = REGION_BYTES};
     order_submit(&allocation);
     AWAIT(is_allocated);
     REQUIRE(allocation.error.status == GPUD_OK);

@@ -8,4 +8,4 @@
 
 #include <cmocka.h>
 
-#include "base/macros.h"
+#include "common/macros.h"

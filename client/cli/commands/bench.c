@@ -3,11 +3,11 @@
 #include <math.h>
 #include <stdio.h>
 
-#include "base/json.h"
 #include "cli/callers.h"
 #include "cli/commands/remote.h"
 #include "cli/inputs.h"
 #include "cli/progress.h"
+#include "common/json.h"
 
 #define DEFAULT_SECONDS 3
 #define WARM_SHARE 0.1

@@ -7,9 +7,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/json.h"
 #include "cli/commands/remote.h"
 #include "cli/progress.h"
+#include "common/json.h"
 
 /* Compiling a large model can take longer than the library's default. */
 #define DEFAULT_TIMEOUT_US UINT64_C(600000000)

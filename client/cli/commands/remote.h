@@ -4,7 +4,7 @@
 #include <jansson.h>
 
 #include "cli/commands/commands.h"
-#include "ir/signature.h"
+#include "common/signature.h"
 
 struct remote_model {
     gpud_client *client;

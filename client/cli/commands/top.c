@@ -5,9 +5,9 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/clock.h"
-#include "base/json.h"
 #include "cli/commands/remote.h"
+#include "common/clock.h"
+#include "common/json.h"
 
 #define CLEAR_SCREEN "\033[H\033[J"
 

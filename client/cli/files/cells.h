@@ -3,8 +3,8 @@
 
 #include <stdbool.h>
 
-#include "base/error.h"
-#include "base/region.h"
+#include "common/error.h"
+#include "common/region.h"
 
 /* Cells have no quotes or spaces around them, and the last one of a row is never empty. */
 struct row {

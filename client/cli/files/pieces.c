@@ -13,7 +13,7 @@
 /* So that the first piece of a very wide table reaches below its headings. */
 #define LEAST_CSV_LINES 16
 
-struct reader {
+struct piece_reader {
     const struct store *file;
     size_t offset, line; /* Where the next piece begins. */
     enum text_format format;
@@ -51,7 +51,7 @@ static enum mark step(struct nesting *n, char c)
     return c == ',' && !n->quoted && n->depth == 1 && n->in_array ? MARK_NEXT_ELEMENT : MARK_NONE;
 }
 
-static gpud_status look_for_documents(struct reader *reader, gpud_error *err)
+static gpud_status look_for_documents(struct piece_reader *reader, gpud_error *err)
 {
     struct nesting nesting = {0};
     char block[64 * KIB] = {0};
@@ -89,7 +89,7 @@ static size_t cut_csv(const char *block, size_t bytes)
 }
 
 /* A piece of an array begins with the comma at which the one before it ended. */
-static size_t cut_json(struct reader *reader, const char *block, size_t bytes)
+static size_t cut_json(struct piece_reader *reader, const char *block, size_t bytes)
 {
     struct nesting nesting = {.depth = reader->in_array, .in_array = reader->in_array};
     size_t cut = 0;
@@ -109,7 +109,8 @@ static enum text_format guess_format(const char *text)
 }
 
 /* `*block` is to be freed, even after a failure, and has room for one more byte. */
-static gpud_status next_piece(struct reader *reader, char **block, size_t *bytes, gpud_error *err)
+static gpud_status next_piece(struct piece_reader *reader, char **block, size_t *bytes,
+                              gpud_error *err)
 {
     size_t left = reader->file->bytes - reader->offset;
     for (size_t tried = PIECE_BYTES;; tried *= 2) {
@@ -134,7 +135,8 @@ static gpud_status next_piece(struct reader *reader, char **block, size_t *bytes
 
 /* ---- Reading ---- */
 
-static gpud_status parse(struct reader *reader, char *text, struct tensors *piece, gpud_error *err)
+static gpud_status parse(struct piece_reader *reader, char *text, struct tensors *piece,
+                         gpud_error *err)
 {
     size_t first_line = reader->line;
     for (const char *end = text; (end = strchr(end, '\n')); end++)
@@ -148,7 +150,7 @@ static gpud_status parse(struct reader *reader, char *text, struct tensors *piec
     return json_parse_tensors(text, first_line, reader->has_documents, piece, err);
 }
 
-static gpud_status read_piece(struct reader *reader, struct spools *list, gpud_error *err)
+static gpud_status read_piece(struct piece_reader *reader, struct spools *list, gpud_error *err)
 {
     char *block = NULL, *text = NULL;
     size_t bytes = 0;
@@ -178,7 +180,7 @@ gpud_status pieces_read(const struct store *text, enum text_format format,
                         struct spooled_file *file, gpud_error *err)
 {
     struct spools *list = &file->spools;
-    struct reader reader = {text, .line = 1, .format = format, .csv.memory = &list->memory};
+    struct piece_reader reader = {text, .line = 1, .format = format, .csv.memory = &list->memory};
     gpud_status status;
     do {
         int64_t rows = list->count > 0 ? list->items->shape.dims[0] : 0;

@@ -7,7 +7,7 @@
 
 #include <stdbool.h>
 
-#include "base/error.h"
+#include "common/error.h"
 
 struct store {
     int descriptor;

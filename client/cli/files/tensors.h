@@ -4,9 +4,9 @@
  */
 #pragma once
 
-#include "base/region.h"
-#include "ir/dtype.h"
-#include "ir/shape.h"
+#include "common/dtype.h"
+#include "common/region.h"
+#include "common/shape.h"
 
 struct tensors {
     size_t count;

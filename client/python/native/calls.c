@@ -4,7 +4,7 @@
 #define QUEUE "gpud.queue"
 #define CALL "gpud.call"
 
-struct call {
+struct python_call {
     gpud_model *model;
     struct tensors inputs, outputs;
     gpud_call_options options;
@@ -17,7 +17,7 @@ struct queue {
 };
 
 /* `args` is (model, inputs, outputs, timeout_us, priority). Release `call` even after a failure. */
-static bool prepare(struct call *call, PyObject *args)
+static bool prepare(struct python_call *call, PyObject *args)
 {
     PyObject *model, *inputs, *outputs;
     call->options = (gpud_call_options){.size = sizeof call->options, .version = &call->version};
@@ -29,20 +29,20 @@ static bool prepare(struct call *call, PyObject *args)
            tensors_borrow(&call->outputs, outputs, NULL, true);
 }
 
-static void release(struct call *call)
+static void release(struct python_call *call)
 {
     tensors_release(&call->inputs);
     tensors_release(&call->outputs);
 }
 
-static PyObject *take_answer(struct call *call)
+static PyObject *take_answer(struct python_call *call)
 {
     return Py_BuildValue("NK", tensors_take_results(&call->outputs), call->version);
 }
 
 static PyObject *infer(PyObject *module, PyObject *args)
 {
-    struct call call = {0};
+    struct python_call call = {0};
     PyObject *answer = NULL;
     if (prepare(&call, args)) {
         gpud_error err;
@@ -97,13 +97,13 @@ static PyObject *queue_open(PyObject *module, PyObject *owner)
 
 static void destroy_call(PyObject *capsule)
 {
-    struct call *call = PyCapsule_GetPointer(capsule, CALL);
+    struct python_call *call = PyCapsule_GetPointer(capsule, CALL);
     release(call);
     PyMem_Free(call);
     capsule_drop_owner(capsule);
 }
 
-static bool start(struct queue *queue, PyObject *tag, PyObject *capsule, struct call *call)
+static bool start(struct queue *queue, PyObject *tag, PyObject *capsule, struct python_call *call)
 {
     if (PyDict_SetItem(queue->running, tag, capsule) != 0)
         return false;
@@ -127,7 +127,7 @@ static PyObject *submit(PyObject *module, PyObject *args)
     PyObject *tag, *request;
     if (!PyArg_ParseTuple(args, "O&OO!", to_queue, &queue, &tag, &PyTuple_Type, &request))
         return NULL;
-    struct call *call = PyMem_Calloc(1, sizeof *call);
+    struct python_call *call = PyMem_Calloc(1, sizeof *call);
     if (!call)
         return PyErr_NoMemory();
     PyObject *capsule = capsule_new(call, CALL, destroy_call, request);
@@ -151,7 +151,7 @@ static PyObject *collect(PyObject *module, PyObject *capsule)
     WITHOUT_GIL(status = gpud_collect(queue->queue, 0, &tag, &err));
     if (!tag)
         return status ? raise_error(&err) : Py_NewRef(Py_None);
-    struct call *call = PyCapsule_GetPointer(PyDict_GetItem(queue->running, tag), CALL);
+    struct python_call *call = PyCapsule_GetPointer(PyDict_GetItem(queue->running, tag), CALL);
     PyObject *ended = Py_BuildValue("ON", tag, status ? make_error(&err) : take_answer(call));
     PyDict_DelItem(queue->running, tag);
     return ended;

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "backend/cpu/gemm.h"
-#include "backend/cpu/lanes.h"
+#include "backend/cpu/registers.h"
 
 #define BAND_BYTES (2048 * 1024)
 #define MIN_BAND_PIXELS 32
@@ -43,7 +43,7 @@ static int64_t band_pixels(const struct conv *c, gpud_dtype dtype)
 static bool is_depthwise(const struct conv *c, gpud_dtype dtype)
 {
     return c->geometry.groups > 1 && c->geometry.groups == c->in_channels &&
-           c->in_channels == c->out_channels && lane_is_float32(dtype);
+           c->in_channels == c->out_channels && register_is_float32(dtype);
 }
 
 /* If so, the input already is the matrix of patches. */
@@ -57,13 +57,13 @@ static bool is_pointwise(const struct conv *c)
 
 size_t conv_scratch_bytes(const struct conv *conv, const struct buffer *buffers)
 {
-    const gpud_dtype dtype = buffers[conv->then.out].dtype;
+    const gpud_dtype dtype = buffers[conv->epilogue.out].dtype;
     if (is_depthwise(conv, dtype)) {
         int64_t pixels = conv->out_size[2] + conv->in_size[2] + volume(conv->filter_size);
         return (size_t)(pixels * conv->in_channels) * sizeof(float);
     }
     size_t patches = (size_t)(band_pixels(conv, dtype) * patch_length(conv)) * dtype_size(dtype);
-    return gemm_scratch_bytes(dtype, conv->then.tf32) + (is_pointwise(conv) ? 0 : patches);
+    return gemm_scratch_bytes(dtype, conv->epilogue.tf32) + (is_pointwise(conv) ? 0 : patches);
 }
 
 static void next_pixel(const struct conv *c, struct pixel *p)
@@ -175,7 +175,7 @@ static void run_depthwise(const struct job *job)
     const int64_t channels = c->in_channels, tap_count = volume(c->filter_size);
     const int64_t width = c->out_size[2], in_count = c->in_size[2] * channels;
     float *sums = (float *)job->scratch, *spare = sums + width * channels, *taps = spare + in_count;
-    lanes_load(dtype, job->filters, (struct block){0, channels, tap_count, tap_count, 1}, taps);
+    registers_load(dtype, job->filters, (struct block){0, channels, tap_count, tap_count, 1}, taps);
 
     struct pixel p = {0};
     for (int64_t first = 0; first < job->pixels; first += width) {
@@ -183,7 +183,8 @@ static void run_depthwise(const struct job *job)
         for (int64_t i = 0; i < c->filter_size[0] * c->filter_size[1]; i++) {
             const int64_t line = line_start(c, &p, i / c->filter_size[1], i % c->filter_size[1]);
             if (line >= 0)
-                add_depthwise_line(c, lanes_view(dtype, job->in, line * channels, in_count, spare),
+                add_depthwise_line(c,
+                                   registers_view(dtype, job->in, line * channels, in_count, spare),
                                    taps + i * c->filter_size[2] * channels, sums);
         }
         const struct gemm_result to = gemm_result_at(&job->result, first, 0);
@@ -196,10 +197,10 @@ static void run_depthwise(const struct job *job)
 void run_conv(const struct conv *conv, const struct batch_memory *memory)
 {
     const struct buffer *buffers = memory->buffers;
-    const gpud_dtype dtype = buffers[conv->then.out].dtype;
+    const gpud_dtype dtype = buffers[conv->epilogue.out].dtype;
     const int64_t units = memory->launch->units, pixels = conv->images * volume(conv->out_size);
-    const bool joined = buffers[conv->filters].home == HOME_WEIGHT &&
-                        buffers[conv->then.out].count == pixels * conv->out_channels &&
+    const bool joined = buffers[conv->filters].storage == STORAGE_WEIGHT &&
+                        buffers[conv->epilogue.out].count == pixels * conv->out_channels &&
                         buffer_unit_stride(&buffers[conv->in]) ==
                             conv->images * volume(conv->in_size) * conv->in_channels;
     for (int64_t unit = 0; unit < (joined ? 1 : units); unit++) {
@@ -209,7 +210,7 @@ void run_conv(const struct conv *conv, const struct batch_memory *memory)
             .pixels = joined ? units * pixels : pixels,
             .in = batch_address(memory, conv->in, unit),
             .filters = batch_address(memory, conv->filters, unit),
-            .result = gemm_result(&conv->then, memory, unit, conv->out_channels),
+            .result = gemm_result(&conv->epilogue, memory, unit, conv->out_channels),
             .scratch = memory->scratch,
         };
         if (is_depthwise(conv, dtype))

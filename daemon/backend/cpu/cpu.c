@@ -8,7 +8,7 @@
 
 #include "backend/cpu/gemm.h"
 #include "backend/cpu/steps.h"
-#include "base/thread.h"
+#include "common/thread.h"
 
 #define BATCH_FLOPS 2e9
 
@@ -29,12 +29,12 @@ char *batch_address(const struct batch_memory *memory, int buffer, int64_t unit)
         return NULL;
     const struct buffer *b = &memory->buffers[buffer];
     const size_t skipped = (size_t)unit * buffer_bytes(b);
-    switch (b->home) {
-    case HOME_INPUT:
+    switch (b->storage) {
+    case STORAGE_INPUT:
         return (char *)memory->launch->inputs[b->index] + skipped;
-    case HOME_OUTPUT:
+    case STORAGE_OUTPUT:
         return (char *)memory->launch->outputs[b->index] + skipped;
-    case HOME_ARENA:
+    case STORAGE_ARENA:
         return memory->arena + b->offset * (size_t)memory->launch->units + skipped;
     default:
         return memory->weights[b->index];

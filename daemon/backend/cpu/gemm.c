@@ -5,7 +5,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "backend/cpu/lanes.h"
+#include "backend/cpu/registers.h"
 
 /* Operands that need converting go through scratch in squares with this side. */
 #define SIDE 256
@@ -26,17 +26,17 @@ void gemm_init(void)
     pthread_once(&once, set_up_openblas);
 }
 
-struct gemm_result gemm_result(const struct epilogue *then, const struct batch_memory *memory,
+struct gemm_result gemm_result(const struct epilogue *epilogue, const struct batch_memory *memory,
                                int64_t unit, int64_t columns)
 {
     return (struct gemm_result){
-        .dtype = memory->buffers[then->out].dtype,
-        .out = batch_address(memory, then->out, unit),
-        .bias = batch_address(memory, then->bias, unit),
-        .addend = batch_address(memory, then->addend, unit),
+        .dtype = memory->buffers[epilogue->out].dtype,
+        .out = batch_address(memory, epilogue->out, unit),
+        .bias = batch_address(memory, epilogue->bias, unit),
+        .addend = batch_address(memory, epilogue->addend, unit),
         .row_stride = columns,
-        .relu = then->activation == MAP_RELU,
-        .tf32 = then->tf32,
+        .relu = epilogue->activation == MAP_RELU,
+        .tf32 = epilogue->tf32,
     };
 }
 
@@ -79,8 +79,8 @@ VECTORISED static void finish_float32(const struct gemm_result *result, const fl
 static void add_to(gpud_dtype dtype, void *sums, const void *memory, int64_t index, int64_t count)
 {
     float spare[SIDE];
-    const void *lanes = lanes_view(dtype, memory, index, count, spare);
-    lanes_map(MAP_ADD, dtype, (const void *[3]){sums, lanes}, count, sums);
+    const void *registers = registers_view(dtype, memory, index, count, spare);
+    registers_map(MAP_ADD, dtype, (const void *[3]){sums, registers}, count, sums);
 }
 
 static void finish(const struct gemm_result *result, void *sums, int64_t sums_stride, int64_t rows,
@@ -94,15 +94,15 @@ static void finish(const struct gemm_result *result, void *sums, int64_t sums_st
     for (int64_t r = 0; r < rows; r++) {
         for (int64_t c = 0; c < columns; c += SIDE) {
             const int64_t count = min_i64(SIDE, columns - c), index = r * result->row_stride + c;
-            char *lanes = (char *)sums + (r * sums_stride + c) * lane_bytes(dtype);
+            char *registers = (char *)sums + (r * sums_stride + c) * register_element_bytes(dtype);
             if (result->bias)
-                add_to(dtype, lanes, result->bias, c, count);
+                add_to(dtype, registers, result->bias, c, count);
             if (result->addend)
-                add_to(dtype, lanes, result->addend, index, count);
+                add_to(dtype, registers, result->addend, index, count);
             if (result->relu)
-                lanes_map(MAP_RELU, dtype, (const void *[3]){lanes}, count, lanes);
+                registers_map(MAP_RELU, dtype, (const void *[3]){registers}, count, registers);
             if (sums != result->out)
-                lanes_store(dtype, result->out, dense_block(index, count), lanes);
+                registers_store(dtype, result->out, dense_block(index, count), registers);
         }
     }
 }
@@ -168,7 +168,7 @@ static void multiply(const struct gemm *g, bool adds, void *sums, int64_t sums_s
 
 static void run_in_place(const struct gemm *g)
 {
-    const int64_t size = lane_bytes(g->result.dtype);
+    const int64_t size = register_element_bytes(g->result.dtype);
     for (int64_t row = 0; row < g->m; row += BAND_ROWS) {
         struct gemm band = *g;
         band.m = min_i64(BAND_ROWS, g->m - row);
@@ -181,32 +181,32 @@ static void run_in_place(const struct gemm *g)
 }
 
 /* To the nearest, ties away from zero, as tensor cores do. */
-VECTORISED static void round_to_tf32(float *lanes, int64_t count)
+VECTORISED static void round_to_tf32(float *registers, int64_t count)
 {
     for (int64_t i = 0; i < count; i++) {
         union {
             float value;
             uint32_t bits;
-        } x = {lanes[i]};
+        } x = {registers[i]};
         x.bits = (x.bits + 0x1000U) & ~0x1fffU;
-        lanes[i] = isnan(lanes[i]) ? lanes[i] : x.value;
+        registers[i] = isnan(registers[i]) ? registers[i] : x.value;
     }
 }
 
 /* Converts part of an operand to float, in the order in which it lies in memory. */
 static struct gemm_operand convert(const struct gemm_result *result, struct gemm_operand x,
                                    int64_t row, int64_t rows, int64_t column, int64_t columns,
-                                   float *lanes)
+                                   float *registers)
 {
     const int64_t index = row * x.row_stride + column * x.column_stride;
     const bool by_row = x.column_stride == 1;
-    lanes_load(result->dtype, x.data,
-               by_row ? (struct block){index, columns, 1, rows, x.row_stride}
-                      : (struct block){index, rows, x.row_stride, columns, x.column_stride},
-               lanes);
+    registers_load(result->dtype, x.data,
+                   by_row ? (struct block){index, columns, 1, rows, x.row_stride}
+                          : (struct block){index, rows, x.row_stride, columns, x.column_stride},
+                   registers);
     if (result->dtype == GPUD_FLOAT32)
-        round_to_tf32(lanes, rows * columns);
-    return (struct gemm_operand){(const char *)lanes, by_row ? columns : 1, by_row ? 1 : rows};
+        round_to_tf32(registers, rows * columns);
+    return (struct gemm_operand){(const char *)registers, by_row ? columns : 1, by_row ? 1 : rows};
 }
 
 static void run_converted(const struct gemm *g, float *scratch)

@@ -28,13 +28,13 @@ struct gemm {
 void gemm_init(void);
 
 /* A unit's result, with `columns` in each row. */
-struct gemm_result gemm_result(const struct epilogue *then, const struct batch_memory *memory,
+struct gemm_result gemm_result(const struct epilogue *epilogue, const struct batch_memory *memory,
                                int64_t unit, int64_t columns);
 
 /* The part of a result that starts at this row and column. */
 struct gemm_result gemm_result_at(const struct gemm_result *result, int64_t row, int64_t column);
 
-/* Applies the epilogue to dense lanes of sums, in place, and stores them. */
+/* Applies the epilogue to dense registers of sums, in place, and stores them. */
 void gemm_finish(const struct gemm_result *result, void *sums, int64_t rows, int64_t columns);
 
 size_t gemm_scratch_bytes(gpud_dtype dtype, bool tf32);

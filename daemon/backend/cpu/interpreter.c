@@ -1,4 +1,4 @@
-/* Runs a kernel a tile of points at a time, one instruction over the whole tile.
+/* Runs a kernel a tile of iterations at a time, one instruction over the whole tile.
  *
  * The rows of all units form one table, and a tile is a rectangle of it, in one of three shapes:
  * several whole rows; a piece of one long row; or one column of many rows, which suits pooling and
@@ -10,15 +10,16 @@
 #include "backend/cpu/steps.h"
 #include "backend/cpu/walk.h"
 
-#define TILE_POINTS 1024
+#define TILE_ITERATIONS 1024
 #define TILE_ALIGNMENT 64
 #define SPARE_TILES 3
 
 /* A row shorter than this does not fill the vector registers. */
 #define SHORT_ROW 16
 
-/* A transposing kernel visits this many points of this many lines before it moves along them. */
-#define PATCH_POINTS 64
+/* A transposing kernel visits this many iterations of this many lines before it moves along them.
+ */
+#define PATCH_ITERATIONS 64
 #define PATCH_LINES 128
 
 /* Puts the unit above the 32 bits of a random draw's index. */
@@ -26,14 +27,14 @@
 
 /* An instruction's state. The store has one too. */
 struct slot {
-    const void *lanes; /* Its values for the tile: `own`, or a buffer's memory. */
+    const void *registers; /* Its values for the tile: `own`, or a buffer's memory. */
     void *own;
-    bool per_row; /* It has one lane for each row. */
+    bool per_row; /* It has one element for each row. */
     bool ready, needed;
 
     char *memory;
     bool splits; /* `rows` and `along` are valid. */
-    struct walk points, rows, along;
+    struct walk iterations, rows, along;
 };
 
 struct machine {
@@ -41,20 +42,20 @@ struct machine {
     const struct launch *launch;
     struct slot *slots;
     void *spares[SPARE_TILES];
-    int64_t tile_points;
+    int64_t tile_iterations;
     bool by_column;
     int64_t row, rows, column, columns; /* The tile. */
     int64_t max_columns;
 };
 
-static int64_t tile_points(const struct kernel *kernel, int64_t units)
+static int64_t tile_iterations(const struct kernel *kernel, int64_t units)
 {
-    return min_i64(TILE_POINTS, kernel->points * min_i64(units, TILE_POINTS));
+    return min_i64(TILE_ITERATIONS, kernel->iterations * min_i64(units, TILE_ITERATIONS));
 }
 
 static size_t tile_bytes(const struct kernel *kernel, int64_t units)
 {
-    return align_up((size_t)tile_points(kernel, units) * MAX_LANE_BYTES, TILE_ALIGNMENT);
+    return align_up((size_t)tile_iterations(kernel, units) * MAX_REGISTER_BYTES, TILE_ALIGNMENT);
 }
 
 size_t kernel_scratch_bytes(const struct kernel *kernel, int64_t units)
@@ -65,17 +66,17 @@ size_t kernel_scratch_bytes(const struct kernel *kernel, int64_t units)
 
 static int operand_count(const struct instruction *in)
 {
-    if (in->kind == DO_MAP)
+    if (in->kind == OP_MAP)
         return map_ops[in->op].operands;
-    return in->kind == DO_GATHER || in->kind == DO_REDUCE;
+    return in->kind == OP_GATHER || in->kind == OP_REDUCE;
 }
 
 static bool has_access(const struct instruction *in)
 {
-    return in->kind != DO_LITERAL && in->kind != DO_MAP && in->kind != DO_REDUCE;
+    return in->kind != OP_LITERAL && in->kind != OP_MAP && in->kind != OP_REDUCE;
 }
 
-static int64_t lane_count(const struct machine *m, const struct slot *slot)
+static int64_t element_count(const struct machine *m, const struct slot *slot)
 {
     return slot->per_row ? m->rows : m->rows * m->columns;
 }
@@ -89,7 +90,7 @@ static void start_cursor(const struct machine *m, const struct slot *slot, struc
         if (!slot->per_row)
             walk_add_sums(&slot->along, m->column, cursor->sums);
     } else {
-        cursor_start(cursor, &slot->points, m->row * m->kernel->row_length + m->column,
+        cursor_start(cursor, &slot->iterations, m->row * m->kernel->row_length + m->column,
                      m->rows * m->columns);
     }
 }
@@ -101,13 +102,13 @@ static void load(const struct machine *m, gpud_dtype dtype, struct slot *slot)
     for (char *to = slot->own; cursor.left > 0;) {
         struct block block;
         bool holds = cursor_next(&cursor, &block);
-        if (holds && block.stride == 1 && block.count == lane_count(m, slot)) {
-            slot->lanes = lanes_view(dtype, slot->memory, block.index, block.count, to);
+        if (holds && block.stride == 1 && block.count == element_count(m, slot)) {
+            slot->registers = registers_view(dtype, slot->memory, block.index, block.count, to);
             return;
         }
-        int64_t bytes = block.count * block.repeats * lane_bytes(dtype);
+        int64_t bytes = block.count * block.repeats * register_element_bytes(dtype);
         if (holds)
-            lanes_load(dtype, slot->memory, block, to);
+            registers_load(dtype, slot->memory, block, to);
         else
             memset(to, 0, (size_t)bytes);
         to += bytes;
@@ -115,19 +116,19 @@ static void load(const struct machine *m, gpud_dtype dtype, struct slot *slot)
 }
 
 static void store(const struct machine *m, gpud_dtype dtype, const struct slot *slot,
-                  const char *lanes)
+                  const char *registers)
 {
     struct cursor cursor;
     start_cursor(m, slot, &cursor);
     while (cursor.left > 0) {
         struct block block;
         cursor_next(&cursor, &block);
-        lanes_store(dtype, slot->memory, block, lanes);
-        lanes += block.count * block.repeats * lane_bytes(dtype);
+        registers_store(dtype, slot->memory, block, registers);
+        registers += block.count * block.repeats * register_element_bytes(dtype);
     }
 }
 
-/* Writes each point's index, and whether its guards hold. */
+/* Writes each iteration's index, and whether its guards hold. */
 VECTORISED static void locate(const struct machine *m, const struct slot *slot,
                               int64_t *restrict indices, int64_t *restrict holds)
 {
@@ -148,14 +149,14 @@ VECTORISED static void locate(const struct machine *m, const struct slot *slot,
 
 /* ---- Instructions ---- */
 
-/* An operand's values with as many lanes as `user` has. */
+/* An operand's values with as many registers as `user` has. */
 static const void *operand(const struct machine *m, int index, const struct slot *user, void *spare)
 {
     const struct slot *slot = &m->slots[index];
     const struct instruction *in = &m->kernel->instructions[index];
-    if (!slot->per_row || user->per_row || m->columns == 1 || in->kind == DO_LITERAL)
-        return slot->lanes;
-    lanes_spread(in->dtype, slot->lanes, m->rows, m->columns, spare);
+    if (!slot->per_row || user->per_row || m->columns == 1 || in->kind == OP_LITERAL)
+        return slot->registers;
+    registers_spread(in->dtype, slot->registers, m->rows, m->columns, spare);
     return spare;
 }
 
@@ -163,18 +164,20 @@ static void gather(const struct machine *m, const struct instruction *in, struct
 {
     int64_t *indices = m->spares[0], *holds = m->spares[1];
     const int64_t *choices = operand(m, in->operands[0], slot, m->spares[2]);
-    const int64_t size = in->gather.size, stride = in->gather.stride, count = lane_count(m, slot);
+    const int64_t size = in->gather.size, stride = in->gather.stride,
+                  count = element_count(m, slot);
     locate(m, slot, indices, holds);
     for (int64_t i = 0; i < count; i++) {
         int64_t choice = choices[i] < 0 ? choices[i] + size : choices[i];
         bool in_range = (uint64_t)choice < (uint64_t)size;
         if (holds[i] && !in_range && in->gather.fault != 0) {
             int64_t row = m->row + (slot->per_row ? i : i / m->columns);
-            m->launch->faults[row * m->kernel->row_length / m->kernel->points] = in->gather.fault;
+            m->launch->faults[row * m->kernel->row_length / m->kernel->iterations] =
+                in->gather.fault;
         }
         indices[i] = holds[i] && in_range ? indices[i] + choice * stride : -1;
     }
-    lanes_gather(in->dtype, slot->memory, indices, count, slot->own);
+    registers_gather(in->dtype, slot->memory, indices, count, slot->own);
 }
 
 /* The finaliser of SplitMix64. */
@@ -192,7 +195,7 @@ static void draw(const struct machine *m, const struct instruction *in, struct s
     int64_t *indices = m->spares[0];
     float *out = slot->own;
     locate(m, slot, indices, m->spares[1]);
-    for (int64_t i = 0, count = lane_count(m, slot); i < count; i++) {
+    for (int64_t i = 0, count = element_count(m, slot); i < count; i++) {
         uint64_t bits = mix(mix((uint64_t)indices[i] * golden + key) ^ key);
         out[i] = ((float)(bits >> 41) + 0.5F) * 0x1p-23F; /* Exact, so never 0 or 1. */
     }
@@ -206,37 +209,37 @@ static void map(const struct machine *m, const struct instruction *in, struct sl
         operands[i] = operand(m, in->operands[i], slot, m->spares[i]);
     gpud_dtype dtype = m->kernel->instructions[in->operands[count - 1]].dtype;
     if (in->op == MAP_CAST)
-        lanes_cast(dtype, operands[0], lane_count(m, slot), in->dtype, slot->own);
+        registers_cast(dtype, operands[0], element_count(m, slot), in->dtype, slot->own);
     else
-        lanes_map(in->op, dtype, operands, lane_count(m, slot), slot->own);
+        registers_map(in->op, dtype, operands, element_count(m, slot), slot->own);
 }
 
 static void execute(const struct machine *m, int index)
 {
     const struct instruction *in = &m->kernel->instructions[index];
     struct slot *slot = &m->slots[index];
-    slot->lanes = slot->own;
+    slot->registers = slot->own;
     switch (in->kind) {
-    case DO_INDEX:
+    case OP_INDEX:
         locate(m, slot, slot->own, m->spares[0]);
         break;
-    case DO_GUARD:
+    case OP_GUARD:
         locate(m, slot, m->spares[0], slot->own);
         break;
-    case DO_LOAD:
+    case OP_LOAD:
         load(m, in->dtype, slot);
         break;
-    case DO_GATHER:
+    case OP_GATHER:
         gather(m, in, slot);
         break;
-    case DO_RANDOM:
+    case OP_RANDOM:
         draw(m, in, slot);
         break;
-    case DO_MAP:
+    case OP_MAP:
         map(m, in, slot);
         break;
-    case DO_LITERAL: /* Filled once, by set_up(). */
-    case DO_REDUCE:  /* A pass of its own. */
+    case OP_LITERAL: /* Filled once, by set_up(). */
+    case OP_REDUCE:  /* A pass of its own. */
         break;
     }
 }
@@ -273,22 +276,22 @@ static void evaluate(struct machine *m, int result, int64_t column)
 
 static void reduce(struct machine *m, const struct instruction *in, struct slot *slot)
 {
-    static const struct slot per_point = {0};
+    static const struct slot per_iteration = {0};
     const gpud_dtype wide = total_dtype(in->dtype);
     void *totals = slot->own, *part = m->spares[1];
     for (int64_t column = 0; column < m->kernel->row_length; column += m->max_columns) {
         evaluate(m, in->operands[0], column);
-        const void *lanes = operand(m, in->operands[0], &per_point, m->spares[0]);
+        const void *registers = operand(m, in->operands[0], &per_iteration, m->spares[0]);
         void *to = column == 0 ? totals : part;
         if (m->columns == 1)
-            lanes_cast(in->dtype, lanes, m->rows, wide, to);
+            registers_cast(in->dtype, registers, m->rows, wide, to);
         else
-            lanes_reduce(in->op, in->dtype, lanes, m->rows, m->columns, to);
+            registers_reduce(in->op, in->dtype, registers, m->rows, m->columns, to);
         if (column > 0)
-            lanes_map(in->op, wide, (const void *[3]){totals, part}, m->rows, totals);
+            registers_map(in->op, wide, (const void *[3]){totals, part}, m->rows, totals);
     }
     if (wide != in->dtype) {
-        lanes_cast(wide, totals, m->rows, GPUD_FLOAT32, part);
+        registers_cast(wide, totals, m->rows, GPUD_FLOAT32, part);
         memcpy(totals, part, (size_t)m->rows * sizeof(float));
     }
     slot->ready = true;
@@ -299,8 +302,8 @@ static void run_rows(struct machine *m)
     const struct kernel *kernel = m->kernel;
     const int last = kernel->instruction_count - 1;
     for (int i = 0; i <= last; i++) {
-        m->slots[i].ready = kernel->instructions[i].kind == DO_LITERAL;
-        if (kernel->instructions[i].kind == DO_REDUCE)
+        m->slots[i].ready = kernel->instructions[i].kind == OP_LITERAL;
+        if (kernel->instructions[i].kind == OP_REDUCE)
             reduce(m, &kernel->instructions[i], &m->slots[i]);
     }
     const struct slot *out = &m->slots[last + 1];
@@ -317,9 +320,9 @@ static void set_access(const struct machine *m, struct slot *slot, const struct 
                        int64_t unit_stride)
 {
     const int64_t row_length = m->kernel->row_length;
-    walk_init(&slot->points, access, m->launch->units, unit_stride);
+    walk_init(&slot->iterations, access, m->launch->units, unit_stride);
     slot->splits =
-        row_length > 1 && walk_split(&slot->points, row_length, &slot->rows, &slot->along);
+        row_length > 1 && walk_split(&slot->iterations, row_length, &slot->rows, &slot->along);
     slot->per_row &= slot->splits;
 }
 
@@ -327,12 +330,12 @@ static void set_up(const struct machine *m, const struct batch_memory *memory, i
 {
     const struct instruction *in = &m->kernel->instructions[index];
     struct slot *slot = &m->slots[index];
-    slot->lanes = slot->own;
+    slot->registers = slot->own;
     slot->per_row = !has_access(in) || in->per_row;
-    for (int i = 0; in->kind != DO_REDUCE && i < operand_count(in); i++)
+    for (int i = 0; in->kind != OP_REDUCE && i < operand_count(in); i++)
         slot->per_row &= m->slots[in->operands[i]].per_row;
 
-    if (in->kind == DO_LITERAL) {
+    if (in->kind == OP_LITERAL) {
         union {
             uint64_t u64;
             uint32_t u32;
@@ -340,21 +343,21 @@ static void set_up(const struct machine *m, const struct batch_memory *memory, i
             float f32;
             double f64;
         } element = {in->literal};
-        lanes_load(in->dtype, &element, (struct block){.count = m->tile_points, .repeats = 1},
-                   slot->own);
-    } else if (in->kind == DO_LOAD || in->kind == DO_GATHER) {
+        registers_load(in->dtype, &element,
+                       (struct block){.count = m->tile_iterations, .repeats = 1}, slot->own);
+    } else if (in->kind == OP_LOAD || in->kind == OP_GATHER) {
         slot->memory = batch_address(memory, in->buffer, 0);
         set_access(m, slot, in->access, buffer_unit_stride(&memory->buffers[in->buffer]));
     } else if (has_access(in)) {
-        set_access(m, slot, in->access, in->kind == DO_RANDOM ? RANDOM_UNIT_STRIDE : 0);
+        set_access(m, slot, in->access, in->kind == OP_RANDOM ? RANDOM_UNIT_STRIDE : 0);
     }
 }
 
 /* How many elements a walk takes from memory at a stretch. */
 static int64_t run_length(const struct walk *walk)
 {
-    int64_t stride = walk->digits[0].strides[0];
-    return stride == 0 || stride == 1 ? min_i64(walk->digits[0].size, SHORT_ROW) : 1;
+    int64_t stride = walk->loop_dims[0].strides[0];
+    return stride == 0 || stride == 1 ? min_i64(walk->loop_dims[0].size, SHORT_ROW) : 1;
 }
 
 static bool columns_are_faster(const struct machine *m, int64_t all_rows)
@@ -370,21 +373,21 @@ static bool columns_are_faster(const struct machine *m, int64_t all_rows)
             continue;
         if (!slot->splits)
             return false;
-        advantage += run_length(&slot->rows) - run_length(&slot->points);
+        advantage += run_length(&slot->rows) - run_length(&slot->iterations);
     }
     return advantage > 0;
 }
 
-/* If the kernel transposes a large matrix, the number of points from an element that it loads to
- * that element's neighbour in memory. Otherwise 0. */
+/* If the kernel transposes a large matrix, the number of iterations from an element that it loads
+ * to that element's neighbour in memory. Otherwise 0. */
 static int64_t transposed_line(const struct machine *m)
 {
     for (int i = 0; m->kernel->row_length == 1 && i < m->kernel->instruction_count; i++) {
-        const struct walk *walk = &m->slots[i].points;
-        if (m->kernel->instructions[i].kind == DO_LOAD && walk->digit_count > 1 &&
-            walk->digits[0].size > PATCH_POINTS && walk->digits[0].strides[0] > PATCH_POINTS &&
-            walk->digits[1].strides[0] == 1)
-            return walk->digits[0].size;
+        const struct walk *walk = &m->slots[i].iterations;
+        if (m->kernel->instructions[i].kind == OP_LOAD && walk->dim_count > 1 &&
+            walk->loop_dims[0].size > PATCH_ITERATIONS &&
+            walk->loop_dims[0].strides[0] > PATCH_ITERATIONS && walk->loop_dims[1].strides[0] == 1)
+            return walk->loop_dims[0].size;
     }
     return 0;
 }
@@ -394,8 +397,8 @@ static void run_patches(struct machine *m, int64_t all_rows, int64_t line)
 {
     for (int64_t first = 0; first < all_rows; first += PATCH_LINES * line) {
         const int64_t end = min_i64(first + PATCH_LINES * line, all_rows);
-        for (int64_t along = 0; along < line; along += PATCH_POINTS) {
-            m->rows = min_i64(PATCH_POINTS, line - along);
+        for (int64_t along = 0; along < line; along += PATCH_ITERATIONS) {
+            m->rows = min_i64(PATCH_ITERATIONS, line - along);
             for (m->row = first + along; m->row < end; m->row += line)
                 run_rows(m);
         }
@@ -412,7 +415,7 @@ void run_kernel(const struct kernel *kernel, const struct batch_memory *memory)
         .kernel = kernel,
         .launch = memory->launch,
         .slots = (struct slot *)(tiles + (size_t)(count + SPARE_TILES) * bytes),
-        .tile_points = tile_points(kernel, units),
+        .tile_iterations = tile_iterations(kernel, units),
     };
     for (int i = 0; i < SPARE_TILES; i++, tiles += bytes)
         m.spares[i] = tiles;
@@ -425,10 +428,10 @@ void run_kernel(const struct kernel *kernel, const struct batch_memory *memory)
     out->memory = batch_address(memory, kernel->buffer, 0);
     set_access(&m, out, kernel->store, buffer_unit_stride(&memory->buffers[kernel->buffer]));
 
-    const int64_t all_rows = units * (kernel->points / kernel->row_length);
+    const int64_t all_rows = units * (kernel->iterations / kernel->row_length);
     m.by_column = columns_are_faster(&m, all_rows);
-    m.max_columns = m.by_column ? 1 : min_i64(kernel->row_length, m.tile_points);
-    const int64_t max_rows = m.tile_points / m.max_columns, line = transposed_line(&m);
+    m.max_columns = m.by_column ? 1 : min_i64(kernel->row_length, m.tile_iterations);
+    const int64_t max_rows = m.tile_iterations / m.max_columns, line = transposed_line(&m);
     if (line > 0) {
         run_patches(&m, all_rows, line);
         return;

@@ -2,12 +2,12 @@
 #include <math.h>
 #include <string.h>
 
-#include "backend/cpu/lanes.h"
+#include "backend/cpu/registers.h"
 #include "backend/cpu/steps.h"
 
 #define SIGN_BIT (UINT64_C(1) << 63)
 
-union lane {
+union element {
     float f32;
     double f64;
     int64_t i64;
@@ -16,13 +16,13 @@ union lane {
 static void update(enum map_op op, gpud_dtype dtype, void *out, int64_t to, const void *updates,
                    int64_t from)
 {
-    union lane old, given;
-    lanes_load(dtype, updates, dense_block(from, 1), &given);
+    union element old, given;
+    registers_load(dtype, updates, dense_block(from, 1), &given);
     if (op != MAP_NONE) {
-        lanes_load(dtype, out, dense_block(to, 1), &old);
-        lanes_map(op, dtype, (const void *[3]){&old, &given}, 1, &given);
+        registers_load(dtype, out, dense_block(to, 1), &old);
+        registers_map(op, dtype, (const void *[3]){&old, &given}, 1, &given);
     }
-    lanes_store(dtype, out, dense_block(to, 1), &given);
+    registers_store(dtype, out, dense_block(to, 1), &given);
 }
 
 static void scatter_unit(const struct scatter *s, const struct batch_memory *memory, int64_t unit)
@@ -62,7 +62,7 @@ static uint64_t sort_key(gpud_dtype dtype, const void *array, size_t index)
     if (!dtype_is_float(dtype))
         return (uint64_t)element_get_int(dtype, array, index) ^
                (dtype == GPUD_UINT64 ? 0 : SIGN_BIT);
-    union lane x = {.f64 = element_get_float(dtype, array, index)};
+    union element x = {.f64 = element_get_float(dtype, array, index)};
     if (isnan(x.f64))
         return UINT64_MAX;
     return x.f64 < 0 ? ~(uint64_t)x.i64 : (uint64_t)x.i64 | SIGN_BIT; /* Both zeros are equal. */

@@ -1,7 +1,7 @@
-/* The operations of ir/ops.h, as one loop for each operation and kind of lane. */
+/* The operations of ir/ops.h, as one loop for each operation and kind of element. */
 #include <math.h>
 
-#include "backend/cpu/lanes.h"
+#include "backend/cpu/registers.h"
 
 #ifdef HAVE_LIBMVEC
 /* math.h declares the vector forms only under -ffast-math, which would also lose NaN. */
@@ -46,7 +46,7 @@ HAS_VECTOR_FORM float expf(float), expm1f(float), logf(float), log1pf(float), ta
     X(MAX, (x > y) | (x != x) ? x : y) \
     X(MIN, (x < y) | (x != x) ? x : y)
 
-/* On unsigned lanes, where overflow wraps. `bits` is the type's width. */
+/* On unsigned registers, where overflow wraps. `bits` is the type's width. */
 #define UNSIGNED_OPS(X)                     \
     X(NEG, -x)                              \
     X(ABS, x)                               \
@@ -100,25 +100,25 @@ static int64_t negate(int64_t x)
 /* NOLINTBEGIN(bugprone-macro-parentheses,readability-function-cognitive-complexity,
  * misc-redundant-expression) */
 
-/* Each function below names its kind of lane `lane`, and returns false for what it lacks. */
-#define LOOP(RESULT_TYPE, RESULT)                 \
-    for (int64_t i = 0; i < count; i++) {         \
-        const lane x = ((const lane *)first)[i];  \
-        const lane y = ((const lane *)second)[i]; \
-        (void)y;                                  \
-        ((RESULT_TYPE *)out)[i] = (RESULT);       \
+/* Each function below names its kind of element `element`, and returns false for what it lacks. */
+#define LOOP(RESULT_TYPE, RESULT)                       \
+    for (int64_t i = 0; i < count; i++) {               \
+        const element x = ((const element *)first)[i];  \
+        const element y = ((const element *)second)[i]; \
+        (void)y;                                        \
+        ((RESULT_TYPE *)out)[i] = (RESULT);             \
     }
 
-#define CASE(NAME, RESULT) \
-    case MAP_##NAME:       \
-        LOOP(lane, RESULT) \
+#define CASE(NAME, RESULT)    \
+    case MAP_##NAME:          \
+        LOOP(element, RESULT) \
         return true;
 
-#define DEFINE_MAP(name, LANE, CASES)                                                      \
+#define DEFINE_MAP(name, ELEMENT, CASES)                                                   \
     VECTORISED static bool name(enum map_op op, gpud_dtype dtype, const void *const in[3], \
                                 int64_t count, void *out)                                  \
     {                                                                                      \
-        typedef LANE lane;                                                                 \
+        typedef ELEMENT element;                                                           \
         const void *first = in[0], *second = in[map_ops[op].operands - 1];                 \
         const uint64_t bits = 8 * dtype_size(dtype);                                       \
         (void)bits;                                                                        \
@@ -136,7 +136,7 @@ static int64_t negate(int64_t x)
         case MAP_WHERE: {                                                                  \
             const int64_t *condition = in[0];                                              \
             first = in[1];                                                                 \
-            LOOP(lane, condition[i] ? x : y)                                               \
+            LOOP(element, condition[i] ? x : y)                                            \
             return true;                                                                   \
         }                                                                                  \
         default:                                                                           \
@@ -155,10 +155,10 @@ DEFINE_MAP(map_signed, int64_t, SIGNED_OPS(CASE))
 /* NOLINTEND(bugprone-macro-parentheses,readability-function-cognitive-complexity,
  * misc-redundant-expression) */
 
-void lanes_map(enum map_op op, gpud_dtype dtype, const void *const operands[3], int64_t count,
-               void *out)
+void registers_map(enum map_op op, gpud_dtype dtype, const void *const operands[3], int64_t count,
+                   void *out)
 {
-    if (lane_is_float32(dtype)) {
+    if (register_is_float32(dtype)) {
         map_float(op, dtype, operands, count, out);
     } else if (dtype == GPUD_FLOAT64) {
         map_double(op, dtype, operands, count, out);
@@ -166,6 +166,6 @@ void lanes_map(enum map_op op, gpud_dtype dtype, const void *const operands[3], 
         if (dtype_kind(dtype) != KIND_SIGNED || !map_signed(op, dtype, operands, count, out))
             map_unsigned(op, dtype, operands, count, out);
         if (map_ops[op].applies != COMPARES)
-            lanes_wrap(dtype, out, count);
+            registers_wrap(dtype, out, count);
     }
 }

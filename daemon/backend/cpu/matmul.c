@@ -3,7 +3,7 @@
 
 size_t matmul_scratch_bytes(const struct matmul *matmul, const struct buffer *buffers)
 {
-    return gemm_scratch_bytes(buffers[matmul->then.out].dtype, matmul->then.tf32);
+    return gemm_scratch_bytes(buffers[matmul->epilogue.out].dtype, matmul->epilogue.tf32);
 }
 
 static struct gemm_operand operand(const struct matrix *x, const struct batch_memory *memory,
@@ -38,13 +38,13 @@ void run_matmul(const struct matmul *matmul, const struct batch_memory *memory)
     if (p.batches > 1 && p.right.batch_stride == 0 &&
         stack_rows(&p, p.batches, p.left.batch_stride))
         p.batches = 1;
-    if (p.batches == 1 && buffers[p.right.buffer].home == HOME_WEIGHT &&
-        buffers[p.then.out].count == p.m * p.n &&
+    if (p.batches == 1 && buffers[p.right.buffer].storage == STORAGE_WEIGHT &&
+        buffers[p.epilogue.out].count == p.m * p.n &&
         stack_rows(&p, units, buffer_unit_stride(&buffers[p.left.buffer])))
         units = 1;
 
     for (int64_t unit = 0; unit < units; unit++) {
-        const struct gemm_result result = gemm_result(&p.then, memory, unit, p.n);
+        const struct gemm_result result = gemm_result(&p.epilogue, memory, unit, p.n);
         for (int64_t batch = 0; batch < p.batches; batch++) {
             const struct gemm gemm = {
                 .m = p.m,

@@ -1,7 +1,7 @@
-/* Combines runs of lanes. */
+/* Combines runs of registers. */
 #include <math.h>
 
-#include "backend/cpu/lanes.h"
+#include "backend/cpu/registers.h"
 
 /* Independent partial results, which the compiler keeps in vector registers. */
 #define PARTS 16
@@ -14,26 +14,26 @@
 #define LESSER_OR_NAN(a, b) (((a) < (b)) | ((a) != (a)) ? (a) : (b))
 
 /* NOLINTBEGIN(bugprone-macro-parentheses,misc-redundant-expression) */
-#define DEFINE_REDUCE(name, LANE, PART, TOTAL, COMBINE, identity)                              \
-    VECTORISED static void name(const void *lanes, int64_t rows, int64_t length, void *totals) \
-    {                                                                                          \
-        for (int64_t r = 0; r < rows; r++) {                                                   \
-            const LANE *x = (const LANE *)lanes + r * length;                                  \
-            PART parts[PARTS];                                                                 \
-            for (int p = 0; p < PARTS; p++)                                                    \
-                parts[p] = identity;                                                           \
-            int64_t i = 0;                                                                     \
-            for (; i + PARTS <= length; i += PARTS)                                            \
-                _Pragma("GCC unroll 1") for (int p = 0; p < PARTS; p++) parts[p] =             \
-                    COMBINE(parts[p], x[i + p]);                                               \
-            for (int half = PARTS / 2; i > 0 && half > 0; half /= 2)                           \
-                for (int p = 0; p < half; p++)                                                 \
-                    parts[p] = COMBINE(parts[p], parts[p + half]);                             \
-            PART total = parts[0];                                                             \
-            for (; i < length; i++)                                                            \
-                total = COMBINE(total, x[i]);                                                  \
-            ((TOTAL *)totals)[r] = total;                                                      \
-        }                                                                                      \
+#define DEFINE_REDUCE(name, ELEMENT, PART, TOTAL, COMBINE, identity)                               \
+    VECTORISED static void name(const void *registers, int64_t rows, int64_t length, void *totals) \
+    {                                                                                              \
+        for (int64_t r = 0; r < rows; r++) {                                                       \
+            const ELEMENT *x = (const ELEMENT *)registers + r * length;                            \
+            PART parts[PARTS];                                                                     \
+            for (int p = 0; p < PARTS; p++)                                                        \
+                parts[p] = identity;                                                               \
+            int64_t i = 0;                                                                         \
+            for (; i + PARTS <= length; i += PARTS)                                                \
+                _Pragma("GCC unroll 1") for (int p = 0; p < PARTS; p++) parts[p] =                 \
+                    COMBINE(parts[p], x[i + p]);                                                   \
+            for (int half = PARTS / 2; i > 0 && half > 0; half /= 2)                               \
+                for (int p = 0; p < half; p++)                                                     \
+                    parts[p] = COMBINE(parts[p], parts[p + half]);                                 \
+            PART total = parts[0];                                                                 \
+            for (; i < length; i++)                                                                \
+                total = COMBINE(total, x[i]);                                                      \
+            ((TOTAL *)totals)[r] = total;                                                          \
+        }                                                                                          \
     }
 
 DEFINE_REDUCE(add_float, float, double, double, ADD, 0)
@@ -52,7 +52,7 @@ DEFINE_REDUCE(max_unsigned, uint64_t, uint64_t, uint64_t, GREATER, 0)
 DEFINE_REDUCE(min_unsigned, uint64_t, uint64_t, uint64_t, LESSER, UINT64_MAX)
 /* NOLINTEND(bugprone-macro-parentheses,misc-redundant-expression) */
 
-typedef void reducer(const void *lanes, int64_t rows, int64_t length, void *totals);
+typedef void reducer(const void *registers, int64_t rows, int64_t length, void *totals);
 
 static const struct reducers {
     reducer *of_float, *of_double, *of_signed, *of_unsigned;
@@ -63,14 +63,14 @@ static const struct reducers {
     [MAP_MIN] = {min_float, min_double, min_signed, min_unsigned},
 };
 
-void lanes_reduce(enum map_op op, gpud_dtype dtype, const void *lanes, int64_t rows, int64_t length,
-                  void *totals)
+void registers_reduce(enum map_op op, gpud_dtype dtype, const void *registers, int64_t rows,
+                      int64_t length, void *totals)
 {
     const struct reducers *r = &reducers[op];
     if (dtype_is_float(dtype)) {
-        (dtype == GPUD_FLOAT64 ? r->of_double : r->of_float)(lanes, rows, length, totals);
+        (dtype == GPUD_FLOAT64 ? r->of_double : r->of_float)(registers, rows, length, totals);
     } else {
-        (dtype == GPUD_UINT64 ? r->of_unsigned : r->of_signed)(lanes, rows, length, totals);
-        lanes_wrap(dtype, totals, rows);
+        (dtype == GPUD_UINT64 ? r->of_unsigned : r->of_signed)(registers, rows, length, totals);
+        registers_wrap(dtype, totals, rows);
     }
 }

@@ -5,8 +5,8 @@ add_library(gpud_cuda_source STATIC
 target_link_libraries(gpud_cuda_source PUBLIC gpud_ir)
 
 # Nor does keeping what was made.
-add_library(gpud_cuda_reuse STATIC cache.c shelf.c)
-target_link_libraries(gpud_cuda_reuse PUBLIC gpud_base)
+add_library(gpud_cuda_reuse STATIC cache.c shared_cache.c)
+target_link_libraries(gpud_cuda_reuse PUBLIC gpud_common)
 
 if(NOT GPUD_CUDA)
   return()
@@ -31,8 +31,8 @@ add_library(gpud_cubin STATIC cubin.c kernel_files.c)
 target_link_libraries(gpud_cubin PUBLIC gpud_cuda_reuse CUDA::nvrtc)
 
 add_library(gpud_cuda MODULE
-  blas.c descriptors.c dnn.c executable.c gpu.c kernel_set.c launch.c monitor.c product.c timing.c
-  tower.c workshop.c)
+  blas.c descriptors.c dnn.c executable.c gpu.c kernel_set.c launch.c monitor.c product.c autotune.c
+  tower.c library_context.c)
 set_target_properties(gpud_cuda PROPERTIES
   PREFIX "" OUTPUT_NAME cuda LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/gpud)
 target_include_directories(gpud_cuda SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR})

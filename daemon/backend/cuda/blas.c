@@ -8,13 +8,13 @@
 
 #include "backend/cuda/product.h"
 
-#define WAYS 8
+#define ALGORITHMS 8
 
 struct blas {
     cublasLtMatmulDesc_t operation;
     cublasLtMatrixLayout_t right, left, out;
-    cublasLtMatmulHeuristicResult_t ways[WAYS];
-    int way_count, way;
+    cublasLtMatmulHeuristicResult_t algorithms[ALGORITHMS];
+    int algorithm_count, algorithm;
     int64_t calls; /* More than one if batches and units cannot share a stride. */
     bool is_double;
     cublasStatus_t error; /* The first while opening. */
@@ -50,7 +50,7 @@ static void blas_describe(const struct program *program, const struct stage *sta
                 m->n, m->k);
     describe_matrix(program, &m->left, out);
     describe_matrix(program, &m->right, out);
-    epilogue_describe(program, &m->then, out);
+    epilogue_describe(program, &m->epilogue, out);
 }
 
 static cudaDataType_t data_type(gpud_dtype dtype)
@@ -86,7 +86,7 @@ static cublasLtMatrixLayout_t make_layout(struct blas *s, cudaDataType_t type, s
 static void make_layouts(struct blas *s, const struct program *program, const struct matmul *m,
                          int64_t units)
 {
-    const struct buffer *out_buffer = &program->buffers[m->then.out];
+    const struct buffer *out_buffer = &program->buffers[m->epilogue.out];
     struct operand left = {m->m, m->k, m->left.row_stride, m->left.column_stride,
                            buffer_unit_stride(&program->buffers[m->left.buffer])};
     struct operand right = {m->k, m->n, m->right.row_stride, m->right.column_stride,
@@ -119,25 +119,26 @@ static void set(struct blas *s, cublasLtMatmulDescAttributes_t attribute, uint32
 
 static void make_operation(struct blas *s, const struct matmul *m)
 {
-    cublasComputeType_t compute = m->then.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+    cublasComputeType_t compute =
+        m->epilogue.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
     note(s, cublasLtMatmulDescCreate(&s->operation, s->is_double ? CUBLAS_COMPUTE_64F : compute,
                                      s->is_double ? CUDA_R_64F : CUDA_R_32F));
     if (!s->operation)
         return;
     set(s, CUBLASLT_MATMUL_DESC_TRANSA, m->right.column_stride == 1 ? CUBLAS_OP_N : CUBLAS_OP_T);
     set(s, CUBLASLT_MATMUL_DESC_TRANSB, m->left.column_stride == 1 ? CUBLAS_OP_N : CUBLAS_OP_T);
-    bool relu = m->then.activation == MAP_RELU;
-    if (m->then.bias != NO_BUFFER)
+    bool relu = m->epilogue.activation == MAP_RELU;
+    if (m->epilogue.bias != NO_BUFFER)
         set(s, CUBLASLT_MATMUL_DESC_EPILOGUE,
             relu ? CUBLASLT_EPILOGUE_RELU_BIAS : CUBLASLT_EPILOGUE_BIAS);
     else if (relu)
         set(s, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_RELU);
 }
 
-static void find_ways(struct blas *s, cublasLtHandle_t handle, const struct program *program,
-                      const struct matmul *m)
+static void find_algorithms(struct blas *s, cublasLtHandle_t handle, const struct program *program,
+                            const struct matmul *m)
 {
-    const struct matrix out = {m->then.out, 0, m->m * m->n};
+    const struct matrix out = {m->epilogue.out, 0, m->m * m->n};
     const struct {
         cublasLtMatmulPreferenceAttributes_t attribute;
         uint32_t value;
@@ -162,11 +163,11 @@ static void find_ways(struct blas *s, cublasLtHandle_t handle, const struct prog
         note(s, cublasLtMatmulPreferenceSetAttribute(preference, wishes[i].attribute,
                                                      &wishes[i].value, sizeof(uint32_t)));
     cublasLtMatmulAlgoGetHeuristic(handle, s->operation, s->right, s->left, s->out, s->out,
-                                   preference, WAYS, s->ways, &s->way_count);
+                                   preference, ALGORITHMS, s->algorithms, &s->algorithm_count);
     cublasLtMatmulPreferenceDestroy(preference);
 }
 
-static gpud_status blas_open(struct workshop *shop, const struct program *program,
+static gpud_status blas_open(struct library_context *libraries, const struct program *program,
                              const struct stage *stage, int64_t units, void **state,
                              gpud_error *err)
 {
@@ -175,50 +176,55 @@ static gpud_status blas_open(struct workshop *shop, const struct program *progra
     if (!s)
         return error_no_memory(err);
     cublasLtHandle_t handle;
-    gpud_status status = workshop_blas(shop, &handle, err);
+    gpud_status status = library_context_blas(libraries, &handle, err);
     if (status != GPUD_OK)
         return status;
-    s->is_double = program->buffers[m->then.out].dtype == GPUD_FLOAT64;
+    s->is_double = program->buffers[m->epilogue.out].dtype == GPUD_FLOAT64;
     make_operation(s, m);
     make_layouts(s, program, m, units);
     if (s->error == CUBLAS_STATUS_SUCCESS)
-        find_ways(s, handle, program, m);
+        find_algorithms(s, handle, program, m);
     return blas_check(s->error, err);
 }
 
-static bool blas_select(void *state, int way)
+static bool blas_select(void *state, int algorithm)
 {
     struct blas *s = state;
-    s->way = way;
-    return way < s->way_count && s->ways[way].state == CUBLAS_STATUS_SUCCESS;
+    s->algorithm = algorithm;
+    return algorithm < s->algorithm_count &&
+           s->algorithms[algorithm].state == CUBLAS_STATUS_SUCCESS;
 }
 
-static gpud_status blas_enqueue(void *state, const struct stage *stage, const struct site *site,
-                                gpud_error *err)
+static gpud_status blas_enqueue(void *state, const struct stage *stage,
+                                const struct launch_context *context, gpud_error *err)
 {
     static const float floats[] = {0, 1};
     static const double doubles[] = {0, 1};
     const struct blas *s = state;
     const struct matmul *m = &stage->steps->matmul;
-    bool adds = m->then.addend != NO_BUFFER;
+    bool adds = m->epilogue.addend != NO_BUFFER;
     const void *alpha = s->is_double ? (const void *)&doubles[1] : &floats[1];
     const void *beta = s->is_double ? (const void *)&doubles[adds] : &floats[adds];
 
     cublasLtHandle_t handle;
-    gpud_status status = workshop_blas(site->shop, &handle, err);
+    gpud_status status = library_context_blas(context->libraries, &handle, err);
     if (status != GPUD_OK)
         return status;
-    const void *bias = site_address(site, m->then.bias, 0);
+    const void *bias = buffer_address(context, m->epilogue.bias, 0);
     cublasStatus_t error = cublasLtMatmulDescSetAttribute(
         s->operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, (const void *)&bias, sizeof bias);
     for (int64_t i = 0; i < s->calls && error == CUBLAS_STATUS_SUCCESS; i++) {
         error = cublasLtMatmul(
             handle, s->operation, alpha,
-            site_address(site, m->right.buffer, m->right.offset + i * m->right.batch_stride),
-            s->right, site_address(site, m->left.buffer, m->left.offset + i * m->left.batch_stride),
-            s->left, beta, site_address(site, adds ? m->then.addend : m->then.out, i * m->m * m->n),
-            s->out, site_address(site, m->then.out, i * m->m * m->n), s->out, &s->ways[s->way].algo,
-            site->arena + site->executable->workspace_offset, WORKSPACE_BYTES, site->stream);
+            buffer_address(context, m->right.buffer, m->right.offset + i * m->right.batch_stride),
+            s->right,
+            buffer_address(context, m->left.buffer, m->left.offset + i * m->left.batch_stride),
+            s->left, beta,
+            buffer_address(context, adds ? m->epilogue.addend : m->epilogue.out, i * m->m * m->n),
+            s->out, buffer_address(context, m->epilogue.out, i * m->m * m->n), s->out,
+            &s->algorithms[s->algorithm].algo,
+            context->arena + context->executable->workspace_offset, WORKSPACE_BYTES,
+            context->stream);
     }
     return blas_check(error, err);
 }
@@ -236,5 +242,5 @@ static void blas_close(void *state)
     free(s);
 }
 
-const struct product_library blas_library = {WAYS,        blas_describe, blas_open,
+const struct product_library blas_library = {ALGORITHMS,  blas_describe, blas_open,
                                              blas_select, blas_enqueue,  blas_close};

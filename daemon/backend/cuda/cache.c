@@ -12,8 +12,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/log.h"
-#include "base/region.h"
+#include "common/log.h"
+#include "common/region.h"
 
 #define KEY_DIGITS 32
 #define DRAFT_SUFFIX ".XXXXXX"

@@ -5,8 +5,8 @@
  */
 #pragma once
 
-#include "base/digest.h"
-#include "base/macros.h"
+#include "common/digest.h"
+#include "common/macros.h"
 
 #define CACHE_LIMIT_BYTES GIB
 

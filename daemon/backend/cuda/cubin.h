@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backend/cuda/cache.h"
-#include "base/error.h"
+#include "common/error.h"
 
 /* `arch` is 90 for compute capability 9.0. The caller frees `*cubin`. */
 gpud_status cubin_compile(const char *source, int arch, struct cache *cache, void **cubin,

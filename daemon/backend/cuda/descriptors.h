@@ -4,7 +4,7 @@
 #include <cudnn.h>
 #include <stdbool.h>
 
-#include "base/macros.h"
+#include "common/macros.h"
 
 #define MAX_DESCRIPTORS 160
 

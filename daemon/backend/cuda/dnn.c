@@ -1,8 +1,8 @@
 /* dnn.c: convolution steps.
  *
- * The ways are cuDNN's engines for the convolution fused with its epilogue; then those for the bare
- * convolution, with a kernel of ours after it; then our direct kernel, which always works; and
- * last our tiled kernels for float32.
+ * The algorithms are cuDNN's engines for the convolution fused with its epilogue; then those for
+ * the bare convolution, with a kernel of ours after it; then our direct kernel, which always works;
+ * and last our tiled kernels for float32.
  */
 #include <inttypes.h>
 #include <stdlib.h>
@@ -11,10 +11,10 @@
 #include "backend/cuda/product.h"
 
 #define LISTED_ENGINES 40
-#define FUSED_WAYS 12
-#define BARE_WAYS 6
-#define DIRECT_WAY (FUSED_WAYS + BARE_WAYS)
-#define FIRST_TILED_WAY (DIRECT_WAY + 1)
+#define FUSED_ALGORITHMS 12
+#define BARE_ALGORITHMS 6
+#define DIRECT_ALGORITHM (FUSED_ALGORITHMS + BARE_ALGORITHMS)
+#define FIRST_TILED_ALGORITHM (DIRECT_ALGORITHM + 1)
 
 /* The direct kernel may win when each result sums no more terms than this. */
 #define SHALLOW_TERMS 80
@@ -44,9 +44,9 @@ struct dnn {
     int first_axis; /* The spatial axes before it are trivial, and hidden from cuDNN. */
     struct descriptors made;
     struct engines fused, bare;
-    cudnnBackendDescriptor_t plans[DIRECT_WAY];
+    cudnnBackendDescriptor_t plans[DIRECT_ALGORITHM];
     bool any_plan; /* Some engine has run. */
-    int tiled_count, way;
+    int tiled_count, algorithm;
 };
 
 static void dnn_describe(const struct program *program, const struct stage *stage, struct text *out)
@@ -54,19 +54,20 @@ static void dnn_describe(const struct program *program, const struct stage *stag
     const struct conv *c = &stage->steps->conv;
     text_printf(out, "conv %" PRId64 " of %" PRId64 ">%" PRId64 "/%" PRId64 "%s", c->images,
                 c->in_channels, c->out_channels, c->geometry.groups,
-                program->buffers[c->filters].home == HOME_WEIGHT ? "" : " by an input");
+                program->buffers[c->filters].storage == STORAGE_WEIGHT ? "" : " by an input");
     for (int i = 0; i < CONV_AXES; i++)
         text_printf(out, " (%" PRId64 " f%" PRId64 " s%" PRId64 " d%" PRId64 " p%" PRId64 ")",
                     c->in_size[i], c->filter_size[i], c->geometry.strides[i],
                     c->geometry.dilations[i], c->geometry.pads[i]);
-    text_printf(out, "%s", program->buffers[c->in].home == HOME_WEIGHT ? " of a weight" : "");
+    text_printf(out, "%s", program->buffers[c->in].storage == STORAGE_WEIGHT ? " of a weight" : "");
     text_printf(out, "%s", stage->tiled.count ? " with tiles" : "");
-    epilogue_describe(program, &c->then, out);
+    epilogue_describe(program, &c->epilogue, out);
 }
 
-static bool has_epilogue(const struct epilogue *then)
+static bool has_epilogue(const struct epilogue *epilogue)
 {
-    return then->bias != NO_BUFFER || then->addend != NO_BUFFER || then->activation != MAP_NONE;
+    return epilogue->bias != NO_BUFFER || epilogue->addend != NO_BUFFER ||
+           epilogue->activation != MAP_NONE;
 }
 
 static const cudnnDataType_t compute_type = CUDNN_DATA_FLOAT;
@@ -153,7 +154,7 @@ static cudnnBackendDescriptor_t pointwise(struct dnn *s, cudnnPointwiseMode_t mo
  * is missing has a scale of 0, and is then not read. */
 static cudnnBackendDescriptor_t operation_graph(struct dnn *s, bool fused)
 {
-    const struct epilogue *then = &s->conv.then;
+    const struct epilogue *epilogue = &s->conv.epilogue;
     cudnnBackendDescriptor_t out = result_tensor(s, TENSOR_OUT), between[3], operations[4];
     for (int i = 0; i < 3; i++)
         between[i] = fused ? result_tensor(s, TENSOR_BETWEEN + i) : out;
@@ -161,13 +162,14 @@ static cudnnBackendDescriptor_t operation_graph(struct dnn *s, bool fused)
     if (fused) {
         operations[1] =
             pointwise(s, CUDNN_POINTWISE_ADD, between[0], result_tensor(s, TENSOR_ADDEND),
-                      then->addend != NO_BUFFER ? 1.0F : 0.0F, between[1]);
+                      epilogue->addend != NO_BUFFER ? 1.0F : 0.0F, between[1]);
         operations[2] =
             pointwise(s, CUDNN_POINTWISE_ADD, between[1],
                       tensor(s, TENSOR_BIAS, 1, s->conv.out_channels, NULL), 1, between[2]);
-        operations[3] = pointwise(
-            s, then->activation == MAP_RELU ? CUDNN_POINTWISE_RELU_FWD : CUDNN_POINTWISE_IDENTITY,
-            between[2], NULL, 1, out);
+        operations[3] = pointwise(s,
+                                  epilogue->activation == MAP_RELU ? CUDNN_POINTWISE_RELU_FWD
+                                                                   : CUDNN_POINTWISE_IDENTITY,
+                                  between[2], NULL, 1, out);
     }
     return DESCRIBE(
         &s->made, CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR,
@@ -201,7 +203,7 @@ static bool is_acceptable(struct dnn *s, cudnnBackendDescriptor_t config)
         refused |= 1U << CUDNN_NUMERICAL_NOTE_WINOGRAD;
     else
         refused |= 1U << CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS |
-                   (s->conv.then.tf32 ? 0 : 1U << CUDNN_NUMERICAL_NOTE_TENSOR_CORE);
+                   (s->conv.epilogue.tf32 ? 0 : 1U << CUDNN_NUMERICAL_NOTE_TENSOR_CORE);
     for (int64_t i = 0; i < numeric_count && good; i++)
         good = !(refused >> numerics[i] & 1);
     for (int64_t i = 0; i < habit_count && good; i++)
@@ -232,13 +234,13 @@ static void list_engines(struct dnn *s, bool fused, struct engines *engines)
     }
 }
 
-static cudnnBackendDescriptor_t make_plan(struct dnn *s, int way)
+static cudnnBackendDescriptor_t make_plan(struct dnn *s, int algorithm)
 {
-    bool fused = way < FUSED_WAYS;
+    bool fused = algorithm < FUSED_ALGORITHMS;
     struct engines *engines = fused ? &s->fused : &s->bare;
-    int index = fused ? way : way - FUSED_WAYS;
+    int index = fused ? algorithm : algorithm - FUSED_ALGORITHMS;
     s->made.error = CUDNN_STATUS_SUCCESS;
-    if (!s->handle || (fused && s->conv.then.bias == NO_BUFFER))
+    if (!s->handle || (fused && s->conv.epilogue.bias == NO_BUFFER))
         return NULL;
     if (!engines->listed)
         list_engines(s, fused, engines);
@@ -256,23 +258,23 @@ static cudnnBackendDescriptor_t make_plan(struct dnn *s, int way)
     return workspace_bytes <= (int64_t)WORKSPACE_BYTES ? plan : NULL;
 }
 
-static bool dnn_select(void *state, int way)
+static bool dnn_select(void *state, int algorithm)
 {
     struct dnn *s = state;
     const struct conv *c = &s->conv;
-    s->way = way;
-    if (way >= FIRST_TILED_WAY)
-        return way - FIRST_TILED_WAY < s->tiled_count;
-    if (way == DIRECT_WAY)
+    s->algorithm = algorithm;
+    if (algorithm >= FIRST_TILED_ALGORITHM)
+        return algorithm - FIRST_TILED_ALGORITHM < s->tiled_count;
+    if (algorithm == DIRECT_ALGORITHM)
         return !s->any_plan || c->filter_size[0] * c->filter_size[1] * c->filter_size[2] *
                                        c->in_channels / c->geometry.groups <=
                                    SHALLOW_TERMS;
-    if (!s->plans[way])
-        s->plans[way] = make_plan(s, way);
-    return s->plans[way] != NULL;
+    if (!s->plans[algorithm])
+        s->plans[algorithm] = make_plan(s, algorithm);
+    return s->plans[algorithm] != NULL;
 }
 
-static gpud_status dnn_open(struct workshop *shop, const struct program *program,
+static gpud_status dnn_open(struct library_context *libraries, const struct program *program,
                             const struct stage *stage, int64_t units, void **state, gpud_error *err)
 {
     const struct conv *c = &stage->steps->conv;
@@ -284,35 +286,37 @@ static gpud_status dnn_open(struct workshop *shop, const struct program *program
     s->images = units * c->images;
     s->first_axis = conv_is_flat(c);
     s->tiled_count = stage->tiled.count;
-    if (s->dtype == GPUD_FLOAT64 || program->buffers[c->filters].home != HOME_WEIGHT ||
-        program->buffers[c->in].home == HOME_WEIGHT)
+    if (s->dtype == GPUD_FLOAT64 || program->buffers[c->filters].storage != STORAGE_WEIGHT ||
+        program->buffers[c->in].storage == STORAGE_WEIGHT)
         return GPUD_OK;
-    return workshop_dnn(shop, &s->handle, err);
+    return library_context_dnn(libraries, &s->handle, err);
 }
 
-static gpud_status dnn_enqueue(void *state, const struct stage *stage, const struct site *site,
-                               gpud_error *err)
+static gpud_status dnn_enqueue(void *state, const struct stage *stage,
+                               const struct launch_context *context, gpud_error *err)
 {
     static const int64_t ids[] = {TENSOR_IN, TENSOR_FILTERS, TENSOR_OUT, TENSOR_BIAS,
                                   TENSOR_ADDEND};
     struct dnn *s = state;
-    if (s->way >= DIRECT_WAY)
-        return site_launch(
-            site, s->way == DIRECT_WAY ? &stage->own : &stage->tiled.list[s->way - FIRST_TILED_WAY],
-            err);
+    if (s->algorithm >= DIRECT_ALGORITHM)
+        return launch_kernel(context,
+                             s->algorithm == DIRECT_ALGORITHM
+                                 ? &stage->own
+                                 : &stage->tiled.list[s->algorithm - FIRST_TILED_ALGORITHM],
+                             err);
 
     cudnnHandle_t handle;
-    gpud_status status = workshop_dnn(site->shop, &handle, err);
+    gpud_status status = library_context_dnn(context->libraries, &handle, err);
     if (status != GPUD_OK)
         return status;
     const struct conv *c = &stage->steps->conv;
-    const int buffers[] = {c->in, c->filters, c->then.out, c->then.bias,
-                           c->then.addend != NO_BUFFER ? c->then.addend : c->then.out};
+    const int buffers[] = {c->in, c->filters, c->epilogue.out, c->epilogue.bias,
+                           c->epilogue.addend != NO_BUFFER ? c->epilogue.addend : c->epilogue.out};
     void *addresses[ARRAY_LEN(buffers)];
     for (size_t i = 0; i < ARRAY_LEN(buffers); i++)
-        addresses[i] = site_address(site, buffers[i], 0);
-    void *workspace = site->arena + site->executable->workspace_offset;
-    bool fused = s->way < FUSED_WAYS;
+        addresses[i] = buffer_address(context, buffers[i], 0);
+    void *workspace = context->arena + context->executable->workspace_offset;
+    bool fused = s->algorithm < FUSED_ALGORITHMS;
     int kept = s->made.count, count = fused ? 5 : 3;
     s->made.error = CUDNN_STATUS_SUCCESS;
     cudnnBackendDescriptor_t pack = DESCRIBE(
@@ -322,12 +326,13 @@ static gpud_status dnn_enqueue(void *state, const struct stage *stage, const str
         {CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, CUDNN_TYPE_INT64, count, ids},
         {CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, 1, (const void *)&workspace});
     cudnnStatus_t error =
-        pack ? cudnnBackendExecute(handle, s->plans[s->way], pack) : s->made.error;
+        pack ? cudnnBackendExecute(handle, s->plans[s->algorithm], pack) : s->made.error;
     descriptors_free(&s->made, kept);
     if (error != CUDNN_STATUS_SUCCESS)
         return error_set(err, GPUD_INTERNAL, "cuDNN: %s", cudnnGetErrorString(error));
     s->any_plan = true;
-    return fused || !has_epilogue(&c->then) ? GPUD_OK : site_launch(site, &stage->finish, err);
+    return fused || !has_epilogue(&c->epilogue) ? GPUD_OK
+                                                : launch_kernel(context, &stage->finish, err);
 }
 
 static void dnn_close(void *state)
@@ -337,7 +342,12 @@ static void dnn_close(void *state)
     free(s);
 }
 
-_Static_assert(FIRST_TILED_WAY + MAX_VARIANTS <= MAX_WAYS, "every way can be timed");
+_Static_assert(FIRST_TILED_ALGORITHM + MAX_VARIANTS <= MAX_ALGORITHMS,
+               "every algorithm can be timed");
 
-const struct product_library dnn_library = {
-    FIRST_TILED_WAY + MAX_VARIANTS, dnn_describe, dnn_open, dnn_select, dnn_enqueue, dnn_close};
+const struct product_library dnn_library = {FIRST_TILED_ALGORITHM + MAX_VARIANTS,
+                                            dnn_describe,
+                                            dnn_open,
+                                            dnn_select,
+                                            dnn_enqueue,
+                                            dnn_close};

@@ -2,8 +2,8 @@
 #include <stdlib.h>
 
 #include "backend/cuda/product.h"
-#include "base/clock.h"
-#include "base/log.h"
+#include "common/clock.h"
+#include "common/log.h"
 
 /* A long program gets fewer buckets, since a graph's node takes about 10 KB. So does one whose
  * largest batch is so little work that padding costs nothing. */
@@ -28,8 +28,9 @@ static bool is_product(const struct step *step)
 static bool multiplies_bfloat16(const struct program *program)
 {
     for (const struct step *s = program->steps; s < program->steps + program->step_count; s++) {
-        const struct epilogue *then = s->kind == STEP_CONV ? &s->conv.then : &s->matmul.then;
-        if (is_product(s) && program->buffers[then->out].dtype == GPUD_BFLOAT16)
+        const struct epilogue *epilogue =
+            s->kind == STEP_CONV ? &s->conv.epilogue : &s->matmul.epilogue;
+        if (is_product(s) && program->buffers[epilogue->out].dtype == GPUD_BFLOAT16)
             return true;
     }
     return false;
@@ -56,9 +57,9 @@ static void plan_routes(struct executable *e)
     for (const struct step *s = program->steps; s < program->steps + program->step_count; s++) {
         for (int i = 0; s->kind == STEP_KERNEL && i < s->kernel.instruction_count; i++) {
             const struct instruction *in = &s->kernel.instructions[i];
-            if (in->kind == DO_LOAD && program->buffers[in->buffer].home == HOME_INPUT)
+            if (in->kind == OP_LOAD && program->buffers[in->buffer].storage == STORAGE_INPUT)
                 e->routes[program->buffers[in->buffer].index].read_bytes +=
-                    (size_t)s->kernel.points * dtype_size(in->dtype);
+                    (size_t)s->kernel.iterations * dtype_size(in->dtype);
         }
     }
 }
@@ -73,7 +74,7 @@ static const struct product_library *library_of(const struct stage *stage)
 
 struct middle {
     const struct stage *start, *end;
-    struct site site;
+    struct launch_context context;
 };
 
 static gpud_status enqueue_middle(void *argument, gpud_error *err)
@@ -83,8 +84,8 @@ static gpud_status enqueue_middle(void *argument, gpud_error *err)
     for (const struct stage *stage = m->start; stage < m->end && status == GPUD_OK;) {
         const struct product_library *library =
             stage->towers.count ? &tower_library : library_of(stage);
-        status = library ? product_enqueue(library, stage, &m->site, err)
-                         : site_launch(&m->site, &stage->own, err);
+        status = library ? product_enqueue(library, stage, &m->context, err)
+                         : launch_kernel(&m->context, &stage->own, err);
         stage += stage->towers.count ? stage->steps->tower_length : 1;
     }
     return status;
@@ -111,16 +112,17 @@ static gpud_status prepare_bucket(const struct preparation *p, struct bucket *bu
             status = product_prepare(p, &tower_library, stage, bucket->units, err);
     }
     for (int stream = 0; stream < p->gpu->backend.streams && status == GPUD_OK; stream++) {
-        m.site = (struct site){e,
-                               p->shop->stream,
-                               e->arenas[stream],
-                               bucket->units,
-                               .overlaps = true,
-                               .shop = p->shop};
-        m.site.header = (struct call_header){.facts.units = (unsigned)bucket->units,
-                                             .stream = p->gpu->streams[stream].memory,
-                                             .role = ROLE_IN_GRAPH};
-        status = workshop_capture(p->shop, enqueue_middle, &m, &bucket->graphs[stream], err);
+        m.context = (struct launch_context){e,
+                                            p->libraries->stream,
+                                            e->arenas[stream],
+                                            bucket->units,
+                                            .overlaps = true,
+                                            .libraries = p->libraries};
+        m.context.header = (struct call_header){.facts.units = (unsigned)bucket->units,
+                                                .stream = p->gpu->streams[stream].memory,
+                                                .role = ROLE_IN_GRAPH};
+        status =
+            library_context_capture(p->libraries, enqueue_middle, &m, &bucket->graphs[stream], err);
     }
     return status;
 }
@@ -140,7 +142,7 @@ static gpud_status prepare_buckets(const struct preparation *p, gpud_error *err)
         status = prepare_bucket(p, bucket, err);
     }
     /* The graphs' uploads must be over before the scratch memory goes back. */
-    cudaError_t error = cudaStreamSynchronize(p->shop->stream);
+    cudaError_t error = cudaStreamSynchronize(p->libraries->stream);
     return status == GPUD_OK ? cuda_check(error, "uploading graphs", err) : status;
 }
 
@@ -174,7 +176,7 @@ gpud_status gpu_prepare(struct backend *self, const struct plan *plan,
     if (status == GPUD_OK)
         status = bind(e, binding, err);
     if (status == GPUD_OK)
-        status = workshop_take(p.gpu, FOR_GRAPHS, &p.shop, err);
+        status = library_context_take(p.gpu, FOR_GRAPHS, &p.libraries, err);
     if (status == GPUD_OK)
         status = kernel_set_take(p.gpu, &e->schedule, &e->kernel_set, err);
     text_free(&e->schedule.source);
@@ -184,8 +186,8 @@ gpud_status gpu_prepare(struct backend *self, const struct plan *plan,
     log_debug("%zu kernels took %.1f ms, and the graphs for %zu sizes of batch %.1f ms",
               e->schedule.kernel_count, (double)(loaded_ns - start_ns) / NS_PER_MS, e->bucket_count,
               (double)(clock_now_ns() - loaded_ns) / NS_PER_MS);
-    if (p.shop)
-        workshop_return(p.gpu, p.shop);
+    if (p.libraries)
+        library_context_return(p.gpu, p.libraries);
     if (status == GPUD_OK)
         *out = e;
     else

@@ -39,7 +39,7 @@ struct executable {
 };
 
 /* Where a stage is put, and the memory that it then works on. */
-struct site {
+struct launch_context {
     const struct executable *executable;
     cudaStream_t stream;
     char *arena;
@@ -47,9 +47,10 @@ struct site {
     void *const *inputs, *const *outputs;
     struct call_header header;
     bool overlaps; /* A kernel may start while the one before ends. That slows a batch's first. */
-    struct workshop *shop; /* Whose stream it is, while a graph is captured. */
+    struct library_context *libraries; /* Whose stream it is, while a graph is captured. */
 };
 
 /* NULL for NO_BUFFER. */
-void *site_address(const struct site *site, int buffer, int64_t offset);
-gpud_status site_launch(const struct site *site, const struct generated *kernel, gpud_error *err);
+void *buffer_address(const struct launch_context *context, int buffer, int64_t offset);
+gpud_status launch_kernel(const struct launch_context *context, const struct generated *kernel,
+                          gpud_error *err);

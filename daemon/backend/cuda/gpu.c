@@ -8,8 +8,8 @@
 #include <strings.h>
 
 #include "backend/cuda/cache.h"
+#include "backend/cuda/library_context.h"
 #include "backend/cuda/monitor.h"
-#include "backend/cuda/workshop.h"
 #include "backend/module.h"
 
 #define OLDEST_ARCH 75
@@ -95,15 +95,15 @@ static void gpu_unpin(struct backend *self, void *host)
 static gpud_status write_bytes(struct backend *self, void *to, const void *from, size_t bytes,
                                enum cudaMemcpyKind kind, gpud_error *err)
 {
-    struct workshop *shop;
-    gpud_status status = workshop_take(gpu_of(self), FOR_COPIES, &shop, err);
+    struct library_context *libraries;
+    gpud_status status = library_context_take(gpu_of(self), FOR_COPIES, &libraries, err);
     if (status != GPUD_OK)
         return status;
-    cudaError_t error = from ? cudaMemcpyAsync(to, from, bytes, kind, shop->stream)
-                             : cudaMemsetAsync(to, 0, bytes, shop->stream);
+    cudaError_t error = from ? cudaMemcpyAsync(to, from, bytes, kind, libraries->stream)
+                             : cudaMemsetAsync(to, 0, bytes, libraries->stream);
     if (error == cudaSuccess)
-        error = cudaStreamSynchronize(shop->stream);
-    workshop_return(gpu_of(self), shop);
+        error = cudaStreamSynchronize(libraries->stream);
+    library_context_return(gpu_of(self), libraries);
     return cuda_check(error, from ? "copying GPU memory" : "zeroing GPU memory", err);
 }
 
@@ -139,7 +139,7 @@ static void gpu_close(struct backend *self)
         cudaFree(stream->memory);
         cudaFreeHost(stream->done);
     }
-    workshops_free(gpu);
+    library_contexts_free(gpu);
     monitor_close(gpu->monitor);
     pthread_mutex_destroy(&gpu->idle_lock);
     pthread_mutex_destroy(&gpu->timing_lock);
@@ -256,7 +256,7 @@ gpud_status gpud_cuda_open(const char *device, const struct backend_options *opt
     describe(gpu, &properties, options->precision);
     pthread_mutex_init(&gpu->idle_lock, NULL);
     pthread_mutex_init(&gpu->timing_lock, NULL);
-    gpu->kernel_sets = gpu->products = EMPTY_SHELF;
+    gpu->kernel_sets = gpu->products = EMPTY_SHARED_CACHE;
     gpu->cache = cache_open(options->cache_dir, CACHE_LIMIT_BYTES);
     gpu->monitor = monitor_open(uuid_label(&properties).chars);
 

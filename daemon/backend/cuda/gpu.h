@@ -5,17 +5,18 @@
 #include <pthread.h>
 
 #include "backend/backend.h"
-#include "backend/cuda/shelf.h"
+#include "backend/cuda/shared_cache.h"
 #include "backend/cuda/source/schedule.h"
 
 /* What cuBLASLt and cuDNN may use, on each stream. */
 #define WORKSPACE_BYTES (32 * MIB)
 
-/* Workshops are kept apart by use, or in time every one would get handles, and their memory. */
-enum workshop_use {
+/* Library contexts are kept apart by use, or in time every one would get handles, and their memory.
+ */
+enum library_context_use {
     FOR_COPIES,
     FOR_GRAPHS,
-    WORKSHOP_USES,
+    LIBRARY_CONTEXT_USES,
 };
 
 /* Device thread only. */
@@ -33,12 +34,12 @@ struct gpu {
     int ordinal;
     struct gpu_traits traits;
     struct cache *cache;
-    struct shelf kernel_sets, products;
+    struct shared_cache kernel_sets, products;
     struct gpu_stream streams[MAX_STREAMS];
     struct monitor *monitor;
 
     pthread_mutex_t idle_lock, timing_lock;
-    struct workshop *idle_workshops[WORKSHOP_USES];
+    struct library_context *idle_contexts[LIBRARY_CONTEXT_USES];
 };
 
 static inline struct gpu *gpu_of(struct backend *backend)

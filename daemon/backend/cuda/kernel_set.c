@@ -4,7 +4,7 @@
 
 #include "backend/cuda/cubin.h"
 
-static void free_set(struct shelf_item *item)
+static void free_set(struct shared_cache_item *item)
 {
     struct kernel_set *set = CONTAINER_OF(item, struct kernel_set, shared);
     if (set->library)
@@ -42,7 +42,7 @@ gpud_status kernel_set_take(struct gpu *gpu, const struct schedule *schedule,
     digest_add(&key, schedule->source.chars, schedule->source.length);
     for (size_t i = 0; i < schedule->kernel_count; i++)
         digest_add_word(&key, schedule->kernels[i].shared_bytes);
-    struct shelf_item *found = shelf_take(&gpu->kernel_sets, key);
+    struct shared_cache_item *found = shared_cache_take(&gpu->kernel_sets, key);
     if (found) {
         *out = CONTAINER_OF(found, struct kernel_set, shared);
         return GPUD_OK;
@@ -51,13 +51,13 @@ gpud_status kernel_set_take(struct gpu *gpu, const struct schedule *schedule,
     struct kernel_set *set = calloc(1, sizeof *set + schedule->kernel_count * sizeof(cudaKernel_t));
     if (!set)
         return error_no_memory(err);
-    set->shared = (struct shelf_item){key, 1, free_set};
+    set->shared = (struct shared_cache_item){key, 1, free_set};
     gpud_status status = load(gpu, schedule, set, err);
     if (status != GPUD_OK) {
         free_set(&set->shared);
         return status;
     }
-    shelf_offer(&gpu->kernel_sets, &set->shared);
+    shared_cache_offer(&gpu->kernel_sets, &set->shared);
     *out = set;
     return GPUD_OK;
 }
@@ -65,5 +65,5 @@ gpud_status kernel_set_take(struct gpu *gpu, const struct schedule *schedule,
 void kernel_set_drop(struct gpu *gpu, struct kernel_set *set)
 {
     if (set)
-        shelf_drop(&gpu->kernel_sets, &set->shared);
+        shared_cache_drop(&gpu->kernel_sets, &set->shared);
 }

@@ -7,7 +7,7 @@
 #include "backend/cuda/gpu.h"
 
 struct kernel_set {
-    struct shelf_item shared;
+    struct shared_cache_item shared;
     cudaLibrary_t library;
     cudaKernel_t kernels[]; /* In the schedule's order. */
 };

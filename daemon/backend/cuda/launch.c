@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "backend/cuda/executable.h"
-#include "base/clock.h"
+#include "common/clock.h"
 
 /* Beyond this, a copy's start-up costs less than a kernel's reads across the bus. */
 #define MAX_DIRECT_READ_BYTES (256 * KIB)
@@ -11,38 +11,39 @@
 #define POLLS_PER_CLOCK_READ 64
 #define QUERY_INTERVAL_NS (10 * NS_PER_MS)
 
-void *site_address(const struct site *site, int buffer, int64_t offset)
+void *buffer_address(const struct launch_context *context, int buffer, int64_t offset)
 {
     if (buffer == NO_BUFFER)
         return NULL;
-    const struct buffer *b = &site->executable->plan->program.buffers[buffer];
+    const struct buffer *b = &context->executable->plan->program.buffers[buffer];
     char *start;
-    switch (b->home) {
-    case HOME_INPUT:
-        start = site->inputs[b->index];
+    switch (b->storage) {
+    case STORAGE_INPUT:
+        start = context->inputs[b->index];
         break;
-    case HOME_OUTPUT:
-        start = site->outputs[b->index];
+    case STORAGE_OUTPUT:
+        start = context->outputs[b->index];
         break;
-    case HOME_WEIGHT:
-        start = site->executable->weights[b->index];
+    case STORAGE_WEIGHT:
+        start = context->executable->weights[b->index];
         break;
     default:
-        start = site->arena + b->offset * (size_t)site->bucket_units;
+        start = context->arena + b->offset * (size_t)context->bucket_units;
     }
     return start + offset * (int64_t)dtype_size(b->dtype);
 }
 
-gpud_status site_launch(const struct site *site, const struct generated *kernel, gpud_error *err)
+gpud_status launch_kernel(const struct launch_context *context, const struct generated *kernel,
+                          gpud_error *err)
 {
     struct {
         struct call_header header;
         void *pointers[MAX_POINTERS + sizeof(struct conv_numbers) / sizeof(void *)];
     } call;
-    call.header = site->header;
+    call.header = context->header;
     for (int i = 0; i < kernel->pointer_count; i++)
         call.pointers[i] =
-            site_address(site, kernel->pointers[i].buffer, kernel->pointers[i].offset);
+            buffer_address(context, kernel->pointers[i].buffer, kernel->pointers[i].offset);
 
     if (kernel->numbers)
         memcpy((void *)&call.pointers[kernel->pointer_count], kernel->numbers,
@@ -50,13 +51,13 @@ gpud_status site_launch(const struct site *site, const struct generated *kernel,
 
     cudaLaunchAttribute attributes[2];
     cudaLaunchConfig_t config = {
-        .gridDim = {(unsigned)generated_blocks(kernel, site->header.facts.units), 1, 1},
+        .gridDim = {(unsigned)generated_blocks(kernel, context->header.facts.units), 1, 1},
         .blockDim = {(unsigned)kernel->block_threads, 1, 1},
         .dynamicSmemBytes = kernel->shared_bytes,
-        .stream = site->stream,
+        .stream = context->stream,
         .attrs = attributes,
     };
-    if (site->overlaps && site->executable->gpu->traits.arch >= 90)
+    if (context->overlaps && context->executable->gpu->traits.arch >= 90)
         attributes[config.numAttrs++] =
             (cudaLaunchAttribute){cudaLaunchAttributeProgrammaticStreamSerialization,
                                   .val.programmaticStreamSerializationAllowed = 1};
@@ -64,54 +65,55 @@ gpud_status site_launch(const struct site *site, const struct generated *kernel,
         attributes[config.numAttrs++] =
             (cudaLaunchAttribute){cudaLaunchAttributeClusterDimension,
                                   .val.clusterDim = {(unsigned)kernel->cluster_blocks, 1, 1}};
-    const void *function = site->executable->kernel_set->kernels[kernel->kernel];
+    const void *function = context->executable->kernel_set->kernels[kernel->kernel];
     return cuda_check(cudaLaunchKernelExC(&config, function, (void *[]){&call}),
                       "launching a kernel", err);
 }
 
-static gpud_status route_inputs(const struct site *site, const struct launch *launch, void **inputs,
-                                gpud_error *err)
+static gpud_status route_inputs(const struct launch_context *context, const struct launch *launch,
+                                void **inputs, gpud_error *err)
 {
-    const struct executable *e = site->executable;
+    const struct executable *e = context->executable;
     size_t units = (size_t)launch->units;
     for (size_t i = 0; i < e->plan->signature->input_count; i++) {
         inputs[i] = launch->inputs[i];
         if (e->routes[i].read_bytes * units <= MAX_DIRECT_READ_BYTES)
             continue;
-        inputs[i] = site->arena + e->routes[i].staging_offset;
+        inputs[i] = context->arena + e->routes[i].staging_offset;
         cudaError_t error =
             cudaMemcpyAsync(inputs[i], launch->inputs[i], e->plan->inputs[i].unit_bytes * units,
-                            cudaMemcpyDefault, site->stream);
+                            cudaMemcpyDefault, context->stream);
         if (error != cudaSuccess)
             return cuda_check(error, "copying an input", err);
     }
     return GPUD_OK;
 }
 
-static gpud_status launch_start(struct site *site, cudaGraphExec_t graph, gpud_error *err)
+static gpud_status launch_start(struct launch_context *context, cudaGraphExec_t graph,
+                                gpud_error *err)
 {
-    const struct schedule *schedule = &site->executable->schedule;
+    const struct schedule *schedule = &context->executable->schedule;
     gpud_status status = GPUD_OK;
-    site->header.role = ROLE_SAVES_FACTS;
+    context->header.role = ROLE_SAVES_FACTS;
     for (size_t i = 0; i < schedule->entry_count && status == GPUD_OK; i++)
-        status = site_launch(site, &schedule->stages[i].own, err);
-    site->header.role = ROLE_PLAIN;
-    site->overlaps = true;
+        status = launch_kernel(context, &schedule->stages[i].own, err);
+    context->header.role = ROLE_PLAIN;
+    context->overlaps = true;
     if (graph && status == GPUD_OK)
-        status = cuda_check(cudaGraphLaunch(graph, site->stream), "launching a graph", err);
+        status = cuda_check(cudaGraphLaunch(graph, context->stream), "launching a graph", err);
     return status;
 }
 
-static gpud_status launch_end(struct site *site, const struct generated *chain, unsigned *done,
-                              gpud_error *err)
+static gpud_status launch_end(struct launch_context *context, const struct generated *chain,
+                              unsigned *done, gpud_error *err)
 {
-    const struct schedule *schedule = &site->executable->schedule;
+    const struct schedule *schedule = &context->executable->schedule;
     const struct stage *last = &schedule->stages[schedule->stage_count - 1];
     gpud_status status = GPUD_OK;
     for (const struct stage *s = last + 1 - schedule->exit_count; !chain && s < last; s++)
-        status = status == GPUD_OK ? site_launch(site, &s->own, err) : status;
-    site->header.done = done;
-    return status == GPUD_OK ? site_launch(site, chain ? chain : &last->own, err) : status;
+        status = status == GPUD_OK ? launch_kernel(context, &s->own, err) : status;
+    context->header.done = done;
+    return status == GPUD_OK ? launch_kernel(context, chain ? chain : &last->own, err) : status;
 }
 
 gpud_status gpu_launch(struct backend *self, struct executable *e, int stream,
@@ -122,7 +124,7 @@ gpud_status gpu_launch(struct backend *self, struct executable *e, int stream,
     while (bucket->units < launch->units)
         bucket++;
     void *inputs[MAX_PORTS];
-    struct site site = {
+    struct launch_context context = {
         .executable = e,
         .stream = s->handle,
         .arena = e->arenas[stream],
@@ -135,11 +137,11 @@ gpud_status gpu_launch(struct backend *self, struct executable *e, int stream,
     };
     bool all_chained = bucket->chain && e->schedule.chain_start == 0;
 
-    gpud_status status = route_inputs(&site, launch, inputs, err);
+    gpud_status status = route_inputs(&context, launch, inputs, err);
     if (status == GPUD_OK && !all_chained)
-        status = launch_start(&site, bucket->graphs[stream], err);
+        status = launch_start(&context, bucket->graphs[stream], err);
     if (status == GPUD_OK)
-        status = launch_end(&site, bucket->chain, s->done, err);
+        status = launch_end(&context, bucket->chain, s->done, err);
     if (status != GPUD_OK) {
         /* The caller is about to reuse memory that the part already started may be reading. */
         if (status == GPUD_UNAVAILABLE)

@@ -12,15 +12,16 @@ static gpud_status tune(const struct preparation *p, struct product *product,
 {
     size_t bytes = 0;
     int *cached = cache_read(p->gpu->cache, product->shared.key, &bytes);
-    int way = bytes == sizeof way ? *cached : -1;
+    int algorithm = bytes == sizeof algorithm ? *cached : -1;
     free(cached);
-    if (way >= 0 && way < product->library->ways && product->library->select(product->state, way))
+    if (algorithm >= 0 && algorithm < product->library->algorithms &&
+        product->library->select(product->state, algorithm))
         return GPUD_OK;
 
-    way = find_best_way(p, product, stage, units, description);
-    if (way < 0 || !product->library->select(product->state, way))
+    algorithm = find_best_algorithm(p, product, stage, units, description);
+    if (algorithm < 0 || !product->library->select(product->state, algorithm))
         return error_set(err, GPUD_UNSUPPORTED, "the GPU's libraries cannot run %s", description);
-    cache_write(p->gpu->cache, product->shared.key, &way, sizeof way);
+    cache_write(p->gpu->cache, product->shared.key, &algorithm, sizeof algorithm);
     return GPUD_OK;
 }
 
@@ -46,7 +47,7 @@ static struct product *find(const struct executable *e, const struct product_lib
     return NULL;
 }
 
-static void free_product(struct shelf_item *item)
+static void free_product(struct shared_cache_item *item)
 {
     struct product *product = CONTAINER_OF(item, struct product, shared);
     if (product->state)
@@ -64,12 +65,12 @@ static gpud_status make(const struct preparation *p, const struct product_librar
     if (!product)
         return error_no_memory(err);
     *product = (struct product){{key, 1, free_product}, library, .lock = PTHREAD_MUTEX_INITIALIZER};
-    gpud_status status =
-        library->open(p->shop, &p->executable->plan->program, stage, units, &product->state, err);
+    gpud_status status = library->open(p->libraries, &p->executable->plan->program, stage, units,
+                                       &product->state, err);
     if (status == GPUD_OK)
         status = tune(p, product, stage, units, description, err);
     if (status == GPUD_OK)
-        shelf_offer(&p->gpu->products, &product->shared);
+        shared_cache_offer(&p->gpu->products, &product->shared);
     return status;
 }
 
@@ -89,7 +90,7 @@ gpud_status product_prepare(const struct preparation *p, const struct product_li
         goto done;
     }
     e->products = products;
-    struct shelf_item *found = shelf_take(&p->gpu->products, key);
+    struct shared_cache_item *found = shared_cache_take(&p->gpu->products, key);
     struct product *product = found ? CONTAINER_OF(found, struct product, shared) : NULL;
     if (!product)
         status = make(p, library, stage, units, description.chars, key, &product, err);
@@ -101,17 +102,17 @@ done:
 }
 
 gpud_status product_enqueue(const struct product_library *library, const struct stage *stage,
-                            const struct site *site, gpud_error *err)
+                            const struct launch_context *context, gpud_error *err)
 {
     struct text description = {0};
     struct digest key;
     struct product *product =
-        find(site->executable, library, stage, site->bucket_units, &description, &key);
+        find(context->executable, library, stage, context->bucket_units, &description, &key);
     text_free(&description);
     if (!product)
         return error_no_memory(err);
     pthread_mutex_lock(&product->lock);
-    gpud_status status = library->enqueue(product->state, stage, site, err);
+    gpud_status status = library->enqueue(product->state, stage, context, err);
     pthread_mutex_unlock(&product->lock);
     return status;
 }
@@ -119,13 +120,15 @@ gpud_status product_enqueue(const struct product_library *library, const struct 
 void products_drop(struct gpu *gpu, struct executable *e)
 {
     while (e->product_count > 0)
-        shelf_drop(&gpu->products, &e->products[--e->product_count]->shared);
+        shared_cache_drop(&gpu->products, &e->products[--e->product_count]->shared);
 }
 
-void epilogue_describe(const struct program *program, const struct epilogue *then, struct text *out)
+void epilogue_describe(const struct program *program, const struct epilogue *epilogue,
+                       struct text *out)
 {
     text_printf(out, " %s%s%s%s",
-                then->tf32 ? "tf32" : dtype_name(program->buffers[then->out].dtype),
-                then->bias != NO_BUFFER ? " bias" : "", then->addend != NO_BUFFER ? " addend" : "",
-                then->activation == MAP_RELU ? " relu" : "");
+                epilogue->tf32 ? "tf32" : dtype_name(program->buffers[epilogue->out].dtype),
+                epilogue->bias != NO_BUFFER ? " bias" : "",
+                epilogue->addend != NO_BUFFER ? " addend" : "",
+                epilogue->activation == MAP_RELU ? " relu" : "");
 }

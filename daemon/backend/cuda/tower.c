@@ -6,7 +6,7 @@
 #define ONE_BY_ONE 0
 
 struct tower {
-    int variant_count, way;
+    int variant_count, algorithm;
 };
 
 static void tower_describe(const struct program *program, const struct stage *stage,
@@ -17,11 +17,11 @@ static void tower_describe(const struct program *program, const struct stage *st
     dnn_library.describe(program, stage, out);
 }
 
-static gpud_status tower_open(struct workshop *shop, const struct program *program,
+static gpud_status tower_open(struct library_context *libraries, const struct program *program,
                               const struct stage *stage, int64_t units, void **state,
                               gpud_error *err)
 {
-    (void)shop, (void)program, (void)units;
+    (void)libraries, (void)program, (void)units;
     struct tower *t = *state = calloc(1, sizeof *t);
     if (!t)
         return error_no_memory(err);
@@ -29,22 +29,22 @@ static gpud_status tower_open(struct workshop *shop, const struct program *progr
     return GPUD_OK;
 }
 
-static bool tower_select(void *state, int way)
+static bool tower_select(void *state, int algorithm)
 {
     struct tower *t = state;
-    t->way = way;
-    return way <= t->variant_count;
+    t->algorithm = algorithm;
+    return algorithm <= t->variant_count;
 }
 
-static gpud_status tower_enqueue(void *state, const struct stage *stage, const struct site *site,
-                                 gpud_error *err)
+static gpud_status tower_enqueue(void *state, const struct stage *stage,
+                                 const struct launch_context *context, gpud_error *err)
 {
     const struct tower *t = state;
-    if (t->way != ONE_BY_ONE)
-        return site_launch(site, &stage->towers.list[t->way - 1], err);
+    if (t->algorithm != ONE_BY_ONE)
+        return launch_kernel(context, &stage->towers.list[t->algorithm - 1], err);
     gpud_status status = GPUD_OK;
     for (int i = 0; i < stage->steps->tower_length && status == GPUD_OK; i++)
-        status = product_enqueue(&dnn_library, stage + i, site, err);
+        status = product_enqueue(&dnn_library, stage + i, context, err);
     return status;
 }
 

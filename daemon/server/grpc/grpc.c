@@ -24,7 +24,7 @@ static void accept_some(struct grpc *grpc, int most)
                 uv_poll_stop(&grpc->accepts);
             return;
         }
-        if (grpc->session_count < MAX_FACE_CONNECTIONS)
+        if (grpc->session_count < MAX_FRONTEND_CONNECTIONS)
             session_open(grpc, socket);
         else
             close(socket);
@@ -69,9 +69,9 @@ static void on_closed(uv_handle_t *handle)
         free(grpc);
 }
 
-static void drain(struct face *face)
+static void drain(struct frontend *frontend)
 {
-    struct grpc *grpc = CONTAINER_OF(face, struct grpc, face);
+    struct grpc *grpc = CONTAINER_OF(frontend, struct grpc, frontend);
     accept_some(grpc, SOMAXCONN); /* Closing the listener would reset those in its backlog. */
     uv_close((uv_handle_t *)&grpc->accepts, on_closed);
     close(grpc->listener);
@@ -80,9 +80,9 @@ static void drain(struct face *face)
         session_drain(session_at(link));
 }
 
-static bool is_busy(struct face *face)
+static bool is_busy(struct frontend *frontend)
 {
-    struct grpc *grpc = CONTAINER_OF(face, struct grpc, face);
+    struct grpc *grpc = CONTAINER_OF(frontend, struct grpc, frontend);
     LIST_EACH (link, &grpc->sessions) {
         if (session_is_busy(session_at(link)))
             return true;
@@ -90,9 +90,9 @@ static bool is_busy(struct face *face)
     return false;
 }
 
-static void close_face(struct face *face)
+static void close_frontend(struct frontend *frontend)
 {
-    struct grpc *grpc = CONTAINER_OF(face, struct grpc, face);
+    struct grpc *grpc = CONTAINER_OF(frontend, struct grpc, frontend);
     LIST_EACH (link, &grpc->sessions)
         session_close(session_at(link));
     uv_close((uv_handle_t *)&grpc->flushes, on_closed);
@@ -109,7 +109,7 @@ gpud_status grpc_open(struct service *service, int listener, gpud_error *err)
         close(listener);
         return error_set(err, GPUD_INTERNAL, "cannot poll for gRPC: %s", uv_strerror(failure));
     }
-    grpc->face = (struct face){drain, is_busy, close_face};
+    grpc->frontend = (struct frontend){drain, is_busy, close_frontend};
     grpc->service = service;
     grpc->listener = listener;
     list_init(&grpc->sessions);
@@ -120,5 +120,5 @@ gpud_status grpc_open(struct service *service, int listener, gpud_error *err)
     grpc->open_handles = 3;
     uv_poll_start(&grpc->accepts, UV_READABLE, on_connections);
     uv_timer_start(&grpc->sweeps, on_sweep, SWEEP_MS, SWEEP_MS);
-    return service_add_face(service, &grpc->face, err);
+    return service_add_frontend(service, &grpc->frontend, err);
 }

@@ -1,4 +1,4 @@
-/* grpc.h: the gRPC face of the Open Inference Protocol, over HTTP/2 without TLS.
+/* grpc.h: the gRPC frontend of the Open Inference Protocol, over HTTP/2 without TLS.
  *
  * Thread: the loop.
  * Ownership: the service closes it.

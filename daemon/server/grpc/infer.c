@@ -12,7 +12,7 @@
 #define UNPACKED_SLACK_BYTES (256 * KIB)
 
 struct grpc_call {
-    struct call call;
+    struct oip_call call;
     bool streams;
 };
 
@@ -20,7 +20,7 @@ struct grpc_call {
 
 static void *allocate(void *argument, size_t bytes)
 {
-    struct call *call = argument;
+    struct oip_call *call = argument;
     gpud_error *err = &call->request.error;
     if (call->charged_bytes + bytes <=
         MAX_UNPACKED_FACTOR * call->body.bytes + UNPACKED_SLACK_BYTES)
@@ -35,7 +35,7 @@ static void keep(void *argument, void *memory)
     (void)memory;
 }
 
-static gpud_status read_parameters(struct call *call, const Oip__InferRequest *request,
+static gpud_status read_parameters(struct oip_call *call, const Oip__InferRequest *request,
                                    gpud_error *err)
 {
     static const Oip__Parameter__Value nothing = OIP__PARAMETER__VALUE__INIT;
@@ -109,7 +109,7 @@ static gpud_status read_contents(const Oip__Contents *contents, struct call_inpu
     return GPUD_OK;
 }
 
-static gpud_status read_input(struct call *call, const Oip__InferRequest *request, size_t index,
+static gpud_status read_input(struct oip_call *call, const Oip__InferRequest *request, size_t index,
                               gpud_error *err)
 {
     const Oip__Tensor *tensor = request->inputs[index];
@@ -132,7 +132,7 @@ static gpud_status read_input(struct call *call, const Oip__InferRequest *reques
     return status;
 }
 
-static gpud_status read_request(struct call *call, const Oip__InferRequest *request,
+static gpud_status read_request(struct oip_call *call, const Oip__InferRequest *request,
                                 gpud_error *err)
 {
     call->model = request->model_name;
@@ -155,12 +155,12 @@ static gpud_status read_request(struct call *call, const Oip__InferRequest *requ
     return status;
 }
 
-static uint64_t decode_effort_ns(const struct call *call)
+static uint64_t decode_effort_ns(const struct oip_call *call)
 {
     return call->body.bytes * UNPACK_NS_PER_BYTE;
 }
 
-static gpud_status decode(struct call *call, gpud_error *err)
+static gpud_status decode(struct oip_call *call, gpud_error *err)
 {
     ProtobufCAllocator allocator = {allocate, keep, call};
     size_t bytes = call->body.bytes;
@@ -177,7 +177,7 @@ static gpud_status decode(struct call *call, gpud_error *err)
 /* ---- Encoding ---- */
 
 /* `failure` is NULL or UTF-8, and only for a streaming call. */
-static gpud_status pack(struct call *call, Oip__InferResponse response, const char *failure,
+static gpud_status pack(struct oip_call *call, Oip__InferResponse response, const char *failure,
                         gpud_error *err)
 {
     const struct grpc_call *own = CONTAINER_OF(call, struct grpc_call, call);
@@ -199,12 +199,12 @@ static gpud_status pack(struct call *call, Oip__InferResponse response, const ch
     return message_pack(&wrapped.base, &call->reply, err);
 }
 
-static uint64_t encode_effort_ns(const struct call *call)
+static uint64_t encode_effort_ns(const struct oip_call *call)
 {
     return call->output_data.bytes;
 }
 
-static gpud_status encode(struct call *call, gpud_error *err)
+static gpud_status encode(struct oip_call *call, gpud_error *err)
 {
     Oip__Tensor tensors[MAX_PORTS], *pointers[MAX_PORTS];
     ProtobufCBinaryData contents[MAX_PORTS];
@@ -231,14 +231,14 @@ static gpud_status encode(struct call *call, gpud_error *err)
 
 /* ---- Starting and ending ---- */
 
-static bool pack_failure(struct call *call)
+static bool pack_failure(struct oip_call *call)
 {
     static const Oip__InferResponse empty = OIP__INFER_RESPONSE__INIT;
     text_mend_utf8(call->request.error.message);
     return pack(call, empty, call->request.error.message, NULL) == GPUD_OK;
 }
 
-static void deliver(struct call *call)
+static void deliver(struct oip_call *call)
 {
     struct turn *turn = call->owner;
     bool carries_errors = turn->stream->method->streams && !turn->stream->ends_on_error;
@@ -258,7 +258,7 @@ void method_infer(struct turn *turn, struct blob *message, enum encoding encodin
         turn_fail(turn, &err);
         return;
     }
-    struct call *call = turn->call;
+    struct oip_call *call = turn->call;
     CONTAINER_OF(call, struct grpc_call, call)->streams = stream->method->streams;
     call->owner = turn;
     call->body = blob_move(message);

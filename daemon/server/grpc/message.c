@@ -3,7 +3,7 @@
 #include <endian.h>
 #include <string.h>
 
-#include "base/region.h"
+#include "common/region.h"
 
 size_t prefix_length(const unsigned char prefix[PREFIX_BYTES])
 {

@@ -61,45 +61,45 @@ static void method_index(struct turn *turn, struct blob *message, enum encoding 
     oip__index_question__free_unpacked(asked, NULL);
 }
 
-static void deliver_errand(void *owner, const gpud_error *outcome)
+static void deliver_repository_op(void *owner, const gpud_error *outcome)
 {
     static const Oip__Nothing nothing = OIP__NOTHING__INIT;
     struct turn *turn = owner;
     struct blob reply = client_blob(turn->stream->session->client);
     gpud_error err = *outcome;
-    turn->errand = NULL;
+    turn->operation = NULL;
     if (err.status == GPUD_OK && message_pack(&nothing.base, &reply, &err) == GPUD_OK)
         turn_reply(turn, &reply);
     else
         turn_fail(turn, &err);
 }
 
-static void start_errand(struct turn *turn, struct blob *message, enum encoding encoding,
-                         bool unloads)
+static void start_repository_op(struct turn *turn, struct blob *message, enum encoding encoding,
+                                bool unloads)
 {
-    Oip__Errand *asked = unpack(turn, &oip__errand__descriptor, message, encoding);
+    Oip__RepositoryOp *asked = unpack(turn, &oip__repository_op__descriptor, message, encoding);
     if (!asked)
         return;
     gpud_error err;
     gpud_status status = GPUD_OK;
     for (size_t i = 0; status == GPUD_OK && i < asked->n_parameters; i++)
-        status = errand_check_parameter(asked->parameters[i]->key, &err);
+        status = repository_op_check_parameter(asked->parameters[i]->key, &err);
     if (status == GPUD_OK)
-        status = errand_start(turn->stream->session->client, asked->model_name, unloads,
-                              deliver_errand, turn, &turn->errand, &err);
+        status = repository_op_start(turn->stream->session->client, asked->model_name, unloads,
+                                     deliver_repository_op, turn, &turn->operation, &err);
     if (status != GPUD_OK)
         turn_fail(turn, &err);
-    oip__errand__free_unpacked(asked, NULL);
+    oip__repository_op__free_unpacked(asked, NULL);
 }
 
 static void method_load(struct turn *turn, struct blob *message, enum encoding encoding)
 {
-    start_errand(turn, message, encoding, false);
+    start_repository_op(turn, message, encoding, false);
 }
 
 static void method_unload(struct turn *turn, struct blob *message, enum encoding encoding)
 {
-    start_errand(turn, message, encoding, true);
+    start_repository_op(turn, message, encoding, true);
 }
 
 /* The question's name is a service's. */

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/clock.h"
+#include "common/clock.h"
 #include "server/grpc/stream.h"
 
 #define LEADING_HEADERS 3
@@ -40,8 +40,8 @@ static void turn_free(struct turn *turn)
     struct stream *stream = turn->stream;
     if (turn->call)
         call_abandon(turn->call);
-    if (turn->errand)
-        errand_abandon(turn->errand);
+    if (turn->operation)
+        repository_op_abandon(turn->operation);
     list_remove(&turn->in_stream);
     stream->turn_count--;
     stream->session->turns--;

@@ -11,7 +11,7 @@
 
 /* One listener, and the connections that came by it. */
 struct grpc {
-    struct face face;
+    struct frontend frontend;
     struct service *service;
     int listener;
     struct list sessions, unflushed;

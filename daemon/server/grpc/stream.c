@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/clock.h"
+#include "common/clock.h"
 #include "server/grpc/methods.h"
 
 /* No further message begins while its stream has this many turns, or its session these bytes. */

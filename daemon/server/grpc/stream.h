@@ -12,7 +12,7 @@
 #include "server/grpc/message.h"
 #include "server/grpc/session.h"
 #include "server/oip/call.h"
-#include "server/oip/errand.h"
+#include "server/oip/repository_op.h"
 
 enum grpc_code {
     GRPC_OK = 0,
@@ -32,9 +32,9 @@ enum grpc_code {
 struct turn {
     struct stream *stream;
     struct list in_stream;
-    struct call *call;     /* While one runs for it. */
-    struct errand *errand; /* Likewise. */
-    struct blob reply;     /* Empty until it is ready. */
+    struct oip_call *call;           /* While one runs for it. */
+    struct repository_op *operation; /* Likewise. */
+    struct blob reply;               /* Empty until it is ready. */
     size_t sent_bytes;
 };
 

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "ir/dtype.h"
+#include "common/dtype.h"
 #include "server/oip/datatype.h"
 
 #define TENSOR_DEPTH 3 /* The request, its list of inputs, and one of them. */

@@ -7,8 +7,8 @@
 #define PARSE_NS_PER_BYTE 20
 #define MAX_OUTLINE_BYTES (256 * KIB)
 
-struct reader {
-    struct call *call;
+struct body_reader {
+    struct oip_call *call;
     const char *json;
     size_t json_bytes;
     char *binary; /* What no input has taken yet. */
@@ -16,12 +16,12 @@ struct reader {
     gpud_error *err;
 };
 
-static size_t json_bytes_of(const struct call *call)
+static size_t json_bytes_of(const struct oip_call *call)
 {
     return min_size(((const struct http_call *)call)->request_json_bytes, call->body.bytes);
 }
 
-uint64_t http_decode_effort_ns(const struct call *call)
+uint64_t http_decode_effort_ns(const struct oip_call *call)
 {
     return json_bytes_of(call) * PARSE_NS_PER_BYTE;
 }
@@ -44,7 +44,7 @@ static gpud_status member(const json_t *object, const char *key, json_type type,
     return error_set(err, GPUD_INVALID, "expected %s as \"%s\"", kinds[type], key);
 }
 
-static gpud_status keep_string(struct reader *r, const json_t *object, const char *key,
+static gpud_status keep_string(struct body_reader *r, const json_t *object, const char *key,
                                bool required, const char **field)
 {
     json_t *value;
@@ -76,7 +76,7 @@ static gpud_status tensor_parameters(const json_t *tensor, json_t **parameters, 
     return status;
 }
 
-static gpud_status read_type_and_shape(struct reader *r, const json_t *tensor,
+static gpud_status read_type_and_shape(struct body_reader *r, const json_t *tensor,
                                        struct call_input *input)
 {
     json_t *datatype, *shape;
@@ -94,7 +94,7 @@ static gpud_status read_type_and_shape(struct reader *r, const json_t *tensor,
                                dims, r->err);
 }
 
-static gpud_status take_binary(struct reader *r, json_int_t bytes, struct call_input *input)
+static gpud_status take_binary(struct body_reader *r, json_int_t bytes, struct call_input *input)
 {
     if ((size_t)bytes > r->binary_bytes)
         return error_set(r->err, GPUD_INVALID,
@@ -107,7 +107,8 @@ static gpud_status take_binary(struct reader *r, json_int_t bytes, struct call_i
     return GPUD_OK;
 }
 
-static gpud_status take_array(struct reader *r, const json_t *stand_in, struct call_input *input)
+static gpud_status take_array(struct body_reader *r, const json_t *stand_in,
+                              struct call_input *input)
 {
     size_t offset = (size_t)json_integer_value(json_object_get(stand_in, ARRAY_OFFSET_KEY));
     if (offset == 0 || offset >= r->json_bytes)
@@ -123,7 +124,7 @@ static gpud_status take_array(struct reader *r, const json_t *stand_in, struct c
                       r->err);
 }
 
-static gpud_status read_input(struct reader *r, const json_t *tensor, struct call_input *input)
+static gpud_status read_input(struct body_reader *r, const json_t *tensor, struct call_input *input)
 {
     json_t *parameters, *size, *data = json_object_get(tensor, "data");
     gpud_status status = tensor_parameters(tensor, &parameters, r->err);
@@ -138,7 +139,7 @@ static gpud_status read_input(struct reader *r, const json_t *tensor, struct cal
     return size ? take_binary(r, json_integer_value(size), input) : take_array(r, data, input);
 }
 
-static gpud_status read_inputs(struct reader *r, const json_t *list)
+static gpud_status read_inputs(struct body_reader *r, const json_t *list)
 {
     for (size_t i = 0; i < r->call->input_count; i++) {
         struct call_input *input = &r->call->inputs[i];
@@ -157,7 +158,7 @@ static gpud_status read_inputs(struct reader *r, const json_t *list)
     return GPUD_OK;
 }
 
-static gpud_status read_outputs(struct reader *r, const json_t *list)
+static gpud_status read_outputs(struct body_reader *r, const json_t *list)
 {
     for (size_t i = 0; i < r->call->output_count; i++) {
         struct call_output *output = &r->call->outputs[i];
@@ -173,7 +174,7 @@ static gpud_status read_outputs(struct reader *r, const json_t *list)
     return GPUD_OK;
 }
 
-static gpud_status read_parameters(struct reader *r, json_t *parameters)
+static gpud_status read_parameters(struct body_reader *r, json_t *parameters)
 {
     gpud_status status =
         read_flag(parameters, "binary_data_output", &r->call->binary_outputs, r->err);
@@ -188,7 +189,7 @@ static gpud_status read_parameters(struct reader *r, json_t *parameters)
     return status;
 }
 
-static gpud_status read_request(struct reader *r, const json_t *request)
+static gpud_status read_request(struct body_reader *r, const json_t *request)
 {
     json_t *inputs, *outputs, *parameters;
     if (member(request, "inputs", JSON_ARRAY, true, &inputs, r->err) != GPUD_OK ||
@@ -203,7 +204,7 @@ static gpud_status read_request(struct reader *r, const json_t *request)
     return read_inputs(r, inputs);
 }
 
-static gpud_status read_json(struct reader *r)
+static gpud_status read_json(struct body_reader *r)
 {
     struct blob outline = {&r->call->client->budget, MAX_OUTLINE_BYTES};
     gpud_status status = arrays_set_aside(r->json, r->json_bytes, &outline, r->err);
@@ -221,7 +222,7 @@ static gpud_status read_json(struct reader *r)
     return status;
 }
 
-gpud_status http_decode(struct call *call, gpud_error *err)
+gpud_status http_decode(struct oip_call *call, gpud_error *err)
 {
     size_t declared = CONTAINER_OF(call, struct http_call, call)->request_json_bytes;
     struct blob *body = &call->body;
@@ -232,7 +233,7 @@ gpud_status http_decode(struct call *call, gpud_error *err)
     if (status != GPUD_OK)
         return status;
     size_t json_bytes = json_bytes_of(call);
-    struct reader reader = {
+    struct body_reader reader = {
         call, body->data, json_bytes, body->data + json_bytes, body->bytes - json_bytes, err};
     if (declared != 0)
         return read_json(&reader);

@@ -3,7 +3,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-#include "base/json.h"
+#include "common/json.h"
 #include "server/http/arrays.h"
 #include "server/http/infer.h"
 #include "server/oip/datatype.h"
@@ -15,7 +15,7 @@
 /* Many clients accept gzip unasked, and a reply that fits in a packet gains nothing by it. */
 #define MIN_COMPRESSED_BYTES KIB
 
-uint64_t http_encode_effort_ns(const struct call *call)
+uint64_t http_encode_effort_ns(const struct oip_call *call)
 {
     uint64_t elements = 0, bytes = 0;
     for (size_t i = 0; i < call->output_count; i++) {
@@ -81,7 +81,7 @@ static void put_output(struct writer *w, const struct call_output *wanted,
     put(w, "}");
 }
 
-static void put_json(struct writer *w, const struct call *call)
+static void put_json(struct writer *w, const struct oip_call *call)
 {
     put_string(w, "{\"model_name\":", call->model);
     if (call->id[0])
@@ -94,7 +94,7 @@ static void put_json(struct writer *w, const struct call *call)
     put(w, "]}");
 }
 
-gpud_status http_encode(struct call *call, gpud_error *err)
+gpud_status http_encode(struct oip_call *call, gpud_error *err)
 {
     struct http_call *own = CONTAINER_OF(call, struct http_call, call);
     struct writer writer = {&call->reply, err};

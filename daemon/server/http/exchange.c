@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <strings.h>
 
-#include "base/json.h"
+#include "common/json.h"
 #include "server/http/routes.h"
 
 /* A body without tensors is parsed on the loop. */

@@ -10,13 +10,13 @@
 
 #include "server/oip/call.h"
 #include "server/oip/describe.h"
-#include "server/oip/errand.h"
+#include "server/oip/repository_op.h"
 
 #define JSON_TYPE "application/json"
 #define JSON_LENGTH_HEADER "Inference-Header-Content-Length"
 
 struct http {
-    struct face face;
+    struct frontend frontend;
     struct service *service;
     struct MHD_Daemon *daemon;
     struct list exchanges;
@@ -52,9 +52,9 @@ struct exchange {
     struct question question;
     struct blob body;
     bool has_run, is_suspended, has_hung_up;
-    struct call *call;      /* While one runs for it. */
-    struct errand *errand;  /* Likewise. */
-    struct list in_scraper; /* While it waits for the device's readings. */
+    struct oip_call *call;           /* While one runs for it. */
+    struct repository_op *operation; /* Likewise. */
+    struct list in_scraper;          /* While it waits for the device's readings. */
 
     /* The response. A failure in `error` replaces the reply, and gives the code if that is 0. */
     unsigned code;

@@ -88,11 +88,11 @@ static size_t leave_escaped(void *unused, struct MHD_Connection *connection, cha
     return strlen(text);
 }
 
-/* ---- The face ---- */
+/* ---- The frontend ---- */
 
-static void drain(struct face *face)
+static void drain(struct frontend *frontend)
 {
-    struct http *http = CONTAINER_OF(face, struct http, face);
+    struct http *http = CONTAINER_OF(frontend, struct http, frontend);
     /* Closing the listener would reset those in its backlog. */
     struct pollfd backlog = {
         MHD_get_daemon_info(http->daemon, MHD_DAEMON_INFO_LISTEN_FD)->listen_fd, POLLIN};
@@ -101,9 +101,9 @@ static void drain(struct face *face)
     close(MHD_quiesce_daemon(http->daemon));
 }
 
-static bool is_busy(struct face *face)
+static bool is_busy(struct frontend *frontend)
 {
-    return !list_is_empty(&CONTAINER_OF(face, struct http, face)->exchanges);
+    return !list_is_empty(&CONTAINER_OF(frontend, struct http, frontend)->exchanges);
 }
 
 static void on_closed(uv_handle_t *handle)
@@ -113,17 +113,17 @@ static void on_closed(uv_handle_t *handle)
         free(http);
 }
 
-static void close_face(struct face *face)
+static void close_frontend(struct frontend *frontend)
 {
-    struct http *http = CONTAINER_OF(face, struct http, face);
+    struct http *http = CONTAINER_OF(frontend, struct http, frontend);
     scraper_close(http->scraper);
     /* libmicrohttpd aborts if it is stopped with a connection suspended. */
     LIST_EACH (link, &http->exchanges) {
         struct exchange *exchange = CONTAINER_OF(link, struct exchange, in_http);
         if (exchange->call)
             call_abandon(exchange->call);
-        if (exchange->errand)
-            errand_abandon(exchange->errand);
+        if (exchange->operation)
+            repository_op_abandon(exchange->operation);
         if (exchange->is_suspended)
             exchange_resume(exchange);
     }
@@ -138,7 +138,7 @@ static gpud_status start_daemon(struct http *http, uv_loop_t *loop, int listener
 {
     struct MHD_OptionItem options[] = {
         {MHD_OPTION_LISTEN_SOCKET, listener},
-        {MHD_OPTION_CONNECTION_LIMIT, MAX_FACE_CONNECTIONS},
+        {MHD_OPTION_CONNECTION_LIMIT, MAX_FRONTEND_CONNECTIONS},
         {MHD_OPTION_CONNECTION_TIMEOUT, STALL_LIMIT_S},
         {MHD_OPTION_CONNECTION_MEMORY_LIMIT, CONNECTION_BYTES},
         {MHD_OPTION_END},
@@ -171,7 +171,7 @@ gpud_status http_open(struct service *service, int listener, struct backend *bac
         close(listener);
         return error_no_memory(err);
     }
-    *http = (struct http){{drain, is_busy, close_face}, service, .open_handles = 4, scraper};
+    *http = (struct http){{drain, is_busy, close_frontend}, service, .open_handles = 4, scraper};
     list_init(&http->exchanges);
     gpud_status status = start_daemon(http, loop, listener, err);
     if (status != GPUD_OK) {
@@ -184,5 +184,5 @@ gpud_status http_open(struct service *service, int listener, struct backend *bac
     uv_timer_init(loop, &http->sweeps);
     http->events.data = http->soon.data = http->timeouts.data = http->sweeps.data = http;
     uv_poll_start(&http->events, UV_READABLE, on_events);
-    return service_add_face(service, &http->face, err);
+    return service_add_frontend(service, &http->frontend, err);
 }

@@ -1,4 +1,4 @@
-/* http.h: the HTTP/1.1 face of the Open Inference Protocol, which also serves /metrics.
+/* http.h: the HTTP/1.1 frontend of the Open Inference Protocol, which also serves /metrics.
  *
  * Thread: the loop.
  * Ownership: the service closes it. The backend must last until the loop has ended.

@@ -6,7 +6,7 @@
 
 #define MAX_LENGTH_DIGITS 18
 
-static void deliver(struct call *call)
+static void deliver(struct oip_call *call)
 {
     const struct http_call *own = CONTAINER_OF(call, struct http_call, call);
     struct exchange *exchange = call->owner;
@@ -67,7 +67,7 @@ void route_infer(struct exchange *exchange)
                                         deliver};
     if (call_new(&ops, exchange->client, &exchange->call, &exchange->error) != GPUD_OK)
         return;
-    struct call *call = exchange->call;
+    struct oip_call *call = exchange->call;
     gpud_error *err = &call->request.error;
     call->owner = exchange;
     call->body = blob_move(&exchange->body);

@@ -56,17 +56,17 @@ static void route_index(struct exchange *exchange)
     route_question(exchange);
 }
 
-static void deliver_errand(void *owner, const gpud_error *outcome)
+static void deliver_repository_op(void *owner, const gpud_error *outcome)
 {
     struct exchange *exchange = owner;
-    exchange->errand = NULL;
+    exchange->operation = NULL;
     exchange->error = *outcome;
     if (outcome->status == GPUD_OK)
         blob_append(&exchange->reply, "{}", 2, &exchange->error);
     exchange_resume(exchange);
 }
 
-static void start_errand(struct exchange *exchange, bool unloads)
+static void start_repository_op(struct exchange *exchange, bool unloads)
 {
     gpud_error *err = &exchange->error;
     /* A browser on this host has its user's rights, and posts for any page that it shows. */
@@ -77,22 +77,22 @@ static void start_errand(struct exchange *exchange, bool unloads)
     json_t *body = read_body(exchange), *parameters = json_object_get(body, "parameters");
     for (void *item = json_object_iter(parameters); item && err->status == GPUD_OK;
          item = json_object_iter_next(parameters, item))
-        errand_check_parameter(json_object_iter_key(item), err);
+        repository_op_check_parameter(json_object_iter_key(item), err);
     json_decref(body);
     if (err->status == GPUD_OK &&
-        errand_start(exchange->client, exchange->question.model, unloads, deliver_errand, exchange,
-                     &exchange->errand, err) == GPUD_OK)
+        repository_op_start(exchange->client, exchange->question.model, unloads,
+                            deliver_repository_op, exchange, &exchange->operation, err) == GPUD_OK)
         exchange_suspend(exchange);
 }
 
 static void route_load(struct exchange *exchange)
 {
-    start_errand(exchange, false);
+    start_repository_op(exchange, false);
 }
 
 static void route_unload(struct exchange *exchange)
 {
-    start_errand(exchange, true);
+    start_repository_op(exchange, true);
 }
 
 /* The first that fits wins. A route with no method takes all. */

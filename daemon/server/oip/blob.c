@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/text.h"
+#include "common/text.h"
 
 gpud_status blob_reserve(struct blob *blob, size_t more, gpud_error *err)
 {

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/clock.h"
+#include "common/clock.h"
 #include "server/oip/datatype.h"
 #include "server/oip/match.h"
 #include "server/oip/models.h"
@@ -19,32 +19,32 @@
 
 static void on_loop(struct task *task)
 {
-    struct call *call = CONTAINER_OF(task, struct call, task);
+    struct oip_call *call = CONTAINER_OF(task, struct oip_call, task);
     call->next(call);
 }
 
-static void return_to_loop(struct call *call)
+static void return_to_loop(struct oip_call *call)
 {
     call->task.run = on_loop;
     inbox_post(call->client->service->server->inbox, &call->task);
 }
 
-static bool goes_on(const struct call *call)
+static bool goes_on(const struct oip_call *call)
 {
     return call->request.error.status == GPUD_OK && !call->abandoned;
 }
 
 static void on_worker(struct task *task)
 {
-    struct call *call = CONTAINER_OF(task, struct call, task);
+    struct oip_call *call = CONTAINER_OF(task, struct oip_call, task);
     if (goes_on(call))
         call->step->run(call, &call->request.error);
     return_to_loop(call);
 }
 
 /* The step is passed over after a failure. `next` runs on the loop in any case. */
-static void take_step(struct call *call, const struct call_step *step,
-                      void (*next)(struct call *call))
+static void take_step(struct oip_call *call, const struct call_step *step,
+                      void (*next)(struct oip_call *call))
 {
     uint64_t effort_ns = goes_on(call) ? step->effort_ns(call) : 0;
     if (effort_ns > MAX_LOOP_EFFORT_NS) {
@@ -61,7 +61,7 @@ static void take_step(struct call *call, const struct call_step *step,
 
 /* ---- The steps, last first ---- */
 
-static void deliver(struct call *call)
+static void deliver(struct oip_call *call)
 {
     struct client *client = call->client;
     if (!call->abandoned)
@@ -75,7 +75,7 @@ static void deliver(struct call *call)
     client_drop(client);
 }
 
-static void encode(struct call *call)
+static void encode(struct oip_call *call)
 {
     call->on_device = false;
     blob_free(&call->body);
@@ -84,7 +84,7 @@ static void encode(struct call *call)
 
 static gpud_status place(struct request *request, gpud_error *err)
 {
-    struct call *call = CONTAINER_OF(request, struct call, request);
+    struct oip_call *call = CONTAINER_OF(request, struct oip_call, request);
     size_t bytes = 0;
     for (size_t i = 0; i < request->output_count; i++)
         bytes += align_up(request->outputs[i].span.bytes, OUTPUT_ALIGNMENT);
@@ -104,10 +104,10 @@ static gpud_status place(struct request *request, gpud_error *err)
 
 static void finish(struct request *request)
 {
-    return_to_loop(CONTAINER_OF(request, struct call, request));
+    return_to_loop(CONTAINER_OF(request, struct oip_call, request));
 }
 
-static void set_schedule(struct call *call)
+static void set_schedule(struct oip_call *call)
 {
     struct request *request = &call->request;
     /* The protocol counts down from 1, and has 0 for the default. */
@@ -122,16 +122,16 @@ static void set_schedule(struct call *call)
         request->timeout_us = clock_left_ns(deadline_ns) / NS_PER_US + 1;
 }
 
-static gpud_status find_model(struct call *call, struct model_view *model, gpud_error *err)
+static gpud_status find_model(struct oip_call *call, struct model_view *model, gpud_error *err)
 {
     struct client *client = call->client;
     gpud_status status = models_find(client->service, call->model, call->version, model, err);
-    if (status == GPUD_OK && !client->peer)
-        client->peer = peer_new(client->service->server->device);
-    return status == GPUD_OK && !client->peer ? error_no_memory(err) : status;
+    if (status == GPUD_OK && !client->device_client)
+        client->device_client = device_client_new(client->service->server->device);
+    return status == GPUD_OK && !client->device_client ? error_no_memory(err) : status;
 }
 
-static void submit(struct call *call)
+static void submit(struct oip_call *call)
 {
     struct request *request = &call->request;
     struct model_view model;
@@ -145,8 +145,8 @@ static void submit(struct call *call)
     failure.status = request->error.status;
     if (failure.status != GPUD_OK)
         failure = request->error;
-    bool begun =
-        request_begin_on(request, call->client->peer, model.served, model.signature->input_count);
+    bool begun = request_begin_on(request, call->client->device_client, model.served,
+                                  model.signature->input_count);
     if (failure.status != GPUD_OK)
         request->error = failure;
     else if (begun)
@@ -159,7 +159,7 @@ static void submit(struct call *call)
 }
 
 /* A load balancer may not have noticed that the daemon was restarted. */
-static void await_start(struct call *call)
+static void await_start(struct oip_call *call)
 {
     struct service *service = call->client->service;
     if (service->server->registry || service->stopping) {
@@ -171,29 +171,29 @@ static void await_start(struct call *call)
     mailbox_post(&service->early, &call->task);
 }
 
-static void decode(struct call *call)
+static void decode(struct oip_call *call)
 {
     take_step(call, &call->ops->decode, await_start);
 }
 
-static uint64_t expand_effort_ns(const struct call *call)
+static uint64_t expand_effort_ns(const struct oip_call *call)
 {
     return call->body.bytes * MAX_EXPANSION * EXPAND_NS_PER_BYTE;
 }
 
-static gpud_status expand(struct call *call, gpud_error *err)
+static gpud_status expand(struct oip_call *call, gpud_error *err)
 {
     return blob_expand(&call->body, call->encoding, err);
 }
 
-gpud_status call_new(const struct call_ops *ops, struct client *client, struct call **out,
+gpud_status call_new(const struct call_ops *ops, struct client *client, struct oip_call **out,
                      gpud_error *err)
 {
     static const struct request_ops request_ops = {place, finish};
     gpud_status status = budget_take(&client->budget, 0, ops->bytes, err);
     if (status != GPUD_OK)
         return status;
-    struct call *call = *out = calloc(1, ops->bytes);
+    struct oip_call *call = *out = calloc(1, ops->bytes);
     if (!call) {
         budget_give(&client->budget, ops->bytes);
         return error_no_memory(err);
@@ -210,7 +210,7 @@ gpud_status call_new(const struct call_ops *ops, struct client *client, struct c
     return GPUD_OK;
 }
 
-void call_start(struct call *call)
+void call_start(struct oip_call *call)
 {
     static const struct call_step expansion = {expand_effort_ns, expand};
     if (call->encoding == ENCODING_IDENTITY)
@@ -219,16 +219,16 @@ void call_start(struct call *call)
         take_step(call, &expansion, decode);
 }
 
-void call_abandon(struct call *call)
+void call_abandon(struct oip_call *call)
 {
     call->abandoned = true;
     if (call->on_device)
-        peer_cancel(call->client->peer, call->request.id);
+        device_client_cancel(call->client->device_client, call->request.id);
 }
 
 /* ---- For decode() and encode() ---- */
 
-void *call_alloc(struct call *call, size_t count, size_t element_bytes, gpud_error *err)
+void *call_alloc(struct oip_call *call, size_t count, size_t element_bytes, gpud_error *err)
 {
     /* The region rounds up. */
     size_t bytes = count * element_bytes + sizeof(max_align_t);
@@ -242,14 +242,14 @@ void *call_alloc(struct call *call, size_t count, size_t element_bytes, gpud_err
     return memory;
 }
 
-const char *call_keep(struct call *call, const char *text, gpud_error *err)
+const char *call_keep(struct oip_call *call, const char *text, gpud_error *err)
 {
     size_t bytes = strlen(text) + 1;
     char *copy = call_alloc(call, bytes, 1, err);
     return copy ? memcpy(copy, text, bytes) : NULL;
 }
 
-gpud_status call_list_tensors(struct call *call, size_t inputs, size_t outputs, gpud_error *err)
+gpud_status call_list_tensors(struct oip_call *call, size_t inputs, size_t outputs, gpud_error *err)
 {
     if (inputs > MAX_PORTS || outputs > MAX_PORTS)
         return error_set(err, GPUD_INVALID,
@@ -264,8 +264,9 @@ gpud_status call_list_tensors(struct call *call, size_t inputs, size_t outputs, 
     return GPUD_OK;
 }
 
-gpud_status call_describe_input(struct call *call, struct call_input *input, const char *datatype,
-                                size_t rank, const int64_t *dims, gpud_error *err)
+gpud_status call_describe_input(struct oip_call *call, struct call_input *input,
+                                const char *datatype, size_t rank, const int64_t *dims,
+                                gpud_error *err)
 {
     if (datatype_parse(datatype, &input->dtype, err) != GPUD_OK)
         return GPUD_INVALID;
@@ -287,7 +288,7 @@ gpud_status call_describe_input(struct call *call, struct call_input *input, con
     return GPUD_OK;
 }
 
-gpud_status call_read_parameter(struct call *call, const char *key, const uint64_t *count,
+gpud_status call_read_parameter(struct oip_call *call, const char *key, const uint64_t *count,
                                 gpud_error *err)
 {
     uint64_t *field = strcmp(key, "priority") == 0  ? &call->priority

@@ -2,14 +2,15 @@
  *
  *   expand -> decode -> match to the model -> run on the device -> encode -> deliver
  *
- * A face supplies decode, encode and deliver. A step that could hold up the loop runs on a worker.
+ * A frontend supplies decode, encode and deliver. A step that could hold up the loop runs on a
+ * worker.
  *
  * Thread: the loop, but for decode() and encode(), which have the call to themselves on any thread.
  * Ownership: once started, a call frees itself, after deliver() or call_abandon().
  */
 #pragma once
 
-#include "base/region.h"
+#include "common/region.h"
 #include "server/oip/compress.h"
 #include "server/oip/service.h"
 
@@ -23,30 +24,30 @@ struct call_input {
 
 struct call_output {
     const char *name;
-    bool binary; /* For a face that has a choice. */
+    bool binary; /* For a frontend that has a choice. */
 };
 
-struct call;
+struct oip_call;
 
 struct call_step {
-    uint64_t (*effort_ns)(const struct call *call); /* A rough guess. */
-    gpud_status (*run)(struct call *call, gpud_error *err);
+    uint64_t (*effort_ns)(const struct oip_call *call); /* A rough guess. */
+    gpud_status (*run)(struct oip_call *call, gpud_error *err);
 };
 
 struct call_ops {
-    size_t bytes;            /* Of the face's struct, which starts with the call. */
+    size_t bytes;            /* Of the frontend's struct, which starts with the call. */
     struct call_step decode; /* Reads `body`. */
     struct call_step encode; /* Writes `reply`, if the model has answered. */
 
     /* The outcome is in `request.error`. It may take `reply`. Never called from call_start(). */
-    void (*deliver)(struct call *call);
+    void (*deliver)(struct oip_call *call);
 };
 
-struct call {
+struct oip_call {
     const struct call_ops *ops;
     struct client *client;
 
-    /* The face sets these before the start. */
+    /* The frontend sets these before the start. */
     void *owner;
     struct blob body;
     enum encoding encoding;
@@ -71,34 +72,36 @@ struct call {
     bool on_device;
     struct task task;
     const struct call_step *step;
-    void (*next)(struct call *call);
+    void (*next)(struct oip_call *call);
 };
 
 /* Each call that this gives must be started. */
-gpud_status call_new(const struct call_ops *ops, struct client *client, struct call **out,
+gpud_status call_new(const struct call_ops *ops, struct client *client, struct oip_call **out,
                      gpud_error *err);
 
 /* With a failure in `request.error`, it only delivers that. */
-void call_start(struct call *call);
+void call_start(struct oip_call *call);
 
 /* For a call that has not been delivered, and now will not be. */
-void call_abandon(struct call *call);
+void call_abandon(struct oip_call *call);
 
 /* ---- For decode() and encode() ---- */
 
 /* Zeroed memory that lasts as long as the call. They return NULL with `err` set. */
-void *call_alloc(struct call *call, size_t count, size_t element_bytes, gpud_error *err);
-const char *call_keep(struct call *call, const char *text, gpud_error *err);
+void *call_alloc(struct oip_call *call, size_t count, size_t element_bytes, gpud_error *err);
+const char *call_keep(struct oip_call *call, const char *text, gpud_error *err);
 
-gpud_status call_list_tensors(struct call *call, size_t inputs, size_t outputs, gpud_error *err);
+gpud_status call_list_tensors(struct oip_call *call, size_t inputs, size_t outputs,
+                              gpud_error *err);
 
 /* Checks and sets an input's type and shape, and from them its `bytes`. `dims` is read only if the
  * rank is valid. */
-gpud_status call_describe_input(struct call *call, struct call_input *input, const char *datatype,
-                                size_t rank, const int64_t *dims, gpud_error *err);
+gpud_status call_describe_input(struct oip_call *call, struct call_input *input,
+                                const char *datatype, size_t rank, const int64_t *dims,
+                                gpud_error *err);
 
 /* For a parameter of the request. `count` is NULL unless its value is a whole number from 0. */
-gpud_status call_read_parameter(struct call *call, const char *key, const uint64_t *count,
+gpud_status call_read_parameter(struct oip_call *call, const char *key, const uint64_t *count,
                                 gpud_error *err);
 
 /* Refuses a tensor's parameter that belongs to an extension which gpud lacks. */

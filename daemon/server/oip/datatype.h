@@ -1,7 +1,7 @@
 /* datatype.h: the protocol's names for element types. Thread: any. */
 #pragma once
 
-#include "base/error.h"
+#include "common/error.h"
 
 /* Such as "FP32". */
 const char *datatype_name(gpud_dtype dtype);

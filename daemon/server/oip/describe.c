@@ -2,7 +2,7 @@
 
 #include <inttypes.h>
 
-#include "base/json.h"
+#include "common/json.h"
 #include "server/oip/datatype.h"
 #include "server/oip/models.h"
 

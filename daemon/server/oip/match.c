@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "base/suggest.h"
+#include "common/suggest.h"
 
 static gpud_status find_port(const struct port *ports, size_t count, const char *kind,
                              const char *name, size_t *port, gpud_error *err)
@@ -50,7 +50,7 @@ static gpud_status shape_bare_input(struct call_input *input, const struct signa
     return GPUD_OK;
 }
 
-static gpud_status match_inputs(struct call *call, const struct signature *signature,
+static gpud_status match_inputs(struct oip_call *call, const struct signature *signature,
                                 gpud_error *err)
 {
     bool given[MAX_PORTS] = {false};
@@ -80,7 +80,7 @@ static gpud_status match_inputs(struct call *call, const struct signature *signa
 }
 
 /* The names are copied, since the model may be gone by the time of the reply. */
-static gpud_status want_all_outputs(struct call *call, const struct signature *signature,
+static gpud_status want_all_outputs(struct oip_call *call, const struct signature *signature,
                                     gpud_error *err)
 {
     call->outputs = call_alloc(call, signature->output_count, sizeof *call->outputs, err);
@@ -97,7 +97,7 @@ static gpud_status want_all_outputs(struct call *call, const struct signature *s
     return GPUD_OK;
 }
 
-gpud_status match_tensors(struct call *call, const struct signature *signature, gpud_error *err)
+gpud_status match_tensors(struct oip_call *call, const struct signature *signature, gpud_error *err)
 {
     gpud_status status = match_inputs(call, signature, err);
     if (status == GPUD_OK && call->output_count == 0)

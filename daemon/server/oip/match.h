@@ -4,4 +4,5 @@
 #include "server/oip/call.h"
 
 /* Fills a request that has begun, and lists the call's outputs if it has none. */
-gpud_status match_tensors(struct call *call, const struct signature *signature, gpud_error *err);
+gpud_status match_tensors(struct oip_call *call, const struct signature *signature,
+                          gpud_error *err);

@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
-#include "base/clock.h"
-#include "base/log.h"
+#include "common/clock.h"
+#include "common/log.h"
 #include "device/workers.h"
 
 #define LIGHT_WORKERS 4
@@ -29,13 +29,14 @@ void service_init(struct service *service, struct server *server, size_t request
         (struct service){server, request_limit_bytes,
                          .budget = {.user = "all clients",
                                     .limit_bytes = 2 * client_limit_bytes(request_limit_bytes)}};
-    list_init(&service->faces);
+    list_init(&service->frontends);
     uv_timer_init(server->inbox->async.loop, &service->watch);
 }
 
-gpud_status service_add_face(struct service *service, struct face *face, gpud_error *err)
+gpud_status service_add_frontend(struct service *service, struct frontend *frontend,
+                                 gpud_error *err)
 {
-    list_append(&service->faces, &face->in_service);
+    list_append(&service->frontends, &frontend->in_service);
     if (service->heavy_workers)
         return GPUD_OK;
     gpud_status status = workers_start("gpud-codec", LIGHT_WORKERS, &service->light_workers, err);
@@ -62,7 +63,7 @@ void service_post(struct service *service, struct task *task, uint64_t effort_ns
 
 /* ---- Stopping ---- */
 
-static bool faces_may_close(struct service *service)
+static bool frontends_may_close(struct service *service)
 {
     uint64_t now_ms = uv_now(service->watch.loop);
     if (service->connected_clients == 0)
@@ -71,9 +72,9 @@ static bool faces_may_close(struct service *service)
         log_warning("HTTP or gRPC requests are still open, so their connections are closed");
         return true;
     }
-    LIST_EACH (link, &service->faces) {
-        struct face *face = CONTAINER_OF(link, struct face, in_service);
-        if (face->is_busy(face))
+    LIST_EACH (link, &service->frontends) {
+        struct frontend *frontend = CONTAINER_OF(link, struct frontend, in_service);
+        if (frontend->is_busy(frontend))
             return false;
     }
     return now_ms >= service->linger_end_ms;
@@ -82,11 +83,11 @@ static bool faces_may_close(struct service *service)
 static void on_watch(uv_timer_t *watch)
 {
     struct service *service = CONTAINER_OF(watch, struct service, watch);
-    if (!faces_may_close(service))
+    if (!frontends_may_close(service))
         return;
-    for (struct list *link; (link = list_pop(&service->faces));) {
-        struct face *face = CONTAINER_OF(link, struct face, in_service);
-        face->close(face);
+    for (struct list *link; (link = list_pop(&service->frontends));) {
+        struct frontend *frontend = CONTAINER_OF(link, struct frontend, in_service);
+        frontend->close(frontend);
     }
     if (service->clients > 0)
         return;
@@ -104,9 +105,9 @@ void service_stop(struct service *service, uint64_t wait_ms, struct task *stoppe
     mailbox_run(&service->early);
     service->linger_end_ms = now_ms + min_size(LINGER_MS, wait_ms);
     service->deadline_ms = now_ms + wait_ms;
-    LIST_EACH (link, &service->faces) {
-        struct face *face = CONTAINER_OF(link, struct face, in_service);
-        face->drain(face);
+    LIST_EACH (link, &service->frontends) {
+        struct frontend *frontend = CONTAINER_OF(link, struct frontend, in_service);
+        frontend->drain(frontend);
     }
     uv_timer_start(&service->watch, on_watch, WATCH_MS, WATCH_MS);
     on_watch(&service->watch);
@@ -130,10 +131,10 @@ struct client *client_open(struct service *service, int socket)
 
 void client_close(struct client *client)
 {
-    if (client->peer) {
-        peer_leave(client->peer);
-        peer_release(client->peer);
-        client->peer = NULL;
+    if (client->device_client) {
+        device_client_leave(client->device_client);
+        device_client_release(client->device_client);
+        client->device_client = NULL;
     }
     client->service->connected_clients--;
     client_drop(client);

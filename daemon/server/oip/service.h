@@ -1,5 +1,5 @@
-/* service.h: what the faces of the Open Inference Protocol (OIP) share: their clients, the bound on
- * their memory, the threads for long work, and the way they stop.
+/* service.h: what the frontends of the Open Inference Protocol (OIP) share: their clients, the
+ * bound on their memory, the threads for long work, and the way they stop.
  *
  * This folder has the protocol's logic, and knows neither HTTP nor gRPC.
  *
@@ -8,23 +8,23 @@
  */
 #pragma once
 
-#include "device/peer.h"
+#include "device/clients/client.h"
 #include "server/oip/blob.h"
 #include "server/server.h"
 
-#define MAX_FACE_CONNECTIONS 4096U
+#define MAX_FRONTEND_CONNECTIONS 4096U
 
 /* A request that has neither come nor gone by one byte for this long is dropped. */
 #define STALL_LIMIT_S 60U
 
 /* HTTP or gRPC. */
-struct face {
+struct frontend {
     /* Closes its listeners, and asks clients to leave. What they still send is served. */
-    void (*drain)(struct face *face);
+    void (*drain)(struct frontend *frontend);
     /* Is a request on its way in, running, or on its way out? */
-    bool (*is_busy)(struct face *face);
+    bool (*is_busy)(struct frontend *frontend);
     /* Drops its connections. It frees itself as the loop runs on. */
-    void (*close)(struct face *face);
+    void (*close)(struct frontend *frontend);
     struct list in_service;
 };
 
@@ -33,7 +33,7 @@ struct service {
     size_t request_limit_bytes;
     struct budget budget;
     struct workers *light_workers, *heavy_workers;
-    struct list faces;
+    struct list frontends;
     struct mailbox early; /* Calls that wait for the start to end, as native ones do. */
     size_t clients, connected_clients;
 
@@ -45,7 +45,8 @@ struct service {
 };
 
 void service_init(struct service *service, struct server *server, size_t request_limit_bytes);
-gpud_status service_add_face(struct service *service, struct face *face, gpud_error *err);
+gpud_status service_add_frontend(struct service *service, struct frontend *frontend,
+                                 gpud_error *err);
 
 /* After server_serve(). */
 void service_serve(struct service *service);
@@ -55,7 +56,7 @@ bool service_is_ready(const struct service *service);
 /* Runs a task on a worker. Long tasks have their own, so that they hold up no short one. */
 void service_post(struct service *service, struct task *task, uint64_t effort_ns);
 
-/* Drains the faces for up to `wait_ms`, and closes them. It runs `stopped`, perhaps before it
+/* Drains the frontends for up to `wait_ms`, and closes them. It runs `stopped`, perhaps before it
  * returns, once every call has come back. Until then, the device must take requests. */
 void service_stop(struct service *service, uint64_t wait_ms, struct task *stopped);
 
@@ -64,12 +65,12 @@ struct client {
     struct service *service;
     int socket;
     struct budget budget;
-    struct peer *peer; /* NULL until its first inference. */
+    struct device_client *device_client; /* NULL until its first inference. */
     uint64_t last_request_id;
     size_t holds;
 };
 
-/* NULL if there is no memory. The socket stays the face's. */
+/* NULL if there is no memory. The socket stays the frontend's. */
 struct client *client_open(struct service *service, int socket);
 
 /* After its calls have been abandoned, and its blobs freed. */

@@ -15,17 +15,17 @@ extern struct own_daemon gpud;
 extern gpud_client *client;
 extern gpud_model *net;
 
-/* Fixtures: each test gets a new daemon, and a client that goes one way to it. */
+/* Fixtures: each test gets a new daemon, and a client that goes one transport to it. */
 int start_on_lanes(void **state);
 int start_on_socket(void **state);
 int start_on_tcp(void **state);
 int stop_all(void **state);
 
-#define ON(way, test)                                     \
-    {                                                     \
-#test " on " #way, test, start_on_##way, stop_all \
+#define ON(transport, test)                                           \
+    {                                                                 \
+#test " on " #transport, test, start_on_##transport, stop_all \
     }
-#define ON_EVERY_WAY(test) ON(lanes, test), ON(socket, test), ON(tcp, test)
+#define ON_EVERY_TRANSPORT(test) ON(lanes, test), ON(socket, test), ON(tcp, test)
 
 struct sum {
     gpud_tensor inputs[2], output;

@@ -6,7 +6,7 @@
 
 #include "calls.h"
 
-/* In a slot, in a seat's own scratch, in a borrowed one, and split into batches. */
+/* In a slot, in a client slot's own scratch, in a borrowed one, and split into batches. */
 static const int64_t row_counts[] = {1, 0, 7, 80, 81, 1000, 3000, 9000, 40000, 2};
 
 static void calls_of_every_size_are_right(void **state)
@@ -187,12 +187,12 @@ static void a_buffer_is_not_overrun_nor_freed_twice(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        ON_EVERY_WAY(calls_of_every_size_are_right),
-        ON_EVERY_WAY(tensors_go_by_name_and_outputs_may_be_allocated),
-        ON_EVERY_WAY(a_wrong_call_is_told_what_was_expected_and_what_came),
-        ON_EVERY_WAY(many_threads_share_one_client),
-        ON_EVERY_WAY(each_submitted_call_is_collected_once),
-        ON_EVERY_WAY(buffers_come_and_go_while_other_threads_call),
+        ON_EVERY_TRANSPORT(calls_of_every_size_are_right),
+        ON_EVERY_TRANSPORT(tensors_go_by_name_and_outputs_may_be_allocated),
+        ON_EVERY_TRANSPORT(a_wrong_call_is_told_what_was_expected_and_what_came),
+        ON_EVERY_TRANSPORT(many_threads_share_one_client),
+        ON_EVERY_TRANSPORT(each_submitted_call_is_collected_once),
+        ON_EVERY_TRANSPORT(buffers_come_and_go_while_other_threads_call),
         ON(lanes, a_buffer_is_not_overrun_nor_freed_twice),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

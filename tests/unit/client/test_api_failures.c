@@ -9,7 +9,7 @@
 #include "calls.h"
 #include "proto/lane.h"
 
-#define SEATS (MAX_LANES * LANE_SLOTS)
+#define SLOTS (MAX_LANES * LANE_SLOTS)
 
 static gpud_queue *open_queue(void)
 {
@@ -36,7 +36,7 @@ static void calls_to_a_frozen_daemon_end_by_their_deadlines(void **state)
     sum_init(&large, 100000, 2, NULL);
     own_daemon_freeze(&gpud);
     assert_int_equal(sum_submit(&patient, queue, 0), GPUD_OK);
-    /* More than a lane has seats, so that asking for another times out too. */
+    /* More than a lane has client slots, so that asking for another times out too. */
     for (int i = 0; i < LANE_SLOTS + 4; i++) {
         gpud_status status = i % 2 ? sum_infer(&small, 1000) : sum_submit(&small, queue, 1000);
         assert_int_equal(status == GPUD_OK ? collect(queue) : status, GPUD_TIMEOUT);
@@ -74,11 +74,11 @@ static void a_client_with_too_many_open_calls_is_told_so(void **state)
     struct sum s;
     sum_init(&s, 1, 1, NULL);
     gpud_queue *queue = open_queue();
-    for (int i = 0; i < SEATS; i++)
+    for (int i = 0; i < SLOTS; i++)
         assert_int_equal(sum_submit(&s, queue, 0), GPUD_OK);
     assert_int_equal(sum_submit(&s, queue, 0), GPUD_BUSY);
     assert_int_equal(sum_infer(&s, 0), GPUD_BUSY);
-    for (int i = 0; i < SEATS; i++)
+    for (int i = 0; i < SLOTS; i++)
         assert_int_equal(collect(queue), GPUD_OK);
     assert_int_equal(sum_infer(&s, 0), GPUD_OK);
     sum_free(&s);
@@ -197,12 +197,12 @@ static void queued_calls_go_to_the_next_daemon_unless_cancelled(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        ON_EVERY_WAY(calls_to_a_frozen_daemon_end_by_their_deadlines),
-        ON_EVERY_WAY(closing_a_queue_gives_up_its_calls),
+        ON_EVERY_TRANSPORT(calls_to_a_frozen_daemon_end_by_their_deadlines),
+        ON_EVERY_TRANSPORT(closing_a_queue_gives_up_its_calls),
         ON(lanes, a_client_with_too_many_open_calls_is_told_so),
-        ON_EVERY_WAY(a_client_outlives_its_daemons),
+        ON_EVERY_TRANSPORT(a_client_outlives_its_daemons),
         ON(lanes, a_list_of_daemons_outlives_any_one),
-        ON_EVERY_WAY(queued_calls_go_to_the_next_daemon_unless_cancelled),
+        ON_EVERY_TRANSPORT(queued_calls_go_to_the_next_daemon_unless_cancelled),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

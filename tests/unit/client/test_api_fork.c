@@ -111,8 +111,8 @@ static void a_killed_client_leaves_nothing_behind(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        ON_EVERY_WAY(children_go_on_with_what_they_inherited),
-        ON_EVERY_WAY(a_killed_client_leaves_nothing_behind),
+        ON_EVERY_TRANSPORT(children_go_on_with_what_they_inherited),
+        ON_EVERY_TRANSPORT(a_killed_client_leaves_nothing_behind),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

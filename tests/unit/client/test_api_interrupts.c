@@ -6,8 +6,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "base/clock.h"
 #include "calls.h"
+#include "common/clock.h"
 #include "proto/address.h"
 
 #define PROMPT_NS (4 * NS_PER_S)

@@ -5,7 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/text.h"
+#include "common/text.h"
 #include "config/options.h"
 
 #define MAX_WORDS 6

@@ -10,11 +10,11 @@ int64_t pick(int64_t low, int64_t high)
     return low + (int64_t)(state >> 33) % (high - low + 1);
 }
 
-int rig_add(struct rig *rig, enum buffer_home home, gpud_dtype dtype, int64_t count)
+int rig_add(struct rig *rig, enum storage storage, gpud_dtype dtype, int64_t count)
 {
     int buffer = rig->buffer_count++;
-    size_t total = (size_t)(home == HOME_WEIGHT ? count : count * rig->units);
-    rig->buffers[buffer] = (struct buffer){home, dtype, count, .index = (size_t)buffer};
+    size_t total = (size_t)(storage == STORAGE_WEIGHT ? count : count * rig->units);
+    rig->buffers[buffer] = (struct buffer){storage, dtype, count, .index = (size_t)buffer};
     rig->data[buffer] = total > 0 ? malloc(total * dtype_size(dtype)) : NULL;
     for (size_t i = 0; i < total; i++)
         element_set_int(dtype, rig->data[buffer], i, pick(-4, 4));
@@ -72,5 +72,5 @@ void rig_free(struct rig *rig)
 
 struct access dense_access(int64_t count)
 {
-    return (struct access){.digits = 1, .sizes = {count}, .at.strides = {1}};
+    return (struct access){.loop_dims = 1, .sizes = {count}, .at.strides = {1}};
 }

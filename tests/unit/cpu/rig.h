@@ -21,7 +21,7 @@ struct rig {
 int64_t pick(int64_t low, int64_t high);
 
 /* Adds a buffer of small whole numbers, whose sums and products are exact. */
-int rig_add(struct rig *rig, enum buffer_home home, gpud_dtype dtype, int64_t count);
+int rig_add(struct rig *rig, enum storage storage, gpud_dtype dtype, int64_t count);
 
 double rig_get(const struct rig *rig, int buffer, int64_t unit, int64_t index);
 void rig_set(struct rig *rig, int buffer, int64_t unit, int64_t index, double value);

@@ -1,4 +1,4 @@
-/* Accesses, reductions, gathers and draws, against loops that take one point at a time. */
+/* Accesses, reductions, gathers and draws, against loops that take one iteration at a time. */
 #include <math.h>
 
 #include "rig.h"
@@ -6,18 +6,18 @@
 static const gpud_dtype numbers[] = {GPUD_FLOAT32,  GPUD_FLOAT64, GPUD_FLOAT16,
                                      GPUD_BFLOAT16, GPUD_INT32,   GPUD_INT64};
 
-static int64_t sum_at(const struct access *access, const struct affine *at, int64_t point)
+static int64_t sum_at(const struct access *access, const struct affine *at, int64_t iteration)
 {
     int64_t sum = at->offset;
-    for (int d = access->digits - 1; d >= 0; point /= access->sizes[d--])
-        sum += point % access->sizes[d] * at->strides[d];
+    for (int d = access->loop_dims - 1; d >= 0; iteration /= access->sizes[d--])
+        sum += iteration % access->sizes[d] * at->strides[d];
     return sum;
 }
 
-static bool holds_at(const struct access *access, int64_t point)
+static bool holds_at(const struct access *access, int64_t iteration)
 {
     for (int g = 0; g < access->guard_count; g++) {
-        int64_t at = sum_at(access, &access->guards[g].at, point);
+        int64_t at = sum_at(access, &access->guards[g].at, iteration);
         if (at < 0 || at >= access->guards[g].limit)
             return false;
     }
@@ -25,17 +25,17 @@ static bool holds_at(const struct access *access, int64_t point)
 }
 
 static double load_at(const struct rig *rig, const struct instruction *in, int64_t unit,
-                      int64_t point)
+                      int64_t iteration)
 {
-    if (!holds_at(in->access, point))
+    if (!holds_at(in->access, iteration))
         return 0;
-    return rig_get(rig, in->buffer, unit, sum_at(in->access, &in->access->at, point));
+    return rig_get(rig, in->buffer, unit, sum_at(in->access, &in->access->at, iteration));
 }
 
-/* Any strides and guards over these digits. `*count` is how many elements it spans. */
+/* Any strides and guards over these loop dimensions. `*count` is how many elements it spans. */
 static struct access any_access(const int64_t sizes[4], int64_t *count)
 {
-    struct access access = {.digits = 4, .guard_count = (int)pick(0, 2)};
+    struct access access = {.loop_dims = 4, .guard_count = (int)pick(0, 2)};
     *count = 1;
     for (int d = 3; d >= 0; d--) {
         int64_t stride = pick(0, 2) == 0 ? *count : pick(-2, 2);
@@ -55,7 +55,8 @@ static struct access any_access(const int64_t sizes[4], int64_t *count)
 /* out = x - max(x) + sum(x * y + w), where w has one element for each row. */
 static void check_two_reductions(const int64_t sizes[4], int64_t units, gpud_dtype dtype)
 {
-    const int64_t rows = sizes[0] * sizes[1], length = sizes[2] * sizes[3], points = rows * length;
+    const int64_t rows = sizes[0] * sizes[1], length = sizes[2] * sizes[3],
+                  iterations = rows * length;
     struct rig rig = {.units = units};
     int64_t x_count, y_count;
     const int64_t shuffled[4] = {sizes[2], sizes[3], sizes[0], sizes[1]};
@@ -63,21 +64,22 @@ static void check_two_reductions(const int64_t sizes[4], int64_t units, gpud_dty
     struct access y = any_access(pick(0, 3) == 0 ? shuffled : sizes, &y_count);
     struct access w = {2, {rows, length}, {0, {1, 0}}}, store = {2, {rows, length}, {0, {1, rows}}};
     const struct instruction code[] = {
-        {DO_LOAD, dtype, .buffer = rig_add(&rig, HOME_INPUT, dtype, x_count), &x},
-        {DO_LOAD, dtype, .buffer = rig_add(&rig, HOME_WEIGHT, dtype, y_count), &y},
-        {DO_LOAD, dtype, .buffer = rig_add(&rig, HOME_INPUT, dtype, rows), &w, true},
-        {DO_REDUCE, dtype, MAP_MAX, {0}, .per_row = true},
-        {DO_MAP, dtype, MAP_MUL, {0, 1}},
-        {DO_MAP, dtype, MAP_ADD, {4, 2}},
-        {DO_REDUCE, dtype, MAP_ADD, {5}, .per_row = true},
-        {DO_MAP, dtype, MAP_SUB, {6, 3}, .per_row = true},
-        {DO_MAP, dtype, MAP_ADD, {0, 7}},
+        {OP_LOAD, dtype, .buffer = rig_add(&rig, STORAGE_INPUT, dtype, x_count), &x},
+        {OP_LOAD, dtype, .buffer = rig_add(&rig, STORAGE_WEIGHT, dtype, y_count), &y},
+        {OP_LOAD, dtype, .buffer = rig_add(&rig, STORAGE_INPUT, dtype, rows), &w, true},
+        {OP_REDUCE, dtype, MAP_MAX, {0}, .per_row = true},
+        {OP_MAP, dtype, MAP_MUL, {0, 1}},
+        {OP_MAP, dtype, MAP_ADD, {4, 2}},
+        {OP_REDUCE, dtype, MAP_ADD, {5}, .per_row = true},
+        {OP_MAP, dtype, MAP_SUB, {6, 3}, .per_row = true},
+        {OP_MAP, dtype, MAP_ADD, {0, 7}},
     };
-    int each = rig_add(&rig, HOME_OUTPUT, dtype, points);
-    int totals = rig_add(&rig, HOME_OUTPUT, dtype, rows);
-    rig_run(&rig, (struct step){STEP_KERNEL, .kernel = {points, length, 9, code, each, &store}});
+    int each = rig_add(&rig, STORAGE_OUTPUT, dtype, iterations);
+    int totals = rig_add(&rig, STORAGE_OUTPUT, dtype, rows);
     rig_run(&rig,
-            (struct step){STEP_KERNEL, .kernel = {points, length, 8, code, totals, &w, true}});
+            (struct step){STEP_KERNEL, .kernel = {iterations, length, 9, code, each, &store}});
+    rig_run(&rig,
+            (struct step){STEP_KERNEL, .kernel = {iterations, length, 8, code, totals, &w, true}});
 
     for (int64_t i = 0; i < units * rows; i++) {
         const int64_t unit = i / rows, row = i % rows, first = row * length;
@@ -112,19 +114,19 @@ static void indices_and_guards_are_values(void **state)
 {
     for (int round = 0; round < 50; round++) {
         const int64_t sizes[4] = {pick(1, 9), pick(1, 9), pick(1, 9), pick(1, 9)};
-        const int64_t points = sizes[0] * sizes[1] * sizes[2] * sizes[3];
+        const int64_t iterations = sizes[0] * sizes[1] * sizes[2] * sizes[3];
         int64_t unused;
         struct access access = any_access(sizes, &unused);
         const struct instruction code[] = {
-            {DO_GUARD, GPUD_BOOL, .access = &access},
-            {DO_INDEX, GPUD_INT64, .access = &access},
-            {DO_LITERAL, GPUD_INT64, .per_row = true, .literal = UINT64_MAX},
-            {DO_MAP, GPUD_INT64, MAP_WHERE, {0, 1, 2}},
+            {OP_GUARD, GPUD_BOOL, .access = &access},
+            {OP_INDEX, GPUD_INT64, .access = &access},
+            {OP_LITERAL, GPUD_INT64, .per_row = true, .literal = UINT64_MAX},
+            {OP_MAP, GPUD_INT64, MAP_WHERE, {0, 1, 2}},
         };
         struct rig rig = {.units = 2};
-        int out = rig_add(&rig, HOME_OUTPUT, GPUD_INT64, points);
+        int out = rig_add(&rig, STORAGE_OUTPUT, GPUD_INT64, iterations);
         rig_run_kernel(&rig, code, ARRAY_LEN(code), out);
-        for (int64_t p = 0; p < points; p++)
+        for (int64_t p = 0; p < iterations; p++)
             rig_expect(&rig, out, 1, p,
                        holds_at(&access, p) ? (double)sum_at(&access, &access.at, p) : -1);
         rig_free(&rig);
@@ -137,9 +139,9 @@ static void a_large_transpose_reaches_every_element(void **state)
     struct access access = {2, {rows, columns}, {0, {1, rows}}};
     struct rig rig = {.units = 3};
     const struct instruction load = {
-        DO_LOAD, GPUD_INT16, .buffer = rig_add(&rig, HOME_INPUT, GPUD_INT16, rows * columns),
+        OP_LOAD, GPUD_INT16, .buffer = rig_add(&rig, STORAGE_INPUT, GPUD_INT16, rows * columns),
         &access};
-    int out = rig_add(&rig, HOME_OUTPUT, GPUD_INT16, rows * columns);
+    int out = rig_add(&rig, STORAGE_OUTPUT, GPUD_INT16, rows * columns);
     rig_run_kernel(&rig, &load, 1, out);
     for (int64_t unit = 0; unit < rig.units; unit++)
         for (int64_t p = 0; p < rows * columns; p++)
@@ -152,11 +154,11 @@ static void a_long_sum_stays_accurate(void **state)
     const int64_t length = 20000000;
     struct access store = {1, {length}};
     const struct instruction code[] = {
-        {DO_LITERAL, GPUD_FLOAT32, .per_row = true, .literal = 0x3dcccccd},
-        {DO_REDUCE, GPUD_FLOAT32, MAP_ADD, {0}, .per_row = true},
+        {OP_LITERAL, GPUD_FLOAT32, .per_row = true, .literal = 0x3dcccccd},
+        {OP_REDUCE, GPUD_FLOAT32, MAP_ADD, {0}, .per_row = true},
     };
     struct rig rig = {.units = 1};
-    int out = rig_add(&rig, HOME_OUTPUT, GPUD_FLOAT32, 1);
+    int out = rig_add(&rig, STORAGE_OUTPUT, GPUD_FLOAT32, 1);
     rig_run(&rig,
             (struct step){STEP_KERNEL, .kernel = {length, length, 2, code, out, &store, true}});
     rig_expect(&rig, out, 0, 0, (double)0.1F * (double)length);
@@ -169,13 +171,13 @@ static void a_nan_anywhere_reaches_only_its_rows_extreme(void **state)
     struct access load = dense_access(length), store = {1, {length}};
     for (enum map_op op = MAP_MAX; op <= MAP_MIN; op++) {
         struct rig rig = {.units = length + 1};
-        int in = rig_add(&rig, HOME_INPUT, GPUD_FLOAT32, length);
-        int out = rig_add(&rig, HOME_OUTPUT, GPUD_FLOAT32, 1);
+        int in = rig_add(&rig, STORAGE_INPUT, GPUD_FLOAT32, length);
+        int out = rig_add(&rig, STORAGE_OUTPUT, GPUD_FLOAT32, 1);
         for (int64_t i = 0; i < length; i++)
             rig_set(&rig, in, i, i, NAN);
         const struct instruction code[] = {
-            {DO_LOAD, GPUD_FLOAT32, .buffer = in, &load},
-            {DO_REDUCE, GPUD_FLOAT32, op, {0}, .per_row = true},
+            {OP_LOAD, GPUD_FLOAT32, .buffer = in, &load},
+            {OP_REDUCE, GPUD_FLOAT32, op, {0}, .per_row = true},
         };
         rig_run(&rig,
                 (struct step){STEP_KERNEL, .kernel = {length, length, 2, code, out, &store, true}});
@@ -190,15 +192,15 @@ static void a_bad_index_faults_only_its_unit(void **state)
     static const double indices[4][3] = {{0, 4, -5}, {1, 5, -1}, {2, 3, 99}, {-6, 0, 0}};
     static const uint32_t faults[4] = {0, 7, 0, 7}; /* The 99 is behind a guard. */
     struct rig rig = {.units = 4};
-    int table = rig_add(&rig, HOME_WEIGHT, GPUD_INT8, 10);
-    int in = rig_add(&rig, HOME_INPUT, GPUD_INT32, 3),
-        out = rig_add(&rig, HOME_OUTPUT, GPUD_INT8, 3);
+    int table = rig_add(&rig, STORAGE_WEIGHT, GPUD_INT8, 10);
+    int in = rig_add(&rig, STORAGE_INPUT, GPUD_INT32, 3),
+        out = rig_add(&rig, STORAGE_OUTPUT, GPUD_INT8, 3);
     for (int i = 0; i < 12; i++)
         rig_set(&rig, in, i / 3, i % 3, indices[i / 3][i % 3]);
     struct access load = dense_access(3), base = {1, {3}, {1}, 1, {{{0, {1}}, 2}}};
     const struct instruction code[] = {
-        {DO_LOAD, GPUD_INT32, .buffer = in, &load},
-        {DO_GATHER, GPUD_INT8, .buffer = table, &base, .gather = {5, 2, 7}},
+        {OP_LOAD, GPUD_INT32, .buffer = in, &load},
+        {OP_GATHER, GPUD_INT8, .buffer = table, &base, .gather = {5, 2, 7}},
     };
     rig_run_kernel(&rig, code, ARRAY_LEN(code), out);
     assert_memory_equal(rig.faults, faults, sizeof faults);
@@ -217,10 +219,10 @@ static void draws_are_uniform_and_differ_by_unit_draw_and_seed(void **state)
     struct access access = dense_access(count);
     struct rig rig = {.units = 2};
     for (int i = 0; i < 3; i++) {
-        const struct instruction code = {DO_RANDOM, GPUD_FLOAT32, .access = &access,
+        const struct instruction code = {OP_RANDOM, GPUD_FLOAT32, .access = &access,
                                          .draw = i == 1};
         rig.seed = i == 2;
-        rig_run_kernel(&rig, &code, 1, rig_add(&rig, HOME_OUTPUT, GPUD_FLOAT32, count));
+        rig_run_kernel(&rig, &code, 1, rig_add(&rig, STORAGE_OUTPUT, GPUD_FLOAT32, count));
     }
     double variance = 0, covariances[4] = {0};
     for (int64_t i = 1; i < count; i++) {

@@ -12,9 +12,9 @@ static void run_map(struct rig *rig, enum map_op op, int out)
     struct access access = dense_access(rig->buffers[out].count);
     int last = map_ops[op].operands - 1;
     const struct instruction code[] = {
-        {DO_LOAD, rig->buffers[0].dtype, .buffer = 0, &access},
-        {DO_LOAD, rig->buffers[last].dtype, .buffer = last, &access},
-        {DO_MAP, rig->buffers[out].dtype, op, {0, 1}},
+        {OP_LOAD, rig->buffers[0].dtype, .buffer = 0, &access},
+        {OP_LOAD, rig->buffers[last].dtype, .buffer = last, &access},
+        {OP_MAP, rig->buffers[out].dtype, op, {0, 1}},
     };
     rig_run_kernel(rig, code, ARRAY_LEN(code), out);
 }
@@ -73,10 +73,10 @@ static void edge_cases_have_their_defined_results(void **state)
     };
     for (size_t c = 0; c < ARRAY_LEN(cases); c++) {
         struct rig rig = {.units = 1};
-        int x = rig_add(&rig, HOME_INPUT, cases[c].dtype, COUNT);
-        int y = rig_add(&rig, HOME_INPUT, cases[c].dtype, COUNT);
+        int x = rig_add(&rig, STORAGE_INPUT, cases[c].dtype, COUNT);
+        int y = rig_add(&rig, STORAGE_INPUT, cases[c].dtype, COUNT);
         bool compares = map_ops[cases[c].op].applies == COMPARES;
-        int out = rig_add(&rig, HOME_OUTPUT, compares ? GPUD_BOOL : cases[c].dtype, COUNT);
+        int out = rig_add(&rig, STORAGE_OUTPUT, compares ? GPUD_BOOL : cases[c].dtype, COUNT);
         for (int i = 0; i < COUNT; i++) {
             rig_set(&rig, x, 0, i, cases[c].x);
             rig_set(&rig, y, 0, i, cases[c].y);
@@ -112,8 +112,8 @@ static void functions_are_within_four_units_in_the_last_place(void **state)
     const int64_t count = 5000;
     for (size_t c = 0; c < ARRAY_LEN(cases); c++) {
         struct rig rig = {.units = 1};
-        int in = rig_add(&rig, HOME_INPUT, GPUD_FLOAT32, count);
-        int out = rig_add(&rig, HOME_OUTPUT, GPUD_FLOAT32, count);
+        int in = rig_add(&rig, STORAGE_INPUT, GPUD_FLOAT32, count);
+        int out = rig_add(&rig, STORAGE_OUTPUT, GPUD_FLOAT32, count);
         for (int64_t i = 0; i < count; i++)
             rig_set(&rig, in, 0, i, ldexp((double)pick(-999999, 999999), (int)pick(-30, -14)));
         run_map(&rig, cases[c].op, out);
@@ -133,8 +133,8 @@ static void check_cast(gpud_dtype from, gpud_dtype to)
     static const double values[] = {0,       1,   -1,   0.1,    -2.7,    255.9, 300,      2049,
                                     65520.0, 3e9, -3e9, 0x1p63, -0x1p63, 1e30,  INFINITY, NAN};
     struct rig rig = {.units = 1};
-    int in = rig_add(&rig, HOME_INPUT, from, ARRAY_LEN(values));
-    int out = rig_add(&rig, HOME_OUTPUT, to, ARRAY_LEN(values));
+    int in = rig_add(&rig, STORAGE_INPUT, from, ARRAY_LEN(values));
+    int out = rig_add(&rig, STORAGE_OUTPUT, to, ARRAY_LEN(values));
     for (size_t i = 0; i < ARRAY_LEN(values); i++)
         rig_set(&rig, in, 0, (int64_t)i, values[i]);
     run_map(&rig, MAP_CAST, out);
@@ -161,14 +161,14 @@ static void only_a_cast_rounds_a_half_type(void **state)
 {
     for (int casts = 0; casts < 2; casts++) {
         const struct instruction code[] = {
-            {DO_LITERAL, GPUD_FLOAT16, .literal = float16_from_float(2048)},
-            {DO_LITERAL, GPUD_FLOAT16, .literal = float16_from_float(1)},
-            {DO_MAP, GPUD_FLOAT16, MAP_ADD, {0, 1}},
-            {DO_MAP, GPUD_FLOAT16, casts ? MAP_CAST : MAP_ABS, {2}},
-            {DO_MAP, GPUD_FLOAT16, MAP_SUB, {3, 0}},
+            {OP_LITERAL, GPUD_FLOAT16, .literal = float16_from_float(2048)},
+            {OP_LITERAL, GPUD_FLOAT16, .literal = float16_from_float(1)},
+            {OP_MAP, GPUD_FLOAT16, MAP_ADD, {0, 1}},
+            {OP_MAP, GPUD_FLOAT16, casts ? MAP_CAST : MAP_ABS, {2}},
+            {OP_MAP, GPUD_FLOAT16, MAP_SUB, {3, 0}},
         };
         struct rig rig = {.units = 1};
-        int out = rig_add(&rig, HOME_OUTPUT, GPUD_FLOAT16, 1);
+        int out = rig_add(&rig, STORAGE_OUTPUT, GPUD_FLOAT16, 1);
         rig_run_kernel(&rig, code, ARRAY_LEN(code), out);
         rig_expect(&rig, out, 0, 0, casts ? 0 : 1);
         rig_free(&rig);

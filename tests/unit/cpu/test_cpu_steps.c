@@ -5,33 +5,34 @@
 
 static const gpud_dtype floats[] = {GPUD_FLOAT32, GPUD_FLOAT64, GPUD_FLOAT16, GPUD_BFLOAT16};
 
-static enum buffer_home any_home(void)
+static enum storage any_home(void)
 {
-    return pick(0, 1) ? HOME_WEIGHT : HOME_INPUT;
+    return pick(0, 1) ? STORAGE_WEIGHT : STORAGE_INPUT;
 }
 
 /* The output starts as NaN, as a neighbour may have left it. */
 static struct epilogue any_epilogue(struct rig *rig, gpud_dtype dtype, int64_t rows,
                                     int64_t columns)
 {
-    struct epilogue then = {.out = rig_add(rig, HOME_OUTPUT, dtype, rows * columns)};
-    then.bias = pick(0, 1) ? rig_add(rig, HOME_WEIGHT, dtype, columns) : NO_BUFFER;
-    then.addend = pick(0, 1) ? rig_add(rig, HOME_INPUT, dtype, rows * columns) : NO_BUFFER;
-    then.activation = pick(0, 1) ? MAP_RELU : MAP_NONE;
-    then.tf32 = dtype == GPUD_FLOAT32 && pick(0, 2) == 0;
+    struct epilogue epilogue = {.out = rig_add(rig, STORAGE_OUTPUT, dtype, rows * columns)};
+    epilogue.bias = pick(0, 1) ? rig_add(rig, STORAGE_WEIGHT, dtype, columns) : NO_BUFFER;
+    epilogue.addend = pick(0, 1) ? rig_add(rig, STORAGE_INPUT, dtype, rows * columns) : NO_BUFFER;
+    epilogue.activation = pick(0, 1) ? MAP_RELU : MAP_NONE;
+    epilogue.tf32 = dtype == GPUD_FLOAT32 && pick(0, 2) == 0;
     for (int64_t i = 0; i < rig->units * rows * columns; i++)
-        rig_set(rig, then.out, 0, i, NAN);
-    return then;
+        rig_set(rig, epilogue.out, 0, i, NAN);
+    return epilogue;
 }
 
-static void expect_sum(const struct rig *rig, const struct epilogue *then, int64_t unit,
+static void expect_sum(const struct rig *rig, const struct epilogue *epilogue, int64_t unit,
                        int64_t index, int64_t column, double sum)
 {
-    if (then->bias != NO_BUFFER)
-        sum += rig_get(rig, then->bias, unit, column);
-    if (then->addend != NO_BUFFER)
-        sum += rig_get(rig, then->addend, unit, index);
-    rig_expect(rig, then->out, unit, index, then->activation == MAP_RELU ? fmax(sum, 0) : sum);
+    if (epilogue->bias != NO_BUFFER)
+        sum += rig_get(rig, epilogue->bias, unit, column);
+    if (epilogue->addend != NO_BUFFER)
+        sum += rig_get(rig, epilogue->addend, unit, index);
+    rig_expect(rig, epilogue->out, unit, index,
+               epilogue->activation == MAP_RELU ? fmax(sum, 0) : sum);
 }
 
 static struct matrix any_matrix(struct rig *rig, gpud_dtype dtype, int64_t batches, int64_t rows,
@@ -69,7 +70,7 @@ static void matmuls_match_plain_loops(void **state)
         struct matmul p = {pick(1, 2), pick(1, limit[0]), pick(1, limit[1]), pick(1, limit[2])};
         p.left = any_matrix(&rig, dtype, p.batches, p.m, p.k);
         p.right = any_matrix(&rig, dtype, p.batches, p.k, p.n);
-        p.then = any_epilogue(&rig, dtype, p.batches * p.m, p.n);
+        p.epilogue = any_epilogue(&rig, dtype, p.batches * p.m, p.n);
         rig_run(&rig, (struct step){STEP_MATMUL, .matmul = p});
         for (int64_t unit = 0; unit < rig.units; unit++) {
             for (int64_t i = 0; i < p.batches * p.m * p.n; i++) {
@@ -78,7 +79,7 @@ static void matmuls_match_plain_loops(void **state)
                 for (int64_t k = 0; k < p.k; k++)
                     sum += matrix_at(&rig, &p.left, unit, batch, row, k) *
                            matrix_at(&rig, &p.right, unit, batch, k, column);
-                expect_sum(&rig, &p.then, unit, i, column, sum);
+                expect_sum(&rig, &p.epilogue, unit, i, column, sum);
             }
         }
         rig_free(&rig);
@@ -88,8 +89,8 @@ static void matmuls_match_plain_loops(void **state)
 static void tf32_keeps_ten_bits_of_each_operand(void **state)
 {
     struct rig rig = {.units = 1};
-    struct matrix x = {rig_add(&rig, HOME_INPUT, GPUD_FLOAT32, 1), 0, 0, 1, 1};
-    int out = rig_add(&rig, HOME_OUTPUT, GPUD_FLOAT32, 1);
+    struct matrix x = {rig_add(&rig, STORAGE_INPUT, GPUD_FLOAT32, 1), 0, 0, 1, 1};
+    int out = rig_add(&rig, STORAGE_OUTPUT, GPUD_FLOAT32, 1);
     rig_set(&rig, x.buffer, 0, 0, 1 + 0x1p-10 + 0x1p-13);
     struct matmul p = {1, 1, 1, 1, x, x, {out, NO_BUFFER, NO_BUFFER, .tf32 = true}};
     rig_run(&rig, (struct step){STEP_MATMUL, .matmul = p});
@@ -157,18 +158,19 @@ static void convs_match_plain_loops(void **state)
         c.in = rig_add(&rig, any_home(), dtype, c.images * volume(c.in_size) * c.in_channels);
         c.filters = rig_add(&rig, any_home(), dtype,
                             n * volume(c.filter_size) * c.in_channels / c.geometry.groups);
-        c.then = any_epilogue(&rig, dtype, pixels, n);
+        c.epilogue = any_epilogue(&rig, dtype, pixels, n);
         rig_run(&rig, (struct step){STEP_CONV, .conv = c});
         for (int64_t unit = 0; unit < rig.units; unit++)
             for (int64_t i = 0; i < pixels * n; i++)
-                expect_sum(&rig, &c.then, unit, i, i % n, conv_at(&rig, &c, unit, i / n, i % n));
+                expect_sum(&rig, &c.epilogue, unit, i, i % n,
+                           conv_at(&rig, &c, unit, i / n, i % n));
         rig_free(&rig);
     }
 }
 
 static int add_values(struct rig *rig, gpud_dtype dtype, int64_t count, const double *values)
 {
-    int buffer = rig_add(rig, HOME_INPUT, dtype, count);
+    int buffer = rig_add(rig, STORAGE_INPUT, dtype, count);
     for (int64_t i = 0; i < rig->units * count; i++)
         rig_set(rig, buffer, 0, i, values[i]);
     return buffer;
@@ -219,7 +221,7 @@ static void a_sort_keeps_ties_in_order_and_takes_nan_as_greatest(void **state)
         struct rig rig = {.units = 1};
         struct lines l = {.lines = 1, .length = 7, .descending = cases[c].descending};
         l.in = add_values(&rig, cases[c].dtype, 7, cases[c].values);
-        l.out = rig_add(&rig, HOME_OUTPUT, GPUD_INT64, 7);
+        l.out = rig_add(&rig, STORAGE_OUTPUT, GPUD_INT64, 7);
         rig_run(&rig, (struct step){STEP_SORT, .lines = l});
         expect_values(&rig, l.out, cases[c].order);
         rig_free(&rig);
@@ -233,7 +235,7 @@ static void a_scan_starts_anew_on_each_line(void **state)
         struct rig rig = {.units = 2};
         struct lines l = {.lines = 2, .length = 2};
         l.in = add_values(&rig, dtypes[c], 4, (double[]){1, 2, 3, -4, 100, 100, 7, 8});
-        l.out = rig_add(&rig, HOME_OUTPUT, dtypes[c], 4);
+        l.out = rig_add(&rig, STORAGE_OUTPUT, dtypes[c], 4);
         rig_run(&rig, (struct step){STEP_SCAN, .lines = l});
         expect_values(&rig, l.out, (double[]){1, 3, 3, -1, 100, 200, 7, 15});
         rig_free(&rig);

@@ -1,6 +1,6 @@
 gpud_unit_test(scheduler LIBRARIES gpud_device)
 gpud_unit_test(pool SOURCES card.c LIBRARIES gpud_device)
-gpud_unit_test(line SOURCES card.c LIBRARIES gpud_device)
+gpud_unit_test(alloc_queue SOURCES card.c LIBRARIES gpud_device)
 
 add_library(gpud_device_rig STATIC pretend_gpu.c rig.c)
 target_link_libraries(gpud_device_rig PUBLIC gpud_device gpud_cpu PkgConfig::CMOCKA)

@@ -1,7 +1,7 @@
 /* card.h: a pool on a backend that only counts its slabs. */
 #pragma once
 
-#include "device/pool.h"
+#include "device/memory/pool.h"
 #include "tests/unit/unit.h"
 
 /* Its addresses lead nowhere, so the pool would crash if it touched its memory. */

@@ -1,6 +1,6 @@
 #include "rig.h"
 
-#include "device/handles.h"
+#include "device/plans/handles.h"
 
 struct rig rig;
 
@@ -83,18 +83,18 @@ int rig_start(void **state)
         handle_open(rig.device, &rig.models[handle - 1], "net", false, &opened, NULL);
         assert_int_equal(opened, handle);
     }
-    for (size_t i = 0; i < ARRAY_LEN(rig.peers); i++)
-        rig.peers[i] = peer_new(rig.device);
+    for (size_t i = 0; i < ARRAY_LEN(rig.clients); i++)
+        rig.clients[i] = device_client_new(rig.device);
     return 0;
 }
 
 int rig_stop(void **state)
 {
     gpu.hold_batches = gpu.hold_prepares = gpu.hold_copies = false;
-    for (size_t i = 0; i < ARRAY_LEN(rig.peers); i++) {
-        if (rig.peers[i]) {
-            peer_leave(rig.peers[i]);
-            peer_release(rig.peers[i]);
+    for (size_t i = 0; i < ARRAY_LEN(rig.clients); i++) {
+        if (rig.clients[i]) {
+            device_client_leave(rig.clients[i]);
+            device_client_release(rig.clients[i]);
         }
     }
     device_settle(rig.device);

@@ -1,10 +1,10 @@
-/* rig.h: a device thread on the pretend GPU, with a few small models and two peers. */
+/* rig.h: a device thread on the pretend GPU, with a few small models and two clients. */
 #pragma once
 
 #include <sched.h>
 
-#include "device/model.h"
-#include "device/peer.h"
+#include "device/clients/client.h"
+#include "device/plans/model.h"
 #include "pretend_gpu.h"
 #include "tests/unit/unit.h"
 
@@ -29,7 +29,7 @@ struct rig {
     struct served_model models[MODEL_COUNT];
     struct model_stats model_stats[MODEL_COUNT];
     struct usage usages[MODEL_COUNT];
-    struct peer *peers[2]; /* A test that releases one sets it to NULL. */
+    struct device_client *clients[2]; /* A test that releases one sets it to NULL. */
     atomic_int losses;
 };
 

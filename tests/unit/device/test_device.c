@@ -1,7 +1,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/clock.h"
+#include "common/clock.h"
 #include "rig.h"
 
 #define MAX_TEST_ROWS 64
@@ -41,10 +41,10 @@ static struct trial *fill(size_t index, struct shape shape)
     return t;
 }
 
-static struct trial *send_filled(struct trial *t, int peer, uint32_t model, struct shape shape)
+static struct trial *send_filled(struct trial *t, int client, uint32_t model, struct shape shape)
 {
     struct span data = {(char *)t->x, NULL, t->count * sizeof(float)};
-    if (request_begin(&t->request, rig.peers[peer], model, 1) &&
+    if (request_begin(&t->request, rig.clients[client], model, 1) &&
         request_set_input(&t->request, 0, model == LOOKUP ? GPUD_INT32 : GPUD_FLOAT32,
                           (size_t)shape.rank, shape.dims, data))
         request_want_output(&t->request, 0, SIZE_MAX);
@@ -53,15 +53,15 @@ static struct trial *send_filled(struct trial *t, int peer, uint32_t model, stru
     return t;
 }
 
-static struct trial *send_rows(size_t index, int peer, int64_t rows)
+static struct trial *send_rows(size_t index, int client, int64_t rows)
 {
-    return send_filled(fill(index, SHAPE(rows, WIDTH)), peer, DOUBLER, SHAPE(rows, WIDTH));
+    return send_filled(fill(index, SHAPE(rows, WIDTH)), client, DOUBLER, SHAPE(rows, WIDTH));
 }
 
-static struct trial *send_length(size_t index, int peer, int64_t length)
+static struct trial *send_length(size_t index, int client, int64_t length)
 {
     struct shape shape = SHAPE(1, length, WIDTH);
-    return send_filled(fill(index, shape), peer, SEQUENCES, shape);
+    return send_filled(fill(index, shape), client, SEQUENCES, shape);
 }
 
 static void expect_end(struct trial *t, gpud_status status)
@@ -186,9 +186,9 @@ static void a_client_that_leaves_has_its_waiting_requests_cancelled(void **state
     send_rows(2, 0, 1);
     send_length(3, 0, 5);
     send_length(4, 1, 5);
-    peer_leave(rig.peers[0]);
-    peer_release(rig.peers[0]);
-    rig.peers[0] = NULL;
+    device_client_leave(rig.clients[0]);
+    device_client_release(rig.clients[0]);
+    rig.clients[0] = NULL;
     expect_end(&trials[2], GPUD_CANCELLED);
     expect_end(&trials[3], GPUD_CANCELLED);
     assert_int_equal(trials[0].ends, 0); /* The device still has its memory. */

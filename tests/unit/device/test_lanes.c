@@ -6,8 +6,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "base/clock.h"
-#include "device/lanes.h"
+#include "common/clock.h"
+#include "device/clients/lanes.h"
 #include "proto/lane.h"
 #include "proto/memfd.h"
 #include "rig.h"
@@ -17,17 +17,17 @@
 #define ROOM_AT 512
 #define REGION_BYTES (64 * KIB)
 
-/* The client's side of the rig's first peer. */
+/* The client's side of the rig's first client. */
 static struct lane *lanes[LANES];
 static int bell;
 
 static int start(void **state)
 {
     rig_start(state);
-    assert_int_equal(peer_open_bell(rig.peers[0], &bell, NULL), GPUD_OK);
+    assert_int_equal(device_client_open_bell(rig.clients[0], &bell, NULL), GPUD_OK);
     for (size_t i = 0; i < LANES; i++) {
         int memfd;
-        assert_int_equal(lanes_add(rig.peers[0], &memfd, NULL), GPUD_OK);
+        assert_int_equal(lanes_add(rig.clients[0], &memfd, NULL), GPUD_OK);
         assert_int_equal(memfd_map(memfd, sizeof(struct lane), (void **)&lanes[i], NULL), GPUD_OK);
         assert_int_equal(ftruncate(memfd, 0), -1);
         close(memfd);
@@ -180,13 +180,13 @@ static void a_malformed_slot_gets_an_error_and_the_lane_goes_on(void **state)
     }
 }
 
-static float *add_region(struct peer *peer, uint32_t *id)
+static float *add_region(struct device_client *client, uint32_t *id)
 {
     int memfd;
     void *memory;
     assert_int_equal(memfd_make("test", REGION_BYTES, &memfd, NULL), GPUD_OK);
     assert_int_equal(memfd_map(memfd, REGION_BYTES, &memory, NULL), GPUD_OK);
-    assert_int_equal(peer_add_region(peer, memfd, REGION_BYTES, id, NULL), GPUD_OK);
+    assert_int_equal(device_client_add_region(client, memfd, REGION_BYTES, id, NULL), GPUD_OK);
     close(memfd);
     return memory;
 }
@@ -202,20 +202,20 @@ static void fill_from_region(uint32_t id)
 static void a_region_outlives_its_transfer_and_its_id_does_not(void **state)
 {
     uint32_t id, foreign, next;
-    munmap(add_region(rig.peers[1], &foreign), REGION_BYTES);
+    munmap(add_region(rig.clients[1], &foreign), REGION_BYTES);
     fill_from_region(foreign);
     assert_int_equal(call(0), GPUD_INVALID);
 
     long pins = gpu.pins;
-    float *memory = add_region(rig.peers[0], &id);
+    float *memory = add_region(rig.clients[0], &id);
     memory[0] = 8;
     gpu.hold_batches = true;
     fill_from_region(id);
     submit(lanes[0], 0);
     AWAIT(gpu.launches == 1);
     assert_int_equal(gpu.last_output - gpu.last_input, 1024);
-    assert_int_equal(peer_remove_region(rig.peers[0], id, NULL), GPUD_OK);
-    assert_int_equal(peer_remove_region(rig.peers[0], id, NULL), GPUD_NOT_FOUND);
+    assert_int_equal(device_client_remove_region(rig.clients[0], id, NULL), GPUD_OK);
+    assert_int_equal(device_client_remove_region(rig.clients[0], id, NULL), GPUD_NOT_FOUND);
     assert_int_equal(gpu.pins, pins + 1);
     gpu.hold_batches = false;
     assert_int_equal(await_answer(lanes[0], 0), GPUD_OK);
@@ -223,7 +223,7 @@ static void a_region_outlives_its_transfer_and_its_id_does_not(void **state)
     AWAIT(gpu.pins == pins);
     munmap(memory, REGION_BYTES);
 
-    munmap(add_region(rig.peers[0], &next), REGION_BYTES);
+    munmap(add_region(rig.clients[0], &next), REGION_BYTES);
     fill_from_region(id);
     assert_int_equal(call(0), GPUD_INVALID);
     fill_from_region(next);
@@ -249,13 +249,13 @@ static void only_a_memfd_that_cannot_shrink_is_mapped(void **state)
         int memfd = memfd_create("test", MFD_ALLOW_SEALING);
         assert_true(ftruncate(memfd, REGION_BYTES) == 0 &&
                     fcntl(memfd, F_ADD_SEALS, cases[i].seals) == 0);
-        assert_int_equal(peer_add_region(rig.peers[0], memfd, cases[i].bytes, &id, &err),
+        assert_int_equal(device_client_add_region(rig.clients[0], memfd, cases[i].bytes, &id, &err),
                          GPUD_INVALID);
         if (!strstr(err.message, cases[i].error))
             fail_msg("case %zu: %s", i, err.message);
         close(memfd);
     }
-    assert_int_equal(peer_add_region(rig.peers[0], bell, 1, &id, &err), GPUD_INVALID);
+    assert_int_equal(device_client_add_region(rig.clients[0], bell, 1, &id, &err), GPUD_INVALID);
 }
 
 #define CALLERS 48

@@ -5,14 +5,14 @@
 #include "client.h"
 
 #define CALLS 3000
-#define SITE_BYTES (3 * CALL_BYTES) /* Of a tensor, for each call. */
+#define PLACEMENT_BYTES (3 * CALL_BYTES) /* Of a tensor, for each call. */
 
-static struct call calls[CALLS];
+static struct test_call calls[CALLS];
 
-static struct call *send_call(size_t index, uint32_t model, int priority, uint64_t timeout_us)
+static struct test_call *send_call(size_t index, uint32_t model, int priority, uint64_t timeout_us)
 {
-    struct call *call = &calls[index];
-    call_fill(call, rig.peers[0], model, (float)index, (struct site){0});
+    struct test_call *call = &calls[index];
+    call_fill(call, rig.clients[0], model, (float)index, (struct placement){0});
     call->request.id = index + 1;
     call->request.priority = priority;
     call->request.timeout_us = timeout_us;
@@ -43,11 +43,11 @@ static void a_cancelled_request_never_launches_and_a_running_one_ends_with_its_b
 {
     occupy_streams();
     send_call(4, DOUBLER, 0, 0);
-    peer_cancel(rig.peers[1], 5);
-    peer_cancel(rig.peers[0], 1);
+    device_client_cancel(rig.clients[1], 5);
+    device_client_cancel(rig.clients[0], 1);
     rig_sync();
     assert_int_equal(calls[0].ends + calls[4].ends, 0);
-    peer_cancel(rig.peers[0], 5);
+    device_client_cancel(rig.clients[0], 5);
     assert_int_equal(call_await(&calls[4]), GPUD_CANCELLED);
     gpu.hold_batches = false;
     assert_int_equal(call_await(&calls[0]), GPUD_CANCELLED);
@@ -55,18 +55,20 @@ static void a_cancelled_request_never_launches_and_a_running_one_ends_with_its_b
     assert_int_equal(gpu.launches, MAX_STREAMS);
 }
 
-static struct site new_site(struct peer *peer)
+static struct placement new_placement(struct device_client *client)
 {
-    return (struct site){expect_tensor(peer, CALLS * SITE_BYTES)};
+    return (struct placement){expect_tensor(client, CALLS * PLACEMENT_BYTES)};
 }
 
-static void send_any_call(size_t index, size_t peer, struct site site, unsigned *seed)
+static void send_any_call(size_t index, size_t client, struct placement placement, unsigned *seed)
 {
-    struct call *call = &calls[index];
+    struct test_call *call = &calls[index];
     int way = rand_r(seed) % 4;
-    site = (struct site){way < 2 ? 0 : site.handle, index * SITE_BYTES + (way == 3 ? 4 : 0)};
-    call_fill(call, rig.peers[peer], rand_r(seed) % 4 ? DOUBLER : SEQUENCES, (float)index, site);
-    if (site.handle)
+    placement = (struct placement){way < 2 ? 0 : placement.handle,
+                                   index * PLACEMENT_BYTES + (way == 3 ? 4 : 0)};
+    call_fill(call, rig.clients[client], rand_r(seed) % 4 ? DOUBLER : SEQUENCES, (float)index,
+              placement);
+    if (placement.handle)
         memset(call->x, 0, sizeof call->x); /* As y stays. */
     call->request.id = index + 1;
     call->request.priority = rand_r(seed) % 3 - 1;
@@ -74,33 +76,33 @@ static void send_any_call(size_t index, size_t peer, struct site site, unsigned 
     request_submit(&call->request);
 }
 
-static void disturb(size_t sent, size_t peer, struct site *site, unsigned *seed)
+static void disturb(size_t sent, size_t client, struct placement *placement, unsigned *seed)
 {
     int event = rand_r(seed) % 100;
     if (event < 20) {
-        peer_cancel(rig.peers[peer], sent - (size_t)rand_r(seed) % min_size(sent, 10));
+        device_client_cancel(rig.clients[client], sent - (size_t)rand_r(seed) % min_size(sent, 10));
     } else if (event < 26) {
         gpu.hold_batches = rand_r(seed) % 2;
         gpu.hold_copies = rand_r(seed) % 2;
     } else if (event < 40) {
         rig_sync();
     } else if (event == 40) {
-        peer_leave(rig.peers[peer]);
-        peer_release(rig.peers[peer]);
-        rig.peers[peer] = peer_new(rig.device);
+        device_client_leave(rig.clients[client]);
+        device_client_release(rig.clients[client]);
+        rig.clients[client] = device_client_new(rig.device);
         gpu.hold_copies = false;
-        *site = new_site(rig.peers[peer]);
+        *placement = new_placement(rig.clients[client]);
     }
 }
 
 static void each_request_ends_once_whatever_the_order_of_events(void **state)
 {
-    struct site sites[] = {new_site(rig.peers[0]), new_site(rig.peers[1])};
+    struct placement placements[] = {new_placement(rig.clients[0]), new_placement(rig.clients[1])};
     unsigned seed = 1;
     for (size_t i = 0; i < CALLS; i++) {
-        size_t peer = (size_t)rand_r(&seed) % 2;
-        send_any_call(i, peer, sites[peer], &seed);
-        disturb(i + 1, peer, &sites[peer], &seed);
+        size_t client = (size_t)rand_r(&seed) % 2;
+        send_any_call(i, client, placements[client], &seed);
+        disturb(i + 1, client, &placements[client], &seed);
     }
     gpu.hold_batches = gpu.hold_copies = false;
     device_settle(rig.device);
@@ -118,7 +120,7 @@ static void each_request_ends_once_whatever_the_order_of_events(void **state)
     assert_true(ended[GPUD_OK] > 0 && ended[GPUD_CANCELLED] > 0 && ended[GPUD_TIMEOUT] > 0);
     assert_int_equal(
         ended[GPUD_OK] + ended[GPUD_CANCELLED] + ended[GPUD_TIMEOUT] + ended[GPUD_BUSY], CALLS);
-    assert_int_equal(rig.stats.tensor_bytes, 2 * CALLS * SITE_BYTES);
+    assert_int_equal(rig.stats.tensor_bytes, 2 * CALLS * PLACEMENT_BYTES);
 }
 
 int main(void)

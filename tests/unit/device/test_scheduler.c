@@ -2,8 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/clock.h"
-#include "device/scheduler.h"
+#include "common/clock.h"
+#include "device/scheduling/scheduler.h"
 #include "tests/unit/unit.h"
 
 #define MAX_UNITS 8
@@ -15,7 +15,7 @@ struct world {
     struct usage models[2];
     struct plan_queues plans[3]; /* The first two are of one model. */
     uint64_t now_ns;
-    struct party parties[3];
+    struct scheduler_client clients[3];
     struct job jobs[2000];
     size_t job_count;
     struct batch batch;
@@ -55,19 +55,19 @@ static int free_world(void **state)
     struct world *w = *state;
     for (size_t i = 0; i < w->job_count; i++)
         scheduler_withdraw(&w->jobs[i]);
-    for (size_t i = 0; i < ARRAY_LEN(w->parties); i++)
-        party_free(&w->parties[i]);
+    for (size_t i = 0; i < ARRAY_LEN(w->clients); i++)
+        scheduler_client_free(&w->clients[i]);
     free(w);
     return 0;
 }
 
 /* Jobs are named a, b, c and so on, in the order of their adding. */
-static struct job *add(struct world *w, int queue, int party, int64_t units)
+static struct job *add(struct world *w, int queue, int client, int64_t units)
 {
     struct job *job = &w->jobs[w->job_count++];
     *job = (struct job){units, NEVER};
     assert_true(
-        scheduler_add(&w->scheduler, queue_of(w, queue), &w->parties[party], job, w->now_ns));
+        scheduler_add(&w->scheduler, queue_of(w, queue), &w->clients[client], job, w->now_ns));
     return job;
 }
 
@@ -107,7 +107,7 @@ static void a_lone_job_leaves_at_once_and_waiting_ones_leave_together(void **sta
     expect_run(w, "e0+5");
 }
 
-static void parties_and_queues_take_turns(void **state)
+static void clients_and_queues_take_turns(void **state)
 {
     struct world *w = *state;
     for (int i = 0; i < 5; i++)
@@ -170,7 +170,7 @@ static void an_expired_job_never_launches(void **state)
     expect_start(w, 100, "");
 }
 
-static void a_party_of_small_jobs_gets_as_many_units_as_one_of_large_jobs(void **state)
+static void a_client_of_small_jobs_gets_as_many_units_as_one_of_large_jobs(void **state)
 {
     struct world *w = *state;
     add(w, P, 0, 4);
@@ -204,9 +204,9 @@ static void a_higher_priority_goes_first_and_starves_nobody(void **state)
     assert_in_range(batches[2], 19, 21);
 }
 
-/* A party that always has a full batch waiting in a queue. */
+/* A client that always has a full batch waiting in a queue. */
 struct demand {
-    int queue, party;
+    int queue, client;
     uint64_t batch_ms;
     int least_percent; /* Of the device's time. */
 };
@@ -216,7 +216,7 @@ static void expect_shares(struct world *w, const char *name, const struct demand
     uint64_t had_ms[4] = {0}, all_ms = 0;
     size_t count = 0;
     for (w->job_count = 0; demands[count].batch_ms; count++)
-        add(w, demands[count].queue, demands[count].party, MAX_UNITS);
+        add(w, demands[count].queue, demands[count].client, MAX_UNITS);
     while (all_ms < 20000) {
         assert_true(scheduler_take(&w->scheduler, w->now_ns, &w->batch, &w->expired));
         size_t i = w->job_count = (size_t)(w->batch.pieces[0].job - w->jobs);
@@ -224,7 +224,7 @@ static void expect_shares(struct world *w, const char *name, const struct demand
         all_ms += demands[i].batch_ms;
         w->now_ns += demands[i].batch_ms * NS_PER_MS;
         scheduler_done(&w->scheduler, &w->batch, w->now_ns);
-        add(w, demands[i].queue, demands[i].party, MAX_UNITS);
+        add(w, demands[i].queue, demands[i].client, MAX_UNITS);
     }
     for (size_t i = 0; i < count; i++) {
         scheduler_withdraw(&w->jobs[i]);
@@ -320,11 +320,11 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         TEST(a_lone_job_leaves_at_once_and_waiting_ones_leave_together),
-        TEST(parties_and_queues_take_turns),
+        TEST(clients_and_queues_take_turns),
         TEST(small_jobs_get_in_between_the_parts_of_a_large_one),
         TEST(a_busy_queue_starts_only_full_batches),
         TEST(an_expired_job_never_launches),
-        TEST(a_party_of_small_jobs_gets_as_many_units_as_one_of_large_jobs),
+        TEST(a_client_of_small_jobs_gets_as_many_units_as_one_of_large_jobs),
         TEST(a_higher_priority_goes_first_and_starves_nobody),
         TEST(clients_and_models_share_the_devices_time),
         TEST(a_large_job_leaves_a_stream_clear_only_while_small_ones_come),

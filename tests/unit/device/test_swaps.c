@@ -1,10 +1,10 @@
 /* A version's end, and how a later one takes over its executables. */
 #include "client.h"
-#include "device/handles.h"
-#include "device/runner.h"
+#include "device/plans/handles.h"
+#include "device/plans/runner.h"
 
 static atomic_int releases;
-static struct call call;
+static struct test_call call;
 
 static void count_release(struct task *task)
 {
@@ -13,7 +13,7 @@ static void count_release(struct task *task)
 
 static void submit(void)
 {
-    call_fill(&call, rig.peers[0], DOUBLER, 1, (struct site){0});
+    call_fill(&call, rig.clients[0], DOUBLER, 1, (struct placement){0});
     request_submit(&call.request);
 }
 
@@ -45,16 +45,18 @@ static void lower_tripler(const struct source *self, struct builder *b, struct v
     outputs[1] = map1(b, MAP_NEG, inputs[0]);
 }
 
-/* Starts a version whose bank is the doubler, and lets the Nth allocation of that fail. */
+/* Starts a version whose spare_weights is the doubler, and lets the Nth allocation of that fail. */
 static gpud_status start_tripler(struct served_model *model, long nth)
 {
     static struct source source;
-    struct served_model *bank = &rig.models[DOUBLER - 1];
-    source = (struct source){bank->source->signature, lower_tripler};
-    *model = (struct served_model){rig.device,  &source, bank->stats,
-                                   bank->usage, 8,       .target = bank->target};
+    struct served_model *spare_weights = &rig.models[DOUBLER - 1];
+    source = (struct source){spare_weights->source->signature, lower_tripler};
+    *model = (struct served_model){rig.device,           &source, spare_weights->stats,
+                                   spare_weights->usage, 8,       .target = spare_weights->target};
     gpu.allocations_left = nth;
-    return model_start(model, &(struct model_origin){.previous = bank, .bank = bank}, NULL);
+    return model_start(
+        model, &(struct model_origin){.previous = spare_weights, .spare_weights = spare_weights},
+        NULL);
 }
 
 static void expect_tripled(struct served_model *model)

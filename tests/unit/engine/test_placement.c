@@ -81,7 +81,7 @@ static void touch_attention(const struct attention *a, struct life *lives, size_
         touch(&lives[ends[i]], now);
     for (int i = 0; i < a->weigh->instruction_count; i++) {
         const struct instruction *in = &a->weigh->instructions[i];
-        if ((in->kind == DO_LOAD || in->kind == DO_GATHER) && in->buffer != a->scores)
+        if ((in->kind == OP_LOAD || in->kind == OP_GATHER) && in->buffer != a->scores)
             touch(&lives[in->buffer], now);
     }
 }
@@ -110,12 +110,12 @@ static size_t count_clashes(const struct program *program)
     find_lives(program, lives);
     for (size_t i = 0; i < program->buffer_count; i++) {
         const struct buffer *a = &program->buffers[i];
-        if (a->home != HOME_ARENA || !lives[i].first)
+        if (a->storage != STORAGE_ARENA || !lives[i].first)
             continue;
         assert_true(a->offset + buffer_bytes(a) <= program->arena_bytes);
         for (size_t j = 0; j < i; j++) {
             const struct buffer *b = &program->buffers[j];
-            clashes += b->home == HOME_ARENA && lives[i].first <= lives[j].last &&
+            clashes += b->storage == STORAGE_ARENA && lives[i].first <= lives[j].last &&
                        lives[j].first <= lives[i].last && a->offset < b->offset + buffer_bytes(b) &&
                        b->offset < a->offset + buffer_bytes(a);
         }
@@ -128,7 +128,7 @@ static void disable_reuse(struct program *program)
 {
     program->arena_bytes = 0;
     for (struct buffer *b = program->buffers; b < program->buffers + program->buffer_count; b++) {
-        if (b->home != HOME_ARENA)
+        if (b->storage != STORAGE_ARENA)
             continue;
         b->offset = program->arena_bytes;
         program->arena_bytes += align_up(buffer_bytes(b), ARENA_ALIGNMENT);

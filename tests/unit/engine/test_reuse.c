@@ -1,4 +1,4 @@
-/* What the CUDA backend keeps: the cache on disk, and the shelf in memory. */
+/* What the CUDA backend keeps: the cache on disk, and the cache in memory. */
 #include <dirent.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #include "backend/cuda/cache.h"
-#include "backend/cuda/shelf.h"
+#include "backend/cuda/shared_cache.h"
 #include "tests/unit/unit.h"
 
 #define ENTRY_BYTES (4 * KIB)
@@ -109,38 +109,38 @@ static void the_cache_keeps_what_is_used_and_stays_under_its_limit(void **state)
     assert_int_equal(faccessat(dirfd(disk->folder), "notes.txt", F_OK, 0), 0);
 }
 
-static void mark_freed(struct shelf_item *item)
+static void mark_freed(struct shared_cache_item *item)
 {
     item->free = NULL;
 }
 
 static void the_last_user_frees_an_item(void **state)
 {
-    struct shelf shelf = EMPTY_SHELF;
-    struct shelf_item item = {{1}, 1, mark_freed};
-    assert_null(shelf_take(&shelf, item.key));
-    shelf_offer(&shelf, &item);
-    assert_null(shelf_take(&shelf, (struct digest){2}));
-    assert_ptr_equal(shelf_take(&shelf, item.key), &item);
-    shelf_drop(&shelf, &item);
+    struct shared_cache cache = EMPTY_SHARED_CACHE;
+    struct shared_cache_item item = {{1}, 1, mark_freed};
+    assert_null(shared_cache_take(&cache, item.key));
+    shared_cache_offer(&cache, &item);
+    assert_null(shared_cache_take(&cache, (struct digest){2}));
+    assert_ptr_equal(shared_cache_take(&cache, item.key), &item);
+    shared_cache_drop(&cache, &item);
     assert_non_null(item.free);
-    shelf_drop(&shelf, &item);
+    shared_cache_drop(&cache, &item);
     assert_null(item.free);
-    assert_null(shelf.items);
+    assert_null(cache.items);
 }
 
-static void a_twin_leaves_the_first_item_on_the_shelf(void **state)
+static void a_twin_leaves_the_first_item_in_the_cache(void **state)
 {
-    struct shelf shelf = EMPTY_SHELF;
-    struct shelf_item first = {{1}, 1, mark_freed}, twin = first;
-    shelf_offer(&shelf, &first);
-    shelf_offer(&shelf, &twin);
-    shelf_drop(&shelf, &twin);
+    struct shared_cache cache = EMPTY_SHARED_CACHE;
+    struct shared_cache_item first = {{1}, 1, mark_freed}, twin = first;
+    shared_cache_offer(&cache, &first);
+    shared_cache_offer(&cache, &twin);
+    shared_cache_drop(&cache, &twin);
     assert_null(twin.free);
-    assert_ptr_equal(shelf_take(&shelf, first.key), &first);
-    shelf_drop(&shelf, &first);
-    shelf_drop(&shelf, &first);
-    assert_null(shelf.items);
+    assert_ptr_equal(shared_cache_take(&cache, first.key), &first);
+    shared_cache_drop(&cache, &first);
+    shared_cache_drop(&cache, &first);
+    assert_null(cache.items);
 }
 
 int main(void)
@@ -150,7 +150,7 @@ int main(void)
         cmocka_unit_test_setup_teardown(the_cache_keeps_what_is_used_and_stays_under_its_limit,
                                         open_disk, close_disk),
         cmocka_unit_test(the_last_user_frees_an_item),
-        cmocka_unit_test(a_twin_leaves_the_first_item_on_the_shelf),
+        cmocka_unit_test(a_twin_leaves_the_first_item_in_the_cache),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "base/clock.h"
+#include "common/clock.h"
 #include "server/metrics.h"
 
 static const struct backend gpu = {

@@ -4,8 +4,8 @@
 // runs as it would anywhere, so any mask and any form of softmax will do.
 #pragma once
 
+#include "instructions.cuh"
 #include "mma.cuh"
-#include "points.cuh"
 
 extern __shared__ __align__(16) char attention_memory[];
 

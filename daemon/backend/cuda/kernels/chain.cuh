@@ -4,8 +4,8 @@
 // its share of a wide layer's columns and writes it to all, and repeats the cheap steps for itself.
 #pragma once
 
+#include "instructions.cuh"
 #include "mma.cuh"
-#include "points.cuh"
 
 extern __shared__ __align__(16) char chain_memory[];
 

@@ -2,7 +2,7 @@
 // work of one thread on one unit. ir/step.h says what they compute.
 #pragma once
 
-#include "points.cuh"
+#include "instructions.cuh"
 
 #define COMBINER(name) [](auto x, auto y) { return op_##name(x, y); }
 

@@ -10,7 +10,7 @@
 // chunks. So within 32 channels, pair j of each 8 is kept in chunk j.
 #pragma once
 
-#include "points.cuh"
+#include "instructions.cuh"
 
 extern __shared__ __align__(128) char tower_memory[];
 

@@ -10,7 +10,7 @@
 #include "backend/cuda/source/writer.h"
 
 #define MAX_CHAIN_STEPS 96
-#define MAX_KERNEL_POINTS 8192
+#define MAX_KERNEL_ITERATIONS 8192
 #define MAX_CLUSTER_BLOCKS 8
 
 /* A block reads weights at about 64 bytes a cycle. It can spend a launch's worth of time on a
@@ -46,7 +46,8 @@ static bool is_dense_layer(const struct writer *w, const struct matmul *m)
     const struct buffer *left = &program->buffers[m->left.buffer];
     int64_t packet = 16 / (int64_t)dtype_size(left->dtype);
     return m->batches == 1 && m->m == 1 && left->dtype != GPUD_FLOAT64 &&
-           left->home == HOME_ARENA && program->buffers[m->right.buffer].home == HOME_WEIGHT &&
+           left->storage == STORAGE_ARENA &&
+           program->buffers[m->right.buffer].storage == STORAGE_WEIGHT &&
            m->left.column_stride == 1 &&
            (m->n | m->k | m->left.offset | left->count) % packet == 0 &&
            m->n <= CHAIN_THREADS * packet &&
@@ -58,7 +59,7 @@ static int chain_cost(struct writer *w, const struct step *step)
 {
     if (step->kind == STEP_MATMUL)
         return is_dense_layer(w, &step->matmul) ? 4 : -1;
-    if (step->kind != STEP_KERNEL || step->kernel.points > MAX_KERNEL_POINTS)
+    if (step->kind != STEP_KERNEL || step->kernel.iterations > MAX_KERNEL_ITERATIONS)
         return -1;
     struct step_call call;
     fused_call(w, &step->kernel, &call);
@@ -111,7 +112,7 @@ static void lay_out(struct chain *c)
         int next = NO_BUFFER;
         for (const struct step *step = c->steps; step < c->end; step++) {
             int id = step_writes(step);
-            if (buffers[id].home == HOME_ARENA && c->local_offsets[id] < 0 &&
+            if (buffers[id].storage == STORAGE_ARENA && c->local_offsets[id] < 0 &&
                 (next == NO_BUFFER || buffers[id].offset < buffers[next].offset))
                 next = id;
         }
@@ -162,7 +163,7 @@ static size_t write_fetch(struct chain *c, struct text *out, struct generated *l
     if (step == c->end)
         return 0;
     const struct matmul *m = &step->matmul;
-    gpud_dtype dtype = c->program->buffers[m->then.out].dtype;
+    gpud_dtype dtype = c->program->buffers[m->epilogue.out].dtype;
     int64_t blocks = layer_bytes(c->program, m) > SMALL_LAYER_BYTES ? c->cluster_blocks : 1;
     int64_t strips = ceil_div(ceil_div(m->n, 16), blocks);
     int64_t rounds = ceil_div(m->k * (int64_t)dtype_size(dtype), 64);
@@ -171,12 +172,12 @@ static size_t write_fetch(struct chain *c, struct text *out, struct generated *l
     text_printf(out,
                 "    using Layer%d = Dense<%s, %d, %d, %d, %d, %d, %d>;\n"
                 "    const auto start%d = Layer%d::fetch(tile.rank, ",
-                number, stored_type(dtype), dtype != GPUD_FLOAT32 || m->then.tf32, (int)m->n,
-                (int)m->k, (int)blocks, (int)splits, m->then.activation == MAP_RELU, number,
+                number, stored_type(dtype), dtype != GPUD_FLOAT32 || m->epilogue.tf32, (int)m->n,
+                (int)m->k, (int)blocks, (int)splits, m->epilogue.activation == MAP_RELU, number,
                 number);
     writer_pointer(c->w, out, launch, (struct pointer){m->right.buffer, 0}, dtype);
     text_printf(out, ", ");
-    writer_pointer(c->w, out, launch, (struct pointer){m->then.bias, 0}, dtype);
+    writer_pointer(c->w, out, launch, (struct pointer){m->epilogue.bias, 0}, dtype);
     text_printf(out, ");\n");
     return (size_t)(splits * (16 * strips + 4)) * sizeof(float);
 }
@@ -186,12 +187,12 @@ static void write_layer(struct chain *c, struct text *out, struct generated *lau
 {
     const struct matmul *m = &step->matmul;
     const struct pointer by_unit[] = {
-        {m->left.buffer, m->left.offset}, {m->then.addend, 0}, {m->then.out, 0}};
+        {m->left.buffer, m->left.offset}, {m->epilogue.addend, 0}, {m->epilogue.out, 0}};
     text_printf(out, "    Layer%d::run(tile, start%d", (int)(step - c->steps),
                 (int)(step - c->steps));
     for (size_t i = 0; i < ARRAY_LEN(by_unit); i++) {
         text_printf(out, ",\n        [&](uint32 unit) { return ");
-        write_pointer(c, out, launch, by_unit[i], c->program->buffers[m->then.out].dtype);
+        write_pointer(c, out, launch, by_unit[i], c->program->buffers[m->epilogue.out].dtype);
         text_printf(out, "; }");
     }
     text_printf(out, ");\n");
@@ -262,7 +263,8 @@ static void size_cluster(struct chain *c)
         if (step->kind != STEP_MATMUL)
             continue;
         const struct matmul *m = &step->matmul;
-        c->tensor_cores &= m->then.tf32 || dtype_is_half(c->program->buffers[m->then.out].dtype);
+        c->tensor_cores &=
+            m->epilogue.tf32 || dtype_is_half(c->program->buffers[m->epilogue.out].dtype);
         size_t bytes = layer_bytes(c->program, m);
         while (c->cluster_blocks < most_blocks(c->w->gpu) && bytes > 2 * SMALL_LAYER_BYTES &&
                bytes > SMALL_LAYER_BYTES * (size_t)c->cluster_blocks)

@@ -22,7 +22,7 @@ static const struct conv_numbers *numbers_of(struct writer *w, const struct conv
     const struct conv_geometry *g = &c->geometry;
     const struct conv_numbers numbers = {
         (int)c->images,         (int)c->in_channels,
-        (int)c->out_channels,   c->then.activation == MAP_RELU,
+        (int)c->out_channels,   c->epilogue.activation == MAP_RELU,
         (int)c->in_size[1],     (int)c->in_size[2],
         (int)c->out_size[1],    (int)c->out_size[2],
         (int)c->filter_size[1], (int)c->filter_size[2],
@@ -40,9 +40,9 @@ void write_tiled_convs(struct writer *w, struct stage *stage)
     _Static_assert(ARRAY_LEN(tile_shapes) <= MAX_VARIANTS, "each shape is a variant");
     const struct conv *c = &stage->steps->conv;
     const struct buffer *buffers = w->plan->program.buffers;
-    if (buffers[c->in].dtype != GPUD_FLOAT32 || c->then.tf32 || c->geometry.groups != 1 ||
-        !conv_is_flat(c) || c->in_channels % 4 != 0 || buffers[c->in].home != HOME_ARENA ||
-        buffers[c->filters].home != HOME_WEIGHT)
+    if (buffers[c->in].dtype != GPUD_FLOAT32 || c->epilogue.tf32 || c->geometry.groups != 1 ||
+        !conv_is_flat(c) || c->in_channels % 4 != 0 || buffers[c->in].storage != STORAGE_ARENA ||
+        buffers[c->filters].storage != STORAGE_WEIGHT)
         return;
 
     for (size_t i = 0; i < ARRAY_LEN(tile_shapes); i++) {
@@ -52,12 +52,13 @@ void write_tiled_convs(struct writer *w, struct stage *stage)
             return;
         *launch = (struct generated){
             .numbers = numbers_of(w, c),
-            .tiling = {buffers[c->then.out].count / c->out_channels, INT64_C(16) * shape[0],
+            .tiling = {buffers[c->epilogue.out].count / c->out_channels, INT64_C(16) * shape[0],
                        ceil_div(c->out_channels, INT64_C(16) * shape[1])},
             .block_threads = BLOCK_THREADS,
         };
-        add_pointers(w, launch,
-                     (int[]){c->in, c->filters, c->then.bias, c->then.addend, c->then.out}, 5);
+        add_pointers(
+            w, launch,
+            (int[]){c->in, c->filters, c->epilogue.bias, c->epilogue.addend, c->epilogue.out}, 5);
         struct text body = {0};
         writer_include(w, "tiled_conv.cuh");
         text_printf(&body,
@@ -110,13 +111,13 @@ static bool write_tower(struct writer *w, struct stage *stage, int images)
         .block_threads = 2 * channels,
         .shared_bytes = shared_bytes,
     };
-    add_pointers(w, launch, (int[]){c->in, steps[layers - 1].conv.then.out}, 2);
+    add_pointers(w, launch, (int[]){c->in, steps[layers - 1].conv.epilogue.out}, 2);
     uint64_t adds = 0, relus = 0;
     for (int i = 0; i < layers; i++) {
         const struct conv *layer = &steps[i].conv;
-        add_pointers(w, launch, (int[]){layer->filters, layer->then.bias}, 2);
-        adds |= (uint64_t)(layer->then.addend != NO_BUFFER) << i;
-        relus |= (uint64_t)(layer->then.activation == MAP_RELU) << i;
+        add_pointers(w, launch, (int[]){layer->filters, layer->epilogue.bias}, 2);
+        adds |= (uint64_t)(layer->epilogue.addend != NO_BUFFER) << i;
+        relus |= (uint64_t)(layer->epilogue.activation == MAP_RELU) << i;
     }
     gpud_dtype dtype = w->plan->program.buffers[c->in].dtype;
     struct text body = {0};

@@ -12,8 +12,8 @@
 
 #define MAX_UNROLLED 8
 
-/* How threads share a kernel's points. Each takes `width` points, `apart` from each other: along a
- * row that `lanes` threads share, or at one place in neighbouring rows. */
+/* How threads share a kernel's iterations. Each takes `width` iterations, `apart` from each other:
+ * along a row that `lanes` threads share, or at one place in neighbouring rows. */
 struct split {
     int width, lanes;
     int64_t apart;
@@ -28,15 +28,15 @@ struct fused_writer {
 
 static bool is_memory(const struct instruction *in)
 {
-    return in->kind == DO_LOAD || in->kind == DO_GATHER;
+    return in->kind == OP_LOAD || in->kind == OP_GATHER;
 }
 
-/* The digit in which `width` points that are `apart` differ, and by how much; or -1 if they carry
- * into another. */
-static int digit_of(const struct access *a, int64_t apart, int width, int64_t *step)
+/* The loop dimension in which `width` iterations that are `apart` differ, and by how much; or -1 if
+ * they carry into another. */
+static int dim_of(const struct access *a, int64_t apart, int width, int64_t *step)
 {
     int64_t place = 1;
-    int d = a->digits - 1;
+    int d = a->loop_dims - 1;
     for (; d > 0 && place * a->sizes[d] <= apart; d--)
         place *= a->sizes[d];
     *step = apart / place;
@@ -48,22 +48,22 @@ static bool allows(const struct kernel *kernel, int64_t apart, int width)
     int64_t step;
     for (int i = 0; i < kernel->instruction_count; i++) {
         const struct access *a = kernel->instructions[i].access;
-        if (a && digit_of(a, apart, width, &step) < 0)
+        if (a && dim_of(a, apart, width, &step) < 0)
             return false;
     }
-    return digit_of(kernel->store, apart, width, &step) >= 0;
+    return dim_of(kernel->store, apart, width, &step) >= 0;
 }
 
 /* Are a thread's elements one aligned packet, all inside the guards or all outside? */
 static bool is_packet(const struct buffer *buffer, const struct access *a, struct split split)
 {
     int64_t step;
-    int along = digit_of(a, split.apart, split.width, &step);
+    int along = dim_of(a, split.apart, split.width, &step);
     int64_t aligned = min_i64(split.width, 16 / (int64_t)dtype_size(buffer->dtype));
     if (split.width == 1 || along < 0 || step != 1 || a->at.strides[along] != 1 ||
         a->at.offset % aligned != 0 || buffer_unit_stride(buffer) % aligned != 0)
         return false;
-    for (int d = 0; d < a->digits; d++) {
+    for (int d = 0; d < a->loop_dims; d++) {
         if (d != along && a->at.strides[d] % aligned != 0)
             return false;
     }
@@ -80,8 +80,8 @@ static bool reads_input_badly(const struct program *program, const struct kernel
 {
     for (int i = 0; i < kernel->instruction_count; i++) {
         const struct instruction *in = &kernel->instructions[i];
-        if (in->kind == DO_LOAD && program->buffers[in->buffer].home == HOME_INPUT &&
-            in->access->at.strides[in->access->digits - 1] == 1 &&
+        if (in->kind == OP_LOAD && program->buffers[in->buffer].storage == STORAGE_INPUT &&
+            in->access->at.strides[in->access->loop_dims - 1] == 1 &&
             !is_packet(&program->buffers[in->buffer], in->access, split))
             return true;
     }
@@ -104,10 +104,10 @@ static struct split choose_split(const struct program *program, const struct ker
     bool along = kernel->row_length > 64;
     for (int i = 0; i < kernel->instruction_count; i++) {
         const struct instruction *in = &kernel->instructions[i];
-        if (in->kind != DO_LOAD || program->buffers[in->buffer].home == HOME_WEIGHT)
+        if (in->kind != OP_LOAD || program->buffers[in->buffer].storage == STORAGE_WEIGHT)
             continue;
         narrowest = min_size(narrowest, dtype_size(in->dtype));
-        along |= !in->per_row && in->access->at.strides[in->access->digits - 1] == 1;
+        along |= !in->per_row && in->access->at.strides[in->access->loop_dims - 1] == 1;
     }
     struct split split = {(int)min_size(16 / narrowest, 8), 1, along ? 1 : kernel->row_length};
     /* A long row taken by one thread needs all the threads that there can be. */
@@ -127,14 +127,14 @@ static bool runs_along(const struct fused_writer *f)
     return f->split.apart < f->kernel->row_length;
 }
 
-/* An affine function of point `p + v * apart`, or with `each` unset, of `p`, less its offset.
+/* An affine function of iteration `p + v * apart`, or with `each` unset, of `p`, less its offset.
  * Unsigned arithmetic wraps, which gives the right value wherever that is in range. */
 static void write_affine(struct fused_writer *f, const struct access *a, const struct affine *at,
                          const char *type, bool each)
 {
-    int64_t place = f->kernel->points, step;
+    int64_t place = f->kernel->iterations, step;
     text_printf(&f->body, "(%s(0)", type);
-    for (int d = 0; d < a->digits; d++) {
+    for (int d = 0; d < a->loop_dims; d++) {
         place /= a->sizes[d];
         if (at->strides[d] == 0)
             continue;
@@ -143,7 +143,7 @@ static void write_affine(struct fused_writer *f, const struct access *a, const s
             text_printf(&f->body, " %% %" PRId64 "u", a->sizes[d]);
         text_printf(&f->body, " * %s(%" PRId64 ")", type, at->strides[d]);
     }
-    int along = digit_of(a, f->split.apart, f->split.width, &step);
+    int along = dim_of(a, f->split.apart, f->split.width, &step);
     if (each && f->split.width > 1 && at->strides[along] != 0)
         text_printf(&f->body, " + v * %s(%" PRId64 ")", type, at->strides[along] * step);
     text_printf(&f->body, ")");
@@ -152,7 +152,7 @@ static void write_affine(struct fused_writer *f, const struct access *a, const s
 static bool fits_32_bits(const struct access *a, const struct affine *at, int64_t limit)
 {
     int64_t reach = llabs(at->offset) + limit;
-    for (int d = 0; d < a->digits; d++)
+    for (int d = 0; d < a->loop_dims; d++)
         reach += llabs(at->strides[d]) * (a->sizes[d] - 1);
     return reach <= INT32_MAX;
 }
@@ -185,42 +185,42 @@ static void write_place(struct fused_writer *f, int number, bool each)
     write_guards(f, f->kernel->instructions[number].access, each);
 }
 
-/* The instruction's value at one of the thread's points. */
+/* The instruction's value at one of the thread's iterations. */
 static void write_expression(struct fused_writer *f, int number)
 {
     const struct instruction *in = &f->kernel->instructions[number];
     struct text *out = &f->body;
     switch (in->kind) {
-    case DO_LITERAL:
+    case OP_LITERAL:
         text_printf(out, "literal<%s>(0x%" PRIx64 "u", stored_type(in->dtype), in->literal);
         break;
-    case DO_INDEX:
-    case DO_RANDOM:
-        if (in->kind == DO_RANDOM)
+    case OP_INDEX:
+    case OP_RANDOM:
+        if (in->kind == OP_RANDOM)
             text_printf(out, "draw_uniform(call, unit, %" PRId64 ", ", in->draw);
         else
             text_printf(out, "int64(");
         write_affine(f, in->access, &in->access->at, "uint64", true);
         text_printf(out, " + uint64(%" PRId64 ")", in->access->at.offset);
         break;
-    case DO_GUARD:
+    case OP_GUARD:
         text_printf(out, "(");
         write_guards(f, in->access, true);
         break;
-    case DO_LOAD:
+    case OP_LOAD:
         text_printf(out, "load(");
         write_place(f, number, true);
         break;
-    case DO_GATHER:
+    case OP_GATHER:
         text_printf(out, "gather(call, unit, %" PRIu32 ", r%d[v], %" PRId64 ", %" PRId64 ", ",
                     in->gather.fault, in->operands[0], in->gather.size, in->gather.stride);
         write_place(f, number, true);
         break;
-    case DO_REDUCE:
+    case OP_REDUCE:
         text_printf(out, "literal<%s>(0x%" PRIx64 "u", stored_type(in->dtype),
                     map_identity(in->op, in->dtype));
         break;
-    case DO_MAP:
+    case OP_MAP:
         text_printf(out, "op_%s", map_ops[in->op].name);
         if (in->op == MAP_CAST)
             text_printf(out, "<%s>", stored_type(in->dtype));
@@ -234,7 +234,7 @@ static void write_instruction(struct fused_writer *f, int number)
 {
     const struct instruction *in = &f->kernel->instructions[number];
     text_printf(&f->body, "    Wide<%s> r%d[V]; ", stored_type(in->dtype), number);
-    if (in->kind == DO_LOAD && is_packet(&f->program->buffers[in->buffer], in->access, f->split)) {
+    if (in->kind == OP_LOAD && is_packet(&f->program->buffers[in->buffer], in->access, f->split)) {
         text_printf(&f->body, "load_packet(r%d, ", number);
         write_place(f, number, false);
         text_printf(&f->body, ");\n");
@@ -247,7 +247,7 @@ static void write_instruction(struct fused_writer *f, int number)
 
 static int operand_count(const struct instruction *in)
 {
-    return in->kind == DO_MAP ? map_ops[in->op].operands : in->kind == DO_GATHER;
+    return in->kind == OP_MAP ? map_ops[in->op].operands : in->kind == OP_GATHER;
 }
 
 /* Opens a loop along the row, in which instruction `wanted` is computed. */
@@ -317,7 +317,7 @@ void fused_call(struct writer *w, const struct kernel *kernel, struct step_call 
     struct fused_writer f = {{0}, program, kernel, choose_split(program, kernel)};
     int64_t rows_each = runs_along(&f) ? 1 : f.split.width;
     *call = (struct step_call){
-        .threads = kernel->points / kernel->row_length / rows_each * f.split.lanes,
+        .threads = kernel->iterations / kernel->row_length / rows_each * f.split.lanes,
         .needs_block = f.split.lanes > 32,
     };
 
@@ -341,7 +341,7 @@ void fused_call(struct writer *w, const struct kernel *kernel, struct step_call 
     for (int i = 0; i < kernel->instruction_count; i++) {
         if (kernel->instructions[i].per_row)
             write_instruction(&f, i);
-        if (kernel->instructions[i].kind == DO_REDUCE)
+        if (kernel->instructions[i].kind == OP_REDUCE)
             write_reduction(&f, i);
     }
     write_store(&f);

@@ -49,12 +49,13 @@ static struct label axis_label(const struct conv *c, int i)
 
 static void conv_call(const struct program *program, const struct conv *c, struct step_call *call)
 {
-    call->threads = program->buffers[c->then.out].count;
+    call->threads = program->buffers[c->epilogue.out].count;
     snprintf(call->head, sizeof call->head, "convolve<%.80s, %.80s, %.80s, %d, %d, %d, %d>(thread",
              axis_label(c, 0).chars, axis_label(c, 1).chars, axis_label(c, 2).chars,
              (int)c->in_channels, (int)c->out_channels, (int)c->geometry.groups,
-             c->then.activation == MAP_RELU);
-    set_pointers(call, (int[]){c->in, c->filters, c->then.bias, c->then.addend, c->then.out}, 5);
+             c->epilogue.activation == MAP_RELU);
+    set_pointers(
+        call, (int[]){c->in, c->filters, c->epilogue.bias, c->epilogue.addend, c->epilogue.out}, 5);
 }
 
 void plain_call(struct writer *w, const struct step *step, struct step_call *call)
@@ -70,12 +71,12 @@ void plain_call(struct writer *w, const struct step *step, struct step_call *cal
 
 void finish_call(struct writer *w, const struct conv *conv, struct step_call *call)
 {
-    const struct buffer *out = &w->plan->program.buffers[conv->then.out];
+    const struct buffer *out = &w->plan->program.buffers[conv->epilogue.out];
     int width = 16 / (int)dtype_size(out->dtype);
     while (conv->out_channels % width != 0)
         width /= 2;
     *call = (struct step_call){.threads = out->count / width};
     snprintf(call->head, sizeof call->head, "finish_in_place<%d, %d, %d>(thread",
-             (int)conv->out_channels, conv->then.activation == MAP_RELU, width);
-    set_pointers(call, (int[]){conv->then.bias, conv->then.addend, conv->then.out}, 3);
+             (int)conv->out_channels, conv->epilogue.activation == MAP_RELU, width);
+    set_pointers(call, (int[]){conv->epilogue.bias, conv->epilogue.addend, conv->epilogue.out}, 3);
 }

@@ -4,8 +4,8 @@
 #pragma once
 
 #include "backend/cuda/kernels/call.h"
-#include "base/region.h"
-#include "base/text.h"
+#include "common/region.h"
+#include "common/text.h"
 #include "ir/plan.h"
 
 /* A kernel's argument must fit in 4 KiB. */

@@ -1,0 +1,90 @@
+/* call.h: one inference, from the caller's tensors to a lane or the socket, and back.
+ *
+ * Thread: one at a time.
+ * Ownership: it borrows the tensors. From call_prepare() on, it needs call_release().
+ */
+#pragma once
+
+#include "common/signature.h"
+#include "lib/client.h"
+
+struct client_call {
+    gpud_model *model;
+    const gpud_tensor *inputs;
+    gpud_tensor *outputs;
+    size_t output_count;
+    uint64_t timeout_us;
+    uint64_t *version;
+    int16_t priority;
+
+    struct link *home; /* Of its device tensors, if it has any. It can run on no other. */
+    unsigned tries, losses;
+    struct link *link;
+    uint32_t handle;
+    struct pending pending; /* Has the deadline, and the client slot of a call on a lane. */
+
+    /* On a lane. */
+    size_t input_bytes, room_bytes;
+    const char *room; /* Where the daemon puts the outputs that are not in buffers. */
+    uint32_t in_room; /* A bit for each of them. */
+
+    uint8_t input_of_port[MAX_PORTS], port_of_output[MAX_PORTS];
+};
+
+/* An output as the daemon describes it. `data` is NULL if it is in place already. */
+struct result {
+    uint32_t dtype;
+    size_t rank;
+    const int64_t *shape;
+    const void *data;
+    size_t bytes;
+};
+
+/* Checks the arguments, and resolves their names. */
+gpud_status call_prepare(struct client_call *call, gpud_model *model, const gpud_tensor *inputs,
+                         size_t input_count, gpud_tensor *outputs, size_t output_count,
+                         const gpud_call_options *options, gpud_error *err);
+
+bool call_takes_lane(const struct client_call *call);
+
+static inline size_t call_max_output_bytes(const gpud_tensor *output)
+{
+    return output->data || output->device ? output->bytes : SIZE_MAX;
+}
+
+/* Fills all of the caller's outputs, or fails and allocates none. */
+gpud_status call_deliver(struct client_call *call, const struct result *results, uint64_t version,
+                         gpud_error *err);
+
+/* Lets go of what a try holds. Another may follow. */
+void call_release(struct client_call *call);
+
+/* call_retry.c */
+
+/* The link whose turn it is, or NULL if none serves now. */
+struct link *call_find_link(const struct client_call *call);
+
+gpud_status call_begin_try(struct client_call *call, struct link *link, gpud_error *err);
+
+/* Once after each try, which ended so. It takes no lock. */
+bool call_is_retried(struct client_call *call, gpud_status status);
+
+/* The outcome of a call whose last try ended so. */
+gpud_status call_give_up(const struct client_call *call, gpud_status status, gpud_error *err);
+
+/* call_lane.c */
+
+/* Takes a client slot, unless it has one, and fills its slot. */
+gpud_status call_fill_slot(struct client_call *call, gpud_error *err);
+
+/* After an answer: if the outputs needed more room, notes how much, for filling the slot again. */
+bool call_needs_room(struct client_call *call);
+
+gpud_status call_read_slot(struct client_call *call, gpud_error *err);
+
+/* call_socket.c */
+
+/* Unless it is to `wait`, it returns as link_send() does. */
+gpud_status call_send(struct client_call *call, bool wait, gpud_error *err);
+
+gpud_status call_read_reply(struct client_call *call, gpud_error *err);

@@ -1,0 +1,4 @@
+add_library(gpud_common STATIC
+  choices.c digest.c dtype.c error.c log.c name_table.c onnx_files.c region.c shape.c signature.c
+  suggest.c text.c thread.c)
+target_link_libraries(gpud_common PUBLIC gpud_options)

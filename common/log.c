@@ -1,0 +1,60 @@
+#include "common/log.h"
+
+#include <stdarg.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static atomic_int threshold = LOG_LEVEL_INFO;
+
+void log_set_level(enum log_level level)
+{
+    threshold = (int)level;
+}
+
+enum log_level log_get_level(void)
+{
+    return (enum log_level)threshold;
+}
+
+/* A desktop's terminals inherit the variable, so the file that it names must be standard error. */
+static bool writes_to_journal(void)
+{
+    const char *journal = getenv("JOURNAL_STREAM");
+    struct stat info;
+    if (!journal || fstat(STDERR_FILENO, &info) != 0)
+        return false;
+    char own[48];
+    snprintf(own, sizeof own, "%ju:%ju", (uintmax_t)info.st_dev, (uintmax_t)info.st_ino);
+    return strcmp(journal, own) == 0;
+}
+
+void log_line(enum log_level level, const char *format, ...)
+{
+    static const struct {
+        const char *terminal, *journal;
+    } prefixes[] = {
+        [LOG_LEVEL_ERROR] = {"gpud: error: ", "<3>"},
+        [LOG_LEVEL_WARNING] = {"gpud: warning: ", "<4>"},
+        [LOG_LEVEL_INFO] = {"gpud: ", "<6>"},
+        [LOG_LEVEL_DEBUG] = {"gpud: debug: ", "<7>"},
+    };
+    if ((int)level > threshold)
+        return;
+
+    char line[2048];
+    va_list args;
+    va_start(args, format);
+    vsnprintf(line, sizeof line, format, args);
+    va_end(args);
+    for (char *c = line; *c; c++) {
+        if ((unsigned char)*c < ' ' || *c == '\x7f')
+            *c = '?';
+    }
+    fprintf(stderr, "%s%s\n",
+            writes_to_journal() ? prefixes[level].journal : prefixes[level].terminal, line);
+}

@@ -1,0 +1,46 @@
+#include "common/thread.h"
+
+#include <sched.h>
+#include <signal.h>
+#include <string.h>
+#include <unistd.h>
+
+gpud_status thread_start(pthread_t *thread, const char *name, void *(*run)(void *argument),
+                         void *argument, gpud_error *err)
+{
+    sigset_t blocked, before;
+    sigfillset(&blocked);
+    /* A fault must still reach a crash reporter's handler. */
+    sigdelset(&blocked, SIGSEGV);
+    sigdelset(&blocked, SIGBUS);
+    pthread_sigmask(SIG_SETMASK, &blocked, &before);
+    int code = pthread_create(thread, NULL, run, argument);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (code != 0)
+        return error_set(err, GPUD_NO_MEMORY, "cannot start the thread %s: %s", name,
+                         strerror(code));
+    pthread_setname_np(*thread, name);
+    return GPUD_OK;
+}
+
+void condition_init(pthread_cond_t *condition)
+{
+    pthread_condattr_t attributes;
+    pthread_condattr_init(&attributes);
+    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
+    pthread_cond_init(condition, &attributes);
+    pthread_condattr_destroy(&attributes);
+}
+
+int core_count(void)
+{
+    cpu_set_t cores;
+    if (sched_getaffinity(0, sizeof cores, &cores) == 0)
+        return CPU_COUNT(&cores);
+    return (int)max_i64(sysconf(_SC_NPROCESSORS_ONLN), 1);
+}
+
+size_t host_memory_bytes(void)
+{
+    return (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
+}

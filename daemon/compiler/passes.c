@@ -1,0 +1,223 @@
+#include "compiler/passes.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "compiler/fold.h"
+#include "compiler/fuse.h"
+#include "compiler/rewrite.h"
+
+/* What bounds a batch, besides the target's flops. Larger calls gain more by being pipelined. */
+#define MAX_UNITS 8192
+#define MAX_BATCH_ARENA_BYTES (256 * MIB)
+#define MAX_BATCH_TRANSFER_BYTES (32 * MIB)
+
+/* A batch with this many units and this much memory already keeps a GPU busy. */
+#define AMPLE_UNITS 64
+#define AMPLE_ARENA_BYTES (32 * MIB)
+
+/* The builder is kept, since its graph is the program that computes the weights. */
+struct compiled_plan {
+    struct plan plan;
+    struct builder *builder;
+    struct value **weights;
+    struct region memory;
+};
+
+void plan_free(struct plan *plan)
+{
+    if (!plan)
+        return;
+    struct compiled_plan *c = CONTAINER_OF(plan, struct compiled_plan, plan);
+    builder_free(c->builder);
+    region_free(&c->memory);
+    free(c);
+}
+
+gpud_status plan_compute_weight(const struct plan *plan, size_t index, void *host, gpud_error *err)
+{
+    const struct compiled_plan *c = CONTAINER_OF(plan, struct compiled_plan, plan);
+    struct value *weight = c->weights[index];
+    if (weight->data)
+        memcpy(host, weight->data, value_bytes(weight));
+    else
+        fold_into(c->builder, weight, host);
+    return builder_status(c->builder, err);
+}
+
+static struct value *add_input(struct builder *b, size_t index, const struct argument *argument,
+                               int row_axis)
+{
+    struct shape shape = argument->shape;
+    for (int axis = 0; axis < shape.rank; axis++) {
+        if (axis == row_axis)
+            shape.dims[axis] = SYMBOLIC_ROWS;
+        else
+            builder_require_fixed(b, shape.dims[axis]);
+    }
+    struct value *v = ir_input(b, index, argument->dtype, shape);
+    if (v->prim == PRIM_INPUT && argument->data && value_bytes(v) <= MAX_KEY_BYTES) {
+        void *copy = builder_alloc(b, value_bytes(v), 1);
+        v->offered = copy ? memcpy(copy, argument->data, value_bytes(v)) : NULL;
+    }
+    return v;
+}
+
+static struct plan_port make_port(gpud_dtype dtype, struct shape shape, struct row_axis place)
+{
+    struct plan_port port = {dtype, shape, .row_axis = place.axis, .outer = 1};
+    port.unit_bytes = (size_t)shape_count(&shape) * dtype_size(dtype);
+    if (place.axis >= 0 && port.unit_bytes > 0)
+        port.outer = shape_span(&shape, 0, place.axis) *
+                     (place.inner ? shape.dims[place.axis] / place.inner : 1);
+    return port;
+}
+
+static void describe_inputs(struct plan *plan, const struct argument *arguments,
+                            const int *row_axes, struct value *const *inputs)
+{
+    for (size_t i = 0; i < plan->signature->input_count; i++) {
+        struct row_axis place = {row_axes ? row_axes[i] : -1, 1};
+        struct shape shape = arguments[i].shape;
+        if (place.axis >= 0)
+            shape.dims[place.axis] = 1;
+        plan->inputs[i] = make_port(arguments[i].dtype, shape, place);
+        plan->inputs[i].shared = row_axes && place.axis < 0;
+        plan->inputs[i].key = inputs[i]->prim == PRIM_INPUT ? inputs[i]->data : NULL;
+    }
+}
+
+static void check_outputs(struct builder *b, const struct signature *signature,
+                          struct value *const *outputs)
+{
+    builder_set_origin(b, NULL);
+    for (size_t i = 0; i < signature->output_count && !builder_failed(b); i++) {
+        const struct port *port = &signature->outputs[i];
+        if (!outputs[i])
+            builder_fail(b, GPUD_INVALID, "nothing computes output '%s'", port->name);
+        else if (outputs[i]->shape.rank > GPUD_MAX_RANK)
+            builder_fail(b, GPUD_UNSUPPORTED, "output '%s' has %d axes, and the limit is %d",
+                         port->name, outputs[i]->shape.rank, GPUD_MAX_RANK);
+    }
+}
+
+static void optimize(struct builder *b, struct outputs outputs, const struct target *target)
+{
+    if (target->tensor_cores)
+        deepen_convolutions(b, outputs);
+    sink_movements(b, outputs);
+    fuse_epilogues(b, outputs, target->precision);
+    if (target->tensor_cores)
+        merge_siblings(b, outputs);
+    narrow_products(b, outputs, target->precision);
+    if (target->tensor_cores)
+        pad_products(b, outputs);
+}
+
+static bool is_too_many(const struct plan *plan, const struct target *target, size_t transfer_bytes,
+                        size_t units)
+{
+    size_t arena_bytes = units > AMPLE_UNITS ? AMPLE_ARENA_BYTES : MAX_BATCH_ARENA_BYTES;
+    return plan->unit_flops * (double)units > target->batch_flops ||
+           plan->program.arena_bytes > arena_bytes / units ||
+           transfer_bytes > MAX_BATCH_TRANSFER_BYTES / units;
+}
+
+static void size_batches(struct plan *plan, const struct target *target)
+{
+    size_t transfer_bytes = 0;
+    for (size_t i = 0; i < plan->signature->input_count; i++)
+        transfer_bytes += plan->inputs[i].unit_bytes;
+    for (size_t i = 0; i < plan->signature->output_count; i++)
+        transfer_bytes += plan->outputs[i].unit_bytes;
+    for (size_t i = 0; i < plan->program.step_count; i++)
+        plan->unit_flops += step_flops(&plan->program.steps[i]);
+
+    size_t units = MAX_UNITS;
+    while (units > 1 && is_too_many(plan, target, transfer_bytes, units))
+        units /= 2;
+    plan->max_units = (int64_t)units;
+}
+
+static void adopt_program(struct compiled_plan *c, const struct fused *fused)
+{
+    struct plan *plan = &c->plan;
+    plan->program = fused->program;
+    plan->faults = fused->faults;
+    plan->fault_count = fused->fault_count;
+    plan->weight_count = fused->weight_count;
+    plan->weights = builder_alloc(c->builder, fused->weight_count, sizeof *plan->weights);
+    c->weights = fused->weights;
+    for (size_t i = 0; plan->weights && i < fused->weight_count; i++)
+        plan->weights[i] = (struct plan_weight){c->weights[i]->digest, value_bytes(c->weights[i])};
+
+    for (size_t i = 0; i < plan->program.step_count && plan->precision == PRECISION_TF32; i++) {
+        struct step *step = &plan->program.steps[i];
+        if (step->kind != STEP_MATMUL && step->kind != STEP_CONV)
+            continue;
+        struct epilogue *epilogue =
+            step->kind == STEP_MATMUL ? &step->matmul.epilogue : &step->conv.epilogue;
+        epilogue->tf32 = plan->program.buffers[epilogue->out].dtype == GPUD_FLOAT32;
+    }
+}
+
+static void build(struct compiled_plan *c, const struct source *source, const struct target *target,
+                  const struct argument *arguments, const int *row_axes, bool *keyed)
+{
+    struct builder *b = c->builder;
+    struct plan *plan = &c->plan;
+    const struct signature *signature = plan->signature;
+    struct value *inputs[MAX_PORTS] = {0}, *results[MAX_PORTS] = {0};
+    struct outputs outputs = {results, signature->output_count};
+    struct row_axis places[MAX_PORTS];
+    plan->inputs = builder_alloc(b, signature->input_count, sizeof *plan->inputs);
+    plan->outputs = builder_alloc(b, signature->output_count, sizeof *plan->outputs);
+
+    for (size_t i = 0; i < signature->input_count; i++)
+        inputs[i] = add_input(b, i, &arguments[i], row_axes ? row_axes[i] : -1);
+    if (!builder_failed(b))
+        source->lower(source, b, inputs, results);
+    for (size_t i = 0; i < signature->input_count; i++)
+        *keyed |= inputs[i]->prim == PRIM_INPUT && inputs[i]->data;
+    check_outputs(b, signature, results);
+    separate_rows(b, outputs, places);
+    if (builder_failed(b))
+        return;
+
+    describe_inputs(plan, arguments, row_axes, inputs);
+    for (size_t i = 0; i < signature->output_count; i++) {
+        plan->outputs[i] = make_port(results[i]->dtype, results[i]->shape, places[i]);
+        plan->outputs[i].shared = places[i].axis < 0 && (row_axes || !results[i]->varies);
+    }
+    optimize(b, outputs, target);
+    struct fused fused;
+    fuse(b, results, outputs.count, FUSE_PLAN, &c->memory, &fused);
+    if (builder_failed(b))
+        return;
+    adopt_program(c, &fused);
+    size_batches(plan, target);
+}
+
+gpud_status run_passes(const struct source *source, const struct target *target,
+                       const struct argument *arguments, const int *row_axes, const char *reason,
+                       struct plan **out, bool *keyed, gpud_error *err)
+{
+    struct compiled_plan *c = calloc(1, sizeof *c);
+    if (!c)
+        return error_no_memory(err);
+    c->builder = builder_create(row_axes != NULL);
+    c->plan = (struct plan){
+        .signature = &source->signature,
+        .batching = row_axes ? BATCH_ROWS : BATCH_REQUESTS,
+        .batching_reason = row_axes ? NULL : region_strdup(&c->memory, reason),
+        .precision = target->precision,
+    };
+    if (c->builder)
+        build(c, source, target, arguments, row_axes, keyed);
+    gpud_status status = c->builder ? builder_status(c->builder, err) : error_no_memory(err);
+    if (status == GPUD_OK)
+        *out = &c->plan;
+    else
+        plan_free(&c->plan);
+    return status;
+}

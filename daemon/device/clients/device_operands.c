@@ -1,0 +1,149 @@
+#include "device/clients/device_operands.h"
+
+#include <stdlib.h>
+
+#include "device/clients/client.h"
+#include "device/plans/model.h"
+#include "device/state.h"
+
+struct bounce_buffer {
+    struct request *request;
+    bool started;
+    struct copy copy;
+    char bytes[];
+};
+
+static struct span *span_of(struct request *request, const struct device_operand *device_operand)
+{
+    return device_operand->is_output ? &request->outputs_by_port[device_operand->port]->span
+                                     : &request->inputs[device_operand->port];
+}
+
+/* Always false. */
+static bool blame(struct request *request, const struct device_operand *device_operand)
+{
+    const struct signature *signature = request_signature(request);
+    const struct port *ports = device_operand->is_output ? signature->outputs : signature->inputs;
+    error_prefix(&request->error, "%s '%s'", device_operand->is_output ? "output" : "input",
+                 ports[device_operand->port].name);
+    return false;
+}
+
+bool device_operands_hold(struct request *request)
+{
+    for (size_t i = 0; i < request->device_operand_count; i++) {
+        struct device_operand *device_operand = &request->device_operands[i];
+        size_t bytes = device_operand->is_output
+                           ? request->outputs_by_port[device_operand->port]->max_bytes
+                           : request->inputs[device_operand->port].bytes;
+        if (tensor_hold(request->client, device_operand->handle, device_operand->offset, bytes,
+                        &device_operand->tensor, &device_operand->memory,
+                        &request->error) != GPUD_OK)
+            return blame(request, device_operand);
+    }
+    return true;
+}
+
+void device_operands_drop(struct request *request)
+{
+    for (size_t i = 0; i < request->device_operand_count; i++) {
+        struct device_operand *device_operand = &request->device_operands[i];
+        if (device_operand->bounce_buffer)
+            request->client->bounce_bytes -= device_operand->bounce_buffer->copy.bytes;
+        free(device_operand->bounce_buffer);
+        tensor_drop(device_operand->tensor);
+    }
+}
+
+/* A kernel may write one element before it has read another. */
+static gpud_status check_apart(struct request *request, const struct device_operand *output,
+                               gpud_error *err)
+{
+    uint64_t end = output->offset + span_of(request, output)->bytes;
+    for (size_t i = 0; i < request->device_operand_count; i++) {
+        const struct device_operand *other = &request->device_operands[i];
+        uint64_t other_end = other->offset + span_of(request, other)->bytes;
+        if (other != output && other->tensor == output->tensor &&
+            max_size(other->offset, output->offset) < min_size(other_end, end))
+            return error_set(err, GPUD_INVALID, "it overlaps another of the call's tensors");
+    }
+    return GPUD_OK;
+}
+
+static bool every_batch_can_use(const struct plan *plan, const struct plan_port *port,
+                                int64_t units, const char *memory)
+{
+    size_t step_bytes = units > plan->max_units ? (size_t)plan->max_units * port->unit_bytes : 0;
+    return (units == 1 || plan_port_is_dense(port)) && (uintptr_t)memory % LAUNCH_ALIGNMENT == 0 &&
+           step_bytes % LAUNCH_ALIGNMENT == 0;
+}
+
+static void on_copied(struct copy *copy)
+{
+    request_copied(CONTAINER_OF(copy, struct bounce_buffer, copy)->request, &copy->error);
+}
+
+static gpud_status add_bounce_buffer(struct request *request, struct device_operand *device_operand,
+                                     gpud_error *err)
+{
+    struct span *span = span_of(request, device_operand);
+    struct device_client *client = request->client;
+    if (span->bytes > MAX_BOUNCE_BYTES - client->bounce_bytes)
+        return error_set(err, span->bytes > MAX_BOUNCE_BYTES ? GPUD_NO_MEMORY : GPUD_BUSY,
+                         "its %s must pass through the host, where this client has %s of %s",
+                         bytes_label(span->bytes).chars, bytes_label(client->bounce_bytes).chars,
+                         bytes_label(MAX_BOUNCE_BYTES).chars);
+    struct bounce_buffer *bounce_buffer = device_operand->bounce_buffer =
+        malloc(sizeof *bounce_buffer + span->bytes);
+    if (!bounce_buffer)
+        return error_no_memory(err);
+    *bounce_buffer = (struct bounce_buffer){
+        request,
+        .copy = {device_operand->is_output ? COPY_UPLOAD : COPY_DOWNLOAD, device_operand->memory,
+                 bounce_buffer->bytes, span->bytes, request->job.deadline_ns, on_copied}};
+    client->bounce_bytes += span->bytes;
+    span->host = bounce_buffer->bytes;
+    return GPUD_OK;
+}
+
+bool device_operands_place(struct request *request, const struct plan *plan)
+{
+    for (size_t i = 0; i < request->device_operand_count; i++) {
+        struct device_operand *device_operand = &request->device_operands[i];
+        const struct plan_port *ports = device_operand->is_output ? plan->outputs : plan->inputs;
+        if (device_operand->is_output &&
+            check_apart(request, device_operand, &request->error) != GPUD_OK)
+            return blame(request, device_operand);
+        if (every_batch_can_use(plan, &ports[device_operand->port], request->fit.units,
+                                device_operand->memory)) {
+            span_of(request, device_operand)->device = device_operand->memory;
+            request->uses_device_memory = true;
+        } else if (add_bounce_buffer(request, device_operand, &request->error) != GPUD_OK) {
+            return blame(request, device_operand);
+        }
+    }
+    return true;
+}
+
+static void start_copies(struct request *request, bool outputs)
+{
+    for (size_t i = 0; i < request->device_operand_count; i++) {
+        struct bounce_buffer *bounce_buffer = request->device_operands[i].bounce_buffer;
+        if (!bounce_buffer || bounce_buffer->started ||
+            request->device_operands[i].is_output != outputs)
+            continue;
+        bounce_buffer->started = true;
+        request->copies++;
+        copy_start(request->client->device, &bounce_buffer->copy);
+    }
+}
+
+void device_operands_fetch(struct request *request)
+{
+    start_copies(request, false);
+}
+
+void device_operands_store(struct request *request)
+{
+    start_copies(request, true);
+}

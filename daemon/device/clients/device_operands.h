@@ -1,0 +1,26 @@
+/* device_operands.h: a request's inputs and outputs that lie in its client's device tensors.
+ *
+ * A batch uses one where it lies if that is how the batch wants it: aligned, with its units one
+ * after another. Any other goes through a bounce buffer in host memory.
+ *
+ * Thread: the device thread. A function that returns false has left its failure in the request.
+ */
+#pragma once
+
+#include "device/scheduling/request.h"
+#include "ir/plan.h"
+
+#define MAX_BOUNCE_BYTES GIB /* For each connection. */
+
+/* Finds the tensors, and keeps them until device_operands_drop(). */
+bool device_operands_hold(struct request *request);
+void device_operands_drop(struct request *request);
+
+/* Once the outputs have sizes: gives each one's span an address on the device, or a bounce buffer.
+ */
+bool device_operands_place(struct request *request, const struct plan *plan);
+
+/* These start to fill the inputs' bounce buffers or, only once, to empty the outputs'. They add to
+ * the request's `copies`, and request_copied() is called as each ends. */
+void device_operands_fetch(struct request *request);
+void device_operands_store(struct request *request);

@@ -1,0 +1,157 @@
+#include "device/clients/slot_request.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "device/plans/model.h"
+#include "device/state.h"
+#include "proto/tensor.h"
+
+static struct slot *slot_of(const struct slot_request *self)
+{
+    return &((struct lane *)self->lane->host)->slots[self->index];
+}
+
+/* The compiler may not go back to the shared bytes in place of the copy. */
+static void copy_once(void *copy, const void *shared, size_t bytes)
+{
+    memcpy(copy, shared, bytes);
+    __asm__ volatile("" : : "r"(copy) : "memory");
+}
+
+static struct span span_part(struct span whole, size_t offset, size_t bytes)
+{
+    return (struct span){whole.host + offset, whole.device + offset, bytes};
+}
+
+static bool find_span(struct slot_request *self, uint32_t id, uint64_t offset, uint64_t bytes,
+                      struct span *out)
+{
+    gpud_error *err = &self->request.error;
+    struct span whole = *self->lane;
+    if (id != REGION_LANE) {
+        struct client_region *region;
+        if (device_client_hold_region(self->request.client, id, &region, err) != GPUD_OK)
+            return false;
+        self->regions[self->region_count++] = region;
+        whole = region->memory;
+    }
+    return span_cut(whole, offset, bytes, out, err) == GPUD_OK;
+}
+
+static bool read_input(struct slot_request *self, size_t port, const struct slot_tensor *tensor)
+{
+    struct span data = {.bytes = tensor->bytes};
+    if (tensor->region == REGION_DEVICE)
+        request_reside(&self->request, false, port, tensor->device, tensor->offset);
+    else if (!find_span(self, tensor->region, tensor->offset, tensor->bytes, &data))
+        return false;
+    return request_set_input(&self->request, port, tensor->dtype, tensor->rank, tensor->shape,
+                             data);
+}
+
+static bool read_output(struct slot_request *self, size_t position,
+                        const struct slot_tensor *tensor)
+{
+    self->targets[position] = (struct span){0};
+    if (!request_want_output(&self->request, tensor->port, tensor->bytes))
+        return false;
+    if (tensor->region == REGION_DEVICE)
+        request_reside(&self->request, true, tensor->port, tensor->device, tensor->offset);
+    return tensor->region == REGION_ROOM || tensor->region == REGION_DEVICE ||
+           find_span(self, tensor->region, tensor->offset, tensor->bytes, &self->targets[position]);
+}
+
+void slot_request_read(struct slot_request *self, struct device_client *client)
+{
+    const struct slot *slot = slot_of(self);
+    struct request *request = &self->request;
+    struct slot_call call;
+    copy_once(&call, &slot->call, sizeof call);
+    request->timeout_us = call.timeout_us;
+    request->priority = call.priority;
+    self->input_count = call.input_count;
+    if (!request_begin(request, client, call.model, call.input_count))
+        return;
+    request->retried = call.flags & SLOT_RETRIED;
+    size_t count = (size_t)call.input_count + call.output_count;
+    if (count > SLOT_TENSORS || (call.flags & ~SLOT_RETRIED)) {
+        error_format(&request->error, GPUD_INVALID,
+                     "expected up to %d tensors and known flags in a slot, got %zu and %#" PRIx16,
+                     SLOT_TENSORS, count, call.flags);
+        return;
+    }
+    bool valid = find_span(self, call.room_region, call.room_offset, call.room_bytes, &self->room);
+    for (size_t i = 0; valid && i < count; i++) {
+        struct slot_tensor tensor;
+        copy_once(&tensor, &slot->tensors[i], sizeof tensor);
+        valid = i < call.input_count ? read_input(self, i, &tensor)
+                                     : read_output(self, i - call.input_count, &tensor);
+    }
+}
+
+static void describe(struct slot_tensor *tensor, const struct request_output *output)
+{
+    tensor->dtype = (uint8_t)output->dtype;
+    tensor->rank = (uint8_t)output->shape.rank;
+    tensor->bytes = output->span.bytes;
+    for (int axis = 0; axis < output->shape.rank; axis++)
+        tensor->shape[axis] = output->shape.dims[axis];
+}
+
+static gpud_status place(struct request *request, gpud_error *err)
+{
+    struct slot_request *self = CONTAINER_OF(request, struct slot_request, request);
+    self->needed_bytes = 0;
+    for (size_t i = 0; i < request->output_count; i++) {
+        if (!self->targets[i].host && !request->outputs[i].on_device)
+            self->needed_bytes += tensor_padded(request->outputs[i].span.bytes);
+    }
+    request->comes_again = self->needed_bytes > self->room.bytes;
+    if (request->comes_again)
+        return error_set(err, GPUD_INVALID, "the outputs need more room");
+
+    size_t offset = 0;
+    for (size_t i = 0; i < request->output_count; i++) {
+        struct request_output *output = &request->outputs[i];
+        describe(&slot_of(self)->tensors[self->input_count + i], output);
+        if (self->targets[i].host) {
+            output->span = span_part(self->targets[i], 0, output->span.bytes);
+        } else if (!output->on_device) {
+            output->span = span_part(self->room, offset, output->span.bytes);
+            offset += tensor_padded(output->span.bytes);
+        }
+    }
+    return GPUD_OK;
+}
+
+static void finish(struct request *request)
+{
+    struct slot_request *self = CONTAINER_OF(request, struct slot_request, request);
+    struct slot *slot = slot_of(self);
+    while (self->region_count > 0)
+        device_client_drop_region(self->regions[--self->region_count]);
+
+    slot->status = request->comes_again ? ANSWER_NEEDS_ROOM : (uint16_t)request->error.status;
+    slot->recent_concurrency =
+        (uint16_t)min_size(request->client->device->recent_concurrency, UINT16_MAX);
+    slot->needed_bytes = self->needed_bytes;
+    if (request->error.status == GPUD_OK) {
+        slot->version = request->version;
+        slot->is_ephemeral = request->is_ephemeral;
+    } else {
+        snprintf(slot->error, sizeof slot->error, "%s", request->error.message);
+    }
+    self->answered(self);
+}
+
+void slot_request_init(struct slot_request *self, const struct span *lane, size_t index,
+                       void (*answered)(struct slot_request *self))
+{
+    static const struct request_ops ops = {place, finish};
+    self->lane = lane;
+    self->index = index;
+    self->answered = answered;
+    self->request.ops = &ops;
+}

@@ -1,0 +1,280 @@
+#include "device/plans/runner.h"
+
+#include <search.h>
+#include <stdlib.h>
+
+#include "device/memory/blocks.h"
+#include "device/state.h"
+
+struct weight {
+    struct digest id; /* First, so that a pointer to an id can be searched for. */
+    struct served_model *owner;
+    struct pool_block *block;
+    size_t users;
+    bool uploaded; /* Only the loader that is making a runner of the model looks at it. */
+};
+
+/* What the device thread lends for a runner. */
+struct loan {
+    struct runner *runner;
+    struct pool_block *scratch;
+    gpud_status status;
+    gpud_error *err;
+};
+
+/* A weight that could not enter its owner's tree may have the id of one that did. */
+static void leave_owner(struct weight *weight)
+{
+    struct served_model *owner = weight->owner;
+    struct weight *const *found = tfind(weight, &owner->weights, digest_compare);
+    if (found && *found == weight)
+        tdelete(weight, &owner->weights, digest_compare);
+    if (weight->block)
+        owner->weight_bytes -= weight->block->bytes;
+}
+
+static void drop_weight(struct weight *weight)
+{
+    if (!weight || --weight->users > 0)
+        return;
+    leave_owner(weight);
+    pool_free(&weight->owner->device->pool, weight->block);
+    free(weight);
+}
+
+/* Even on failure, `*out` is NULL or must be dropped. */
+static gpud_status take_weight(struct served_model *model, const struct plan_weight *wanted,
+                               struct weight **out, gpud_error *err)
+{
+    struct weight *const *found = tfind(&wanted->id, &model->weights, digest_compare);
+    if (found) {
+        *out = *found;
+        (*out)->users++;
+        return GPUD_OK;
+    }
+    struct weight *weight = *out = malloc(sizeof *weight);
+    if (!weight)
+        return error_no_memory(err);
+    *weight = (struct weight){.id = wanted->id, .owner = model, .users = 1};
+    if (!tsearch(weight, &model->weights, digest_compare))
+        return error_no_memory(err);
+    gpud_status status = pool_alloc(&model->device->pool, wanted->bytes, &weight->block, err);
+    if (status == GPUD_OK)
+        model->weight_bytes += weight->block->bytes;
+    return status;
+}
+
+static gpud_status lend_weights(struct runner *runner, gpud_error *err)
+{
+    const struct plan *plan = runner->plan;
+    for (size_t i = 0; i < plan->weight_count; i++) {
+        gpud_status status =
+            take_weight(runner->model, &plan->weights[i], &runner->weights[i], err);
+        if (status != GPUD_OK) {
+            size_t bytes = 0;
+            for (size_t j = 0; j < plan->weight_count; j++)
+                bytes += plan->weights[j].bytes;
+            error_prefix(err, "the weights need %s", bytes_label(bytes).chars);
+            return status;
+        }
+        runner->weight_addresses[i] = runner->weights[i]->block->memory;
+    }
+    return GPUD_OK;
+}
+
+static void lend(void *argument)
+{
+    struct loan *loan = argument;
+    struct runner *runner = loan->runner;
+    struct device *device = runner->model->device;
+    loan->status = lend_weights(runner, loan->err);
+    if (loan->status != GPUD_OK)
+        return;
+    size_t bytes = device->backend->ops->arena_bytes(device->backend, runner->plan);
+    loan->status = blocks_take_arenas(device, bytes, &runner->arena_block, loan->err);
+    if (loan->status == GPUD_OK)
+        loan->status = pool_alloc(&device->pool, bytes, &loan->scratch, loan->err);
+    if (loan->status != GPUD_OK)
+        error_prefix(loan->err, "activations need %d times %s, or less with a lower max-batch",
+                     device->backend->streams + 1, bytes_label(bytes).chars);
+}
+
+static void return_scratch(void *argument)
+{
+    struct loan *loan = argument;
+    pool_free(&loan->runner->model->device->pool, loan->scratch);
+}
+
+static void return_loan(void *argument)
+{
+    struct runner *runner = argument;
+    for (size_t i = 0; runner->weights && i < runner->plan->weight_count; i++)
+        drop_weight(runner->weights[i]);
+    blocks_drop_arenas(runner->model->device, runner->arena_block);
+}
+
+gpud_status runner_upload(struct runner *runner, const struct plan *plan, gpud_error *err)
+{
+    struct backend *backend = runner->model->device->backend;
+    size_t largest_bytes = 1;
+    for (size_t i = 0; i < plan->weight_count; i++) {
+        if (!runner->weights[i]->uploaded)
+            largest_bytes = max_size(largest_bytes, plan->weights[i].bytes);
+    }
+    void *host = malloc(largest_bytes);
+    gpud_status status = host ? GPUD_OK : error_no_memory(err);
+    for (size_t i = 0; status == GPUD_OK && i < plan->weight_count; i++) {
+        struct weight *weight = runner->weights[i];
+        if (weight->uploaded)
+            continue;
+        status = plan_compute_weight(plan, i, host, err);
+        if (status == GPUD_OK)
+            status = backend->ops->upload(backend, weight->block->memory, host,
+                                          plan->weights[i].bytes, err);
+        weight->uploaded = status == GPUD_OK;
+    }
+    free(host);
+    return status;
+}
+
+static void init_queues(struct runner *runner)
+{
+    plan_queues_init(&runner->queues, runner->plan->max_units, runner->model->usage);
+    plan_queues_delay(&runner->queues, runner->model->batch_delay_ns);
+}
+
+static bool hand_over_weight(struct weight *weight, struct served_model *model, struct digest id)
+{
+    if (weight->owner == model)
+        return digest_equal(weight->id, id);
+    leave_owner(weight);
+    weight->id = id;
+    weight->owner = model;
+    weight->uploaded = false;
+    model->weight_bytes += weight->block->bytes;
+    /* If this fails, later plans do not share it. */
+    tsearch(weight, &model->weights, digest_compare);
+    return true;
+}
+
+bool runner_hand_over(struct runner *runner, struct served_model *model, const struct plan *plan)
+{
+    for (size_t i = 0; i < plan->weight_count; i++) {
+        if (!hand_over_weight(runner->weights[i], model, plan->weights[i].id))
+            return false;
+    }
+    list_remove(&runner->in_model);
+    runner->model = model;
+    runner->plan->signature = plan->signature;
+    init_queues(runner);
+    return true;
+}
+
+/* Returns where the ports end. A sum too large for memory stays too large, and does not wrap. */
+static size_t lay_out_ports(struct runner *runner, const struct plan_port *ports, size_t count,
+                            size_t *offsets, size_t offset)
+{
+    const size_t too_large = SIZE_MAX / 4 / MAX_PORTS;
+    size_t units = (size_t)runner->plan->max_units;
+    for (size_t i = 0; i < count; i++) {
+        size_t unit_bytes = min_size(ports[i].unit_bytes, too_large / units);
+        offsets[i] = offset;
+        offset += align_up(unit_bytes * units, ARENA_ALIGNMENT);
+        runner->unit_bytes += unit_bytes;
+    }
+    return offset;
+}
+
+static gpud_status take_staging(struct runner *runner, gpud_error *err)
+{
+    const struct plan *plan = runner->plan;
+    size_t inputs = plan->signature->input_count, outputs = plan->signature->output_count;
+    runner->input_offsets = malloc((inputs + outputs + 1) * sizeof(size_t));
+    if (!runner->input_offsets)
+        return error_no_memory(err);
+    runner->output_offsets = runner->input_offsets + inputs;
+    size_t offset = lay_out_ports(runner, plan->inputs, inputs, runner->input_offsets, 0);
+    runner->faults_offset =
+        lay_out_ports(runner, plan->outputs, outputs, runner->output_offsets, offset);
+    size_t bytes = runner->faults_offset + (size_t)plan->max_units * sizeof(uint32_t);
+    gpud_status status =
+        blocks_take_staging(runner->model->device, bytes, &runner->staging_block, err);
+    if (status == GPUD_OK)
+        runner->staging = runner->staging_block->staging;
+    return status;
+}
+
+static void call_device(void *device, void (*work)(void *argument), void *argument)
+{
+    device_call(device, work, argument);
+}
+
+static gpud_status prepare(struct runner *runner, void *scratch, gpud_error *err)
+{
+    struct device *device = runner->model->device;
+    gpud_status status = runner_upload(runner, runner->plan, err);
+    if (status != GPUD_OK)
+        return status;
+    struct binding binding = {.weights = runner->weight_addresses,
+                              .scratch = scratch,
+                              .on_device = {call_device, device}};
+    for (int stream = 0; stream < device->backend->streams; stream++)
+        binding.arenas[stream] = runner->arena_block->arenas[stream]->memory;
+    return device->backend->ops->prepare(device->backend, runner->plan, &binding,
+                                         &runner->executable, err);
+}
+
+static gpud_status build(struct runner *runner, gpud_error *err)
+{
+    struct device *device = runner->model->device;
+    runner->weights = calloc(runner->plan->weight_count + 1, sizeof *runner->weights);
+    runner->weight_addresses = calloc(runner->plan->weight_count + 1, sizeof(void *));
+    if (!runner->weights || !runner->weight_addresses)
+        return error_no_memory(err);
+
+    struct loan loan = {runner, .err = err};
+    device_call(device, lend, &loan);
+    gpud_status status = loan.status;
+    if (status == GPUD_OK)
+        status = take_staging(runner, err);
+    if (status == GPUD_OK)
+        status = prepare(runner, loan.scratch->memory, err);
+    device_call(device, return_scratch, &loan);
+    return status;
+}
+
+gpud_status runner_new(struct served_model *model, struct plan *plan, struct runner **out,
+                       gpud_error *err)
+{
+    struct runner *runner = calloc(1, sizeof *runner);
+    if (!runner) {
+        plan_free(plan);
+        return error_no_memory(err);
+    }
+    runner->model = model;
+    runner->plan = plan;
+    runner->digest = plan_digest(plan);
+    init_queues(runner);
+    gpud_status status = build(runner, err);
+    if (status == GPUD_OK)
+        *out = runner;
+    else
+        runner_free(runner);
+    return status;
+}
+
+void runner_free(struct runner *runner)
+{
+    if (!runner)
+        return;
+    struct device *device = runner->model->device;
+    if (runner->executable)
+        device->backend->ops->destroy(device->backend, runner->executable);
+    device_call(device, return_loan, runner);
+    blocks_drop_staging(device, runner->staging_block);
+    plan_free(runner->plan);
+    free(runner->input_offsets);
+    free(runner->weight_addresses);
+    free(runner->weights);
+    free(runner);
+}

@@ -1,0 +1,122 @@
+/* request.h: one call of a model, however it came.
+ *
+ * Thread: its origin fills it on any thread. From request_submit() until finish() it is the
+ * device thread's.
+ * Ownership: the origin embeds it, and keeps the tensors' memory until finish().
+ */
+#pragma once
+
+#include "common/signature.h"
+#include "device/scheduling/scheduler.h"
+#include "device/task.h"
+
+struct device_client;
+struct request;
+struct runner;
+struct served_model;
+
+struct span {
+    char *host;   /* NULL for bytes that are only on the device. */
+    char *device; /* The same bytes as the device sees them; NULL if it cannot. */
+    size_t bytes;
+};
+
+/* A part of a pinned region, unless it would not fit. */
+gpud_status span_cut(struct span whole, uint64_t offset, uint64_t bytes, struct span *out,
+                     gpud_error *err);
+
+struct request_output {
+    size_t port;
+    size_t max_bytes;
+    bool on_device; /* Then place() leaves it alone. */
+    gpud_dtype dtype;
+    struct shape shape;
+    struct span span;
+};
+
+/* An input or output that lies in a device tensor. */
+struct device_operand {
+    uint64_t handle, offset;
+    size_t port;
+    bool is_output;
+
+    /* The device thread's own. */
+    struct tensor *tensor;
+    char *memory;
+    struct bounce_buffer *bounce_buffer;
+};
+
+/* Both run on the device thread. */
+struct request_ops {
+    /* The outputs now have types, shapes and sizes. Gives their spans addresses. */
+    gpud_status (*place)(struct request *request, gpud_error *err);
+
+    /* Hands the request back, with its outcome in `error`. */
+    void (*finish)(struct request *request);
+};
+
+struct request {
+    const struct request_ops *ops;
+    struct device_client *client;
+    struct served_model *model; /* NULL if the handle was wrong. It may be gone after finish(). */
+    uint64_t timeout_us;        /* 0: none. */
+    uint64_t id;                /* The origin's choice, for device_client_cancel(). */
+    int priority;               /* GPUD_PRIORITY_*. Any other is refused. */
+    bool retried;               /* It was lost once, so it runs with nothing beside it. */
+    bool comes_again;           /* Its failure only asks for another try, and is not counted. */
+
+    struct argument *arguments;
+    struct span *inputs;
+    size_t output_count;
+    struct request_output *outputs;          /* In the caller's order. */
+    struct request_output **outputs_by_port; /* NULL where one is not wanted. */
+    size_t device_operand_count;
+    struct device_operand *device_operands;
+    size_t allocated_bytes; /* Of the five arrays together. */
+
+    uint64_t version; /* These two are the model's. */
+    bool is_ephemeral;
+
+    /* The device thread's own. */
+    struct task task;
+    struct list in_device, in_client, in_model;
+    struct runner *runner;
+    struct fit fit;
+    struct job job;
+    int copies; /* Those of its bounce buffers that are under way. */
+    bool uses_device_memory;
+    uint64_t arrival_ns;
+
+    gpud_error error;
+};
+
+/* For a request that has a model. */
+#define request_signature(request) (&(request)->model->source->signature)
+
+/* Leaves an error in the request, and is false. */
+#define request_refuse(request, ...) (error_format(&(request)->error, __VA_ARGS__), false)
+
+/* Starts a request in a struct that is zeroed or has finished, and allocates only if the model has
+ * more ports than the last. These leave their failures in the request's `error`. */
+bool request_begin(struct request *request, struct device_client *client, uint32_t handle,
+                   size_t input_count);
+
+/* On the loop, either of these and request_submit() come in one turn, unless the model is held. */
+bool request_begin_on(struct request *request, struct device_client *client,
+                      struct served_model *model, size_t input_count);
+
+/* `shape` is read only if `rank` is valid. */
+bool request_set_input(struct request *request, size_t port, uint32_t dtype, size_t rank,
+                       const int64_t *shape, struct span data);
+
+bool request_want_output(struct request *request, size_t port, size_t max_bytes);
+
+/* An input is also set, with a span that has only a size. An output is wanted first. */
+void request_reside(struct request *request, bool is_output, size_t port, uint64_t handle,
+                    uint64_t offset);
+
+/* Also for a request that has failed already, so that it is counted. */
+void request_submit(struct request *request);
+
+/* Frees the arrays. */
+void request_free(struct request *request);

@@ -1,0 +1,237 @@
+/* request_life.c: a request on the device thread, from its admission to its end. */
+#include <inttypes.h>
+
+#include "common/clock.h"
+#include "device/clients/client.h"
+#include "device/clients/device_operands.h"
+#include "device/plans/runner.h"
+#include "device/state.h"
+
+/* A request in pinned memory that is at least this large runs alone, where it lies. Copying it
+ * into a shared batch would cost more than a launch does, and it keeps the device busy by itself.
+ */
+#define ALONE_BYTES (64 * KIB)
+#define ALONE_UNITS 32
+
+/* Finding the late ones takes a walk over all open requests. */
+#define EXPIRY_INTERVAL_NS (5 * NS_PER_MS)
+
+const gpud_error request_late = {GPUD_TIMEOUT, "the deadline passed while the request waited"};
+const gpud_error request_cancelled = {GPUD_CANCELLED, "the call was cancelled"};
+const gpud_error device_lost = {GPUD_UNAVAILABLE, "the daemon has lost its device"};
+const gpud_error device_stopping = {GPUD_UNAVAILABLE, "the daemon is stopping"};
+
+static void admit_submitted(struct task *task)
+{
+    request_admit(CONTAINER_OF(task, struct request, task));
+}
+
+void request_submit(struct request *request)
+{
+    request->task.run = admit_submitted;
+    device_post(request->client->device, &request->task);
+}
+
+static void open_request(struct device *device, struct request *request)
+{
+    request->runner = NULL;
+    request->copies = 0;
+    request->uses_device_memory = false;
+    request->arrival_ns = device->now_ns - device->unseen_ns;
+    request->job = (struct job){.deadline_ns = NEVER};
+    if (request->timeout_us)
+        request->job.deadline_ns = clock_after_us(device->now_ns, request->timeout_us);
+    if (request->model)
+        model_hold(request->model);
+    device->expiry_ns = min_size(device->expiry_ns, request->job.deadline_ns);
+    list_init(&request->in_model);
+    list_append(&device->requests, &request->in_device);
+    list_append(&request->client->requests, &request->in_client);
+    device->busy_clients += request->client->open_requests++ == 0;
+    device->open_requests++;
+    device->recent_concurrency = max_size(device->recent_concurrency, device->open_requests);
+}
+
+static void close_request(struct device *device, struct request *request)
+{
+    struct device_client *client = request->client;
+    struct served_model *model = request->model;
+    device_operands_drop(request);
+    list_remove(&request->in_device);
+    list_remove(&request->in_client);
+    device->busy_clients -= --client->open_requests == 0;
+    device->open_requests--;
+    if (request->runner)
+        request->runner->open_requests--;
+    if (model && !request->comes_again) {
+        counter_add(&model->stats->requests[request->error.status], 1);
+        if (request->error.status != GPUD_OK)
+            error_prefix(&request->error, "model '%s'", model->stats->name);
+    }
+    request->ops->finish(request);
+    if (model)
+        model_drop(model);
+    device_client_settle(client);
+}
+
+static bool may_enter(const struct device *device, struct request *request)
+{
+    if (device->lost || device->draining) {
+        request->error = device->lost ? device_lost : device_stopping;
+        return false;
+    }
+    if (request->priority < GPUD_PRIORITY_LOW || request->priority > GPUD_PRIORITY_HIGH)
+        return request_refuse(request, GPUD_INVALID, "expected a priority from %d to %d, got %d",
+                              GPUD_PRIORITY_LOW, GPUD_PRIORITY_HIGH, request->priority);
+    /* One client that fills the queue does not shut the others out. */
+    size_t limit = device->options.queue_limit;
+    if (device->open_requests > limit &&
+        request->client->open_requests > limit / device->busy_clients)
+        return request_refuse(
+            request, GPUD_BUSY,
+            "the queue is full: it holds %zu requests, %zu of them this client's, and "
+            "its limit is %zu",
+            device->open_requests - 1, request->client->open_requests - 1, limit);
+    return true;
+}
+
+void request_admit(struct request *request)
+{
+    struct device *device = request->client->device;
+    open_request(device, request);
+    if (request->error.status == GPUD_OK && may_enter(device, request) &&
+        device_operands_hold(request) &&
+        signature_check(request_signature(request), request->arguments, &request->fit,
+                        &request->error) == GPUD_OK)
+        model_route(request);
+    else
+        close_request(device, request);
+}
+
+static bool size_output(struct request *request, const struct plan *plan,
+                        struct request_output *output)
+{
+    const struct plan_port *port = &plan->outputs[output->port];
+    const char *name = plan->signature->outputs[output->port].name;
+    output->dtype = port->dtype;
+    output->shape = plan_output_shape(plan, output->port, request->fit);
+    output->span = (struct span){.bytes = plan_port_bytes(port, request->fit.units)};
+    if (output->shape.rank > GPUD_MAX_RANK)
+        return request_refuse(request, GPUD_UNSUPPORTED,
+                              "output '%s' has %d axes, and the limit is %d", name,
+                              output->shape.rank, GPUD_MAX_RANK);
+    if (output->span.bytes > SIZE_MAX / 2 / MAX_PORTS)
+        return request_refuse(request, GPUD_NO_MEMORY,
+                              "output '%s' is too large, at %" PRId64 " times %s", name,
+                              request->fit.units, bytes_label(port->unit_bytes).chars);
+    if (output->span.bytes > output->max_bytes)
+        return request_refuse(request, GPUD_INVALID, "output '%s': %s %s needs %zu bytes, got %zu",
+                              name, dtype_name(port->dtype), shape_label(&output->shape).chars,
+                              output->span.bytes, output->max_bytes);
+    return true;
+}
+
+static bool runs_alone(const struct request *request, const struct runner *runner)
+{
+    int64_t units = request->fit.units;
+    if (units > runner->plan->max_units || request->retried || request->uses_device_memory)
+        return true;
+    bool pinned = request_signature(request)->input_count > 0 && request->inputs[0].device;
+    return pinned && units >= ALONE_UNITS && (size_t)units * runner->unit_bytes >= ALONE_BYTES;
+}
+
+static bool place(struct request *request, const struct plan *plan)
+{
+    for (size_t i = 0; i < request->output_count; i++) {
+        if (!size_output(request, plan, &request->outputs[i]))
+            return false;
+    }
+    return request->ops->place(request, &request->error) == GPUD_OK &&
+           device_operands_place(request, plan);
+}
+
+/* Units that neither take nor give a byte are all alike, and a call can name trillions of them. */
+static int64_t units_to_run(const struct request *request, const struct plan *plan)
+{
+    for (size_t i = 0; i < plan->signature->input_count; i++) {
+        if (plan->inputs[i].unit_bytes > 0 && !plan->inputs[i].shared)
+            return request->fit.units;
+    }
+    for (size_t i = 0; i < request->output_count; i++) {
+        const struct plan_port *port = &plan->outputs[request->outputs[i].port];
+        if (port->unit_bytes > 0 && !port->shared)
+            return request->fit.units;
+    }
+    return 1;
+}
+
+static void schedule(struct request *request)
+{
+    struct device *device = request->client->device;
+    struct runner *runner = request->runner;
+    int priority = request->priority ? request->priority : runner->model->priority;
+    struct queue *queue = plan_queue(&runner->queues, priority, runs_alone(request, runner));
+    request->job.units = units_to_run(request, runner->plan);
+    if (!scheduler_add(&device->scheduler, queue, &request->client->share, &request->job,
+                       device->now_ns)) {
+        error_format(&request->error, GPUD_NO_MEMORY, "out of host memory");
+        request_settle(request);
+    }
+}
+
+void request_enqueue(struct request *request, struct runner *runner)
+{
+    request->runner = runner;
+    runner->open_requests++;
+    if (!place(request, runner->plan)) {
+        request_settle(request);
+        return;
+    }
+    device_operands_fetch(request);
+    if (request->copies == 0)
+        schedule(request);
+}
+
+void request_copied(struct request *request, const gpud_error *outcome)
+{
+    request->copies--;
+    bool has_run = request->job.units > 0;
+    if (outcome->status != GPUD_OK)
+        request_fail(request, outcome);
+    else if (request->copies == 0 && !has_run && request->error.status == GPUD_OK)
+        schedule(request);
+    else
+        request_settle(request);
+}
+
+void request_fail(struct request *request, const gpud_error *err)
+{
+    if (request->error.status == GPUD_OK)
+        request->error = *err;
+    list_remove(&request->in_model);
+    scheduler_withdraw(&request->job);
+    request_settle(request);
+}
+
+void request_settle(struct request *request)
+{
+    if (!job_is_over(&request->job) || request->copies > 0)
+        return;
+    if (request->error.status == GPUD_OK)
+        device_operands_store(request);
+    if (request->copies == 0)
+        close_request(request->client->device, request);
+}
+
+void requests_expire(struct device *device)
+{
+    uint64_t next_ns = NEVER;
+    LIST_EACH (link, &device->requests) {
+        struct request *request = CONTAINER_OF(link, struct request, in_device);
+        if (request->job.deadline_ns > device->now_ns)
+            next_ns = min_size(next_ns, request->job.deadline_ns);
+        else if (request->job.flow || !request->runner)
+            request_fail(request, &request_late);
+    }
+    device->expiry_ns = max_size(next_ns, device->now_ns + EXPIRY_INTERVAL_NS);
+}

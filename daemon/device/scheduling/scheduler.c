@@ -1,0 +1,270 @@
+#include "device/scheduling/scheduler.h"
+
+#include <assert.h>
+#include <stdlib.h>
+
+#define USAGE_PERIOD_BITS 26 /* 67 ms. */
+#define WAITING_DISCOUNT 4   /* Time spent waiting makes up for this many times less of usage. */
+
+/* One client's jobs in one queue. An empty flow is kept, to serve in any queue. */
+struct flow {
+    struct flow *next; /* Of the client's. */
+    struct queue *queue;
+    struct list in_queue;
+    struct list jobs;
+    int64_t turn_units; /* Taken in its present turn. */
+};
+
+void scheduler_init(struct scheduler *s, int eager_batches, int streams)
+{
+    *s = (struct scheduler){eager_batches, streams};
+    for (int level = 0; level < PRIORITY_COUNT; level++)
+        list_init(&s->levels[level].queues);
+}
+
+void plan_queues_init(struct plan_queues *queues, int64_t max_units, struct usage *model)
+{
+    for (int level = 0; level < PRIORITY_COUNT; level++) {
+        for (int alone = 0; alone < 2; alone++) {
+            struct queue *queue = alone ? &queues->alone[level] : &queues->joined[level];
+            *queue = (struct queue){model, max_units, level, alone};
+            list_init(&queue->in_scheduler);
+            list_init(&queue->flows);
+        }
+    }
+}
+
+void plan_queues_delay(struct plan_queues *queues, uint64_t delay_ns)
+{
+    for (int level = 0; level < PRIORITY_COUNT; level++)
+        queues->joined[level].delay_ns = delay_ns;
+}
+
+static uint64_t usage_now(const struct usage *usage, uint64_t now_ns)
+{
+    uint64_t periods = (now_ns >> USAGE_PERIOD_BITS) - usage->period;
+    return periods < 64 ? usage->recent_ns >> periods : 0;
+}
+
+static void usage_add(struct usage *usage, uint64_t used_ns, uint64_t now_ns)
+{
+    *usage = (struct usage){usage_now(usage, now_ns) + used_ns, now_ns >> USAGE_PERIOD_BITS};
+}
+
+void scheduler_client_free(struct scheduler_client *client)
+{
+    while (client->flows) {
+        struct flow *flow = client->flows;
+        assert(!flow->queue);
+        client->flows = flow->next;
+        free(flow);
+    }
+}
+
+static struct flow *find_flow(struct scheduler_client *client, struct queue *queue)
+{
+    struct flow *spare = NULL;
+    for (struct flow *flow = client->flows; flow; flow = flow->next) {
+        if (flow->queue == queue)
+            return flow;
+        if (!flow->queue)
+            spare = flow;
+    }
+    if (!spare) {
+        spare = malloc(sizeof *spare);
+        if (!spare)
+            return NULL;
+        spare->next = client->flows;
+        client->flows = spare;
+    }
+    spare->queue = queue;
+    spare->turn_units = 0;
+    list_init(&spare->jobs);
+    list_append(&queue->flows, &spare->in_queue);
+    return spare;
+}
+
+/* What a job adds to its queue's waiting units. The cap keeps the sum from overflowing. */
+static int64_t weight_of(const struct job *job)
+{
+    return min_i64(job->units, job->flow->queue->max_units);
+}
+
+bool scheduler_add(struct scheduler *s, struct queue *queue, struct scheduler_client *client,
+                   struct job *job, uint64_t now_ns)
+{
+    assert(job->units > 0 && (queue->alone || job->units <= queue->max_units));
+    job->taken_units = 0;
+    job->running_pieces = 0;
+    job->client = client;
+    job->flow = find_flow(client, queue);
+    if (!job->flow)
+        return false;
+    list_append(&job->flow->jobs, &job->in_flow);
+    if (queue->waiting_units == 0) {
+        list_append(&s->levels[queue->level].queues, &queue->in_scheduler);
+        queue->since_ns = now_ns;
+        queue->turn_units = 0;
+    }
+    queue->waiting_units += weight_of(job);
+    queue->turn_units = max_i64(queue->turn_units, weight_of(job));
+    return true;
+}
+
+void scheduler_withdraw(struct job *job)
+{
+    struct flow *flow = job->flow;
+    if (!flow)
+        return;
+    struct queue *queue = flow->queue;
+    queue->waiting_units -= weight_of(job);
+    if (queue->waiting_units == 0)
+        list_remove(&queue->in_scheduler);
+    list_remove(&job->in_flow);
+    job->flow = NULL;
+    if (list_is_empty(&flow->jobs)) {
+        list_remove(&flow->in_queue);
+        flow->queue = NULL;
+    }
+}
+
+static bool is_due(const struct scheduler *s, const struct queue *queue, uint64_t now_ns)
+{
+    /* A large job would fill every stream, and small ones would each wait for a part to end. */
+    if (queue->alone)
+        return now_ns >= s->clear_until_ns || s->running_alone < max_i64(s->streams - 1, 1);
+    bool is_delayed = queue->delay_ns > 0 && now_ns < queue->since_ns + queue->delay_ns;
+    return (queue->running_batches < s->eager_batches && !is_delayed) ||
+           queue->waiting_units >= min_i64(queue->max_units, MAX_PIECES);
+}
+
+uint64_t scheduler_next_due_ns(const struct scheduler *s)
+{
+    uint64_t due_ns = UINT64_MAX;
+    for (int level = 0; level < PRIORITY_COUNT; level++) {
+        LIST_EACH (link, &s->levels[level].queues) {
+            const struct queue *queue = CONTAINER_OF(link, struct queue, in_scheduler);
+            if (queue->delay_ns > 0)
+                due_ns = min_size(due_ns, queue->since_ns + queue->delay_ns);
+        }
+    }
+    return due_ns;
+}
+
+static struct flow *next_flow(const struct queue *queue)
+{
+    return CONTAINER_OF(queue->flows.next, struct flow, in_queue);
+}
+
+static struct job *next_job(const struct flow *flow)
+{
+    return CONTAINER_OF(flow->jobs.next, struct job, in_flow);
+}
+
+/* The lowest goes first. Usage is bounded and waiting is not, so every queue gets its turn. */
+static uint64_t rank_of(const struct queue *queue, uint64_t now_ns)
+{
+    const struct scheduler_client *client = next_job(next_flow(queue))->client;
+    return queue->since_ns / WAITING_DISCOUNT + usage_now(queue->model, now_ns) +
+           usage_now(&client->usage, now_ns);
+}
+
+static struct queue *first_of_level(struct scheduler *s, int level, uint64_t now_ns)
+{
+    struct queue *first = NULL;
+    LIST_EACH (link, &s->levels[level].queues) {
+        struct queue *queue = CONTAINER_OF(link, struct queue, in_scheduler);
+        if (is_due(s, queue, now_ns) && (!first || rank_of(queue, now_ns) < rank_of(first, now_ns)))
+            first = queue;
+    }
+    return first;
+}
+
+/* NULL if none is due. */
+static struct queue *choose_queue(struct scheduler *s, uint64_t now_ns)
+{
+    struct queue *chosen = NULL;
+    for (int level = 0; level < PRIORITY_COUNT; level++) {
+        struct queue *first = first_of_level(s, level, now_ns);
+        if (first && (!chosen || s->levels[level].times_passed++ >= MAX_TIMES_PASSED))
+            chosen = first;
+    }
+    if (chosen)
+        s->levels[chosen->level].times_passed = 0;
+    return chosen;
+}
+
+static void take_piece(struct batch *batch, struct flow *flow, struct job *job, int64_t count)
+{
+    batch->pieces[batch->piece_count++] = (struct piece){job, job->taken_units, count};
+    batch->units += count;
+    job->taken_units += count;
+    job->running_pieces++;
+
+    struct queue *queue = batch->queue;
+    flow->turn_units += count;
+    if (queue->alone || flow->turn_units >= queue->turn_units) {
+        flow->turn_units = max_i64(flow->turn_units - queue->turn_units, 0);
+        list_move_to_end(&queue->flows, &flow->in_queue);
+    }
+    if (job->taken_units == job->units)
+        scheduler_withdraw(job);
+    else
+        list_move_to_end(&flow->jobs, &job->in_flow);
+}
+
+static void fill(struct batch *batch, struct queue *queue, uint64_t now_ns, struct list *expired)
+{
+    batch->queue = queue;
+    batch->taken_ns = now_ns;
+    batch->units = 0;
+    batch->piece_count = 0;
+    size_t max_pieces = queue->alone ? 1 : MAX_PIECES;
+    while (queue->waiting_units > 0 && batch->piece_count < max_pieces) {
+        struct flow *flow = next_flow(queue);
+        struct job *job = next_job(flow);
+        int64_t count = min_i64(job->units - job->taken_units, queue->max_units);
+        if (job->deadline_ns <= now_ns) {
+            scheduler_withdraw(job);
+            list_append(expired, &job->in_flow);
+        } else if (batch->units + count <= queue->max_units) {
+            take_piece(batch, flow, job, count);
+        } else {
+            break;
+        }
+    }
+}
+
+bool scheduler_take(struct scheduler *s, uint64_t now_ns, struct batch *out, struct list *expired)
+{
+    for (struct queue *queue; (queue = choose_queue(s, now_ns));) {
+        fill(out, queue, now_ns, expired);
+        if (out->piece_count == 0)
+            continue;
+        queue->running_batches++;
+        queue->since_ns = now_ns;
+        if (queue->alone)
+            s->running_alone++;
+        else
+            s->clear_until_ns = now_ns + CLEAR_STREAM_NS;
+        if (queue->waiting_units > 0)
+            list_move_to_end(&s->levels[queue->level].queues, &queue->in_scheduler);
+        return true;
+    }
+    return false;
+}
+
+void scheduler_done(struct scheduler *s, const struct batch *batch, uint64_t now_ns)
+{
+    struct queue *queue = batch->queue;
+    queue->running_batches--;
+    s->running_alone -= queue->alone;
+    uint64_t used_ns = now_ns - batch->taken_ns;
+    usage_add(queue->model, used_ns, now_ns);
+    double unit_ns = (double)used_ns / (double)batch->units;
+    for (size_t i = 0; i < batch->piece_count; i++) {
+        const struct piece *piece = &batch->pieces[i];
+        piece->job->running_pieces--;
+        usage_add(&piece->job->client->usage, (uint64_t)(unit_ns * (double)piece->count), now_ns);
+    }
+}

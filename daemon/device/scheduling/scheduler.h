@@ -1,0 +1,134 @@
+/* scheduler.h: decides which waiting jobs run together, and when.
+ *
+ * Unless a model asks for a delay, a free stream takes what waits in one queue. That queue is of
+ * the highest priority, unless a lower one has been passed over too often. Among equals, it is the
+ * one whose model and next client have lately had the least of the device. Within a queue, clients
+ * take turns.
+ *
+ * Thread: device thread only. Time arrives as an argument, so tests never sleep.
+ * Ownership: the caller owns every struct here, and keeps it while it has jobs waiting or running.
+ */
+#pragma once
+
+#include "common/choices.h"
+#include "common/list.h"
+#include "gpud/gpud.h"
+
+#define MAX_PIECES 1024
+
+/* So a priority that waits gets about one batch in 16 at the least. */
+#define MAX_TIMES_PASSED 15
+
+/* How long after a joined batch one stream stays clear of the jobs that run alone. */
+#define CLEAR_STREAM_NS UINT64_C(100000000)
+
+/* The time that something has lately had on the streams. A zeroed struct has had none. */
+struct usage {
+    uint64_t recent_ns; /* Halved in each period. */
+    uint64_t period;
+};
+
+struct job {
+    int64_t units;
+    uint64_t deadline_ns;
+
+    /* The scheduler's own. */
+    struct list in_flow;
+    struct flow *flow; /* NULL unless some units wait. */
+    struct scheduler_client *client;
+    int64_t taken_units;
+    int running_pieces;
+};
+
+/* The scheduler's own. */
+struct queue {
+    struct usage *model;
+    int64_t max_units;
+    int level;  /* 0 is the highest priority. */
+    bool alone; /* Each batch holds one job, or a part of one. Otherwise jobs are never split. */
+
+    uint64_t delay_ns; /* How long a batch that is not full waits to fill. */
+
+    struct list in_scheduler;
+    struct list flows;
+    uint64_t since_ns; /* When it began to wait for its next batch. */
+    int64_t waiting_units;
+    int64_t turn_units; /* What a client takes in one turn: the largest job since it was empty. */
+    int running_batches;
+};
+
+/* The jobs that one plan serves. */
+struct plan_queues {
+    struct queue joined[PRIORITY_COUNT], alone[PRIORITY_COUNT];
+};
+
+/* A client. A zeroed struct has no jobs. */
+struct scheduler_client {
+    struct flow *flows;
+    struct usage usage;
+};
+
+struct piece {
+    struct job *job;
+    int64_t first, count; /* Units. */
+};
+
+struct batch {
+    struct queue *queue;
+    uint64_t taken_ns;
+    int64_t units;
+    size_t piece_count;
+    struct piece pieces[MAX_PIECES];
+};
+
+struct scheduler {
+    /* While this many of a queue's batches run, it starts only full ones. A launch has a fixed
+     * cost, so callers of one row each would otherwise spread thinly over all the streams. */
+    int eager_batches;
+    int streams;
+    int running_alone;
+    uint64_t clear_until_ns;
+    struct level {
+        struct list queues; /* Those with waiting jobs. */
+        int times_passed;
+    } levels[PRIORITY_COUNT];
+};
+
+void scheduler_init(struct scheduler *s, int eager_batches, int streams);
+void scheduler_client_free(struct scheduler_client *client);
+
+/* All the plans of one model have the same `model`, which is borrowed. */
+void plan_queues_init(struct plan_queues *queues, int64_t max_units, struct usage *model);
+
+/* Has the batches that join jobs wait this long for more, unless they are full. */
+void plan_queues_delay(struct plan_queues *queues, uint64_t delay_ns);
+
+/* `priority` is one of GPUD_PRIORITY_*. */
+static inline struct queue *plan_queue(struct plan_queues *queues, int priority, bool alone)
+{
+    return &(alone ? queues->alone : queues->joined)[GPUD_PRIORITY_HIGH - priority];
+}
+
+/* Set the job's units and deadline first. A client's first job in a queue may allocate, and returns
+ * false if it cannot. */
+bool scheduler_add(struct scheduler *s, struct queue *queue, struct scheduler_client *client,
+                   struct job *job, uint64_t now_ns);
+
+/* Drops the units of the job that still wait, if any do. */
+void scheduler_withdraw(struct job *job);
+
+/* Fills a batch for a free stream, or returns false while none is due. Either way, the jobs that it
+ * finds past their deadlines are withdrawn, and put on `expired` by their `in_flow`. */
+bool scheduler_take(struct scheduler *s, uint64_t now_ns, struct batch *out, struct list *expired);
+
+/* When the first queue that waits out a delay will be due; UINT64_MAX if none does. */
+uint64_t scheduler_next_due_ns(const struct scheduler *s);
+
+/* Charges the batch's time to its model and its clients. */
+void scheduler_done(struct scheduler *s, const struct batch *batch, uint64_t now_ns);
+
+/* Has every unit either run or been withdrawn? */
+static inline bool job_is_over(const struct job *job)
+{
+    return !job->flow && job->running_pieces == 0;
+}

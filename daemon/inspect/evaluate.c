@@ -1,0 +1,132 @@
+#include "inspect/evaluate.h"
+
+#include "backend/cpu/cpu.h"
+
+/* Bounds the working memory of one run. */
+#define BATCH_FLOPS 2e9
+
+static gpud_status check_call(const struct source *source, const struct tensors *inputs,
+                              struct argument *arguments, struct fit *fit, gpud_error *err)
+{
+    for (size_t i = 0; i < inputs->count; i++) {
+        const gpud_tensor *input = &inputs->items[i];
+        arguments[i] = (struct argument){input->dtype, tensor_shape(input), input->data};
+    }
+    return signature_check(&source->signature, arguments, fit, err);
+}
+
+static gpud_status plan_call(const struct source *source, enum precision precision,
+                             const struct tensors *inputs, struct plan **plan, struct fit *fit,
+                             gpud_error *err)
+{
+    struct argument arguments[MAX_PORTS];
+    struct target target = {.precision = precision, .batch_flops = BATCH_FLOPS};
+    gpud_status status = check_call(source, inputs, arguments, fit, err);
+    if (status == GPUD_OK)
+        status = compile(source, &target, arguments, plan, err);
+    if (status == GPUD_OK && !plan_match(*plan, arguments, fit))
+        return error_set(err, GPUD_INVALID, "the inputs do not agree on the number of rows");
+    return status;
+}
+
+gpud_status evaluate_plan(const struct source *source, enum precision precision,
+                          const struct tensors *inputs, struct plan **plan, bool *guessed,
+                          gpud_error *err)
+{
+    struct target target = {.precision = precision, .batch_flops = BATCH_FLOPS};
+    *guessed = false;
+    return inputs ? plan_call(source, precision, inputs, plan, &(struct fit){0}, err)
+                  : compile_trial(source, &target, plan, guessed, err);
+}
+
+/* A call on its way through a plan, one batch at a time. */
+struct evaluation {
+    const struct plan *plan;
+    struct fit fit;
+    const struct tensors *inputs;
+    struct tensors *outputs;
+
+    struct region memory;
+    void **weights;
+    void *batch_inputs[MAX_PORTS], *batch_outputs[MAX_PORTS];
+    uint32_t *faults;
+};
+
+static gpud_status compute_weights(struct evaluation *e, gpud_error *err)
+{
+    const struct plan *plan = e->plan;
+    if (!(e->weights = region_alloc(&e->memory, plan->weight_count, sizeof *e->weights)))
+        return error_no_memory(err);
+    gpud_status status = GPUD_OK;
+    for (size_t i = 0; status == GPUD_OK && i < plan->weight_count; i++) {
+        e->weights[i] = region_alloc(&e->memory, plan->weights[i].bytes, 1);
+        status =
+            e->weights[i] ? plan_compute_weight(plan, i, e->weights[i], err) : error_no_memory(err);
+    }
+    return status;
+}
+
+static gpud_status allocate_tensors(struct evaluation *e, gpud_error *err)
+{
+    const struct plan *plan = e->plan;
+    size_t units = (size_t)min_i64(e->fit.units, plan->max_units);
+    if (!(e->faults = region_alloc(&e->memory, (size_t)plan->max_units, sizeof *e->faults)))
+        return error_no_memory(err);
+    for (size_t i = 0; i < plan->signature->input_count; i++)
+        if (!(e->batch_inputs[i] = region_alloc(&e->memory, units, plan->inputs[i].unit_bytes)))
+            return error_no_memory(err);
+    gpud_status status = GPUD_OK;
+    for (size_t i = 0; status == GPUD_OK && i < plan->signature->output_count; i++) {
+        if (!(e->batch_outputs[i] = region_alloc(&e->memory, units, plan->outputs[i].unit_bytes)))
+            return error_no_memory(err);
+        struct shape shape = plan_output_shape(plan, i, e->fit);
+        gpud_tensor *added;
+        status = tensors_add(e->outputs, plan->signature->outputs[i].name, plan->outputs[i].dtype,
+                             &shape, &added, err);
+    }
+    return status;
+}
+
+static gpud_status run_batch(struct evaluation *e, int64_t first, gpud_error *err)
+{
+    const struct plan *plan = e->plan;
+    int64_t count = min_i64(e->fit.units - first, plan->max_units);
+    for (size_t i = 0; i < e->inputs->count; i++)
+        plan_port_pack(&plan->inputs[i], e->inputs->items[i].data, e->fit.units, first, count,
+                       e->batch_inputs[i]);
+    struct launch launch = {
+        .units = count,
+        .inputs = e->batch_inputs,
+        .outputs = e->batch_outputs,
+        .faults = e->faults,
+        .seed = (uint64_t)first,
+    };
+    gpud_status status = cpu_run_program(&plan->program, e->weights, &launch, err);
+    if (status != GPUD_OK)
+        return status;
+    for (int64_t unit = 0; unit < count; unit++)
+        if (e->faults[unit])
+            return error_set(err, GPUD_INVALID, "%s", plan->faults[e->faults[unit] - 1]);
+    for (size_t i = 0; i < e->outputs->count; i++)
+        plan_port_unpack(&plan->outputs[i], e->batch_outputs[i], e->fit.units, first, count,
+                         e->outputs->items[i].data);
+    return GPUD_OK;
+}
+
+gpud_status evaluate(const struct source *source, enum precision precision,
+                     const struct tensors *inputs, struct tensors *outputs, gpud_error *err)
+{
+    struct plan *plan = NULL;
+    struct evaluation e = {.inputs = inputs, .outputs = outputs};
+    gpud_status status = plan_call(source, precision, inputs, &plan, &e.fit, err);
+    e.plan = plan;
+    if (status == GPUD_OK)
+        status = compute_weights(&e, err);
+    if (status == GPUD_OK)
+        status = allocate_tensors(&e, err);
+    for (int64_t first = 0; status == GPUD_OK && first < e.fit.units; first += plan->max_units)
+        status = run_batch(&e, first, err);
+    region_free(&e.memory);
+    plan_free(plan);
+    return status;
+}

@@ -1,1 +1,0 @@
-gpud_unit_test(text LIBRARIES gpud_base)

@@ -1,0 +1,1 @@
+gpud_unit_test(text LIBRARIES gpud_common)
