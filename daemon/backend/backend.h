@@ -16,6 +16,18 @@ struct target {
     enum precision precision;
     bool tensor_cores;  /* Products want their widths padded to 16 bytes. */
     double batch_flops; /* About the most work that one batch should hold. */
+
+    /* Bit d is set if the backend runs every REGION_ATTENTION on type d, with heads up to this
+     * size, as one kernel. Its scores then get no memory. */
+    unsigned attention_dtypes;
+    int64_t max_head_bytes;
+
+    bool reports_overflow; /* A plan in fp16 gets an overflow_fault, so its caller must be able to
+                              answer otherwise. */
+
+    /* May be NULL. It is given the graph as text after each pass, for `inspect`. */
+    void (*trace)(void *context, const char *pass, const char *graph);
+    void *trace_context;
 };
 
 /* Runs `work(argument)` on the device thread, and returns when it has. */
@@ -42,6 +54,14 @@ struct launch {
     void *const *outputs;
     uint32_t *faults; /* max_units of them, the first `units` zeroed. Unused without plan faults. */
     uint64_t seed;    /* Different for every batch. */
+
+    /* NULL, or for each input or output either NULL or a table with an entry for each unit. An
+     * entry that is not NULL is where that unit's part really lies: an address from allocate() or
+     * pin(), aligned for the type. The port's address above, which must then be writable, serves
+     * the other units and may be overwritten. A unit with a fault leaves its own outputs as they
+     * were; for that, `faults` must be zeroed even without plan faults. The tables are in pinned
+     * memory whose address is the same for the host. */
+    void *const *const *unit_inputs, *const *const *unit_outputs;
 };
 
 #define LAUNCH_ALIGNMENT 16

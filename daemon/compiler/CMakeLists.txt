@@ -1,4 +1,3 @@
-add_library(gpud_compiler STATIC
-  attention.c batch.c compiler.c epilogue.c fold.c fuse.c indexing.c kernels.c layout.c passes.c patches.c
-  place.c precision.c range.c rewrite.c siblings.c steps.c)
+file(GLOB passes CONFIGURE_DEPENDS *.c regions/*.c)
+add_library(gpud_compiler STATIC ${passes})
 target_link_libraries(gpud_compiler PUBLIC gpud_ir gpud_cpu)

@@ -35,6 +35,7 @@ static int64_t working_axes(const struct value *v, int operand)
         return v->attr.axes;
     case PRIM_GATHER:
         return operand == 0 ? INT64_C(1) << v->attr.axis : 0;
+    case PRIM_AT_TURN:
     case PRIM_SLICE:
     case PRIM_WINDOW:
     case PRIM_PAD:
@@ -68,6 +69,18 @@ static struct row_axis through_reshape(struct builder *b, const struct value *v,
     return (struct row_axis){axis, stride / span};
 }
 
+/* Each row's carried values must stay that row's. */
+static struct row_axis through_loop(struct builder *b, const struct value *loop,
+                                    const struct row_axis *places)
+{
+    for (int i = LOOP_FIRST_CARRIED; i < loop_first_stacked(loop); i += 2) {
+        struct row_axis next = places[loop->operands[i + 1]->position];
+        if (next.inner && next.inner != places[loop->operands[i]->position].inner)
+            return mixes(b, "it pairs rows with each other");
+    }
+    return no_rows;
+}
+
 static struct row_axis follow(struct builder *b, const struct value *v,
                               const struct row_axis *places)
 {
@@ -78,6 +91,11 @@ static struct row_axis follow(struct builder *b, const struct value *v,
         return mixes(b, "it numbers the rows");
     if (v->prim == PRIM_RANDOM && place.axis < 0 && builder_is_symbolic(b))
         return mixes(b, "its random draw is shared by all rows");
+
+    if (v->prim == PRIM_LOOP)
+        return through_loop(b, v, places);
+    if (v->prim == PRIM_RESULT)
+        return places[v->operands[0]->operands[v->attr.start]->position];
 
     bool inherits = false;
     for (int i = 0; i < v->operand_count && v->operands[i]; i++) {
@@ -96,6 +114,8 @@ static struct row_axis follow(struct builder *b, const struct value *v,
     /* Padding, say, can reach the size by chance. */
     if (place.axis >= 0 && !inherits && v->operand_count > 0 && v->prim != PRIM_EXPAND)
         return mixes(b, "a size cannot be told from the number of rows");
+    if (v->prim == PRIM_CARRIED && place.axis >= 0 && place.inner == 0)
+        place.inner = v->shape.dims[place.axis] / SYMBOLIC_ROWS;
     return place;
 }
 

@@ -1,7 +1,7 @@
-/* compiler.h: turns a model into a plan: lower, batch, fold, fuse, place.
+/* compiler.h: turns a model into a plan: lower, batch, fold, rewrite, fuse, arrange, place.
  *
  * Thread: any; calls share nothing but the source, which they only read.
- * Ownership: the source must outlive its plans.
+ * Ownership: the source must outlive its plans, or their graphs.
  */
 #pragma once
 
@@ -29,6 +29,10 @@ gpud_status compile_trial(const struct source *source, const struct target *targ
 /* Computes weight `index`, in the layout and type that the plan wants, into host memory.
  * One thread at a time for each plan. */
 gpud_status plan_compute_weight(const struct plan *plan, size_t index, void *host, gpud_error *err);
+
+/* Frees the graph that computes the weights. Only that refers to the source, so the plan may then
+ * outlive it, once `signature` points elsewhere. */
+void plan_drop_graph(struct plan *plan);
 
 /* Accepts NULL. */
 void plan_free(struct plan *plan);

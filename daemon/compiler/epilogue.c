@@ -96,7 +96,7 @@ static struct value *fuse_map(void *context, struct builder *b, const struct val
         const struct value *product = operands[side];
         if (!value_is_product(product) || !product->varies || product->attr.op != MAP_NONE ||
             e->usage[old->operands[side]->position].users != 1 ||
-            e->wide[old->operands[last - side]->position])
+            old->operands[side]->turn != old->turn || e->wide[old->operands[last - side]->position])
             continue;
         /* A last scale, as from normalised to physical units, is free in the final kernel, where
          * it cannot overflow a half type. */
@@ -108,8 +108,9 @@ static struct value *fuse_map(void *context, struct builder *b, const struct val
     return graph_copy(b, old, operands);
 }
 
-void fuse_epilogues(struct builder *b, struct outputs outputs, enum precision precision)
+void fuse_epilogues(struct builder *b, struct outputs outputs, const struct target *target)
 {
+    const enum precision precision = target->precision;
     struct walk walk;
     struct epilogues e = {rewrite_prepare(b, outputs, &walk, sizeof *e.usage)};
     e.wide = find_wide_values(b, &walk, precision);

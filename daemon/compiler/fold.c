@@ -13,7 +13,7 @@ void fold_into(struct builder *b, struct value *v, void *host)
 {
     struct region memory = {0};
     struct fused fused;
-    fuse(b, &v, 1, FUSE_FOLD, &memory, &fused);
+    fuse(b, &v, 1, NULL, &memory, &fused);
     void **weights = region_alloc(&memory, fused.weight_count, sizeof(void *));
     if (!weights)
         builder_fail(b, GPUD_NO_MEMORY, "out of host memory");
@@ -132,7 +132,8 @@ static void evaluate_one(struct builder *b, struct value *v)
         v->data = v->offered;
         return;
     }
-    if (v->prim == PRIM_INPUT || v->prim == PRIM_RANDOM || value_bytes(v) > MAX_FOLDED_BYTES)
+    if (v->prim == PRIM_INPUT || v->prim == PRIM_RANDOM || v->prim == PRIM_TURN ||
+        value_bytes(v) > MAX_FOLDED_BYTES)
         builder_fail(b, GPUD_UNSUPPORTED,
                      "a shape or an option depends on data; only constants and inputs of up to %d "
                      "bytes in host memory may decide one",
@@ -176,7 +177,7 @@ bool fold_is_decidable(struct builder *b, struct value *v)
     bool decidable = walk.count > 0;
     for (size_t i = 0; i < walk.count; i++) {
         const struct value *part = walk.values[i];
-        if (part->prim == PRIM_RANDOM ||
+        if (part->prim == PRIM_RANDOM || part->prim == PRIM_TURN ||
             (part->prim == PRIM_INPUT && (!part->offered || dtype_is_float(part->dtype))))
             decidable = false;
     }

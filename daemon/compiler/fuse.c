@@ -1,7 +1,6 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#include "compiler/attention.h"
 #include "compiler/fusion.h"
 #include "compiler/place.h"
 
@@ -21,14 +20,18 @@ struct draft *fusion_add_step(struct fusion *f, struct step step)
 {
     struct draft *draft = fusion_alloc(f, &f->scratch, 1, sizeof *draft);
     if (draft) {
-        *draft = (struct draft){.step = step, .next = f->drafts};
+        *draft = (struct draft){.step = step,
+                                .buffer = NO_BUFFER,
+                                .turn = f->turn,
+                                .reads_arena = f->turn != NULL,
+                                .next = f->drafts};
+        step_add_nodes(&f->arrangement, &draft->step, f->origin);
         f->drafts = draft;
-        f->out->program.step_count++;
     }
     return draft;
 }
 
-static int add_buffer(struct fusion *f, enum storage storage, const struct value *v, size_t index)
+int fusion_add_buffer(struct fusion *f, enum storage storage, const struct value *v, size_t index)
 {
     struct program *program = &f->out->program;
     if (value_count(v) > INT32_MAX)
@@ -39,7 +42,8 @@ static int add_buffer(struct fusion *f, enum storage storage, const struct value
     if (!buffers || builder_failed(f->b))
         return NO_BUFFER;
     program->buffers = buffers;
-    buffers[program->buffer_count] = (struct buffer){storage, v->dtype, value_count(v), index};
+    buffers[program->buffer_count] =
+        (struct buffer){storage, v->dtype, value_count(v), index, .shape = v->shape};
     return (int)program->buffer_count++;
 }
 
@@ -52,16 +56,11 @@ int fusion_add_weight(struct fusion *f, struct value *v)
         return NO_BUFFER;
     out->weights = weights;
     weights[out->weight_count] = v;
-    return add_buffer(f, STORAGE_WEIGHT, v, out->weight_count++);
+    return fusion_add_buffer(f, STORAGE_WEIGHT, v, out->weight_count++);
 }
 
-uint32_t fusion_add_fault(struct fusion *f, const struct value *v)
+static uint32_t add_fault(struct fusion *f, const char *message)
 {
-    char message[320];
-    int64_t size = v->operands[0]->shape.dims[v->attr.axis];
-    snprintf(message, sizeof message,
-             "%.200s: an index is out of range for an axis of size %" PRId64,
-             v->origin ? v->origin : "the model", size);
     struct fused *out = f->out;
     const char **faults =
         checked(f, region_grow(f->memory, out->faults, out->fault_count, sizeof(char *)));
@@ -72,9 +71,33 @@ uint32_t fusion_add_fault(struct fusion *f, const struct value *v)
     return (uint32_t)out->fault_count;
 }
 
+uint32_t fusion_add_fault(struct fusion *f, const struct value *v)
+{
+    char message[320];
+    int64_t size = v->operands[0]->shape.dims[v->attr.axis];
+    snprintf(message, sizeof message,
+             "%.200s: an index is out of range for an axis of size %" PRId64,
+             v->origin ? v->origin : "the model", size);
+    return add_fault(f, message);
+}
+
+static void add_overflow_fault(struct fusion *f, const struct target *target)
+{
+    struct program *program = &f->out->program;
+    for (size_t i = 0; target && target->reports_overflow && target->precision == PRECISION_FP16 &&
+                       i < program->buffer_count;
+         i++) {
+        if (program->buffers[i].dtype == GPUD_FLOAT16 &&
+            program->buffers[i].storage == STORAGE_ARENA) {
+            program->overflow_fault = add_fault(f, "a value is beyond the range of fp16");
+            return;
+        }
+    }
+}
+
 bool fusion_is_weight(const struct fusion *f, const struct value *v)
 {
-    return f->mode == FUSE_PLAN ? !v->varies : v->data != NULL;
+    return f->arrangement.target ? !v->varies : v->data != NULL;
 }
 
 int fusion_store(struct fusion *f, struct value *v)
@@ -82,9 +105,11 @@ int fusion_store(struct fusion *f, struct value *v)
     while (v->prim == PRIM_RESHAPE && !v->data)
         v = v->operands[0];
     int *buffer = &f->demands[v->position].buffer;
+    if (*buffer == NO_BUFFER && v->prim == PRIM_RESULT)
+        *buffer = loop_result_buffer(f, v);
     if (*buffer == NO_BUFFER)
-        *buffer =
-            fusion_is_weight(f, v) ? fusion_add_weight(f, v) : add_buffer(f, STORAGE_ARENA, v, 0);
+        *buffer = fusion_is_weight(f, v) ? fusion_add_weight(f, v)
+                                         : fusion_add_buffer(f, STORAGE_ARENA, v, 0);
     return *buffer;
 }
 
@@ -92,6 +117,10 @@ static void visit(struct fusion *f, struct value *v)
 {
     struct demand *demand = &f->demands[v->position];
     builder_set_origin(f->b, v->origin);
+    f->origin = v->origin;
+    f->turn = v->turn;
+    if (demand->is_needed)
+        loop_compute(f, v);
     if (demand->buffer == NO_BUFFER)
         kernel_inline(f, v);
     if (demand->requests)
@@ -106,14 +135,15 @@ static void visit(struct fusion *f, struct value *v)
 
 static bool writes_output(const struct fusion *f, const struct draft *draft)
 {
-    return f->out->program.buffers[step_writes(&draft->step)].storage == STORAGE_OUTPUT;
+    return draft->buffer != NO_BUFFER &&
+           f->out->program.buffers[draft->buffer].storage == STORAGE_OUTPUT;
 }
 
 /* Kernels at either end of the program read an input where it lies. The rest read a copy. */
 static void visit_input(struct fusion *f, struct value *v)
 {
     struct demand *demand = &f->demands[v->position];
-    int input = add_buffer(f, STORAGE_INPUT, v, (size_t)v->attr.index);
+    int input = fusion_add_buffer(f, STORAGE_INPUT, v, (size_t)v->attr.index);
     for (struct request *r = demand->requests; r && !builder_failed(f->b); r = r->next) {
         bool at_an_end = !r->kernel->reads_arena || writes_output(f, r->kernel);
         int buffer = at_an_end ? input : fusion_store(f, v);
@@ -123,16 +153,12 @@ static void visit_input(struct fusion *f, struct value *v)
     if (demand->buffer == NO_BUFFER || builder_failed(f->b))
         return;
     demand->requests = NULL;
+    f->origin = NULL;
+    f->turn = NULL;
     kernel_copy(f, v, demand->buffer, access_identity(value_count(v)));
     if (demand->requests)
         kernel_load(f, demand->requests, input);
 }
-
-enum stage {
-    STAGE_ENTRY,
-    STAGE_MIDDLE,
-    STAGE_EXIT,
-};
 
 static enum stage stage_of(const struct fusion *f, const struct draft *draft)
 {
@@ -141,29 +167,44 @@ static enum stage stage_of(const struct fusion *f, const struct draft *draft)
     return draft->reads_input ? STAGE_ENTRY : STAGE_MIDDLE;
 }
 
-static void list_steps(struct fusion *f)
+/* The block of the steps that run in a loop; with no turn, that of a stage. */
+static struct list *block_of(struct fusion *f, const struct value *turn, enum stage stage)
 {
-    struct program *program = &f->out->program;
-    program->steps = fusion_alloc(f, f->memory, program->step_count, sizeof(struct step));
-    size_t count = 0;
-    for (enum stage stage = STAGE_ENTRY; stage <= STAGE_EXIT; stage++) {
-        for (struct draft *d = f->drafts; d && !builder_failed(f->b); d = d->next) {
-            if (stage_of(f, d) != stage)
-                continue;
-            if (d->step.kind == STEP_KERNEL)
-                kernel_finish(f, d);
-            program->steps[count++] = d->step;
-            program->entry_count += stage == STAGE_ENTRY;
-            program->exit_count += stage == STAGE_EXIT;
-        }
-    }
+    if (!turn)
+        return &f->arrangement.stages[stage];
+    struct list **body = &f->demands[turn->position].body;
+    if (!*body && (*body = fusion_alloc(f, &f->scratch, 1, sizeof **body)))
+        list_init(*body);
+    return *body;
 }
 
-void fuse(struct builder *b, struct value *const *roots, size_t root_count, enum fuse_mode mode,
-          struct region *memory, struct fused *out)
+/* A loop step is made before the steps of its body, and so comes after them here. */
+static void list_steps(struct fusion *f)
+{
+    struct arrangement *a = &f->arrangement;
+    for (struct draft *d = f->drafts; d && !builder_failed(f->b); d = d->next) {
+        if (d->step.kind == STEP_KERNEL)
+            kernel_finish(f, d);
+        struct list *block = block_of(f, d->turn, stage_of(f, d));
+        struct item *item = block ? item_add(a, block, block, d->step) : NULL;
+        struct list *body = item && d->opens ? block_of(f, d->opens, STAGE_MIDDLE) : NULL;
+        while (body && !list_is_empty(body))
+            item_move(item_at(body->next), &item->body, &item->body);
+    }
+    arrange(a);
+    if (a->notes.chars)
+        f->out->notes = checked(f, region_strdup(f->memory, a->notes.chars));
+    text_free(&a->notes);
+}
+
+void fuse(struct builder *b, struct value *const *roots, size_t root_count,
+          const struct target *target, struct region *memory, struct fused *out)
 {
     *out = (struct fused){0};
-    struct fusion f = {.b = b, .mode = mode, .memory = memory, .out = out};
+    struct fusion f = {.b = b, .memory = memory, .out = out};
+    f.arrangement = (struct arrangement){b, target, &out->program, memory, &f.scratch};
+    for (int stage = 0; stage < STAGE_COUNT; stage++)
+        list_init(&f.arrangement.stages[stage]);
     const char *origin = builder_set_origin(b, NULL);
     struct walk walk = graph_walk(b, roots, root_count, value_is_known);
     f.demands = fusion_alloc(&f, &f.scratch, walk.count, sizeof *f.demands);
@@ -172,7 +213,7 @@ void fuse(struct builder *b, struct value *const *roots, size_t root_count, enum
 
     for (size_t i = 0; i < root_count && !builder_failed(b); i++) {
         int64_t count = value_count(roots[i]);
-        int buffer = add_buffer(&f, STORAGE_OUTPUT, roots[i], i);
+        int buffer = fusion_add_buffer(&f, STORAGE_OUTPUT, roots[i], i);
         if (count > 0)
             kernel_copy(&f, roots[i], buffer, access_identity(count));
     }
@@ -187,7 +228,8 @@ void fuse(struct builder *b, struct value *const *roots, size_t root_count, enum
     }
     builder_set_origin(b, origin);
     list_steps(&f);
-    if (!builder_failed(b) && !(find_attentions(&out->program, memory) && place(&out->program)))
+    add_overflow_fault(&f, target);
+    if (!builder_failed(b) && !place(&out->program))
         builder_fail(b, GPUD_NO_MEMORY, "out of host memory");
     walk_free(&walk);
     region_free(&f.scratch);

@@ -3,21 +3,19 @@
  */
 #pragma once
 
+#include "backend/backend.h"
 #include "ir/graph.h"
-#include "ir/step.h"
-
-enum fuse_mode {
-    FUSE_PLAN, /* What depends on no input becomes a weight. */
-    FUSE_FOLD, /* Only what is known already does. */
-};
 
 struct fused {
     struct program program;
     size_t weight_count, fault_count;
     struct value **weights;
     const char **faults;
+    const char *notes; /* As in struct plan. */
 };
 
-/* The roots become the outputs. `out` lives in `memory`. Errors are left in the builder. */
-void fuse(struct builder *b, struct value *const *roots, size_t root_count, enum fuse_mode mode,
-          struct region *memory, struct fused *out);
+/* The roots become the outputs. `out` lives in `memory`. Errors are left in the builder. What
+ * depends on no input becomes a weight; without a target, as in folding, only what is known already
+ * does. */
+void fuse(struct builder *b, struct value *const *roots, size_t root_count,
+          const struct target *target, struct region *memory, struct fused *out);

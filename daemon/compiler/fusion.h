@@ -8,6 +8,7 @@
 
 #include "compiler/fuse.h"
 #include "compiler/indexing.h"
+#include "compiler/regions/arrange.h"
 
 /* An instruction, while its operands are still being found. */
 struct term {
@@ -21,7 +22,11 @@ struct term {
 /* A step in the making. Only kernels have terms. */
 struct draft {
     struct step step;
+    int buffer; /* A kernel stores its root here. */
     struct access store;
+    int64_t turn_stride;
+    struct value *turn;  /* Of the loop that it runs in, or NULL. */
+    struct value *opens; /* Of a loop step: its own turn. */
     struct term *terms, *root;
     int operations;
     bool reads_arena, reads_input;
@@ -39,11 +44,18 @@ struct demand {
     struct request *requests;
     int buffer;            /* NO_BUFFER until the value is to be stored. */
     int transposed_buffer; /* Of a weight on the right of a matmul. */
+
+    /* Of a loop: whether any result is used, and the list of the stacked ones that are. */
+    bool is_needed;
+    struct value *next_stacked;
+    struct list *body; /* Of a turn: the steps of its loop. */
 };
 
 struct fusion {
     struct builder *b;
-    enum fuse_mode mode;
+    struct arrangement arrangement;
+    const char *origin; /* Of the value being visited. */
+    struct value *turn; /* Of the loop in which new steps run, or NULL. */
     struct region scratch, *memory;
     struct fused *out;
     struct demand *demands; /* By position. */
@@ -53,6 +65,7 @@ struct fusion {
 /* fuse.c. Those that return a pointer give NULL on failure, and all leave errors in the builder. */
 void *fusion_alloc(struct fusion *f, struct region *region, size_t count, size_t element_bytes);
 struct draft *fusion_add_step(struct fusion *f, struct step step);
+int fusion_add_buffer(struct fusion *f, enum storage storage, const struct value *v, size_t index);
 int fusion_add_weight(struct fusion *f, struct value *v);
 uint32_t fusion_add_fault(struct fusion *f, const struct value *v);
 bool fusion_is_weight(const struct fusion *f, const struct value *v);
@@ -61,7 +74,10 @@ bool fusion_is_weight(const struct fusion *f, const struct value *v);
 int fusion_store(struct fusion *f, struct value *v);
 
 /* kernels.c: a new kernel that writes the value to `buffer`, at `store`. */
-void kernel_copy(struct fusion *f, struct value *v, int buffer, struct access store);
+struct draft *kernel_copy(struct fusion *f, struct value *v, int buffer, struct access store);
+
+/* Likewise, between two buffers that are like the value. */
+void kernel_copy_buffer(struct fusion *f, const struct value *like, int from, int to);
 
 /* Answers the requests for a value inside the kernels that made them, if that is possible and
  * cheap. Otherwise it leaves some, and the value must be stored. */
@@ -83,3 +99,9 @@ void steps_compute(struct fusion *f, struct value *v, int buffer);
  * before it allow that and `accept`, unless NULL, likes the result. */
 int steps_view(struct fusion *f, struct value *v, struct view *view,
                bool (*accept)(const struct view *view, int64_t buffer_count));
+
+/* loops.c. The buffer that a loop's result is in already, or NO_BUFFER. */
+int loop_result_buffer(struct fusion *f, struct value *result);
+void loop_request_result(struct fusion *f, struct value *result, int buffer);
+void loop_compute(struct fusion *f, struct value *loop);
+void loop_start_carried(struct fusion *f, struct value *carried, int buffer);

@@ -62,7 +62,8 @@ void kernel_load(struct fusion *f, struct request *request, int buffer)
     catch_up(f, kernel, &request->access);
     /* Only the newest terms can be shared, since a term must run before all its users. */
     for (struct term *t = kernel->terms; t && t->instruction.kind == OP_LOAD; t = t->next) {
-        if (t->instruction.buffer == buffer && access_equal(&t->access, &request->access)) {
+        if (t->instruction.buffer == buffer && !t->instruction.turn_stride &&
+            access_equal(&t->access, &request->access)) {
             *request->answer = t;
             return;
         }
@@ -133,6 +134,24 @@ static bool inline_gather(struct fusion *f, struct value *v, const struct reques
     return true;
 }
 
+static bool inline_at_turn(struct fusion *f, struct value *v, const struct request *r)
+{
+    if (r->kernel->turn != v->operands[0])
+        return false;
+    struct view view;
+    int axis = v->attr.axis;
+    struct instruction load = {OP_LOAD, v->dtype,
+                               .buffer = steps_view(f, v->operands[1], &view, NULL)};
+    load.turn_stride = view.strides[axis] * v->attr.step;
+    view.offset += v->attr.step < 0 ? view.strides[axis] * (view.shape.dims[axis] - 1) : 0;
+    view.shape = v->shape;
+    struct access access = r->access;
+    if (!access_through(&access, &view))
+        return false;
+    add_term(f, r->kernel, r->answer, load, &access);
+    return true;
+}
+
 /* A reduction joins a kernel that wants each result once along a row of the right length. A
  * kernel that has no rows yet, and wants each result just once, grows them. */
 static bool inline_reduction(struct fusion *f, struct value *v, const struct request *r)
@@ -149,10 +168,8 @@ static bool inline_reduction(struct fusion *f, struct value *v, const struct req
         return false;
 
     kernel->row_length = length;
-    if (grows) {
+    if (grows)
         kernel->iterations *= length;
-        kernel->store_per_row = true;
-    }
     struct term *term = add_term(f, r->kernel, r->answer,
                                  (struct instruction){OP_REDUCE, v->dtype, v->attr.op}, NULL);
     if (term)
@@ -175,6 +192,8 @@ static bool inline_value(struct fusion *f, struct value *v, const struct request
         return inline_map(f, v, r);
     case PRIM_GATHER:
         return inline_gather(f, v, r);
+    case PRIM_AT_TURN:
+        return inline_at_turn(f, v, r);
     case PRIM_REDUCE:
         return inline_reduction(f, v, r);
     default:
@@ -185,7 +204,8 @@ static bool inline_value(struct fusion *f, struct value *v, const struct request
 /* So cheap that each user may as well do it again. */
 static bool is_free(const struct value *v)
 {
-    return value_only_moves(v) || value_is_widened(v) || v->prim == PRIM_IOTA;
+    return value_only_moves(v) || value_is_widened(v) || v->prim == PRIM_IOTA ||
+           v->prim == PRIM_AT_TURN;
 }
 
 static bool is_worth_inlining(const struct value *v, const struct request *first)
@@ -196,7 +216,7 @@ static bool is_worth_inlining(const struct value *v, const struct request *first
     }
     const struct kernel *kernel = &first->kernel->step.kernel;
     int64_t computed = kernel->iterations / access_run(&first->access);
-    return first->kernel->operations < MAX_OPERATIONS &&
+    return first->kernel->turn == v->turn && first->kernel->operations < MAX_OPERATIONS &&
            (kernel->iterations <= FEW_ITERATIONS || computed / 8 <= value_count(v));
 }
 
@@ -221,6 +241,7 @@ void kernel_inline(struct fusion *f, struct value *v)
     } else if (*link && !fusion_is_weight(f, v) && is_worth_inlining(v, *link) &&
                inline_value(f, v, *link)) {
         (*link)->kernel->operations++;
+        step_add_nodes(&f->arrangement, &(*link)->kernel->step, v->origin);
         for (struct request *r = (*link)->next; r; r = r->next)
             *r->answer = *(*link)->answer;
         *link = NULL;
@@ -230,19 +251,30 @@ void kernel_inline(struct fusion *f, struct value *v)
 static struct draft *add_kernel(struct fusion *f, const struct value *v, int buffer,
                                 struct access store)
 {
-    struct kernel kernel = {.iterations = value_count(v), .row_length = 1, .buffer = buffer};
+    struct kernel kernel = {.iterations = value_count(v), .row_length = 1};
     struct draft *draft = fusion_add_step(f, (struct step){STEP_KERNEL, .kernel = kernel});
-    if (draft)
+    if (draft) {
+        draft->buffer = buffer;
         draft->store = store;
+    }
     return draft;
 }
 
-void kernel_copy(struct fusion *f, struct value *v, int buffer, struct access store)
+struct draft *kernel_copy(struct fusion *f, struct value *v, int buffer, struct access store)
 {
     struct access all = access_identity(value_count(v));
     struct draft *kernel = add_kernel(f, v, buffer, store);
     if (kernel)
         ask(f, v, kernel, &all, &kernel->root);
+    return kernel;
+}
+
+void kernel_copy_buffer(struct fusion *f, const struct value *like, int from, int to)
+{
+    struct access all = access_identity(value_count(like));
+    struct draft *kernel = add_kernel(f, like, to, all);
+    if (kernel && !builder_failed(f->b))
+        kernel_load(f, &(struct request){kernel, all, &kernel->root}, from);
 }
 
 void kernel_compute(struct fusion *f, struct value *v, int buffer)
@@ -274,19 +306,26 @@ void kernel_finish(struct fusion *f, struct draft *draft)
     for (struct term *t = draft->terms; t; t = t->next)
         t->number = kernel->instruction_count++;
     struct instruction *list =
-        fusion_alloc(f, f->memory, (size_t)kernel->instruction_count, sizeof *list);
+        fusion_alloc(f, f->memory, (size_t)++kernel->instruction_count, sizeof *list);
     kernel->instructions = list;
-    kernel->store = keep_access(f, draft, draft->store);
 
     for (struct term *t = draft->terms; t && list && !builder_failed(f->b); t = t->next) {
         struct instruction *in = &list[t->number];
         *in = t->instruction;
         if (in->access)
             in->access = keep_access(f, draft, t->access);
-        in->per_row = !in->access || access_run(in->access) % kernel->row_length == 0;
-        for (int i = 0; i < 3 && t->operands[i]; i++) {
+        for (int i = 0; i < 3 && t->operands[i]; i++)
             in->operands[i] = t->operands[i]->number;
-            in->per_row &= in->kind == OP_REDUCE || list[in->operands[i]].per_row;
-        }
     }
+    const struct access *store = keep_access(f, draft, draft->store);
+    if (builder_failed(f->b))
+        return;
+    list[kernel->instruction_count - 1] =
+        (struct instruction){OP_STORE,
+                             f->out->program.buffers[draft->buffer].dtype,
+                             .operands = {draft->root->number},
+                             .buffer = draft->buffer,
+                             .access = store,
+                             .turn_stride = draft->turn_stride};
+    mark_per_row(list, kernel->instruction_count, kernel->row_length);
 }

@@ -236,8 +236,9 @@ static struct value *sink(void *context, struct builder *b, const struct value *
     }
 }
 
-void sink_movements(struct builder *b, struct outputs outputs)
+void sink_movements(struct builder *b, struct outputs outputs, const struct target *target)
 {
+    (void)target;
     struct walk walk = graph_walk(b, outputs.values, outputs.count, value_is_known);
     rewrite(b, &walk, outputs, sink, NULL);
     walk_free(&walk);

@@ -1,11 +1,14 @@
 #include "compiler/passes.h"
 
+#include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "compiler/fold.h"
 #include "compiler/fuse.h"
 #include "compiler/rewrite.h"
+#include "ir/print.h"
+#include "ir/verify.h"
 
 /* What bounds a batch, besides the target's flops. Larger calls gain more by being pipelined. */
 #define MAX_UNITS 8192
@@ -16,7 +19,7 @@
 #define AMPLE_UNITS 64
 #define AMPLE_ARENA_BYTES (32 * MIB)
 
-/* The builder is kept, since its graph is the program that computes the weights. */
+/* The builder is kept until plan_drop_graph(), since its graph computes the weights. */
 struct compiled_plan {
     struct plan plan;
     struct builder *builder;
@@ -34,9 +37,27 @@ void plan_free(struct plan *plan)
     free(c);
 }
 
+void plan_drop_graph(struct plan *plan)
+{
+    struct compiled_plan *c = CONTAINER_OF(plan, struct compiled_plan, plan);
+    builder_free(c->builder);
+    c->builder = NULL;
+    c->weights = NULL;
+}
+
+/* Memory that stays with the plan. */
+static void *plan_alloc(struct compiled_plan *c, size_t count, size_t element_bytes)
+{
+    void *memory = region_alloc(&c->memory, count, element_bytes);
+    if (!memory)
+        builder_fail(c->builder, GPUD_NO_MEMORY, "out of host memory");
+    return memory;
+}
+
 gpud_status plan_compute_weight(const struct plan *plan, size_t index, void *host, gpud_error *err)
 {
     const struct compiled_plan *c = CONTAINER_OF(plan, struct compiled_plan, plan);
+    assert(c->builder);
     struct value *weight = c->weights[index];
     if (weight->data)
         memcpy(host, weight->data, value_bytes(weight));
@@ -73,9 +94,10 @@ static struct plan_port make_port(gpud_dtype dtype, struct shape shape, struct r
     return port;
 }
 
-static void describe_inputs(struct plan *plan, const struct argument *arguments,
+static void describe_inputs(struct compiled_plan *c, const struct argument *arguments,
                             const int *row_axes, struct value *const *inputs)
 {
+    struct plan *plan = &c->plan;
     for (size_t i = 0; i < plan->signature->input_count; i++) {
         struct row_axis place = {row_axes ? row_axes[i] : -1, 1};
         struct shape shape = arguments[i].shape;
@@ -83,7 +105,10 @@ static void describe_inputs(struct plan *plan, const struct argument *arguments,
             shape.dims[place.axis] = 1;
         plan->inputs[i] = make_port(arguments[i].dtype, shape, place);
         plan->inputs[i].shared = row_axes && place.axis < 0;
-        plan->inputs[i].key = inputs[i]->prim == PRIM_INPUT ? inputs[i]->data : NULL;
+        void *key = inputs[i]->prim == PRIM_INPUT && inputs[i]->data
+                        ? plan_alloc(c, value_bytes(inputs[i]), 1)
+                        : NULL;
+        plan->inputs[i].key = key ? memcpy(key, inputs[i]->data, value_bytes(inputs[i])) : NULL;
     }
 }
 
@@ -101,17 +126,47 @@ static void check_outputs(struct builder *b, const struct signature *signature,
     }
 }
 
+#ifdef NDEBUG
+#define VERIFIES false
+#else
+#define VERIFIES true
+#endif
+
+static void end_pass(struct builder *b, struct outputs outputs, const struct target *target,
+                     const char *pass)
+{
+    if (!VERIFIES && !target->trace)
+        return;
+    struct walk walk = graph_walk(b, outputs.values, outputs.count, value_is_known);
+    const char *problem = graph_verify(&walk);
+    if (problem)
+        builder_fail(b, GPUD_INTERNAL, "after the pass '%s', %s", pass, problem);
+    if (target->trace && walk.count > 0) {
+        struct text text = {0};
+        graph_print(&walk, &text);
+        target->trace(target->trace_context, pass, text.chars ? text.chars : "");
+        text_free(&text);
+    }
+    walk_free(&walk);
+}
+
+static const struct {
+    const char *name;
+    void (*run)(struct builder *b, struct outputs outputs, const struct target *target);
+    bool needs_tensor_cores;
+} rewrites[] = {
+    {"patches", deepen_convolutions, true}, {"layout", sink_movements},
+    {"epilogue", fuse_epilogues},           {"siblings", merge_siblings, true},
+    {"precision", narrow_products},         {"padding", pad_products, true},
+};
+
 static void optimize(struct builder *b, struct outputs outputs, const struct target *target)
 {
-    if (target->tensor_cores)
-        deepen_convolutions(b, outputs);
-    sink_movements(b, outputs);
-    fuse_epilogues(b, outputs, target->precision);
-    if (target->tensor_cores)
-        merge_siblings(b, outputs);
-    narrow_products(b, outputs, target->precision);
-    if (target->tensor_cores)
-        pad_products(b, outputs);
+    for (size_t i = 0; i < ARRAY_LEN(rewrites); i++) {
+        if (target->tensor_cores || !rewrites[i].needs_tensor_cores)
+            rewrites[i].run(b, outputs, target);
+        end_pass(b, outputs, target, rewrites[i].name);
+    }
 }
 
 static bool is_too_many(const struct plan *plan, const struct target *target, size_t transfer_bytes,
@@ -130,8 +185,10 @@ static void size_batches(struct plan *plan, const struct target *target)
         transfer_bytes += plan->inputs[i].unit_bytes;
     for (size_t i = 0; i < plan->signature->output_count; i++)
         transfer_bytes += plan->outputs[i].unit_bytes;
-    for (size_t i = 0; i < plan->program.step_count; i++)
-        plan->unit_flops += step_flops(&plan->program.steps[i]);
+    const struct program *program = &plan->program;
+    for (const struct step *s = program->steps; s < program->steps + program->step_count;
+         s = step_after(s))
+        plan->unit_flops += step_flops(s);
 
     size_t units = MAX_UNITS;
     while (units > 1 && is_too_many(plan, target, transfer_bytes, units))
@@ -143,21 +200,24 @@ static void adopt_program(struct compiled_plan *c, const struct fused *fused)
 {
     struct plan *plan = &c->plan;
     plan->program = fused->program;
+    plan->notes = fused->notes;
     plan->faults = fused->faults;
     plan->fault_count = fused->fault_count;
     plan->weight_count = fused->weight_count;
-    plan->weights = builder_alloc(c->builder, fused->weight_count, sizeof *plan->weights);
+    plan->weights = plan_alloc(c, fused->weight_count, sizeof *plan->weights);
     c->weights = fused->weights;
     for (size_t i = 0; plan->weights && i < fused->weight_count; i++)
         plan->weights[i] = (struct plan_weight){c->weights[i]->digest, value_bytes(c->weights[i])};
 
     for (size_t i = 0; i < plan->program.step_count && plan->precision == PRECISION_TF32; i++) {
         struct step *step = &plan->program.steps[i];
-        if (step->kind != STEP_MATMUL && step->kind != STEP_CONV)
+        if (step->kind == STEP_REGION && step->region.attention)
+            ((struct attention *)step->region.attention)->tf32 = true;
+        if (!step_epilogue(step))
             continue;
         struct epilogue *epilogue =
             step->kind == STEP_MATMUL ? &step->matmul.epilogue : &step->conv.epilogue;
-        epilogue->tf32 = plan->program.buffers[epilogue->out].dtype == GPUD_FLOAT32;
+        epilogue->tf32 = plan->program.buffers[step_operand(step, false)].dtype == GPUD_FLOAT32;
     }
 }
 
@@ -170,8 +230,8 @@ static void build(struct compiled_plan *c, const struct source *source, const st
     struct value *inputs[MAX_PORTS] = {0}, *results[MAX_PORTS] = {0};
     struct outputs outputs = {results, signature->output_count};
     struct row_axis places[MAX_PORTS];
-    plan->inputs = builder_alloc(b, signature->input_count, sizeof *plan->inputs);
-    plan->outputs = builder_alloc(b, signature->output_count, sizeof *plan->outputs);
+    plan->inputs = plan_alloc(c, signature->input_count, sizeof *plan->inputs);
+    plan->outputs = plan_alloc(c, signature->output_count, sizeof *plan->outputs);
 
     for (size_t i = 0; i < signature->input_count; i++)
         inputs[i] = add_input(b, i, &arguments[i], row_axes ? row_axes[i] : -1);
@@ -180,18 +240,23 @@ static void build(struct compiled_plan *c, const struct source *source, const st
     for (size_t i = 0; i < signature->input_count; i++)
         *keyed |= inputs[i]->prim == PRIM_INPUT && inputs[i]->data;
     check_outputs(b, signature, results);
+    end_pass(b, outputs, target, "lower");
     separate_rows(b, outputs, places);
+    end_pass(b, outputs, target, "batch");
     if (builder_failed(b))
         return;
 
-    describe_inputs(plan, arguments, row_axes, inputs);
+    describe_inputs(c, arguments, row_axes, inputs);
     for (size_t i = 0; i < signature->output_count; i++) {
         plan->outputs[i] = make_port(results[i]->dtype, results[i]->shape, places[i]);
         plan->outputs[i].shared = places[i].axis < 0 && (row_axes || !results[i]->varies);
     }
     optimize(b, outputs, target);
     struct fused fused;
-    fuse(b, results, outputs.count, FUSE_PLAN, &c->memory, &fused);
+    fuse(b, results, outputs.count, target, &c->memory, &fused);
+    const char *problem = VERIFIES && !builder_failed(b) ? program_verify(&fused.program) : NULL;
+    if (problem)
+        builder_fail(b, GPUD_INTERNAL, "after fusing, %s", problem);
     if (builder_failed(b))
         return;
     adopt_program(c, &fused);

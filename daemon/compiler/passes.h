@@ -1,4 +1,4 @@
-/* passes.h: one attempt at a plan, with the row axes already chosen. */
+/* passes.h: runs the passes for one attempt at a plan, with the row axes already chosen. */
 #pragma once
 
 #include "compiler/compiler.h"

@@ -55,8 +55,9 @@ static struct value *deepen(void *context, struct builder *b, const struct value
                    fold_patches(b, operands[PRODUCT_RIGHT], g->strides, plain.pads, taps), &plain);
 }
 
-void deepen_convolutions(struct builder *b, struct outputs outputs)
+void deepen_convolutions(struct builder *b, struct outputs outputs, const struct target *target)
 {
+    (void)target;
     struct walk walk = graph_walk(b, outputs.values, outputs.count, value_is_known);
     rewrite(b, &walk, outputs, deepen, NULL);
     walk_free(&walk);

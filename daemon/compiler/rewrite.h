@@ -35,20 +35,22 @@ struct row_axis {
 void separate_rows(struct builder *b, struct outputs outputs, struct row_axis *places);
 
 /* patches.c: gives strided convolutions over few channels more channels and no stride. */
-void deepen_convolutions(struct builder *b, struct outputs outputs);
+void deepen_convolutions(struct builder *b, struct outputs outputs, const struct target *target);
 
 /* layout.c: moves permutes and reshapes after the work that ignores them, where they cancel. */
-void sink_movements(struct builder *b, struct outputs outputs);
+void sink_movements(struct builder *b, struct outputs outputs, const struct target *target);
 
 /* epilogue.c: folds scales, biases, residuals and ReLU into the products before them. */
-void fuse_epilogues(struct builder *b, struct outputs outputs, enum precision precision);
+void fuse_epilogues(struct builder *b, struct outputs outputs, const struct target *target);
 
 /* siblings.c: merges the products that share their left operand. */
-void merge_siblings(struct builder *b, struct outputs outputs);
+void merge_siblings(struct builder *b, struct outputs outputs, const struct target *target);
 
-/* precision.c: narrows the products' operands, and pads their widths. */
-void narrow_products(struct builder *b, struct outputs outputs, enum precision precision);
-void pad_products(struct builder *b, struct outputs outputs);
+/* precision.c: narrows the products' operands. */
+void narrow_products(struct builder *b, struct outputs outputs, const struct target *target);
+
+/* padding.c: pads their widths. */
+void pad_products(struct builder *b, struct outputs outputs, const struct target *target);
 
 /* range.c: marks, by position, what may be too large for a half type. NULL on failure. */
 bool *find_wide_values(struct builder *b, const struct walk *walk, enum precision precision);

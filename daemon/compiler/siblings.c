@@ -72,8 +72,9 @@ static void enrol(struct builder *b, const struct value *v, struct sibling_info 
     }
 }
 
-void merge_siblings(struct builder *b, struct outputs outputs)
+void merge_siblings(struct builder *b, struct outputs outputs, const struct target *target)
 {
+    (void)target;
     struct walk walk;
     struct sibling_info *info = rewrite_prepare(b, outputs, &walk, sizeof *info);
     for (size_t at = walk.count; info && at-- > 0;) {

@@ -9,11 +9,11 @@ static bool is_stored(const struct fusion *f, const struct value *v)
     return v->data || f->demands[v->position].buffer != NO_BUFFER;
 }
 
-/* Follows the movements before `v`. Returns where they start, or NULL if no view can do them. */
+/* Follows the movements before `v`. Returns where they start, or NULL if no view of the given shape
+ * can do them. */
 static struct value *find_view(const struct fusion *f, struct value *v, struct view *view)
 {
     struct access access = access_identity(value_count(v));
-    view->shape = v->shape;
     for (int i = 0; i < MAX_MOVEMENTS && value_only_moves(v) && !is_stored(f, v); i++) {
         struct view movement = view_of_movement(v);
         if (!access_through(&access, &movement))
@@ -26,7 +26,7 @@ static struct value *find_view(const struct fusion *f, struct value *v, struct v
 int steps_view(struct fusion *f, struct value *v, struct view *view,
                bool (*accept)(const struct view *view, int64_t buffer_count))
 {
-    *view = (struct view){0};
+    *view = (struct view){v->shape};
     struct value *source = find_view(f, v, view);
     if (source && (!accept || accept(view, value_count(source))))
         return fusion_store(f, source);
@@ -107,7 +107,7 @@ static struct epilogue epilogue_of(struct fusion *f, const struct value *v, int 
 static void compute_matmul(struct fusion *f, const struct value *v, int out)
 {
     struct value *left = v->operands[PRODUCT_LEFT], *right = v->operands[PRODUCT_RIGHT];
-    bool by_weight = f->mode == FUSE_PLAN && !right->varies;
+    bool by_weight = f->arrangement.target && !right->varies;
     struct matmul matmul = {
         .batches = v->shape.dims[0],
         .m = v->shape.dims[1],
@@ -162,7 +162,14 @@ static void compute_scatter(struct fusion *f, const struct value *v, int out)
         .op = v->attr.op,
         .fault = fusion_add_fault(f, v),
     };
-    scatter.indices = fusion_store(f, v->operands[1]);
+    /* Indices are often the same all along `inner`, and then need not be spread out. */
+    struct view indices = {SHAPE(scatter.outer, scatter.count, scatter.inner)};
+    struct value *source = find_view(f, v->operands[1], &indices);
+    if (!source)
+        indices = view_dense(&SHAPE(scatter.outer, scatter.count, scatter.inner));
+    scatter.indices =
+        (struct matrix){fusion_store(f, source ? source : v->operands[1]), indices.offset,
+                        indices.strides[0], indices.strides[1], indices.strides[2]};
     scatter.updates = fusion_store(f, v->operands[2]);
     fusion_add_step(f, (struct step){STEP_SCATTER, .scatter = scatter});
     /* Steps are made last first, so this copy runs before the scatter. */
@@ -195,6 +202,12 @@ void steps_compute(struct fusion *f, struct value *v, int buffer)
     case PRIM_SORT:
     case PRIM_SCAN:
         compute_lines(f, v, buffer);
+        break;
+    case PRIM_CARRIED:
+        loop_start_carried(f, v, buffer);
+        break;
+    case PRIM_RESULT:
+        loop_request_result(f, v, buffer);
         break;
     default:
         kernel_compute(f, v, buffer);

@@ -136,7 +136,45 @@ struct value *ir_cumsum(struct builder *b, struct value *x);
 /* [.., m, k] times [.., k, n], of any number type. Ranks are 2 or more; leading axes broadcast. */
 struct value *ir_matmul(struct builder *b, struct value *x, struct value *y);
 
+/* Likewise, for half types, with the float32 sums as the result. */
+struct value *ir_matmul_wide(struct builder *b, struct value *x, struct value *y);
+
 /* Channels last, floats only: x is [images, depth, height, width, channels], and `filters` is
  * [count, depth, height, width, channels / groups]. The result is laid out like x. */
 struct value *ir_conv(struct builder *b, struct value *x, struct value *filters,
                       const struct conv_geometry *geometry);
+
+/* ---- Loops. A body is made of ordinary values, between a beginning and an end. Those that depend
+ * on the loop may be used only within it. A random draw is the same in every turn. ---- */
+
+/* Returns the turn, which only names the loop. It lies within any loop that has begun and not
+ * ended. */
+struct value *ir_loop_begin(struct builder *b, int64_t trips);
+
+/* A value that is `initial` in the first turn, and the last turn's `next` after that. */
+struct value *ir_carried(struct builder *b, struct value *turn, struct value *initial);
+
+/* The turn's slice of an axis that has an element for each trip. The axis stays, with size 1. */
+struct value *ir_at_turn(struct builder *b, struct value *turn, struct value *x, int axis,
+                         bool reversed);
+
+struct loop_body {
+    size_t carried_count, stacked_count;
+    struct value *const *carried, *const *next;
+    struct value *const *stacked; /* Kept from every turn. */
+
+    /* NULL, or one of `carried`: a bool scalar. Once it is false, the unit's carried values stay as
+     * they are and its stacked ones are unspecified. The body still runs while any unit of the
+     * batch is active, so it must mask the indices that could then be out of range. */
+    struct value *active;
+};
+
+/* Returns the loop, which only the next two take. */
+struct value *ir_loop_end(struct builder *b, struct value *turn, const struct loop_body *body);
+
+/* A carried value after the last turn. */
+struct value *ir_loop_final(struct builder *b, struct value *loop, size_t index);
+
+/* A stacked value of all turns, joined along one of its axes of size 1. */
+struct value *ir_loop_stacked(struct builder *b, struct value *loop, size_t index, int axis,
+                              bool reversed);

@@ -13,6 +13,7 @@ struct builder {
     const char *origin;
     gpud_error error;
     struct value failure;
+    struct value *open_loop;
 
     size_t value_count, visit;
     struct value **table; /* Open addressing by digest, at most half full. */
@@ -162,12 +163,48 @@ static bool make_room(struct builder *b)
     return true;
 }
 
+/* C leaves a union's bytes beyond the member in use unspecified, so only that member counts. */
+static void add_attributes(struct digest *d, const struct value *v)
+{
+    size_t bytes = 0;
+    switch (v->prim) {
+    case PRIM_INPUT:
+    case PRIM_RANDOM:
+    case PRIM_REDUCE:
+    case PRIM_SORT:
+    case PRIM_LOOP:
+        bytes = sizeof(int64_t);
+        break;
+    case PRIM_PAD:
+    case PRIM_TURN:
+    case PRIM_CARRIED:
+        bytes = 2 * sizeof(int64_t);
+        break;
+    case PRIM_SLICE:
+    case PRIM_WINDOW:
+    case PRIM_AT_TURN:
+    case PRIM_RESULT:
+        bytes = 3 * sizeof(int64_t);
+        break;
+    case PRIM_PERMUTE:
+        bytes = (size_t)v->shape.rank;
+        break;
+    case PRIM_CONV:
+        bytes = sizeof v->attr.conv;
+        break;
+    default:
+        break;
+    }
+    digest_add_word(d, (uint64_t)v->attr.op << 32 | (uint32_t)v->attr.axis);
+    digest_add(d, &v->attr.conv, bytes);
+}
+
 static struct digest digest_of(const struct value *v)
 {
     struct digest d = {0};
     digest_add_word(&d, (uint64_t)v->prim << 32 | (uint64_t)v->dtype << 8 | v->counts_rows);
     digest_add(&d, v->shape.dims, (size_t)v->shape.rank * sizeof(int64_t));
-    digest_add(&d, &v->attr, sizeof v->attr);
+    add_attributes(&d, v);
     for (int i = 0; i < v->operand_count; i++) {
         struct digest operand = v->operands[i] ? v->operands[i]->digest : (struct digest){0};
         digest_add(&d, &operand, sizeof operand);
@@ -196,15 +233,20 @@ static struct value complete(const struct value *sketch)
         v.attr = sketch->attr;
         v.operand_count = sketch->operand_count;
         v.operands = sketch->operands;
-        v.varies = v.prim == PRIM_INPUT || v.prim == PRIM_RANDOM;
+        v.varies = v.prim == PRIM_INPUT || v.prim == PRIM_RANDOM || v.prim == PRIM_TURN;
     }
     for (int i = 0; i < v.operand_count; i++) {
         if (v.operands[i]) {
             v.varies |= v.operands[i]->varies;
             v.is_weight |= v.operands[i]->is_weight;
             v.counts_rows |= v.operands[i]->counts_rows;
+            /* An inner loop begins after the outer one. */
+            struct value *turn = v.operands[i]->turn;
+            v.turn = turn && (!v.turn || turn->id > v.turn->id) ? turn : v.turn;
         }
     }
+    if (v.prim == PRIM_LOOP)
+        v.turn = v.operands[LOOP_TURN]->operands[0];
     v.digest = digest_of(&v);
     return v;
 }
@@ -248,6 +290,8 @@ struct value *graph_add(struct builder *b, const struct value *sketch)
     struct value *kept = keep(b, &v, sizeof v);
     if (builder_failed(b))
         return &b->failure;
+    if (v.prim == PRIM_TURN)
+        kept->turn = kept;
     *slot = kept;
     b->value_count++;
     return *slot;
@@ -260,13 +304,22 @@ struct value *graph_copy(struct builder *b, const struct value *model, struct va
     return graph_add(b, &sketch);
 }
 
+struct value **graph_open_loop(struct builder *b)
+{
+    return &b->open_loop;
+}
+
+int64_t graph_serial(const struct builder *b)
+{
+    return (int64_t)b->value_count;
+}
+
 struct value *ir_random(struct builder *b, struct shape shape)
 {
-    /* The count of values differs at each draw, so no two draws are twins. */
     return graph_add(b, &(struct value){.prim = PRIM_RANDOM,
                                         .dtype = GPUD_FLOAT32,
                                         .shape = shape,
-                                        .attr.index = (int64_t)b->value_count});
+                                        .attr.index = graph_serial(b)});
 }
 
 static void visit(struct builder *b, struct walk *walk, struct value *v)

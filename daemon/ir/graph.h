@@ -19,6 +19,12 @@ bool graph_has_axis(struct builder *b, struct value *x, int axis);
 /* What functions return once the builder has failed. */
 struct value *graph_failure(struct builder *b);
 
+/* A number that differs at each call that adds a value, so that two values are not twins. */
+int64_t graph_serial(const struct builder *b);
+
+/* Where the turn of the innermost loop that is being written is kept. */
+struct value **graph_open_loop(struct builder *b);
+
 /* From now on, no size counts rows. */
 void graph_end_symbolic(struct builder *b);
 

@@ -1,8 +1,7 @@
-/* kernel.h: a fused expression of maps, gathers and reductions, with one store.
+/* kernel.h: a fused expression of maps, gathers and reductions, with one or more stores.
  *
- * A kernel runs once for each unit of a batch. Within a unit it visits `iterations` iterations,
- * numbered from 0, which form rows of `row_length` consecutive iterations. Each instruction gives a
- * value at every iteration.
+ * A kernel runs once for each unit of a batch. Its iteration space is numbered from 0, and forms
+ * rows of `row_length` consecutive iterations. Each instruction gives a value at every iteration.
  */
 #pragma once
 
@@ -13,8 +12,9 @@
 
 #define MAX_LOOP_DIMS 12
 #define MAX_GUARDS 4
+#define MAX_STORES 6
 
-/* offset + sum of strides[d] * coordinate d. */
+/* offset + the sum of strides[d] * the coordinate in loop dimension d. */
 struct affine {
     int64_t offset;
     int64_t strides[MAX_LOOP_DIMS];
@@ -26,9 +26,9 @@ struct guard {
     int64_t limit;
 };
 
-/* Turns an iteration into an element's index. The iteration's number is written in mixed radix,
- * with `sizes` as the radices, most significant first; their product is `iterations`. Where a guard
- * does not hold, the index may be out of range, and memory must not be touched. */
+/* Turns an iteration into an element's index. The iterations form a loop nest with these `sizes`,
+ * outermost first. Where a guard does not hold, the index may be out of range, and memory must not
+ * be touched. */
 struct access {
     int loop_dims; /* At least 1. */
     int64_t sizes[MAX_LOOP_DIMS];
@@ -46,6 +46,7 @@ enum instruction_kind {
     OP_RANDOM,  /* Uniform float32 in (0, 1): a function of seed, draw, unit and index. */
     OP_MAP,     /* `op` of the operands. */
     OP_REDUCE,  /* Operand 0 combined by `op` over the iteration's row. */
+    OP_STORE,   /* buffer[index] = operand 0, which has the buffer's type. It has no guards. */
 };
 
 struct instruction {
@@ -55,7 +56,7 @@ struct instruction {
     int operands[3]; /* Earlier instructions. */
     int buffer;
     const struct access *access;
-    bool per_row; /* The value is the same all along a row. */
+    bool per_row; /* The value, and a store's index, are the same all along a row. */
     union {
         uint64_t literal;
         int64_t draw;
@@ -66,17 +67,41 @@ struct instruction {
             uint32_t fault;
         } gather;
     };
+    /* A load's or a store's index moves this far with each turn of the innermost loop step. */
+    int64_t turn_stride;
 };
 
 struct kernel {
     int64_t iterations; /* From 1 to INT32_MAX. */
     int64_t row_length; /* 1 if nothing is reduced. */
     int instruction_count;
-    const struct instruction *instructions;
-
-    /* The last instruction, which has the buffer's type, is stored here. There are no guards. If
-     * `store_per_row`, all iterations of a row have the same index and value. */
-    int buffer;
-    const struct access *store;
-    bool store_per_row;
+    const struct instruction *instructions; /* The stores come last. */
 };
+
+static inline int instruction_operand_count(const struct instruction *in)
+{
+    if (in->kind == OP_MAP)
+        return map_ops[in->op].operands;
+    return in->kind == OP_GATHER || in->kind == OP_REDUCE || in->kind == OP_STORE;
+}
+
+static inline bool instruction_reads(const struct instruction *in)
+{
+    return in->kind == OP_LOAD || in->kind == OP_GATHER;
+}
+
+/* Does it visit the elements from 0 on, in order? */
+static inline bool access_is_identity(const struct access *a)
+{
+    return a->loop_dims == 1 && a->guard_count == 0 && a->at.offset == 0 &&
+           (a->at.strides[0] == 1 || a->sizes[0] == 1);
+}
+
+/* The number of the first store, which is also the count of the other instructions. */
+static inline int kernel_first_store(const struct kernel *kernel)
+{
+    int first = kernel->instruction_count;
+    while (first > 0 && kernel->instructions[first - 1].kind == OP_STORE)
+        first--;
+    return first;
+}

@@ -47,6 +47,8 @@ struct plan {
     /* A unit's fault f > 0 means faults[f - 1], a message for GPUD_INVALID. */
     size_t fault_count;
     const char **faults;
+
+    const char *notes; /* A line for each region that was declined, with the reason. May be NULL. */
 };
 
 /* Equal for plans that differ only in the values of their weights. */

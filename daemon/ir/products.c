@@ -7,13 +7,14 @@
 #include "ir/graph.h"
 
 static struct value *add_product(struct builder *b, enum prim prim, struct value *left,
-                                 struct value *right, struct shape shape, struct attributes attr)
+                                 struct value *right, gpud_dtype dtype, struct shape shape,
+                                 struct attributes attr)
 {
     if (value_count(left) == 0 || value_count(right) == 0)
-        return ir_expand(b, ir_int(b, left->dtype, 0), shape);
+        return ir_expand(b, ir_int(b, dtype, 0), shape);
     return graph_add(b,
                      &(struct value){.prim = prim,
-                                     .dtype = left->dtype,
+                                     .dtype = dtype,
                                      .shape = shape,
                                      .attr = attr,
                                      .operand_count = PRODUCT_OPERANDS,
@@ -21,7 +22,8 @@ static struct value *add_product(struct builder *b, enum prim prim, struct value
 }
 
 static struct value *batched_product(struct builder *b, struct value *x, struct value *y,
-                                     int64_t batches, int64_t m, int64_t k, int64_t n)
+                                     gpud_dtype dtype, int64_t batches, int64_t m, int64_t k,
+                                     int64_t n)
 {
     if (!dtype_is_float(x->dtype)) {
         struct value *terms = map2(b, MAP_MUL, ir_reshape(b, x, SHAPE(batches, m, k, 1)),
@@ -29,7 +31,7 @@ static struct value *batched_product(struct builder *b, struct value *x, struct 
         return ir_reduce(b, MAP_ADD, terms, 1U << 2);
     }
     return add_product(b, PRIM_MATMUL, ir_reshape(b, x, SHAPE(batches, m, k)),
-                       ir_reshape(b, y, SHAPE(batches, k, n)), SHAPE(batches, m, n),
+                       ir_reshape(b, y, SHAPE(batches, k, n)), dtype, SHAPE(batches, m, n),
                        (struct attributes){0});
 }
 
@@ -51,7 +53,7 @@ static struct value *transposed(struct builder *b, struct value *x)
     return ir_move_axis(b, x, x->shape.rank - 1, x->shape.rank - 2);
 }
 
-struct value *ir_matmul(struct builder *b, struct value *x, struct value *y)
+static struct value *multiply(struct builder *b, struct value *x, struct value *y, bool wide)
 {
     if (!graph_can_add(b, (struct value *[]){x, y}, 2))
         return graph_failure(b);
@@ -69,20 +71,31 @@ struct value *ir_matmul(struct builder *b, struct value *x, struct value *y)
     ir_expand(b, ir_int(b, x->dtype, 0), with_matrix(leading, m, n));
     if (builder_failed(b))
         return graph_failure(b);
+    gpud_dtype dtype = wide && dtype_is_half(x->dtype) ? GPUD_FLOAT32 : x->dtype;
     int64_t batches = shape_count(&leading);
     bool one_x = shape_count(&x_leading) == 1, one_y = shape_count(&y_leading) == 1;
 
     /* A matrix that serves all batches goes on the right, where they merge into its rows. */
     if (one_x && (!one_y || (!x->varies && y->varies))) {
         struct value *flipped =
-            batched_product(b, transposed(b, y), transposed(b, x), 1, batches * n, k, m);
+            batched_product(b, transposed(b, y), transposed(b, x), dtype, 1, batches * n, k, m);
         return transposed(b, ir_reshape(b, flipped, with_matrix(leading, n, m)));
     }
-    struct value *product =
-        one_y ? batched_product(b, x, y, 1, batches * m, k, n)
-              : batched_product(b, ir_expand(b, x, with_matrix(leading, m, k)),
-                                ir_expand(b, y, with_matrix(leading, k, n)), batches, m, k, n);
+    struct value *product = one_y ? batched_product(b, x, y, dtype, 1, batches * m, k, n)
+                                  : batched_product(b, ir_expand(b, x, with_matrix(leading, m, k)),
+                                                    ir_expand(b, y, with_matrix(leading, k, n)),
+                                                    dtype, batches, m, k, n);
     return ir_reshape(b, product, with_matrix(leading, m, n));
+}
+
+struct value *ir_matmul(struct builder *b, struct value *x, struct value *y)
+{
+    return multiply(b, x, y, false);
+}
+
+struct value *ir_matmul_wide(struct builder *b, struct value *x, struct value *y)
+{
+    return multiply(b, x, y, true);
 }
 
 struct value *ir_conv(struct builder *b, struct value *x, struct value *filters,
@@ -118,5 +131,6 @@ struct value *ir_conv(struct builder *b, struct value *x, struct value *filters,
                                 reach, length);
         shape.dims[i + 1] = (length - reach) / stride + 1;
     }
-    return add_product(b, PRIM_CONV, x, filters, shape, (struct attributes){.conv = *geometry});
+    return add_product(b, PRIM_CONV, x, filters, x->dtype, shape,
+                       (struct attributes){.conv = *geometry});
 }

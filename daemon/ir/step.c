@@ -1,20 +1,6 @@
 #include "ir/step.h"
 
-int step_writes(const struct step *step)
-{
-    switch (step->kind) {
-    case STEP_KERNEL:
-        return step->kernel.buffer;
-    case STEP_MATMUL:
-        return step->matmul.epilogue.out;
-    case STEP_CONV:
-        return step->conv.epilogue.out;
-    case STEP_SCATTER:
-        return step->scatter.out;
-    default:
-        return step->lines.out;
-    }
-}
+#include "common/macros.h"
 
 static int add(int *buffers, int count, int buffer)
 {
@@ -25,6 +11,36 @@ static int add(int *buffers, int count, int buffer)
     if (buffer != NO_BUFFER)
         buffers[count++] = buffer;
     return count;
+}
+
+static int add_writes(const struct step *step, int *buffers, int count)
+{
+    switch (step->kind) {
+    case STEP_KERNEL:
+        for (int i = kernel_first_store(&step->kernel); i < step->kernel.instruction_count; i++)
+            count = add(buffers, count, step->kernel.instructions[i].buffer);
+        return count;
+    case STEP_MATMUL:
+    case STEP_CONV:
+        return add(buffers, count, step_epilogue(step)->out);
+    case STEP_SCATTER:
+        return add(buffers, count, step->scatter.out);
+    case STEP_SORT:
+    case STEP_SCAN:
+        return add(buffers, count, step->lines.out);
+    default:
+        return count;
+    }
+}
+
+int step_writes(const struct step *step, int buffers[MAX_STORES])
+{
+    return add_writes(step, buffers, 0);
+}
+
+int step_buffers(const struct step *step, int buffers[MAX_STEP_BUFFERS])
+{
+    return add_writes(step, buffers, step_reads(step, buffers));
 }
 
 static int add_product(int *buffers, int left, int right, const struct epilogue *epilogue)
@@ -40,7 +56,7 @@ int step_reads(const struct step *step, int buffers[MAX_STEP_READS])
     case STEP_KERNEL:
         for (int i = 0; i < step->kernel.instruction_count; i++) {
             const struct instruction *in = &step->kernel.instructions[i];
-            if (in->kind == OP_LOAD || in->kind == OP_GATHER)
+            if (instruction_reads(in))
                 count = add(buffers, count, in->buffer);
         }
         return count;
@@ -50,8 +66,12 @@ int step_reads(const struct step *step, int buffers[MAX_STEP_READS])
     case STEP_CONV:
         return add_product(buffers, step->conv.in, step->conv.filters, &step->conv.epilogue);
     case STEP_SCATTER:
-        count = add(buffers, add(buffers, 0, step->scatter.out), step->scatter.indices);
+        count = add(buffers, add(buffers, 0, step->scatter.out), step->scatter.indices.buffer);
         return add(buffers, count, step->scatter.updates);
+    case STEP_LOOP:
+        return add(buffers, 0, step->loop.active);
+    case STEP_REGION:
+        return 0;
     default:
         return add(buffers, 0, step->lines.in);
     }
@@ -73,6 +93,13 @@ double step_flops(const struct step *step)
         return flops * (double)(c->images * c->out_channels) * (double)c->in_channels /
                (double)c->geometry.groups;
     default:
-        return 0;
+        flops = 0;
+        for (const struct step *s = step + 1; s < step_after(step); s = step_after(s))
+            flops += step_flops(s);
+        /* A loop that can end early is taken to be short. */
+        if (step->kind == STEP_LOOP)
+            flops *= (double)(step->loop.active == NO_BUFFER ? step->loop.trips
+                                                             : min_i64(step->loop.trips, 16));
+        return flops;
     }
 }

@@ -3,11 +3,12 @@
  * A step describes the work of one *unit*: a row, or a whole request where rows are not
  * independent. A batch runs each step for all its units, which never see each other's data.
  * Indices and strides count elements. No step is empty, and none writes a buffer that it reads,
- * except a scatter.
+ * except a scatter, and a kernel without rows that reads each element where it then stores it.
  */
 #pragma once
 
 #include "common/digest.h"
+#include "common/shape.h"
 #include "ir/kernel.h"
 
 #define NO_BUFFER (-1)
@@ -17,6 +18,7 @@ enum storage {
     STORAGE_OUTPUT,
     STORAGE_ARENA,
     STORAGE_WEIGHT, /* One copy serves all units. */
+    STORAGE_NONE,   /* Inside a region that the target always runs as one kernel. */
 };
 
 /* A batch's units lie one after another, `count` elements apart. */
@@ -24,8 +26,9 @@ struct buffer {
     enum storage storage;
     gpud_dtype dtype;
     int64_t count;
-    size_t index;  /* Which input, output or weight. */
-    size_t offset; /* In an arena laid out for N units, it starts at byte offset * N. */
+    size_t index;       /* Which input, output or weight. */
+    size_t offset;      /* In an arena laid out for N units, it starts at byte offset * N. */
+    struct shape shape; /* Only for printing. */
 };
 
 static inline int64_t buffer_unit_stride(const struct buffer *buffer)
@@ -38,8 +41,10 @@ static inline size_t buffer_bytes(const struct buffer *buffer)
     return (size_t)buffer->count * dtype_size(buffer->dtype);
 }
 
-/* How a product ends: out = activation(product + bias + addend). All buffers of a product have
- * one float type. Sums are in float32, or float64 for float64. */
+/* The end of a product that libraries know: out = activation(product + bias + addend). Any other
+ * follows as a kernel, in a REGION_EPILOGUE. These three buffers have one float type, and the two
+ * operands have one too: the same or, in a matmul, a half type where this is float32. Sums are in
+ * float32, or float64 for float64. */
 struct epilogue {
     int out;
     int bias;               /* A weight along the last axis, or NO_BUFFER. */
@@ -77,10 +82,13 @@ static inline bool conv_is_flat(const struct conv *c)
     return c->in_size[0] == 1 && c->filter_size[0] == 1 && c->geometry.pads[0] == 0;
 }
 
-/* As ir_scatter(), in place: `out` is [outer, size, inner]; `indices`, which are int64, and
- * `updates` are [outer, count, inner]. A bad index sets the unit's fault, and is skipped. */
+/* As ir_scatter(), in place: `out` is [outer, size, inner]; `updates` are
+ * [outer, count, inner], perhaps in a half type where `out` is float32. The int64 `indices` have
+ * that shape too, with any strides. A bad index sets the unit's fault, and is skipped. */
 struct scatter {
-    int out, indices, updates;
+    int out;
+    struct matrix indices;
+    int updates;
     int64_t outer, size, count, inner;
     enum map_op op;
     uint32_t fault;
@@ -93,15 +101,44 @@ struct lines {
     bool descending;
 };
 
-/* Steps that together compute, for each head, out = weigh(query times key transposed) times value.
- * Nothing else reads what passes between them, and all that they read outlives the last, so a
- * backend may run them as one, in the place of the last. */
+/* For each head: out = softmax(score(query times key transposed)) times value. */
 struct attention {
     int64_t heads, queries, keys, depth, width;
-    const struct kernel *weigh; /* Each of its rows is one query's scores, and gives its weights. */
-    int scores;                 /* The buffer that `weigh` finds them in. */
-    struct matrix query, key, value, out; /* Their strides are any. */
-    const struct step *last;
+    struct matrix query, key, value, out; /* Their rows are contiguous and aligned to 16 bytes. */
+    bool tf32;
+
+    /* The softmax's kernel, whose iterations are [heads, queries, keys]. Instruction `score` is its
+     * input, which takes no reduction and finds the products in buffer `products`. */
+    struct kernel softmax;
+    int score, products;
+    bool zeroes_nan; /* A row whose weights are NaN, as when all is masked, gets weights of 0. */
+};
+
+enum region_kind {
+    /* A product, and a kernel without rows that alone reads its result: each element once, in
+     * order. So the kernel can run on the accumulator. */
+    REGION_EPILOGUE,
+    /* Two products around a softmax, and any copies that lay out their operands and result. */
+    REGION_ATTENTION,
+    /* 3 x 3 convolutions that keep the shape of one small image. Each reads the one before and may
+     * add that one's input, and only the last one's result is used outside. */
+    REGION_TOWER,
+    /* Dense layers of one row, small kernels, and loops of those. It either lies in the middle of
+     * the program or runs to its end. */
+    REGION_CHAIN,
+};
+
+/* A run of steps that a backend may claim as one kernel. Otherwise it runs them one by one. */
+struct step_region {
+    enum region_kind kind;
+    const struct attention *attention; /* Only of REGION_ATTENTION. */
+};
+
+/* Runs its body `trips` times, or until no unit's bool in `active` is true. A carried value is a
+ * buffer that is written before the loop and again by the last kernels of the body. */
+struct loop {
+    int64_t trips;
+    int active; /* May be NO_BUFFER. */
 };
 
 enum step_kind {
@@ -111,17 +148,18 @@ enum step_kind {
     STEP_SCATTER,
     STEP_SORT,
     STEP_SCAN,
+    STEP_LOOP,
+    STEP_REGION,
 };
 
 struct step {
     enum step_kind kind;
     bool joins_previous; /* Both are kernels, and may run at the same time. */
 
-    /* Unless 0, this many steps from here are 3 x 3 convolutions that keep the shape of one small
-     * image. Each reads the one before and may add that one's input, and nothing else reads them
-     * but the last. A backend may run them as one, since their input outlives them all. */
-    int tower_length;
-    const struct attention *attention; /* That it is part of, or NULL. */
+    /* The body of a loop or a region is the next `body_count` steps, those of inner bodies
+     * included. A buffer that is used both inside and outside a body lives all through it. */
+    size_t body_count;
+    const char *nodes; /* The model's nodes that it comes from, for people. May be NULL. */
 
     union {
         struct kernel kernel;
@@ -129,21 +167,47 @@ struct step {
         struct conv conv;
         struct scatter scatter;
         struct lines lines;
+        struct loop loop;
+        struct step_region region;
     };
 };
+
+/* The step that follows this one and its body. */
+static inline const struct step *step_after(const struct step *step)
+{
+    return step + 1 + step->body_count;
+}
+
+/* NULL unless the step is a product. */
+static inline const struct epilogue *step_epilogue(const struct step *step)
+{
+    if (step->kind == STEP_MATMUL)
+        return &step->matmul.epilogue;
+    return step->kind == STEP_CONV ? &step->conv.epilogue : NULL;
+}
+
+/* The buffer of a product's left or right operand. */
+static inline int step_operand(const struct step *product, bool right)
+{
+    if (product->kind == STEP_MATMUL)
+        return right ? product->matmul.right.buffer : product->matmul.left.buffer;
+    return right ? product->conv.filters : product->conv.in;
+}
 
 #define MAX_TOWER_LENGTH 64
 
 /* The most buffers that one step reads. */
 #define MAX_STEP_READS 128
 
-/* Roughly, for one unit. */
+#define MAX_STEP_BUFFERS (MAX_STEP_READS + MAX_STORES)
+
+/* Roughly, for one unit, with the body's. */
 double step_flops(const struct step *step);
 
-int step_writes(const struct step *step);
-
-/* Fills `buffers`, without repeats, and returns how many there are. */
+/* Each fills `buffers`, without repeats, and returns how many there are. A body is not counted. */
 int step_reads(const struct step *step, int buffers[MAX_STEP_READS]);
+int step_writes(const struct step *step, int buffers[MAX_STORES]);
+int step_buffers(const struct step *step, int buffers[MAX_STEP_BUFFERS]);
 
 struct program {
     size_t buffer_count, step_count;
@@ -154,6 +218,14 @@ struct program {
     /* Only the first `entry_count` and the last `exit_count` steps touch inputs and outputs. They
      * are all kernels, and those of one group do not depend on each other. */
     size_t entry_count, exit_count;
+
+    /* Unless 0, the fault of a unit in which a value that was narrowed to float16 is not finite. */
+    uint32_t overflow_fault;
 };
+
+/* Adds what the steps do to a digest. Buffers count by type, size and order of first use, so the
+ * like layers of a model agree. False if out of memory. */
+bool steps_digest(const struct program *program, const struct step *steps, size_t count,
+                  struct digest *d);
 
 #define ARENA_ALIGNMENT 256

@@ -33,6 +33,20 @@ enum prim {
     PRIM_SCAN,
     PRIM_MATMUL,
     PRIM_CONV,
+    /* The parts of a loop. */
+    PRIM_TURN,    /* Its operand is the turn of the loop around it, or NULL. */
+    PRIM_CARRIED, /* Of the turn and the initial value. */
+    PRIM_AT_TURN, /* Of the turn and a sequence. */
+    PRIM_LOOP,
+    PRIM_RESULT, /* Of the loop. */
+};
+
+/* The operands of PRIM_LOOP. Each carried value is followed by its next, and the stacked values
+ * come last. */
+enum {
+    LOOP_TURN,
+    LOOP_ACTIVE, /* May be NULL. */
+    LOOP_FIRST_CARRIED,
 };
 
 /* The operands of PRIM_MATMUL and PRIM_CONV. The compiler adds the last two, which may be NULL. */
@@ -44,23 +58,28 @@ enum {
     PRODUCT_OPERANDS,
 };
 
-/* Fields that a primitive does not use are zero. There is no padding, so it can be hashed. */
+/* Fields that a primitive does not use are zero. */
 struct attributes {
     enum map_op op; /* MAP, REDUCE, SCATTER; and the activation of MATMUL and CONV. */
-    int axis;       /* GATHER, SCATTER, SLICE, WINDOW, PAD, CONCAT. */
+    int axis;       /* GATHER, SCATTER, SLICE, WINDOW, PAD, CONCAT, AT_TURN, RESULT. */
     union {
-        int64_t index;          /* INPUT: its position. RANDOM: which draw it is. */
-        int64_t axes;           /* REDUCE: a bit for each. */
+        struct conv_geometry conv; /* CONV */
+        int64_t index; /* INPUT: its position. RANDOM: which draw it is. LOOP: how many values it
+                          carries. */
+        int64_t axes;  /* REDUCE: a bit for each. */
         int64_t descending;     /* SORT */
         int8_t order[MAX_RANK]; /* PERMUTE */
         struct {
-            int64_t start, step, dilation; /* SLICE, WINDOW */
+            int64_t start, step, dilation; /* SLICE, WINDOW, AT_TURN. RESULT: the loop's operand,
+                                              and 0 unless it is stacked. */
         };
         struct {
             int64_t before; /* PAD */
             uint64_t fill;  /* One element. */
         };
-        struct conv_geometry conv;
+        struct {
+            int64_t serial, trips; /* TURN, CARRIED */
+        };
     };
 };
 
@@ -76,6 +95,8 @@ struct value {
     bool varies;      /* It depends on an input or a random draw. */
     bool is_weight;   /* It depends on a weight. */
     bool counts_rows; /* Some of its elements are multiples of the symbolic row count. */
+
+    struct value *turn; /* Of the innermost loop in which it changes, or NULL. */
 
     const void *offered; /* Of a small input: the call's elements, which folding may take. */
 
@@ -110,6 +131,11 @@ static inline bool value_is_product(const struct value *v)
 static inline bool value_is_map(const struct value *v, enum map_op op)
 {
     return v->prim == PRIM_MAP && v->attr.op == op;
+}
+
+static inline int loop_first_stacked(const struct value *loop)
+{
+    return LOOP_FIRST_CARRIED + 2 * (int)loop->attr.index;
 }
 
 /* Is it a half type cast to float32? That loses nothing and costs nothing. */

@@ -210,7 +210,7 @@ void run_conv(const struct conv *conv, const struct batch_memory *memory)
             .pixels = joined ? units * pixels : pixels,
             .in = batch_address(memory, conv->in, unit),
             .filters = batch_address(memory, conv->filters, unit),
-            .result = gemm_result(&conv->epilogue, memory, unit, conv->out_channels),
+            .result = gemm_result(&conv->epilogue, conv->in, memory, unit, conv->out_channels),
             .scratch = memory->scratch,
         };
         if (is_depthwise(conv, dtype))

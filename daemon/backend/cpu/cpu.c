@@ -11,6 +11,7 @@
 #include "common/thread.h"
 
 #define BATCH_FLOPS 2e9
+#define FLOAT16_EXPONENT 0x7c00
 
 /* No pool limits cpu_run_program(), and a file of a few bytes can ask it for any amount. */
 #define MAX_RUN_BYTES (4 * GIB)
@@ -66,8 +67,48 @@ static size_t working_bytes(const struct program *program, int64_t units)
     return program->arena_bytes * (size_t)units + align_up(scratch, ARENA_ALIGNMENT);
 }
 
+static void run_steps(const struct step *steps, size_t count, const struct batch_memory *memory);
+
+static bool any_is_active(const struct loop *loop, const struct batch_memory *memory)
+{
+    const char *active = batch_address(memory, loop->active, 0);
+    for (int64_t unit = 0; active && unit < memory->launch->units; unit++) {
+        if (active[unit])
+            return true;
+    }
+    return !active;
+}
+
+static void run_loop(const struct step *step, struct batch_memory memory)
+{
+    for (memory.turn = 0; memory.turn < step->loop.trips && any_is_active(&step->loop, &memory);
+         memory.turn++)
+        run_steps(step + 1, step->body_count, &memory);
+}
+
+/* A kernel checks what it loads by itself. */
+static void check_operands(const struct step *step, const struct batch_memory *memory)
+{
+    int reads[MAX_STEP_READS];
+    for (int i = step_reads(step, reads); i-- > 0;) {
+        const struct buffer *buffer = &memory->buffers[reads[i]];
+        if (buffer->dtype != GPUD_FLOAT16 || buffer->storage != STORAGE_ARENA)
+            continue;
+        for (int64_t unit = 0; unit < memory->launch->units; unit++) {
+            const uint16_t *bits = (const uint16_t *)batch_address(memory, reads[i], unit);
+            bool overflows = false;
+            for (int64_t j = 0; j < buffer->count; j++)
+                overflows |= (bits[j] & FLOAT16_EXPONENT) == FLOAT16_EXPONENT;
+            if (overflows)
+                memory->launch->faults[unit] = memory->overflow_fault;
+        }
+    }
+}
+
 static void run_step(const struct step *step, const struct batch_memory *memory)
 {
+    if (memory->overflow_fault && step->kind != STEP_KERNEL)
+        check_operands(step, memory);
     switch (step->kind) {
     case STEP_KERNEL:
         run_kernel(&step->kernel, memory);
@@ -87,6 +128,44 @@ static void run_step(const struct step *step, const struct batch_memory *memory)
     case STEP_SCAN:
         run_scan(&step->lines, memory);
         break;
+    case STEP_LOOP:
+        run_loop(step, *memory);
+        break;
+    case STEP_REGION:
+        run_steps(step + 1, step->body_count, memory);
+        break;
+    }
+}
+
+static void run_steps(const struct step *steps, size_t count, const struct batch_memory *memory)
+{
+    for (const struct step *step = steps; step < steps + count; step = step_after(step))
+        run_step(step, memory);
+}
+
+/* Copies a port between its units' own addresses and the dense array that the steps use. */
+static void move_units(const struct buffer *port, const struct launch *launch)
+{
+    bool is_input = port->storage == STORAGE_INPUT;
+    void *const *const *tables = is_input ? launch->unit_inputs : launch->unit_outputs;
+    char *dense = (is_input ? launch->inputs : launch->outputs)[port->index];
+    size_t bytes = buffer_bytes(port);
+    for (int64_t unit = 0; tables && tables[port->index] && bytes && unit < launch->units;
+         unit++, dense += bytes) {
+        void *own = tables[port->index][unit];
+        if (own && is_input)
+            memcpy(dense, own, bytes);
+        else if (own && !(launch->faults && launch->faults[unit]))
+            memcpy(own, dense, bytes);
+    }
+}
+
+static void move_ports(const struct program *program, const struct launch *launch,
+                       enum storage storage)
+{
+    for (size_t i = 0; i < program->buffer_count; i++) {
+        if (program->buffers[i].storage == storage)
+            move_units(&program->buffers[i], launch);
     }
 }
 
@@ -99,9 +178,13 @@ static void run_program(const struct program *program, void *const *weights,
         .weights = weights,
         .arena = arena,
         .scratch = (char *)arena + program->arena_bytes * (size_t)launch->units,
+        .overflow_fault = program->overflow_fault,
     };
-    for (size_t i = 0; i < program->step_count; i++)
-        run_step(&program->steps[i], &memory);
+    if (launch->unit_inputs)
+        move_ports(program, launch, STORAGE_INPUT);
+    run_steps(program->steps, program->step_count, &memory);
+    if (launch->unit_outputs)
+        move_ports(program, launch, STORAGE_OUTPUT);
 }
 
 gpud_status cpu_run_program(const struct program *program, void *const *weights,

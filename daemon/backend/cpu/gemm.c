@@ -26,11 +26,12 @@ void gemm_init(void)
     pthread_once(&once, set_up_openblas);
 }
 
-struct gemm_result gemm_result(const struct epilogue *epilogue, const struct batch_memory *memory,
-                               int64_t unit, int64_t columns)
+struct gemm_result gemm_result(const struct epilogue *epilogue, int operand,
+                               const struct batch_memory *memory, int64_t unit, int64_t columns)
 {
     return (struct gemm_result){
         .dtype = memory->buffers[epilogue->out].dtype,
+        .operand_dtype = memory->buffers[operand].dtype,
         .out = batch_address(memory, epilogue->out, unit),
         .bias = batch_address(memory, epilogue->bias, unit),
         .addend = batch_address(memory, epilogue->addend, unit),
@@ -200,11 +201,11 @@ static struct gemm_operand convert(const struct gemm_result *result, struct gemm
 {
     const int64_t index = row * x.row_stride + column * x.column_stride;
     const bool by_row = x.column_stride == 1;
-    registers_load(result->dtype, x.data,
+    registers_load(result->operand_dtype, x.data,
                    by_row ? (struct block){index, columns, 1, rows, x.row_stride}
                           : (struct block){index, rows, x.row_stride, columns, x.column_stride},
                    registers);
-    if (result->dtype == GPUD_FLOAT32)
+    if (result->operand_dtype == GPUD_FLOAT32)
         round_to_tf32(registers, rows * columns);
     return (struct gemm_operand){(const char *)registers, by_row ? columns : 1, by_row ? 1 : rows};
 }
@@ -238,7 +239,7 @@ size_t gemm_scratch_bytes(gpud_dtype dtype, bool tf32)
 
 void gemm_run(const struct gemm *gemm, void *scratch)
 {
-    if (gemm_scratch_bytes(gemm->result.dtype, gemm->result.tf32) > 0)
+    if (gemm_scratch_bytes(gemm->result.operand_dtype, gemm->result.tf32) > 0)
         run_converted(gemm, scratch);
     else
         run_in_place(gemm);

@@ -11,7 +11,7 @@ struct gemm_operand {
 
 /* Where sums go: out = activation(sum + bias + addend). */
 struct gemm_result {
-    gpud_dtype dtype;
+    gpud_dtype dtype, operand_dtype;
     char *out;
     const char *bias, *addend; /* May be NULL. */
     int64_t row_stride;        /* Of `out` and `addend`. */
@@ -27,9 +27,9 @@ struct gemm {
 /* Chooses how OpenBLAS runs. Call it before any product. */
 void gemm_init(void);
 
-/* A unit's result, with `columns` in each row. */
-struct gemm_result gemm_result(const struct epilogue *epilogue, const struct batch_memory *memory,
-                               int64_t unit, int64_t columns);
+/* A unit's result, with `columns` in each row. `operand` is the buffer of either one. */
+struct gemm_result gemm_result(const struct epilogue *epilogue, int operand,
+                               const struct batch_memory *memory, int64_t unit, int64_t columns);
 
 /* The part of a result that starts at this row and column. */
 struct gemm_result gemm_result_at(const struct gemm_result *result, int64_t row, int64_t column);

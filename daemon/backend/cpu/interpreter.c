@@ -5,6 +5,7 @@
  * reductions over an outer axis. Where a tile is narrower than a row, each reduction is a pass of
  * its own along the rows, and recomputes the values that it needs.
  */
+#include <math.h>
 #include <string.h>
 
 #include "backend/cpu/steps.h"
@@ -25,12 +26,14 @@
 /* Puts the unit above the 32 bits of a random draw's index. */
 #define RANDOM_UNIT_STRIDE (INT64_C(1) << 32)
 
-/* An instruction's state. The store has one too. */
+/* An instruction's state. */
 struct slot {
     const void *registers; /* Its values for the tile: `own`, or a buffer's memory. */
     void *own;
     bool per_row; /* It has one element for each row. */
     bool ready, needed;
+    bool is_overwritten; /* It loads what the kernel also stores, so it needs its own copy. */
+    bool is_narrowed;    /* It loads float16 that may have overflowed. */
 
     char *memory;
     bool splits; /* `rows` and `along` are valid. */
@@ -40,6 +43,7 @@ struct slot {
 struct machine {
     const struct kernel *kernel;
     const struct launch *launch;
+    uint32_t overflow_fault;
     struct slot *slots;
     void *spares[SPARE_TILES];
     int64_t tile_iterations;
@@ -61,14 +65,7 @@ static size_t tile_bytes(const struct kernel *kernel, int64_t units)
 size_t kernel_scratch_bytes(const struct kernel *kernel, int64_t units)
 {
     size_t count = (size_t)kernel->instruction_count;
-    return (count + SPARE_TILES) * tile_bytes(kernel, units) + (count + 1) * sizeof(struct slot);
-}
-
-static int operand_count(const struct instruction *in)
-{
-    if (in->kind == OP_MAP)
-        return map_ops[in->op].operands;
-    return in->kind == OP_GATHER || in->kind == OP_REDUCE;
+    return (count + SPARE_TILES) * tile_bytes(kernel, units) + count * sizeof(struct slot);
 }
 
 static bool has_access(const struct instruction *in)
@@ -102,7 +99,8 @@ static void load(const struct machine *m, gpud_dtype dtype, struct slot *slot)
     for (char *to = slot->own; cursor.left > 0;) {
         struct block block;
         bool holds = cursor_next(&cursor, &block);
-        if (holds && block.stride == 1 && block.count == element_count(m, slot)) {
+        if (holds && block.stride == 1 && block.count == element_count(m, slot) &&
+            !slot->is_overwritten) {
             slot->registers = registers_view(dtype, slot->memory, block.index, block.count, to);
             return;
         }
@@ -160,6 +158,25 @@ static const void *operand(const struct machine *m, int index, const struct slot
     return spare;
 }
 
+static void report_fault(const struct machine *m, const struct slot *slot, int64_t element,
+                         uint32_t fault)
+{
+    int64_t row = m->row + (slot->per_row ? element : element / m->columns);
+    uint32_t *at = &m->launch->faults[row * m->kernel->row_length / m->kernel->iterations];
+    /* An overflow outranks the bad indices that it may have caused. */
+    if (!m->overflow_fault || *at != m->overflow_fault)
+        *at = fault;
+}
+
+static void check_range(const struct machine *m, const struct slot *slot)
+{
+    const float *values = slot->registers;
+    for (int64_t i = 0, count = element_count(m, slot); i < count; i++) {
+        if (!isfinite(values[i]))
+            report_fault(m, slot, i, m->overflow_fault);
+    }
+}
+
 static void gather(const struct machine *m, const struct instruction *in, struct slot *slot)
 {
     int64_t *indices = m->spares[0], *holds = m->spares[1];
@@ -170,11 +187,8 @@ static void gather(const struct machine *m, const struct instruction *in, struct
     for (int64_t i = 0; i < count; i++) {
         int64_t choice = choices[i] < 0 ? choices[i] + size : choices[i];
         bool in_range = (uint64_t)choice < (uint64_t)size;
-        if (holds[i] && !in_range && in->gather.fault != 0) {
-            int64_t row = m->row + (slot->per_row ? i : i / m->columns);
-            m->launch->faults[row * m->kernel->row_length / m->kernel->iterations] =
-                in->gather.fault;
-        }
+        if (holds[i] && !in_range && in->gather.fault != 0)
+            report_fault(m, slot, i, in->gather.fault);
         indices[i] = holds[i] && in_range ? indices[i] + choice * stride : -1;
     }
     registers_gather(in->dtype, slot->memory, indices, count, slot->own);
@@ -204,7 +218,7 @@ static void draw(const struct machine *m, const struct instruction *in, struct s
 static void map(const struct machine *m, const struct instruction *in, struct slot *slot)
 {
     const void *operands[3] = {0};
-    int count = operand_count(in);
+    int count = instruction_operand_count(in);
     for (int i = 0; i < count; i++)
         operands[i] = operand(m, in->operands[i], slot, m->spares[i]);
     gpud_dtype dtype = m->kernel->instructions[in->operands[count - 1]].dtype;
@@ -240,8 +254,11 @@ static void execute(const struct machine *m, int index)
         break;
     case OP_LITERAL: /* Filled once, by set_up(). */
     case OP_REDUCE:  /* A pass of its own. */
+    case OP_STORE:   /* Likewise. */
         break;
     }
+    if (slot->is_narrowed)
+        check_range(m, slot);
 }
 
 /* ---- Passes along the rows ---- */
@@ -253,7 +270,7 @@ static void mark_needed(const struct machine *m, int result)
         m->slots[i].needed = i == result && !m->slots[i].ready;
     for (int i = result; i >= 0; i--) {
         const struct instruction *in = &m->kernel->instructions[i];
-        for (int j = 0; m->slots[i].needed && j < operand_count(in); j++)
+        for (int j = 0; m->slots[i].needed && j < instruction_operand_count(in); j++)
             m->slots[in->operands[j]].needed = !m->slots[in->operands[j]].ready;
     }
 }
@@ -300,17 +317,24 @@ static void reduce(struct machine *m, const struct instruction *in, struct slot 
 static void run_rows(struct machine *m)
 {
     const struct kernel *kernel = m->kernel;
-    const int last = kernel->instruction_count - 1;
-    for (int i = 0; i <= last; i++) {
+    const int first_store = kernel_first_store(kernel);
+    for (int i = 0; i < first_store; i++) {
         m->slots[i].ready = kernel->instructions[i].kind == OP_LITERAL;
         if (kernel->instructions[i].kind == OP_REDUCE)
             reduce(m, &kernel->instructions[i], &m->slots[i]);
     }
-    const struct slot *out = &m->slots[last + 1];
-    const int64_t width = out->per_row ? 1 : kernel->row_length;
-    for (int64_t column = 0; column < width; column += m->max_columns) {
-        evaluate(m, last, column);
-        store(m, kernel->instructions[last].dtype, out, operand(m, last, out, m->spares[0]));
+    /* Without rows, all is computed before anything is stored, as an update in place needs. */
+    for (int i = first_store; kernel->row_length == 1 && i < kernel->instruction_count; i++)
+        evaluate(m, kernel->instructions[i].operands[0], 0);
+    for (int i = first_store; i < kernel->instruction_count; i++) {
+        const struct instruction *in = &kernel->instructions[i];
+        const struct slot *out = &m->slots[i];
+        const int64_t width = out->per_row ? 1 : kernel->row_length;
+        for (int64_t column = 0; column < width; column += m->max_columns) {
+            if (kernel->row_length > 1)
+                evaluate(m, in->operands[0], column);
+            store(m, in->dtype, out, operand(m, in->operands[0], out, m->spares[0]));
+        }
     }
 }
 
@@ -331,8 +355,9 @@ static void set_up(const struct machine *m, const struct batch_memory *memory, i
     const struct instruction *in = &m->kernel->instructions[index];
     struct slot *slot = &m->slots[index];
     slot->registers = slot->own;
+    slot->is_overwritten = slot->is_narrowed = false;
     slot->per_row = !has_access(in) || in->per_row;
-    for (int i = 0; in->kind != OP_REDUCE && i < operand_count(in); i++)
+    for (int i = 0; in->kind != OP_REDUCE && i < instruction_operand_count(in); i++)
         slot->per_row &= m->slots[in->operands[i]].per_row;
 
     if (in->kind == OP_LITERAL) {
@@ -345,8 +370,15 @@ static void set_up(const struct machine *m, const struct batch_memory *memory, i
         } element = {in->literal};
         registers_load(in->dtype, &element,
                        (struct block){.count = m->tile_iterations, .repeats = 1}, slot->own);
-    } else if (in->kind == OP_LOAD || in->kind == OP_GATHER) {
+    } else if (instruction_reads(in) || in->kind == OP_STORE) {
         slot->memory = batch_address(memory, in->buffer, 0);
+        if (in->turn_stride)
+            slot->memory += memory->turn * in->turn_stride * (int64_t)dtype_size(in->dtype);
+        slot->is_narrowed = memory->overflow_fault && in->kind != OP_STORE &&
+                            in->dtype == GPUD_FLOAT16 &&
+                            memory->buffers[in->buffer].storage == STORAGE_ARENA;
+        for (int i = kernel_first_store(m->kernel); i < m->kernel->instruction_count; i++)
+            slot->is_overwritten |= m->kernel->instructions[i].buffer == in->buffer;
         set_access(m, slot, in->access, buffer_unit_stride(&memory->buffers[in->buffer]));
     } else if (has_access(in)) {
         set_access(m, slot, in->access, in->kind == OP_RANDOM ? RANDOM_UNIT_STRIDE : 0);
@@ -366,10 +398,9 @@ static bool columns_are_faster(const struct machine *m, int64_t all_rows)
     if (kernel->row_length == 1 || all_rows < SHORT_ROW)
         return false;
     int64_t advantage = kernel->row_length < SHORT_ROW / 2 ? SHORT_ROW : 0;
-    for (int i = 0; i <= kernel->instruction_count; i++) {
+    for (int i = 0; i < kernel->instruction_count; i++) {
         const struct slot *slot = &m->slots[i];
-        if (slot->per_row ||
-            (i < kernel->instruction_count && !has_access(&kernel->instructions[i])))
+        if (slot->per_row || !has_access(&kernel->instructions[i]))
             continue;
         if (!slot->splits)
             return false;
@@ -414,6 +445,7 @@ void run_kernel(const struct kernel *kernel, const struct batch_memory *memory)
     struct machine m = {
         .kernel = kernel,
         .launch = memory->launch,
+        .overflow_fault = memory->overflow_fault,
         .slots = (struct slot *)(tiles + (size_t)(count + SPARE_TILES) * bytes),
         .tile_iterations = tile_iterations(kernel, units),
     };
@@ -423,10 +455,6 @@ void run_kernel(const struct kernel *kernel, const struct batch_memory *memory)
         m.slots[i].own = tiles;
         set_up(&m, memory, i);
     }
-    struct slot *out = &m.slots[count];
-    out->per_row = kernel->store_per_row && m.slots[count - 1].per_row;
-    out->memory = batch_address(memory, kernel->buffer, 0);
-    set_access(&m, out, kernel->store, buffer_unit_stride(&memory->buffers[kernel->buffer]));
 
     const int64_t all_rows = units * (kernel->iterations / kernel->row_length);
     m.by_column = columns_are_faster(&m, all_rows);

@@ -13,11 +13,11 @@ union element {
     int64_t i64;
 };
 
-static void update(enum map_op op, gpud_dtype dtype, void *out, int64_t to, const void *updates,
-                   int64_t from)
+static void update(enum map_op op, gpud_dtype dtype, void *out, int64_t to,
+                   gpud_dtype updates_dtype, const void *updates, int64_t from)
 {
     union element old, given;
-    registers_load(dtype, updates, dense_block(from, 1), &given);
+    registers_load(updates_dtype, updates, dense_block(from, 1), &given);
     if (op != MAP_NONE) {
         registers_load(dtype, out, dense_block(to, 1), &old);
         registers_map(op, dtype, (const void *[3]){&old, &given}, 1, &given);
@@ -30,15 +30,19 @@ static void scatter_unit(const struct scatter *s, const struct batch_memory *mem
     const gpud_dtype dtype = memory->buffers[s->out].dtype;
     void *out = batch_address(memory, s->out, unit);
     const void *updates = batch_address(memory, s->updates, unit);
-    const int64_t *indices = (const int64_t *)batch_address(memory, s->indices, unit);
+    const int64_t *indices =
+        (const int64_t *)batch_address(memory, s->indices.buffer, unit) + s->indices.offset;
     int64_t from = 0;
     for (int64_t line = 0; line < s->outer * s->count; line++) {
         const int64_t first = line / s->count * s->size;
         for (int64_t i = 0; i < s->inner; i++, from++) {
-            int64_t index = indices[from];
+            int64_t index =
+                indices[line / s->count * s->indices.batch_stride +
+                        line % s->count * s->indices.row_stride + i * s->indices.column_stride];
             index += index < 0 ? s->size : 0;
             if (index >= 0 && index < s->size)
-                update(s->op, dtype, out, (first + index) * s->inner + i, updates, from);
+                update(s->op, dtype, out, (first + index) * s->inner + i,
+                       memory->buffers[s->updates].dtype, updates, from);
             else if (s->fault != 0)
                 memory->launch->faults[unit] = s->fault;
         }

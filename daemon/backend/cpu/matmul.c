@@ -3,7 +3,7 @@
 
 size_t matmul_scratch_bytes(const struct matmul *matmul, const struct buffer *buffers)
 {
-    return gemm_scratch_bytes(buffers[matmul->epilogue.out].dtype, matmul->epilogue.tf32);
+    return gemm_scratch_bytes(buffers[matmul->left.buffer].dtype, matmul->epilogue.tf32);
 }
 
 static struct gemm_operand operand(const struct matrix *x, const struct batch_memory *memory,
@@ -44,7 +44,8 @@ void run_matmul(const struct matmul *matmul, const struct batch_memory *memory)
         units = 1;
 
     for (int64_t unit = 0; unit < units; unit++) {
-        const struct gemm_result result = gemm_result(&p.epilogue, memory, unit, p.n);
+        const struct gemm_result result =
+            gemm_result(&p.epilogue, p.left.buffer, memory, unit, p.n);
         for (int64_t batch = 0; batch < p.batches; batch++) {
             const struct gemm gemm = {
                 .m = p.m,

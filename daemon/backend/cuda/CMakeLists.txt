@@ -1,3 +1,8 @@
+# The rest is not built until it runs loops and regions.
+add_library(gpud_cuda_reuse STATIC cache.c shared_cache.c)
+target_link_libraries(gpud_cuda_reuse PUBLIC gpud_common)
+return()
+
 # Writing kernels needs nothing of NVIDIA's, so it is built and tested everywhere.
 add_library(gpud_cuda_source STATIC
   source/attention.c source/chain.c source/convolutions.c source/fused.c source/plain.c source/schedule.c

@@ -213,6 +213,7 @@ static gpud_status prepare(struct runner *runner, void *scratch, gpud_error *err
 {
     struct device *device = runner->model->device;
     gpud_status status = runner_upload(runner, runner->plan, err);
+    plan_drop_graph(runner->plan);
     if (status != GPUD_OK)
         return status;
     struct binding binding = {.weights = runner->weight_addresses,

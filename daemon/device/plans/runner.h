@@ -13,7 +13,7 @@
 
 struct runner {
     struct served_model *model;
-    struct plan *plan; /* The one that it was prepared from, perhaps an earlier version's. */
+    struct plan *plan; /* Its own, without the graph, so it refers to no version's weights. */
     struct digest digest;
     struct executable *executable;
     size_t unit_bytes; /* Of all the ports together. */

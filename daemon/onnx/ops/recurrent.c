@@ -1,4 +1,4 @@
-/* recurrent.c: RNN, GRU and LSTM, unrolled over time.
+/* recurrent.c: RNN, GRU and LSTM, as loops over time.
  *
  * Sequences are [batch, time, width] here, and a state is [batch, hidden].
  */
@@ -230,40 +230,62 @@ static struct value *project(struct builder *b, struct layer *l, struct value *x
 }
 
 /* `now` in the rows whose sequence has a step `t`, and `otherwise` in the rest. */
-static struct value *where_running(struct builder *b, const struct layer *l, int64_t t,
+static struct value *where_running(struct builder *b, const struct layer *l, struct value *t,
                                    struct value *now, struct value *otherwise)
 {
     struct value *lengths = node_optional(l->node, IN_LENGTHS);
     if (!lengths || !now)
         return now;
-    lengths = ir_reshape(b, lengths, SHAPE(now->shape.dims[0], 1));
-    return ir_where(b, map2(b, MAP_LT, ir_int(b, lengths->dtype, t), lengths), now, otherwise);
+    lengths = ir_reshape(b, ir_cast(b, lengths, GPUD_INT64), SHAPE(now->shape.dims[0], 1));
+    return ir_where(b, map2(b, MAP_LT, t, lengths), now, otherwise);
+}
+
+/* Takes the state through step `t`, whose input `x` has an axis for time. Returns its output,
+ * likewise. */
+static struct value *run_step(struct builder *b, const struct layer *l, struct value *t,
+                              struct value *x, struct state *s)
+{
+    struct state next = l->cell->step(b, l, squeeze(b, x, 1U << 1), *s);
+    s->h = where_running(b, l, t, next.h, s->h);
+    s->c = next.c ? where_running(b, l, t, next.c, s->c) : s->c;
+    return unsqueeze(b, where_running(b, l, t, next.h, like(b, x, 0)), 1);
+}
+
+static struct value *run_steps(struct builder *b, const struct layer *l, struct value *x,
+                               bool backward, struct state *s)
+{
+    const int64_t steps = x->shape.dims[1];
+    const size_t count = l->cell == &cells[CELL_LSTM] ? 2 : 1;
+    struct value *turn = ir_loop_begin(b, steps);
+    struct value *carried[] = {ir_carried(b, turn, s->h),
+                               count > 1 ? ir_carried(b, turn, s->c) : s->c};
+    struct state inner = {carried[0], carried[1]};
+    struct value *y = run_step(b, l, ir_at_turn(b, turn, ir_iota(b, steps), 0, backward),
+                               ir_at_turn(b, turn, x, 1, backward), &inner);
+    struct value *loop = ir_loop_end(
+        b, turn, &(struct loop_body){count, 1, carried, (struct value *[]){inner.h, inner.c}, &y});
+    s->h = ir_loop_final(b, loop, 0);
+    s->c = count > 1 ? ir_loop_final(b, loop, 1) : s->c;
+    return ir_loop_stacked(b, loop, 0, 1, backward);
 }
 
 /* Fills `outputs` with the direction's Y, Y_h and Y_c. Each has an axis for the directions. */
 static void run_layer(struct builder *b, struct layer *l, struct value *x, bool backward,
                       struct value *outputs[3])
 {
-    const int64_t steps = x->shape.dims[1];
     const struct shape shape = SHAPE(x->shape.dims[0], l->hidden);
-    struct value **ys = builder_alloc(b, (size_t)steps, sizeof(struct value *));
-    struct value *zero = like(b, x, 0);
+    struct value *zero = like(b, x, 0), *start = ir_int(b, GPUD_INT64, 0);
     read_activations(b, l);
     x = project(b, l, x);
     struct state s = {part(b, l, IN_H, l->batch_first, shape),
                       part(b, l, IN_C, l->batch_first, shape)};
-    for (int64_t i = 0; i < steps && !builder_failed(b); i++) {
-        const int64_t t = backward ? steps - 1 - i : i;
-        struct state next = l->cell->step(b, l, squeeze(b, ir_slice(b, x, 1, t, 1, 1), 1U << 1), s);
-        ys[t] = unsqueeze(b, where_running(b, l, t, next.h, zero), 1);
-        s.h = where_running(b, l, t, next.h, s.h);
-        s.c = next.c ? where_running(b, l, t, next.c, s.c) : s.c;
-    }
     if (builder_failed(b))
         return;
-    outputs[0] = unsqueeze(b, ir_concat(b, ys, (size_t)steps, 1), 2);
-    outputs[1] = unsqueeze(b, where_running(b, l, 0, s.h, zero), 1);
-    outputs[2] = unsqueeze(b, where_running(b, l, 0, s.c, zero), 1);
+    struct value *y =
+        x->shape.dims[1] == 1 ? run_step(b, l, start, x, &s) : run_steps(b, l, x, backward, &s);
+    outputs[0] = unsqueeze(b, y, 2);
+    outputs[1] = unsqueeze(b, where_running(b, l, start, s.h, zero), 1);
+    outputs[2] = unsqueeze(b, where_running(b, l, start, s.c, zero), 1);
 }
 
 static struct value *lower_recurrent(struct builder *b, const struct node *node)

@@ -57,11 +57,28 @@ void rig_run(struct rig *rig, struct step step)
     assert_int_equal(cpu_run_program(&program, rig->data, &launch, NULL), GPUD_OK);
 }
 
+void rig_run_rows(struct rig *rig, struct kernel kernel, int out, const struct access *store,
+                  bool per_row)
+{
+    const size_t count = (size_t)kernel.instruction_count;
+
+    struct instruction list[RIG_INSTRUCTIONS];
+    assert_true(count < RIG_INSTRUCTIONS);
+    for (size_t i = 0; i < count; i++)
+        list[i] = kernel.instructions[i];
+    list[count] =
+        (struct instruction){OP_STORE,      rig->buffers[out].dtype, .operands = {(int)count - 1},
+                             .buffer = out, .access = store,         .per_row = per_row};
+    kernel.instructions = list;
+    kernel.instruction_count++;
+    rig_run(rig, (struct step){STEP_KERNEL, .kernel = kernel});
+}
+
 void rig_run_kernel(struct rig *rig, const struct instruction *instructions, size_t count, int out)
 {
     struct access store = dense_access(rig->buffers[out].count);
-    struct kernel kernel = {store.sizes[0], 1, (int)count, instructions, out, &store};
-    rig_run(rig, (struct step){STEP_KERNEL, .kernel = kernel});
+    rig_run_rows(rig, (struct kernel){store.sizes[0], 1, (int)count, instructions}, out, &store,
+                 false);
 }
 
 void rig_free(struct rig *rig)

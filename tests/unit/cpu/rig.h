@@ -7,6 +7,7 @@
 
 #define RIG_BUFFERS 8
 #define RIG_UNITS 64
+#define RIG_INSTRUCTIONS 32
 
 struct rig {
     int64_t units;
@@ -30,6 +31,10 @@ void rig_set(struct rig *rig, int buffer, int64_t unit, int64_t index, double va
 void rig_expect(const struct rig *rig, int buffer, int64_t unit, int64_t index, double expected);
 
 void rig_run(struct rig *rig, struct step step);
+
+/* Runs the kernel with a store of its last instruction. */
+void rig_run_rows(struct rig *rig, struct kernel kernel, int out, const struct access *store,
+                  bool per_row);
 
 /* Runs the instructions over the whole of buffer `out`, which is stored densely. */
 void rig_run_kernel(struct rig *rig, const struct instruction *instructions, size_t count, int out);

@@ -76,10 +76,8 @@ static void check_two_reductions(const int64_t sizes[4], int64_t units, gpud_dty
     };
     int each = rig_add(&rig, STORAGE_OUTPUT, dtype, iterations);
     int totals = rig_add(&rig, STORAGE_OUTPUT, dtype, rows);
-    rig_run(&rig,
-            (struct step){STEP_KERNEL, .kernel = {iterations, length, 9, code, each, &store}});
-    rig_run(&rig,
-            (struct step){STEP_KERNEL, .kernel = {iterations, length, 8, code, totals, &w, true}});
+    rig_run_rows(&rig, (struct kernel){iterations, length, 9, code}, each, &store, false);
+    rig_run_rows(&rig, (struct kernel){iterations, length, 8, code}, totals, &w, true);
 
     for (int64_t i = 0; i < units * rows; i++) {
         const int64_t unit = i / rows, row = i % rows, first = row * length;
@@ -159,8 +157,7 @@ static void a_long_sum_stays_accurate(void **state)
     };
     struct rig rig = {.units = 1};
     int out = rig_add(&rig, STORAGE_OUTPUT, GPUD_FLOAT32, 1);
-    rig_run(&rig,
-            (struct step){STEP_KERNEL, .kernel = {length, length, 2, code, out, &store, true}});
+    rig_run_rows(&rig, (struct kernel){length, length, 2, code}, out, &store, true);
     rig_expect(&rig, out, 0, 0, (double)0.1F * (double)length);
     rig_free(&rig);
 }
@@ -179,8 +176,7 @@ static void a_nan_anywhere_reaches_only_its_rows_extreme(void **state)
             {OP_LOAD, GPUD_FLOAT32, .buffer = in, &load},
             {OP_REDUCE, GPUD_FLOAT32, op, {0}, .per_row = true},
         };
-        rig_run(&rig,
-                (struct step){STEP_KERNEL, .kernel = {length, length, 2, code, out, &store, true}});
+        rig_run_rows(&rig, (struct kernel){length, length, 2, code}, out, &store, true);
         for (int64_t i = 0; i <= length; i++)
             assert_int_equal(isnan(rig_get(&rig, out, i, 0)) != 0, i < length);
         rig_free(&rig);

@@ -195,7 +195,9 @@ static void a_scatter_goes_in_order_and_skips_bad_indices(void **state)
         struct rig rig = {.units = 2};
         struct scatter s = {.outer = 1, 2, 2, 2, cases[c].op, .fault = 3};
         s.out = add_values(&rig, GPUD_FLOAT16, 4, (double[]){1, 2, 3, 4, 1, 2, 3, 4});
-        s.indices = add_values(&rig, GPUD_INT64, 4, (double[]){1, 0, -1, 1, 2, 1, -3, 0x1p62});
+        s.indices = (struct matrix){.batch_stride = 4, .row_stride = 2, .column_stride = 1};
+        s.indices.buffer =
+            add_values(&rig, GPUD_INT64, 4, (double[]){1, 0, -1, 1, 2, 1, -3, 0x1p62});
         s.updates = add_values(&rig, GPUD_FLOAT16, 4, (double[]){5, 6, 7, 8, 9, 9, 9, 9});
         rig_run(&rig, (struct step){STEP_SCATTER, .scatter = s});
         expect_values(&rig, s.out, cases[c].result);

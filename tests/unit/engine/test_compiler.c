@@ -129,21 +129,24 @@ static void three_heads(struct canvas *c)
 }
 
 struct census {
-    int kernels, matmuls, convs, in_attention, tower_length;
+    int kernels, matmuls, convs, attentions, tower_length;
 };
 
 static struct census take_census(const struct recipe *recipe)
 {
     struct sample *s = sample_open(recipe, 2);
-    struct plan *plan = sample_compile(s, gpu_like);
+    struct plan *plan =
+        sample_compile(s, (struct target){PRECISION_FP16, true, 1e11, 1U << GPUD_FLOAT16, 512});
     struct census census = {0};
     for (size_t i = 0; i < plan->program.step_count; i++) {
         const struct step *step = &plan->program.steps[i];
-        census.kernels += step->kind == STEP_KERNEL && !step->attention;
-        census.matmuls += step->kind == STEP_MATMUL && !step->attention;
+        bool is_region = step->kind == STEP_REGION;
+        census.kernels += step->kind == STEP_KERNEL;
+        census.matmuls += step->kind == STEP_MATMUL;
         census.convs += step->kind == STEP_CONV;
-        census.in_attention += step->attention && step->kind == STEP_MATMUL;
-        census.tower_length += step->tower_length;
+        census.attentions += is_region && step->region.kind == REGION_ATTENTION;
+        census.tower_length +=
+            is_region && step->region.kind == REGION_TOWER ? (int)step->body_count : 0;
     }
     plan_free(plan);
     sample_close(s);
@@ -181,7 +184,8 @@ static void towers_and_attentions_are_found(void **state)
     assert_int_equal(tower.convs, 5);
     assert_int_equal(tower.tower_length, 4);
     assert_int_equal(take_census(recipe_named("odd convolutions")).tower_length, 0);
-    assert_int_equal(take_census(recipe_named("attention")).in_attention, 2 * 4);
+    assert_int_equal(take_census(recipe_named("attention")).attentions,
+                     3); /* The fourth has heads of 5. */
 }
 
 static void masks_and_scales(struct canvas *c)

@@ -73,16 +73,37 @@ static void touch(struct life *life, size_t now)
     life->last = max_size(life->last, now);
 }
 
-/* As one step, it uses all that lies outside it at once. */
-static void touch_attention(const struct attention *a, struct life *lives, size_t now)
+static void touch_all(const struct step *step, struct life *lives, size_t now)
 {
-    const int ends[] = {a->query.buffer, a->key.buffer, a->value.buffer, a->out.buffer};
-    for (size_t i = 0; i < ARRAY_LEN(ends); i++)
-        touch(&lives[ends[i]], now);
-    for (int i = 0; i < a->weigh->instruction_count; i++) {
-        const struct instruction *in = &a->weigh->instructions[i];
-        if ((in->kind == OP_LOAD || in->kind == OP_GATHER) && in->buffer != a->scores)
-            touch(&lives[in->buffer], now);
+    int ids[MAX_STEP_BUFFERS];
+    for (int i = step_buffers(step, ids); i-- > 0;)
+        touch(&lives[ids[i]], now);
+}
+
+static bool is_used_outside(const struct program *program, const struct step *head, int buffer)
+{
+    for (const struct step *s = program->steps; s < program->steps + program->step_count; s++) {
+        int ids[MAX_STEP_BUFFERS];
+        for (int i = s <= head || s >= step_after(head) ? step_buffers(s, ids) : 0; i-- > 0;) {
+            if (ids[i] == buffer)
+                return true;
+        }
+    }
+    return false;
+}
+
+/* A loop, or a region as one kernel, uses all that lies outside it at once. */
+static void touch_around(const struct program *program, const struct step *head, struct life *lives)
+{
+    size_t start = (size_t)(head - program->steps) + 1;
+    for (const struct step *s = head + 1; s < step_after(head); s++) {
+        int ids[MAX_STEP_BUFFERS];
+        for (int i = step_buffers(s, ids); i-- > 0;) {
+            if (!is_used_outside(program, head, ids[i]))
+                continue;
+            touch(&lives[ids[i]], start);
+            touch(&lives[ids[i]], start + head->body_count);
+        }
     }
 }
 
@@ -90,15 +111,9 @@ static void find_lives(const struct program *program, struct life *lives)
 {
     for (size_t at = 0, now = 0; at < program->step_count; at++) {
         const struct step *step = &program->steps[at];
-        int reads[MAX_STEP_READS];
         now = step->joins_previous ? now : at + 1;
-        touch(&lives[step_writes(step)], now);
-        for (int i = step_reads(step, reads); i-- > 0;)
-            touch(&lives[reads[i]], now);
-        if (step->tower_length)
-            touch(&lives[step->conv.in], at + (size_t)step->tower_length);
-        if (step->attention && step == step->attention->last)
-            touch_attention(step->attention, lives, now);
+        touch_all(step, lives, now);
+        touch_around(program, step, lives);
     }
 }
 

@@ -1,0 +1,206 @@
+#include "compiler/regions/arrange.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "compiler/indexing.h"
+
+/* These bound the work for each step. */
+#define MAX_ITEMS_PASSED 256
+#define MAX_NODES_BYTES 400
+
+void *arrange_alloc(struct arrangement *a, struct region *region, size_t count,
+                    size_t element_bytes)
+{
+    void *memory = region_alloc(region, count, element_bytes);
+    if (!memory)
+        builder_fail(a->b, GPUD_NO_MEMORY, "out of host memory");
+    return memory;
+}
+
+void item_move(struct item *item, struct list *block, struct list *place)
+{
+    list_move_to_end(place, &item->in_block);
+    item->block = block;
+}
+
+struct item *item_add(struct arrangement *a, struct list *block, struct list *place,
+                      struct step step)
+{
+    struct item *item = arrange_alloc(a, a->scratch, 1, sizeof *item);
+    if (item) {
+        item->step = step;
+        list_init(&item->in_block);
+        list_init(&item->body);
+        item_move(item, block, place);
+    }
+    return item;
+}
+
+struct item *items_group(struct arrangement *a, struct item *first, struct item *last,
+                         struct step_region region)
+{
+    struct item *group =
+        item_add(a, first->block, &first->in_block, (struct step){STEP_REGION, .region = region});
+    while (group && last->block != &group->body)
+        item_move(item_at(group->in_block.next), &group->body, &group->body);
+    return group;
+}
+
+static bool writes_what_is_read(const struct step *writer, const struct step *reader)
+{
+    int writes[MAX_STORES], reads[MAX_STEP_READS];
+    int read_count = step_reads(reader, reads);
+    for (int i = step_writes(writer, writes); i-- > 0;) {
+        for (int j = 0; j < read_count; j++) {
+            if (writes[i] == reads[j])
+                return true;
+        }
+    }
+    return false;
+}
+
+/* Two steps that only write one buffer fill different parts of it, and so do not conflict. */
+static bool conflicts(const struct step *step, struct item *other)
+{
+    LIST_EACH (link, &other->body) {
+        if (conflicts(step, item_at(link)))
+            return true;
+    }
+    return writes_what_is_read(step, &other->step) || writes_what_is_read(&other->step, step);
+}
+
+bool items_bring_together(struct item *first, struct item *second)
+{
+    bool first_may_move = true, second_may_move = true;
+    int passed = 0;
+    for (struct list *link = first->in_block.next; link != &second->in_block; link = link->next) {
+        if (link == first->block || ++passed > MAX_ITEMS_PASSED)
+            return false;
+        first_may_move = first_may_move && !conflicts(&first->step, item_at(link));
+        second_may_move = second_may_move && !conflicts(&second->step, item_at(link));
+        if (!first_may_move && !second_may_move)
+            return false;
+    }
+    if (passed > 0 && second_may_move)
+        item_move(second, first->block, first->in_block.next);
+    else if (passed > 0)
+        item_move(first, second->block, &second->in_block);
+    return true;
+}
+
+void step_add_nodes(struct arrangement *a, struct step *step, const char *more)
+{
+    size_t length = step->nodes ? strlen(step->nodes) : 0;
+    if (!more || !a->target || length > MAX_NODES_BYTES || (length && strstr(step->nodes, more)))
+        return;
+    size_t bytes = length + strlen(more) + sizeof ", ";
+    char *joined = arrange_alloc(a, a->scratch, bytes, 1);
+    if (joined)
+        snprintf(joined, bytes, "%s%s%s", length ? step->nodes : "", length ? ", " : "", more);
+    step->nodes = joined;
+}
+
+void mark_per_row(struct instruction *list, int count, int64_t row_length)
+{
+    for (struct instruction *in = list; in < list + count; in++) {
+        in->per_row = !in->access || access_run(in->access) % row_length == 0;
+        for (int i = 0; in->kind != OP_REDUCE && i < instruction_operand_count(in); i++)
+            in->per_row &= list[in->operands[i]].per_row;
+    }
+}
+
+static size_t count_uses(struct arrangement *a, struct list *block)
+{
+    size_t items = 0;
+    LIST_EACH (link, block) {
+        struct item *item = item_at(link);
+        int ids[MAX_STEP_READS];
+        for (int i = step_reads(&item->step, ids); i-- > 0;) {
+            a->uses[ids[i]].reader = item;
+            a->uses[ids[i]].readers++;
+        }
+        for (int i = step_writes(&item->step, ids); i-- > 0;) {
+            a->uses[ids[i]].writer = item;
+            a->uses[ids[i]].writers++;
+        }
+        items += 1 + count_uses(a, &item->body);
+    }
+    return items;
+}
+
+/* Returns how many items there are. */
+static size_t recount(struct arrangement *a)
+{
+    size_t items = 0;
+    memset(a->uses, 0, a->program->buffer_count * sizeof *a->uses);
+    for (int stage = 0; stage < STAGE_COUNT; stage++)
+        items += count_uses(a, &a->stages[stage]);
+    return items;
+}
+
+typedef void block_pass(struct arrangement *a, struct list *block);
+
+static void run_on_block(struct arrangement *a, struct list *block, block_pass *pass)
+{
+    LIST_EACH (link, block) {
+        if (item_at(link)->step.kind == STEP_LOOP)
+            run_on_block(a, &item_at(link)->body, pass);
+    }
+    if (!builder_failed(a->b))
+        pass(a, block);
+}
+
+static void run_pass(struct arrangement *a, block_pass *pass)
+{
+    recount(a);
+    for (int stage = 0; stage < STAGE_COUNT; stage++)
+        run_on_block(a, &a->stages[stage], pass);
+}
+
+static void list_block(struct arrangement *a, struct list *block)
+{
+    struct program *program = a->program;
+    LIST_EACH (link, block) {
+        struct step *step = &program->steps[program->step_count++];
+        *step = item_at(link)->step;
+        size_t bytes = step->nodes ? strlen(step->nodes) + 1 : 0;
+        char *nodes = bytes ? arrange_alloc(a, a->memory, bytes, 1) : NULL;
+        step->nodes = nodes ? memcpy(nodes, step->nodes, bytes) : NULL;
+        list_block(a, &item_at(link)->body);
+        step->body_count = (size_t)(program->steps + program->step_count - step - 1);
+    }
+}
+
+static size_t block_length(struct list *block)
+{
+    size_t length = 0;
+    LIST_EACH (link, block)
+        length++;
+    return length;
+}
+
+void arrange(struct arrangement *a)
+{
+    struct program *program = a->program;
+    a->uses = arrange_alloc(a, a->scratch, program->buffer_count, sizeof *a->uses);
+    if (builder_failed(a->b))
+        return;
+    bool has_regions = a->target && a->target->tensor_cores;
+    if (has_regions)
+        run_pass(a, find_attentions);
+    if (a->target) {
+        run_pass(a, merge_kernels);
+        run_pass(a, drop_unread_stores);
+    }
+    program->entry_count = block_length(&a->stages[STAGE_ENTRY]);
+    program->exit_count = block_length(&a->stages[STAGE_EXIT]);
+    if (has_regions) {
+        run_pass(a, find_epilogues);
+        run_pass(a, find_towers);
+        find_chains(a);
+    }
+    program->steps = arrange_alloc(a, a->memory, recount(a), sizeof(struct step));
+    for (int stage = 0; stage < STAGE_COUNT && !builder_failed(a->b); stage++)
+        list_block(a, &a->stages[stage]);
+}

@@ -1,0 +1,99 @@
+/* epilogues.c: finds the kernels that can run on a product's accumulator. */
+#include "compiler/indexing.h"
+#include "compiler/regions/arrange.h"
+
+/* The one access by which the kernel reads the buffer, or NULL. */
+static const struct access *sole_access(const struct kernel *kernel, int buffer)
+{
+    const struct access *found = NULL;
+    for (const struct instruction *in = kernel->instructions;
+         in < kernel->instructions + kernel->instruction_count; in++) {
+        if (!instruction_reads(in) || in->buffer != buffer)
+            continue;
+        if (in->kind == OP_GATHER || (found && !access_equal(found, in->access)))
+            return NULL;
+        found = in->access;
+    }
+    return found;
+}
+
+/* Makes the kernel visit its iterations in the given order, as when it transposes the product. */
+static bool reorder(struct arrangement *a, struct kernel *kernel, const struct access *order)
+{
+    size_t count = (size_t)kernel->instruction_count;
+    struct instruction *list = arrange_alloc(a, a->memory, count, sizeof *list);
+    for (size_t i = 0; list && i < count; i++) {
+        const struct access *old = (list[i] = kernel->instructions[i]).access;
+        if (!old)
+            continue;
+        struct access *access = arrange_alloc(a, a->memory, 1, sizeof *access);
+        if (!access || old->guard_count > 0 || old->loop_dims > MAX_RANK)
+            return false;
+        struct view view = {.shape.rank = old->loop_dims, .offset = old->at.offset};
+        for (int d = 0; d < old->loop_dims; d++) {
+            view.shape.dims[d] = old->sizes[d];
+            view.strides[d] = old->at.strides[d];
+        }
+        *access = *order;
+        if (!access_through(access, &view))
+            return false;
+        list[i].access = access;
+    }
+    if (list)
+        kernel->instructions = list;
+    return list != NULL;
+}
+
+/* Stores that scatter a row's neighbours would cost more than the launch that is saved. */
+static bool stores_along_rows(const struct kernel *kernel)
+{
+    for (int i = kernel_first_store(kernel); i < kernel->instruction_count; i++) {
+        const struct access *access = kernel->instructions[i].access;
+        if (access->at.strides[access->loop_dims - 1] != 1)
+            return false;
+    }
+    return true;
+}
+
+/* Why the reader of a product's result cannot be its epilogue; or NULL, with the two made
+ * neighbours. */
+static const char *attach(struct arrangement *a, struct item *product, struct item *reader)
+{
+    int out = step_epilogue(&product->step)->out;
+    struct kernel kernel = reader->step.kernel;
+    const struct access *access = sole_access(&kernel, out);
+    struct access inverse;
+    if (a->uses[out].readers > 1)
+        return "several steps read the product";
+    if (kernel.row_length > 1)
+        return "the next kernel reduces";
+    if (!access || kernel.iterations != a->program->buffers[out].count)
+        return "the next kernel does not read each element once";
+    if (!access_is_identity(access) &&
+        (access->loop_dims > MAX_RANK || !access_invert(access, &inverse) ||
+         !reorder(a, &kernel, &inverse) || !stores_along_rows(&kernel)))
+        return "the next kernel reads in another order";
+    if (!items_bring_together(product, reader))
+        return "other steps must run in between";
+    reader->step.kernel = kernel;
+    return NULL;
+}
+
+void find_epilogues(struct arrangement *a, struct list *block)
+{
+    /* Backwards, so that a kernel which reads two products goes to the later one. */
+    for (struct list *link = block->previous; link != block;) {
+        struct item *product = item_at(link);
+        const struct epilogue *epilogue = step_epilogue(&product->step);
+        struct item *reader = epilogue ? a->uses[epilogue->out].reader : NULL;
+        link = link->previous;
+        if (!reader || reader->block != block || reader->step.kind != STEP_KERNEL)
+            continue;
+        const char *objection = attach(a, product, reader);
+        if (objection)
+            text_printf(&a->notes, "no epilogue for %s: %s\n",
+                        product->step.nodes ? product->step.nodes : "a product", objection);
+        else
+            items_group(a, product, reader, (struct step_region){REGION_EPILOGUE});
+    }
+}

@@ -1,0 +1,188 @@
+/* merge.c: makes one kernel of two that have the same iteration space, if one reads what the other
+ * stores or both read the same elements. That saves a launch and a pass over memory. */
+#include <string.h>
+
+#include "compiler/indexing.h"
+#include "compiler/regions/arrange.h"
+
+#define MAX_MERGED_INSTRUCTIONS 160
+#define MAX_ITEMS_SEARCHED 128
+
+/* Elementwise work would lose too many threads by joining a longer row. */
+#define MAX_JOINED_ROW 4096
+
+static bool is_same_place(const struct instruction *x, const struct instruction *y)
+{
+    return x->kind != OP_GATHER && y->kind != OP_GATHER && x->buffer == y->buffer &&
+           x->turn_stride == y->turn_stride && access_equal(x->access, y->access);
+}
+
+static bool touches_memory(const struct instruction *in)
+{
+    return instruction_reads(in) || in->kind == OP_STORE;
+}
+
+/* The store of `first` that a load of the next kernel reads back, or NULL. */
+static const struct instruction *store_behind(const struct kernel *first,
+                                              const struct instruction *load)
+{
+    for (int i = kernel_first_store(first); i < first->instruction_count; i++) {
+        if (is_same_place(&first->instructions[i], load))
+            return &first->instructions[i];
+    }
+    return NULL;
+}
+
+static bool have_one_space(const struct kernel *x, const struct kernel *y)
+{
+    int reads = 0, stores = 0;
+    if (x->iterations != y->iterations ||
+        (x->row_length != y->row_length &&
+         (min_i64(x->row_length, y->row_length) > 1 ||
+          max_i64(x->row_length, y->row_length) > MAX_JOINED_ROW)))
+        return false;
+    for (const struct kernel *k = x; k; k = k == x ? y : NULL) {
+        for (int i = 0; i < k->instruction_count; i++) {
+            reads += instruction_reads(&k->instructions[i]);
+            stores += k->instructions[i].kind == OP_STORE;
+        }
+    }
+    return reads <= MAX_STEP_READS && stores <= MAX_STORES &&
+           x->instruction_count + y->instruction_count <= MAX_MERGED_INSTRUCTIONS;
+}
+
+static bool is_worth_merging(const struct arrangement *a, const struct kernel *first,
+                             const struct kernel *second)
+{
+    if (!have_one_space(first, second))
+        return false;
+    bool gains = false, has_rows = first->row_length > 1 || second->row_length > 1;
+    for (const struct instruction *y = second->instructions;
+         y < second->instructions + second->instruction_count; y++) {
+        for (int i = 0; touches_memory(y) && i < first->instruction_count; i++) {
+            const struct instruction *x = &first->instructions[i];
+            if (!touches_memory(x) || x->buffer != y->buffer)
+                continue;
+            bool x_stores = x->kind == OP_STORE, y_stores = y->kind == OP_STORE;
+            /* Another iteration's element may not be there yet, or may be gone. A row reads its
+             * elements more than once. */
+            if (x_stores != y_stores && (!is_same_place(x, y) || (y_stores && has_rows)))
+                return false;
+            gains |= is_same_place(x, y) &&
+                     a->program->buffers[x->buffer].storage != STORAGE_WEIGHT &&
+                     (x_stores || access_repeats(x->access) == 1);
+        }
+    }
+    return gains;
+}
+
+struct merged {
+    struct instruction *list;
+    int count;
+};
+
+static bool are_twins(const struct instruction *x, const struct instruction *y)
+{
+    if (x->kind != y->kind || x->dtype != y->dtype || x->op != y->op ||
+        memcmp(x->operands, y->operands, sizeof x->operands) != 0)
+        return false;
+    if (x->kind == OP_LOAD)
+        return is_same_place(x, y);
+    return x->kind == OP_MAP || x->kind == OP_REDUCE ||
+           (x->kind == OP_LITERAL && x->literal == y->literal);
+}
+
+/* Returns the number of the instruction or of its twin. `numbers` renames its operands. */
+static int append(struct merged *m, struct instruction in, const int *numbers)
+{
+    for (int i = 0; numbers && i < instruction_operand_count(&in); i++)
+        in.operands[i] = numbers[in.operands[i]];
+    for (int i = 0; i < m->count; i++) {
+        if (are_twins(&m->list[i], &in))
+            return i;
+    }
+    m->list[m->count] = in;
+    return m->count++;
+}
+
+/* A stored value as a load would give it: a half type is rounded. */
+static int read_back(struct merged *m, int value)
+{
+    const struct instruction *in = &m->list[value];
+    if (!dtype_is_half(in->dtype) || in->kind == OP_LOAD ||
+        (in->kind == OP_MAP && in->op == MAP_CAST))
+        return value;
+    return append(m, (struct instruction){OP_MAP, in->dtype, MAP_CAST, {value}}, NULL);
+}
+
+/* The result replaces `second`. */
+static void merge(struct arrangement *a, const struct kernel *first, struct kernel *second)
+{
+    struct merged m = {arrange_alloc(
+        a, a->memory, (size_t)first->instruction_count + (size_t)second->instruction_count,
+        sizeof *m.list)};
+    int numbers[2][MAX_MERGED_INSTRUCTIONS];
+    const struct kernel *const parts[] = {first, second};
+    for (int k = 0; m.list && k < 2; k++) {
+        for (int i = 0; i < kernel_first_store(parts[k]); i++) {
+            const struct instruction *in = &parts[k]->instructions[i];
+            const struct instruction *store =
+                k && in->kind == OP_LOAD ? store_behind(first, in) : NULL;
+            numbers[k][i] =
+                store ? read_back(&m, numbers[0][store->operands[0]]) : append(&m, *in, numbers[k]);
+        }
+    }
+    for (int k = 0; m.list && k < 2; k++) {
+        for (int i = kernel_first_store(parts[k]); i < parts[k]->instruction_count; i++)
+            append(&m, parts[k]->instructions[i], numbers[k]);
+    }
+    *second = (struct kernel){first->iterations, max_i64(first->row_length, second->row_length),
+                              m.count, m.list};
+    mark_per_row(m.list, m.count, second->row_length);
+}
+
+static bool merge_with_earlier(struct arrangement *a, struct item *second)
+{
+    struct list *link = second->in_block.previous;
+    for (int i = 0; link != second->block && i < MAX_ITEMS_SEARCHED; i++, link = link->previous) {
+        struct item *first = item_at(link);
+        if (first->step.kind != STEP_KERNEL ||
+            !is_worth_merging(a, &first->step.kernel, &second->step.kernel) ||
+            !items_bring_together(first, second))
+            continue;
+        merge(a, &first->step.kernel, &second->step.kernel);
+        step_add_nodes(a, &second->step, first->step.nodes);
+        list_remove(&first->in_block);
+        return !builder_failed(a->b);
+    }
+    return false;
+}
+
+void merge_kernels(struct arrangement *a, struct list *block)
+{
+    LIST_EACH (link, block) {
+        bool merged = item_at(link)->step.kind == STEP_KERNEL;
+        while (merged && !builder_failed(a->b))
+            merged = merge_with_earlier(a, item_at(link));
+    }
+}
+
+void drop_unread_stores(struct arrangement *a, struct list *block)
+{
+    LIST_EACH (link, block) {
+        if (item_at(link)->step.kind != STEP_KERNEL)
+            continue;
+        struct kernel *kernel = &item_at(link)->step.kernel;
+        struct instruction *list = (struct instruction *)kernel->instructions;
+        const int first = kernel_first_store(kernel);
+        int kept = first;
+        for (int i = first; i < kernel->instruction_count; i++) {
+            if (a->uses[list[i].buffer].readers > 0 ||
+                a->program->buffers[list[i].buffer].storage != STORAGE_ARENA)
+                list[kept++] = list[i];
+        }
+        kernel->instruction_count = kept;
+        if (kept == first)
+            list_remove(link);
+    }
+}
