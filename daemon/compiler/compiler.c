@@ -10,6 +10,8 @@
 
 #define MAX_CANDIDATES 4
 #define TRIAL_SIZE 64
+#define OTHER_TRIAL_SIZE 509
+#define MAX_HINTS 12
 
 /* Each row gets its own copy of an input without rows, which must therefore be small. */
 #define MAX_SHARED_BYTES (4 * KIB)
@@ -21,6 +23,7 @@ struct attempt {
     int row_axes[MAX_PORTS];
     gpud_error reason; /* Why the rows are not the unit. */
     bool keyed;
+    uint64_t invented[MAX_PORTS][MAX_KEY_BYTES / sizeof(uint64_t)]; /* A trial's elements. */
 };
 
 static size_t argument_bytes(const struct argument *argument)
@@ -165,19 +168,28 @@ gpud_status compile(const struct source *source, const struct target *target,
     return status;
 }
 
-/* Gives each input's first dynamic axis `rows`, and any other a made-up size, which sets
- * `*has_other_axes`. Returns how many dynamic axes there are that are not an input's first axis. */
-static int invent_arguments(struct attempt *a, int64_t rows, bool *has_other_axes)
+/* ---- Trials ---- */
+
+/* A made-up call: the size of each input's first dynamic axis, that of the others, and the value
+ * of every element of the small inputs. */
+struct trial {
+    int64_t rows, size, element;
+};
+
+/* Sets `*has_other_axes` if an input has several dynamic axes. Returns how many dynamic axes there
+ * are that are not an input's first axis. */
+static int invent_arguments(struct attempt *a, struct trial trial, bool *has_other_axes)
 {
-    static const uint64_t zeros[MAX_KEY_BYTES / sizeof(uint64_t)];
     int later_axes = 0;
     for (size_t i = 0; i < a->source->signature.input_count; i++) {
         const struct port *port = &a->source->signature.inputs[i];
-        a->arguments[i] = (struct argument){port->dtype, port->shape, zeros};
+        for (size_t k = 0; k < MAX_KEY_BYTES / dtype_size(port->dtype); k++)
+            element_set_int(port->dtype, a->invented[i], k, trial.element);
+        a->arguments[i] = (struct argument){port->dtype, port->shape, a->invented[i]};
         for (int axis = 0, seen = 0; axis < port->shape.rank; axis++) {
             if (port->shape.dims[axis] >= 0)
                 continue;
-            a->arguments[i].shape.dims[axis] = seen ? TRIAL_SIZE : rows;
+            a->arguments[i].shape.dims[axis] = seen ? trial.size : trial.rows;
             *has_other_axes |= seen++ > 0;
             later_axes += axis > 0;
         }
@@ -185,27 +197,78 @@ static int invent_arguments(struct attempt *a, int64_t rows, bool *has_other_axe
     return later_axes;
 }
 
+/* The sizes that an error names, and the element count of each shape in it. */
+static size_t sizes_in(const char *message, int64_t sizes[MAX_HINTS])
+{
+    size_t count = 0;
+    int64_t product = 1;
+    for (const char *at = message; *at && count < MAX_HINTS;) {
+        char *end = (char *)at + 1;
+        int64_t size = *at >= '1' && *at <= '9' ? strtoll(at, &end, 10) : *at == ']' ? product : 0;
+        if (*at == '[' || *at == ']' || (size && __builtin_mul_overflow(product, size, &product)))
+            product = 1;
+        for (size_t i = 0; i < count; i++)
+            size = sizes[i] == size ? 0 : size;
+        if (size > 0 && size <= INT32_MAX)
+            sizes[count++] = size;
+        at = end;
+    }
+    return count;
+}
+
+static bool accepts_rows(struct attempt *a, int64_t rows, struct plan **out)
+{
+    invent_arguments(a, (struct trial){rows}, &(bool){false});
+    return try_requests(a, out, NULL) == GPUD_OK;
+}
+
+/* A model may declare a dynamic batch and yet have one size written into it. That size is usually
+ * a quotient of two that the error at one row names. */
+static bool find_rows(struct attempt *a, const char *message, struct plan **out)
+{
+    static const int64_t usual[] = {2, 3, 4, 5, 6, 8, 10, 16, 32, 64, 100, 128, 256};
+    for (size_t i = 0; i < ARRAY_LEN(usual); i++) {
+        if (accepts_rows(a, usual[i], out))
+            return true;
+    }
+    int64_t sizes[MAX_HINTS + 1] = {1};
+    const char *cause = strstr(message, "): ");
+    size_t count = 1 + sizes_in(cause ? cause : message, sizes + 1);
+    for (size_t i = 0; i < count * count; i++) {
+        int64_t whole = sizes[i % count], part = sizes[i / count];
+        if (whole > part && whole % part == 0 && accepts_rows(a, whole / part, out))
+            return true;
+    }
+    return false;
+}
+
+/* Does a very different call fail in the very same words? Then every call would. */
+static bool fails_alike(struct attempt *a, const gpud_error *first)
+{
+    struct plan *plan = NULL;
+    gpud_error second;
+    invent_arguments(a, (struct trial){OTHER_TRIAL_SIZE, OTHER_TRIAL_SIZE, 1}, &(bool){false});
+    gpud_status status = try_requests(a, &plan, &second);
+    plan_free(plan);
+    return status != GPUD_OK && strcmp(first->message, second.message) == 0;
+}
+
 static gpud_status run_trial(struct attempt *a, struct plan **out, bool *guessed, gpud_error *err)
 {
-    /* A model may declare a dynamic batch and yet have one size written into it. */
-    static const int64_t row_counts[] = {1, 2, 3, 4, 5, 6, 8, 10, 16, 32, 64, 100, 128, 256};
-    int later_axes = invent_arguments(a, 1, guessed);
+    int later_axes = invent_arguments(a, (struct trial){1, TRIAL_SIZE}, guessed);
     *out = try_rows(a);
-    if (*out)
+    gpud_status status = *out ? GPUD_OK : try_requests(a, out, err);
+    *guessed |= a->keyed || (later_axes > 0 && !(*out && (*out)->batching == BATCH_ROWS));
+    if (status == GPUD_OK || status == GPUD_NO_MEMORY || (status != GPUD_INVALID && !a->keyed) ||
+        fails_alike(a, err))
+        return status;
+
+    /* The made-up sizes or values may be what is wrong. If the model broke with a symbolic number
+     * of rows too, then a size has to equal another, and the number that does it can be found. */
+    if (*guessed || find_rows(a, err->message, out))
         return GPUD_OK;
-    gpud_status status = try_requests(a, out, err);
-    choose_axes(a, NULL, a->row_axes);
-    bool has_rows = false;
-    for (size_t i = 0; i < a->source->signature.input_count; i++)
-        has_rows |= a->row_axes[i] >= 0;
-    *guessed |= later_axes > 0;
-    for (size_t i = 1; has_rows && !*guessed && status == GPUD_INVALID && i < ARRAY_LEN(row_counts);
-         i++) {
-        invent_arguments(a, row_counts[i], guessed);
-        if (try_requests(a, out, NULL) == GPUD_OK)
-            status = GPUD_OK;
-    }
-    return status;
+    *guessed = a->reason.status != GPUD_INVALID;
+    return *guessed ? GPUD_OK : status;
 }
 
 gpud_status compile_trial(const struct source *source, const struct target *target,
@@ -220,12 +283,10 @@ gpud_status compile_trial(const struct source *source, const struct target *targ
     struct attempt *a = begin(source, target);
     if (!a)
         return error_no_memory(err);
-    gpud_status status = run_trial(a, out, guessed, err);
-
-    /* Made-up sizes or values may be what is wrong. */
-    *guessed |= a->keyed;
-    if ((status == GPUD_INVALID && *guessed) || (status != GPUD_NO_MEMORY && a->keyed))
-        status = GPUD_OK;
+    gpud_error failure;
+    gpud_status status = run_trial(a, out, guessed, &failure);
+    if (status != GPUD_OK && err)
+        *err = failure;
     free(a);
     return status;
 }

@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "onnx/container.h"
+
 /* A node needs its inputs and its captures. */
 static size_t need_count(const struct graph_node *n)
 {
@@ -109,8 +111,11 @@ static void lower_node(struct builder *b, const struct graph_node *n, struct val
     if (!node.inputs)
         return;
     node.outputs = node.inputs + node.input_count;
-    for (size_t i = 0; i < node.input_count; i++)
+    for (size_t i = 0; i < node.input_count; i++) {
         node.inputs[i] = n->inputs[i] ? slot_value(b, n->inputs[i], slots) : NULL;
+        if (!node.op->takes_containers)
+            require_tensor(b, node.inputs[i]);
+    }
     if (builder_failed(b))
         return;
 
@@ -133,4 +138,24 @@ void graph_lower(struct builder *b, const struct graph *graph, struct value **sl
     }
     for (size_t i = 0; i < graph->output_count; i++)
         outputs[i] = slot_value(b, graph->outputs[i], slots);
+}
+
+void graph_call(struct builder *b, const struct graph *graph, struct value **slots,
+                struct value *taken, struct value *const *inputs, struct value **outputs)
+{
+    for (size_t i = 0; i < graph->input_count; i++)
+        if (graph->inputs[i])
+            slots[graph->inputs[i]->number] = inputs[i];
+    graph_lower(b, graph, slots, taken, outputs);
+}
+
+const struct graph *graph_body(struct builder *b, const struct node *node, size_t inputs,
+                               size_t outputs)
+{
+    const struct graph *body = attr_require(b, node, "body") ? attr_graph(b, node, "body") : NULL;
+    if (body && (body->input_count != inputs || body->output_count != outputs))
+        builder_fail(b, GPUD_INVALID,
+                     "the body has %zu inputs and %zu outputs; expected %zu and %zu",
+                     body->input_count, body->output_count, inputs, outputs);
+    return builder_failed(b) ? NULL : body;
 }

@@ -55,5 +55,13 @@ gpud_status graph_sort(struct graph *graph, gpud_error *err);
 void graph_lower(struct builder *b, const struct graph *graph, struct value **slots,
                  struct value *taken, struct value **outputs);
 
+/* The same for a nested graph, with a value for each of its inputs. */
+void graph_call(struct builder *b, const struct graph *graph, struct value **slots,
+                struct value *taken, struct value *const *inputs, struct value **outputs);
+
+/* The attribute "body", which must have this many inputs and outputs. NULL on failure. */
+const struct graph *graph_body(struct builder *b, const struct node *node, size_t inputs,
+                               size_t outputs);
+
 /* A weight or a constant, as the tensor says. */
 struct value *graph_lower_tensor(struct builder *b, const struct tensor *tensor);

@@ -5,6 +5,20 @@
 
 #include "compiler/fold.h"
 #include "onnx/formula.h"
+#include "onnx/operators.h"
+
+struct value *node_lower_as(struct builder *b, const struct node *node, const char *name,
+                            struct value **inputs, size_t count)
+{
+    struct node other = *node;
+    other.op = operators_find(ONNX_DOMAIN, name);
+    other.opset = NEWEST_OPSET;
+    other.inputs = inputs;
+    other.input_count = count;
+    if (builder_failed(b))
+        return node_input(b, node, SIZE_MAX);
+    return other.op->lower ? other.op->lower(b, &other) : map1(b, other.op->map, inputs[0]);
+}
 
 struct value *node_optional(const struct node *node, size_t index)
 {
@@ -87,10 +101,15 @@ static const struct attribute *find_typed(struct builder *b, const struct node *
                                           const char *name, enum attribute_type type)
 {
     static const char *const types[] = {
-        [ATTR_FLOAT] = "a float",           [ATTR_INT] = "an integer",
-        [ATTR_STRING] = "a string",         [ATTR_TENSOR] = "a tensor",
-        [ATTR_GRAPH] = "a graph",           [ATTR_FLOATS] = "a list of floats",
-        [ATTR_INTS] = "a list of integers", [ATTR_STRINGS] = "a list of strings",
+        [ATTR_FLOAT] = "a float",
+        [ATTR_INT] = "an integer",
+        [ATTR_STRING] = "a string",
+        [ATTR_TENSOR] = "a tensor",
+        [ATTR_GRAPH] = "a graph",
+        [ATTR_FLOATS] = "a list of floats",
+        [ATTR_INTS] = "a list of integers",
+        [ATTR_STRINGS] = "a list of strings",
+        [ATTR_TYPE] = "a type",
     };
     const struct attribute *found = attr_find(node, name);
     if (!found || found->type == type)

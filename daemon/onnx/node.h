@@ -30,6 +30,7 @@ enum attribute_type {
     ATTR_FLOATS = 6,
     ATTR_INTS = 7,
     ATTR_STRINGS = 8,
+    ATTR_TYPE = 13, /* Its value is not kept. */
 };
 
 struct attribute {
@@ -77,12 +78,18 @@ struct op_def {
     struct value *(*lower)(struct builder *b, const struct node *node);
     enum map_op map; /* Like `variant`, it may also tell apart operators that share a lowering. */
     int variant;
+    bool takes_containers; /* Its inputs may be sequences or optional values; see container.h. */
 
     /* Optional. Called at load on a node that has attributes but no values yet. Returns what gpud
      * lacks for it, such as "string labels", or NULL. */
     const char *(*lacks)(const struct node *node);
     const char *limits; /* For the manual's table; may be NULL. */
 };
+
+/* Lowers an operator of the default domain on other inputs, with the attributes of `node`. Further
+ * outputs go to those of `node`. */
+struct value *node_lower_as(struct builder *b, const struct node *node, const char *name,
+                            struct value **inputs, size_t count);
 
 /* ---- Inputs and outputs ---- */
 

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "onnx/container.h"
 #include "onnx/reader.h"
 
 /* Decoding inflates a field of two bytes up to 100 times, but most of a large file is weights. */
@@ -28,6 +29,7 @@ static void lower(const struct source *source, struct builder *b, struct value *
 
     for (size_t i = 0; i < graph->output_count; i++) {
         const struct port *port = &source->signature.outputs[i];
+        outputs[i] = require_tensor(b, outputs[i]);
         if (outputs[i]->dtype != port->dtype)
             builder_fail(b, GPUD_INVALID, "output '%s' is declared as %s, but is computed as %s",
                          port->name, dtype_name(port->dtype), dtype_name(outputs[i]->dtype));

@@ -23,8 +23,10 @@ enum attribute_type reader_attribute_type(const Pb__Attribute *proto)
 const char *reader_lacks_attribute(const char *name, const Pb__Attribute *proto)
 {
     enum attribute_type type = reader_attribute_type(proto);
+    if (type == ATTR_TYPE)
+        return NULL;
     if (type < ATTR_FLOAT || type > ATTR_STRINGS)
-        return "an attribute that holds a sparse tensor, a type or a list of tensors";
+        return "an attribute that holds a sparse tensor or a list of tensors";
     if (type == ATTR_TENSOR)
         return reader_lacks_dtype(proto->t ? proto->t->data_type : 0);
     if (type == ATTR_INT && proto->i && word_position("to dtype output_dtype", name) >= 0)
@@ -69,6 +71,8 @@ gpud_status read_attribute(struct onnx_reader *r, const Pb__Attribute *proto, st
     case ATTR_FLOATS:
         out->count = proto->n_floats;
         out->floats = decoder_keep(&r->model->decoder, proto->floats);
+        return GPUD_OK;
+    case ATTR_TYPE:
         return GPUD_OK;
     case ATTR_INTS:
         out->count = proto->n_ints;

@@ -1,5 +1,6 @@
 /* Branches, and operators that pass their input on. */
 #include "compiler/fold.h"
+#include "onnx/container.h"
 #include "onnx/formula.h"
 #include "onnx/graph.h"
 #include "onnx/operators.h"
@@ -44,6 +45,27 @@ static struct value *within(struct builder *b, const struct node *node, struct v
     return node->taken ? map2(b, MAP_AND, node->taken, condition) : condition;
 }
 
+static struct value *choose(struct builder *b, struct value *condition, struct value *yes,
+                            struct value *no)
+{
+    const struct container *first = as_container(yes), *second = as_container(no);
+    if (!first && !second && shape_equal(&yes->shape, &no->shape))
+        return ir_where(b, condition, yes, no);
+    if (!first && !second)
+        return builder_fail(b, GPUD_UNSUPPORTED,
+                            "the condition depends on computed data, and an output is %s in one "
+                            "branch and %s in the other",
+                            shape_label(&yes->shape).chars, shape_label(&no->shape).chars);
+    if (!first || !second || first->kind != second->kind || first->count != second->count)
+        return builder_fail(b, GPUD_UNSUPPORTED,
+                            "the condition depends on computed data, and the branches give "
+                            "sequences of different lengths");
+    struct container *chosen = container_create(b, first->kind, first->count);
+    for (size_t i = 0; chosen && i < chosen->count; i++)
+        chosen->items[i] = choose(b, condition, first->items[i], second->items[i]);
+    return container_handle(b, chosen);
+}
+
 static struct value *lower_if(struct builder *b, const struct node *node)
 {
     struct value *condition = ir_reshape(b, node_input(b, node, 0), SCALAR_SHAPE);
@@ -56,22 +78,15 @@ static struct value *lower_if(struct builder *b, const struct node *node)
 
     struct value **yes = lower_branch(b, node, true, within(b, node, condition));
     struct value **no = lower_branch(b, node, false, within(b, node, map1(b, MAP_NOT, condition)));
-    for (size_t i = 0; yes && no && i < node->output_count; i++) {
-        if (!shape_equal(&yes[i]->shape, &no[i]->shape))
-            return builder_fail(b, GPUD_UNSUPPORTED,
-                                "the condition depends on computed data, and output %zu is %s in "
-                                "one branch and %s in the other",
-                                i, shape_label(&yes[i]->shape).chars,
-                                shape_label(&no[i]->shape).chars);
-        node_set_output(node, i, ir_where(b, condition, yes[i], no[i]));
-    }
+    for (size_t i = 0; yes && no && i < node->output_count; i++)
+        node_set_output(node, i, choose(b, condition, yes[i], no[i]));
     return node->outputs[0];
 }
 
 const struct op_def control_ops[] = {
     {"Dropout", .inputs = {1, 3}, .outputs = 2, .attributes = "is_test ratio seed",
      .lower = lower_dropout, .limits = "not in training mode"},
-    {"Identity", .inputs = {1, 1}},
+    {"Identity", .inputs = {1, 1}, .takes_containers = true},
     {"If", .inputs = {1, 1}, .outputs = VARIADIC, .attributes = "then_branch else_branch",
      .lower = lower_if, .limits = "on computed data, both branches run and must give equal shapes"},
     {0},

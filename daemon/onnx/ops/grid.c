@@ -55,6 +55,9 @@ static struct taps axis_taps(struct builder *b, const struct sampler *s, struct 
 {
     x = scaled(b, plus(b, x, 1), (double)(length - s->aligned) / 2);
     x = s->aligned ? x : plus(b, x, -0.5);
+    /* Three pixels out, every tap lies outside. An infinity would make the weights NaN. */
+    if (s->padding != REFLECTION)
+        x = clamp(b, x, like(b, x, -3), like(b, x, (double)length + 2));
     struct value *at = map1(b, MAP_ROUND, x), *weight = like(b, x, 1);
     if (s->mode != NEAREST) {
         struct value *steps = ir_cast(b, ir_iota(b, s->mode == CUBIC ? 4 : 2), x->dtype);

@@ -333,7 +333,7 @@ static struct value *lower_upsample(struct builder *b, const struct node *node)
 }
 
 /* From opset 19, ONNX aligns the corners of the unrounded output, and runtimes those of the
- * rounded one. */
+ * rounded one. Scales that an exporter computed mean the latter; a caller's could mean either. */
 static void refuse_unclear_corners(struct builder *b, const struct chosen *c)
 {
     for (int i = 0; i < c->count; i++) {
@@ -371,7 +371,7 @@ static struct value *lower_resize(struct builder *b, const struct node *node)
         set_sizes(b, node, &c, given(node, 3));
     } else {
         set_scales(b, &c, fold_floats(b, given(node, 2), "scales", c.count));
-        if (r.mapping == CORNERS && node->opset >= 19)
+        if (r.mapping == CORNERS && node->opset >= 19 && given(node, 2) && given(node, 2)->varies)
             refuse_unclear_corners(b, &c);
     }
     return apply(b, node, &r, x);
@@ -382,7 +382,8 @@ const struct op_def resize_ops[] = {
      .attributes = "antialias axes coordinate_transformation_mode cubic_coeff_a exclude_outside "
                    "extrapolation_value keep_aspect_ratio_policy mode nearest_mode",
      .lower = lower_resize,
-     .limits = "From opset 19, scales with align_corners must give whole lengths"},
+     .limits =
+         "From opset 19, scales that a call sends with align_corners must give whole lengths"},
     {"Upsample", .inputs = {1, 2}, .attributes = "height_scale mode scales width_scale",
      .lower = lower_upsample},
     {0},

@@ -1,0 +1,32 @@
+/* container.h: sequences and optional values, which exist only while a graph is lowered.
+ *
+ * A container travels through slots as its handle, a value that is in no graph. Only operators with
+ * `takes_containers` are given one. Ownership: the builder's.
+ */
+#pragma once
+
+#include "ir/builder.h"
+
+enum container_kind {
+    CONTAINER_SEQUENCE,
+    CONTAINER_NOTHING, /* An empty optional value. A full one is just what it holds. */
+};
+
+struct container {
+    struct value handle; /* It has no element type. */
+    enum container_kind kind;
+    size_t count;
+    struct value *items[];
+};
+
+/* The caller fills in the items. NULL on failure. */
+struct container *container_create(struct builder *b, enum container_kind kind, size_t count);
+
+/* Accepts the NULL of a failure. */
+struct value *container_handle(struct builder *b, struct container *container);
+
+/* NULL for a tensor, and for NULL. */
+const struct container *as_container(const struct value *v);
+
+/* Returns v, or fails if it is a container. */
+struct value *require_tensor(struct builder *b, struct value *v);
