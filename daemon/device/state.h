@@ -81,6 +81,9 @@ void request_enqueue(struct request *request, struct runner *runner);
 /* Drops what still waits of it. It ends, with its first error, once none of it runs. */
 void request_fail(struct request *request, const gpud_error *err);
 
+/* A unit of it has left fp16's range. Once none of it runs, all of it is run again in tf32. */
+void request_overflow(struct request *request);
+
 /* Ends it if nothing of it waits or runs. */
 void request_settle(struct request *request);
 

@@ -28,6 +28,7 @@ struct model_stats {
     struct model_stats *next;
     _Atomic uint64_t requests[STATUS_COUNT]; /* Those that have ended, by outcome. */
     _Atomic uint64_t batches, units;
+    _Atomic uint64_t overflows;      /* Requests that left fp16's range, and were run again. */
     _Atomic uint64_t request_run_ns; /* Each batch's time, once for each request in it. */
     struct histogram queue_time;     /* Of each request, from its arrival to its first batch. */
     struct histogram run_time;       /* Of each batch. */

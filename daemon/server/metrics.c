@@ -35,6 +35,14 @@ static const struct family daemon_families[] = {
      offsetof(struct stats, device_allocations)},
 };
 
+static const struct family model_families[] = {
+    {"gpud_batches_total", "counter", "Batches that have run, by model.",
+     offsetof(struct model_stats, batches)},
+    {"gpud_fp16_overflows_total", "counter",
+     "Requests that left the range of fp16, and were run again in tf32.",
+     offsetof(struct model_stats, overflows)},
+};
+
 static const struct family client_families[] = {
     {"gpud_client_tensor_bytes", "gauge", "Device memory in one connection's tensors.",
      offsetof(struct client_stats, tensor_bytes)},
@@ -125,8 +133,6 @@ static void write_model_counters(struct text *out, const struct model_stats *mod
 {
     static const struct family requests = {"gpud_requests_total", "counter",
                                            "Requests that have ended, by model and outcome."};
-    static const struct family batches = {"gpud_batches_total", "counter",
-                                          "Batches that have run, by model."};
     write_heading(out, &requests);
     for (const struct model_stats *model = models; model; model = model->next) {
         for (int status = 0; status < STATUS_COUNT; status++) {
@@ -135,10 +141,14 @@ static void write_model_counters(struct text *out, const struct model_stats *mod
                         atomic_load(&model->requests[status]));
         }
     }
-    write_heading(out, &batches);
-    for (const struct model_stats *model = models; model; model = model->next) {
-        start_sample(out, &batches, "", model);
-        text_printf(out, "} %" PRIu64 "\n", atomic_load(&model->batches));
+    for (size_t i = 0; i < ARRAY_LEN(model_families); i++) {
+        const struct family *family = &model_families[i];
+        write_heading(out, family);
+        for (const struct model_stats *model = models; model; model = model->next) {
+            const _Atomic uint64_t *value = field(model, family);
+            start_sample(out, family, "", model);
+            text_printf(out, "} %" PRIu64 "\n", atomic_load(value));
+        }
     }
 }
 

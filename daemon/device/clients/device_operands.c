@@ -44,15 +44,24 @@ bool device_operands_hold(struct request *request)
     return true;
 }
 
-void device_operands_drop(struct request *request)
+void device_operands_unplace(struct request *request)
 {
     for (size_t i = 0; i < request->device_operand_count; i++) {
-        struct device_operand *device_operand = &request->device_operands[i];
-        if (device_operand->bounce_buffer)
-            request->client->bounce_bytes -= device_operand->bounce_buffer->copy.bytes;
-        free(device_operand->bounce_buffer);
-        tensor_drop(device_operand->tensor);
+        struct device_operand *operand = &request->device_operands[i];
+        if (operand->bounce_buffer)
+            request->client->bounce_bytes -= operand->bounce_buffer->copy.bytes;
+        free(operand->bounce_buffer);
+        operand->bounce_buffer = NULL;
+        if (operand->tensor)
+            span_of(request, operand)->host = span_of(request, operand)->device = NULL;
     }
+}
+
+void device_operands_drop(struct request *request)
+{
+    device_operands_unplace(request);
+    for (size_t i = 0; i < request->device_operand_count; i++)
+        tensor_drop(request->device_operands[i].tensor);
 }
 
 /* A kernel may write one element before it has read another. */

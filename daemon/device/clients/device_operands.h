@@ -20,6 +20,9 @@ void device_operands_drop(struct request *request);
  */
 bool device_operands_place(struct request *request, const struct plan *plan);
 
+/* Undoes that, for a request that moves to another plan. */
+void device_operands_unplace(struct request *request);
+
 /* These start to fill the inputs' bounce buffers or, only once, to empty the outputs'. They add to
  * the request's `copies`, and request_copied() is called as each ends. */
 void device_operands_fetch(struct request *request);

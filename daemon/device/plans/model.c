@@ -13,6 +13,7 @@ struct compile_job {
     struct served_model *model;
     const struct device_client *client; /* Only ever compared: it may have gone. */
     struct fit fit;
+    bool needs_range;
     struct runner *runner;
     struct list evicted;
     gpud_error error;
@@ -92,7 +93,13 @@ static bool has_same_key(const struct compile_job *job, const struct request *re
              (!theirs->data || memcmp(ours->data, theirs->data, request->inputs[i].bytes) != 0)))
             return false;
     }
-    return true;
+    return job->needs_range == request->needs_range;
+}
+
+static bool serves(const struct runner *runner, struct request *request)
+{
+    return model_plan_has_more_range(runner->model, runner->plan) == request->needs_range &&
+           plan_match(runner->plan, request->arguments, &request->fit);
 }
 
 /* Takes out idle runners, oldest first, while there are more than `keep`. */
@@ -123,7 +130,7 @@ static void install(void *argument)
     }
     LIST_EACH (link, &model->waiting) {
         struct request *request = CONTAINER_OF(link, struct request, in_model);
-        if (runner && plan_match(runner->plan, request->arguments, &request->fit)) {
+        if (runner && serves(runner, request)) {
             list_remove(link);
             request_enqueue(request, runner);
         } else if (!runner && has_same_key(job, request)) {
@@ -143,7 +150,8 @@ static gpud_status make_runner(struct compile_job *job, gpud_error *err)
 {
     struct served_model *model = job->model;
     struct plan *plan;
-    gpud_status status = compile(model->source, &model->target, job->arguments, &plan, err);
+    struct target target = model_target(model, job->needs_range);
+    gpud_status status = compile(model->source, &target, job->arguments, &plan, err);
     if (status != GPUD_OK)
         return status;
     struct fit fit = job->fit;
@@ -188,8 +196,8 @@ static struct compile_job *new_job(const struct request *request)
         malloc(sizeof *job + count * (sizeof *job->arguments + MAX_KEY_BYTES));
     if (!job)
         return NULL;
-    *job =
-        (struct compile_job){{.run = run_compile}, request->model, request->client, request->fit};
+    *job = (struct compile_job){
+        {.run = run_compile}, request->model, request->client, request->fit, request->needs_range};
     list_init(&job->evicted);
     char *keys = (char *)(job->arguments + count);
     for (size_t i = 0; i < count; i++) {
@@ -238,7 +246,7 @@ void model_route(struct request *request)
     struct served_model *model = request->model;
     LIST_EACH (link, &model->runners) {
         struct runner *runner = CONTAINER_OF(link, struct runner, in_model);
-        if (!plan_match(runner->plan, request->arguments, &request->fit))
+        if (!serves(runner, request))
             continue;
         if (link != model->runners.next)
             list_move_to_end(model->runners.next, link);

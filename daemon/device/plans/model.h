@@ -53,7 +53,7 @@ struct served_model {
     /* The device thread's. */
     struct list runners; /* The most recently used first. */
     struct list waiting; /* Requests that no runner serves. */
-    bool compiling;
+    bool compiling, has_overflowed;
     void *weights; /* A tree, by id. */
 };
 
@@ -69,6 +69,23 @@ struct model_origin {
  * to use. Call model_clear() even after a failure. Thread: any that may block. */
 gpud_status model_start(struct served_model *model, const struct model_origin *origin,
                         gpud_error *err);
+
+/* What the model's plans are compiled for. A call that has left fp16's range `needs_range`. */
+static inline struct target model_target(const struct served_model *model, bool needs_range)
+{
+    struct target target = model->target;
+    target.reports_overflow = true;
+    if (needs_range)
+        target.precision = PRECISION_TF32;
+    return target;
+}
+
+/* Is the plan one for such calls? It serves no others. */
+static inline bool model_plan_has_more_range(const struct served_model *model,
+                                             const struct plan *plan)
+{
+    return plan->precision != model->target.precision;
+}
 
 /* Only a thread that knows the model to be held, or not yet retired, may take a hold. */
 static inline void model_hold(struct served_model *model)

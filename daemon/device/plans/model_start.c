@@ -10,6 +10,7 @@ struct inheritance {
     size_t count;
     struct argument *calls[MAX_PLANS];
     struct digest digests[MAX_PLANS];
+    bool has_more_range[MAX_PLANS];
     struct region memory;
     bool out_of_memory;
 };
@@ -42,6 +43,7 @@ static void note_plans(void *argument)
         if (h->count == MAX_PLANS)
             return;
         h->digests[h->count] = runner->digest;
+        h->has_more_range[h->count] = model_plan_has_more_range(h->from, runner->plan);
         h->calls[h->count] = call_of(runner->plan, &h->memory);
         h->out_of_memory |= !h->calls[h->count++];
     }
@@ -97,7 +99,8 @@ static gpud_status add_trial(struct start *s, gpud_error *err)
     struct served_model *model = s->model;
     struct plan *plan = NULL;
     bool guessed = false;
-    gpud_status status = compile_trial(model->source, &model->target, &plan, &guessed, err);
+    struct target target = model_target(model, false);
+    gpud_status status = compile_trial(model->source, &target, &plan, &guessed, err);
     if (status != GPUD_OK || !plan)
         return status;
     model_fit_plan(model, plan);
@@ -117,7 +120,8 @@ static bool serves(const struct plan *plan, const struct argument *call, struct 
     return plan_match(plan, call, &fit);
 }
 
-static gpud_status add_call(struct start *s, const struct argument *call, gpud_error *err)
+static gpud_status add_call(struct start *s, const struct argument *call, bool needs_range,
+                            gpud_error *err)
 {
     struct served_model *model = s->model;
     struct fit fit;
@@ -125,11 +129,13 @@ static gpud_status add_call(struct start *s, const struct argument *call, gpud_e
     if (status != GPUD_OK || model->plan_count == MAX_PLANS)
         return status;
     LIST_EACH (link, &model->runners) {
-        if (serves(CONTAINER_OF(link, struct runner, in_model)->plan, call, fit))
+        const struct plan *known = CONTAINER_OF(link, struct runner, in_model)->plan;
+        if (model_plan_has_more_range(model, known) == needs_range && serves(known, call, fit))
             return GPUD_OK;
     }
     struct plan *plan;
-    status = compile(model->source, &model->target, call, &plan, err);
+    struct target target = model_target(model, needs_range);
+    status = compile(model->source, &target, call, &plan, err);
     if (status != GPUD_OK)
         return status;
     model_fit_plan(model, plan);
@@ -141,7 +147,9 @@ static gpud_status add_call(struct start *s, const struct argument *call, gpud_e
 static gpud_status add_inherited(struct start *s, gpud_error *err)
 {
     for (size_t i = 0; i < s->inheritance.count; i++) {
-        if (add_call(s, s->inheritance.calls[i], err) == GPUD_NO_MEMORY)
+        bool needs_range =
+            s->inheritance.has_more_range[i] && s->model->target.precision == PRECISION_FP16;
+        if (add_call(s, s->inheritance.calls[i], needs_range, err) == GPUD_NO_MEMORY)
             return s->model->plan_count > 0 ? GPUD_OK : GPUD_NO_MEMORY;
     }
     return GPUD_OK;
@@ -158,7 +166,7 @@ static gpud_status add_plans(struct start *s, const struct model_origin *origin,
 
     gpud_status status = add_trial(s, err);
     for (size_t i = 0; status == GPUD_OK && i < origin->call_count; i++) {
-        status = add_call(s, origin->calls + i * input_count, err);
+        status = add_call(s, origin->calls + i * input_count, false, err);
         if (status != GPUD_OK)
             error_prefix(err, "warm-up call %zu", i + 1);
     }

@@ -85,6 +85,8 @@ struct request {
     struct job job;
     int copies; /* Those of its bounce buffers that are under way. */
     bool uses_device_memory;
+    bool overflowed;  /* In its present run, a value left the range of fp16. */
+    bool needs_range; /* So it is in its second run, on a plan with fp32's range. */
     uint64_t arrival_ns;
 
     gpud_error error;

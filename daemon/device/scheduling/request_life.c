@@ -2,6 +2,7 @@
 #include <inttypes.h>
 
 #include "common/clock.h"
+#include "common/log.h"
 #include "device/clients/client.h"
 #include "device/clients/device_operands.h"
 #include "device/plans/runner.h"
@@ -36,7 +37,7 @@ static void open_request(struct device *device, struct request *request)
 {
     request->runner = NULL;
     request->copies = 0;
-    request->uses_device_memory = false;
+    request->uses_device_memory = request->overflowed = request->needs_range = false;
     request->arrival_ns = device->now_ns - device->unseen_ns;
     request->job = (struct job){.deadline_ns = NEVER};
     if (request->timeout_us)
@@ -142,6 +143,9 @@ static bool runs_alone(const struct request *request, const struct runner *runne
 
 static bool place(struct request *request, const struct plan *plan)
 {
+    /* The outputs have kept their sizes and places from the first run. */
+    if (request->needs_range)
+        return device_operands_place(request, plan);
     for (size_t i = 0; i < request->output_count; i++) {
         if (!size_output(request, plan, &request->outputs[i]))
             return false;
@@ -213,10 +217,38 @@ void request_fail(struct request *request, const gpud_error *err)
     request_settle(request);
 }
 
+void request_overflow(struct request *request)
+{
+    request->overflowed = true;
+    scheduler_withdraw(&request->job);
+}
+
+static void run_with_more_range(struct request *request)
+{
+    struct served_model *model = request->model;
+    counter_add(&model->stats->overflows, 1);
+    if (!model->has_overflowed)
+        log_warning("model '%s' version %" PRIu64 ": a value is beyond the range of fp16, so such "
+                    "calls are run again in tf32; if they are many, load it in bf16 or tf32",
+                    model->stats->name, model->version);
+    model->has_overflowed = true;
+    device_operands_unplace(request);
+    request->runner->open_requests--;
+    request->runner = NULL;
+    request->job = (struct job){.deadline_ns = request->job.deadline_ns};
+    request->overflowed = false;
+    request->needs_range = true;
+    model_route(request);
+}
+
 void request_settle(struct request *request)
 {
     if (!job_is_over(&request->job) || request->copies > 0)
         return;
+    if (request->overflowed && request->error.status == GPUD_OK) {
+        run_with_more_range(request);
+        return;
+    }
     if (request->error.status == GPUD_OK)
         device_operands_store(request);
     if (request->copies == 0)

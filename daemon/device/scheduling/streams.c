@@ -62,7 +62,7 @@ static void scatter_output(const struct stream *stream, struct span staging, siz
         const struct request *request = request_of(piece);
         const struct request_output *output = request->outputs_by_port[index];
         /* After a fault, the staging may still hold an earlier batch's bytes. */
-        if (output && request->error.status == GPUD_OK)
+        if (output && request->error.status == GPUD_OK && !request->overflowed)
             plan_port_unpack(port, next, piece->job->units, piece->first, piece->count,
                              output->span.host);
         next += (size_t)piece->count * port->unit_bytes;
@@ -116,7 +116,7 @@ static void count_launch(const struct stream *stream)
     histogram_add(&stats->batch_units, (uint64_t)stream->batch.units, 1);
     for (size_t i = 0; i < stream->batch.piece_count; i++) {
         const struct piece *piece = &stream->batch.pieces[i];
-        if (piece->first == 0)
+        if (piece->first == 0 && !request_of(piece)->needs_range)
             histogram_add(&stats->queue_time, stream->launched_ns - request_of(piece)->arrival_ns,
                           NS_PER_US);
     }
@@ -180,6 +180,10 @@ static void fail_faulty_requests(const struct stream *stream, struct span stagin
         for (int64_t unit = 0; unit < piece->count; unit++) {
             if (faults[unit] == 0)
                 continue;
+            if (faults[unit] == plan->program.overflow_fault) {
+                request_overflow(request_of(piece));
+                break;
+            }
             gpud_error err;
             error_format(&err, GPUD_INVALID, "%s",
                          plan->faults[min_size(faults[unit], plan->fault_count) - 1]);
