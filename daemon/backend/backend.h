@@ -25,6 +25,11 @@ struct target {
     bool reports_overflow; /* A plan in fp16 gets an overflow_fault, so its caller must be able to
                               answer otherwise. */
 
+    /* Copied to the plan, whose results must then have the same bits for a unit in any batch, at
+     * any place in it, and in any run on this kind of device. So the backend keeps one algorithm
+     * for all batch sizes, does not choose it by timing, and adds in a fixed order. */
+    bool reproducible;
+
     /* May be NULL. It is given the graph as text after each pass, for `inspect`. */
     void (*trace)(void *context, const char *pass, const char *graph);
     void *trace_context;
@@ -62,6 +67,10 @@ struct launch {
      * were; for that, `faults` must be zeroed even without plan faults. The tables are in pinned
      * memory whose address is the same for the host. */
     void *const *const *unit_inputs, *const *const *unit_outputs;
+
+    /* NULL, or a seed for each unit, in memory like the tables'. It replaces `seed`, and each unit
+     * draws what it would as unit 0 of a batch with that seed, whatever its place in this one. */
+    const uint64_t *unit_seeds;
 };
 
 #define LAUNCH_ALIGNMENT 16

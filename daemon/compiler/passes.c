@@ -276,6 +276,7 @@ gpud_status run_passes(const struct source *source, const struct target *target,
         .batching = row_axes ? BATCH_ROWS : BATCH_REQUESTS,
         .batching_reason = row_axes ? NULL : region_strdup(&c->memory, reason),
         .precision = target->precision,
+        .reproducible = target->reproducible,
     };
     if (c->builder)
         build(c, source, target, arguments, row_axes, keyed);

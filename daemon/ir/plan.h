@@ -38,6 +38,7 @@ struct plan {
 
     struct program program;
     enum precision precision;
+    bool reproducible; /* As in struct target. */
     int64_t max_units; /* The most that a batch may hold. A larger call is split. */
     double unit_flops;
 

@@ -205,12 +205,15 @@ static uint64_t mix(uint64_t x)
 static void draw(const struct machine *m, const struct instruction *in, struct slot *slot)
 {
     const uint64_t golden = UINT64_C(0x9e3779b97f4a7c15);
-    uint64_t key = mix(mix(m->launch->seed + golden) + (uint64_t)in->draw * golden);
+    const uint64_t *unit_seeds = m->launch->unit_seeds;
     int64_t *indices = m->spares[0];
     float *out = slot->own;
     locate(m, slot, indices, m->spares[1]);
     for (int64_t i = 0, count = element_count(m, slot); i < count; i++) {
-        uint64_t bits = mix(mix((uint64_t)indices[i] * golden + key) ^ key);
+        int64_t index = unit_seeds ? indices[i] % RANDOM_UNIT_STRIDE : indices[i];
+        uint64_t seed = unit_seeds ? unit_seeds[indices[i] / RANDOM_UNIT_STRIDE] : m->launch->seed;
+        uint64_t key = mix(mix(seed + golden) + (uint64_t)in->draw * golden);
+        uint64_t bits = mix(mix((uint64_t)index * golden + key) ^ key);
         out[i] = ((float)(bits >> 41) + 0.5F) * 0x1p-23F; /* Exact, so never 0 or 1. */
     }
 }

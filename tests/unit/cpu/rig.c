@@ -53,7 +53,8 @@ void rig_expect(const struct rig *rig, int buffer, int64_t unit, int64_t index, 
 void rig_run(struct rig *rig, struct step step)
 {
     struct program program = {(size_t)rig->buffer_count, 1, rig->buffers, &step};
-    struct launch launch = {rig->units, rig->data, rig->data, rig->faults, rig->seed};
+    struct launch launch = {rig->units,  rig->data, rig->data,
+                            rig->faults, rig->seed, .unit_seeds = rig->unit_seeds};
     assert_int_equal(cpu_run_program(&program, rig->data, &launch, NULL), GPUD_OK);
 }
 

@@ -12,6 +12,7 @@
 struct rig {
     int64_t units;
     uint64_t seed;
+    const uint64_t *unit_seeds;
     int buffer_count;
     struct buffer buffers[RIG_BUFFERS];
     void *data[RIG_BUFFERS];

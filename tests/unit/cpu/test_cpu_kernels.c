@@ -236,6 +236,24 @@ static void draws_are_uniform_and_differ_by_unit_draw_and_seed(void **state)
     rig_free(&rig);
 }
 
+static void a_unit_with_its_own_seed_draws_the_same_at_any_place(void **state)
+{
+    const int64_t count = 100;
+    struct access access = dense_access(count);
+    const struct instruction code = {OP_RANDOM, GPUD_FLOAT32, .access = &access};
+    struct rig alone = {.units = 1, .seed = 7};
+    struct rig batch = {.units = 3, .unit_seeds = (const uint64_t[]){7, 8, 7}};
+    rig_run_kernel(&alone, &code, 1, rig_add(&alone, STORAGE_OUTPUT, GPUD_FLOAT32, count));
+    rig_run_kernel(&batch, &code, 1, rig_add(&batch, STORAGE_OUTPUT, GPUD_FLOAT32, count));
+    for (int64_t i = 0; i < count; i++) {
+        rig_expect(&batch, 0, 0, i, rig_get(&alone, 0, 0, i));
+        rig_expect(&batch, 0, 2, i, rig_get(&alone, 0, 0, i));
+        assert_true(rig_get(&batch, 0, 1, i) != rig_get(&alone, 0, 0, i));
+    }
+    rig_free(&alone);
+    rig_free(&batch);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -246,6 +264,7 @@ int main(void)
         cmocka_unit_test(a_nan_anywhere_reaches_only_its_rows_extreme),
         cmocka_unit_test(a_bad_index_faults_only_its_unit),
         cmocka_unit_test(draws_are_uniform_and_differ_by_unit_draw_and_seed),
+        cmocka_unit_test(a_unit_with_its_own_seed_draws_the_same_at_any_place),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
