@@ -1,4 +1,4 @@
 add_library(gpud_common STATIC
-  choices.c digest.c dtype.c error.c log.c name_table.c onnx_files.c region.c shape.c signature.c
-  suggest.c text.c thread.c)
+  choices.c digest.c dtype.c error.c flags.c log.c name_table.c onnx_files.c region.c shape.c
+  signature.c suggest.c text.c thread.c utf16.c)
 target_link_libraries(gpud_common PUBLIC gpud_options)

@@ -3,20 +3,13 @@
 #include <string.h>
 
 #include "common/macros.h"
-
-/* A bijection in which every input bit reaches every output bit. */
-static uint64_t scramble(uint64_t x)
-{
-    x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9U;
-    x = (x ^ (x >> 27)) * 0x94d049bb133111ebU;
-    return x ^ (x >> 31);
-}
+#include "common/splitmix.h"
 
 void digest_add_word(struct digest *d, uint64_t word)
 {
-    uint64_t mixed = scramble(d->low + word + 0x9e3779b97f4a7c15U);
+    uint64_t mixed = splitmix(d->low + word + SPLITMIX_STEP);
     d->low = d->high ^ mixed;
-    d->high = scramble(mixed ^ ~word);
+    d->high = splitmix(mixed ^ ~word);
 }
 
 void digest_add(struct digest *d, const void *data, size_t bytes)

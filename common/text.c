@@ -64,6 +64,15 @@ static size_t character_bytes(const unsigned char *at)
     return 0;
 }
 
+bool text_is_utf8(const char *text)
+{
+    for (size_t bytes; *text; text += bytes) {
+        if ((bytes = character_bytes((const unsigned char *)text)) == 0)
+            return false;
+    }
+    return true;
+}
+
 void text_mend_utf8(char *text)
 {
     while (*text) {

@@ -18,6 +18,8 @@ struct text {
 void text_printf(struct text *t, const char *format, ...) PRINTF_LIKE(2, 3);
 void text_free(struct text *t);
 
+bool text_is_utf8(const char *text);
+
 /* Replaces each byte that is not part of a UTF-8 character with '?'. A message may have such bytes
  * from a file, or where a name in it was cut short. */
 void text_mend_utf8(char *text);

@@ -1,31 +1,15 @@
 #include "cli/options.h"
 
+#include <assert.h>
 #include <inttypes.h>
+#include <limits.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/suggest.h"
+#include "common/flags.h"
 #include "common/text.h"
-
-static gpud_status find(const struct option_def *defs, size_t count, const char *word,
-                        size_t *index, gpud_error *err)
-{
-    char name[64];
-    snprintf(name, sizeof name, "%.*s", (int)strcspn(word, "="), word);
-    struct suggestion nearest = {.typed = name};
-    for (*index = 0; *index < count; ++*index) {
-        const struct option_def *def = &defs[*index];
-        if (strcmp(name, def->name) == 0 || (def->alias && strcmp(name, def->alias) == 0))
-            return GPUD_OK;
-        suggestion_offer(&nearest, def->name);
-    }
-    if (suggestion_is_close(&nearest))
-        return error_set(err, GPUD_INVALID, "unknown option '%s'; did you mean '%s'?", name,
-                         nearest.best);
-    return error_set(err, GPUD_INVALID, "unknown option '%s'", name);
-}
 
 static gpud_status store_choice(const struct option_def *def, const char *value,
                                 struct choice *choice, gpud_error *err)
@@ -123,31 +107,40 @@ static gpud_status store(const struct option_def *def, const char *value, void *
     }
 }
 
+static gpud_status refuse_unknown(const struct parsed_word *found, gpud_error *err)
+{
+    int length = (int)strcspn(found->word, "=");
+    if (found->nearest)
+        return error_set(err, GPUD_INVALID, "unknown option '%.*s'; did you mean '--%s'?", length,
+                         found->word, found->nearest);
+    return error_set(err, GPUD_INVALID, "unknown option '%.*s'", length, found->word);
+}
+
 gpud_status options_parse(const struct option_def *defs, size_t count, void *fields,
                           struct operands *operands, unsigned *given, gpud_error *err)
 {
-    char **next = operands->words, **end = next + operands->count;
+    assert(count <= CHAR_BIT * sizeof *given);
+    struct flag_parser parser = {(int)operands->count + 1, operands->words - 1};
+    for (size_t i = 0; i < count; i++) {
+        flags_add(&parser, defs[i].name + strlen("--"), defs[i].kind != OPTION_FLAG, i);
+        if (defs[i].alias)
+            flags_add(&parser, defs[i].alias + strlen("-"), defs[i].kind != OPTION_FLAG, i);
+    }
+
     gpud_status first_status = GPUD_OK;
-    bool options_ended = false;
     operands->count = 0;
     *given = 0;
-    while (next < end) {
-        char *word = *next++;
-        if (options_ended || word[0] != '-' || !word[1]) {
-            operands->words[operands->count++] = word;
-            continue;
-        }
-        if ((options_ended = strcmp(word, "--") == 0))
-            continue;
+    for (struct parsed_word found; flags_next(&parser, &found);) {
         gpud_error *first_err = first_status == GPUD_OK ? err : NULL;
-        size_t index;
-        gpud_status status = find(defs, count, word, &index, first_err);
-        if (status == GPUD_OK) {
-            const char *equals = strchr(word, '='), *value = equals ? equals + 1 : NULL;
-            if (!value && defs[index].kind != OPTION_FLAG && next < end)
-                value = *next++;
-            status = store(&defs[index], value, (char *)fields + defs[index].offset, first_err);
-            *given |= 1U << index;
+        gpud_status status = GPUD_OK;
+        if (found.kind == WORD_OPERAND) {
+            operands->words[operands->count++] = found.word;
+        } else if (found.kind == WORD_UNKNOWN_FLAG) {
+            status = refuse_unknown(&found, first_err);
+        } else {
+            const struct option_def *def = &defs[found.id];
+            status = store(def, found.value, (char *)fields + def->offset, first_err);
+            *given |= 1U << found.id;
         }
         if (first_status == GPUD_OK)
             first_status = status;

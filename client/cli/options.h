@@ -44,8 +44,8 @@ struct operands {
 };
 
 /* Options may stand anywhere before "--", as "--name value" or "--name=value". `operands` holds
- * the words to parse, and is left with the others. Bit i of `*given` is set if option i came.
- * Parsing goes on past a mistake, and reports the first. */
+ * main()'s words from argv + 1 on, and is left with those that are not options. Bit i of `*given`
+ * is set if option i came. Parsing goes on past a mistake, and reports the first. */
 gpud_status options_parse(const struct option_def *defs, size_t count, void *fields,
                           struct operands *operands, unsigned *given, gpud_error *err);
 

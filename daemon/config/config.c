@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/suggest.h"
+#include "common/flags.h"
 #include "common/thread.h"
 #include "config/file.h"
 #include "config/options.h"
@@ -27,56 +27,47 @@ static const struct option_def *flag_def(size_t flag)
     return flag < OPTION_COUNT ? &option_defs[flag] : &commands[flag - OPTION_COUNT];
 }
 
-/* No abbreviations: a later flag would make them ambiguous. */
-static gpud_status find_flag(const char *word, size_t *flag, gpud_error *err)
+static gpud_status refuse_word(const struct parsed_word *found, gpud_error *err)
 {
-    if (word[0] != '-')
+    if (found->kind == WORD_OPERAND)
         return error_set(err, GPUD_INVALID,
-                         "unexpected argument '%s'; to serve a folder, use --models DIR", word);
-    if (strcmp(word, "-h") == 0)
-        word = "--help";
-
-    char name[64];
-    size_t dashes = strspn(word, "-");
-    snprintf(name, sizeof name, "%.*s", (int)strcspn(word + dashes, "="), word + dashes);
-    struct suggestion nearest = {.typed = name};
-    for (*flag = 0; *flag < FLAG_COUNT; ++*flag) {
-        const struct option_def *def = flag_def(*flag);
-        bool same = dashes == 2 && strcmp(name, def->name) == 0;
-        if (same && !def->argument)
+                         "unexpected argument '%s'; to serve a folder, use --models DIR",
+                         found->word);
+    const char *name = found->word + strspn(found->word, "-");
+    for (size_t i = 0, length = strcspn(name, "="); i < OPTION_COUNT; i++) {
+        const struct option_def *def = &option_defs[i];
+        if (!def->argument && strlen(def->name) == length && strncmp(name, def->name, length) == 0)
             return error_set(err, GPUD_INVALID, "'%s' is not a flag but a key of the --config file",
-                             name);
-        if (same)
-            return GPUD_OK;
-        if (def->argument)
-            suggestion_offer(&nearest, def->name);
+                             def->name);
     }
-    if (!suggestion_is_close(&nearest))
-        return error_set(err, GPUD_INVALID, "unknown flag '%s'; gpud --help lists them", word);
-    return error_set(err, GPUD_INVALID, "unknown flag '%s'; the nearest is --%s", word,
-                     nearest.best);
+    if (!found->nearest)
+        return error_set(err, GPUD_INVALID, "unknown flag '%s'; gpud --help lists them",
+                         found->word);
+    return error_set(err, GPUD_INVALID, "unknown flag '%s'; the nearest is --%s", found->word,
+                     found->nearest);
 }
 
 /* Sets values[flag] for each flag that is given, to the last of its values. */
 static gpud_status split_flags(int argc, char *const *argv, const char *values[FLAG_COUNT],
                                gpud_error *err)
 {
-    for (int i = 1; i < argc; i++) {
-        size_t flag = 0;
-        gpud_status status = find_flag(argv[i], &flag, err);
-        if (status != GPUD_OK)
-            return status;
-
+    struct flag_parser parser = {argc, argv};
+    for (size_t flag = 0; flag < FLAG_COUNT; flag++) {
         const struct option_def *def = flag_def(flag);
-        const char *equals = strchr(argv[i], '=');
-        if (!def->argument[0])
-            values[flag] = "";
-        else if (equals)
-            values[flag] = equals + 1;
-        else if (i + 1 < argc && strncmp(argv[i + 1], "--", 2) != 0)
-            values[flag] = argv[++i];
-        else
+        if (def->argument)
+            flags_add(&parser, def->name, def->argument[0] != '\0', flag);
+    }
+    flags_add(&parser, "h", false, FLAG_HELP);
+
+    for (struct parsed_word found; flags_next(&parser, &found);) {
+        if (found.kind != WORD_FLAG)
+            return refuse_word(&found, err);
+        const struct option_def *def = flag_def(found.id);
+        const char *value = def->argument[0] ? found.value : "";
+        /* In "--models --http H:P", the folder was forgotten. */
+        if (!value || (!strchr(found.word, '=') && strncmp(value, "--", 2) == 0))
             return error_set(err, GPUD_INVALID, "--%s needs a value: %s", def->name, def->argument);
+        values[found.id] = value;
     }
     return GPUD_OK;
 }

@@ -2,7 +2,6 @@
 
 #include <ctype.h>
 #include <errno.h>
-#include <iconv.h>
 #include <ini.h>
 #include <limits.h>
 #include <stdlib.h>
@@ -10,6 +9,7 @@
 #include <strings.h>
 
 #include "common/suggest.h"
+#include "common/utf16.h"
 #include "config/model_section.h"
 #include "config/options.h"
 
@@ -46,25 +46,17 @@ static gpud_status read_bytes(const char *path, char *bytes, size_t *count, gpud
     return GPUD_OK;
 }
 
-/* Windows editors and shells write UTF-16. */
 static gpud_status convert_utf16(char **bytes, size_t *count, struct region *memory,
                                  gpud_error *err)
 {
-    size_t room = 2 * *count;
-    char *utf8 = region_alloc(memory, room + 1, 1), *end = utf8;
-    if (!utf8)
+    size_t wide_bytes = *count - UTF16_MARK_BYTES, taken = wide_bytes;
+    char *mark = *bytes;
+    if (!(*bytes = region_alloc(memory, UTF8_ROOM(wide_bytes) + 1, 1)))
         return error_no_memory(err);
-    iconv_t converter = iconv_open("UTF-8", "UTF-16");
-    bool converted = false;
-    if (converter != (iconv_t)-1) {
-        converted = iconv(converter, bytes, count, &end, &room) != (size_t)-1;
-        iconv_close(converter);
-    }
-    if (!converted)
+    gpud_status status = utf16_convert(mark, mark + UTF16_MARK_BYTES, &taken, *bytes, count, err);
+    if (status == GPUD_OK && taken < wide_bytes)
         return error_set(err, GPUD_INVALID, "cannot read it as UTF-16; save it as UTF-8");
-    *bytes = utf8;
-    *count = (size_t)(end - utf8);
-    return GPUD_OK;
+    return status;
 }
 
 /* Returns the rest of `text`, or NULL if it does not start so. */
@@ -93,7 +85,7 @@ static gpud_status read_text(const char *path, struct region *memory, const char
     if (!bytes)
         return error_no_memory(err);
     gpud_status status = read_bytes(path, bytes, &count, err);
-    if (status == GPUD_OK && (after(bytes, "\xff\xfe") || after(bytes, "\xfe\xff")))
+    if (status == GPUD_OK && utf16_has_mark(bytes, count))
         status = convert_utf16(&bytes, &count, memory, err);
     if (status != GPUD_OK)
         return status;

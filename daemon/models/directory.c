@@ -3,7 +3,6 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <jansson.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,6 +10,7 @@
 #include <sys/stat.h>
 
 #include "common/log.h"
+#include "common/text.h"
 
 #define SUFFIX ".onnx"
 #define MAX_VERSION_DIGITS 18
@@ -79,17 +79,9 @@ bool model_file_is_unchanged(const struct model_file *file)
 
 /* ---- Names ---- */
 
-static bool is_utf8(const char *text)
-{
-    json_t *string = json_string(text);
-    bool valid = string != NULL;
-    json_decref(string);
-    return valid;
-}
-
 gpud_status model_name_check(const char *name, gpud_error *err)
 {
-    if (!is_utf8(name))
+    if (!text_is_utf8(name))
         return error_set(err, GPUD_INVALID, "a model's name must be UTF-8");
     if (name[0] && name[0] != '.' && !strchr(name, '/') && strlen(name) <= NAME_MAX)
         return GPUD_OK;

@@ -2,5 +2,4 @@ file(GLOB families CONFIGURE_DEPENDS ops/*.c)
 add_library(gpud_onnx STATIC
   container.c decoder.c einsum.c formula.c graph.c initializers.c node.c numbering.c onnx.c
   operators.c read_attribute.c read_graph.c read_ports.c read_tensor.c reader.c ${families})
-gpud_add_proto(gpud_onnx onnx.proto)
-target_link_libraries(gpud_onnx PUBLIC gpud_compiler)
+target_link_libraries(gpud_onnx PUBLIC gpud_compiler gpud_onnx_schema)

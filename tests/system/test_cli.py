@@ -182,6 +182,10 @@ def test_every_command_has_help_with_examples(command):
     [
         ("modles", 2, "usage", "did you mean 'models'?"),
         ("bench double --thread 2", 2, "usage", "did you mean '--threads'?"),
+        ("infer double - -output", 2, "usage", "unknown option '-output'; did you mean '--output'"),
+        ("status --json=yes", 2, "usage", "--json takes no value"),
+        ("infer double -- --rows", 4, "not_found", "--rows: No such file"),
+        ("infer double - -o=y.txt", 3, "invalid", "cannot write y.txt"),
         ("bench double --rows 1.5", 2, "usage", "--rows takes a whole number from 1"),
         ("bench double --seconds nan", 2, "usage", "not 'nan'"),
         ("bench double --seconds", 2, "usage", "--seconds needs a value"),

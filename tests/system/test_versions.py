@@ -189,6 +189,23 @@ def test_the_client_sends_external_data_from_the_files_folder_alone(client, tmp_
     assert refusal(client.load, "net", tmp_path / "absent.onnx").status == "not_found"
 
 
+def test_the_client_sends_the_external_data_of_branches_and_attributes(start_daemon, tmp_path):
+    def branch(value):
+        weight = onnx.numpy_helper.from_array(np.full(4, value, np.float32), "w")
+        nodes = [node("Constant", "", "c", value=weight), node("Add", "w c", "z")]
+        return onnx.helper.make_graph(nodes, "branch", [], [tensor("z", [4])], [weight])
+
+    choice = node("If", "b", "y", then_branch=branch(1), else_branch=branch(10))
+    model = make_model([choice], [tensor("b", [], bool)], [tensor("y", [4])])
+    options = {"location": "data", "size_threshold": 0, "convert_attribute": True}
+    onnx.save(model, tmp_path / "net.onnx", save_as_external_data=True, **options)
+    assert (tmp_path / "data").stat().st_size >= 4 * 16
+    client = start_daemon().client
+    client.load("net", tmp_path / "net.onnx")
+    answers = [client.model("net").infer({"b": np.array(b)})["y"].tolist() for b in (True, False)]
+    assert answers == [[2] * 4, [20] * 4]
+
+
 def test_unloading_waits_for_the_calls_that_it_finds(daemon, client):
     client.load("net", network(3), batch_delay_us=200_000)
     socket_client = daemon.connect(shared_memory=False)

@@ -1,8 +1,9 @@
 #include "cli/files/encoding.h"
 
-#include <iconv.h>
 #include <stdlib.h>
 #include <string.h>
+
+#include "common/utf16.h"
 
 static const struct {
     const char *from;
@@ -12,37 +13,30 @@ static const struct {
     {"\u00a0", ' '}, {"\u2212", '-'}, {"\x1a", 0}, /* The end of a DOS file. */
 };
 
-bool encoding_is_utf16(const char *bytes, size_t size)
-{
-    return size >= 2 && (memcmp(bytes, "\xff\xfe", 2) == 0 || memcmp(bytes, "\xfe\xff", 2) == 0);
-}
-
 /* Advances `*offset`, though not past a character that the block's end cuts. */
-static gpud_status convert_block(iconv_t converter, const struct store *wide, size_t *offset,
+static gpud_status convert_block(const char *mark, const struct store *wide, size_t *offset,
                                  struct store *narrow, gpud_error *err)
 {
-    char in[32 * KIB], out[2 * sizeof in], *from = in, *to = out;
-    size_t left = min_size(sizeof in, wide->bytes - *offset), room = sizeof out;
-    gpud_status status = store_read(wide, *offset, in, left, err);
+    char in[32 * KIB], out[UTF8_ROOM(sizeof in)];
+    size_t in_bytes = min_size(sizeof in, wide->bytes - *offset), out_bytes = 0;
+    gpud_status status = store_read(wide, *offset, in, in_bytes, err);
+    if (status == GPUD_OK)
+        status = utf16_convert(mark, in, &in_bytes, out, &out_bytes, err);
     if (status != GPUD_OK)
         return status;
-    iconv(converter, &from, &left, &to, &room);
-    if (from == in)
+    if (in_bytes == 0)
         return error_set(err, GPUD_INVALID, "the UTF-16 text is broken at byte %zu", *offset);
-    *offset += (size_t)(from - in);
-    return store_write(narrow, narrow->bytes, out, (size_t)(to - out), err);
+    *offset += in_bytes;
+    return store_write(narrow, narrow->bytes, out, out_bytes, err);
 }
 
 gpud_status encoding_from_utf16(struct store *store, gpud_error *err)
 {
-    iconv_t converter = iconv_open("UTF-8", "UTF-16");
-    if (converter == (iconv_t)-1)
-        return error_set(err, GPUD_UNSUPPORTED, "this system cannot read UTF-16; save as UTF-8");
+    char mark[UTF16_MARK_BYTES];
     struct store narrow = {0};
-    gpud_status status = GPUD_OK;
-    for (size_t offset = 0; status == GPUD_OK && offset < store->bytes;)
-        status = convert_block(converter, store, &offset, &narrow, err);
-    iconv_close(converter);
+    gpud_status status = store_read(store, 0, mark, sizeof mark, err);
+    for (size_t offset = sizeof mark; status == GPUD_OK && offset < store->bytes;)
+        status = convert_block(mark, store, &offset, &narrow, err);
     store_close(store);
     *store = narrow;
     return status;

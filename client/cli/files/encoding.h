@@ -3,9 +3,7 @@
 
 #include "cli/files/store.h"
 
-bool encoding_is_utf16(const char *bytes, size_t size);
-
-/* Puts a store of the same text in UTF-8 in the place of one that starts with UTF-16's mark. */
+/* Replaces a store that starts with UTF-16's byte-order mark by the same text in UTF-8. */
 gpud_status encoding_from_utf16(struct store *store, gpud_error *err);
 
 /* Drops byte-order marks, ends every line with '\n', and replaces typographic spaces and minus

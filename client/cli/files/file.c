@@ -7,6 +7,7 @@
 #include "cli/files/npy.h"
 #include "cli/files/npz.h"
 #include "cli/files/pieces.h"
+#include "common/utf16.h"
 
 const char *file_title(const char *path)
 {
@@ -43,7 +44,7 @@ static gpud_status parse(const char *path, struct store *store, struct spooled_f
         return take_npy(store, &file->spools, err);
     if (npz_recognize(start, size))
         return npz_read(store, &file->spools, err);
-    if (encoding_is_utf16(start, size) && (status = encoding_from_utf16(store, err)) != GPUD_OK)
+    if (utf16_has_mark(start, size) && (status = encoding_from_utf16(store, err)) != GPUD_OK)
         return status;
     enum text_format format = has_extension(path, "json")  ? TEXT_JSON
                               : has_extension(path, "csv") ? TEXT_CSV

@@ -1,259 +1,149 @@
-/* The file is copied field by field, and only the messages that can lead to a tensor are opened. */
+/* protobuf-c keeps the fields that our schema leaves out, so packing a model again loses nothing.
+ */
 #include "lib/models/onnx_file.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/onnx_files.h"
 #include "common/text.h"
+#include "onnx.pb-c.h"
 #include "proto/frame.h"
 
-#define MAX_DEPTH 128
-#define LENGTH_BYTES 5 /* A length is padded to this, so that it can be filled in afterwards. */
+#define MAX_GRAPH_DEPTH 40 /* Deeper than the daemon accepts. */
+#define DATA_IS_EXTERNAL 1
 
-enum wire_type {
-    VARINT = 0,
-    FIXED64 = 1,
-    DELIMITED = 2,
-    FIXED32 = 5
-};
-enum message {
-    OTHER,
-    MODEL,
-    GRAPH,
-    FUNCTION,
-    NODE,
-    ATTRIBUTE,
-    TENSOR
-};
-enum {
-    TENSOR_RAW_DATA = 9,
-    TENSOR_EXTERNAL_DATA = 13,
-    TENSOR_DATA_LOCATION = 14
-};
-enum {
-    TENSOR_DIMS = 1,
-    TENSOR_DATA_TYPE = 2,
-    ENTRY_KEY = 1,
-    ENTRY_VALUE = 2
-};
-
-static const struct {
-    enum message outer;
-    uint32_t field;
-    enum message inner;
-} nestings[] = {
-    {MODEL, 7, GRAPH},    {MODEL, 25, FUNCTION},  {GRAPH, 1, NODE},
-    {GRAPH, 5, TENSOR},   {FUNCTION, 7, NODE},    {FUNCTION, 11, ATTRIBUTE},
-    {NODE, 5, ATTRIBUTE}, {ATTRIBUTE, 5, TENSOR}, {ATTRIBUTE, 6, GRAPH},
-};
-
-struct bytes {
-    const uint8_t *at, *end;
-};
-
-struct field {
-    uint64_t number, value; /* The value is a varint's. */
-    enum wire_type type;
-    struct bytes whole, tag, content;
-};
-
-struct copy {
+struct embedding {
     struct files files;
-    uint8_t *data;
-    size_t bytes, capacity;
+    struct region memory; /* The decoded messages, and the external data. */
+    size_t tensor_count;  /* How many have been given their data. */
+    int depth;
     gpud_status status;
     gpud_error *err;
 };
 
-/* ---- Reading ---- */
-
-static bool read_varint(struct bytes *in, uint64_t *out)
+static void *allocate(void *embedding, size_t bytes)
 {
-    *out = 0;
-    for (int shift = 0; shift < 64 && in->at < in->end; shift += 7) {
-        *out |= (uint64_t)(*in->at & 0x7f) << shift;
-        if (!(*in->at++ & 0x80))
-            return true;
-    }
-    return false;
+    struct embedding *e = embedding;
+    void *memory = region_alloc(&e->memory, bytes, 1);
+    if (!memory)
+        e->status = error_no_memory(e->err);
+    return memory;
 }
 
-/* False, with `in` unchanged, at the end or at anything malformed. */
-static bool read_field(struct bytes *in, struct field *out)
+static void leave_in_region(void *embedding, void *memory)
 {
-    struct bytes rest = *in;
-    uint64_t tag;
-    if (!read_varint(&rest, &tag))
-        return false;
-    *out = (struct field){tag >> 3, .type = (enum wire_type)(tag & 7), .tag = {in->at, rest.at}};
-    uint64_t length = out->type == FIXED64 ? 8 : out->type == FIXED32 ? 4 : 0;
-    bool is_known = length > 0 || (out->type == VARINT && read_varint(&rest, &out->value)) ||
-                    (out->type == DELIMITED && read_varint(&rest, &length));
-    if (!is_known || length > (size_t)(rest.end - rest.at))
-        return false;
-    out->content = (struct bytes){rest.at, rest.at + length};
-    out->whole = (struct bytes){in->at, out->content.end};
-    in->at = out->content.end;
-    return true;
-}
-
-/* ---- Writing ---- */
-
-static void put(struct copy *c, const void *data, size_t bytes)
-{
-    if (c->status != GPUD_OK || bytes == 0)
-        return;
-    if (c->bytes + bytes > c->capacity) {
-        size_t capacity = max_size(2 * c->capacity, c->bytes + bytes);
-        uint8_t *larger = realloc(c->data, capacity);
-        if (!larger) {
-            c->status = error_no_memory(c->err);
-            return;
-        }
-        c->data = larger;
-        c->capacity = capacity;
-    }
-    memcpy(c->data + c->bytes, data, bytes);
-    c->bytes += bytes;
-}
-
-static void put_bytes(struct copy *c, struct bytes bytes)
-{
-    put(c, bytes.at, (size_t)(bytes.end - bytes.at));
-}
-
-/* Returns where the content starts. */
-static size_t open_length(struct copy *c)
-{
-    put(c, (uint8_t[LENGTH_BYTES]){0}, LENGTH_BYTES);
-    return c->bytes;
-}
-
-static void close_length(struct copy *c, size_t start)
-{
-    size_t length = c->bytes - start;
-    for (size_t i = 0; c->status == GPUD_OK && i < LENGTH_BYTES; i++)
-        c->data[start - LENGTH_BYTES + i] =
-            (uint8_t)((length >> 7 * i & 0x7f) | (i + 1 < LENGTH_BYTES ? 0x80 : 0));
-}
-
-/* ---- Tensors ---- */
-
-struct external {
-    bool is_external;
-    uint64_t dtype, count, offset, length;
-    char location[1024];
-};
-
-static void read_entry(struct bytes in, struct external *out)
-{
-    char key[16] = "", value[sizeof out->location] = "";
-    for (struct field f; read_field(&in, &f);) {
-        int length = (int)min_size((size_t)(f.content.end - f.content.at), sizeof value - 1);
-        if (f.number == ENTRY_KEY)
-            snprintf(key, sizeof key, "%.*s", (int)min_i64(length, sizeof key - 1), f.content.at);
-        else if (f.number == ENTRY_VALUE)
-            snprintf(value, sizeof value, "%.*s", length, f.content.at);
-    }
-    if (strcmp(key, "location") == 0)
-        memcpy(out->location, value, sizeof value);
-    else if (strcmp(key, "offset") == 0)
-        out->offset = strtoull(value, NULL, 10);
-    else if (strcmp(key, "length") == 0)
-        out->length = strtoull(value, NULL, 10);
+    (void)embedding;
+    (void)memory;
 }
 
 /* A size that wraps gives data of the wrong length, which the daemon refuses. */
-static struct external describe_tensor(struct bytes in)
+static uint64_t declared_bytes(const Pb__Tensor *tensor)
 {
-    struct external t = {.count = 1};
-    for (struct field f; read_field(&in, &f);) {
-        if (f.number == TENSOR_DATA_LOCATION)
-            t.is_external = f.value == 1;
-        else if (f.number == TENSOR_EXTERNAL_DATA)
-            read_entry(f.content, &t);
-        else if (f.number == TENSOR_DATA_TYPE)
-            t.dtype = f.value;
-        else if (f.number == TENSOR_DIMS && f.type == VARINT)
-            t.count *= f.value;
-        for (uint64_t size; f.number == TENSOR_DIMS && read_varint(&f.content, &size);)
-            t.count *= size;
-    }
-    if (t.length == 0)
-        t.length = t.count * gpud_dtype_size((gpud_dtype)t.dtype);
-    return t;
+    uint64_t bytes = gpud_dtype_size((gpud_dtype)tensor->data_type);
+    for (size_t axis = 0; axis < tensor->n_dims; axis++)
+        bytes *= (uint64_t)tensor->dims[axis];
+    return bytes;
 }
 
-static void copy_tensor(struct copy *c, struct bytes in)
+static void embed_in_tensor(struct embedding *e, Pb__Tensor *tensor)
 {
-    struct external t = describe_tensor(in);
-    if (!t.is_external) {
-        put_bytes(c, in);
+    if (tensor->data_location != DATA_IS_EXTERNAL)
         return;
+    const char *location = "";
+    uint64_t offset = 0, length = 0;
+    for (size_t i = 0; i < tensor->n_external_data; i++) {
+        const Pb__Entry *entry = tensor->external_data[i];
+        if (strcmp(entry->key, "location") == 0)
+            location = entry->value;
+        else if (strcmp(entry->key, "offset") == 0)
+            offset = strtoull(entry->value, NULL, 10);
+        else if (strcmp(entry->key, "length") == 0)
+            length = strtoull(entry->value, NULL, 10);
     }
-    for (struct field f; read_field(&in, &f);) {
-        if (f.number != TENSOR_DATA_LOCATION && f.number != TENSOR_EXTERNAL_DATA)
-            put_bytes(c, f.whole);
-    }
-    if (c->status == GPUD_OK && (t.length > MAX_PAYLOAD_BYTES || c->bytes > MAX_PAYLOAD_BYTES))
-        c->status = error_set(c->err, GPUD_INVALID,
+    length = length > 0 ? length : declared_bytes(tensor);
+    if (length > MAX_PAYLOAD_BYTES - e->files.read_bytes) {
+        e->status = error_set(e->err, GPUD_INVALID,
                               "a client may send %s; put a larger model in the model directory",
                               bytes_label(MAX_PAYLOAD_BYTES).chars);
-    struct region memory = {0};
+        return;
+    }
     void *data = NULL;
-    if (c->status == GPUD_OK)
-        c->status =
-            files_read_data(&c->files, t.location, t.offset, t.length, &memory, &data, c->err);
-    put(c, &(uint8_t){TENSOR_RAW_DATA << 3 | DELIMITED}, 1);
-    size_t start = open_length(c);
-    put(c, data, t.length);
-    close_length(c, start);
-    put_bytes(c, in);
-    region_free(&memory);
+    e->status = files_read_data(&e->files, location, offset, length, &e->memory, &data, e->err);
+    tensor->raw_data = (ProtobufCBinaryData){length, data};
+    tensor->has_raw_data = true;
+    tensor->has_data_location = false;
+    tensor->n_external_data = 0;
+    e->tensor_count++;
 }
 
-/* ---- Messages ---- */
+static ProtobufCMessage *embed_in_bytes(struct embedding *e, const ProtobufCMessageDescriptor *type,
+                                        ProtobufCBinaryData bytes);
 
-static enum message inner_message(enum message outer, const struct field *f)
+/* The schema declares a nested graph as bytes, so that decoding has a bounded depth. */
+static void embed_in_graph(struct embedding *e, ProtobufCBinaryData *bytes)
 {
-    for (size_t i = 0; f->type == DELIMITED && i < ARRAY_LEN(nestings); i++) {
-        if (nestings[i].outer == outer && nestings[i].field == f->number)
-            return nestings[i].inner;
-    }
-    return OTHER;
+    if (bytes->len == 0 || e->depth == MAX_GRAPH_DEPTH)
+        return;
+    e->depth++;
+    ProtobufCMessage *graph = embed_in_bytes(e, &pb__graph__descriptor, *bytes);
+    e->depth--;
+    uint8_t *packed = graph ? allocate(e, protobuf_c_message_get_packed_size(graph)) : NULL;
+    if (packed)
+        *bytes = (ProtobufCBinaryData){protobuf_c_message_pack(graph, packed), packed};
 }
 
-static void copy_message(struct copy *c, struct bytes in, enum message kind, int depth)
+/* Visits every tensor that the schema can reach from this message. */
+static void embed_in_message(struct embedding *e, ProtobufCMessage *message)
 {
-    for (struct field f; depth < MAX_DEPTH && read_field(&in, &f);) {
-        enum message inner = inner_message(kind, &f);
-        if (inner == OTHER) {
-            put_bytes(c, f.whole);
+    const ProtobufCMessageDescriptor *type = message->descriptor;
+    if (type == &pb__tensor__descriptor)
+        embed_in_tensor(e, (Pb__Tensor *)message);
+    if (type == &pb__attribute__descriptor)
+        embed_in_graph(e, &((Pb__Attribute *)message)->g);
+    for (const ProtobufCFieldDescriptor *f = type->fields; f < type->fields + type->n_fields; f++) {
+        if (f->type != PROTOBUF_C_TYPE_MESSAGE)
             continue;
-        }
-        put_bytes(c, f.tag);
-        size_t start = open_length(c);
-        if (inner == TENSOR)
-            copy_tensor(c, f.content);
-        else
-            copy_message(c, f.content, inner, depth + 1);
-        close_length(c, start);
+        void *member = (char *)message + f->offset;
+        void *quantifier = (char *)message + f->quantifier_offset;
+        bool repeated = f->label == PROTOBUF_C_LABEL_REPEATED;
+        ProtobufCMessage **parts = repeated ? *(ProtobufCMessage ***)member : member;
+        size_t count = repeated ? *(size_t *)quantifier : *parts != NULL;
+        for (size_t i = 0; e->status == GPUD_OK && i < count; i++)
+            embed_in_message(e, parts[i]);
     }
-    put_bytes(c, in);
+}
+
+/* Returns the decoded message if it has changed. NULL if it is malformed, if it has no external
+ * data, or after a failure. */
+static ProtobufCMessage *embed_in_bytes(struct embedding *e, const ProtobufCMessageDescriptor *type,
+                                        ProtobufCBinaryData bytes)
+{
+    if (!memmem(bytes.data, bytes.len, "location", strlen("location")))
+        return NULL;
+    size_t count_before = e->tensor_count;
+    ProtobufCAllocator allocator = {allocate, leave_in_region, e};
+    ProtobufCMessage *message = protobuf_c_message_unpack(type, &allocator, bytes.len, bytes.data);
+    if (message)
+        embed_in_message(e, message);
+    return e->status == GPUD_OK && e->tensor_count > count_before ? message : NULL;
 }
 
 gpud_status onnx_file_read(const char *path, uint8_t **data, size_t *bytes, gpud_error *err)
 {
-    struct copy c = {.err = err};
-    c.status = files_read_model(&c.files, path, data, bytes, err);
-    if (c.status == GPUD_OK && memmem(*data, *bytes, "location", strlen("location"))) {
-        copy_message(&c, (struct bytes){*data, *data + *bytes}, MODEL, 0);
+    struct embedding e = {.err = err};
+    ProtobufCMessage *model = NULL;
+    e.status = files_read_model(&e.files, path, data, bytes, err);
+    if (e.status == GPUD_OK)
+        model = embed_in_bytes(&e, &pb__model__descriptor, (ProtobufCBinaryData){*bytes, *data});
+    if (model) {
         free(*data);
-        *data = c.data;
-        *bytes = c.bytes;
+        if ((*data = malloc(protobuf_c_message_get_packed_size(model))))
+            *bytes = protobuf_c_message_pack(model, *data);
+        else
+            e.status = error_no_memory(err);
     }
-    files_free(&c.files);
-    return c.status;
+    region_free(&e.memory);
+    files_free(&e.files);
+    return e.status;
 }

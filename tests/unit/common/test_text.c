@@ -22,6 +22,8 @@ static void only_bytes_outside_a_character_are_replaced(void **state)
     for (size_t i = 0; i < ARRAY_LEN(cases); i++) {
         char text[32];
         snprintf(text, sizeof text, "%s", cases[i].text);
+        if (text_is_utf8(text) != (strcmp(text, cases[i].mended) == 0))
+            fail_msg("%s: misjudged", cases[i].name);
         text_mend_utf8(text);
         if (strcmp(text, cases[i].mended) != 0)
             fail_msg("%s: %s", cases[i].name, text);
