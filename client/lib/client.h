@@ -49,6 +49,7 @@ struct gpud_model {
     uint64_t version;
     size_t input_count, output_count;
     gpud_port *inputs, *outputs;
+    const char *structure; /* Or NULL. */
     remote_id handle;
 
     /* On each route's link: twice the highest version that answered, plus one if it is ephemeral.

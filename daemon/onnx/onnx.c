@@ -1,6 +1,7 @@
 #include "onnx/onnx.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "onnx/container.h"
 #include "onnx/reader.h"
@@ -13,6 +14,10 @@
 
 #define EXPANSION_PER_BYTE 4
 #define LACKS_IN_ERROR 4
+
+/* The structure is sent to each client that opens the model. */
+#define STRUCTURE_KEY "gpud.structure"
+#define MAX_STRUCTURE_BYTES (64 * KIB)
 
 static void lower(const struct source *source, struct builder *b, struct value *const *inputs,
                   struct value **outputs)
@@ -59,6 +64,20 @@ static gpud_status decode(struct onnx_reader *r, ProtobufCBinaryData file, Pb__M
     return status;
 }
 
+static gpud_status read_structure(struct onnx_reader *r, const Pb__Model *proto)
+{
+    const char *text = "";
+    for (size_t i = 0; i < proto->n_metadata_props; i++) {
+        if (strcmp(proto->metadata_props[i]->key, STRUCTURE_KEY) == 0)
+            text = proto->metadata_props[i]->value;
+    }
+    if (strlen(text) > MAX_STRUCTURE_BYTES)
+        return error_set(r->err, GPUD_INVALID, "the metadata '%s' has %zu bytes; the limit is %s",
+                         STRUCTURE_KEY, strlen(text), bytes_label(MAX_STRUCTURE_BYTES).chars);
+    r->model->summary.structure = region_strdup(&r->model->region, text);
+    return r->model->summary.structure ? GPUD_OK : error_no_memory(r->err);
+}
+
 static gpud_status read_model(struct onnx_reader *r, const Pb__Model *proto)
 {
     if (!proto->graph)
@@ -68,7 +87,9 @@ static gpud_status read_model(struct onnx_reader *r, const Pb__Model *proto)
                       *proto->producer_version ? " " : "", proto->producer_version);
     if (!r->model->summary.producer)
         return error_no_memory(r->err);
-    gpud_status status = read_main_graph(r, proto);
+    gpud_status status = read_structure(r, proto);
+    if (status == GPUD_OK)
+        status = read_main_graph(r, proto);
     if (status == GPUD_OK)
         status = read_ports(r, proto->graph);
     r->model->content_bytes += r->files.read_bytes;

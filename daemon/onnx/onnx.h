@@ -39,6 +39,7 @@ const struct source *onnx_source(const struct onnx_model *model);
 
 struct onnx_summary {
     const char *producer; /* Such as "pytorch 2.9.1"; may be empty. */
+    const char *structure; /* The metadata under "gpud.structure"; may be empty. */
     int64_t opset;
     size_t node_count, parameter_count, parameter_bytes;
     struct digest fingerprint; /* Of all that onnx_load() read. */

@@ -181,6 +181,10 @@ GPUD_API size_t gpud_model_output_count(const gpud_model *model);
 GPUD_API const gpud_port *gpud_model_input(const gpud_model *model, size_t index);
 GPUD_API const gpud_port *gpud_model_output(const gpud_model *model, size_t index);
 
+/* For bindings: how the inputs and outputs nest, as the JSON text that the ONNX file's metadata has
+ * under the key "gpud.structure". NULL if it has none. Valid until the model is closed. */
+GPUD_API const char *gpud_model_structure(const gpud_model *model);
+
 /* ---- Loading ---- */
 
 /* With several addresses, a load, a push or an unload goes to each daemon in turn, and each has the

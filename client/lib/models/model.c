@@ -31,6 +31,9 @@ static gpud_status learn_ports(gpud_model *model, const Gpud__Model *described, 
 {
     model->input_count = described->n_inputs;
     model->output_count = described->n_outputs;
+    if (described->structure[0] &&
+        !(model->structure = region_strdup(&model->memory, described->structure)))
+        return error_no_memory(err);
     gpud_status status =
         copy_ports(model, described->inputs, described->n_inputs, &model->inputs, err);
     if (status != GPUD_OK)
@@ -159,4 +162,9 @@ const gpud_port *gpud_model_input(const gpud_model *model, size_t index)
 const gpud_port *gpud_model_output(const gpud_model *model, size_t index)
 {
     return index < gpud_model_output_count(model) ? &model->outputs[index] : NULL;
+}
+
+const char *gpud_model_structure(const gpud_model *model)
+{
+    return model ? model->structure : NULL;
 }
