@@ -71,6 +71,9 @@ struct launch {
     /* NULL, or a seed for each unit, in memory like the tables'. It replaces `seed`, and each unit
      * draws what it would as unit 0 of a batch with that seed, whatever its place in this one. */
     const uint64_t *unit_seeds;
+
+    /* When loops give up: see `struct loop`. On clock_now_ns()'s clock; 0 for never. */
+    uint64_t deadline_ns;
 };
 
 #define LAUNCH_ALIGNMENT 16

@@ -73,6 +73,12 @@ static uint32_t add_fault(struct fusion *f, const char *message)
 
 uint32_t fusion_add_fault(struct fusion *f, const struct value *v)
 {
+    struct program *program = &f->out->program;
+    if (v->prim == PRIM_GATHER && v->attr.index == CHECK_VALID)
+        return add_fault(f, v->origin);
+    if (v->prim == PRIM_GATHER && v->attr.index == CHECK_BOUND)
+        return program->bound_fault =
+                   program->bound_fault ? program->bound_fault : add_fault(f, v->origin);
     char message[320];
     int64_t size = v->operands[0]->shape.dims[v->attr.axis];
     snprintf(message, sizeof message,
@@ -92,6 +98,15 @@ static void add_overflow_fault(struct fusion *f, const struct target *target)
             program->overflow_fault = add_fault(f, "a value is beyond the range of fp16");
             return;
         }
+    }
+}
+
+static void add_loop_fault(struct fusion *f)
+{
+    struct program *program = &f->out->program;
+    for (size_t i = 0; i < program->step_count && !program->loop_fault; i++) {
+        if (program->steps[i].kind == STEP_LOOP && program->steps[i].loop.active != NO_BUFFER)
+            program->loop_fault = add_fault(f, "a loop of the model did not end by the deadline");
     }
 }
 
@@ -229,6 +244,7 @@ void fuse(struct builder *b, struct value *const *roots, size_t root_count,
     builder_set_origin(b, origin);
     list_steps(&f);
     add_overflow_fault(&f, target);
+    add_loop_fault(&f);
     if (!builder_failed(b) && !place(&out->program))
         builder_fail(b, GPUD_NO_MEMORY, "out of host memory");
     walk_free(&walk);

@@ -1,6 +1,7 @@
 #include "inspect/evaluate.h"
 
 #include "backend/cpu/cpu.h"
+#include "common/clock.h"
 
 /* Bounds the working memory of one run. */
 #define BATCH_FLOPS 2e9
@@ -100,6 +101,7 @@ static gpud_status run_batch(struct evaluation *e, int64_t first, gpud_error *er
         .outputs = e->batch_outputs,
         .faults = e->faults,
         .seed = (uint64_t)first,
+        .deadline_ns = clock_now_ns() + MAX_LOOPING_NS,
     };
     gpud_status status = cpu_run_program(&plan->program, e->weights, &launch, err);
     if (status != GPUD_OK)

@@ -118,6 +118,16 @@ struct value *ir_reduce(struct builder *b, enum map_op op, struct value *x, unsi
  * fails its request. */
 struct value *ir_gather(struct builder *b, struct value *x, struct value *indices, int axis);
 
+enum check {
+    CHECK_VALID = 1, /* The call is wrong. */
+    CHECK_BOUND,     /* A size that comes from data is beyond the bound that the plan assumed. */
+};
+
+/* Returns the bool scalar `holds`. A unit that computes it fails with `message` if it is false.
+ * This is a gather, whose `index` attribute is the kind and whose origin is the message. */
+struct value *ir_check(struct builder *b, struct value *holds, enum check kind,
+                       const char *message);
+
 /* x, with x[.., indices[.., i, ..], ..] replaced by updates[.., i, ..] (MAP_NONE) or combined with
  * it (MAP_ADD, MAP_MUL, MAP_MAX, MAP_MIN), in order of i. With MAP_NONE, as in ONNX, a repeated
  * index may give any of its updates. Indices are as for ir_gather, and broadcast to the shape of

@@ -171,6 +171,7 @@ static void add_attributes(struct digest *d, const struct value *v)
     case PRIM_INPUT:
     case PRIM_RANDOM:
     case PRIM_REDUCE:
+    case PRIM_GATHER:
     case PRIM_SORT:
     case PRIM_LOOP:
         bytes = sizeof(int64_t);

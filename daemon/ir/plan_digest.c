@@ -158,7 +158,8 @@ static void add_identities(struct digest *d, const struct step *step)
 static void add_program(struct digest *d, const struct program *p)
 {
     ADD(d, (int64_t)p->buffer_count, (int64_t)p->step_count, (int64_t)p->arena_bytes,
-        (int64_t)p->entry_count, (int64_t)p->exit_count, p->overflow_fault);
+        (int64_t)p->entry_count, (int64_t)p->exit_count, p->overflow_fault, p->loop_fault,
+        p->bound_fault);
     for (const struct buffer *b = p->buffers; b < p->buffers + p->buffer_count; b++)
         ADD(d, b->storage, b->dtype, b->count, (int64_t)b->index, (int64_t)b->offset);
     for (size_t i = 0; i < p->step_count; i++)

@@ -135,11 +135,19 @@ struct step_region {
 };
 
 /* Runs its body `trips` times, or until no unit's bool in `active` is true. A carried value is a
- * buffer that is written before the loop and again by the last kernels of the body. */
+ * buffer that is written before the loop and again by the last kernels of the body.
+ *
+ * A loop with `active` also ends when a turn finishes after the launch's `deadline_ns`. Each unit
+ * that is still active then gets the program's `loop_fault`, and the steps after the loop run as
+ * usual. The first turn always runs, and the clock may be read only every few turns. */
 struct loop {
     int64_t trips;
     int active; /* May be NO_BUFFER. */
 };
+
+/* How long a batch may loop if its calls set no earlier deadline. It is well within the time after
+ * which systemd's watchdog takes the device thread for hung. */
+#define MAX_LOOPING_NS UINT64_C(10000000000)
 
 enum step_kind {
     STEP_KERNEL,
@@ -221,6 +229,10 @@ struct program {
 
     /* Unless 0, the fault of a unit in which a value that was narrowed to float16 is not finite. */
     uint32_t overflow_fault;
+
+    uint32_t loop_fault; /* 0 unless a loop has `active`. */
+    uint32_t
+        bound_fault; /* 0, or the fault of every CHECK_BOUND. It is a gather's like any other. */
 };
 
 /* Adds what the steps do to a digest. Buffers count by type, size and order of first use, so the

@@ -8,6 +8,7 @@
 
 #include "backend/cpu/gemm.h"
 #include "backend/cpu/steps.h"
+#include "common/clock.h"
 #include "common/thread.h"
 
 #define BATCH_FLOPS 2e9
@@ -79,11 +80,27 @@ static bool any_is_active(const struct loop *loop, const struct batch_memory *me
     return !active;
 }
 
+static void fail_active_units(const struct loop *loop, const struct batch_memory *memory)
+{
+    const char *active = batch_address(memory, loop->active, 0);
+    for (int64_t unit = 0; unit < memory->launch->units; unit++) {
+        if (active[unit] && !memory->launch->faults[unit])
+            memory->launch->faults[unit] = memory->loop_fault;
+    }
+}
+
 static void run_loop(const struct step *step, struct batch_memory memory)
 {
-    for (memory.turn = 0; memory.turn < step->loop.trips && any_is_active(&step->loop, &memory);
-         memory.turn++)
+    const struct loop *loop = &step->loop;
+    const uint64_t deadline_ns = loop->active == NO_BUFFER ? 0 : memory.launch->deadline_ns;
+    for (memory.turn = 0; memory.turn < loop->trips && any_is_active(loop, &memory);
+         memory.turn++) {
+        if (memory.turn > 0 && deadline_ns && clock_now_ns() > deadline_ns) {
+            fail_active_units(loop, &memory);
+            return;
+        }
         run_steps(step + 1, step->body_count, &memory);
+    }
 }
 
 /* A kernel checks what it loads by itself. */
@@ -179,6 +196,7 @@ static void run_program(const struct program *program, void *const *weights,
         .arena = arena,
         .scratch = (char *)arena + program->arena_bytes * (size_t)launch->units,
         .overflow_fault = program->overflow_fault,
+        .loop_fault = program->loop_fault,
     };
     if (launch->unit_inputs)
         move_ports(program, launch, STORAGE_INPUT);

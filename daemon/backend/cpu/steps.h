@@ -11,7 +11,7 @@ struct batch_memory {
     char *arena;   /* Laid out for the launch's units. */
     void *scratch; /* As much as the step asks for, aligned to ARENA_ALIGNMENT. */
     int64_t turn;  /* Of the innermost loop. */
-    uint32_t overflow_fault;
+    uint32_t overflow_fault, loop_fault;
 };
 
 /* Where a unit's part of a buffer starts. NULL for NO_BUFFER, and perhaps for an empty one. */

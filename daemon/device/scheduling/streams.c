@@ -87,6 +87,15 @@ static void end_batch(struct device *device, struct stream *stream, const gpud_e
     device->recent_concurrency -= (device->recent_concurrency + 15) / 16;
 }
 
+/* A loop is cut short only once none of the batch's calls has time left. */
+static uint64_t loop_deadline_ns(const struct stream *stream)
+{
+    uint64_t latest_ns = 0;
+    for (size_t i = 0; i < stream->batch.piece_count; i++)
+        latest_ns = max_size(latest_ns, stream->batch.pieces[i].job->deadline_ns);
+    return min_size(latest_ns, stream->launched_ns + MAX_LOOPING_NS);
+}
+
 static gpud_status launch(struct device *device, struct stream *stream, gpud_error *err)
 {
     const struct runner *runner = stream->runner;
@@ -105,6 +114,8 @@ static gpud_status launch(struct device *device, struct stream *stream, gpud_err
     device->seed += UINT64_C(0x9e3779b97f4a7c15);
     struct launch work = {stream->batch.units, inputs, outputs,
                           (uint32_t *)(staging.device + runner->faults_offset), device->seed};
+    if (runner->plan->program.loop_fault)
+        work.deadline_ns = loop_deadline_ns(stream);
     return device->backend->ops->launch(device->backend, runner->executable, index, &work, err);
 }
 
@@ -185,8 +196,9 @@ static void fail_faulty_requests(const struct stream *stream, struct span stagin
                 break;
             }
             gpud_error err;
-            error_format(&err, GPUD_INVALID, "%s",
-                         plan->faults[min_size(faults[unit], plan->fault_count) - 1]);
+            error_format(&err,
+                         faults[unit] == plan->program.loop_fault ? GPUD_TIMEOUT : GPUD_INVALID,
+                         "%s", plan->faults[min_size(faults[unit], plan->fault_count) - 1]);
             request_fail(request_of(piece), &err);
             break;
         }
