@@ -247,3 +247,13 @@ struct value *unit_norm(struct builder *b, struct value *x, unsigned axes, bool 
     struct value *sum = ir_reduce(b, MAP_ADD, terms, axes);
     return divide_unless_zero(b, x, euclidean ? map1(b, MAP_SQRT, sum) : sum);
 }
+
+/* Differences are taken first, since expanding the square loses the distances of near points. */
+struct value *squared_distances(struct builder *b, struct value *x, struct value *y)
+{
+    if (x->shape.dims[1] != y->shape.dims[1])
+        return builder_fail(b, GPUD_INVALID, "the rows of %s and %s differ in length",
+                            shape_label(&x->shape).chars, shape_label(&y->shape).chars);
+    struct value *gaps = subtract(b, unsqueeze(b, x, 1), y);
+    return squeeze(b, ir_reduce(b, MAP_ADD, multiply(b, gaps, gaps), 1U << 2), 1U << 2);
+}

@@ -124,3 +124,6 @@ struct value *divide_unless_zero(struct builder *b, struct value *x, struct valu
 
 /* x over its L1 or L2 norm. Zeros stay zeros. */
 struct value *unit_norm(struct builder *b, struct value *x, unsigned axes, bool euclidean);
+
+/* The squared Euclidean distance of each row of the matrix x from each of y. */
+struct value *squared_distances(struct builder *b, struct value *x, struct value *y);

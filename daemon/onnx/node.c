@@ -89,6 +89,12 @@ const struct attribute *attr_find(const struct node *node, const char *name)
     return NULL;
 }
 
+bool attr_is_set(const struct node *node, const char *name)
+{
+    const struct attribute *found = attr_find(node, name);
+    return found && (found->type != ATTR_INT || found->ints[0]);
+}
+
 bool attr_require(struct builder *b, const struct node *node, const char *name)
 {
     if (attr_find(node, name))

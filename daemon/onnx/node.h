@@ -56,6 +56,9 @@ struct node {
     struct value **inputs;  /* NULL where one is left out. */
     struct value **outputs; /* Set through node_set_output(). */
 
+    unsigned unpacked_inputs; /* A bit for each that the file holds in under 8 bits an element. */
+    bool quantizes_operands;  /* Of an LSTM that stands for a DynamicQuantizeLSTM. */
+
     /* Inside a branch that runs whether it is taken or not: the bool scalar that says if it is. */
     struct value *taken;
     struct value **slots; /* The values of the graph so far, which a branch may read. */
@@ -78,6 +81,7 @@ struct op_def {
     struct value *(*lower)(struct builder *b, const struct node *node);
     enum map_op map; /* Like `variant`, it may also tell apart operators that share a lowering. */
     int variant;
+    bool takes_packed;     /* It takes initializers of 2 or 4 bits, which come as int8 or uint8. */
     bool takes_containers; /* Its inputs may be sequences or optional values; see container.h. */
 
     /* Optional. Called at load on a node that has attributes but no values yet. Returns what gpud
@@ -120,6 +124,9 @@ void node_set_output(const struct node *node, size_t index, struct value *value)
 
 /* NULL if the node has none of that name. */
 const struct attribute *attr_find(const struct node *node, const char *name);
+
+/* For op_def.lacks: is it there, and anything but the integer 0? */
+bool attr_is_set(const struct node *node, const char *name);
 
 /* Fails, and returns false, if it is missing. */
 bool attr_require(struct builder *b, const struct node *node, const char *name);

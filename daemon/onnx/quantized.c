@@ -141,6 +141,17 @@ struct quantized quantize_dynamically(struct builder *b, struct value *x)
     return (struct quantized){quantize(b, divide(b, x, scale), zero, GPUD_UINT8), scale, zero};
 }
 
+struct value *quantized_linear(struct builder *b, struct quantized x, struct quantized w,
+                               struct value *bias)
+{
+    struct value *sums = integer_matmul(b, center(b, x.values, by_row(b, x.zero)),
+                                        center(b, w.values, by_column(b, w.zero)));
+    struct value *scale =
+        multiply(b, widened(b, by_row(b, x.scale)), widened(b, by_column(b, w.scale)));
+    struct value *y = multiply(b, ir_cast(b, sums, scale->dtype), scale);
+    return ir_cast(b, bias ? add(b, y, widened(b, bias)) : y, w.scale->dtype);
+}
+
 struct value *spread_blocks(struct builder *b, struct value *given, const struct value *x, int axis,
                             int64_t block)
 {

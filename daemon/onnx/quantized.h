@@ -40,6 +40,10 @@ struct quantized {
 /* As DynamicQuantizeLinear. */
 struct quantized quantize_dynamically(struct builder *b, struct value *x);
 
+/* x times w, plus a bias that may be NULL, in the type of the scales. */
+struct value *quantized_linear(struct builder *b, struct quantized x, struct quantized w,
+                               struct value *bias);
+
 /* Gives x's shape to a parameter that has an element for each `block` positions of an axis. */
 struct value *spread_blocks(struct builder *b, struct value *given, const struct value *x, int axis,
                             int64_t block);

@@ -116,22 +116,67 @@ static gpud_status read_elements(struct onnx_reader *r, const Pb__Tensor *proto,
     return GPUD_OK;
 }
 
-gpud_status read_tensor(struct onnx_reader *r, const Pb__Tensor *proto, bool is_initializer,
-                        const struct tensor **out)
+/* Makes a tensor that has no data yet. */
+static gpud_status begin_tensor(struct onnx_reader *r, const Pb__Tensor *proto, gpud_dtype dtype,
+                                struct tensor **out, size_t *bytes)
 {
     if (proto->n_dims > MAX_RANK)
         return error_set(r->err, GPUD_INVALID, "it has %zu axes; the limit is %d", proto->n_dims,
                          MAX_RANK);
-    struct tensor *tensor = region_alloc(&r->model->region, 1, sizeof *tensor);
+    struct tensor *tensor = *out = region_alloc(&r->model->region, 1, sizeof *tensor);
     if (!tensor)
         return error_no_memory(r->err);
-    tensor->dtype = (gpud_dtype)proto->data_type;
+    tensor->dtype = dtype;
     for (size_t i = 0; i < proto->n_dims; i++)
         tensor->shape.dims[tensor->shape.rank++] = proto->dims[i];
+    return shape_bytes(&tensor->shape, dtype_size(dtype), bytes, r->err);
+}
 
+gpud_status read_packed_tensor(struct onnx_reader *r, const Pb__Tensor *proto,
+                               const struct tensor **out)
+{
+    enum {
+        UINT4 = 21,
+        INT4,
+        UINT2 = 25,
+        INT2
+    };
+    const int type = proto->data_type;
+    if (type != UINT4 && type != INT4 && type != UINT2 && type != INT2)
+        return GPUD_OK;
+    const bool is_signed = type == INT4 || type == INT2;
+    const unsigned bits = type <= INT4 ? 4 : 2, each = CHAR_BIT / bits;
+    const unsigned sign = is_signed ? 1U << (bits - 1) : 0;
+    struct tensor *tensor;
+    size_t count;
+    void *packed;
+    gpud_status status =
+        begin_tensor(r, proto, is_signed ? GPUD_INT8 : GPUD_UINT8, &tensor, &count);
+    if (status == GPUD_OK)
+        status = read_elements(r, proto, GPUD_UINT8, (count + each - 1) / each, &packed);
+    if (status != GPUD_OK)
+        return status;
+    uint8_t *wide = region_alloc(&r->model->region, count, 1);
+    if (!wide)
+        return error_no_memory(r->err);
+    for (size_t i = 0; i < count; i++) {
+        unsigned field =
+            ((const uint8_t *)packed)[i / each] >> (i % each * bits) & ((1U << bits) - 1);
+        wide[i] = (uint8_t)((field ^ sign) - sign);
+    }
+    tensor->data = wide;
+    tensor->is_weight = count > MAX_LITERAL_BYTES;
+    *out = tensor;
+    return GPUD_OK;
+}
+
+gpud_status read_tensor(struct onnx_reader *r, const Pb__Tensor *proto, bool is_initializer,
+                        const struct tensor **out)
+{
+    struct tensor *tensor;
     size_t bytes;
     void *data;
-    gpud_status status = shape_bytes(&tensor->shape, dtype_size(tensor->dtype), &bytes, r->err);
+    gpud_status status = begin_tensor(r, proto, (gpud_dtype)proto->data_type, &tensor, &bytes);
     if (status == GPUD_OK)
         status = read_elements(r, proto, tensor->dtype, bytes, &data);
     if (status != GPUD_OK)

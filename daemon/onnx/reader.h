@@ -80,6 +80,10 @@ const char *reader_lacks_dtype(int64_t number);
 gpud_status read_tensor(struct onnx_reader *r, const Pb__Tensor *proto, bool is_initializer,
                         const struct tensor **out);
 
+/* Integers of 2 or 4 bits, widened to 8. Leaves `*out` alone for any other type. */
+gpud_status read_packed_tensor(struct onnx_reader *r, const Pb__Tensor *proto,
+                               const struct tensor **out);
+
 /* ---- read_attribute.c ---- */
 
 enum attribute_type reader_attribute_type(const Pb__Attribute *proto);

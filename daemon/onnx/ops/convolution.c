@@ -3,26 +3,27 @@
 
 #include "onnx/operators.h"
 #include "onnx/ops/spatial.h"
+#include "onnx/quantized.h"
 
-/* Both have ONNX's layout; the result is an image. */
-static struct value *convolve(struct builder *b, const struct node *node, struct value *x,
-                              struct value *filters)
+/* Both have ONNX's layout. Returns x as an image, with the padding that the geometry lacks. */
+static struct value *read_geometry(struct builder *b, const struct node *node, struct value *x,
+                                   const struct value *filters, struct conv_geometry *geometry)
 {
     struct window w;
+    *geometry = (struct conv_geometry){.groups = attr_int(b, node, "group", 1)};
     if (!window_read(b, node, x, filters, &w))
         return x;
     window_pad_same(&w);
 
-    struct conv_geometry geometry = {.groups = attr_int(b, node, "group", 1)};
     x = to_image(b, x);
     for (int a = 0; a < CONV_AXES; a++) {
         const int64_t both = min_i64(w.before[a], w.after[a]);
-        geometry.strides[a] = w.strides[a];
-        geometry.dilations[a] = w.dilations[a];
-        geometry.pads[a] = both;
+        geometry->strides[a] = w.strides[a];
+        geometry->dilations[a] = w.dilations[a];
+        geometry->pads[a] = both;
         x = ir_pad(b, x, FIRST_SPATIAL + a, w.before[a] - both, w.after[a] - both, NULL);
     }
-    return ir_conv(b, x, to_image(b, filters), &geometry);
+    return x;
 }
 
 static struct value *add_bias(struct builder *b, struct value *image, struct value *bias)
@@ -38,32 +39,35 @@ static struct value *add_bias(struct builder *b, struct value *image, struct val
 
 static struct value *lower_conv(struct builder *b, const struct node *node)
 {
-    struct value *x = node_input(b, node, 0);
-    struct value *image = convolve(b, node, x, node_input(b, node, 1));
+    struct value *x = node_input(b, node, 0), *filters = node_input(b, node, 1);
+    struct conv_geometry geometry;
+    struct value *image = read_geometry(b, node, x, filters, &geometry);
+    image = ir_conv(b, image, to_image(b, filters), &geometry);
     return from_image(b, add_bias(b, image, node_optional(node, 2)), x->shape.rank);
 }
 
 /* ---- Quantized ---- */
 
-/* x less its zero point, which is one number or has one for each index of axis 0. */
-static struct value *centred(struct builder *b, struct value *x, struct value *zero_point,
-                             gpud_dtype dtype)
+/* An input less its zero point, which is one number or has one for each index of axis 0. */
+static struct centered centered_input(struct builder *b, const struct node *node, size_t index,
+                                      size_t zero_index)
 {
-    x = ir_cast(b, x, dtype);
-    if (!zero_point || !require_rank(b, zero_point, "a zero point", 0, 1))
-        return x;
-    return subtract(b, x, along_axis(b, ir_cast(b, zero_point, dtype), 0, x->shape.rank));
+    struct value *x = node_input(b, node, index), *zero = node_optional(node, zero_index);
+    if (zero && require_rank(b, zero, "a zero point", 0, 1))
+        zero = along_axis(b, zero, 0, x->shape.rank);
+    return center(b, x, zero);
 }
 
-/* The int32 sums, as an image. Only float64 keeps them exact at every precision setting. */
+/* The int32 sums, as an image. */
 static struct value *convolve_integers(struct builder *b, const struct node *node,
                                        const size_t inputs[4])
 {
-    struct value *x =
-        centred(b, node_input(b, node, inputs[0]), node_optional(node, inputs[1]), GPUD_FLOAT64);
-    struct value *filters =
-        centred(b, node_input(b, node, inputs[2]), node_optional(node, inputs[3]), GPUD_FLOAT64);
-    return ir_cast(b, map1(b, MAP_ROUND, convolve(b, node, x, filters)), GPUD_INT32);
+    struct centered x = centered_input(b, node, inputs[0], inputs[1]);
+    struct centered filters = centered_input(b, node, inputs[2], inputs[3]);
+    struct conv_geometry geometry;
+    x.values = read_geometry(b, node, x.values, filters.values, &geometry);
+    filters.values = to_image(b, filters.values);
+    return ir_cast(b, integer_conv(b, x, filters, &geometry), GPUD_INT32);
 }
 
 static struct value *lower_conv_integer(struct builder *b, const struct node *node)

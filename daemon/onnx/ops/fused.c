@@ -83,7 +83,6 @@ static struct value *lower_fused_matmul(struct builder *b, const struct node *no
     return scaled(b, y, attr_float(b, node, "alpha", 1));
 }
 
-/* Differences are taken first, since expanding the square loses the distances of near points. */
 static struct value *lower_cdist(struct builder *b, const struct node *node)
 {
     const bool squared = attr_choice(b, node, "metric", "sqeuclidean euclidean") == 0;

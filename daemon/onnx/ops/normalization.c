@@ -196,5 +196,7 @@ const struct op_def normalization_ops[] = {
      .lower = lower_mean_variance_normalization},
     {"RMSNormalization", .inputs = {2, 2}, .attributes = "axis epsilon stash_type",
      .lower = lower_rms_normalization},
+    {"SimplifiedLayerNormalization", .inputs = {2, 2}, .attributes = "axis epsilon stash_type",
+     .lower = lower_rms_normalization},
     {0},
 };

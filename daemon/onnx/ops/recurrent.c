@@ -5,8 +5,8 @@
 #include <inttypes.h>
 #include <strings.h>
 
-#include "onnx/formula.h"
 #include "onnx/operators.h"
+#include "onnx/quantized.h"
 
 #define MAX_STEPS 65536
 #define MAX_ACTIVATIONS 3
@@ -114,6 +114,15 @@ static struct value *gate(struct builder *b, const struct layer *l, int activati
     return activate(b, &l->activations[activation], x);
 }
 
+/* The left operand of a product. */
+static struct value *operand(struct builder *b, const struct layer *l, struct value *x)
+{
+    if (!l->node->quantizes_operands)
+        return x;
+    struct quantized q = quantize_dynamically(b, x);
+    return dequantize(b, q.values, q.scale, q.zero);
+}
+
 static struct state step_rnn(struct builder *b, const struct layer *l, struct value *x,
                              struct state s)
 {
@@ -152,7 +161,7 @@ static struct state step_lstm(struct builder *b, const struct layer *l, struct v
         FORGET,
         CELL
     };
-    struct value *sums = add(b, ir_matmul(b, s.h, l->recurrence), x);
+    struct value *sums = add(b, ir_matmul(b, operand(b, l, s.h), l->recurrence), x);
     struct value *input = lstm_gate(b, l, sums, INPUT, s.c);
     struct value *forget = attr_int(b, l->node, "input_forget", 0)
                                ? subtract(b, like(b, x, 1), input)
@@ -225,7 +234,7 @@ static struct value *project(struct builder *b, struct layer *l, struct value *x
         second = ir_pad(b, gates(b, l, second, 0, 2), 0, 0, l->hidden, NULL);
     }
     struct value *weights = part(b, l, IN_W, 0, SHAPE(width, x->shape.dims[2]));
-    return add(b, ir_matmul(b, x, ir_move_axis(b, weights, 0, 1)),
+    return add(b, ir_matmul(b, operand(b, l, x), ir_move_axis(b, weights, 0, 1)),
                add(b, gates(b, l, biases, 0, count), second));
 }
 
