@@ -9,6 +9,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/log_queue.h"
+#include "common/text.h"
+
 static atomic_int threshold = LOG_LEVEL_INFO;
 
 void log_set_level(enum log_level level)
@@ -46,15 +49,13 @@ void log_line(enum log_level level, const char *format, ...)
     if ((int)level > threshold)
         return;
 
-    char line[2048];
+    char message[2048], line[MAX_LOG_LINE_BYTES];
     va_list args;
     va_start(args, format);
-    vsnprintf(line, sizeof line, format, args);
+    vsnprintf(message, sizeof message, format, args);
     va_end(args);
-    for (char *c = line; *c; c++) {
-        if ((unsigned char)*c < ' ' || *c == '\x7f')
-            *c = '?';
-    }
-    fprintf(stderr, "%s%s\n",
-            writes_to_journal() ? prefixes[level].journal : prefixes[level].terminal, line);
+    text_mend_for_terminal(message);
+    snprintf(line, sizeof line, "%s%s\n",
+             writes_to_journal() ? prefixes[level].journal : prefixes[level].terminal, message);
+    log_queue_put(line);
 }

@@ -3,6 +3,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 static bool reserve(struct text *t, size_t more)
 {
@@ -81,6 +82,31 @@ void text_mend_utf8(char *text)
             *text++ = '?';
         text += bytes;
     }
+}
+
+/* C0 and C1 controls and DEL, and the marks that reorder the text around them. */
+static bool is_control(const unsigned char *at, size_t bytes)
+{
+    if (bytes == 1)
+        return at[0] < ' ' || at[0] == 0x7f;
+    if (bytes == 2)
+        return at[0] == 0xc2 && at[1] < 0xa0;
+    return at[0] == 0xe2 && ((at[1] == 0x80 && at[2] >= 0xa8 && at[2] <= 0xae) ||
+                             (at[1] == 0x81 && at[2] >= 0xa6 && at[2] <= 0xa9));
+}
+
+void text_mend_for_terminal(char *text)
+{
+    text_mend_utf8(text);
+    char *out = text;
+    for (size_t bytes; *text; text += bytes) {
+        bytes = character_bytes((const unsigned char *)text);
+        if (is_control((const unsigned char *)text, bytes))
+            *out++ = '?';
+        else
+            out = (char *)memmove(out, text, bytes) + bytes;
+    }
+    *out = '\0';
 }
 
 struct label bytes_label(size_t bytes)

@@ -24,6 +24,10 @@ bool text_is_utf8(const char *text);
  * from a file, or where a name in it was cut short. */
 void text_mend_utf8(char *text);
 
+/* Also replaces each control character, newlines included, so that a name cannot move the cursor
+ * or forge a line. */
+void text_mend_for_terminal(char *text);
+
 /* A few words returned by value, for use in a message: printf("%s", bytes_label(n).chars). */
 struct label {
     char chars[128];

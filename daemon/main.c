@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "common/clock.h"
+#include "common/log_queue.h"
 #include "config/config.h"
 #include "server/grpc/grpc.h"
 #include "server/http/http.h"
@@ -51,6 +52,12 @@ struct daemon {
     int exit_code;
 };
 
+static _Noreturn void exit_at_once(int code)
+{
+    log_queue_flush();
+    _exit(code);
+}
+
 static void on_part_done(void *argument)
 {
     struct daemon *d = argument;
@@ -69,7 +76,7 @@ static void on_service_stopped(void *argument)
 static void on_abandon(uv_timer_t *timer)
 {
     log_warning("work is still running after %d s, and is abandoned", ABANDON_MS / 1000);
-    _exit(CONTAINER_OF(timer, struct daemon, abandon)->exit_code);
+    exit_at_once(CONTAINER_OF(timer, struct daemon, abandon)->exit_code);
 }
 
 static void stop(struct daemon *d)
@@ -96,7 +103,7 @@ static void on_signal(uv_signal_t *handle, int number)
     log_info("stopping on SIG%s", sigabbrev_np(number));
     if (d->device_lost) {
         listeners_close(&d->listeners);
-        _exit(EXIT_SUCCESS);
+        exit_at_once(EXIT_SUCCESS);
     }
     stop(d);
 }
@@ -132,7 +139,7 @@ static void on_device_lost(void *argument)
         if (!d->ready)
             log_error("the device was lost before the daemon was ready, so it does not restart");
         listeners_close(&d->listeners);
-        _exit(EXIT_FAILURE);
+        exit_at_once(EXIT_FAILURE);
     }
     log_warning("starting afresh on the same sockets");
     d->service.device_lost = true;
@@ -358,13 +365,14 @@ static int serve(struct daemon *d, char *const *argv)
     signal(SIGPIPE, SIG_IGN);
     raise_file_limit();
     gpud_error err;
-    if (open_loop(d, &err) != GPUD_OK) {
+    if (log_queue_start(&err) != GPUD_OK || open_loop(d, &err) != GPUD_OK) {
         log_error("%s", err.message);
         return EXIT_FAILURE;
     }
     systemd_starting(&d->systemd, &d->loop, &d->stats);
     server_init(&d->server, &d->inbox, &d->stats, &d->access, d->config.connection_limit,
                 d->config.payload_limit_bytes);
+    d->server.stall_timeout_ms = d->config.stall_timeout_s * 1000;
     service_init(&d->service, &d->server, d->config.request_limit_bytes);
     d->registry = (struct registry){&d->config, &d->stats, post_to_loop, &d->inbox};
     d->busy_parts = 2;
@@ -392,5 +400,6 @@ int main(int argc, char **argv)
         config_show(d.config.action, stdout);
     }
     config_free(&d.config);
+    log_queue_flush();
     return exit_code;
 }

@@ -105,6 +105,7 @@ gpud_status config_read(struct config *config, int argc, char *const *argv, gpud
         .socket_mode = 0660,
         .queue_limit = 4096,
         .connection_limit = 8192,
+        .stall_timeout_s = 60,
         .request_limit_bytes = GIB,
         .payload_limit_bytes = host_memory_bytes() / 4,
         .log_level = LOG_LEVEL_INFO,

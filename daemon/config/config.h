@@ -44,6 +44,7 @@ struct config {
     const char *grpc_socket;
     size_t request_limit_bytes; /* Over HTTP and gRPC. Default: 1 GiB, as for a frame. */
     size_t payload_limit_bytes; /* Of all native connections together. */
+    uint64_t stall_timeout_s;   /* How long a half-sent request may stand still. Default: 60. */
     uint64_t queue_limit;       /* Requests that may wait at once. Default: 4096. */
     uint64_t connection_limit;  /* Of the native protocol. Default: 8192. */
     enum log_level log_level;

@@ -217,6 +217,12 @@ static gpud_status set_connection_limit(struct config *config, struct option_val
     return option_count(value.text, MAX_LIMIT, &config->connection_limit, err);
 }
 
+static gpud_status set_stall_timeout(struct config *config, struct option_value value,
+                                     gpud_error *err)
+{
+    return option_count(value.text, MAX_LIMIT, &config->stall_timeout_s, err);
+}
+
 static gpud_status set_batch_timeout(struct config *config, struct option_value value,
                                      gpud_error *err)
 {
@@ -352,6 +358,7 @@ const struct option_def option_defs[] = {
     {"queue-limit", "server", .set = set_queue_limit},
     {"connection-limit", "server", .set = set_connection_limit},
     {"payload-limit", "server", .set = set_payload_limit},
+    {"stall-timeout", "server", .set = set_stall_timeout},
     {"log-level", "server", "LEVEL", "error, warning, info (default) or debug", set_log_level},
     {"device", "device", "DEVICE", "auto (default), cpu, cuda, cuda:N or cuda:UUID", set_device},
     {"precision", "device", "P", "fp32 (default), tf32, fp16 or bf16", set_precision},

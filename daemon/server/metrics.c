@@ -5,6 +5,7 @@
 
 #include "common/clock.h"
 #include "common/error.h"
+#include "common/log_queue.h"
 
 struct family {
     const char *name, *type, *help;
@@ -129,6 +130,14 @@ static void write_info(struct text *out, const struct backend *backend)
     text_printf(out, "} 1\n");
 }
 
+static void write_dropped_log_lines(struct text *out)
+{
+    static const struct family dropped = {"gpud_log_dropped_lines_total", "counter",
+                                          "Log lines that standard error did not take."};
+    write_heading(out, &dropped);
+    text_printf(out, "%s %" PRIu64 "\n", dropped.name, log_queue_dropped_lines());
+}
+
 static void write_model_counters(struct text *out, const struct model_stats *models)
 {
     static const struct family requests = {"gpud_requests_total", "counter",
@@ -195,6 +204,7 @@ void metrics_write(struct text *out, const struct stats *stats, const struct bac
                    const struct device_readings *readings)
 {
     write_info(out, backend);
+    write_dropped_log_lines(out);
     write_model_counters(out, stats->models);
     for (size_t i = 0; i < ARRAY_LEN(histogram_families); i++) {
         write_heading(out, &histogram_families[i].family);

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "common/log.h"
+#include "common/log_queue.h"
 
 /* Its words are the process's id, the count of restarts, the kind of device and the descriptor of
  * the version numbers; and then, for each listener, its role, its descriptor and whether it
@@ -90,6 +91,7 @@ void restart_now(const struct restart *restart, const struct listeners *listener
     struct text setting = {0};
     text_printf(&setting, VARIABLE "=%d %u %s %d", (int)getpid(), restart->count + 1, device_kind,
                 versions);
+    log_queue_flush();
     close_all_on_exec();
     if (versions >= 0)
         fcntl(versions, F_SETFD, 0);
@@ -101,5 +103,6 @@ void restart_now(const struct restart *restart, const struct listeners *listener
     if (environment)
         execve(restart->program, restart->argv, environment);
     log_error("cannot run %s again: %s", restart->program, strerror(errno));
+    log_queue_flush();
     _exit(EXIT_FAILURE);
 }

@@ -11,7 +11,8 @@
 #include "server/native/connection.h"
 
 #define ACCEPTS_PER_TURN 32
-#define HELLO_TIMEOUT_MS 10000
+#define GREETING_TIMEOUT_MS 10000
+#define SWEEP_MS 1000
 
 void server_init(struct server *server, struct inbox *inbox, struct stats *stats,
                  const struct access_rules *access, size_t connection_limit,
@@ -21,9 +22,10 @@ void server_init(struct server *server, struct inbox *inbox, struct stats *stats
     server->spare = eventfd(0, EFD_CLOEXEC);
     server->connection_limit = connection_limit;
     server->payloads = (struct budget){.user = "all clients", .limit_bytes = payload_limit_bytes};
+    server->stall_timeout_ms = UINT64_MAX;
     list_init(&server->connections);
     uv_timer_init(inbox->async.loop, &server->deadline);
-    uv_timer_init(inbox->async.loop, &server->greetings);
+    uv_timer_init(inbox->async.loop, &server->sweeps);
 }
 
 gpud_status server_listen(struct server *server, int listener, gpud_error *err)
@@ -66,23 +68,18 @@ static void refuse_for_descriptors(struct server *server, int listener)
     server->spare = eventfd(0, EFD_CLOEXEC);
 }
 
-/* Those who never say Hello, and so never show a token, must not use up the connections. */
-static void close_silent(uv_timer_t *timer)
+uint64_t server_greeting_timeout_ms(const struct server *server)
 {
-    static const gpud_error silent = {GPUD_TIMEOUT, "no Hello came within 10 s"};
-    struct server *server = CONTAINER_OF(timer, struct server, greetings);
-    uint64_t now_ms = uv_now(timer->loop);
-    LIST_EACH (link, &server->connections) {
-        struct connection *connection = CONTAINER_OF(link, struct connection, in_server);
-        if (connection->greeted || connection->closed)
-            continue;
-        if (now_ms - connection->opened_ms < HELLO_TIMEOUT_MS) {
-            uv_timer_start(timer, close_silent, HELLO_TIMEOUT_MS / 10, 0);
-            return;
-        }
-        connection_refuse(connection, 0, &silent);
-        connection_close(connection);
-    }
+    return min_size(GREETING_TIMEOUT_MS, server->stall_timeout_ms);
+}
+
+static void on_sweep(uv_timer_t *timer)
+{
+    struct server *server = CONTAINER_OF(timer, struct server, sweeps);
+    LIST_EACH (link, &server->connections)
+        connection_sweep(CONTAINER_OF(link, struct connection, in_server));
+    if (list_is_empty(&server->connections))
+        uv_timer_stop(timer);
 }
 
 static void admit(struct server *server, int socket)
@@ -96,8 +93,8 @@ static void admit(struct server *server, int socket)
         return;
     }
     connection_open(server, socket);
-    if (!uv_is_active((uv_handle_t *)&server->greetings))
-        uv_timer_start(&server->greetings, close_silent, HELLO_TIMEOUT_MS, 0);
+    if (!uv_is_active((uv_handle_t *)&server->sweeps))
+        uv_timer_start(&server->sweeps, on_sweep, SWEEP_MS, SWEEP_MS);
 }
 
 static void on_connections(uv_poll_t *poll, int status, int events)
@@ -168,7 +165,7 @@ void server_stop(struct server *server, uint64_t wait_ms, struct task *stopped)
         uv_close((uv_handle_t *)&listener->poll, NULL);
         close(listener->socket);
     }
-    uv_close((uv_handle_t *)&server->greetings, NULL);
+    uv_close((uv_handle_t *)&server->sweeps, NULL);
     server->stopped = stopped;
     if (!server->device) {
         on_drained(server);

@@ -29,8 +29,9 @@ struct server {
     int spare; /* Given up to turn a connection away when there are no descriptors left. */
     struct list connections; /* The oldest first. */
     size_t connection_limit;
-    struct budget payloads; /* Those that are read, kept by a job, or yet to be sent. */
-    uv_timer_t greetings;
+    struct budget payloads;    /* Those that are read, kept by a job, or yet to be sent. */
+    uint64_t stall_timeout_ms; /* None, until its owner sets this. */
+    uv_timer_t sweeps;
 
     uv_timer_t deadline;
     struct relay drain;
@@ -44,6 +45,9 @@ void server_init(struct server *server, struct inbox *inbox, struct stats *stats
 
 /* Takes a listening socket, Unix or TCP, even on failure. Connections wait until it serves. */
 gpud_status server_listen(struct server *server, int listener, gpud_error *err);
+
+/* How long a connection may take to show that it has the right to be here. */
+uint64_t server_greeting_timeout_ms(const struct server *server);
 
 /* Such as "/run/gpud/gpud.sock and 127.0.0.1:7000". */
 void server_describe(const struct server *server, struct text *out);

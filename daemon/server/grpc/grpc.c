@@ -24,7 +24,7 @@ static void accept_some(struct grpc *grpc, int most)
                 uv_poll_stop(&grpc->accepts);
             return;
         }
-        if (grpc->session_count < MAX_FRONTEND_CONNECTIONS)
+        if (grpc->session_count < MAX_FRONTEND_CONNECTIONS + SPARE_FRONTEND_CONNECTIONS)
             session_open(grpc, socket);
         else
             close(socket);
@@ -90,6 +90,11 @@ static bool is_busy(struct frontend *frontend)
     return false;
 }
 
+static void hang_up(struct client *client)
+{
+    session_close(client->connection);
+}
+
 static void close_frontend(struct frontend *frontend)
 {
     struct grpc *grpc = CONTAINER_OF(frontend, struct grpc, frontend);
@@ -109,7 +114,7 @@ gpud_status grpc_open(struct service *service, int listener, gpud_error *err)
         close(listener);
         return error_set(err, GPUD_INTERNAL, "cannot poll for gRPC: %s", uv_strerror(failure));
     }
-    grpc->frontend = (struct frontend){drain, is_busy, close_frontend};
+    grpc->frontend = (struct frontend){drain, is_busy, close_frontend, hang_up};
     grpc->service = service;
     grpc->listener = listener;
     list_init(&grpc->sessions);

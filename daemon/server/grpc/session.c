@@ -227,7 +227,7 @@ static bool start_http2(struct session *session)
 void session_open(struct grpc *grpc, int socket)
 {
     struct session *session = calloc(1, sizeof *session);
-    struct client *client = session ? client_open(grpc->service, socket) : NULL;
+    struct client *client = session ? client_open(grpc->service, &grpc->frontend, socket) : NULL;
     if (!client || uv_poll_init_socket(grpc->sweeps.loop, &session->poll, socket) != 0) {
         if (client)
             client_close(client);
@@ -239,8 +239,10 @@ void session_open(struct grpc *grpc, int socket)
     session->poll.data = session;
     session->grpc = grpc;
     session->client = client;
+    client->connection = session;
     session->output = (struct blob){&client->budget, 2 * WRITE_BYTES};
-    session->greeting_deadline_ms = session_now_ms(session) + STALL_LIMIT_S * 1000;
+    session->greeting_deadline_ms =
+        session_now_ms(session) + grpc->service->server->stall_timeout_ms;
     list_init(&session->in_unflushed);
     list_init(&session->streams);
     list_init(&session->paused);

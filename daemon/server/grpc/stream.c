@@ -5,6 +5,7 @@
 
 #include "common/clock.h"
 #include "server/grpc/methods.h"
+#include "server/oip/idle.h"
 
 /* No further message begins while its stream has this many turns, or its session these bytes. */
 #define MAX_TURNS 1024
@@ -34,6 +35,7 @@ struct stream *stream_open(struct session *session, int32_t id)
     list_init(&stream->in_paused);
     list_init(&stream->turns);
     list_append(&session->streams, &stream->in_session);
+    idle_begin_request(session->client);
     return stream;
 }
 
@@ -52,6 +54,7 @@ void stream_free(struct stream *stream)
     stream_drop_turns(stream);
     drop_input(stream);
     list_remove(&stream->in_session);
+    idle_end_request(stream->session->client);
     budget_give(&stream->session->client->budget, sizeof *stream);
     free(stream->token);
     free(stream->status_message);
@@ -273,8 +276,8 @@ void stream_sweep(struct stream *stream)
     /* The input of paused streams takes up the window that this one would need to send more. */
     if (stream->turn_count == 0 && !stream->is_ending && !list_is_empty(&session->paused))
         stream->active_ms = session_now_ms(session);
-    if (waits_for_client(stream) &&
-        session_now_ms(session) > stream->active_ms + STALL_LIMIT_S * 1000) {
+    if (waits_for_client(stream) && session_now_ms(session) - stream->active_ms >
+                                        session->grpc->service->server->stall_timeout_ms) {
         /* A status would wait behind what is stuck. */
         stream_drop_turns(stream);
         drop_input(stream);

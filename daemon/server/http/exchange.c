@@ -6,6 +6,7 @@
 
 #include "common/json.h"
 #include "server/http/routes.h"
+#include "server/oip/idle.h"
 
 /* A body without tensors is parsed on the loop. */
 #define MAX_PLAIN_BODY_BYTES (64 * KIB)
@@ -176,6 +177,7 @@ static enum MHD_Result begin(struct http *http, struct MHD_Connection *connectio
     list_init(&exchange->in_scraper);
     list_append(&http->exchanges, &exchange->in_http);
     client_hold(client);
+    idle_begin_request(client);
     *context = exchange;
 
     routes_find(exchange, method);
@@ -227,6 +229,7 @@ void exchange_on_completed(void *unused, struct MHD_Connection *connection, void
     list_remove(&exchange->in_http);
     blob_free(&exchange->body);
     blob_free(&exchange->reply);
+    idle_end_request(exchange->client);
     client_drop(exchange->client);
     free(exchange);
 }

@@ -74,7 +74,7 @@ static void on_connection(void *argument, struct MHD_Connection *connection, voi
     struct http *http = argument;
     if (event == MHD_CONNECTION_NOTIFY_STARTED)
         *client = client_open(
-            http->service,
+            http->service, &http->frontend,
             MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd);
     else if (*client)
         client_close(*client);
@@ -104,6 +104,12 @@ static void drain(struct frontend *frontend)
 static bool is_busy(struct frontend *frontend)
 {
     return !list_is_empty(&CONTAINER_OF(frontend, struct http, frontend)->exchanges);
+}
+
+/* libmicrohttpd then sees the connection end, and closes it. */
+static void hang_up(struct client *client)
+{
+    shutdown(client->socket, SHUT_RDWR);
 }
 
 static void on_closed(uv_handle_t *handle)
@@ -138,8 +144,8 @@ static gpud_status start_daemon(struct http *http, uv_loop_t *loop, int listener
 {
     struct MHD_OptionItem options[] = {
         {MHD_OPTION_LISTEN_SOCKET, listener},
-        {MHD_OPTION_CONNECTION_LIMIT, MAX_FRONTEND_CONNECTIONS},
-        {MHD_OPTION_CONNECTION_TIMEOUT, STALL_LIMIT_S},
+        {MHD_OPTION_CONNECTION_LIMIT, MAX_FRONTEND_CONNECTIONS + SPARE_FRONTEND_CONNECTIONS},
+        {MHD_OPTION_CONNECTION_TIMEOUT, (intptr_t)(http->service->server->stall_timeout_ms / 1000)},
         {MHD_OPTION_CONNECTION_MEMORY_LIMIT, CONNECTION_BYTES},
         {MHD_OPTION_END},
     };
@@ -171,7 +177,8 @@ gpud_status http_open(struct service *service, int listener, struct backend *bac
         close(listener);
         return error_no_memory(err);
     }
-    *http = (struct http){{drain, is_busy, close_frontend}, service, .open_handles = 4, scraper};
+    *http = (struct http){
+        {drain, is_busy, close_frontend, hang_up}, service, .open_handles = 4, scraper};
     list_init(&http->exchanges);
     gpud_status status = start_daemon(http, loop, listener, err);
     if (status != GPUD_OK) {

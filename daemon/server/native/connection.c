@@ -1,5 +1,6 @@
 #include "server/native/connection.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -143,6 +144,7 @@ void connection_close(struct connection *connection)
 
 static void send_replies(struct connection *connection)
 {
+    connection->written_ms = uv_now(connection->poll.loop);
     while (!list_is_empty(&connection->replies)) {
         struct reply *reply = CONTAINER_OF(connection->replies.next, struct reply, in_connection);
         if (frame_send(&reply->writer, connection->socket, NULL) != GPUD_OK) {
@@ -169,6 +171,7 @@ static gpud_status on_frame(void *context, struct frame frame, gpud_error *err)
 
 static void receive(struct connection *connection)
 {
+    connection->read_ms = uv_now(connection->poll.loop);
     gpud_error err;
     gpud_status status =
         frame_receive(&connection->reader, connection->socket, on_frame, connection, &err);
@@ -212,6 +215,40 @@ void connection_update(struct connection *connection)
     if (events != connection->events)
         uv_poll_start(&connection->poll, events, on_events);
     connection->events = events;
+}
+
+static gpud_status check_progress(const struct connection *connection, gpud_error *err)
+{
+    const struct server *server = connection->server;
+    uint64_t now_ms = uv_now(connection->poll.loop), limit_ms = server->stall_timeout_ms;
+    uint64_t greeting_ms = server_greeting_timeout_ms(server);
+    if (!connection->greeted && now_ms - connection->opened_ms >= greeting_ms)
+        return error_set(err, GPUD_TIMEOUT, "no Hello came within %" PRIu64 " s",
+                         greeting_ms / 1000);
+    if (connection->reader.filled_bytes > 0 && now_ms - connection->read_ms >= limit_ms)
+        return error_set(err, GPUD_TIMEOUT, "the rest of a frame did not come for %" PRIu64 " s",
+                         limit_ms / 1000);
+    /* A caller may collect its answers as late as it likes, unless others need the memory. */
+    bool memory_is_short = server->payloads.used_bytes >= server->payloads.limit_bytes / 2;
+    if (memory_is_short && connection->output_bytes > SMALL_BYTES &&
+        !list_is_empty(&connection->replies) && now_ms - connection->written_ms >= limit_ms)
+        return error_set(err, GPUD_TIMEOUT, "%s of outputs were not read for %" PRIu64 " s",
+                         bytes_label(connection->output_bytes).chars, limit_ms / 1000);
+    return GPUD_OK;
+}
+
+void connection_sweep(struct connection *connection)
+{
+    /* Time in which the daemon does not read is not the client's fault. */
+    if (!(connection->events & UV_READABLE))
+        connection->read_ms = uv_now(connection->poll.loop);
+    gpud_error err;
+    if (connection->closed || check_progress(connection, &err) == GPUD_OK)
+        return;
+    if (connection->greeted)
+        log_warning("a connection is closed: %s", err.message);
+    connection_refuse(connection, 0, &err);
+    connection_close(connection);
 }
 
 void connection_open(struct server *server, int socket)

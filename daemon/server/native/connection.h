@@ -20,7 +20,7 @@ struct connection {
     struct server *server;
     struct list in_server;
     struct device_client *device_client;
-    uint64_t opened_ms; /* By the loop's clock. */
+    uint64_t opened_ms, read_ms, written_ms; /* By the loop's clock. */
     bool local, greeted, may_administer, shares_memory;
     bool closed, handle_closed;
 
@@ -53,6 +53,10 @@ void connection_close(struct connection *connection);
 
 /* Reads, writes or closes as its state and the server's now demand. */
 void connection_update(struct connection *connection);
+
+/* Closes it if it has not said Hello in time, or holds memory with a frame that has stalled. To be
+ * called about once a second. */
+void connection_sweep(struct connection *connection);
 
 /* Both do nothing on a closed connection. */
 void connection_reply(struct connection *connection, const Gpud__Reply *reply,

@@ -5,6 +5,7 @@
 
 #include "common/clock.h"
 #include "common/json.h"
+#include "common/log_queue.h"
 #include "server/native/commands.h"
 
 static json_t *shape_of(const struct port *port)
@@ -166,7 +167,8 @@ static json_t *report_status(const struct server *server)
     status =
         merge(status, json_pack("{s{so so}}", "models", "ready", count_of(registry->ready_count),
                                 "failed", count_of(registry->failed_count)));
-    status = merge(status, json_pack("{so}", "clients", clients_of(stats)));
+    status = merge(status, json_pack("{so so}", "clients", clients_of(stats), "dropped_log_lines",
+                                     count_of(log_queue_dropped_lines())));
     return merge(status, counters_of(totals));
 }
 

@@ -5,6 +5,7 @@
 #include "common/clock.h"
 #include "common/log.h"
 #include "device/workers.h"
+#include "server/oip/idle.h"
 
 #define LIGHT_WORKERS 4
 #define HEAVY_WORKERS 2
@@ -17,6 +18,8 @@
 /* A client may be about to use its idle connection, and hears of the stop only in an answer. */
 #define LINGER_MS 250
 #define WATCH_MS 5
+
+#define SWEEP_MS 1000
 
 static size_t client_limit_bytes(size_t request_limit_bytes)
 {
@@ -31,12 +34,21 @@ void service_init(struct service *service, struct server *server, size_t request
                                     .limit_bytes = 2 * client_limit_bytes(request_limit_bytes)}};
     list_init(&service->frontends);
     uv_timer_init(server->inbox->async.loop, &service->watch);
+    service->connection_limit = idle_connection_limit();
+    uv_timer_init(server->inbox->async.loop, &service->sweeps);
+}
+
+static void on_sweep(uv_timer_t *timer)
+{
+    idle_sweep(CONTAINER_OF(timer, struct service, sweeps));
 }
 
 gpud_status service_add_frontend(struct service *service, struct frontend *frontend,
                                  gpud_error *err)
 {
+    list_init(&frontend->clients);
     list_append(&service->frontends, &frontend->in_service);
+    uv_timer_start(&service->sweeps, on_sweep, SWEEP_MS, SWEEP_MS);
     if (service->heavy_workers)
         return GPUD_OK;
     gpud_status status = workers_start("gpud-codec", LIGHT_WORKERS, &service->light_workers, err);
@@ -94,6 +106,7 @@ static void on_watch(uv_timer_t *watch)
     workers_stop(service->light_workers);
     workers_stop(service->heavy_workers);
     uv_close((uv_handle_t *)watch, NULL);
+    uv_close((uv_handle_t *)&service->sweeps, NULL);
     service->stopped->run(service->stopped);
 }
 
@@ -115,7 +128,7 @@ void service_stop(struct service *service, uint64_t wait_ms, struct task *stoppe
 
 /* ---- Clients ---- */
 
-struct client *client_open(struct service *service, int socket)
+struct client *client_open(struct service *service, struct frontend *frontend, int socket)
 {
     struct client *client = malloc(sizeof *client);
     if (!client)
@@ -123,7 +136,10 @@ struct client *client_open(struct service *service, int socket)
     *client = (struct client){service, socket,
                               .budget = {&service->budget, "this connection",
                                          client_limit_bytes(service->request_limit_bytes)},
-                              .holds = 1};
+                              .holds = 1, .frontend = frontend};
+    client->is_anonymous =
+        access_check(service->server->access, socket, NULL, RIGHT_INFER, NULL) != GPUD_OK;
+    idle_watch(client);
     service->clients++;
     service->connected_clients++;
     return client;
@@ -136,6 +152,7 @@ void client_close(struct client *client)
         device_client_release(client->device_client);
         client->device_client = NULL;
     }
+    idle_forget(client);
     client->service->connected_clients--;
     client_drop(client);
 }
@@ -153,12 +170,16 @@ void client_drop(struct client *client)
     free(client);
 }
 
-enum verdict client_admit(const struct client *client, const char *token, enum right wanted,
+enum verdict client_admit(struct client *client, const char *token, enum right wanted,
                           gpud_error *err)
 {
     const struct access_rules *access = client->service->server->access;
-    if (wanted == RIGHT_NONE || access_check(access, client->socket, token, wanted, err) == GPUD_OK)
+    if (wanted == RIGHT_NONE)
         return VERDICT_ADMITTED;
+    if (access_check(access, client->socket, token, wanted, err) == GPUD_OK) {
+        client->is_anonymous = false;
+        return VERDICT_ADMITTED;
+    }
     bool may_infer = access_check(access, client->socket, token, RIGHT_INFER, NULL) == GPUD_OK;
     return may_infer ? VERDICT_FORBIDDEN : VERDICT_UNKNOWN;
 }

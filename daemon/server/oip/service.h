@@ -14,8 +14,10 @@
 
 #define MAX_FRONTEND_CONNECTIONS 4096U
 
-/* A request that has neither come nor gone by one byte for this long is dropped. */
-#define STALL_LIMIT_S 60U
+/* A frontend accepts this many more, so that newcomers get in while idle ones are being closed. */
+#define SPARE_FRONTEND_CONNECTIONS 64U
+
+struct client;
 
 /* HTTP or gRPC. */
 struct frontend {
@@ -25,7 +27,11 @@ struct frontend {
     bool (*is_busy)(struct frontend *frontend);
     /* Drops its connections. It frees itself as the loop runs on. */
     void (*close)(struct frontend *frontend);
+    /* Drops one connection, now or as the loop runs on. */
+    void (*hang_up)(struct client *client);
     struct list in_service;
+    struct list clients; /* In the order in which their last requests ended. */
+    size_t client_count;
 };
 
 struct service {
@@ -36,6 +42,8 @@ struct service {
     struct list frontends;
     struct mailbox early; /* Calls that wait for the start to end, as native ones do. */
     size_t clients, connected_clients;
+    size_t connection_limit; /* For each frontend. */
+    uv_timer_t sweeps;
 
     bool device_lost; /* Its owner sets this. */
     bool stopping;
@@ -68,10 +76,17 @@ struct client {
     struct device_client *device_client; /* NULL until its first inference. */
     uint64_t last_request_id;
     size_t holds;
+
+    struct frontend *frontend;
+    void *connection; /* The frontend's own, if it has one. */
+    struct list in_frontend;
+    size_t open_requests;
+    uint64_t active_ms; /* When it connected, or its last request ended. */
+    bool is_anonymous;
 };
 
 /* NULL if there is no memory. The socket stays the frontend's. */
-struct client *client_open(struct service *service, int socket);
+struct client *client_open(struct service *service, struct frontend *frontend, int socket);
 
 /* After its calls have been abandoned, and its blobs freed. */
 void client_close(struct client *client);
@@ -86,7 +101,7 @@ enum verdict {
 };
 
 /* `token` may be NULL. A refusal fills `err`. */
-enum verdict client_admit(const struct client *client, const char *token, enum right wanted,
+enum verdict client_admit(struct client *client, const char *token, enum right wanted,
                           gpud_error *err);
 
 /* An empty blob that is charged to the client, and may grow to the limit of a request. */

@@ -30,10 +30,31 @@ static void only_bytes_outside_a_character_are_replaced(void **state)
     }
 }
 
+static void controls_are_replaced_for_a_terminal(void **state)
+{
+    static const struct {
+        const char *name, *text, *mended;
+    } cases[] = {
+        {"letters", "a \u00a0\u00e9\u2014\U0001f600", "a \u00a0\u00e9\u2014\U0001f600"},
+        {"escape", "\x1b[2J\a\r\n\x7f", "?[2J????"},
+        {"C1", "a\xc2\x9bz", "a?z"},
+        {"a bare C1 byte", "a\x9bz", "a?z"},
+        {"right to left", "a\u202ez\u202c", "a?z?"},
+    };
+    for (size_t i = 0; i < ARRAY_LEN(cases); i++) {
+        char text[32];
+        snprintf(text, sizeof text, "%s", cases[i].text);
+        text_mend_for_terminal(text);
+        if (strcmp(text, cases[i].mended) != 0)
+            fail_msg("%s: %s", cases[i].name, text);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(only_bytes_outside_a_character_are_replaced),
+        cmocka_unit_test(controls_are_replaced_for_a_terminal),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
