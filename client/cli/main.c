@@ -1,4 +1,5 @@
 /* gpud-cli: reads the command line, and runs a command or prints its help. */
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -214,6 +215,7 @@ int main(int argc, char **argv)
     if (parse(&call, &command, &err) != GPUD_OK)
         return output_usage_error(&err, call.json);
 
+    signal(SIGXFSZ, SIG_IGN); /* A file that is too large is then an ordinary failure. */
     gpud_status status = GPUD_OK;
     if (call.version)
         puts("gpud-cli " GPUD_VERSION);

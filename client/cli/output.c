@@ -7,19 +7,55 @@
 
 #include "common/json.h"
 
+/* False if memory ran out. */
+static bool mend_strings(json_t *value)
+{
+    bool mended = true;
+    for (size_t i = 0; i < json_array_size(value); i++)
+        mended &= mend_strings(json_array_get(value, i));
+    for (void *at = json_object_iter(value); at; at = json_object_iter_next(value, at))
+        mended &= mend_strings(json_object_iter_value(at));
+    if (!json_is_string(value))
+        return mended;
+    char *text = strdup(json_string_value(value));
+    if (text)
+        text_mend_for_terminal(text);
+    mended = json_string_set(value, text) == 0;
+    free(text);
+    return mended;
+}
+
 gpud_status output_report(json_t *report, bool json, void (*print_text)(const json_t *report),
                           gpud_error *err)
 {
-    if (!report)
-        return error_no_memory(err);
-    if (json) {
-        json_dumpf(report, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(10));
-        putchar('\n');
-    } else {
-        print_text(report);
-    }
+    /* A copy, since the caller may share parts of the report. */
+    json_t *shown = json ? json_incref(report) : json_deep_copy(report);
     json_decref(report);
-    return GPUD_OK;
+    bool is_whole = shown && (json || mend_strings(shown));
+    if (is_whole && json) {
+        json_dumpf(shown, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(10) | JSON_ENSURE_ASCII);
+        putchar('\n');
+    } else if (is_whole) {
+        print_text(shown);
+    }
+    json_decref(shown);
+    return is_whole ? GPUD_OK : error_no_memory(err);
+}
+
+void output_line(FILE *stream, const char *format, ...)
+{
+    char *line = NULL;
+    va_list args;
+    va_start(args, format);
+    int length = vasprintf(&line, format, args);
+    va_end(args);
+    if (length < 0) {
+        fputs("gpud-cli: out of host memory\n", stderr);
+        return;
+    }
+    text_mend_for_terminal(line);
+    fprintf(stream, "%s\n", line);
+    free(line);
 }
 
 json_t *output_error(const char *status, const char *message)
@@ -30,7 +66,7 @@ json_t *output_error(const char *status, const char *message)
 static void print_error(const char *status, const char *message, bool json)
 {
     fflush(stdout);
-    fprintf(stderr, "gpud-cli: %s\n", message);
+    output_line(stderr, "gpud-cli: %s", message);
     if (json)
         output_report(output_error(status, message), true, NULL, NULL);
 }

@@ -3,15 +3,20 @@
 
 #include <jansson.h>
 #include <stdbool.h>
+#include <stdio.h>
 
 #include "common/error.h"
 #include "common/text.h"
 
 #define EXIT_USAGE 2
 
-/* Prints a report, as JSON or by `print_text`, and releases it. NULL means that memory ran out. */
+/* Prints a report, as JSON or by `print_text`, and releases it. NULL means that memory ran out.
+ * `print_text` sees each control character in the report's strings as '?'. */
 gpud_status output_report(json_t *report, bool json, void (*print_text)(const json_t *report),
                           gpud_error *err);
+
+/* Prints one line that may hold names or cells, with '?' for each control character. */
+void output_line(FILE *stream, const char *format, ...) PRINTF_LIKE(2, 3);
 
 /* Prints the failure, if there is one, and returns the program's exit code. */
 int output_finish(gpud_status status, gpud_error *err, bool json);

@@ -34,6 +34,7 @@ void progress_begin(struct progress *progress, const char *format, ...)
     va_start(args, format);
     vsnprintf(progress->title.chars, sizeof progress->title.chars, format, args);
     va_end(args);
+    text_mend_for_terminal(progress->title.chars);
     sem_init(&progress->ended, 0, 0);
     progress->runs = isatty(STDERR_FILENO) &&
                      thread_start(&progress->thread, "progress", show, progress, NULL) == GPUD_OK;

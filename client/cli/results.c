@@ -6,6 +6,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include "cli/output.h"
 #include "common/json.h"
 #include "common/signature.h"
 
@@ -87,7 +88,7 @@ static void print_text(const struct mapped *results, bool with_values)
     bool abridged = false;
     for (const gpud_tensor *t = results->outputs; t < results->outputs + results->count; t++) {
         struct shape shape = tensor_shape(t);
-        printf("%s: %s %s\n", t->name, dtype_name(t->dtype), shape_label(&shape).chars);
+        output_line(stdout, "%s: %s %s", t->name, dtype_name(t->dtype), shape_label(&shape).chars);
         abridged |= with_values && print_values(t);
     }
     if (abridged)
@@ -99,7 +100,7 @@ static void print_text(const struct mapped *results, bool with_values)
 static void print_json_string(const char *chars)
 {
     json_t *string = text_of(chars);
-    json_dumpf(string, stdout, JSON_ENCODE_ANY);
+    json_dumpf(string, stdout, JSON_ENCODE_ANY | JSON_ENSURE_ASCII);
     json_decref(string);
 }
 

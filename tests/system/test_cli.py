@@ -7,6 +7,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
+import onnx
 import pytest
 
 from harness import find_program, make_model, node, run_cli, tensor
@@ -224,6 +225,63 @@ def test_a_failure_to_save_is_a_failure(daemon, tmp_path):
     done = daemon.cli("infer", "double", "-", "-o", path, stdin=b"1,2", check=False)
     assert (done.returncode, done.stdout) == (4, "")
     assert f"cannot write {path}" in done.stderr
+
+
+@pytest.mark.parametrize("name", ["y.npz", "y.npy"])
+def test_a_full_disk_leaves_the_earlier_file_whole(daemon, tmp_path, name):
+    unshare = ["unshare", "--map-root-user", "--mount"]
+    if subprocess.run([*unshare, "true"], check=False).returncode != 0:
+        pytest.skip("no user namespaces, so no small file system")
+    script = f"""mount -t tmpfs -o size=16k small "$0" && cd "$0" && echo earlier > {name}
+        "$@" -o {name}; echo $?; "$@" -o new-{name}; ls -A; cat {name}"""
+    command = [find_program("gpud-cli"), "--server", daemon.socket, "infer", "double"]
+    (tmp_path / "x.csv").write_text("1,2\n" * 20_000)
+    (tmp_path / "small").mkdir()
+    words = [*unshare, "sh", "-c", script, tmp_path / "small", *command, tmp_path / "x.csv"]
+    done = subprocess.run(words, capture_output=True, text=True, check=False)
+    assert done.stdout.split() == ["1", name, "earlier"]
+    assert done.stderr.count("No space left on device") == 2
+
+
+def test_saving_replaces_a_file_whole_and_keeps_its_mode_and_its_links(daemon, tmp_path):
+    file, link = tmp_path / "y.npy", tmp_path / "link.npy"
+    file.write_text("earlier")
+    file.chmod(0o640)
+    link.symlink_to(file)
+    with file.open() as reader:
+        daemon.cli("infer", "double", "-", "-o", link, stdin=b"1,2")
+        assert reader.read() == "earlier"
+    assert (np.load(file).tolist(), file.stat().st_mode & 0o777) == ([[2, 4]], 0o640)
+    assert (link.is_symlink(), len(list(tmp_path.iterdir()))) == (True, 2)
+    assert daemon.cli("infer", "double", "-", "-o", "/dev/stdout", stdin=b"1,2").stdout[:2] == "PK"
+
+
+def test_no_command_prints_the_control_characters_of_a_name_or_a_cell(start_daemon, tmp_path):
+    odd = "a\x1b[2J\x9b\a\rz"
+    ports = [tensor(f"x{odd}", [odd, 1])], [tensor(f"y{odd}", [odd, 1])]
+    models = {}
+    for name, operator in ((odd, "Neg"), ("broken", odd)):
+        nodes = [onnx.helper.make_node(operator, [f"x{odd}"], [f"y{odd}"], odd)]
+        models[name] = make_model(nodes, *ports)
+        models[name].producer_name = odd
+    daemon = start_daemon(models)
+    (tmp_path / "good.csv").write_text("1\n2\n")
+    (tmp_path / "bad.csv").write_text("1,2\n3,a\x1b[2J\n")
+    for words in (
+        ["models"],
+        ["top", "--seconds", 0.01],
+        ["inspect", daemon.models / f"{odd}.onnx", "--precision", "fp16"],
+        ["inspect", daemon.models / "broken.onnx"],
+        ["infer", odd, tmp_path / "good.csv"],
+        ["infer", odd, tmp_path / "bad.csv"],
+        ["bench", odd, "--seconds", 0.01],
+        ["unload", odd],
+    ):
+        for form in ([], ["--json"]):
+            done = daemon.cli(*words, *form, check=False)
+            printed = done.stdout + done.stderr
+            assert ("a\\u001b[2j" if form else "a?[2j") in printed.lower(), words
+            assert printed.replace("\n", "").isprintable(), words
 
 
 def test_with_no_daemon_it_says_where_it_looked_and_what_to_do(daemon):

@@ -7,6 +7,7 @@
 #include "cli/files/npy.h"
 #include "cli/files/npz.h"
 #include "cli/files/pieces.h"
+#include "cli/files/save.h"
 #include "common/utf16.h"
 
 const char *file_title(const char *path)
@@ -101,7 +102,7 @@ gpud_status file_save(const char *path, const struct spools *spools, gpud_error 
     status = has_extension(path, "npy") ? npy_write(spools->items, &file, err)
                                         : npz_write(spools, &file, err);
     if (status == GPUD_OK)
-        status = store_save(&file, path, err);
+        status = save_store(&file, path, err);
     if (status != GPUD_OK)
         error_prefix(err, "cannot write %s", path);
     store_close(&file);

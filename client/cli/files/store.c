@@ -12,8 +12,7 @@
 
 #define MAX_MEMORY_BYTES (4 * MIB)
 
-/* The error that errno names. */
-static gpud_status system_error(gpud_error *err)
+gpud_status store_system_error(gpud_error *err)
 {
     gpud_status status = GPUD_INTERNAL;
     if (errno == ENOENT || errno == ENOTDIR)
@@ -46,7 +45,7 @@ static bool write_all(int descriptor, const char *data, size_t bytes)
     return true;
 }
 
-static gpud_status copy_to(const struct store *store, int descriptor, gpud_error *err)
+gpud_status store_copy_to(const struct store *store, int descriptor, gpud_error *err)
 {
     char block[64 * KIB];
     gpud_status status = GPUD_OK;
@@ -54,7 +53,7 @@ static gpud_status copy_to(const struct store *store, int descriptor, gpud_error
         size_t bytes = min_size(sizeof block, store->bytes - offset);
         status = store_read(store, offset, block, bytes, err);
         if (status == GPUD_OK && !write_all(descriptor, block, bytes))
-            status = system_error(err);
+            status = store_system_error(err);
     }
     return status;
 }
@@ -67,7 +66,7 @@ static gpud_status move_to_disk(struct store *store, gpud_error *err)
     if (status != GPUD_OK)
         return status;
     unlink(path);
-    status = copy_to(store, moved.descriptor, err);
+    status = store_copy_to(store, moved.descriptor, err);
     store_close(store);
     *store = moved;
     return status;
@@ -77,7 +76,7 @@ gpud_status store_write(struct store *store, size_t offset, const void *data, si
                         gpud_error *err)
 {
     if (!store->open && (store->descriptor = memfd_create("store", MFD_CLOEXEC)) < 0)
-        return system_error(err);
+        return store_system_error(err);
     store->open = true;
     if (!store->on_disk && offset + bytes > MAX_MEMORY_BYTES) {
         gpud_status status = move_to_disk(store, err);
@@ -99,7 +98,7 @@ gpud_status store_read(const struct store *store, size_t offset, void *data, siz
         ssize_t got =
             pread(store->descriptor, (char *)data + done, bytes - done, (off_t)(offset + done));
         if (got < 0)
-            return system_error(err);
+            return store_system_error(err);
         if (got == 0)
             return error_set(err, GPUD_INVALID, "the file became shorter while it was read");
         done += (size_t)got;
@@ -112,8 +111,8 @@ static gpud_status copy_from(int descriptor, struct store *store, gpud_error *er
     char block[64 * KIB];
     gpud_status status = GPUD_OK;
     for (ssize_t got; status == GPUD_OK && (got = read(descriptor, block, sizeof block)) != 0;)
-        status =
-            got < 0 ? system_error(err) : store_write(store, store->bytes, block, (size_t)got, err);
+        status = got < 0 ? store_system_error(err)
+                         : store_write(store, store->bytes, block, (size_t)got, err);
     return status;
 }
 
@@ -124,7 +123,7 @@ gpud_status store_open(const char *path, struct store *store, gpud_error *err)
         return copy_from(STDIN_FILENO, store, err);
     int descriptor = open(path, O_RDONLY | O_CLOEXEC);
     if (descriptor < 0)
-        return system_error(err);
+        return store_system_error(err);
     struct stat file;
     if (fstat(descriptor, &file) == 0 && S_ISREG(file.st_mode) && file.st_size > 0) {
         *store = (struct store){descriptor, (size_t)file.st_size, .open = true, .on_disk = true};
@@ -133,17 +132,6 @@ gpud_status store_open(const char *path, struct store *store, gpud_error *err)
     gpud_status status = copy_from(descriptor, store, err);
     close(descriptor);
     return status;
-}
-
-gpud_status store_save(const struct store *store, const char *path, gpud_error *err)
-{
-    if (strcmp(path, "-") == 0)
-        return copy_to(store, STDOUT_FILENO, err);
-    int descriptor = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
-    if (descriptor < 0)
-        return system_error(err);
-    gpud_status status = copy_to(store, descriptor, err);
-    return close(descriptor) != 0 && status == GPUD_OK ? system_error(err) : status;
 }
 
 void store_close(struct store *store)

@@ -25,10 +25,12 @@ gpud_status store_read(const struct store *store, size_t offset, void *data, siz
 gpud_status store_write(struct store *store, size_t offset, const void *data, size_t bytes,
                         gpud_error *err);
 
-/* Writes all of it to a file. "-" is standard output. */
-gpud_status store_save(const struct store *store, const char *path, gpud_error *err);
+gpud_status store_copy_to(const struct store *store, int descriptor, gpud_error *err);
 
 void store_close(struct store *store);
+
+/* The error that errno names. */
+gpud_status store_system_error(gpud_error *err);
 
 /* Makes an empty file in $TMPDIR, for the caller to remove. `path` holds PATH_MAX characters. */
 gpud_status store_make_temporary(char *path, int *descriptor, gpud_error *err);

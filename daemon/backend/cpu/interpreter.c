@@ -10,6 +10,7 @@
 
 #include "backend/cpu/steps.h"
 #include "backend/cpu/walk.h"
+#include "common/splitmix.h"
 
 #define TILE_ITERATIONS 1024
 #define TILE_ALIGNMENT 64
@@ -194,17 +195,8 @@ static void gather(const struct machine *m, const struct instruction *in, struct
     registers_gather(in->dtype, slot->memory, indices, count, slot->own);
 }
 
-/* The finaliser of SplitMix64. */
-static uint64_t mix(uint64_t x)
-{
-    x = (x ^ (x >> 30)) * UINT64_C(0xbf58476d1ce4e5b9);
-    x = (x ^ (x >> 27)) * UINT64_C(0x94d049bb133111eb);
-    return x ^ (x >> 31);
-}
-
 static void draw(const struct machine *m, const struct instruction *in, struct slot *slot)
 {
-    const uint64_t golden = UINT64_C(0x9e3779b97f4a7c15);
     const uint64_t *unit_seeds = m->launch->unit_seeds;
     int64_t *indices = m->spares[0];
     float *out = slot->own;
@@ -212,8 +204,9 @@ static void draw(const struct machine *m, const struct instruction *in, struct s
     for (int64_t i = 0, count = element_count(m, slot); i < count; i++) {
         int64_t index = unit_seeds ? indices[i] % RANDOM_UNIT_STRIDE : indices[i];
         uint64_t seed = unit_seeds ? unit_seeds[indices[i] / RANDOM_UNIT_STRIDE] : m->launch->seed;
-        uint64_t key = mix(mix(seed + golden) + (uint64_t)in->draw * golden);
-        uint64_t bits = mix(mix((uint64_t)index * golden + key) ^ key);
+        uint64_t key =
+            splitmix(splitmix(seed + SPLITMIX_STEP) + (uint64_t)in->draw * SPLITMIX_STEP);
+        uint64_t bits = splitmix(splitmix((uint64_t)index * SPLITMIX_STEP + key) ^ key);
         out[i] = ((float)(bits >> 41) + 0.5F) * 0x1p-23F; /* Exact, so never 0 or 1. */
     }
 }
