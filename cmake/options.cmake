@@ -32,11 +32,12 @@ function(gpud_add_proto target proto)
   find_program(PROTOC_C protoc-c REQUIRED)
   pkg_check_modules(PROTOBUF_C REQUIRED IMPORTED_TARGET GLOBAL libprotobuf-c)
   cmake_path(GET proto STEM name)
+  cmake_path(GET proto PARENT_PATH parent)
   set(folder ${CMAKE_CURRENT_BINARY_DIR}/generated)
   file(MAKE_DIRECTORY ${folder})
   add_custom_command(
     OUTPUT ${folder}/${name}.pb-c.c ${folder}/${name}.pb-c.h
-    COMMAND ${PROTOC_C} --c_out=${folder} -I${CMAKE_CURRENT_SOURCE_DIR} ${proto}
+    COMMAND ${PROTOC_C} --c_out=${folder} -I${CMAKE_CURRENT_SOURCE_DIR}/${parent} ${name}.proto
     DEPENDS ${proto})
   target_sources(${target} PRIVATE ${folder}/${name}.pb-c.c)
   target_include_directories(${target} SYSTEM PUBLIC ${folder})

@@ -97,8 +97,7 @@ static void keep_or_clear(struct task *task)
 static void free_source_on_pinner(struct task *task)
 {
     struct model_version *version = version_of(task);
-    onnx_free(version->onnx);
-    version->onnx = NULL;
+    version_free_source(version);
     post_to_loop(version->entry->registry, task, keep_or_clear);
 }
 
@@ -175,6 +174,8 @@ static void put_in_force(struct update *update)
         entry->versions[i]->is_live = true;
     }
     entry->numbering = update->numbering;
+    triton_config_drop(entry->triton_config);
+    entry->triton_config = update->triton_config;
     entry->has_numbering = update->has_numbering;
     entry->is_restored = update->is_restored;
     note_outcome(entry, update->change);
@@ -185,7 +186,10 @@ static void put_in_force(struct update *update)
     bool wants_spare =
         newest && newest->served.has_same_plans && update->change->kind != CHANGE_UNLOAD;
     for (size_t i = 0; i < before_count; i++) {
-        if (update_find(update, before[i]->served.version) != before[i])
+        struct model_version *now = update_find(update, before[i]->served.version);
+        if (now && now != before[i])
+            entries_pass_handle(before[i], now);
+        if (now != before[i])
             retire(before[i], wants_spare);
     }
     struct model_version *spares[] = {update->spare_weights, entry->spare_weights};
@@ -246,6 +250,7 @@ static gpud_status begin_update(struct model_entry *entry, struct model_change *
                               .has_numbering = entry->has_numbering,
                               .is_restored = entry->is_restored,
                               .numbering = entry->numbering,
+                              .triton_config = triton_config_hold(entry->triton_config),
                               .task.run = run_update};
     memcpy((void *)update->versions, (void *)entry->versions, sizeof entry->versions);
     entry->spare_weights = NULL;

@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "common/log.h"
 #include "common/text.h"
@@ -45,6 +46,26 @@ static void add_stamp(struct digest *stamp, int folder, const char *path)
     stamp->high += part.high;
 }
 
+/* With a depth of 1, also the files of its subfolders. */
+static void add_folder_stamp(struct digest *stamp, int parent, const char *path, int depth)
+{
+    int fd = openat(parent, path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    DIR *folder = fd >= 0 ? fdopendir(fd) : NULL;
+    if (!folder) {
+        if (fd >= 0)
+            close(fd);
+        return;
+    }
+    for (const struct dirent *entry; (entry = readdir(folder));) {
+        if (entry->d_name[0] == '.')
+            continue;
+        add_stamp(stamp, fd, entry->d_name);
+        if (depth > 0 && entry->d_type != DT_REG)
+            add_folder_stamp(stamp, fd, entry->d_name, depth - 1);
+    }
+    closedir(folder);
+}
+
 /* External data is any file in a model's own folder, or has one of the names that exporters use. */
 static struct digest stamp_of(const struct model_file *file)
 {
@@ -60,15 +81,20 @@ static struct digest stamp_of(const struct model_file *file)
         }
         return stamp;
     }
-    snprintf(path, sizeof path, "%.*s", (int)(strrchr(file->path, '/') - file->path), file->path);
-    DIR *folder = opendir(path);
-    if (!folder)
-        return stamp;
-    for (const struct dirent *entry; (entry = readdir(folder));) {
-        if (entry->d_name[0] != '.')
-            add_stamp(&stamp, dirfd(folder), entry->d_name);
+    add_folder_stamp(&stamp, AT_FDCWD, file->path, 1);
+    static const char *const config_folders[] = {"", "initial_state"};
+    for (size_t i = 0; file->config_folder && i < ARRAY_LEN(config_folders); i++) {
+        if (join(path, file->config_folder, config_folders[i], ""))
+            add_folder_stamp(&stamp, AT_FDCWD, path, 0);
     }
-    closedir(folder);
+    return stamp;
+}
+
+struct digest listing_stamp(const struct listing *listing)
+{
+    struct digest stamp = {0};
+    for (size_t i = 0; i < listing->count; i++)
+        digest_add(&stamp, &listing->files[i].stamp, sizeof stamp);
     return stamp;
 }
 
@@ -100,6 +126,29 @@ static bool exists(const char *path)
     return lstat(path, &info) == 0;
 }
 
+static bool is_folder(const char *path)
+{
+    struct stat info;
+    return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
+}
+
+void model_file_path(const struct model_file *file, const char *file_name, char path[PATH_MAX])
+{
+    file_name = file_name ? file_name : "model" SUFFIX;
+    if (!file->has_own_folder)
+        snprintf(path, PATH_MAX, "%s", file->path);
+    else if (join(path, file->path, file_name, "") && is_folder(path))
+        join(path, file->path, file_name, "/model" SUFFIX);
+}
+
+void listing_keep_last(struct listing *listing, size_t count)
+{
+    if (listing->count > count) {
+        listing->files += listing->count - count;
+        listing->count = count;
+    }
+}
+
 /* 0 if the name is not a number. */
 static uint64_t parse_version(const char *name)
 {
@@ -118,6 +167,9 @@ static gpud_status add(struct scan *scan, struct model_file file)
     file.stamp = stamp_of(&file);
     file.name = region_strdup(&out->memory, file.name);
     file.path = region_strdup(&out->memory, file.path);
+    if (file.config_folder &&
+        !(file.config_folder = region_strdup(&out->memory, file.config_folder)))
+        return error_no_memory(scan->err);
     out->files = region_grow(&out->memory, out->files, out->count, sizeof file);
     if (!file.name || !file.path || !out->files)
         return error_no_memory(scan->err);
@@ -131,21 +183,23 @@ static gpud_status scan_folder(struct scan *scan, DIR *versions, const char *fol
     char path[PATH_MAX];
     bool found = false;
     gpud_status status = GPUD_OK;
-    if (join(path, folder, "config.pbtxt", "") && exists(path))
-        warn(scan,
-             "%s is not read; gpud's settings go in the section [model %s] of its --config file",
-             path, name);
+    const char *config = join(path, folder, TRITON_CONFIG, "") && exists(path) ? folder : NULL;
     for (const struct dirent *entry; status == GPUD_OK && (entry = readdir(versions));) {
         uint64_t version = parse_version(entry->d_name);
-        if (version && join(path, folder, entry->d_name, "/model" SUFFIX) && exists(path)) {
+        if (!version || !join(path, folder, entry->d_name, "/model" SUFFIX))
+            continue;
+        bool has_model = exists(path);
+        *strrchr(path, '/') = '\0';
+        /* Triton passes over a number that starts with a zero. */
+        if (config ? entry->d_name[0] != '0' && is_folder(path) : has_model) {
             found = true;
-            status = add(scan, (struct model_file){name, path, true, version});
+            status = add(scan, (struct model_file){name, path, true, version, config});
         }
     }
     if (found)
         return status;
-    if (join(path, folder, "model", SUFFIX) && exists(path))
-        return add(scan, (struct model_file){name, path, true});
+    if (config || (join(path, folder, "model", SUFFIX) && exists(path)))
+        return add(scan, (struct model_file){name, folder, true, 0, config});
     warn(scan, "%s holds neither model.onnx nor VERSION/model.onnx, with a version from 1", folder);
     return GPUD_OK;
 }
@@ -181,6 +235,8 @@ static int compare_files(const void *first, const void *second)
     int order = strcmp(a->name, b->name);
     if (order == 0 && a->folder != b->folder)
         order = a->folder < b->folder ? -1 : 1;
+    if (order == 0 && a->has_own_folder != b->has_own_folder)
+        order = a->has_own_folder ? -1 : 1;
     return order ? order : strcmp(b->path, a->path);
 }
 

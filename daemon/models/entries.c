@@ -69,6 +69,7 @@ void entries_tidy(struct model_entry *entry)
     size_t place = place_of(registry, entry->name);
     memmove((void *)&registry->entries[place], (void *)&registry->entries[place + 1],
             (--registry->count - place) * sizeof(void *));
+    triton_config_drop(entry->triton_config);
     free(entry);
 }
 
@@ -99,6 +100,15 @@ gpud_status model_version_handle(struct model_version *version, bool pinned, uin
                                              pinned, kept, err);
     *handle = *kept;
     return status;
+}
+
+void entries_pass_handle(struct model_version *from, struct model_version *to)
+{
+    if (!digest_equal(ports_of(from), ports_of(to)))
+        return;
+    to->handle = from->handle;
+    from->handle = 0;
+    handle_aim(to->served.device, to->handle, &to->served);
 }
 
 void entries_publish(struct model_entry *entry)

@@ -8,9 +8,6 @@
 
 #define WORD_DIGITS 16
 
-/* Far more than a daemon will count to, and far from overflowing. */
-#define MAX_VERSION (INT64_MAX / 2)
-
 static struct label hex_of(struct digest digest)
 {
     struct label hex;

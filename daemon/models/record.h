@@ -10,6 +10,9 @@
 #include "common/digest.h"
 #include "config/model_settings.h"
 
+/* Far more than a daemon will count to, and far from overflowing. */
+#define MAX_VERSION (INT64_MAX / 2)
+
 /* A file of the model directory that has been given a number. */
 struct numbered_file {
     uint64_t folder, version;
@@ -38,6 +41,9 @@ struct record {
     struct numbering numbering;
     size_t saved_count;
     struct saved_version saved[MAX_KEPT_VERSIONS]; /* Oldest first. */
+
+    /* The highest version that has a file and is newer than the record, or 0. It is not written. */
+    uint64_t unrecorded_version;
 };
 
 /* NULL if there is no memory. */

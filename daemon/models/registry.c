@@ -17,6 +17,7 @@ struct own_change {
     struct model_change change;
     struct registry *registry;
     struct task task;
+    bool tells_ensembles;
     char name[];
 };
 
@@ -39,21 +40,35 @@ static void end_own_change(struct model_change *change)
     registry_end_work(registry);
 }
 
+static bool post_change(struct registry *registry, const char *name, enum change_kind kind,
+                        bool tells_ensembles);
+
+/* Any model may be a step of an ensemble, which finds out whether its own files have changed. */
 static void begin_own_change(struct task *task)
 {
     struct own_change *own = CONTAINER_OF(task, struct own_change, task);
-    registry_change(own->registry, &own->change);
+    struct registry *registry = own->registry;
+    for (size_t i = 0; own->tells_ensembles && i < registry->count; i++) {
+        const struct model_entry *entry = registry->entries[i];
+        if (entry->triton_config && entry->triton_config->ensemble &&
+            strcmp(entry->name, own->name) != 0)
+            post_change(registry, entry->name, CHANGE_NOTICE, false);
+    }
+    registry_change(registry, &own->change);
 }
 
 /* Thread: any. */
-static bool post_change(struct registry *registry, const char *name, enum change_kind kind)
+static bool post_change(struct registry *registry, const char *name, enum change_kind kind,
+                        bool tells_ensembles)
 {
     size_t name_bytes = strlen(name) + 1;
     struct own_change *own = malloc(sizeof *own + name_bytes);
     if (!own)
         return false;
-    *own = (struct own_change){
-        {kind, own->name, .done = end_own_change}, registry, {.run = begin_own_change}};
+    *own = (struct own_change){{kind, own->name, .done = end_own_change},
+                               registry,
+                               {.run = begin_own_change},
+                               tells_ensembles};
     memcpy(own->name, name, name_bytes);
     registry->busy++;
     registry->post_to_loop(registry->loop, &own->task);
@@ -62,7 +77,7 @@ static bool post_change(struct registry *registry, const char *name, enum change
 
 static bool on_files_changed(void *registry, const char *name, bool was_poked)
 {
-    return post_change(registry, name, was_poked ? CHANGE_REREAD : CHANGE_NOTICE);
+    return post_change(registry, name, was_poked ? CHANGE_REREAD : CHANGE_NOTICE, !was_poked);
 }
 
 /* ---- Version numbers across an exec ---- */
@@ -150,7 +165,7 @@ gpud_status registry_start(struct registry *registry, struct device *device, str
     if (status != GPUD_OK)
         return status;
     for (size_t i = 0; i < registry->count; i++) {
-        if (!post_change(registry, registry->entries[i]->name, CHANGE_START))
+        if (!post_change(registry, registry->entries[i]->name, CHANGE_START, false))
             return error_no_memory(err);
     }
     if (folder)
@@ -184,6 +199,7 @@ void registry_free(struct registry *registry)
         for (size_t k = 0; k < entry->version_count; k++)
             version_free(entry->versions[k]);
         version_free(entry->spare_weights);
+        triton_config_drop(entry->triton_config);
         free(entry->failure);
         free(entry);
     }

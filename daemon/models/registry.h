@@ -13,6 +13,7 @@
 #include "device/plans/model.h"
 #include "device/workers.h"
 #include "models/store.h"
+#include "models/triton/model.h"
 #include "models/watcher.h"
 #include "onnx/onnx.h"
 
@@ -23,7 +24,8 @@ struct model_version {
     struct served_model served;
     struct model_settings chosen;   /* By whoever loaded it. */
     struct model_settings settings; /* Those, and the configuration's. */
-    struct onnx_model *onnx;
+    struct onnx_model *onnx;        /* NULL for an ensemble. */
+    struct triton_model *triton;    /* NULL without a config.pbtxt. */
 
     bool from_directory;
     uint64_t folder;
@@ -50,6 +52,7 @@ struct model_entry {
     bool awaits_leaving;  /* That is all that is left of it. */
     bool has_numbering, is_restored;
     struct numbering numbering;
+    struct triton_config *triton_config; /* Held, for the versions that are made next; or NULL. */
     char name[];
 };
 

@@ -13,6 +13,7 @@
 struct store {
     const char *path; /* Borrowed. */
     int lock;
+    struct unloaded_names *unloaded;
 };
 
 /* Makes the directory if need be, checks its format, and locks other daemons out. */
@@ -24,7 +25,8 @@ gpud_status store_list(const struct store *store,
                        gpud_status (*visit)(void *context, const char *name, gpud_error *err),
                        void *context, gpud_error *err);
 
-/* A model that has no record gets an empty one. */
+/* A model that has no record gets an empty one. Both remove the files that a crash left or that
+ * the record has dropped, and set aside those that are newer than the record. */
 gpud_status store_read_record(const struct store *store, const char *name, struct record *out,
                               gpud_error *err);
 gpud_status store_write_record(const struct store *store, const char *name,
@@ -36,5 +38,10 @@ gpud_status store_write_version(const struct store *store, const char *name, uin
 void store_version_path(const struct store *store, const char *name, uint64_t version,
                         char path[PATH_MAX]);
 
-/* Removes the files that the model's record does not name. */
-void store_sweep(const struct store *store, const char *name);
+/* Removes the saved versions from `first` to `last`, and needs no free space. With MAX_VERSION as
+ * the last, files that are newer than the record stop counting too, though they are kept. */
+gpud_status store_unload(const struct store *store, const char *name, uint64_t first, uint64_t last,
+                         gpud_error *err);
+
+/* Keeps the folders of models that have nothing saved from piling up. Their numbers are kept. */
+void store_tidy(const struct store *store, const char *name);

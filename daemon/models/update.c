@@ -11,12 +11,20 @@
 
 /* ---- Versions ---- */
 
+void version_free_source(struct model_version *version)
+{
+    triton_model_free(version->triton);
+    onnx_free(version->onnx);
+    version->triton = NULL;
+    version->onnx = NULL;
+}
+
 void version_free(struct model_version *version)
 {
     if (!version)
         return;
     model_clear(&version->served);
-    onnx_free(version->onnx);
+    version_free_source(version);
     free(version);
 }
 
@@ -25,6 +33,8 @@ struct model_settings update_settings(const struct update *update)
     const struct config *config = update->registry->config;
     struct model_settings settings = {precision_names[config->precision],
                                       .keep_versions = DEFAULT_KEPT_VERSIONS};
+    if (update->triton_config)
+        model_settings_apply(&settings, &update->triton_config->settings);
     const struct model_settings *configured = config_find_model(config, update->entry->name);
     if (configured)
         model_settings_apply(&settings, configured);
@@ -36,7 +46,6 @@ static void set_up(struct model_version *version, struct device *device, uint64_
     const struct model_settings *settings = &version->settings;
     struct served_model *served = &version->served;
     served->device = device;
-    served->source = onnx_source(version->onnx);
     served->stats = &version->entry->stats;
     served->usage = &version->entry->usage;
     served->version = number;
@@ -50,6 +59,21 @@ static void set_up(struct model_version *version, struct device *device, uint64_
     served->priority = settings->priority;
 }
 
+static gpud_status make_source(const struct update *update, struct model_version *version,
+                               gpud_error *err)
+{
+    struct triton_config *config = update->triton_config;
+    gpud_status status = version->onnx ? onnx_check(version->onnx, NULL, err) : GPUD_OK;
+    /* A file that a client sends is not the ensemble whose name it takes. */
+    if (status == GPUD_OK && config && !(config->ensemble && version->onnx))
+        status = triton_model_new(config, version->onnx, update->registry->config->models,
+                                  &version->triton, err);
+    if (status == GPUD_OK)
+        version->served.source =
+            version->triton ? &version->triton->source : onnx_source(version->onnx);
+    return status;
+}
+
 static gpud_status start(struct update *update, struct model_version *version, uint64_t number,
                          gpud_error *err)
 {
@@ -58,10 +82,12 @@ static gpud_status start(struct update *update, struct model_version *version, u
         .previous = previous ? &previous->served : NULL,
         .spare_weights = update->spare_weights ? &update->spare_weights->served : NULL};
     struct region memory = {0};
-    gpud_status status = onnx_check(version->onnx, NULL, err);
+    gpud_status status = make_source(update, version, err);
     if (status == GPUD_OK)
-        status = warm_up_read(version->settings.warm_up, &onnx_source(version->onnx)->signature,
-                              &memory, &origin, err);
+        status = version->triton && !version->settings.warm_up[0]
+                     ? triton_warm_up(version->triton, &memory, &origin, err)
+                     : warm_up_read(version->settings.warm_up, &version->served.source->signature,
+                                    &memory, &origin, err);
     if (status == GPUD_OK) {
         set_up(version, update->registry->device, number);
         status = model_start(&version->served, &origin, err);
@@ -123,6 +149,10 @@ void update_remove(struct update *update, size_t index)
 void update_insert(struct update *update, struct model_version *version)
 {
     uint64_t number = version->served.version;
+    for (size_t i = update->version_count; i-- > 0;) {
+        if (update->versions[i]->served.version == number)
+            update_remove(update, i);
+    }
     size_t place = update->version_count++;
     for (; place > 0 && update->versions[place - 1]->served.version > number; place--)
         update->versions[place] = update->versions[place - 1];
@@ -169,6 +199,8 @@ void update_run(struct update *update)
     uint64_t start_ns = clock_now_ns();
     update->err->status = run(update);
     const struct model_version *newest = update_find(update, 0);
+    if (!newest && update->err->status == GPUD_OK)
+        store_tidy(&update->registry->store, update->entry->name);
     if (!newest || newest->is_live)
         return;
     /* A trainer may send many versions a second. */

@@ -18,6 +18,7 @@ struct update {
     struct model_version *spare_weights;                   /* Or NULL. */
     bool has_numbering, is_restored;
     struct numbering numbering;
+    struct triton_config *triton_config; /* Held; or NULL. */
 
     struct task task;
 };
@@ -30,7 +31,8 @@ void update_run(struct update *update);
 /* The configuration's settings for the model, and the defaults. */
 struct model_settings update_settings(const struct update *update);
 
-/* Takes `onnx`, even on failure, and gives a version that is ready to serve. */
+/* Takes `onnx`, even on failure, and gives a version that is ready to serve. With NULL, it is the
+ * ensemble that the config.pbtxt describes. */
 gpud_status update_make_version(struct update *update, struct onnx_model *onnx, uint64_t number,
                                 const struct model_settings *chosen, struct model_version **out,
                                 gpud_error *err);
@@ -41,9 +43,12 @@ struct model_version *update_find(const struct update *update, uint64_t number);
 /* Would a version with this number stay in the list? */
 bool update_has_room(const struct update *update, uint64_t number);
 
-/* Adds to the list, and drops the oldest versions that the newest one's settings do not keep. */
+/* Adds to the list, in place of a version with the same number, and drops the oldest versions that
+ * the newest one's settings do not keep. */
 void update_insert(struct update *update, struct model_version *version);
 void update_remove(struct update *update, size_t index);
+
+void version_free_source(struct model_version *version);
 
 /* Frees a version that nothing holds. Accepts NULL. */
 void version_free(struct model_version *version);

@@ -11,12 +11,6 @@ static bool is_from(const void *first, uint64_t version)
     return version >= *(const uint64_t *)first;
 }
 
-static bool is_other(const void *unloaded, uint64_t version)
-{
-    uint64_t number = *(const uint64_t *)unloaded;
-    return number != 0 && version != number;
-}
-
 /* Writes the version's file, and has the record name it and the others that stay with it. */
 static gpud_status save(const struct update *update, const struct model_version *version,
                         struct record *record)
@@ -72,7 +66,6 @@ static gpud_status record_version(struct update *update, struct model_version *v
     }
     if (status == GPUD_OK)
         update->numbering.reserved_version = record.numbering.reserved_version;
-    store_sweep(store, name);
     return status;
 }
 
@@ -83,6 +76,8 @@ gpud_status update_load(struct update *update)
     struct model_settings chosen = {0};
     struct onnx_model *onnx = NULL;
     gpud_status status;
+    if (change->kind == CHANGE_PUSH && !newest->onnx)
+        return error_set(update->err, GPUD_UNSUPPORTED, "an ensemble has no weights of its own");
     if (change->kind == CHANGE_PUSH) {
         chosen = newest->chosen;
         status = onnx_replace_weights(newest->onnx, change->weights, change->weight_count, &onnx,
@@ -111,20 +106,13 @@ gpud_status update_load(struct update *update)
 gpud_status update_unload(struct update *update)
 {
     const struct store *store = &update->registry->store;
-    const char *name = update->entry->name;
-    const uint64_t *number = &update->change->version;
-    struct record record;
-    gpud_status status = store_read_record(store, name, &record, update->err);
-    size_t saved_count = record.saved_count;
-    record_filter(&record, is_other, number);
-    record.numbering = update->numbering;
-    if (status == GPUD_OK && record.saved_count < saved_count)
-        status = store_write_record(store, name, &record, update->err);
+    uint64_t number = update->change->version;
+    uint64_t first = number ? number : 1, last = number ? number : MAX_VERSION;
+    gpud_status status = store_unload(store, update->entry->name, first, last, update->err);
     if (status != GPUD_OK)
         return status;
-    store_sweep(store, name);
     for (size_t i = update->version_count; i-- > 0;) {
-        if (!is_other(number, update->versions[i]->served.version))
+        if (number == 0 || update->versions[i]->served.version == number)
             update_remove(update, i);
     }
     return GPUD_OK;

@@ -1,5 +1,6 @@
 """Changing the model directory under a running daemon."""
 
+import json
 import os
 import shutil
 import signal
@@ -83,16 +84,64 @@ def test_folders_give_their_numbers_and_removing_one_goes_back(start_daemon):
     write(daemon, "net/20/model.onnx", 20)
     await_versions(daemon, "net", [8, 20])
     shutil.rmtree(daemon.models / "net/20")
-    await_versions(daemon, "net", [8])
+    await_versions(daemon, "net", [5, 8])
     assert ask(model) == (8, 8)
 
     write(daemon, "net/20/model.onnx", 30)
-    await_versions(daemon, "net", [8, 21])
-    assert ask(model) == (21, 30)
+    await_versions(daemon, "net", [8, 20])
+    assert ask(model) == (20, 30)
     for number in (8, 20):
         shutil.rmtree(daemon.models / f"net/{number}")
-    await_versions(daemon, "net", [22])
-    assert ask(model) == (22, 5)
+    await_versions(daemon, "net", [3, 5])
+    assert ask(model) == (5, 5)
+
+
+@pytest.mark.threaded
+def test_a_folder_keeps_its_number_when_it_is_overwritten(start_daemon, tmp_path):
+    daemon = start_daemon(flags=["--state", tmp_path])
+    write(daemon, "net/1/model.onnx", 1)
+    await_versions(daemon, "net", [1])
+    with callers([daemon.client.model("net", 1)], rows=[1, 300]) as seen:
+        assert wait_until(lambda: (1, 1) in seen)
+        write(daemon, "net/1/model.onnx", 7)
+        daemon.send_signal(signal.SIGHUP)
+        assert wait_until(lambda: (1, 7) in seen)
+    assert seen == {(1, 1), (1, 7)}
+    write(daemon, "net/2/model.onnx/model.onnx", 2)
+    await_versions(daemon, "net", [1, 2])
+    for _ in range(2):
+        assert [ask(daemon.client.model("net", version)) for version in (1, 2)] == [(1, 7), (2, 2)]
+        restart(daemon)
+
+
+def test_a_new_folder_takes_its_number_from_clients_versions(start_daemon, tmp_path):
+    daemon = start_daemon(flags=["--state", tmp_path])
+    write(daemon, "net/1/model.onnx", 1)
+    await_versions(daemon, "net", [1])
+    assert [daemon.client.load("net", weights(mark)) for mark in (8, 9)] == [2, 3]
+    restart(daemon)
+    assert ask(daemon.model("net")) == (3, 9)
+    write(daemon, "net/2/model.onnx", 2)
+    daemon.send_signal(signal.SIGHUP)
+    assert wait_until(lambda: ask(daemon.model("net")) == (2, 2))
+    assert "version 3, which a client sent, makes way" in daemon.log()
+    restart(daemon)
+    assert ask(daemon.model("net")) == (2, 2)
+    assert daemon.client.load("net", weights(4)) == 4
+
+
+def test_a_record_that_renumbered_a_folder_opens(start_daemon, tmp_path):
+    daemon = start_daemon(flags=["--state", tmp_path])
+    write(daemon, "net/1/model.onnx", 1)
+    restart(daemon)
+    daemon.client.load("net", weights(2))
+    daemon.stop()
+    path = tmp_path / "versions/net/record.json"
+    record = json.loads(path.read_text())
+    record["last_version"] = record["files"][0]["version"] = 3
+    path.write_text(json.dumps(record))
+    daemon.start()
+    assert ask(daemon.model("net")) == (1, 1)
 
 
 def test_a_directory_that_cannot_be_read_unloads_nothing(start_daemon):

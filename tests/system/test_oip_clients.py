@@ -297,9 +297,6 @@ def test_a_triton_repository_loads_and_unloads(start_daemon, tmp_path, kind):
         )
     page = {"Origin": "http://example.com"}
     assert oip.fetch(daemon.http, "/v2/repository/models/net/unload", b"", page).status == 403
-    (line,) = (line for line in daemon.log().splitlines() if "config.pbtxt" in line)
-    assert "is not read" in line
-    assert "[model net]" in line
 
 
 @pytest.mark.parametrize("kind", ["http", "grpc", "unix"])

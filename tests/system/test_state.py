@@ -162,6 +162,62 @@ def test_damage_never_brings_back_older_weights(start, state, file, message):
     assert wait_until(lambda: daemon.model_report("net")["versions"] == [2, 3])
 
 
+@pytest.mark.parametrize("remedy", ["record", "load", "unload"])
+@pytest.mark.parametrize("loss", ["missing", "older"])
+def test_versions_newer_than_the_record_are_set_aside(start, state, loss, remedy):
+    daemon, record = start({"net": network(1)}), state / "versions/net/record.json"
+    daemon.client.load("net", weights(2))
+    backup = record.read_bytes()
+    daemon.client.load("net", weights(3))
+    daemon.stop()
+    whole, content = record.read_bytes(), record.with_name("3.onnx").read_bytes()
+    record.write_bytes(backup) if loss == "older" else record.unlink()
+    aside = record.with_name("3.onnx.unrecorded")
+    for _ in range(2):
+        restart(daemon)
+        assert str(aside) in refusal(daemon.model, "net").message
+        assert aside.read_bytes() == content
+    assert "3.onnx is set aside" in daemon.log()
+
+    expected = {"record": (3, 3), "load": (4, 3), "unload": (4, 4)}[remedy]
+    if remedy == "record":
+        record.write_bytes(whole)
+        daemon.send_signal(signal.SIGHUP)
+        assert wait_until(lambda: daemon.model_report("net").get("versions") == [2, 3])
+    elif remedy == "load":
+        daemon.cli("load", "net", aside)
+    else:
+        daemon.client.unload("net")
+        daemon.client.load("net", network(4))
+    restart(daemon)
+    assert ask(daemon.model("net")) == expected
+    assert content in [path.read_bytes() for path in record.parent.glob("3.onnx*")]
+
+
+def test_unloading_frees_space_without_a_write(start, state):
+    daemon = start()
+    for mark in (1, 2):
+        daemon.client.load("net", network(mark))
+    (state / "versions/net/unfinished").mkdir()  # No record can be written now.
+    daemon.client.unload("net", 2)
+    assert [path.stat().st_size for path in state.glob("versions/net/2.*")] == [0]
+    crash(daemon)
+    assert ask(daemon.model("net")) == (1, 1)
+    daemon.client.unload("net")
+    crash(daemon)
+    assert daemon.client.report("models")["models"] == []
+
+
+def test_unloaded_names_do_not_pile_up_and_keep_their_numbers(start, state):
+    daemon, net = start(), network(1)
+    for i in range(100):
+        assert daemon.client.load(f"net{i}", net, persist=i % 2 == 0) == 1
+        daemon.client.unload(f"net{i}")
+    assert len(list(state.glob("versions/*"))) <= 64
+    crash(daemon)
+    assert [daemon.client.load(name, net) for name in ("net98", "net99", "new")] == [2, 1001, 1]
+
+
 def test_a_load_that_cannot_be_written_does_not_happen(start, state):
     daemon = start()
     daemon.client.load("net", network(1))

@@ -80,7 +80,8 @@ static gpud_status command_open_model(struct connection *connection, const Gpud_
     model.inputs = pointers;
     model.n_outputs = signature->output_count;
     model.outputs = pointers + inputs;
-    model.structure = (char *)onnx_summarize(version->onnx).structure;
+    if (!version->triton) /* A config.pbtxt may change the ports. */
+        model.structure = (char *)onnx_summarize(version->onnx).structure;
     Gpud__Reply reply = reply_to(request->id, GPUD__REPLY__RESULT_MODEL);
     reply.model = &model;
     connection_reply(connection, &reply, NO_ATTACHMENT);
