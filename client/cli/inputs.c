@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "cli/adapt.h"
+#include "cli/output.h"
 #include "common/suggest.h"
 
 /* A tensor on its way to an input. */
@@ -81,10 +82,18 @@ static gpud_status take(struct gathering *g, const char *name, struct offer offe
 /* The first name in the file's header that is no input's, or NULL. */
 static const char *stray_column(const struct signature *model, const struct spooled_file *file)
 {
-    for (int64_t i = 0; file->column_names && i < file->spools.items->shape.dims[1]; i++)
-        if (find_input(model, file->column_names[i]) == model->input_count)
-            return file->column_names[i];
+    const struct layout *layout = &file->table.layout;
+    for (size_t i = 0; layout->has_header && i < layout->inputs.count; i++)
+        if (find_input(model, layout->inputs.names[i]) == model->input_count)
+            return layout->inputs.names[i];
     return NULL;
+}
+
+static bool has_a_column_for_each_input(const struct signature *model,
+                                        const struct input_file *file)
+{
+    return !file->name && file->content.table.layout.has_header &&
+           !stray_column(model, &file->content);
 }
 
 static gpud_status take_columns(struct gathering *g, const struct input_file *file,
@@ -102,7 +111,8 @@ static gpud_status take_columns(struct gathering *g, const struct input_file *fi
         for (size_t r = 0; r < rows; r++)
             memcpy((char *)column->data + r * width, (char *)table.data + (r * columns + c) * width,
                    width);
-        status = take(g, file->content.column_names[c], (struct offer){*column, true, file->path});
+        status = take(g, file->content.table.layout.inputs.names[c],
+                      (struct offer){*column, true, file->path});
     }
     return status;
 }
@@ -117,19 +127,20 @@ static gpud_status take_file(struct gathering *g, const struct input_file *file,
         if (!chosen)
             return error_set(g->err, GPUD_INVALID, "%s: none of its %zu tensors is named '%s'",
                              file_title(path), all->count, name);
-        return take(g, name, (struct offer){*chosen, file->content.table, path});
+        return take(g, name, (struct offer){*chosen, file->content.is_table, path});
     }
-    if (file->content.column_names && !stray_column(g->model, &file->content))
+    if (has_a_column_for_each_input(g->model, file))
         return take_columns(g, file, all);
     gpud_status status = GPUD_OK;
     for (size_t i = 0; status == GPUD_OK && i < all->count; i++)
-        status =
-            take(g, all->items[i].name, (struct offer){all->items[i], file->content.table, path});
+        status = take(g, all->items[i].name,
+                      (struct offer){all->items[i], file->content.is_table, path});
     return status;
 }
 
 /* Both names and paths may hold '='. */
-static gpud_status open_word(const struct gathering *g, const char *word, struct input_file *file)
+static gpud_status open_word(const struct gathering *g, const char *word,
+                             const struct table_options *options, struct input_file *file)
 {
     const char *name = NULL, *path = word;
     for (size_t i = 0; i < g->model->input_count; i++) {
@@ -148,7 +159,7 @@ static gpud_status open_word(const struct gathering *g, const char *word, struct
         return status;
     }
     *file = (struct input_file){name, path};
-    return file_open(path, &file->content, g->err);
+    return file_open(path, options, &file->content, g->err);
 }
 
 static gpud_status refuse_missing(const struct gathering *g, const struct input_files *files,
@@ -204,32 +215,71 @@ static void end_gathering(struct gathering *g, const struct input_files *files)
     free(g->taken);
 }
 
+/* Rows of several tables are paired by their order, so their ids must agree. */
+static gpud_status find_ids(struct input_files *files, const struct table_options *options,
+                            gpud_error *err)
+{
+    const struct input_file *first = NULL;
+    for (const struct input_file *file = files->items; file < files->items + files->count; file++) {
+        if (!file->content.is_table)
+            continue;
+        first = first ? first : file;
+        if (!digest_equal(first->content.table.id_digest, file->content.table.id_digest))
+            return error_set(err, GPUD_INVALID,
+                             "%s and %s do not have the same ids in the same order",
+                             file_title(first->path), file_title(file->path));
+    }
+    if (!first && csv_keeps_text(options))
+        return error_set(err, GPUD_INVALID,
+                         "--columns and --id choose from a CSV file, and none was given");
+    files->with_ids = options->ids ? &first->content : NULL;
+    return GPUD_OK;
+}
+
 gpud_status inputs_open(const struct signature *model, char *const *words, size_t word_count,
-                        struct input_files *files, gpud_error *err)
+                        const struct table_options *options, struct input_files *files,
+                        gpud_error *err)
 {
     *files = (struct input_files){model, .items = calloc(word_count + 1, sizeof *files->items)};
     struct gathering g = {.model = model, .err = err};
     gpud_status status = files->items ? GPUD_OK : error_no_memory(err);
     for (; status == GPUD_OK && files->count < word_count; files->count++)
-        status = open_word(&g, words[files->count], &files->items[files->count]);
-    return status;
+        status = open_word(&g, words[files->count], options, &files->items[files->count]);
+    return status == GPUD_OK ? find_ids(files, options, err) : status;
 }
 
 void inputs_close(struct input_files *files)
 {
     for (size_t i = 0; i < files->count; i++)
-        spools_free(&files->items[i].content.spools);
+        file_close(&files->items[i].content);
     free(files->items);
 }
 
 void inputs_warn(const struct input_files *files)
 {
     for (const struct input_file *file = files->items; file < files->items + files->count; file++) {
-        if (file->content.skipped_line)
-            fprintf(stderr,
-                    "gpud-cli: warning: %s: rows of empty cells are skipped, as on line %zu; write "
-                    "nan for missing values\n",
-                    file_title(file->path), file->content.skipped_line);
+        const struct table *table = &file->content.table;
+        const char *title = file_title(file->path);
+        if (table->counting_line)
+            output_warning(
+                "%s: line %zu is read as data, but counts from 0 as pandas's header does; "
+                "say which it is with infer's --header yes or --header no",
+                title, table->counting_line);
+        if (table->skipped_line)
+            output_warning(
+                "%s: rows of empty cells are skipped, as on line %zu; if they are missing "
+                "values, write nan or use infer's --empty-as-nan",
+                title, table->skipped_line);
+        if (table->hash_line)
+            output_warning(
+                "%s: lines that start with '#' and have every column are read as rows, as "
+                "on line %zu; delete any that are comments",
+                title, table->hash_line);
+        if (table->id_like && !has_a_column_for_each_input(files->model, file))
+            output_warning(
+                "%s: line %zu: column '%s' looks like an id, but goes to the model; pass "
+                "it through with infer's --id, or choose the inputs with --columns",
+                title, table->layout.first_line, table->id_like);
     }
 }
 
@@ -285,7 +335,8 @@ gpud_status inputs_read(const struct signature *model, char *const *words, size_
                         struct tensors *inputs, gpud_error *err)
 {
     struct input_files files;
-    gpud_status status = inputs_open(model, words, word_count, &files, err);
+    gpud_status status =
+        inputs_open(model, words, word_count, &(struct table_options){0}, &files, err);
     if (status == GPUD_OK) {
         inputs_warn(&files);
         status = inputs_take(&files, ALL_ROWS, inputs, err);

@@ -17,14 +17,16 @@ struct input_files {
     const struct signature *model;
     size_t count;
     struct input_file *items;
+    const struct spooled_file *with_ids; /* The table whose ids pass through, or NULL. */
 };
 
 /* Each word is FILE or NAME=FILE. Close `files` even after a failure. */
 gpud_status inputs_open(const struct signature *model, char *const *words, size_t word_count,
-                        struct input_files *files, gpud_error *err);
+                        const struct table_options *options, struct input_files *files,
+                        gpud_error *err);
 void inputs_close(struct input_files *files);
 
-/* Says on standard error what was skipped that may have been data. */
+/* Says on standard error where a table may have been read otherwise than was meant. */
 void inputs_warn(const struct input_files *files);
 
 /* How many rows each of the files' tensors has, or 0 if they differ, and the bytes of them all. */

@@ -5,11 +5,17 @@
 
 #include "cli/callers.h"
 #include "cli/commands/commands.h"
+#include "cli/files/layout.h"
 #include "common/choices.h"
 #include "common/suggest.h"
 
 enum option {
     OUTPUT,
+    CSV,
+    COLUMNS,
+    ID,
+    HEADER,
+    EMPTY_AS_NAN,
     THREADS,
     ROWS,
     SECONDS,
@@ -32,12 +38,25 @@ enum option {
 #define LOAD_OPTIONS                                                                           \
     (BIT(PRECISION) | BIT(MAX_BATCH) | BIT(BATCH_DELAY) | BIT(PRIORITY) | BIT(KEEP_VERSIONS) | \
      BIT(WARM_UP) | BIT(NO_PERSIST) | BIT(TIMEOUT))
+#define TABLE_OPTIONS (BIT(CSV) | BIT(COLUMNS) | BIT(ID) | BIT(HEADER) | BIT(EMPTY_AS_NAN))
 #define MANY SIZE_MAX
 #define AT(field) offsetof(struct invocation, field)
 
+static const char *const header_names[HEADER_CHOICE_COUNT] = {
+    [HEADER_AUTO] = "auto", [HEADER_YES] = "yes", [HEADER_NO] = "no"};
+
 static const struct option_def options[] = {
     [OUTPUT] = {"--output", OPTION_TEXT, AT(output), 0, "-o", "FILE",
-                "save the outputs as .npz or .npy; - is standard output"},
+                "save the outputs as .npz, .npy or .csv; - is standard output"},
+    [CSV] = {"--csv", OPTION_FLAG, AT(csv), 0, NULL, NULL, "print the outputs as a CSV table"},
+    [COLUMNS] = {"--columns", OPTION_TEXT, AT(columns), 0, NULL, "A,B,FIRST:LAST",
+                 "the CSV columns for the model, by name or position"},
+    [ID] = {"--id", OPTION_TEXT, AT(ids), 0, NULL, "A[,B]...",
+            "CSV columns to copy to the outputs, as text"},
+    [HEADER] = {"--header", OPTION_CHOICE, AT(header), HEADER_CHOICE_COUNT, NULL, "yes|no|auto",
+                "whether a CSV file has a header", header_names},
+    [EMPTY_AS_NAN] = {"--empty-as-nan", OPTION_FLAG, AT(empty_as_nan), 0, NULL, NULL,
+                      "read empty CSV cells, NA and null as NaN"},
     [THREADS] = {"--threads", OPTION_COUNTS, AT(threads), MAX_CALLERS, NULL, "N[,N]...",
                  "callers at once, or several counts to try (default: 1)"},
     [ROWS] = {"--rows", OPTION_COUNT, AT(rows), INT32_MAX, NULL, "N",
@@ -75,14 +94,16 @@ static const struct command {
     const char *summary, *details, *examples;
     gpud_status (*check)(struct invocation *call, gpud_error *err); /* May be NULL. */
 } commands[] = {
-    {"infer", command_infer, "MODEL [NAME=]FILE...", 1, MANY, BIT(OUTPUT) | BIT(TIMEOUT),
-     "Run a model on files",
+    {"infer", command_infer, "MODEL [NAME=]FILE...", 1, MANY,
+     BIT(OUTPUT) | TABLE_OPTIONS | BIT(TIMEOUT), "Run a model on files",
      "A FILE is .npy, .npz, JSON or CSV, and - is standard input. Tensors with no name go to\n"
      "the model's inputs in order. Numbers are converted to the model's type, and a missing\n"
      "batch axis is added.\n",
      "  gpud-cli infer digits images.csv\n"
      "  gpud-cli infer policy obs=obs.npy mask=mask.npy -o actions.npz\n"
-     "  echo '[0.5, 1.5]' | gpud-cli infer surrogate - --json\n"},
+     "  gpud-cli infer churn customers.csv --id customer --columns age,income -o scores.csv\n"
+     "  echo '[0.5, 1.5]' | gpud-cli infer surrogate - --json\n",
+     check_infer},
     {"models", command_models, "", 0, 0, 0, "List the daemon's models",
      "Shows each model's inputs, outputs, batching and use, or why it failed to load.\n",
      "  gpud-cli models\n"

@@ -18,6 +18,8 @@ gpud_status output_report(json_t *report, bool json, void (*print_text)(const js
 /* Prints one line that may hold names or cells, with '?' for each control character. */
 void output_line(FILE *stream, const char *format, ...) PRINTF_LIKE(2, 3);
 
+#define output_warning(...) output_line(stderr, "gpud-cli: warning: " __VA_ARGS__)
+
 /* Prints the failure, if there is one, and returns the program's exit code. */
 int output_finish(gpud_status status, gpud_error *err, bool json);
 int output_usage_error(const gpud_error *err, bool json);

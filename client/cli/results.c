@@ -5,10 +5,12 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
+#include "cli/files/save.h"
 #include "cli/output.h"
+#include "cli/results_csv.h"
 #include "common/json.h"
-#include "common/signature.h"
 
 /* Text shows a larger tensor only by this many rows and columns at each edge. */
 #define MAX_SHOWN_ELEMENTS 1000
@@ -17,14 +19,6 @@
 
 /* JSON gives back the pages that it has printed after this many elements. */
 #define MAX_RESIDENT_ELEMENTS (256 * KIB)
-
-/* Each output's data is its spool, mapped. */
-struct mapped {
-    const char *model;
-    uint64_t version;
-    size_t count;
-    gpud_tensor outputs[MAX_PORTS];
-};
 
 /* ---- As text ---- */
 
@@ -83,7 +77,7 @@ static bool print_values(const gpud_tensor *tensor)
     return grid.abridged;
 }
 
-static void print_text(const struct mapped *results, bool with_values)
+static void print_text(const struct mapped_results *results, bool with_values)
 {
     bool abridged = false;
     for (const gpud_tensor *t = results->outputs; t < results->outputs + results->count; t++) {
@@ -92,7 +86,7 @@ static void print_text(const struct mapped *results, bool with_values)
         abridged |= with_values && print_values(t);
     }
     if (abridged)
-        puts("For every value, add --json or -o FILE.npz.");
+        puts("For every value, add --csv, --json or -o FILE.");
 }
 
 /* ---- As JSON, written piece by piece, since a tree of it would be many times the tensors ---- */
@@ -124,11 +118,36 @@ static void print_json_values(const gpud_tensor *tensor, int axis, size_t *next)
         madvise(tensor->data, tensor->bytes, MADV_DONTNEED);
 }
 
-static void print_json(const struct mapped *results, bool with_values)
+static void print_json_ids(const struct mapped_results *results)
+{
+    size_t columns = results->ids.count, cells = columns * (size_t)results->ids.row_count;
+    fputs(", \"ids\": {", stdout);
+    for (size_t column = 0; column < columns; column++) {
+        fputs(column ? ",\n  " : "\n  ", stdout);
+        print_json_string(results->ids.names[column]);
+        fputs(": [", stdout);
+        const char *cell = results->ids.cells;
+        for (size_t i = 0; i < cells; i++, cell += strlen(cell) + 1) {
+            if (i % MAX_RESIDENT_ELEMENTS == 0)
+                results_release_pages(results);
+            if (i % columns != column)
+                continue;
+            fputs(i >= columns ? ", " : "", stdout);
+            print_json_string(cell);
+        }
+        putchar(']');
+    }
+    fputs("\n}", stdout);
+}
+
+static void print_json(const struct mapped_results *results, bool with_values)
 {
     fputs("{\"model\": ", stdout);
     print_json_string(results->model);
-    printf(", \"version\": %" PRIu64 ", \"outputs\": {", results->version);
+    printf(", \"version\": %" PRIu64, results->version);
+    if (with_values && results->ids.count > 0)
+        print_json_ids(results);
+    fputs(", \"outputs\": {", stdout);
     for (size_t i = 0; i < results->count; i++) {
         const gpud_tensor *t = &results->outputs[i];
         fputs(i ? ",\n  " : "\n  ", stdout);
@@ -144,34 +163,87 @@ static void print_json(const struct mapped *results, bool with_values)
     puts("\n}}");
 }
 
-/* ---- Either ---- */
+/* ---- Mapping ---- */
 
-static bool map_spool(const struct spool *spool, bool with_values, gpud_tensor *tensor)
+/* An empty store gives NULL. */
+static bool map_store(const struct store *store, void **data, size_t *bytes)
 {
-    *tensor = (gpud_tensor){spool->name, spool->dtype, spool->shape.rank};
-    memcpy(tensor->shape, spool->shape.dims, sizeof tensor->shape);
-    if (!with_values || spool->store.bytes == 0)
+    if (store->bytes == 0)
         return true;
-    void *data = mmap(NULL, spool->store.bytes, PROT_READ, MAP_SHARED, spool->store.descriptor, 0);
-    if (data == MAP_FAILED)
+    void *mapping = mmap(NULL, store->bytes, PROT_READ, MAP_SHARED, store->descriptor, 0);
+    if (mapping == MAP_FAILED)
         return false;
-    tensor->data = data;
-    tensor->bytes = spool->store.bytes;
+    *data = mapping;
+    *bytes = store->bytes;
     return true;
+}
+
+/* Unmap them even after a failure. */
+static gpud_status map_results(const struct results *results, struct mapped_results *mapped,
+                               gpud_error *err)
+{
+    *mapped = (struct mapped_results){results->model, results->version, results->outputs.count};
+    bool all = true;
+    for (size_t i = 0; i < mapped->count; i++) {
+        const struct spool *spool = &results->outputs.items[i];
+        gpud_tensor *tensor = &mapped->outputs[i];
+        *tensor = (gpud_tensor){spool->name, spool->dtype, spool->shape.rank};
+        memcpy(tensor->shape, spool->shape.dims, sizeof tensor->shape);
+        all &= map_store(&spool->store, &tensor->data, &tensor->bytes);
+    }
+    if (results->table) {
+        const struct table *table = &results->table->table;
+        void *cells = NULL;
+        all &= map_store(&table->ids, &cells, &mapped->ids.bytes);
+        mapped->ids.cells = cells;
+        mapped->ids.count = table->layout.ids.count;
+        mapped->ids.names = table->layout.ids.names;
+        mapped->ids.row_count = results->table->spools.items->shape.dims[0];
+    }
+    return all ? GPUD_OK : error_no_memory(err);
+}
+
+static void unmap_results(const struct mapped_results *results)
+{
+    for (const gpud_tensor *t = results->outputs; t < results->outputs + results->count; t++) {
+        if (t->data)
+            munmap(t->data, t->bytes);
+    }
+    if (results->ids.cells)
+        munmap(results->ids.cells, results->ids.bytes);
+}
+
+void results_release_pages(const struct mapped_results *results)
+{
+    for (const gpud_tensor *t = results->outputs; t < results->outputs + results->count; t++)
+        madvise(t->data, t->bytes, MADV_DONTNEED);
+    madvise(results->ids.cells, results->ids.bytes, MADV_DONTNEED);
 }
 
 gpud_status results_print(const struct results *results, bool json, bool with_values,
                           gpud_error *err)
 {
-    struct mapped mapped = {results->model, results->version, results->outputs.count};
-    bool all = true;
-    for (size_t i = 0; all && i < mapped.count; i++)
-        all = map_spool(&results->outputs.items[i], with_values, &mapped.outputs[i]);
-    if (all)
+    struct mapped_results mapped;
+    gpud_status status = map_results(results, &mapped, err);
+    if (status == GPUD_OK)
         (json ? print_json : print_text)(&mapped, with_values);
-    for (size_t i = 0; i < mapped.count; i++) {
-        if (mapped.outputs[i].data)
-            munmap(mapped.outputs[i].data, mapped.outputs[i].bytes);
-    }
-    return all ? GPUD_OK : error_no_memory(err);
+    unmap_results(&mapped);
+    return status;
+}
+
+gpud_status results_save_csv(const struct results *results, const char *path, gpud_error *err)
+{
+    struct mapped_results mapped;
+    struct store file = {0};
+    bool is_printed = strcmp(path, "-") == 0;
+    gpud_status status = map_results(results, &mapped, err);
+    if (status == GPUD_OK)
+        status = results_write_csv(&mapped, is_printed && isatty(STDOUT_FILENO), &file, err);
+    if (status == GPUD_OK)
+        status = save_store(&file, path, err);
+    if (status != GPUD_OK)
+        error_prefix(err, "cannot write %s", is_printed ? "the table" : path);
+    store_close(&file);
+    unmap_results(&mapped);
+    return status;
 }

@@ -119,8 +119,10 @@ def test_every_form_gives_the_same_table(daemon, form):
     [
         ("1,2\n,\n3,4\n,\n5,6\n", 2),
         ("a;b\n;\n\n1;2\n", 2),
-        pytest.param("1,2\n" * 65_534 + ",\n,\n,\n3,4\n", 65_537, id="between pieces"),
-        ("Title,\n,\na,b\n1,2\n\n3,4\n,\n", None),
+        pytest.param("1,2\n" * 65_534 + ",\n,\n,\n3,4\n", 65_535, id="between pieces"),
+        ("a,b\n1,2\n3,4\n,\n", 4),
+        (",\n1,2\n", 1),
+        ("Title,\n,\na,b\n1,2\n\n3,4\n\n", None),
     ],
 )
 def test_a_skipped_row_that_may_be_missing_values_is_pointed_out(daemon, content, line):
@@ -241,7 +243,7 @@ def test_every_type_survives_the_round_trip(daemon, code, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("y.csv", "saved as .npz or .npy"), ("y.JSON", "--json"), ("y.npy", "one tensor, not 2")],
+    [("y.tsv", "as .npz, .npy or .csv"), ("y.JSON", "--json"), ("y.npy", "one tensor, not 2")],
 )
 def test_an_output_name_that_misleads_is_refused_before_any_work(daemon, tmp_path, name, message):
     before = daemon.model_report("pair")["requests"]

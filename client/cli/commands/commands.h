@@ -7,9 +7,9 @@
 /* The command line. An option that was not given is 0 or NULL. */
 struct invocation {
     struct operands operands; /* After the command's name, and as many as its row allows. */
-    const char *server, *output, *warm_up;
-    struct choice precision, priority;
-    bool json, help, version, no_persist;
+    const char *server, *output, *warm_up, *columns, *ids;
+    struct choice precision, priority, header;
+    bool json, help, version, no_persist, csv, empty_as_nan;
     struct counts threads;
     int64_t rows, max_batch, batch_delay_us, keep_versions;
     double seconds, timeout_s;
@@ -17,6 +17,7 @@ struct invocation {
 };
 
 /* These find the mistakes in a command line that the table of options cannot. */
+gpud_status check_infer(struct invocation *call, gpud_error *err);
 gpud_status check_bench(struct invocation *call, gpud_error *err);
 gpud_status check_unload(struct invocation *call, gpud_error *err);
 

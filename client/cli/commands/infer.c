@@ -134,7 +134,11 @@ static gpud_status read_files(const struct invocation *call, struct job *job, gp
         typed |= words[i][0] && strchr(words[i], '\0')[-1] == '-' && isatty(STDIN_FILENO);
     if (!typed)
         progress_begin(&job->progress, "Reading");
-    gpud_status status = inputs_open(&job->remote.signature, words, count, &job->files, err);
+    struct table_options options = {call->columns, call->ids,
+                                    (enum header_choice)call->header.index, call->empty_as_nan};
+    gpud_status status =
+        inputs_open(&job->remote.signature, words, count, &options, &job->files, err);
+    job->results.table = job->files.with_ids;
     if (!typed)
         progress_end(&job->progress);
     if (status == GPUD_OK)
@@ -142,12 +146,36 @@ static gpud_status read_files(const struct invocation *call, struct job *job, gp
     return status;
 }
 
+gpud_status check_infer(struct invocation *call, gpud_error *err)
+{
+    const char *path = call->output;
+    bool is_printed = !path || strcmp(path, "-") == 0;
+    if (call->csv && call->json && is_printed)
+        return error_set(err, GPUD_INVALID,
+                         "--csv and --json would both print; save the CSV with -o");
+    if (call->csv && !is_printed && file_is_named_numpy(path))
+        return error_set(err, GPUD_INVALID, "--csv does not write %s", path);
+    call->csv |= path ? file_is_named_csv(path) : call->ids && !call->json;
+    if (call->csv && !path)
+        call->output = "-";
+    return GPUD_OK;
+}
+
+static gpud_status save(const struct invocation *call, const struct job *job, gpud_error *err)
+{
+    if (call->csv)
+        return results_save_csv(&job->results, call->output, err);
+    if (call->ids)
+        output_warning("the ids are not saved, since only CSV and --json hold them");
+    return file_save(call->output, &job->results.outputs, err);
+}
+
 gpud_status command_infer(const struct invocation *call, gpud_error *err)
 {
     struct job job = {.has_one_daemon = !remote_list(call->server),
                       .results.model = call->operands.words[0]};
     gpud_status status = remote_open(call, &job.remote, err);
-    if (status == GPUD_OK && call->output)
+    if (status == GPUD_OK && call->output && !call->csv)
         status = file_check_name(call->output, gpud_model_output_count(job.remote.model), err);
     if (status == GPUD_OK)
         status = read_files(call, &job, err);
@@ -156,7 +184,7 @@ gpud_status command_infer(const struct invocation *call, gpud_error *err)
         status = run(&job, err);
     progress_end(&job.progress);
     if (status == GPUD_OK && call->output)
-        status = file_save(call->output, &job.results.outputs, err);
+        status = save(call, &job, err);
     if (status == GPUD_OK && !(call->output && strcmp(call->output, "-") == 0))
         status = results_print(&job.results, call->json, !call->output, err);
 

@@ -6,29 +6,37 @@
 #include "common/error.h"
 #include "common/region.h"
 
-/* Cells have no quotes or spaces around them, and the last one of a row is never empty. */
 struct row {
     size_t line;
-    size_t count;
-    char **cells;
-    bool after_gap;        /* An empty row comes before it. */
-    size_t empty_row_line; /* Of one in that gap that has delimiters, or 0. */
+    size_t width;    /* How many cells it has. */
+    size_t count;    /* The same, without the empty ones at its end. It may be 0. */
+    char **cells;    /* With no quotes or spaces around them. */
+    char **verbatim; /* With `keeps_text`: the same cells, with only their quotes removed. */
+    bool after_gap;  /* The line above it is blank, or has only empty cells. */
+    bool is_comment; /* It starts with '#'. Only with `keeps_text`. */
 };
 
+/* Set the first two fields, and zero the rest. */
 struct cells {
-    char delimiter; /* ' ' stands for any run of spaces. */
+    char delimiter;  /* ' ' stands for any run of spaces, and 0 has it found. */
+    bool keeps_text; /* Some columns hold text, which may start with '#' or be typographic. */
     size_t row_count;
     struct row *rows;
-    size_t empty_cell_line; /* The last line that is only "", or 0. It is not among the rows. */
-    size_t empty_row_line;  /* As in a row, for the gap at the end. */
     struct region memory;
 };
 
-/* Finds the delimiter if that is 0, and leaves out empty rows and lines that start with '#'. Lines
- * end in '\n'. The cells point into `text`, which is changed. Free `memory` even after a failure.
- */
-gpud_status cells_split(char *text, size_t first_line, char delimiter, struct cells *cells,
-                        gpud_error *err);
+/* Leaves out blank lines, and comments that cannot be rows. Lines end in '\n'. The cells point into
+ * `text`, which is changed. Free `memory` even after a failure. */
+gpud_status cells_split(char *text, size_t first_line, struct cells *cells, gpud_error *err);
 
-/* Does the text start with a spreadsheet's #N/A, #DIV/0! or the like? That is no comment. */
-bool cells_is_error_code(const char *text);
+/* The delimiter beside the first cell that is exactly `name`, or 0. */
+char cells_delimiter_beside(const char *text, const char *name);
+
+/* How many empty cells start a row whose count is not 0. */
+size_t cells_leading_empty(const struct row *row);
+
+/* Was the cell meant as a value, even if it is a bad one? */
+bool cells_is_value(const char *cell);
+
+/* Is it empty, or a word such as NA that stands for no value? */
+bool cells_is_missing(const char *cell);

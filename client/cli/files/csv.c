@@ -8,100 +8,16 @@
 #include <string.h>
 #include <strings.h>
 
-#include "cli/files/cells.h"
 #include "cli/files/numbers.h"
+#include "common/text.h"
 
 #define DIGITS "0123456789"
+#define ABOUT_MISSING "write nan for a missing value, or use infer's --empty-as-nan"
 
-/* Was the cell meant as a value, be it a bad one? */
-static bool is_value(const char *cell)
-{
-    static const char *const words[] = {"nan", "inf", "infinity", "true", "false",
-                                        "na",  "n/a", "null",     "none"};
-    cell += strspn(cell, "+-.,");
-    for (size_t i = 0; i < ARRAY_LEN(words); i++)
-        if (strcasecmp(cell, words[i]) == 0)
-            return true;
-    return isdigit((unsigned char)*cell) || cells_is_error_code(cell);
-}
+/* Fewer rows that count up by one may well be data. */
+#define LEAST_NUMBERED_ROWS 5
 
-static size_t leading_empty_cells(const struct row *row)
-{
-    size_t count = 0;
-    while (!*row->cells[count])
-        count++;
-    return count;
-}
-
-/* pandas calls unnamed columns 0, 1, 2 and so on. */
-static bool counts_from_zero(const struct row *row, size_t from)
-{
-    for (size_t i = from; i < row->count; i++) {
-        char number[24];
-        snprintf(number, sizeof number, "%zu", i - from);
-        if (strcmp(row->cells[i], number) != 0)
-            return false;
-    }
-    return true;
-}
-
-/* A title or a header. A first row of data with a bad cell must not pass for one. */
-static bool is_heading(const struct row *row, const struct row *last)
-{
-    size_t first = leading_empty_cells(row);
-    if (first == 1 && *last->cells[0] && counts_from_zero(row, 1))
-        return true;
-    if (row->count < last->count && !is_value(row->cells[first]))
-        return true;
-    for (size_t i = first; i < row->count; i++)
-        if (is_value(row->cells[i]))
-            return false;
-    return true;
-}
-
-static gpud_status copy_names(struct csv *csv, const struct row *header, gpud_error *err)
-{
-    size_t count = csv->end_column - csv->first_column;
-    const char **names = csv->column_names = region_alloc(csv->memory, count, sizeof *names);
-    if (!names)
-        return error_no_memory(err);
-    for (size_t i = 0; i < count; i++)
-        if (!(names[i] = region_strdup(csv->memory, header->cells[csv->first_column + i])))
-            return error_no_memory(err);
-    return GPUD_OK;
-}
-
-/* Learns from the first piece where the numbers are, and drops the rows above them. */
-static gpud_status find_table(struct csv *csv, struct cells *cells, gpud_error *err)
-{
-    size_t first = 0;
-    while (first < cells->row_count &&
-           is_heading(&cells->rows[first], &cells->rows[cells->row_count - 1]))
-        first++;
-    if (first == cells->row_count)
-        return error_set(err, GPUD_INVALID, "there are no rows of numbers");
-    const struct row *top = &cells->rows[first];
-    const struct row *header = first > 0 && top[-1].count == top->count ? &top[-1] : NULL;
-    /* In a single column, a bad first value looks like a heading. */
-    if (top->count == 1 && header && first > 1 && !header->after_gap)
-        return error_set(err, GPUD_INVALID,
-                         "line %zu: '%.40s' may be a header or a bad value; if it is a header, put "
-                         "a blank line above it",
-                         header->line, header->cells[0]);
-    cells->rows += first;
-    cells->row_count -= first;
-
-    csv->delimiter = cells->delimiter;
-    csv->commas_are_decimal = cells->delimiter == ';';
-    csv->header_line = header ? header->line : 0;
-    csv->top_line = top->line;
-    csv->margin = csv->end_column = top->count;
-    for (size_t i = 0; i < cells->row_count; i++)
-        csv->margin = min_size(csv->margin, leading_empty_cells(&top[i]));
-    csv->first_column = csv->margin + (header && leading_empty_cells(header) == csv->margin + 1);
-    csv->starts_by_counting = !header && top->count > 1 && counts_from_zero(top, 0);
-    return header ? copy_names(csv, header, err) : GPUD_OK;
-}
+/* ---- Cells ---- */
 
 /* Such as 1,234: a thousand and more in some countries, and little over one in others. */
 static bool may_be_grouped(const char *cell)
@@ -159,80 +75,226 @@ static bool add_number(struct numbers *numbers, char *cell)
     return true;
 }
 
-static gpud_status read_row(struct csv *csv, const struct row *row, struct numbers *numbers,
-                            gpud_error *err)
+static gpud_status refuse_cell(const struct csv *csv, const struct row *row, size_t position,
+                               gpud_error *err)
 {
-    if (row->count != csv->end_column)
+    const char *cell = row->cells[position], *advice = "";
+    if (!*cell)
+        return error_set(err, GPUD_INVALID, "line %zu, column %zu is empty; " ABOUT_MISSING,
+                         row->line, position + 1);
+    if (cells_is_missing(cell))
+        advice = "; " ABOUT_MISSING;
+    else if (csv->row_count == 0 && !csv->table->layout.has_header)
+        advice = "; infer's --header yes skips a header, and --id passes a column of text through";
+    else if (csv->row_count == 0)
+        advice = "; infer's --id passes a column of text through, and --columns chooses the others";
+    return error_set(err, GPUD_INVALID, "line %zu, column %zu: '%.40s' is not a number%s",
+                     row->line, position + 1, cell, advice);
+}
+
+static gpud_status read_cell(struct csv *csv, const struct row *row, size_t position,
+                             struct numbers *numbers, gpud_error *err)
+{
+    char *cell = row->cells[position];
+    if (csv->options->empty_is_nan && cells_is_missing(cell)) {
+        numbers_add_float(numbers, NAN);
+        return GPUD_OK;
+    }
+    note_decimal_mark(csv, cell, row->line);
+    if (!add_number(numbers, cell))
+        return refuse_cell(csv, row, position, err);
+    return csv->comma_line && csv->has_points ? refuse_comma(csv, err) : GPUD_OK;
+}
+
+/* ---- Rows ---- */
+
+/* A row of ids that start with '#' has all the table's cells, and text where the '#' is. */
+static bool is_comment(const struct layout *layout, const struct row *row)
+{
+    if (!row->is_comment || row->width < layout->width || row->count > layout->width)
+        return row->is_comment;
+    for (size_t i = 0; i < layout->inputs.count; i++) {
+        if (layout->inputs.positions[i] == 0)
+            return true;
+    }
+    return false;
+}
+
+static gpud_status check_width(const struct layout *layout, const struct row *row, gpud_error *err)
+{
+    if (row->count > layout->width || row->width < layout->width)
         return error_set(err, GPUD_INVALID, "line %zu ends at column %zu, but line %zu at %zu",
-                         row->line, row->count, csv->top_line, csv->end_column);
-    if (leading_empty_cells(row) < csv->margin)
+                         row->line, row->count, layout->first_line, layout->width);
+    if (row->count > 0 && cells_leading_empty(row) < layout->margin)
         return error_set(err, GPUD_INVALID, "line %zu starts at column %zu, but line %zu at %zu",
-                         row->line, leading_empty_cells(row) + 1, csv->top_line, csv->margin + 1);
-    if (csv->row_count++ > 0 || csv->column_names) {
-        csv->gap_line = !csv->gap_line && row->after_gap ? row->line : csv->gap_line;
-        csv->has_rows_without_gaps |= !row->after_gap;
-        if (!csv->skipped_line)
-            csv->skipped_line = csv->empty_row_line ? csv->empty_row_line : row->empty_row_line;
-    }
-    for (size_t i = csv->first_column; i < csv->end_column; i++) {
-        if (!*row->cells[i])
-            return error_set(err, GPUD_INVALID,
-                             "line %zu, column %zu is empty; write nan for a missing value",
-                             row->line, i + 1);
-        note_decimal_mark(csv, row->cells[i], row->line);
-        if (csv->comma_line && csv->has_points)
-            return refuse_comma(csv, err);
-        if (!add_number(numbers, row->cells[i]))
-            return error_set(err, GPUD_INVALID, "line %zu, column %zu: '%.40s' is not a number",
-                             row->line, i + 1, row->cells[i]);
-    }
+                         row->line, cells_leading_empty(row) + 1, layout->first_line,
+                         layout->margin + 1);
     return GPUD_OK;
+}
+
+static void note_gap(struct csv *csv, const struct row *row)
+{
+    bool after_gap = row->after_gap && !csv->after_empty_row;
+    csv->after_empty_row = row->count == 0;
+    if (csv->row_count == 0 && !csv->table->layout.has_header)
+        return;
+    csv->gap_line = !csv->gap_line && after_gap ? row->line : csv->gap_line;
+    csv->has_rows_without_gaps |= !after_gap;
+}
+
+/* Does the first input column number the rows, from 0 or from 1? */
+static void note_numbering(struct csv *csv, const char *cell)
+{
+    if (csv->row_count > 0 && !csv->numbers_rows)
+        return;
+    char *end;
+    int64_t value = strtoll(cell, &end, 10);
+    if (csv->row_count == 0)
+        csv->first_value = value == 1;
+    csv->numbers_rows = end > cell && !*end && value == csv->first_value + (int64_t)csv->row_count;
+}
+
+static gpud_status read_row(struct csv *csv, const struct row *row, struct numbers *numbers,
+                            struct text *ids, gpud_error *err)
+{
+    struct table *table = csv->table;
+    const struct layout *layout = &table->layout;
+    if (is_comment(layout, row))
+        return GPUD_OK;
+    bool is_missing_values = csv->options->empty_is_nan && row->width >= layout->width;
+    if (row->count == 0 && !is_missing_values) {
+        if (layout->width == 1 && row->width == 1)
+            return error_set(err, GPUD_INVALID, "line %zu is an empty cell; " ABOUT_MISSING,
+                             row->line);
+        if (!table->skipped_line && row->width > 1)
+            table->skipped_line = row->line;
+        return GPUD_OK;
+    }
+    gpud_status status = check_width(layout, row, err);
+    for (size_t i = 0; status == GPUD_OK && i < layout->inputs.count; i++)
+        status = read_cell(csv, row, layout->inputs.positions[i], numbers, err);
+    if (status != GPUD_OK)
+        return status;
+    for (size_t i = 0; i < layout->ids.count; i++)
+        text_printf(ids, "%s%c", row->verbatim[layout->ids.positions[i]], '\0');
+    if (row->is_comment && !table->hash_line)
+        table->hash_line = row->line;
+    note_gap(csv, row);
+    note_numbering(csv, row->cells[layout->inputs.positions[0]]);
+    csv->row_count++;
+    return GPUD_OK;
+}
+
+/* ---- Pieces ---- */
+
+bool csv_keeps_text(const struct table_options *options)
+{
+    return options->columns || options->ids;
+}
+
+static gpud_status keep_ids(struct table *table, const struct text *ids, gpud_error *err)
+{
+    if (ids->failed)
+        return error_no_memory(err);
+    if (ids->length == 0)
+        return GPUD_OK;
+    for (const char *id = ids->chars; id < ids->chars + ids->length; id += strlen(id) + 1)
+        digest_add(&table->id_digest, id, strlen(id));
+    return store_write(&table->ids, table->ids.bytes, ids->chars, ids->length, err);
+}
+
+static gpud_status read_rows(struct csv *csv, const struct cells *cells, struct tensors *list,
+                             gpud_error *err)
+{
+    struct numbers numbers = {0};
+    struct text ids = {0};
+    size_t rows_before = csv->row_count;
+    gpud_status status = GPUD_OK;
+    for (size_t i = 0; status == GPUD_OK && i < cells->row_count; i++)
+        status = read_row(csv, &cells->rows[i], &numbers, &ids, err);
+    csv->has_floats |= numbers.floats;
+    struct shape shape =
+        SHAPE((int64_t)(csv->row_count - rows_before), (int64_t)csv->table->layout.inputs.count);
+    if (status == GPUD_OK)
+        status = numbers_to_tensor(&numbers, NULL, &shape, list, err);
+    if (status == GPUD_OK)
+        status = keep_ids(csv->table, &ids, err);
+    numbers_free(&numbers);
+    text_free(&ids);
+    return status;
 }
 
 gpud_status csv_parse(struct csv *csv, char *text, size_t first_line, struct tensors *list,
                       gpud_error *err)
 {
-    struct cells cells;
-    struct numbers numbers = {0};
-    gpud_status status = cells_split(text, first_line, csv->delimiter, &cells, err);
-    if (status == GPUD_OK && !csv->top_line)
-        status = find_table(csv, &cells, err);
-    for (size_t i = 0; status == GPUD_OK && i < cells.row_count; i++)
-        status = read_row(csv, &cells.rows[i], &numbers, err);
-    if (cells.empty_row_line)
-        csv->empty_row_line = cells.empty_row_line;
-    /* That is how pandas writes a missing value in a single column. */
-    if (status == GPUD_OK && csv->end_column == 1 && cells.empty_cell_line > csv->header_line)
-        status =
-            error_set(err, GPUD_INVALID, "line %zu is an empty cell; write nan for a missing value",
-                      cells.empty_cell_line);
-    csv->has_floats |= numbers.floats;
-    struct shape shape =
-        SHAPE((int64_t)cells.row_count, (int64_t)(csv->end_column - csv->first_column));
+    bool is_first = !csv->delimiter;
+    struct cells cells = {csv->delimiter, csv_keeps_text(csv->options)};
+    if (is_first)
+        cells.delimiter = layout_find_delimiter(text, csv->options);
+    gpud_status status = cells_split(text, first_line, &cells, err);
+    csv->delimiter = cells.delimiter;
+    csv->commas_are_decimal |= cells.delimiter == ';';
+    if (status == GPUD_OK && is_first)
+        status = layout_find(&cells, csv->options, csv->memory, &csv->table->layout, err);
     if (status == GPUD_OK)
-        status = numbers_to_tensor(&numbers, NULL, &shape, list, err);
-
-    numbers_free(&numbers);
+        status = read_rows(csv, &cells, list, err);
     region_free(&cells.memory);
     return status;
 }
 
-gpud_status csv_check(const struct csv *csv, gpud_error *err)
+/* ---- The whole table ---- */
+
+/* Such as id, user_id, PassengerId, or pandas's name for a column of row labels. */
+static bool is_named_like_an_id(const char *name)
 {
+    static const char *const names[] = {"id", "idx", "index", "key", "row", "uuid", "Unnamed: 0"};
+    for (size_t i = 0; i < ARRAY_LEN(names); i++) {
+        if (strcasecmp(name, names[i]) == 0)
+            return true;
+    }
+    size_t length = strlen(name);
+    if (length < 3)
+        return false;
+    const char *end = name + length - 2;
+    bool starts_word = strchr("_-. ", end[-1]) || (*end == 'I' && islower((unsigned char)end[-1]));
+    return (starts_word && strcasecmp(end, "id") == 0) || strncasecmp(name, "id_", 3) == 0;
+}
+
+static const char *find_id_like(const struct csv *csv)
+{
+    const struct columns *inputs = &csv->table->layout.inputs;
+    if (csv->options->columns || inputs->count < 2)
+        return NULL;
+    for (size_t i = 0; i < inputs->count; i++) {
+        if (is_named_like_an_id(inputs->names[i]))
+            return inputs->names[i];
+    }
+    return csv->numbers_rows && csv->row_count >= LEAST_NUMBERED_ROWS ? inputs->names[0] : NULL;
+}
+
+gpud_status csv_finish(const struct csv *csv, gpud_error *err)
+{
+    struct table *table = csv->table;
+    const struct layout *layout = &table->layout;
+    if (csv->row_count == 0)
+        return error_set(err, GPUD_INVALID, "there are no rows of numbers");
     /* In a single column, a missing value looks like a blank line, and skipping it would shift all
      * the rows below it. */
     bool double_spaced = csv->row_count > 2 && !csv->has_rows_without_gaps;
-    if (csv->end_column == 1 && csv->gap_line && !double_spaced)
+    if (layout->width == 1 && csv->gap_line && !double_spaced)
         return error_set(err, GPUD_INVALID,
                          "the blank line above line %zu may be a missing value; delete it, or "
                          "write nan",
                          csv->gap_line);
     if (csv->comma_line && !csv->commas_are_decimal)
         return refuse_comma(csv, err);
-    if (csv->starts_by_counting && csv->has_floats)
+    if (layout->starts_by_counting && csv->has_floats && layout->width > 1 && layout->margin == 0)
         return error_set(err, GPUD_INVALID,
-                         "line %zu counts 0, 1, ... and may be a header or data; delete it if it "
-                         "is a header, and otherwise write its 0 as 0.0",
-                         csv->top_line);
+                         "line %zu counts 0, 1, ... and may be a header or data; say which with "
+                         "infer's --header yes or --header no",
+                         layout->first_line);
+    if (layout->starts_by_counting && csv->row_count > 1)
+        table->counting_line = layout->first_line;
+    table->id_like = find_id_like(csv);
     return GPUD_OK;
 }

@@ -3,36 +3,50 @@
  */
 #pragma once
 
+#include "cli/files/layout.h"
+#include "cli/files/store.h"
 #include "cli/files/tensors.h"
+#include "common/digest.h"
 
-/* What the pieces so far have shown. Set `memory`, and zero the rest. */
+/* What a table has besides its numbers. A line that is 0 means that there is no such thing. */
+struct table {
+    struct layout layout;
+    struct store ids; /* The cells of the id columns, row by row, each with a NUL. Close it. */
+    struct digest id_digest;
+
+    size_t skipped_line;  /* The first row of empty cells: a blank line, or pandas's row of NaN. */
+    size_t counting_line; /* A first row that was read as data, and may be pandas's header. */
+    size_t hash_line;     /* The first row that starts with '#', and was read as data. */
+    const char *id_like;  /* The name of an input column that looks like an id, or NULL. */
+};
+
+/* What the pieces so far have shown. Set the first three fields, and zero the rest. */
 struct csv {
-    struct region *memory;
-    const char **column_names; /* In `memory`, or NULL if there is no header. */
+    const struct table_options *options;
+    struct region *memory; /* For the table's layout. */
+    struct table *table;
 
     char delimiter;
-    size_t header_line;              /* 0 if there is none. */
-    size_t top_line;                 /* Of the first row of numbers. */
-    size_t margin;                   /* The empty columns at the left. */
-    size_t first_column, end_column; /* After the margin, and after a column of row labels. */
-    bool starts_by_counting, has_floats;
+    bool has_floats;
 
     size_t row_count, gap_line; /* The first row that has a blank line above it. */
-    bool has_rows_without_gaps;
+    bool has_rows_without_gaps, after_empty_row;
 
-    /* A row of only delimiters is a spreadsheet's blank line, but also pandas's row of NaN. */
-    size_t skipped_line;   /* The first that has rows of the table above and below it. */
-    size_t empty_row_line; /* One that is below all the rows so far. */
+    int64_t first_value; /* Of the first input column, which may number the rows. */
+    bool numbers_rows;
 
     size_t comma_line;
     char comma_cell[41];
     bool has_points, commas_are_decimal;
 };
 
+/* Do the options choose columns, so that the others may hold any text? */
+bool csv_keeps_text(const struct table_options *options);
+
 /* Appends the piece's rows to `list` as one tensor of [rows, columns]. Lines end in '\n'. `text` is
  * changed. */
 gpud_status csv_parse(struct csv *csv, char *text, size_t first_line, struct tensors *list,
                       gpud_error *err);
 
-/* After the last piece: refuses a table that can be read in two ways. */
-gpud_status csv_check(const struct csv *csv, gpud_error *err);
+/* After the last piece: refuses a table that can be read in two ways, and notes lesser doubts. */
+gpud_status csv_finish(const struct csv *csv, gpud_error *err);

@@ -5,13 +5,18 @@
 
 #include "common/utf16.h"
 
-static const struct {
+/* A table of these ends with a `from` that is NULL. */
+struct replacement {
     const char *from;
     char to; /* 0: nothing. */
-} replacements[] = {
-    {"\r\n", '\n'},  {"\r", '\n'},    {"\ufeff", 0}, {"\u200b", 0},
-    {"\u00a0", ' '}, {"\u2212", '-'}, {"\x1a", 0}, /* The end of a DOS file. */
 };
+
+/* The last is the end of a DOS file. */
+static const struct replacement line_marks[] = {
+    {"\r\n", '\n'}, {"\r", '\n'}, {"\ufeff", 0}, {"\x1a", 0}, {NULL}};
+
+static const struct replacement typography[] = {
+    {"\u200b", 0}, {"\u00a0", ' '}, {"\u2212", '-'}, {NULL}};
 
 /* Advances `*offset`, though not past a character that the block's end cuts. */
 static gpud_status convert_block(const char *mark, const struct store *wide, size_t *offset,
@@ -42,13 +47,13 @@ gpud_status encoding_from_utf16(struct store *store, gpud_error *err)
     return status;
 }
 
-static void replace_in_place(char *text)
+static void replace_in_place(char *text, const struct replacement *replacements)
 {
     char *out = text;
     while (*text) {
         char c = *text;
         size_t length = 1;
-        for (size_t i = 0; i < ARRAY_LEN(replacements); i++) {
+        for (size_t i = 0; replacements[i].from; i++) {
             const char *from = replacements[i].from;
             if (c == *from && strncmp(text, from, strlen(from)) == 0) {
                 c = replacements[i].to;
@@ -63,6 +68,11 @@ static void replace_in_place(char *text)
     *out = '\0';
 }
 
+void encoding_replace_typography(char *text)
+{
+    replace_in_place(text, typography);
+}
+
 gpud_status encoding_to_plain_text(const char *bytes, size_t size, char **text, gpud_error *err)
 {
     if (!(*text = malloc(size + 1)))
@@ -72,6 +82,6 @@ gpud_status encoding_to_plain_text(const char *bytes, size_t size, char **text, 
         return error_set(err, GPUD_INVALID,
                          "the content is not .npy, .npz, or JSON or CSV in UTF-8 or marked UTF-16");
     (*text)[size] = '\0';
-    replace_in_place(*text);
+    replace_in_place(*text, line_marks);
     return GPUD_OK;
 }

@@ -33,8 +33,8 @@ static gpud_status take_npy(struct store *store, struct spools *list, gpud_error
     return npy_read_header(spool, err);
 }
 
-static gpud_status parse(const char *path, struct store *store, struct spooled_file *file,
-                         gpud_error *err)
+static gpud_status parse(const char *path, const struct table_options *options, struct store *store,
+                         struct spooled_file *file, gpud_error *err)
 {
     char start[8] = {0};
     size_t size = min_size(store->bytes, sizeof start);
@@ -50,22 +50,29 @@ static gpud_status parse(const char *path, struct store *store, struct spooled_f
     enum text_format format = has_extension(path, "json")  ? TEXT_JSON
                               : has_extension(path, "csv") ? TEXT_CSV
                                                            : TEXT_BY_CONTENT;
-    return pieces_read(store, format, file, err);
+    return pieces_read(store, format, options, file, err);
 }
 
-gpud_status file_open(const char *path, struct spooled_file *file, gpud_error *err)
+gpud_status file_open(const char *path, const struct table_options *options,
+                      struct spooled_file *file, gpud_error *err)
 {
     *file = (struct spooled_file){0};
     struct store store;
     gpud_status status = store_open(path, &store, err);
     if (status == GPUD_OK)
-        status = parse(path, &store, file, err);
+        status = parse(path, options, &store, file, err);
     if (status == GPUD_OK && file->spools.count == 0)
         status = error_set(err, GPUD_INVALID, "it holds no tensors");
     if (status != GPUD_OK)
         error_prefix(err, "%s", file_title(path));
     store_close(&store);
     return status;
+}
+
+void file_close(struct spooled_file *file)
+{
+    spools_free(&file->spools);
+    store_close(&file->table.ids);
 }
 
 gpud_status file_take(const struct spooled_file *file, struct rows rows, struct tensors *list,
@@ -77,14 +84,24 @@ gpud_status file_take(const struct spooled_file *file, struct rows rows, struct 
     return status;
 }
 
+bool file_is_named_csv(const char *path)
+{
+    return has_extension(path, "csv");
+}
+
+bool file_is_named_numpy(const char *path)
+{
+    return has_extension(path, "npy") || has_extension(path, "npz");
+}
+
 gpud_status file_check_name(const char *path, size_t count, gpud_error *err)
 {
     static const char *const text_extensions[] = {"csv", "tsv", "txt", "json", "jsonl"};
     for (size_t i = 0; i < ARRAY_LEN(text_extensions); i++)
         if (has_extension(path, text_extensions[i]))
             return error_set(err, GPUD_INVALID,
-                             "cannot write %s: tensors are saved as .npz or .npy; for text, print "
-                             "them with --json",
+                             "cannot write %s: outputs are saved as .npz, .npy or .csv; for JSON, "
+                             "print them with --json",
                              path);
     if (has_extension(path, "npy") && count != 1)
         return error_set(err, GPUD_INVALID,
@@ -112,10 +129,10 @@ gpud_status file_save(const char *path, const struct spools *spools, gpud_error 
 gpud_status file_read(const char *path, struct tensors *list, gpud_error *err)
 {
     struct spooled_file file;
-    gpud_status status = file_open(path, &file, err);
+    gpud_status status = file_open(path, &(struct table_options){0}, &file, err);
     if (status == GPUD_OK)
         status = file_take(&file, ALL_ROWS, list, err);
-    spools_free(&file.spools);
+    file_close(&file);
     return status;
 }
 

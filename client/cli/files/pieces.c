@@ -4,7 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/files/csv.h"
 #include "cli/files/encoding.h"
 #include "cli/files/json.h"
 
@@ -71,19 +70,24 @@ static gpud_status look_for_documents(struct piece_reader *reader, gpud_error *e
 
 /* Each of these gives the length of a piece, or 0 if the block is too short to hold one. */
 
-/* Blank lines and comments go with the row below them. */
+/* Blank lines and comments go with the row below them. A quoted cell may have several lines. */
 static size_t cut_csv(const char *block, size_t bytes)
 {
     size_t cut = 0, lines = 0;
-    char first = '\0'; /* Of the line, after its spaces. */
+    char first = '\0';                    /* Of the line, after its spaces. */
+    bool quoted = false, may_open = true; /* A quote opens only at the start of a cell. */
     for (size_t i = 0; i + 1 < bytes; i++) {
-        bool ends = block[i] == '\n' || (block[i] == '\r' && block[i + 1] != '\n');
+        char c = block[i];
+        bool is_quote = c == '"' && first != '#' && (quoted || may_open);
+        quoted ^= is_quote;
+        may_open = is_quote || strchr(",;|\t\r\n", c) || (may_open && c == ' ');
+        bool ends = !quoted && (c == '\n' || (c == '\r' && block[i + 1] != '\n'));
         if (ends && first && first != '#' && ++lines >= LEAST_CSV_LINES)
             cut = i + 1;
+        if (!first && !isspace((unsigned char)c))
+            first = c;
         if (ends)
             first = '\0';
-        else if (!first && !isspace((unsigned char)block[i]))
-            first = block[i];
     }
     return cut;
 }
@@ -104,7 +108,7 @@ static size_t cut_json(struct piece_reader *reader, const char *block, size_t by
 
 static enum text_format guess_format(const char *text)
 {
-    text += strspn(text, " \t\r\n\ufeff");
+    text += strspn(text, " \t\r\n\ufeff\u200b\u00a0");
     return *text == '[' || *text == '{' ? TEXT_JSON : TEXT_CSV;
 }
 
@@ -141,10 +145,12 @@ static gpud_status parse(struct piece_reader *reader, char *text, struct tensors
     size_t first_line = reader->line;
     for (const char *end = text; (end = strchr(end, '\n')); end++)
         reader->line++;
-    if (first_line == 1 && !text[strspn(text, " \t\n")])
-        return error_set(err, GPUD_INVALID, "it is empty");
     if (reader->format == TEXT_BY_CONTENT)
         reader->format = guess_format(text);
+    if (reader->format != TEXT_CSV || !csv_keeps_text(reader->csv.options))
+        encoding_replace_typography(text);
+    if (first_line == 1 && !text[strspn(text, " \t\n")])
+        return error_set(err, GPUD_INVALID, "it is empty");
     if (reader->format == TEXT_CSV)
         return csv_parse(&reader->csv, text, first_line, piece, err);
     return json_parse_tensors(text, first_line, reader->has_documents, piece, err);
@@ -177,10 +183,12 @@ static gpud_status read_piece(struct piece_reader *reader, struct spools *list, 
 }
 
 gpud_status pieces_read(const struct store *text, enum text_format format,
-                        struct spooled_file *file, gpud_error *err)
+                        const struct table_options *options, struct spooled_file *file,
+                        gpud_error *err)
 {
     struct spools *list = &file->spools;
-    struct piece_reader reader = {text, .line = 1, .format = format, .csv.memory = &list->memory};
+    struct piece_reader reader = {text, .line = 1, .format = format,
+                                  .csv = {options, &list->memory, &file->table}};
     gpud_status status;
     do {
         int64_t rows = list->count > 0 ? list->items->shape.dims[0] : 0;
@@ -190,9 +198,7 @@ gpud_status pieces_read(const struct store *text, enum text_format format,
             error_prefix(err, "after the first %lld rows", (long long)rows);
     } while (status == GPUD_OK && reader.offset < text->bytes);
     if (status == GPUD_OK && reader.format == TEXT_CSV)
-        status = csv_check(&reader.csv, err);
-    file->table = reader.format == TEXT_CSV;
-    file->column_names = reader.csv.column_names;
-    file->skipped_line = reader.csv.skipped_line;
+        status = csv_finish(&reader.csv, err);
+    file->is_table = reader.format == TEXT_CSV;
     return status;
 }

@@ -15,4 +15,5 @@ enum text_format {
 
 /* Fills a zeroed `file`. */
 gpud_status pieces_read(const struct store *text, enum text_format format,
-                        struct spooled_file *file, gpud_error *err);
+                        const struct table_options *options, struct spooled_file *file,
+                        gpud_error *err);
