@@ -11,6 +11,8 @@
 #include "common/error.h"
 
 #define PROTOCOL_VERSION 1
+#define PROTOCOL_REVISION \
+    1 /* Counts the additions that a client must not use on an older daemon. */
 
 #define MAX_MESSAGE_BYTES (256 * KIB)
 #define MAX_PAYLOAD_BYTES GIB

@@ -51,13 +51,21 @@ struct slot_tensor {
     uint64_t device;
 };
 
+/* A call's flags. All but the first need a daemon of revision 1. */
 #define SLOT_RETRIED 1 /* As Infer's `retried`. */
+#define SLOT_SEEDED 2  /* The slot's `seed` is set. */
+
+/* With one of these as its only flag, a slot holds no call. Allocating never waits: it takes the
+ * first tensor's `bytes`, and its `offset` as an id for FreeTensor, and sets its `device`. Freeing
+ * takes that `device`. */
+#define SLOT_ALLOC_TENSOR 4
+#define SLOT_FREE_TENSOR 8
 
 struct slot_call {
     uint32_t model;
     uint16_t input_count, output_count;
     uint64_t timeout_us; /* 0: none. */
-    uint16_t flags;      /* SLOT_RETRIED, or zero. */
+    uint16_t flags;      /* SLOT_* */
     int16_t priority;
     uint32_t room_region;
     uint64_t room_offset, room_bytes;
@@ -69,10 +77,14 @@ struct slot {
     /* The answer. */
     uint16_t status;
     uint16_t recent_concurrency; /* About how many requests the daemon has been holding at once. */
-    uint64_t version;            /* Of the model. */
+    union {
+        uint64_t version; /* Of the model. */
+        uint64_t seed;    /* Of the call, until the answer comes. */
+    };
     union {
         uint64_t needed_bytes;
         uint64_t is_ephemeral; /* After a success: a restart would lose that version. */
+        uint64_t was_lost;     /* After a failure: as Reply's. */
     };
 
     struct slot_call call;

@@ -120,6 +120,7 @@ static gpud_client *new_client(const gpud_connect_options *options)
     pthread_mutex_init(&client->lock, NULL);
     list_init(&client->models);
     list_init(&client->queues);
+    list_init(&client->states);
     pthread_once(&fork_handlers_once, add_fork_handlers);
     pthread_mutex_lock(&clients_lock);
     list_append(&clients, &client->in_process);
@@ -161,6 +162,8 @@ void gpud_close(gpud_client *client)
     pthread_mutex_unlock(&clients_lock);
     LIST_EACH (item, &client->queues)
         queue_close_item(item);
+    LIST_EACH (item, &client->states)
+        state_close_item(item);
     LIST_EACH (item, &client->models)
         gpud_model_close(CONTAINER_OF(item, gpud_model, in_client));
     routes_close(client);

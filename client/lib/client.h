@@ -20,7 +20,7 @@ struct gpud_client {
     pthread_mutex_t lock; /* Held only briefly, and across a fork. */
     pthread_cond_t attempt_ended;
     uint32_t generation;
-    struct list models, queues;
+    struct list models, queues, states;
     struct list in_process;
     unsigned forks; /* How many forks lie between the process that made it and this one. */
 };
@@ -91,7 +91,9 @@ static inline void model_note_answer(gpud_model *model, const struct link *link,
 gpud_status device_find_link(const gpud_client *client, gpud_device_tensor tensor,
                              struct link **out, gpud_error *err);
 
+/* For gpud_close(). */
 void queue_close_item(struct list *in_client);
+void state_close_item(struct list *in_client);
 
 /* Copies a caller's options, from this or another release, over a zeroed struct of `bytes`. Each
  * starts with its size and its flags. */

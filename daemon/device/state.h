@@ -15,6 +15,8 @@
 struct stream {
     struct runner *runner; /* NULL while it is free. */
     uint64_t launched_ns;
+    struct span staging;
+    bool has_device_operands;
     bool staged_outputs[MAX_PORTS];
     struct batch batch;
 };
@@ -65,7 +67,9 @@ struct device {
     uint64_t unseen_ns; /* How long a request that is admitted now is taken to have waited. */
     int running_batches;
     struct stream *isolated; /* Has a retried request, which waits for the others or runs alone. */
-    struct task *drained;    /* To be run when nothing is open. */
+    size_t isolations;       /* Since a restart. */
+    uint64_t isolations_paid_ns; /* When the allowance of further ones will be full again. */
+    struct task *drained;        /* To be run when nothing is open. */
     bool draining, lost, stopping;
     struct stream streams[MAX_STREAMS];
 };
@@ -81,8 +85,9 @@ void request_enqueue(struct request *request, struct runner *runner);
 /* Drops what still waits of it. It ends, with its first error, once none of it runs. */
 void request_fail(struct request *request, const gpud_error *err);
 
-/* A unit of it has left fp16's range. Once none of it runs, all of it is run again in tf32. */
-void request_overflow(struct request *request);
+/* A unit of it, in a batch that has yet to end, has this fault of its plan. After an overflow of
+ * fp16, all of it is run again in tf32. Any other fault fails it. */
+void request_fault(struct request *request, uint32_t fault);
 
 /* Ends it if nothing of it waits or runs. */
 void request_settle(struct request *request);

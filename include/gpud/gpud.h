@@ -140,7 +140,7 @@ typedef struct gpud_connect_options {
 GPUD_API gpud_status gpud_connect(const char *server, const gpud_connect_options *options,
                                   gpud_client **client, gpud_error *err);
 
-/* Also closes the client's models and queues, and frees its buffers and device tensors.
+/* Also closes the client's models, queues and states, and frees its buffers and device tensors.
  * Accepts NULL. */
 GPUD_API void gpud_close(gpud_client *client);
 
@@ -244,13 +244,17 @@ enum {
     GPUD_PRIORITY_HIGH = 1
 };
 
+typedef struct gpud_state gpud_state;
+
 typedef struct gpud_call_options {
     uint32_t size;
-    uint32_t flags;      /* Zero. */
-    uint64_t timeout_us; /* Default: the client's. */
-    uint64_t *version;   /* If set, receives the version of the model that answered. */
-    int32_t priority;    /* GPUD_PRIORITY_*. Default: the model's. */
-    uint32_t reserved;   /* Zero. */
+    uint32_t flags;       /* Zero. */
+    uint64_t timeout_us;  /* Default: the client's. */
+    uint64_t *version;    /* If set, receives the version of the model that answered. */
+    int32_t priority;     /* GPUD_PRIORITY_*. Default: the model's. */
+    uint32_t reserved;    /* Zero. */
+    gpud_state *state;    /* Gives the inputs that it carries, and takes their next values. */
+    const uint64_t *seed; /* If set, the model's random draws depend only on it and on the row. */
 } gpud_call_options;
 
 /* Runs the model and waits for it. Give every input, and the outputs that you want. */
@@ -334,6 +338,35 @@ GPUD_API gpud_status gpud_device_upload(gpud_client *client, gpud_device_tensor 
 GPUD_API gpud_status gpud_device_download(gpud_client *client, gpud_device_tensor tensor,
                                           size_t offset, void *data, size_t bytes,
                                           const gpud_device_options *options, gpud_error *err);
+
+/* ---- State ---- */
+
+/* A state keeps an actor's recurrent values on the device. A call that names it in its options
+ * leaves out the inputs and outputs that it carries, and tensors without names count the others.
+ * An input that is given all the same, by name, replaces the state's value for that call.
+ *
+ * Only a call that succeeds changes a state. It serves one call or function at a time, with any of
+ * its client's models or versions that have those inputs and outputs. It is made of device tensors,
+ * two for each value, so it waits for room as they do and is GPUD_LOST when they are. */
+
+/* Output `outputs[i]` of each call becomes input `inputs[i]` of the next. The values start as
+ * zeros, with the inputs' declared shapes and `rows` on their one dynamic axis. */
+GPUD_API gpud_status gpud_state_open(gpud_model *model, const char *const *outputs,
+                                     const char *const *inputs, size_t count, size_t rows,
+                                     const gpud_device_options *options, gpud_state **state,
+                                     gpud_error *err);
+
+/* First collect its submitted call, or close that queue. Accepts NULL. */
+GPUD_API void gpud_state_close(gpud_state *state);
+
+/* Sets the values to zeros, which also makes a lost state usable again. */
+GPUD_API gpud_status gpud_state_reset(gpud_state *state, gpud_error *err);
+
+/* Fills `value` as a call fills an output on the host. Its `name` is that of a carried input. */
+GPUD_API gpud_status gpud_state_read(gpud_state *state, gpud_tensor *value, gpud_error *err);
+
+/* The two carry the same inputs, with the same shapes. They may be of different clients. */
+GPUD_API gpud_status gpud_state_copy(gpud_state *to, gpud_state *from, gpud_error *err);
 
 #ifdef __cplusplus
 }

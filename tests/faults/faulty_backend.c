@@ -20,6 +20,7 @@
 #define STICKS 666002.0F  /* A kernel does not end. */
 #define HANGS 666003.0F   /* The launch does not return. */
 #define REFUSES 666004.0F /* The launch finds the context poisoned. */
+#define FAILS 666005.0F   /* The launch fails, and the device is unharmed. */
 
 #define LEAK_BYTES (2 * MIB)
 
@@ -64,6 +65,8 @@ static gpud_status launch(struct backend *self, struct executable *executable, i
         pause();
     if (holds(work, REFUSES))
         return tell(error_set(err, GPUD_UNAVAILABLE, "a launch is refused, as asked"));
+    if (holds(work, FAILS))
+        return error_set(err, GPUD_INTERNAL, "a launch fails, as asked");
     bool sticks = holds(work, STICKS);
     bool poisons =
         holds(work, POISONS) || (poison_is_due && atomic_exchange(&poison_is_due, false));

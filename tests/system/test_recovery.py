@@ -150,6 +150,21 @@ def test_the_guilty_request_fails_and_its_neighbours_do_not(
     assert restarts(daemon) == 2
 
 
+@both_ways
+def test_an_internal_error_is_not_taken_for_a_lost_device(start_faulty, shared_memory):
+    daemon = start_faulty()
+    client = daemon.connect(shared_memory)
+    model, fails = client.model("net"), row(666005)
+    with client.queue() as queue:
+        queue.submit(model, fails)
+        errors = [queue.collect()[1], refusal(model.infer, fails)]
+    assert [str(error) for error in errors] == [
+        "internal: model 'net': a launch fails, as asked"
+    ] * 2
+    assert daemon.model_report("net")["requests"] == 2
+    assert restarts(daemon) == 0
+
+
 def test_a_blocking_call_that_hangs_the_device_thread_fails_after_two_restarts(start_faulty):
     daemon = start_faulty(batch_timeout_s=0.01)
     error = refusal(daemon.model("net").infer, row(survival.HANGS))

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "common/clock.h"
+#include "lib/calls/state.h"
 #include "proto/tensor.h"
 
 /* The inputs, or the outputs, of a model. */
@@ -136,6 +137,7 @@ gpud_status call_prepare(struct client_call *call, gpud_model *model, const gpud
     call->pending.reply = NULL;
     call->pending.outcome = GPUD_OK;
     call->home = NULL;
+    call->state = NULL;
     call->tries = call->losses = 0;
     if (!model || (!inputs && input_count > 0) || (!outputs && output_count > 0))
         return error_set(err, GPUD_INVALID, "the model, the inputs or the outputs are NULL");
@@ -156,7 +158,12 @@ gpud_status call_prepare(struct client_call *call, gpud_model *model, const gpud
     call->timeout_us = chosen.timeout_us ? chosen.timeout_us : model->client->timeout_us;
     call->version = chosen.version;
     call->room_bytes = 0;
-    status = match_inputs(call, input_count, err);
+    call->is_seeded = chosen.seed != NULL;
+    call->seed = chosen.seed ? *chosen.seed : 0;
+    if (chosen.state)
+        status = state_join_call(chosen.state, call, &input_count, err);
+    if (status == GPUD_OK)
+        status = match_inputs(call, input_count, err);
     if (status == GPUD_OK)
         status = match_outputs(call, err);
     if (status == GPUD_OK)
@@ -183,6 +190,8 @@ static gpud_status allocate_outputs(const struct client_call *call, const struct
         const gpud_tensor *output = &call->outputs[i];
         if (results[i].rank > GPUD_MAX_RANK || results[i].bytes > call_max_output_bytes(output))
             return bad_reply(err);
+        if (call->state && state_check_output(call, i, results[i].bytes, err) != GPUD_OK)
+            return GPUD_INVALID;
     }
     for (size_t i = 0; i < call->output_count; i++) {
         const gpud_tensor *output = &call->outputs[i];
@@ -219,6 +228,8 @@ gpud_status call_deliver(struct client_call *call, const struct result *results,
         if (result->data && output->data)
             memcpy(output->data, result->data, result->bytes);
     }
+    if (call->state)
+        state_advance(call);
     if (call->version)
         *call->version = version;
     return GPUD_OK;
@@ -226,10 +237,20 @@ gpud_status call_deliver(struct client_call *call, const struct result *results,
 
 void call_release(struct client_call *call)
 {
+    if (call->state && call->pending.outcome != GPUD_OK)
+        call->state->next_is_stale = true;
     client_slot_release(call->pending.client_slot);
     pending_free(&call->pending);
     call->pending.client_slot = NULL;
     call->pending.outcome = GPUD_OK;
+}
+
+void call_end(struct client_call *call)
+{
+    call_release(call);
+    if (call->state)
+        state_release(call->state);
+    call->state = NULL;
 }
 
 static gpud_status infer_on_lane(struct client_call *call, gpud_error *err)
@@ -269,10 +290,13 @@ gpud_status gpud_infer(gpud_model *model, const gpud_tensor *inputs, size_t inpu
         struct link *link = call_find_link(&call);
         if (!link &&
             (status = client_link(model->client, call.pending.deadline_ns, &link, err)) != GPUD_OK)
-            return status;
+            break;
         status = infer_once(&call, link, err);
         again = status != GPUD_OK && call_is_retried(&call, status);
         call_release(&call);
     }
-    return status == GPUD_OK ? GPUD_OK : call_give_up(&call, status, err);
+    if (status != GPUD_OK)
+        status = call_give_up(&call, status, err);
+    call_end(&call);
+    return status;
 }

@@ -1,7 +1,7 @@
 /* call.h: one inference, from the caller's tensors to a lane or the socket, and back.
  *
  * Thread: one at a time.
- * Ownership: it borrows the tensors. From call_prepare() on, it needs call_release().
+ * Ownership: it borrows the tensors. From call_prepare() on, it needs call_end().
  */
 #pragma once
 
@@ -16,6 +16,9 @@ struct client_call {
     uint64_t timeout_us;
     uint64_t *version;
     int16_t priority;
+    bool is_seeded;
+    uint64_t seed;
+    gpud_state *state; /* Taken until call_end(); or NULL. */
 
     struct link *home; /* Of its device tensors, if it has any. It can run on no other. */
     unsigned tries, losses;
@@ -58,6 +61,9 @@ gpud_status call_deliver(struct client_call *call, const struct result *results,
 
 /* Lets go of what a try holds. Another may follow. */
 void call_release(struct client_call *call);
+
+/* The same after its last try, and lets go of its state. */
+void call_end(struct client_call *call);
 
 /* call_retry.c */
 

@@ -143,12 +143,14 @@ static void write_slot(struct client_call *call, const struct placement *places,
         tensor->port = call->port_of_output[i];
         tensor->device = call->outputs[i].device;
     }
+    slot->seed = call->seed;
     call->room = area.base + area.offset;
     slot->call = (struct slot_call){.model = call->handle,
                                     .input_count = (uint16_t)input_count,
                                     .output_count = (uint16_t)call->output_count,
                                     .timeout_us = call->timeout_us,
-                                    .flags = call->losses ? SLOT_RETRIED : 0,
+                                    .flags = (call->losses ? SLOT_RETRIED : 0) |
+                                             (call->is_seeded ? SLOT_SEEDED : 0),
                                     .priority = call->priority,
                                     .room_region = area.region,
                                     .room_offset = area.offset,

@@ -23,14 +23,28 @@ struct link *call_find_link(const struct client_call *call)
 gpud_status call_begin_try(struct client_call *call, struct link *link, gpud_error *err)
 {
     call->link = link;
+    if (call->is_seeded && link->revision == 0)
+        return older_daemon(err, "seeds");
     if (call->tries++ > 0)
         call->timeout_us = clock_left_ns(call->pending.deadline_ns) / NS_PER_US + 1;
     return model_handle(call->model, link, call->pending.deadline_ns, &call->handle, err);
 }
 
+/* After GPUD_INTERNAL: did the daemon answer that its device failed? An older one does not say. */
+static bool device_was_lost(const struct client_call *call)
+{
+    const struct pending *pending = &call->pending;
+    bool says = call->link->revision > 0;
+    if (pending->client_slot)
+        return pending->client_slot->shared->status == GPUD_INTERNAL &&
+               (!says || pending->client_slot->shared->was_lost);
+    return pending->reply && pending->reply->status == GPUD_INTERNAL &&
+           (!says || pending->reply->was_lost);
+}
+
 bool call_is_retried(struct client_call *call, gpud_status status)
 {
-    if (status != GPUD_UNAVAILABLE && status != GPUD_INTERNAL)
+    if (status != GPUD_UNAVAILABLE && !(status == GPUD_INTERNAL && device_was_lost(call)))
         return false;
     if (status == GPUD_UNAVAILABLE)
         routes_shun(call->link);
@@ -44,7 +58,8 @@ bool call_is_retried(struct client_call *call, gpud_status status)
 gpud_status call_give_up(const struct client_call *call, gpud_status status, gpud_error *err)
 {
     if (status == GPUD_UNAVAILABLE && call->home)
-        return error_set(err, GPUD_LOST, "the call's device tensors have gone with their daemon");
+        return error_set(err, GPUD_LOST, "the call's %s gone with the daemon",
+                         call->state ? "state has" : "device tensors have");
     if (call->losses < MAX_LOSSES)
         return status;
     /* Not GPUD_UNAVAILABLE, which would invite a third try. */

@@ -58,6 +58,8 @@ gpud_status call_send(struct client_call *call, bool wait, gpud_error *err)
     infer.outputs = message->output_pointers;
     infer.timeout_us = call->timeout_us;
     infer.retried = call->losses > 0;
+    infer.is_seeded = call->is_seeded;
+    infer.seed = call->seed;
     infer.priority = call->priority;
     Gpud__Request request = GPUD__REQUEST__INIT;
     request.command_case = GPUD__REQUEST__COMMAND_INFER;

@@ -103,7 +103,7 @@ static void give_up_calls(gpud_queue *queue)
     while ((queued = first_running(queue)))
         link_cancel(queued->call.link, &queued->call.pending);
     while ((queued = call_at(list_pop(&queue->ended)))) {
-        call_release(&queued->call);
+        call_end(&queued->call);
         free(queued);
     }
     while ((queued = call_at(list_pop(&queue->spare))))
@@ -189,7 +189,7 @@ static struct queued_call *new_call(gpud_queue *queue, size_t input_count)
 
 static void recycle(struct queued_call *queued)
 {
-    call_release(&queued->call);
+    call_end(&queued->call);
     move_call(queued, &queued->queue->spare);
 }
 
@@ -243,8 +243,8 @@ gpud_status gpud_submit(gpud_queue *queue, gpud_model *model, const gpud_tensor 
     gpud_status status = call_prepare(&queued->call, model, inputs, input_count, outputs,
                                       output_count, options, err);
     if (status == GPUD_OK) {
-        for (size_t i = 0; i < input_count; i++)
-            queued->inputs[i] = inputs[i];
+        for (size_t i = 0; i < model->input_count; i++)
+            queued->inputs[i] = queued->call.inputs[i];
         queued->call.inputs = queued->inputs;
         struct link *link = call_find_link(&queued->call);
         if (link)

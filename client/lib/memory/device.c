@@ -13,6 +13,10 @@
 /* Up to this, the socket is as quick as a scratch region. */
 #define MAX_INLINE_BYTES (32 * KIB)
 
+/* Up to this, a tensor is made through a lane, and is zeroed only if it is read before a call has
+ * written it. */
+#define MAX_LANE_TENSOR_BYTES MIB
+
 /* The daemon gives up this much sooner, or a tenth, since its refusal has the numbers. */
 #define ANSWER_MARGIN_US 20000
 
@@ -83,9 +87,64 @@ static Gpud__Request free_request(Gpud__FreeTensor *which)
     return request;
 }
 
+/* After a timeout, the tensor may yet be made, and nobody would know its handle. */
+static void forget_allocation(struct link *link, uint64_t id)
+{
+    Gpud__FreeTensor which = GPUD__FREE_TENSOR__INIT;
+    which.request = id;
+    Gpud__Request request = free_request(&which);
+    link_tell(link, &request);
+}
+
+/* A lane spares the trip through the daemon's event loop, but is not worth opening for this. */
+static bool has_lane(const struct link *link)
+{
+    return link->revision > 0 && link->lane_count > 0;
+}
+
+/* GPUD_BUSY if the socket is to be asked instead. */
+static gpud_status ask_on_lane(struct link *link, uint16_t flag, struct slot_tensor *tensor,
+                               uint64_t deadline_ns, gpud_error *err)
+{
+    struct client_slot *client_slot;
+    if (client_slot_take(link, deadline_ns, &client_slot, NULL) != GPUD_OK)
+        return GPUD_BUSY;
+    struct slot *slot = client_slot->shared;
+    slot->call = (struct slot_call){.flags = flag};
+    slot->tensors[0] = *tensor;
+    gpud_status status = client_slot_call(&client_slot, deadline_ns, err);
+    if (status == GPUD_OK)
+        status = answer_status(slot->status, slot->error, err);
+    if (status == GPUD_OK)
+        *tensor = slot->tensors[0];
+    client_slot_release(client_slot);
+    return status;
+}
+
+static gpud_status allocate_on_lane(struct link *link, size_t bytes, uint64_t deadline_ns,
+                                    gpud_device_tensor *tensor, gpud_error *err)
+{
+    pthread_mutex_lock(&link->lock);
+    struct slot_tensor made = {.offset = ++link->last_id, .bytes = bytes};
+    pthread_mutex_unlock(&link->lock);
+    gpud_status status = ask_on_lane(link, SLOT_ALLOC_TENSOR, &made, deadline_ns, err);
+    if (status == GPUD_OK) {
+        *tensor = made.device;
+        note_handle(link, *tensor);
+    } else if (status == GPUD_TIMEOUT) {
+        forget_allocation(link, made.offset);
+    }
+    return status;
+}
+
 static gpud_status allocate(struct link *link, Gpud__AllocTensor *alloc, uint64_t deadline_ns,
                             gpud_device_tensor *tensor, gpud_error *err)
 {
+    if (has_lane(link) && alloc->bytes <= MAX_LANE_TENSOR_BYTES) {
+        gpud_status status = allocate_on_lane(link, alloc->bytes, deadline_ns, tensor, err);
+        if (status != GPUD_BUSY)
+            return status;
+    }
     alloc->timeout_us = daemons_timeout_us(deadline_ns);
     Gpud__Request request = GPUD__REQUEST__INIT;
     request.command_case = GPUD__REQUEST__COMMAND_ALLOC_TENSOR;
@@ -98,11 +157,7 @@ static gpud_status allocate(struct link *link, Gpud__AllocTensor *alloc, uint64_
         *tensor = answer.reply->device_tensor->handle;
         note_handle(link, *tensor);
     } else if (status == GPUD_TIMEOUT && !answer.reply) {
-        /* The tensor may yet be made, and nobody would know its handle. */
-        Gpud__FreeTensor which = GPUD__FREE_TENSOR__INIT;
-        which.request = request.id;
-        request = free_request(&which);
-        link_tell(link, &request);
+        forget_allocation(link, request.id);
     }
     pending_free(&answer);
     return status;
@@ -142,6 +197,12 @@ gpud_status gpud_device_free(gpud_client *client, gpud_device_tensor tensor, gpu
     gpud_status status = device_find_link(client, tensor, &link, err);
     if (status != GPUD_OK)
         return status;
+    status = has_lane(link)
+                 ? ask_on_lane(link, SLOT_FREE_TENSOR, &(struct slot_tensor){.device = tensor},
+                               client_deadline(client), err)
+                 : GPUD_BUSY;
+    if (status != GPUD_BUSY)
+        return outcome(link, tensor, status, err);
     Gpud__FreeTensor which = GPUD__FREE_TENSOR__INIT;
     which.handle = tensor;
     Gpud__Request request = free_request(&which);

@@ -349,6 +349,8 @@ static gpud_status greet(struct link *link, struct greeting greeting, uint64_t d
                                    answer.reply->welcome->lane_layout > LANE_LAYOUT))
         status = error_set(err, GPUD_UNSUPPORTED, "libgpud %s cannot speak to gpud %s",
                            GPUD_VERSION, answer.reply->welcome->release);
+    if (status == GPUD_OK)
+        link->revision = answer.reply->welcome->revision;
     pending_free(&answer);
     return status;
 }

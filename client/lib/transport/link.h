@@ -39,6 +39,7 @@ struct link {
     struct link *older;
     uint32_t generation; /* Of the client's links, from 1. */
     size_t route;        /* Which of the client's it came by. */
+    uint32_t revision;   /* The daemon's PROTOCOL_REVISION. */
     int socket, timer;
     int bell; /* -1 if the daemon shares no memory. */
     atomic_bool dead;
@@ -117,6 +118,10 @@ gpud_status pending_status(struct link *link, const struct pending *pending, gpu
 
 /* Frees its reply and frame. */
 void pending_free(struct pending *pending);
+
+/* For something that needs revision 1. */
+#define older_daemon(err, what) \
+    error_set(err, GPUD_UNSUPPORTED, "the daemon is of an earlier release, which lacks %s", what)
 
 /* For a reply that lacks what it should have. */
 #define bad_reply(err) error_set(err, GPUD_INTERNAL, "the daemon's reply is malformed")

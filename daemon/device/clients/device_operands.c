@@ -52,6 +52,10 @@ void device_operands_unplace(struct request *request)
             request->client->bounce_bytes -= operand->bounce_buffer->copy.bytes;
         free(operand->bounce_buffer);
         operand->bounce_buffer = NULL;
+        if (operand->fills_blank)
+            tensor_end_filling(operand->tensor,
+                               request->error.status == GPUD_OK && !request->overflowed);
+        operand->fills_blank = false;
         if (operand->tensor)
             span_of(request, operand)->host = span_of(request, operand)->device = NULL;
     }
@@ -79,12 +83,10 @@ static gpud_status check_apart(struct request *request, const struct device_oper
     return GPUD_OK;
 }
 
-static bool every_batch_can_use(const struct plan *plan, const struct plan_port *port,
-                                int64_t units, const char *memory)
+static bool every_batch_can_use(const struct plan_port *port, int64_t units, const char *memory)
 {
-    size_t step_bytes = units > plan->max_units ? (size_t)plan->max_units * port->unit_bytes : 0;
-    return (units == 1 || plan_port_is_dense(port)) && (uintptr_t)memory % LAUNCH_ALIGNMENT == 0 &&
-           step_bytes % LAUNCH_ALIGNMENT == 0;
+    return (units == 1 || plan_port_is_dense(port) || port->shared) &&
+           (uintptr_t)memory % dtype_size(port->dtype) == 0;
 }
 
 static void on_copied(struct copy *copy)
@@ -123,13 +125,48 @@ bool device_operands_place(struct request *request, const struct plan *plan)
         if (device_operand->is_output &&
             check_apart(request, device_operand, &request->error) != GPUD_OK)
             return blame(request, device_operand);
-        if (every_batch_can_use(plan, &ports[device_operand->port], request->fit.units,
+        if (every_batch_can_use(&ports[device_operand->port], request->fit.units,
                                 device_operand->memory)) {
             span_of(request, device_operand)->device = device_operand->memory;
-            request->uses_device_memory = true;
         } else if (add_bounce_buffer(request, device_operand, &request->error) != GPUD_OK) {
             return blame(request, device_operand);
         }
+    }
+    return true;
+}
+
+static bool writes_whole(struct request *request, const struct device_operand *operand)
+{
+    return operand->is_output &&
+           tensor_may_be_filled(operand->tensor, span_of(request, operand)->bytes);
+}
+
+static void on_zeroed(struct blank_waiter *waiter, const gpud_error *outcome)
+{
+    request_copied(CONTAINER_OF(waiter, struct device_operand, waiter)->request, outcome);
+}
+
+/* A request either fills its blank tensors or waits for them all, so no two wait for each other. */
+bool device_operands_await_zeros(struct request *request)
+{
+    struct device_operand *first = request->device_operands;
+    struct device_operand *end = first + request->device_operand_count;
+    bool waits = false;
+    for (struct device_operand *operand = first; operand < end; operand++)
+        waits |= tensor_is_blank(operand->tensor) && !writes_whole(request, operand);
+    for (struct device_operand *operand = first; operand < end; operand++) {
+        if (!tensor_is_blank(operand->tensor))
+            continue;
+        if (!waits) {
+            operand->fills_blank = true;
+            tensor_begin_filling(operand->tensor);
+            continue;
+        }
+        operand->request = request;
+        operand->waiter.ready = on_zeroed;
+        if (tensor_await_zeros(operand->tensor, &operand->waiter, &request->error) != GPUD_OK)
+            return false;
+        request->copies++;
     }
     return true;
 }

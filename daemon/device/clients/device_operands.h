@@ -1,7 +1,11 @@
 /* device_operands.h: a request's inputs and outputs that lie in its client's device tensors.
  *
- * A batch uses one where it lies if that is how the batch wants it: aligned, with its units one
- * after another. Any other goes through a bounce buffer in host memory.
+ * A batch reads and writes one where it lies, whichever requests share that batch. Only one whose
+ * units are interleaved, or that is not aligned for its type, goes through a bounce buffer on the
+ * host.
+ *
+ * State that is carried from call to call is two tensors for each value: a request reads one and
+ * writes the other, and its origin swaps them only if it succeeds.
  *
  * Thread: the device thread. A function that returns false has left its failure in the request.
  */
@@ -20,7 +24,10 @@ void device_operands_drop(struct request *request);
  */
 bool device_operands_place(struct request *request, const struct plan *plan);
 
-/* Undoes that, for a request that moves to another plan. */
+/* After that: adds to the request's `copies` for each blank tensor that must first be zeroed. */
+bool device_operands_await_zeros(struct request *request);
+
+/* Undoes both, for a request that moves to another plan. */
 void device_operands_unplace(struct request *request);
 
 /* These start to fill the inputs' bounce buffers or, only once, to empty the outputs'. They add to

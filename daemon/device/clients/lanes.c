@@ -116,8 +116,8 @@ static void take_requests(struct served_lane *lane, uint64_t rung)
     }
     while (rung) {
         struct slot_request *request = &lane->requests[take_lowest_bit(&rung)];
-        slot_request_read(request, lane->client);
-        request_admit(&request->request);
+        if (slot_request_read(request, lane->client))
+            request_admit(&request->request);
     }
 }
 

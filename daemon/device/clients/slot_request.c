@@ -63,20 +63,42 @@ static bool read_output(struct slot_request *self, size_t position,
            find_span(self, tensor->region, tensor->offset, tensor->bytes, &self->targets[position]);
 }
 
-void slot_request_read(struct slot_request *self, struct device_client *client)
+static void write_status(struct slot *slot, const gpud_error *outcome)
+{
+    slot->status = (uint16_t)outcome->status;
+    if (outcome->status != GPUD_OK)
+        snprintf(slot->error, sizeof slot->error, "%s", outcome->message);
+}
+
+static void alloc_or_free(struct slot_request *self, struct device_client *client, bool allocates)
+{
+    struct slot *slot = slot_of(self);
+    struct slot_tensor tensor;
+    copy_once(&tensor, &slot->tensors[0], sizeof tensor);
+    gpud_error outcome;
+    outcome.status = allocates ? tensor_alloc_at_once(client, tensor.offset, tensor.bytes,
+                                                      &tensor.device, &outcome)
+                               : tensor_free(client, tensor.device, &outcome);
+    slot->tensors[0].device = tensor.device;
+    write_status(slot, &outcome);
+    self->answered(self);
+}
+
+static void read_call(struct slot_request *self, struct device_client *client,
+                      struct slot_call call)
 {
     const struct slot *slot = slot_of(self);
     struct request *request = &self->request;
-    struct slot_call call;
-    copy_once(&call, &slot->call, sizeof call);
     request->timeout_us = call.timeout_us;
     request->priority = call.priority;
     self->input_count = call.input_count;
     if (!request_begin(request, client, call.model, call.input_count))
         return;
     request->retried = call.flags & SLOT_RETRIED;
+    request->is_seeded = call.flags & SLOT_SEEDED;
+    copy_once(&request->seed, &slot->seed, sizeof request->seed);
     size_t count = (size_t)call.input_count + call.output_count;
-    if (count > SLOT_TENSORS || (call.flags & ~SLOT_RETRIED)) {
+    if (count > SLOT_TENSORS || (call.flags & ~(SLOT_RETRIED | SLOT_SEEDED))) {
         error_format(&request->error, GPUD_INVALID,
                      "expected up to %d tensors and known flags in a slot, got %zu and %#" PRIx16,
                      SLOT_TENSORS, count, call.flags);
@@ -89,6 +111,18 @@ void slot_request_read(struct slot_request *self, struct device_client *client)
         valid = i < call.input_count ? read_input(self, i, &tensor)
                                      : read_output(self, i - call.input_count, &tensor);
     }
+}
+
+bool slot_request_read(struct slot_request *self, struct device_client *client)
+{
+    struct slot_call call;
+    copy_once(&call, &slot_of(self)->call, sizeof call);
+    bool is_call = call.flags != SLOT_ALLOC_TENSOR && call.flags != SLOT_FREE_TENSOR;
+    if (is_call)
+        read_call(self, client, call);
+    else
+        alloc_or_free(self, client, call.flags == SLOT_ALLOC_TENSOR);
+    return is_call;
 }
 
 static void describe(struct slot_tensor *tensor, const struct request_output *output)
@@ -133,15 +167,17 @@ static void finish(struct request *request)
     while (self->region_count > 0)
         device_client_drop_region(self->regions[--self->region_count]);
 
-    slot->status = request->comes_again ? ANSWER_NEEDS_ROOM : (uint16_t)request->error.status;
+    write_status(slot, &request->error);
     slot->recent_concurrency =
         (uint16_t)min_size(request->client->device->recent_concurrency, UINT16_MAX);
-    slot->needed_bytes = self->needed_bytes;
-    if (request->error.status == GPUD_OK) {
+    if (request->comes_again) {
+        slot->status = ANSWER_NEEDS_ROOM;
+        slot->needed_bytes = self->needed_bytes;
+    } else if (request->error.status == GPUD_OK) {
         slot->version = request->version;
         slot->is_ephemeral = request->is_ephemeral;
     } else {
-        snprintf(slot->error, sizeof slot->error, "%s", request->error.message);
+        slot->was_lost = request->was_lost;
     }
     self->answered(self);
 }

@@ -28,5 +28,6 @@ struct slot_request {
 void slot_request_init(struct slot_request *self, const struct span *lane, size_t index,
                        void (*answered)(struct slot_request *self));
 
-/* Fills `request` from the slot, or leaves an error in it. */
-void slot_request_read(struct slot_request *self, struct device_client *client);
+/* Fills `request` from the slot, or leaves an error in it. Returns false if the slot held no call,
+ * and is answered already. */
+bool slot_request_read(struct slot_request *self, struct device_client *client);

@@ -4,7 +4,7 @@
 #include <search.h>
 #include <stdlib.h>
 
-#include "device/clients/client.h"
+#include "device/clients/lanes.h"
 #include "device/state.h"
 
 struct tensor {
@@ -15,6 +15,14 @@ struct tensor {
     struct order *maker; /* While it waits or is zeroed. */
     size_t holds;        /* One for its client, and one for each order or request that uses it. */
     struct alloc_request allocation;
+    bool is_blank, is_being_filled;
+    struct zeroing *zeroing; /* While anything waits for it not to be blank. */
+};
+
+struct zeroing {
+    struct tensor *tensor;
+    struct list waiters;
+    struct copy copy;
 };
 
 static const gpud_error given_up = {GPUD_CANCELLED, "the allocation was given up"};
@@ -94,6 +102,69 @@ void tensors_free_all(struct device_client *client)
         free_tensor(CONTAINER_OF(link, struct tensor, in_client));
 }
 
+/* ---- Blank tensors ---- */
+
+bool tensor_is_blank(const struct tensor *tensor)
+{
+    return tensor->is_blank;
+}
+
+bool tensor_may_be_filled(const struct tensor *tensor, size_t bytes)
+{
+    return bytes == tensor->allocation.bytes && !tensor->is_being_filled && !tensor->zeroing;
+}
+
+void tensor_begin_filling(struct tensor *tensor)
+{
+    tensor->is_being_filled = true;
+}
+
+static void end_zeroing(struct copy *copy)
+{
+    struct zeroing *zeroing = CONTAINER_OF(copy, struct zeroing, copy);
+    zeroing->tensor->zeroing = NULL;
+    zeroing->tensor->is_blank &= copy->error.status != GPUD_OK;
+    for (struct list *link; (link = list_pop(&zeroing->waiters));) {
+        struct blank_waiter *waiter = CONTAINER_OF(link, struct blank_waiter, in_tensor);
+        waiter->ready(waiter, &copy->error);
+    }
+    free(zeroing);
+}
+
+/* If the tensor has been filled meanwhile, the copy is empty and only wakes the waiters. */
+static void start_zeroing(struct tensor *tensor)
+{
+    tensor->zeroing->copy =
+        (struct copy){COPY_ZEROS, tensor->allocation.block->memory,
+                      .bytes = tensor->is_blank ? tensor->allocation.bytes : 0, NEVER, end_zeroing};
+    copy_start(tensor->client->device, &tensor->zeroing->copy);
+}
+
+void tensor_end_filling(struct tensor *tensor, bool succeeded)
+{
+    tensor->is_being_filled = false;
+    tensor->is_blank = !succeeded;
+    if (tensor->zeroing)
+        start_zeroing(tensor);
+}
+
+gpud_status tensor_await_zeros(struct tensor *tensor, struct blank_waiter *waiter, gpud_error *err)
+{
+    if (!tensor->zeroing) {
+        tensor->zeroing = malloc(sizeof *tensor->zeroing);
+        if (!tensor->zeroing)
+            return error_no_memory(err);
+        tensor->zeroing->tensor = tensor;
+        list_init(&tensor->zeroing->waiters);
+        if (!tensor->is_being_filled)
+            start_zeroing(tensor);
+    }
+    list_append(&tensor->zeroing->waiters, &waiter->in_tensor);
+    return GPUD_OK;
+}
+
+/* ---- Orders ---- */
+
 static void finish(struct order *order)
 {
     struct device_client *client = order->client;
@@ -145,11 +216,20 @@ static void on_allocation_ended(struct alloc_request *allocation, const gpud_err
     }
     client->stats.tensors++;
     client->stats.tensor_bytes = client->account.held_bytes;
+    if (tensor->is_blank) {
+        end_allocation(order, NULL);
+        return;
+    }
     order->copy.kind = COPY_ZEROS;
     order->copy.memory = allocation->block->memory;
     order->copy.bytes = allocation->bytes;
     order->copy.ended = on_zeroed;
     copy_start(client->device, &order->copy);
+}
+
+static void finish_at_once(struct order *order)
+{
+    (void)order;
 }
 
 static gpud_status allocate(struct order *order, gpud_error *err)
@@ -173,7 +253,8 @@ static gpud_status allocate(struct order *order, gpud_error *err)
                               .order_id = order->id,
                               order,
                               .holds = 2,
-                              {&client->account, order->bytes, deadline_ns, on_allocation_ended}};
+                              {&client->account, order->bytes, deadline_ns, on_allocation_ended},
+                              .is_blank = order->finish == finish_at_once};
     if (!tsearch(tensor, &client->tensor_tree, compare_handles)) {
         free(tensor);
         return error_no_memory(err);
@@ -188,20 +269,29 @@ static gpud_status allocate(struct order *order, gpud_error *err)
 
 /* ---- The other orders ---- */
 
-static gpud_status free_by_handle(struct order *order, gpud_error *err)
+gpud_status tensor_free(struct device_client *client, uint64_t handle, gpud_error *err)
 {
-    struct tensor *tensor = find(order->client, order->handle, err);
+    struct tensor *tensor = find(client, handle, err);
     if (!tensor)
         return GPUD_INVALID;
     strike(tensor);
-    finish(order);
     return GPUD_OK;
+}
+
+static gpud_status free_by_handle(struct order *order, gpud_error *err)
+{
+    gpud_status status = tensor_free(order->client, order->handle, err);
+    if (status == GPUD_OK)
+        finish(order);
+    return status;
 }
 
 /* The allocation was recent, so the search starts with the newest, and does not go far. */
 static gpud_status forget(struct order *order, gpud_error *err)
 {
     (void)err;
+    /* The allocation may lie in a lane still. */
+    lanes_poll(order->client->device);
     struct list *tensors = &order->client->tensors, *link = tensors->previous;
     for (int left = 4 * MAX_WAITING_ALLOCATIONS; left > 0 && link != tensors; left--) {
         struct tensor *tensor = CONTAINER_OF(link, struct tensor, in_client);
@@ -223,6 +313,17 @@ static void on_copied(struct copy *copy)
     finish(order);
 }
 
+static void copy_once_zeroed(struct blank_waiter *waiter, const gpud_error *outcome)
+{
+    struct order *order = CONTAINER_OF(waiter, struct order, waiter);
+    if (outcome->status == GPUD_OK) {
+        copy_start(order->client->device, &order->copy);
+    } else {
+        order->error = *outcome;
+        finish(order);
+    }
+}
+
 static gpud_status start_copy(struct order *order, gpud_error *err)
 {
     struct copy *copy = &order->copy;
@@ -240,6 +341,9 @@ static gpud_status start_copy(struct order *order, gpud_error *err)
     copy->host = host.host;
     copy->bytes = order->bytes;
     copy->ended = on_copied;
+    order->waiter.ready = copy_once_zeroed;
+    if (order->tensor->is_blank)
+        return tensor_await_zeros(order->tensor, &order->waiter, err);
     copy_start(order->client->device, copy);
     return GPUD_OK;
 }
@@ -276,4 +380,16 @@ void order_submit(struct order *order)
     device_client_hold(order->client);
     order->task.run = take_order;
     device_post(order->client->device, &order->task);
+}
+
+gpud_status tensor_alloc_at_once(struct device_client *client, uint64_t id, uint64_t bytes,
+                                 uint64_t *handle, gpud_error *err)
+{
+    struct order order = {ORDER_ALLOC, finish_at_once, client, id, .bytes = bytes, .no_wait = true};
+    device_client_hold(client);
+    take_order(&order.task);
+    *handle = order.handle;
+    if (order.error.status != GPUD_OK)
+        *err = order.error;
+    return order.error.status;
 }

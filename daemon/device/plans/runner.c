@@ -196,7 +196,11 @@ static gpud_status take_staging(struct runner *runner, gpud_error *err)
     size_t offset = lay_out_ports(runner, plan->inputs, inputs, runner->input_offsets, 0);
     runner->faults_offset =
         lay_out_ports(runner, plan->outputs, outputs, runner->output_offsets, offset);
-    size_t bytes = runner->faults_offset + (size_t)plan->max_units * sizeof(uint32_t);
+    size_t units = (size_t)plan->max_units;
+    runner->seeds_offset =
+        runner->faults_offset + align_up(units * sizeof(uint32_t), ARENA_ALIGNMENT);
+    runner->tables_offset = runner->seeds_offset + units * sizeof(uint64_t);
+    size_t bytes = runner->tables_offset + (inputs + outputs) * units * sizeof(void *);
     gpud_status status =
         blocks_take_staging(runner->model->device, bytes, &runner->staging_block, err);
     if (status == GPUD_OK)

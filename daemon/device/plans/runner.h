@@ -21,7 +21,8 @@ struct runner {
     /* Where a batch's ports and faults lie in its stream's staging. */
     const struct span *staging; /* One for each stream. */
     size_t *input_offsets, *output_offsets;
-    size_t faults_offset;
+    size_t faults_offset, seeds_offset;
+    size_t tables_offset; /* Of max_units addresses for each input, and then for each output. */
 
     struct list in_model;
     struct plan_queues queues;

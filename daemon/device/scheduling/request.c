@@ -56,7 +56,7 @@ bool request_begin_on(struct request *request, struct device_client *client,
     request->model = model;
     request->version = model->version;
     request->is_ephemeral = model->is_ephemeral;
-    request->comes_again = request->retried = false;
+    request->comes_again = request->retried = request->is_seeded = false;
     request->output_count = request->device_operand_count = 0;
     request->error.status = GPUD_OK;
     const struct signature *signature = request_signature(request);
@@ -75,7 +75,7 @@ bool request_begin(struct request *request, struct device_client *client, uint32
     request->client = client;
     request->model = NULL;
     request->output_count = request->device_operand_count = 0;
-    request->comes_again = request->retried = false;
+    request->comes_again = request->retried = request->is_seeded = false;
     return false;
 }
 

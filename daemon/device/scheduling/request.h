@@ -7,6 +7,7 @@
 #pragma once
 
 #include "common/signature.h"
+#include "device/clients/tensors.h"
 #include "device/scheduling/scheduler.h"
 #include "device/task.h"
 
@@ -44,6 +45,9 @@ struct device_operand {
     struct tensor *tensor;
     char *memory;
     struct bounce_buffer *bounce_buffer;
+    struct request *request;
+    struct blank_waiter waiter;
+    bool fills_blank; /* It writes the whole of a tensor that was never zeroed. */
 };
 
 /* Both run on the device thread. */
@@ -63,7 +67,10 @@ struct request {
     uint64_t id;                /* The origin's choice, for device_client_cancel(). */
     int priority;               /* GPUD_PRIORITY_*. Any other is refused. */
     bool retried;               /* It was lost once, so it runs with nothing beside it. */
-    bool comes_again;           /* Its failure only asks for another try, and is not counted. */
+    bool is_seeded;             /* Its draws then depend only on `seed`. */
+    uint64_t seed;
+    bool was_lost;    /* Its GPUD_INTERNAL means that the device failed while it ran. */
+    bool comes_again; /* Its failure only asks for another try, and is not counted. */
 
     struct argument *arguments;
     struct span *inputs;
@@ -82,9 +89,9 @@ struct request {
     struct list in_device, in_client, in_model;
     struct runner *runner;
     struct fit fit;
+    int64_t units; /* Those that it runs. */
     struct job job;
-    int copies; /* Those of its bounce buffers that are under way. */
-    bool uses_device_memory;
+    int copies;       /* Those for its device tensors that are under way. */
     bool overflowed;  /* In its present run, a value left the range of fp16. */
     bool needs_range; /* So it is in its second run, on a plan with fp32's range. */
     uint64_t arrival_ns;

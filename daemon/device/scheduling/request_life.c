@@ -17,6 +17,13 @@
 /* Finding the late ones takes a walk over all open requests. */
 #define EXPIRY_INTERVAL_NS (5 * NS_PER_MS)
 
+/* A retried request empties every stream, and any client can say that a request is one. So they
+ * have an allowance, which a restart raises by as many as it can have lost. The others run like
+ * any request. */
+#define ISOLATIONS_AFTER_RESTART (MAX_STREAMS * MAX_PIECES)
+#define ISOLATION_BURST 128
+#define ISOLATION_INTERVAL_NS NS_PER_S
+
 const gpud_error request_late = {GPUD_TIMEOUT, "the deadline passed while the request waited"};
 const gpud_error request_cancelled = {GPUD_CANCELLED, "the call was cancelled"};
 const gpud_error device_lost = {GPUD_UNAVAILABLE, "the daemon has lost its device"};
@@ -37,7 +44,7 @@ static void open_request(struct device *device, struct request *request)
 {
     request->runner = NULL;
     request->copies = 0;
-    request->uses_device_memory = request->overflowed = request->needs_range = false;
+    request->overflowed = request->needs_range = false;
     request->arrival_ns = device->now_ns - device->unseen_ns;
     request->job = (struct job){.deadline_ns = NEVER};
     if (request->timeout_us)
@@ -69,6 +76,7 @@ static void close_request(struct device *device, struct request *request)
         if (request->error.status != GPUD_OK)
             error_prefix(&request->error, "model '%s'", model->stats->name);
     }
+    request->was_lost = request->error.status == GPUD_INTERNAL && device->lost;
     request->ops->finish(request);
     if (model)
         model_drop(model);
@@ -96,10 +104,24 @@ static bool may_enter(const struct device *device, struct request *request)
     return true;
 }
 
+static bool may_isolate(struct device *device)
+{
+    if (device->stats->restarts > 0 && device->isolations < ISOLATIONS_AFTER_RESTART) {
+        device->isolations++;
+        return true;
+    }
+    uint64_t paid_ns = max_size(device->isolations_paid_ns, device->now_ns) + ISOLATION_INTERVAL_NS;
+    if (paid_ns - device->now_ns > ISOLATION_BURST * ISOLATION_INTERVAL_NS)
+        return false;
+    device->isolations_paid_ns = paid_ns;
+    return true;
+}
+
 void request_admit(struct request *request)
 {
     struct device *device = request->client->device;
     open_request(device, request);
+    request->retried = request->retried && may_isolate(device);
     if (request->error.status == GPUD_OK && may_enter(device, request) &&
         device_operands_hold(request) &&
         signature_check(request_signature(request), request->arguments, &request->fit,
@@ -135,7 +157,7 @@ static bool size_output(struct request *request, const struct plan *plan,
 static bool runs_alone(const struct request *request, const struct runner *runner)
 {
     int64_t units = request->fit.units;
-    if (units > runner->plan->max_units || request->retried || request->uses_device_memory)
+    if (units > runner->plan->max_units || request->retried)
         return true;
     bool pinned = request_signature(request)->input_count > 0 && request->inputs[0].device;
     return pinned && units >= ALONE_UNITS && (size_t)units * runner->unit_bytes >= ALONE_BYTES;
@@ -175,7 +197,7 @@ static void schedule(struct request *request)
     struct runner *runner = request->runner;
     int priority = request->priority ? request->priority : runner->model->priority;
     struct queue *queue = plan_queue(&runner->queues, priority, runs_alone(request, runner));
-    request->job.units = units_to_run(request, runner->plan);
+    request->units = request->job.units = units_to_run(request, runner->plan);
     if (!scheduler_add(&device->scheduler, queue, &request->client->share, &request->job,
                        device->now_ns)) {
         error_format(&request->error, GPUD_NO_MEMORY, "out of host memory");
@@ -183,17 +205,22 @@ static void schedule(struct request *request)
     }
 }
 
+static void fetch_or_schedule(struct request *request)
+{
+    if (request->copies == 0)
+        device_operands_fetch(request);
+    if (request->copies == 0)
+        schedule(request);
+}
+
 void request_enqueue(struct request *request, struct runner *runner)
 {
     request->runner = runner;
     runner->open_requests++;
-    if (!place(request, runner->plan)) {
+    if (place(request, runner->plan) && device_operands_await_zeros(request))
+        fetch_or_schedule(request);
+    else
         request_settle(request);
-        return;
-    }
-    device_operands_fetch(request);
-    if (request->copies == 0)
-        schedule(request);
 }
 
 void request_copied(struct request *request, const gpud_error *outcome)
@@ -202,8 +229,8 @@ void request_copied(struct request *request, const gpud_error *outcome)
     bool has_run = request->job.units > 0;
     if (outcome->status != GPUD_OK)
         request_fail(request, outcome);
-    else if (request->copies == 0 && !has_run && request->error.status == GPUD_OK)
-        schedule(request);
+    else if (!has_run && request->error.status == GPUD_OK)
+        fetch_or_schedule(request);
     else
         request_settle(request);
 }
@@ -217,10 +244,18 @@ void request_fail(struct request *request, const gpud_error *err)
     request_settle(request);
 }
 
-void request_overflow(struct request *request)
+void request_fault(struct request *request, uint32_t fault)
 {
-    request->overflowed = true;
-    scheduler_withdraw(&request->job);
+    const struct plan *plan = request->runner->plan;
+    if (fault == plan->program.overflow_fault) {
+        request->overflowed = true;
+        scheduler_withdraw(&request->job);
+        return;
+    }
+    gpud_error err;
+    error_format(&err, fault == plan->program.loop_fault ? GPUD_TIMEOUT : GPUD_INVALID, "%s",
+                 plan->faults[min_size(fault, plan->fault_count) - 1]);
+    request_fail(request, &err);
 }
 
 static void run_with_more_range(struct request *request)

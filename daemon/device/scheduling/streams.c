@@ -1,73 +1,11 @@
 /* Launches the scheduler's batches on free streams, and ends them. */
 #include <inttypes.h>
-#include <string.h>
 
 #include "common/clock.h"
 #include "common/log.h"
+#include "common/splitmix.h"
 #include "device/clients/lanes.h"
-#include "device/plans/runner.h"
-#include "device/state.h"
-
-static struct request *request_of(const struct piece *piece)
-{
-    return CONTAINER_OF(piece->job, struct request, job);
-}
-
-/* The address at which the device can use a batch's port where it lies, or NULL. */
-static void *direct_address(const struct batch *batch, const struct plan_port *port,
-                            const struct span *span)
-{
-    const struct piece *piece = &batch->pieces[0];
-    if (batch->piece_count > 1 || !span->device ||
-        !(piece->job->units == 1 || plan_port_is_dense(port)))
-        return NULL;
-    char *address = span->device + (size_t)piece->first * port->unit_bytes;
-    return (uintptr_t)address % LAUNCH_ALIGNMENT == 0 ? address : NULL;
-}
-
-static void *gather_input(const struct stream *stream, struct span staging, size_t index)
-{
-    const struct batch *batch = &stream->batch;
-    const struct plan_port *port = &stream->runner->plan->inputs[index];
-    void *direct = direct_address(batch, port, &request_of(&batch->pieces[0])->inputs[index]);
-    if (direct)
-        return direct;
-    size_t offset = stream->runner->input_offsets[index];
-    char *next = staging.host + offset;
-    for (size_t i = 0; i < batch->piece_count; i++) {
-        const struct piece *piece = &batch->pieces[i];
-        plan_port_pack(port, request_of(piece)->inputs[index].host, piece->job->units, piece->first,
-                       piece->count, next);
-        next += (size_t)piece->count * port->unit_bytes;
-    }
-    return staging.device + offset;
-}
-
-static void *aim_output(struct stream *stream, struct span staging, size_t index)
-{
-    const struct batch *batch = &stream->batch;
-    const struct request_output *output = request_of(&batch->pieces[0])->outputs_by_port[index];
-    void *direct =
-        output ? direct_address(batch, &stream->runner->plan->outputs[index], &output->span) : NULL;
-    stream->staged_outputs[index] = !direct;
-    return direct ? direct : staging.device + stream->runner->output_offsets[index];
-}
-
-static void scatter_output(const struct stream *stream, struct span staging, size_t index)
-{
-    const struct plan_port *port = &stream->runner->plan->outputs[index];
-    const char *next = staging.host + stream->runner->output_offsets[index];
-    for (size_t i = 0; i < stream->batch.piece_count; i++) {
-        const struct piece *piece = &stream->batch.pieces[i];
-        const struct request *request = request_of(piece);
-        const struct request_output *output = request->outputs_by_port[index];
-        /* After a fault, the staging may still hold an earlier batch's bytes. */
-        if (output && request->error.status == GPUD_OK && !request->overflowed)
-            plan_port_unpack(port, next, piece->job->units, piece->first, piece->count,
-                             output->span.host);
-        next += (size_t)piece->count * port->unit_bytes;
-    }
-}
+#include "device/scheduling/staging.h"
 
 /* Frees the stream. A request is in at most one piece of a batch. */
 static void end_batch(struct device *device, struct stream *stream, const gpud_error *failure)
@@ -78,7 +16,7 @@ static void end_batch(struct device *device, struct stream *stream, const gpud_e
         device->isolated = NULL;
     scheduler_done(&device->scheduler, &stream->batch, device->now_ns);
     for (size_t i = 0; i < stream->batch.piece_count; i++) {
-        struct request *request = request_of(&stream->batch.pieces[i]);
+        struct request *request = piece_request(&stream->batch.pieces[i]);
         if (failure)
             request_fail(request, failure);
         else
@@ -98,25 +36,13 @@ static uint64_t loop_deadline_ns(const struct stream *stream)
 
 static gpud_status launch(struct device *device, struct stream *stream, gpud_error *err)
 {
-    const struct runner *runner = stream->runner;
-    const struct signature *signature = runner->plan->signature;
-    int index = (int)(stream - device->streams);
-    struct span staging = runner->staging[index];
-    void *inputs[MAX_PORTS], *outputs[MAX_PORTS];
-    for (size_t i = 0; i < signature->input_count; i++)
-        inputs[i] = gather_input(stream, staging, i);
-    for (size_t i = 0; i < signature->output_count; i++)
-        outputs[i] = aim_output(stream, staging, i);
-    if (runner->plan->fault_count > 0)
-        memset(staging.host + runner->faults_offset, 0,
-               (size_t)stream->batch.units * sizeof(uint32_t));
-
-    device->seed += UINT64_C(0x9e3779b97f4a7c15);
-    struct launch work = {stream->batch.units, inputs, outputs,
-                          (uint32_t *)(staging.device + runner->faults_offset), device->seed};
-    if (runner->plan->program.loop_fault)
-        work.deadline_ns = loop_deadline_ns(stream);
-    return device->backend->ops->launch(device->backend, runner->executable, index, &work, err);
+    struct staged_launch staged;
+    device->seed += SPLITMIX_STEP;
+    staging_fill(stream, device->seed, &staged);
+    if (stream->runner->plan->program.loop_fault)
+        staged.work.deadline_ns = loop_deadline_ns(stream);
+    return device->backend->ops->launch(device->backend, stream->runner->executable,
+                                        (int)(stream - device->streams), &staged.work, err);
 }
 
 static void count_launch(const struct stream *stream)
@@ -127,15 +53,16 @@ static void count_launch(const struct stream *stream)
     histogram_add(&stats->batch_units, (uint64_t)stream->batch.units, 1);
     for (size_t i = 0; i < stream->batch.piece_count; i++) {
         const struct piece *piece = &stream->batch.pieces[i];
-        if (piece->first == 0 && !request_of(piece)->needs_range)
-            histogram_add(&stats->queue_time, stream->launched_ns - request_of(piece)->arrival_ns,
-                          NS_PER_US);
+        if (piece->first == 0 && !piece_request(piece)->needs_range)
+            histogram_add(&stats->queue_time,
+                          stream->launched_ns - piece_request(piece)->arrival_ns, NS_PER_US);
     }
 }
 
 static void start_batch(struct device *device, struct stream *stream)
 {
-    stream->runner = request_of(&stream->batch.pieces[0])->runner;
+    stream->runner = piece_request(&stream->batch.pieces[0])->runner;
+    stream->staging = stream->runner->staging[stream - device->streams];
     stream->launched_ns = device->now_ns;
     device->running_batches++;
     gpud_error err;
@@ -175,47 +102,17 @@ bool streams_launch(struct device *device)
     bool any = due || !list_is_empty(&expired);
     for (struct list *link; (link = list_pop(&expired));)
         request_fail(CONTAINER_OF(link, struct request, job.in_flow), &request_late);
-    if (due && request_of(&stream->batch.pieces[0])->retried)
+    if (due && piece_request(&stream->batch.pieces[0])->retried)
         device->isolated = stream;
     else if (due)
         start_batch(device, stream);
     return any;
 }
 
-static void fail_faulty_requests(const struct stream *stream, struct span staging)
-{
-    const struct plan *plan = stream->runner->plan;
-    const uint32_t *faults = (const uint32_t *)(staging.host + stream->runner->faults_offset);
-    for (size_t i = 0; i < stream->batch.piece_count; i++) {
-        const struct piece *piece = &stream->batch.pieces[i];
-        for (int64_t unit = 0; unit < piece->count; unit++) {
-            if (faults[unit] == 0)
-                continue;
-            if (faults[unit] == plan->program.overflow_fault) {
-                request_overflow(request_of(piece));
-                break;
-            }
-            gpud_error err;
-            error_format(&err,
-                         faults[unit] == plan->program.loop_fault ? GPUD_TIMEOUT : GPUD_INVALID,
-                         "%s", plan->faults[min_size(faults[unit], plan->fault_count) - 1]);
-            request_fail(request_of(piece), &err);
-            break;
-        }
-        faults += piece->count;
-    }
-}
-
 static void finish_batch(struct device *device, struct stream *stream)
 {
     const struct runner *runner = stream->runner;
-    struct span staging = runner->staging[stream - device->streams];
-    if (runner->plan->fault_count > 0)
-        fail_faulty_requests(stream, staging);
-    for (size_t i = 0; i < runner->plan->signature->output_count; i++) {
-        if (stream->staged_outputs[i])
-            scatter_output(stream, staging, i);
-    }
+    staging_empty(stream);
     uint64_t run_ns = device->now_ns - stream->launched_ns;
     histogram_add(&runner->model->stats->run_time, run_ns, NS_PER_US);
     counter_add(&runner->model->stats->request_run_ns, run_ns * stream->batch.piece_count);

@@ -22,6 +22,7 @@ static gpud_status command_hello(struct connection *connection, const Gpud__Requ
     struct attachment bell = NO_ATTACHMENT;
     Gpud__Welcome welcome = GPUD__WELCOME__INIT;
     welcome.protocol = PROTOCOL_VERSION;
+    welcome.revision = PROTOCOL_REVISION;
     welcome.release = GPUD_VERSION;
     if (connection->local && hello->lane_layout >= LANE_LAYOUT) {
         status = device_client_open_bell(connection->device_client, &bell.descriptor, err);

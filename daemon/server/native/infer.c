@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "common/text.h"
 #include "device/plans/model.h"
 #include "server/native/commands.h"
 
@@ -64,7 +65,12 @@ static void answer(struct task *task)
         send_outputs(job);
     } else {
         connection_free_attachment(job->connection, job->outputs);
-        connection_refuse(job->connection, job->id, &job->request.error);
+        Gpud__Reply reply = reply_to(job->id, GPUD__REPLY__RESULT__NOT_SET);
+        reply.status = job->request.error.status;
+        reply.error = job->request.error.message;
+        reply.was_lost = job->request.was_lost;
+        text_mend_utf8(reply.error);
+        connection_reply(job->connection, &reply, NO_ATTACHMENT);
     }
     connection_free_frame(job->connection, job->frame);
     connection_end_job(job->connection, job->weight_bytes);
@@ -120,6 +126,8 @@ gpud_status command_infer(struct connection *connection, const Gpud__Request *re
     bool valid =
         request_begin(&job->request, connection->device_client, infer->model, infer->n_inputs);
     job->request.retried = infer->retried;
+    job->request.is_seeded = infer->is_seeded;
+    job->request.seed = infer->seed;
     for (size_t i = 0; valid && i < infer->n_inputs; i++)
         valid = read_input(&job->request, i, infer->inputs[i], frame);
     for (size_t i = 0; valid && i < infer->n_outputs; i++)

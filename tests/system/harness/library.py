@@ -63,6 +63,8 @@ class CCallOptions(c.Structure):
         ("version", c.c_void_p),
         ("priority", c.c_int32),
         ("reserved", c.c_uint32),
+        ("state", c.c_void_p),
+        ("seed", c.POINTER(c.c_uint64)),
     )
 
 
@@ -234,8 +236,12 @@ class Queue:
         self, model: Model, inputs: Mapping[str, ArrayLike], timeout_s: float = 0, priority: int = 0
     ) -> int:
         """Returns the call's tag."""
-        call, tag = model.make_call(inputs, None, timeout_s), next(self.tags)
+        call = model.make_call(inputs, None, timeout_s)
         call.options.priority = priority
+        return self.submit_call(model, call)
+
+    def submit_call(self, model: Model, call: Call) -> int:
+        tag = next(self.tags)
         checked("gpud_submit", self.handle, model.handle, *call.arguments(), tag)
         self.calls[tag] = call
         return tag

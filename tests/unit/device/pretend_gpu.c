@@ -24,6 +24,7 @@ static struct {
     struct executable *executable;
     struct launch launch;
     void *inputs[PORTS], *outputs[PORTS];
+    void *const *unit_inputs[PORTS], *const *unit_outputs[PORTS];
 } streams[MAX_STREAMS];
 
 static bool allocation_fails(void)
@@ -153,6 +154,18 @@ static void *checked_address(void *address)
     return other_side(address);
 }
 
+/* Rewrites the tables where they lie, since they last only for this batch. */
+static void *const *const *translate_tables(void *const *const *tables, size_t count, int64_t units,
+                                            void *const **out)
+{
+    for (size_t i = 0; tables && i < count; i++) {
+        void **table = (void **)(out[i] = tables[i]);
+        for (int64_t unit = 0; table && unit < units; unit++)
+            table[unit] = table[unit] ? other_side(table[unit]) : NULL;
+    }
+    return tables ? out : NULL;
+}
+
 static gpud_status launch(struct backend *self, struct executable *executable, int index,
                           const struct launch *work, gpud_error *err)
 {
@@ -166,6 +179,12 @@ static gpud_status launch(struct backend *self, struct executable *executable, i
     streams[index].executable = program->on_cpu;
     streams[index].launch = (struct launch){work->units, streams[index].inputs,
                                             streams[index].outputs, checked_address(work->faults)};
+    streams[index].launch.unit_inputs =
+        translate_tables(work->unit_inputs, program->signature->input_count, work->units,
+                         streams[index].unit_inputs);
+    streams[index].launch.unit_outputs =
+        translate_tables(work->unit_outputs, program->signature->output_count, work->units,
+                         streams[index].unit_outputs);
     gpu.last_units = work->units;
     gpu.last_input = streams[index].inputs[0];
     gpu.last_output = streams[index].outputs[0];

@@ -295,6 +295,23 @@ static void a_retried_request_runs_with_nothing_beside_it(void **state)
     expect_end(&trials[5], GPUD_UNAVAILABLE);
 }
 
+static void requests_that_only_say_they_are_retried_cannot_keep_the_streams_empty(void **state)
+{
+    for (int i = 0; i < 500; i++) {
+        send_retried(2);
+        expect_doubled(&trials[2]);
+    }
+    gpu.hold_batches = true;
+    long before = gpu.launches;
+    send_retried(2);
+    send_retried(3);
+    send_retried(4);
+    assert_true(gpu.launches - before >= 2);
+    gpu.hold_batches = false;
+    for (size_t i = 2; i <= 4; i++)
+        expect_doubled(&trials[i]);
+}
+
 static void any_allocation_of_a_first_call_may_fail(void **state)
 {
     long refusals = 0;
@@ -331,6 +348,7 @@ int main(void)
         RIG_TEST(draining_refuses_new_requests_and_finishes_open_ones),
         RIG_TEST(a_lost_device_blames_only_the_requests_that_it_ran),
         RIG_TEST(a_retried_request_runs_with_nothing_beside_it),
+        RIG_TEST(requests_that_only_say_they_are_retried_cannot_keep_the_streams_empty),
         RIG_TEST(any_allocation_of_a_first_call_may_fail),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -59,7 +59,9 @@ static void an_aligned_call_runs_where_it_lies_and_another_through_the_host(void
     assert_int_equal(gpu.last_output - gpu.last_input, CALL_BYTES);
     assert_int_equal(gpu.copies, copies + 2);
     assert_int_equal(call_on_device(&call, DOUBLER, (struct placement){handle, 4}), GPUD_OK);
-    assert_int_equal(gpu.copies, copies + 2 + 4);
+    assert_int_equal(gpu.copies, copies + 2 + 2);
+    assert_int_equal(call_on_device(&call, DOUBLER, (struct placement){handle, 2}), GPUD_OK);
+    assert_int_equal(gpu.copies, copies + 2 + 2 + 4);
 }
 
 static void a_tensor_is_zeroed_before_it_can_be_named(void **state)

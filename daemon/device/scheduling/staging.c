@@ -1,0 +1,177 @@
+#include "device/scheduling/staging.h"
+
+#include <string.h>
+
+#include "common/splitmix.h"
+
+/* The address at which the device can use a batch's port where it lies, or NULL. */
+static void *direct_address(const struct batch *batch, const struct plan_port *port,
+                            const struct span *span)
+{
+    const struct piece *piece = &batch->pieces[0];
+    if (batch->piece_count > 1 || !span->device ||
+        !(piece_request(piece)->units == 1 || plan_port_is_dense(port)))
+        return NULL;
+    char *address = span->device + (size_t)piece->first * port->unit_bytes;
+    return (uintptr_t)address % LAUNCH_ALIGNMENT == 0 ? address : NULL;
+}
+
+static bool is_on_device(const struct span *span)
+{
+    return span && span->device && !span->host;
+}
+
+/* NULL for an output that the request does not want. */
+static const struct span *span_of(const struct request *request, bool is_output, size_t index)
+{
+    if (!is_output)
+        return &request->inputs[index];
+    return request->outputs_by_port[index] ? &request->outputs_by_port[index]->span : NULL;
+}
+
+/* The addresses of a port's units that lie on the device; or NULL if none does. */
+static void *const *fill_table(const struct stream *stream, bool is_output, size_t index)
+{
+    const struct batch *batch = &stream->batch;
+    bool any = false;
+    for (size_t i = 0; !any && i < batch->piece_count; i++)
+        any = is_on_device(span_of(piece_request(&batch->pieces[i]), is_output, index));
+    if (!any)
+        return NULL;
+
+    const struct plan *plan = stream->runner->plan;
+    const struct plan_port *port = is_output ? &plan->outputs[index] : &plan->inputs[index];
+    size_t number = is_output ? plan->signature->input_count + index : index;
+    void **table = (void **)(stream->staging.host + stream->runner->tables_offset) +
+                   number * (size_t)plan->max_units;
+    void **next = table;
+    for (const struct piece *p = batch->pieces; p < batch->pieces + batch->piece_count; p++) {
+        const struct span *span = span_of(piece_request(p), is_output, index);
+        for (int64_t unit = p->first; unit < p->first + p->count; unit++) {
+            /* All units read a port without rows, and the first writes it. */
+            bool is_own = is_on_device(span) && !(port->shared && is_output && unit > 0);
+            size_t offset = port->shared ? 0 : (size_t)unit * port->unit_bytes;
+            *next++ = is_own ? span->device + offset : NULL;
+        }
+    }
+    return table;
+}
+
+static void gather_input(const struct stream *stream, size_t index, struct staged_launch *out)
+{
+    const struct batch *batch = &stream->batch;
+    const struct plan_port *port = &stream->runner->plan->inputs[index];
+    out->unit_inputs[index] = NULL;
+    out->inputs[index] =
+        direct_address(batch, port, &piece_request(&batch->pieces[0])->inputs[index]);
+    if (out->inputs[index])
+        return;
+    size_t offset = stream->runner->input_offsets[index];
+    char *next = stream->staging.host + offset;
+    for (size_t i = 0; i < batch->piece_count; i++) {
+        const struct piece *piece = &batch->pieces[i];
+        const struct request *request = piece_request(piece);
+        if (request->inputs[index].host)
+            plan_port_pack(port, request->inputs[index].host, request->units, piece->first,
+                           piece->count, next);
+        next += (size_t)piece->count * port->unit_bytes;
+    }
+    out->inputs[index] = stream->staging.device + offset;
+    if (stream->has_device_operands && (out->unit_inputs[index] = fill_table(stream, false, index)))
+        out->work.unit_inputs = out->unit_inputs;
+}
+
+static void aim_output(struct stream *stream, size_t index, struct staged_launch *out)
+{
+    const struct batch *batch = &stream->batch;
+    const struct span *span = span_of(piece_request(&batch->pieces[0]), true, index);
+    void *direct = span ? direct_address(batch, &stream->runner->plan->outputs[index], span) : NULL;
+    stream->staged_outputs[index] = !direct;
+    out->outputs[index] =
+        direct ? direct : stream->staging.device + stream->runner->output_offsets[index];
+    out->unit_outputs[index] =
+        !direct && stream->has_device_operands ? fill_table(stream, true, index) : NULL;
+    if (out->unit_outputs[index])
+        out->work.unit_outputs = out->unit_outputs;
+}
+
+/* A unit's seed comes from its request's, and from its place in that request. */
+static const uint64_t *fill_seeds(const struct stream *stream, uint64_t seed)
+{
+    const struct batch *batch = &stream->batch;
+    uint64_t *seeds = (uint64_t *)(stream->staging.host + stream->runner->seeds_offset);
+    uint64_t *next = seeds;
+    for (size_t i = 0; i < batch->piece_count; i++) {
+        const struct piece *piece = &batch->pieces[i];
+        const struct request *request = piece_request(piece);
+        uint64_t first = splitmix(request->is_seeded ? request->seed : splitmix(seed) + i);
+        for (int64_t unit = piece->first; unit < piece->first + piece->count; unit++)
+            *next++ = splitmix(first + (uint64_t)unit * SPLITMIX_STEP);
+    }
+    return seeds;
+}
+
+void staging_fill(struct stream *stream, uint64_t seed, struct staged_launch *out)
+{
+    const struct runner *runner = stream->runner;
+    const struct signature *signature = runner->plan->signature;
+    const struct batch *batch = &stream->batch;
+    out->work = (struct launch){batch->units, out->inputs, out->outputs,
+                                (uint32_t *)(stream->staging.device + runner->faults_offset), seed};
+    bool is_seeded = false;
+    stream->has_device_operands = false;
+    for (size_t i = 0; i < batch->piece_count; i++) {
+        is_seeded |= piece_request(&batch->pieces[i])->is_seeded;
+        stream->has_device_operands |= piece_request(&batch->pieces[i])->device_operand_count > 0;
+    }
+    for (size_t i = 0; i < signature->input_count; i++)
+        gather_input(stream, i, out);
+    for (size_t i = 0; i < signature->output_count; i++)
+        aim_output(stream, i, out);
+    if (is_seeded)
+        out->work.unit_seeds = fill_seeds(stream, seed);
+    if (runner->plan->fault_count > 0 || out->work.unit_outputs)
+        memset(stream->staging.host + runner->faults_offset, 0,
+               (size_t)batch->units * sizeof(uint32_t));
+}
+
+static void note_faults(const struct stream *stream)
+{
+    const uint32_t *faults =
+        (const uint32_t *)(stream->staging.host + stream->runner->faults_offset);
+    for (size_t i = 0; i < stream->batch.piece_count; i++) {
+        const struct piece *piece = &stream->batch.pieces[i];
+        int64_t unit = 0;
+        while (unit < piece->count && faults[unit] == 0)
+            unit++;
+        if (unit < piece->count)
+            request_fault(piece_request(piece), faults[unit]);
+        faults += piece->count;
+    }
+}
+
+static void scatter_output(const struct stream *stream, size_t index)
+{
+    const struct plan_port *port = &stream->runner->plan->outputs[index];
+    const char *next = stream->staging.host + stream->runner->output_offsets[index];
+    for (size_t i = 0; i < stream->batch.piece_count; i++) {
+        const struct piece *piece = &stream->batch.pieces[i];
+        const struct request *request = piece_request(piece);
+        const struct span *span = span_of(request, true, index);
+        /* After a fault, the staging may still hold an earlier batch's bytes. */
+        if (span && span->host && request->error.status == GPUD_OK && !request->overflowed)
+            plan_port_unpack(port, next, request->units, piece->first, piece->count, span->host);
+        next += (size_t)piece->count * port->unit_bytes;
+    }
+}
+
+void staging_empty(struct stream *stream)
+{
+    const struct plan *plan = stream->runner->plan;
+    if (plan->fault_count > 0)
+        note_faults(stream);
+    for (size_t i = 0; i < plan->signature->output_count; i++) {
+        if (stream->staged_outputs[i])
+            scatter_output(stream, i);
+    }
+}

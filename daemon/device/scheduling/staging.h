@@ -1,0 +1,29 @@
+/* staging.h: moves a batch between its requests and its stream's pinned staging.
+ *
+ * A port of a batch that is one request is used where it lies, if the device can reach it there.
+ * Otherwise units in host memory are copied, and units on the device are named in a table.
+ *
+ * Thread: the device thread.
+ */
+#pragma once
+
+#include "device/plans/runner.h"
+#include "device/state.h"
+
+/* A launch, with the arrays that it points to. */
+struct staged_launch {
+    struct launch work;
+    void *inputs[MAX_PORTS], *outputs[MAX_PORTS];
+    void *const *unit_inputs[MAX_PORTS], *const *unit_outputs[MAX_PORTS];
+};
+
+static inline struct request *piece_request(const struct piece *piece)
+{
+    return CONTAINER_OF(piece->job, struct request, job);
+}
+
+/* `seed` is for the requests that have none of their own. */
+void staging_fill(struct stream *stream, uint64_t seed, struct staged_launch *out);
+
+/* Once the batch has ended: gives each request its outputs, or its fault. */
+void staging_empty(struct stream *stream);
