@@ -25,6 +25,7 @@ spec:
         - --http=0.0.0.0:8080
         - --grpc=0.0.0.0:9000
         - --open-access=infer
+        - --strict-readiness=yes
       readinessProbe:
         httpGet: {path: /v2/health/ready, port: 8080}
       livenessProbe:

@@ -48,6 +48,7 @@ struct config {
     uint64_t queue_limit;       /* Requests that may wait at once. Default: 4096. */
     uint64_t connection_limit;  /* Of the native protocol. Default: 8192. */
     enum log_level log_level;
+    bool strict_readiness; /* Health checks say "not ready" while any model has failed. */
 
     const char *token_file;
     const char *admin_group; /* A name or a number. */

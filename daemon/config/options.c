@@ -199,6 +199,16 @@ static gpud_status set_open_access(struct config *config, struct option_value va
     return status;
 }
 
+static gpud_status set_strict_readiness(struct config *config, struct option_value value,
+                                        gpud_error *err)
+{
+    static const char *const names[] = {"no", "yes", "false", "true"};
+    size_t choice = 0;
+    gpud_status status = option_choose(value.text, names, ARRAY_LEN(names), &choice, err);
+    config->strict_readiness = choice % 2;
+    return status;
+}
+
 static gpud_status set_admin_group(struct config *config, struct option_value value,
                                    gpud_error *err)
 {
@@ -354,6 +364,8 @@ const struct option_def option_defs[] = {
      set_token_file},
     {"open-access", "server", "RIGHT", "let anyone on the network in: no (default), infer or admin",
      set_open_access},
+    {"strict-readiness", "server", "YES", "be ready only while every model has loaded: no or yes",
+     set_strict_readiness},
     {"admin-group", "server", .set = set_admin_group},
     {"queue-limit", "server", .set = set_queue_limit},
     {"connection-limit", "server", .set = set_connection_limit},

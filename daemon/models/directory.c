@@ -82,7 +82,7 @@ static struct digest stamp_of(const struct model_file *file)
         return stamp;
     }
     add_folder_stamp(&stamp, AT_FDCWD, file->path, 1);
-    static const char *const config_folders[] = {"", "initial_state"};
+    static const char *const config_folders[] = {"", INITIAL_STATES};
     for (size_t i = 0; file->config_folder && i < ARRAY_LEN(config_folders); i++) {
         if (join(path, file->config_folder, config_folders[i], ""))
             add_folder_stamp(&stamp, AT_FDCWD, path, 0);

@@ -13,6 +13,7 @@
 #include "common/region.h"
 
 #define TRITON_CONFIG "config.pbtxt"
+#define INITIAL_STATES "initial_state/"
 
 struct model_file {
     const char *name; /* Valid UTF-8. */

@@ -183,11 +183,9 @@ def test_other_extensions_are_unimplemented(face):
     client = face.client
     shared = face.module.InferInput("x", [1], "FP32")
     shared.set_shared_memory("region", 4)
-    classes = [face.module.InferRequestedOutput("y", class_count=1)]
     for call in (
         lambda: client.register_system_shared_memory("region", "/key", 4),
         lambda: client.infer("FP32", [shared]),
-        lambda: face.infer("FP32", {"x": A[0]}, outputs=classes),
         client.unregister_cuda_shared_memory,
         client.get_trace_settings,
         client.get_log_settings,

@@ -144,7 +144,6 @@ static const struct {
     {"iterative_sequence", "gpud gives one response to each request"},
     {"model_namespace", "gpud has one repository"},
     {"runtime", "gpud runs ONNX files itself"},
-    {"sequence_batching", "gpud keeps no sequences"},
 };
 
 static bool is_set(const struct text_field *field)
@@ -236,6 +235,12 @@ static gpud_status check(const struct triton_config *config, gpud_error *err)
         check_tensors(root, "input", err) != GPUD_OK ||
         check_tensors(root, "output", err) != GPUD_OK || (file && check_path(file, err) != GPUD_OK))
         return err->status;
+    const struct text_field *batching = field_get(root, "dynamic_batching");
+    int64_t levels = field_integer(batching, "priority_levels");
+    int64_t usual = field_integer(batching, "default_priority_level");
+    if (levels > 0 && (usual == 0 || usual > levels))
+        return triton_refuse(err, GPUD_INVALID, batching,
+                             "default_priority_level must be from 1 to priority_levels");
     return GPUD_OK;
 }
 
@@ -296,6 +301,20 @@ static void read_settings(struct triton_config *config)
         (uint32_t)min_size(max_size(versions, DEFAULT_KEPT_VERSIONS), MAX_KEPT_VERSIONS);
 }
 
+static gpud_status digest_initial_state(struct triton_config *config,
+                                        const struct text_field *state, gpud_error *err)
+{
+    const struct text_field *file = field_get(field_get(state, "initial_state"), "data_file");
+    uint8_t *data = NULL;
+    size_t bytes = 0;
+    gpud_status status =
+        file ? triton_read_file(config, INITIAL_STATES, file, &data, &bytes, err) : GPUD_OK;
+    if (file && status == GPUD_OK)
+        digest_add(&config->digest, data, bytes);
+    free(data);
+    return status;
+}
+
 static gpud_status interpret(struct triton_config *config, gpud_error *err)
 {
     const struct text_field *root = config->root;
@@ -311,6 +330,10 @@ static gpud_status interpret(struct triton_config *config, gpud_error *err)
     FIELD_EACH (output, root, "output") {
         if (status == GPUD_OK)
             status = read_labels(config, output, err);
+    }
+    FIELD_EACH (state, config->sequences, "state") {
+        if (status == GPUD_OK)
+            status = digest_initial_state(config, state, err);
     }
     return status;
 }

@@ -182,6 +182,8 @@ gpud_status triton_model_make(struct triton_config *config, const struct onnx_mo
     gpud_status status = onnx ? map_ports(model, false, err) : ensemble_load(model, context, err);
     if (status == GPUD_OK && onnx)
         status = map_ports(model, true, err);
+    if (status == GPUD_OK && config->sequences)
+        status = triton_read_sequences(model, err);
     for (size_t i = 0; status == GPUD_OK && i < model->source.signature.output_count; i++) {
         json_t *labels = json_object_get(config->labels, model->source.signature.outputs[i].name);
         model->labels[i] = labels ? labels : model->labels[i];

@@ -10,10 +10,47 @@
 #include "models/triton/config.h"
 #include "onnx/onnx.h"
 
+enum control_kind {
+    CONTROL_START,
+    CONTROL_READY,
+    CONTROL_END,
+    CONTROL_ID,
+};
+
+struct sequence_control {
+    enum control_kind kind;
+    size_t port;
+    gpud_dtype dtype;
+    struct shape shape;
+    uint64_t values[2]; /* For false and true. Each starts with one element of the type. */
+};
+
+/* An output that is an input of a sequence's next call. */
+struct sequence_state {
+    size_t input, output;
+    gpud_dtype dtype;
+    struct shape shape; /* Of `initial`. */
+    size_t bytes;
+    void *initial;
+    bool is_fixed; /* It always has that shape. */
+};
+
+struct sequence_spec {
+    uint64_t idle_ns;
+    struct sequence_control *controls;
+    struct sequence_state *states;
+    size_t control_count, state_count;
+    struct digest layout; /* Versions that agree in this can take over each other's sequences. */
+
+    /* Clients of the Open Inference Protocol do not see these ports. Native ones do. */
+    bool is_implicit_input[MAX_PORTS], is_implicit_output[MAX_PORTS];
+};
+
 struct triton_model {
     struct source source;
-    struct triton_config *config; /* Held. */
-    json_t *labels[MAX_PORTS];    /* Borrowed, for each output; or NULL. */
+    struct triton_config *config;    /* Held. */
+    json_t *labels[MAX_PORTS];       /* Borrowed, for each output; or NULL. */
+    struct sequence_spec *sequences; /* NULL without `sequence_batching`. */
 
     const struct source *network; /* NULL for an ensemble. */
     struct port_mapping *inputs, *outputs;
@@ -35,14 +72,19 @@ bool triton_model_is_current(const struct triton_model *model, const struct trit
 /* Accepts NULL. */
 void triton_model_free(struct triton_model *model);
 
-/* ---- warm_up.c ---- */
-
-/* Sets the origin's calls from `model_warmup`. */
-gpud_status triton_warm_up(const struct triton_model *model, struct region *memory,
-                           struct model_origin *out, gpud_error *err);
-
 /* The index of the port with this name, or `count`. */
 size_t triton_find_port(const struct port *ports, size_t count, const char *name);
 
 /* Could a tensor have both shapes? A size of -1 fits any. */
 bool triton_shapes_fit(const struct shape *a, const struct shape *b);
+
+/* ---- sequences.c ---- */
+
+/* Sets `sequences`, once the model has its ports. */
+gpud_status triton_read_sequences(struct triton_model *model, gpud_error *err);
+
+/* ---- warm_up.c ---- */
+
+/* Sets the origin's calls from `model_warmup`. */
+gpud_status triton_warm_up(const struct triton_model *model, struct region *memory,
+                           struct model_origin *out, gpud_error *err);

@@ -4,6 +4,7 @@
 #include "oip.pb-c.h"
 #include "server/grpc/methods.h"
 #include "server/oip/datatype.h"
+#include "server/oip/parameters.h"
 
 #define UNPACK_NS_PER_BYTE 2
 
@@ -35,28 +36,40 @@ static void keep(void *argument, void *memory)
     (void)memory;
 }
 
+static struct parameter parameter_of(const Oip__Parameter *parameter)
+{
+    const Oip__Parameter__Value *value = parameter->value;
+    switch (value ? value->kind_case : OIP__PARAMETER__VALUE__KIND__NOT_SET) {
+    case OIP__PARAMETER__VALUE__KIND_FLAG:
+        return (struct parameter){parameter->key, .is_flag = true, .value = value->flag != 0};
+    case OIP__PARAMETER__VALUE__KIND_INTEGER:
+        return (struct parameter){parameter->key, value->integer >= 0,
+                                  .value = (uint64_t)value->integer};
+    case OIP__PARAMETER__VALUE__KIND_COUNT:
+        return (struct parameter){parameter->key, true, .value = value->count};
+    case OIP__PARAMETER__VALUE__KIND_TEXT:
+        return (struct parameter){parameter->key, .text = value->text};
+    default:
+        return (struct parameter){parameter->key};
+    }
+}
+
 static gpud_status read_parameters(struct oip_call *call, const Oip__InferRequest *request,
                                    gpud_error *err)
 {
-    static const Oip__Parameter__Value nothing = OIP__PARAMETER__VALUE__INIT;
     gpud_status status = GPUD_OK;
-    for (size_t i = 0; status == GPUD_OK && i < request->n_parameters; i++) {
-        const Oip__Parameter *parameter = request->parameters[i];
-        const Oip__Parameter__Value *value = parameter->value ? parameter->value : &nothing;
-        bool is_count =
-            value->kind_case == OIP__PARAMETER__VALUE__KIND_COUNT ||
-            (value->kind_case == OIP__PARAMETER__VALUE__KIND_INTEGER && value->integer >= 0);
-        status = call_read_parameter(call, parameter->key, is_count ? &value->count : NULL, err);
-    }
+    for (size_t i = 0; status == GPUD_OK && i < request->n_parameters; i++)
+        status = parameter_read(call, parameter_of(request->parameters[i]), err);
     return status;
 }
 
-static gpud_status check_parameters(Oip__Parameter *const *parameters, size_t count,
-                                    gpud_error *err)
+static gpud_status read_tensor_parameters(struct call_output *output,
+                                          Oip__Parameter *const *parameters, size_t count,
+                                          gpud_error *err)
 {
     gpud_status status = GPUD_OK;
     for (size_t i = 0; status == GPUD_OK && i < count; i++)
-        status = call_check_tensor_parameter(parameters[i]->key, err);
+        status = parameter_read_for_tensor(output, parameter_of(parameters[i]), err);
     return status;
 }
 
@@ -115,7 +128,8 @@ static gpud_status read_input(struct oip_call *call, const Oip__InferRequest *re
     const Oip__Tensor *tensor = request->inputs[index];
     struct call_input *input = &call->inputs[index];
     input->name = tensor->name;
-    gpud_status status = check_parameters(tensor->parameters, tensor->n_parameters, err);
+    gpud_status status =
+        read_tensor_parameters(NULL, tensor->parameters, tensor->n_parameters, err);
     if (status == GPUD_OK)
         status =
             call_describe_input(call, input, tensor->datatype, tensor->n_shape, tensor->shape, err);
@@ -144,7 +158,8 @@ static gpud_status read_request(struct oip_call *call, const Oip__InferRequest *
     for (size_t i = 0; status == GPUD_OK && i < call->output_count; i++) {
         const Oip__InferRequest__Output *output = request->outputs[i];
         call->outputs[i].name = output->name;
-        status = check_parameters(output->parameters, output->n_parameters, err);
+        status = read_tensor_parameters(&call->outputs[i], output->parameters, output->n_parameters,
+                                        err);
     }
     for (size_t i = 0; status == GPUD_OK && i < call->input_count; i++)
         status = read_input(call, request, i, err);
@@ -213,7 +228,7 @@ static gpud_status encode(struct oip_call *call, gpud_error *err)
         Oip__Tensor *tensor = pointers[i] = &tensors[i];
         oip__tensor__init(tensor);
         tensor->name = (char *)call->outputs[i].name;
-        tensor->datatype = (char *)datatype_name(output->dtype);
+        tensor->datatype = (char *)call_output_datatype(call, i);
         tensor->n_shape = (size_t)output->shape.rank;
         tensor->shape = output->shape.dims;
         contents[i] = (ProtobufCBinaryData){output->span.bytes, (uint8_t *)output->span.host};

@@ -1,9 +1,11 @@
 #include "server/grpc/message.h"
 
 #include <endian.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "common/region.h"
+#include "models/triton/text_format.h"
 
 size_t prefix_length(const unsigned char prefix[PREFIX_BYTES])
 {
@@ -55,7 +57,11 @@ static bool set_item(struct region *memory, const ProtobufCFieldDescriptor *fiel
                                                               json_string_value(value));
         ((int *)items)[index] = choice ? choice->value : 0;
         return true;
+    case PROTOBUF_C_TYPE_FLOAT:
+        ((float *)items)[index] = (float)json_number_value(value);
+        return true;
     case PROTOBUF_C_TYPE_INT32:
+    case PROTOBUF_C_TYPE_UINT32:
         ((int32_t *)items)[index] = (int32_t)json_integer_value(value);
         return true;
     default: /* The other numbers in the answers all have 64 bits. */
@@ -64,16 +70,37 @@ static bool set_item(struct region *memory, const ProtobufCFieldDescriptor *fiel
     }
 }
 
+/* A key is a string or a uint64. */
+static bool set_entries(struct region *memory, const ProtobufCMessageDescriptor *type,
+                        ProtobufCMessage **entries, json_t *map)
+{
+    const ProtobufCFieldDescriptor *key_field = &type->fields[0], *value_field = &type->fields[1];
+    const char *key;
+    json_t *value;
+    json_object_foreach (map, key, value) {
+        char *entry = (char *)(*entries++ = message_of(memory, type, NULL));
+        if (!entry || !set_item(memory, value_field, entry + value_field->offset, 0, value))
+            return false;
+        if (key_field->type == PROTOBUF_C_TYPE_STRING)
+            *(const char **)(entry + key_field->offset) = key;
+        else
+            *(uint64_t *)(entry + key_field->offset) = strtoull(key, NULL, 10);
+    }
+    return true;
+}
+
 static bool set_field(struct region *memory, const ProtobufCFieldDescriptor *field, char *message,
                       json_t *value)
 {
     if (field->label != PROTOBUF_C_LABEL_REPEATED)
         return set_item(memory, field, message + field->offset, 0, value);
-    size_t count = json_array_size(value);
+    size_t count = field_is_map(field) ? json_object_size(value) : json_array_size(value);
     void *items = region_alloc(memory, count, sizeof(int64_t));
     *(void **)(message + field->offset) = items;
     *(size_t *)(message + field->quantifier_offset) = count;
     bool ok = items != NULL;
+    if (field_is_map(field))
+        return ok && set_entries(memory, field->descriptor, items, value);
     for (size_t i = 0; ok && i < count; i++)
         ok = set_item(memory, field, items, i, json_array_get(value, i));
     return ok;

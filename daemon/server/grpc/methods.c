@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "model_config.pb-c.h"
 #include "oip.pb-c.h"
 
 #define SERVICE_NAME "inference.GRPCInferenceService"
@@ -123,8 +124,8 @@ static const struct method methods[] = {
     {SERVICE "ServerMetadata", RIGHT_INFER, method_ask, describe_server, &oip__server__descriptor},
     {SERVICE "ModelReady", RIGHT_INFER, method_ask, describe_model_ready, &oip__ready__descriptor},
     {SERVICE "ModelMetadata", RIGHT_INFER, method_ask, describe_model, &oip__metadata__descriptor},
-    {SERVICE "ModelConfig", RIGHT_INFER, method_ask, describe_config, &oip__config__descriptor,
-     "config"},
+    {SERVICE "ModelConfig", RIGHT_INFER, method_ask, describe_config,
+     &triton__config_reply__descriptor, "config"},
     {SERVICE "ModelStatistics", RIGHT_INFER, method_ask, describe_statistics,
      &oip__statistics__descriptor},
     {SERVICE "RepositoryIndex", RIGHT_INFER, method_index, describe_index, &oip__index__descriptor,

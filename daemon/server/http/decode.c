@@ -3,6 +3,7 @@
 
 #include "server/http/arrays.h"
 #include "server/http/infer.h"
+#include "server/oip/parameters.h"
 
 #define PARSE_NS_PER_BYTE 20
 #define MAX_OUTLINE_BYTES (256 * KIB)
@@ -67,12 +68,22 @@ static gpud_status read_flag(const json_t *parameters, const char *key, bool *fl
     return status;
 }
 
-static gpud_status tensor_parameters(const json_t *tensor, json_t **parameters, gpud_error *err)
+static struct parameter parameter_at(void *item)
+{
+    const json_t *value = json_object_iter_value(item);
+    return (struct parameter){
+        json_object_iter_key(item), json_is_integer(value) && json_integer_value(value) >= 0,
+        json_is_boolean(value), json_is_true(value) ? 1 : (uint64_t)json_integer_value(value),
+        json_string_value(value)};
+}
+
+static gpud_status tensor_parameters(const json_t *tensor, struct call_output *output,
+                                     json_t **parameters, gpud_error *err)
 {
     gpud_status status = member(tensor, "parameters", JSON_OBJECT, false, parameters, err);
     for (void *item = json_object_iter(*parameters); status == GPUD_OK && item;
          item = json_object_iter_next(*parameters, item))
-        status = call_check_tensor_parameter(json_object_iter_key(item), err);
+        status = parameter_read_for_tensor(output, parameter_at(item), err);
     return status;
 }
 
@@ -127,7 +138,7 @@ static gpud_status take_array(struct body_reader *r, const json_t *stand_in,
 static gpud_status read_input(struct body_reader *r, const json_t *tensor, struct call_input *input)
 {
     json_t *parameters, *size, *data = json_object_get(tensor, "data");
-    gpud_status status = tensor_parameters(tensor, &parameters, r->err);
+    gpud_status status = tensor_parameters(tensor, NULL, &parameters, r->err);
     if (status == GPUD_OK)
         status = read_type_and_shape(r, tensor, input);
     if (status == GPUD_OK)
@@ -165,7 +176,7 @@ static gpud_status read_outputs(struct body_reader *r, const json_t *list)
         json_t *parameters, *tensor = json_array_get(list, i);
         output->binary = r->call->binary_outputs;
         if (keep_string(r, tensor, "name", true, &output->name) != GPUD_OK ||
-            tensor_parameters(tensor, &parameters, r->err) != GPUD_OK ||
+            tensor_parameters(tensor, output, &parameters, r->err) != GPUD_OK ||
             read_flag(parameters, "binary_data", &output->binary, r->err) != GPUD_OK) {
             error_prefix(r->err, "output %zu", i);
             return r->err->status;
@@ -179,13 +190,8 @@ static gpud_status read_parameters(struct body_reader *r, json_t *parameters)
     gpud_status status =
         read_flag(parameters, "binary_data_output", &r->call->binary_outputs, r->err);
     for (void *item = json_object_iter(parameters); status == GPUD_OK && item;
-         item = json_object_iter_next(parameters, item)) {
-        const json_t *value = json_object_iter_value(item);
-        uint64_t count = (uint64_t)json_integer_value(value);
-        bool is_count = json_is_integer(value) && json_integer_value(value) >= 0;
-        status = call_read_parameter(r->call, json_object_iter_key(item), is_count ? &count : NULL,
-                                     r->err);
-    }
+         item = json_object_iter_next(parameters, item))
+        status = parameter_read(r->call, parameter_at(item), r->err);
     return status;
 }
 

@@ -1,4 +1,5 @@
 /* Writes the body of an inference's response. */
+#include <endian.h>
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -6,7 +7,6 @@
 #include "common/json.h"
 #include "server/http/arrays.h"
 #include "server/http/infer.h"
-#include "server/oip/datatype.h"
 
 #define PRINT_NS_PER_ELEMENT 200
 #define PRINTED_BYTES_PER_ELEMENT 12
@@ -63,11 +63,29 @@ static void put_string(struct writer *w, const char *before, const char *text)
     json_decref(string);
 }
 
-static void put_output(struct writer *w, const struct call_output *wanted,
-                       const struct request_output *output)
+static void put_classes(struct writer *w, struct span classes)
 {
+    put(w, "[");
+    for (size_t at = 0; at < classes.bytes && w->err->status == GPUD_OK;) {
+        uint32_t length;
+        memcpy(&length, classes.host + at, sizeof length);
+        char *text = strndup(classes.host + at + sizeof length, le32toh(length));
+        if (text)
+            put_string(w, at ? "," : "", text);
+        else
+            error_format(w->err, GPUD_NO_MEMORY, "out of host memory");
+        free(text);
+        at += sizeof length + le32toh(length);
+    }
+    put(w, "]");
+}
+
+static void put_output(struct writer *w, const struct oip_call *call, size_t index)
+{
+    const struct call_output *wanted = &call->outputs[index];
+    const struct request_output *output = &call->request.outputs[index];
     put_string(w, "{\"name\":", wanted->name);
-    put(w, ",\"datatype\":\"%s\",\"shape\":[", datatype_name(output->dtype));
+    put(w, ",\"datatype\":\"%s\",\"shape\":[", call_output_datatype(call, index));
     for (int axis = 0; axis < output->shape.rank; axis++)
         put(w, "%s%" PRId64, axis ? "," : "", output->shape.dims[axis]);
     if (wanted->binary) {
@@ -75,7 +93,9 @@ static void put_output(struct writer *w, const struct call_output *wanted,
         return;
     }
     put(w, "],\"data\":");
-    if (w->err->status == GPUD_OK)
+    if (wanted->class_count)
+        put_classes(w, output->span);
+    else if (w->err->status == GPUD_OK)
         array_write(w->out, output->dtype, output->span.host, (size_t)shape_count(&output->shape),
                     w->err);
     put(w, "}");
@@ -89,7 +109,7 @@ static void put_json(struct writer *w, const struct oip_call *call)
     put(w, ",\"model_version\":\"%s\",\"outputs\":[", call->answering_version);
     for (size_t i = 0; i < call->output_count; i++) {
         put_bytes(",", i > 0, w);
-        put_output(w, &call->outputs[i], &call->request.outputs[i]);
+        put_output(w, call, i);
     }
     put(w, "]}");
 }

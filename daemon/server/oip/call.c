@@ -6,9 +6,12 @@
 #include <string.h>
 
 #include "common/clock.h"
+#include "server/oip/classify.h"
 #include "server/oip/datatype.h"
 #include "server/oip/match.h"
 #include "server/oip/models.h"
+#include "server/oip/parameters.h"
+#include "server/oip/sequence.h"
 
 /* Up to this, a step costs the loop about as much as handing it to a worker and back would. */
 #define MAX_LOOP_EFFORT_NS (200 * NS_PER_US)
@@ -67,7 +70,10 @@ static void deliver(struct oip_call *call)
     if (!call->abandoned)
         call->ops->deliver(call);
     blob_free(&call->output_data);
+    blob_free(&call->classes);
     blob_free(&call->reply);
+    for (size_t i = 0; i < call->output_count; i++)
+        json_decref(call->outputs[i].labels);
     request_free(&call->request);
     region_free(&call->memory);
     budget_give(&client->budget, call->charged_bytes);
@@ -77,9 +83,15 @@ static void deliver(struct oip_call *call)
 
 static void encode(struct oip_call *call)
 {
-    call->on_device = false;
-    blob_free(&call->body);
     take_step(call, &call->ops->encode, deliver);
+}
+
+static void classify(struct oip_call *call)
+{
+    call->on_device = false;
+    sequence_leave(call);
+    blob_free(&call->body);
+    take_step(call, &classification, encode);
 }
 
 static gpud_status place(struct request *request, gpud_error *err)
@@ -87,7 +99,9 @@ static gpud_status place(struct request *request, gpud_error *err)
     struct oip_call *call = CONTAINER_OF(request, struct oip_call, request);
     size_t bytes = 0;
     for (size_t i = 0; i < request->output_count; i++)
-        bytes += align_up(request->outputs[i].span.bytes, OUTPUT_ALIGNMENT);
+        bytes += request->outputs[i].on_device
+                     ? 0
+                     : align_up(request->outputs[i].span.bytes, OUTPUT_ALIGNMENT);
     struct blob *data = &call->output_data;
     blob_free(data);
     gpud_status status = blob_reserve(data, bytes, err);
@@ -96,6 +110,8 @@ static gpud_status place(struct request *request, gpud_error *err)
         return status;
     }
     for (size_t i = 0; i < request->output_count; i++) {
+        if (request->outputs[i].on_device)
+            continue;
         request->outputs[i].span.host = data->data + data->bytes;
         data->bytes += align_up(request->outputs[i].span.bytes, OUTPUT_ALIGNMENT);
     }
@@ -105,21 +121,6 @@ static gpud_status place(struct request *request, gpud_error *err)
 static void finish(struct request *request)
 {
     return_to_loop(CONTAINER_OF(request, struct oip_call, request));
-}
-
-static void set_schedule(struct oip_call *call)
-{
-    struct request *request = &call->request;
-    /* The protocol counts down from 1, and has 0 for the default. */
-    static const int priorities[] = {0, GPUD_PRIORITY_HIGH, GPUD_PRIORITY_NORMAL,
-                                     GPUD_PRIORITY_LOW};
-    request->priority = priorities[min_size(call->priority, ARRAY_LEN(priorities) - 1)];
-    request->id = ++call->client->last_request_id;
-    uint64_t deadline_ns = call->deadline_ns;
-    if (call->timeout_us)
-        deadline_ns = min_size(deadline_ns, clock_after_us(call->arrival_ns, call->timeout_us));
-    if (deadline_ns != NEVER)
-        request->timeout_us = clock_left_ns(deadline_ns) / NS_PER_US + 1;
 }
 
 static gpud_status find_model(struct oip_call *call, struct model_view *model, gpud_error *err)
@@ -135,9 +136,15 @@ static void submit(struct oip_call *call)
 {
     struct request *request = &call->request;
     struct model_view model;
-    call->next = encode;
+    call->next = classify;
     if (call->abandoned || !call->model || find_model(call, &model, &request->error) != GPUD_OK) {
         return_to_loop(call);
+        return;
+    }
+    const struct sequence_spec *sequences = model.triton ? model.triton->sequences : NULL;
+    if (sequences && goes_on(call) && !sequence_join(call, &model) && goes_on(call)) {
+        call->next = submit;
+        call->task.run = on_loop;
         return;
     }
     /* A request that could not be decoded goes on too, to be counted against its model. */
@@ -145,16 +152,20 @@ static void submit(struct oip_call *call)
     failure.status = request->error.status;
     if (failure.status != GPUD_OK)
         failure = request->error;
-    bool begun = request_begin_on(request, call->client->device_client, model.served,
-                                  model.signature->input_count);
+    struct device_client *shared = sequence_device_client(call);
+    bool begun = request_begin_on(request, shared ? shared : call->client->device_client,
+                                  model.served, model.signature->input_count);
     if (failure.status != GPUD_OK)
         request->error = failure;
-    else if (begun)
-        match_tensors(call, model.signature, &request->error);
+    else if (begun && match_tensors(call, &model, &request->error) == GPUD_OK && sequences)
+        sequence_fill_request(call, sequences, &request->error);
 
     snprintf(call->answering_version, sizeof call->answering_version, "%" PRIu64, model.version);
-    set_schedule(call);
-    call->on_device = true;
+    call->has_batch_axis = model_view_has_batch_axis(&model);
+    parameters_schedule(call, model.triton ? model.triton->config : NULL);
+    request->id = ++call->client->last_request_id;
+    /* A request that is not its connection's own runs to its end. */
+    call->on_device = !shared;
     request_submit(request);
 }
 
@@ -171,9 +182,24 @@ static void await_start(struct oip_call *call)
     mailbox_post(&service->early, &call->task);
 }
 
+/* A small call may be decoded before a large one that came first, and a sequence needs them in
+ * order. */
+static void keep_order(struct oip_call *call)
+{
+    struct list *waiting = &call->client->calls_in_order;
+    call->is_decoded = true;
+    if (!call_names_sequence(call)) {
+        list_remove(&call->in_client);
+        await_start(call);
+    }
+    while (!list_is_empty(waiting) &&
+           CONTAINER_OF(waiting->next, struct oip_call, in_client)->is_decoded)
+        await_start(CONTAINER_OF(list_pop(waiting), struct oip_call, in_client));
+}
+
 static void decode(struct oip_call *call)
 {
-    take_step(call, &call->ops->decode, await_start);
+    take_step(call, &call->ops->decode, keep_order);
 }
 
 static uint64_t expand_effort_ns(const struct oip_call *call)
@@ -200,12 +226,13 @@ gpud_status call_new(const struct call_ops *ops, struct client *client, struct o
     }
     call->ops = ops;
     call->client = client;
-    call->body = call->output_data = call->reply = client_blob(client);
+    call->body = call->output_data = call->classes = call->reply = client_blob(client);
     call->arrival_ns = clock_now_ns();
     call->deadline_ns = NEVER;
-    call->version = call->id = "";
+    call->version = call->id = call->sequence_text = "";
     call->request.ops = &request_ops;
     call->charged_bytes = ops->bytes;
+    list_append(&client->calls_in_order, &call->in_client);
     client_hold(client);
     return GPUD_OK;
 }
@@ -288,23 +315,8 @@ gpud_status call_describe_input(struct oip_call *call, struct call_input *input,
     return GPUD_OK;
 }
 
-gpud_status call_read_parameter(struct oip_call *call, const char *key, const uint64_t *count,
-                                gpud_error *err)
+const char *call_output_datatype(const struct oip_call *call, size_t index)
 {
-    uint64_t *field = strcmp(key, "priority") == 0  ? &call->priority
-                      : strcmp(key, "timeout") == 0 ? &call->timeout_us
-                                                    : NULL;
-    if (field && !count)
-        return error_set(err, GPUD_INVALID, "the parameter '%s' must be a whole number from 0",
-                         key);
-    if (field)
-        *field = *count;
-    return GPUD_OK;
-}
-
-gpud_status call_check_tensor_parameter(const char *key, gpud_error *err)
-{
-    if (strcmp(key, "shared_memory_region") == 0 || strcmp(key, "classification") == 0)
-        return error_set(err, GPUD_UNSUPPORTED, "the parameter '%s' is unimplemented", key);
-    return GPUD_OK;
+    return call->outputs[index].class_count ? "BYTES"
+                                            : datatype_name(call->request.outputs[index].dtype);
 }

@@ -1,6 +1,6 @@
 /* call.h: one inference, from the bytes of its request to the bytes of its reply:
  *
- *   expand -> decode -> match to the model -> run on the device -> encode -> deliver
+ *   expand -> decode -> match to the model -> run on the device -> classify -> encode -> deliver
  *
  * A frontend supplies decode, encode and deliver. A step that could hold up the loop runs on a
  * worker.
@@ -24,7 +24,9 @@ struct call_input {
 
 struct call_output {
     const char *name;
-    bool binary; /* For a frontend that has a choice. */
+    bool binary;          /* For a frontend that has a choice. */
+    uint64_t class_count; /* If not 0, it is answered with that many classes, as strings. */
+    json_t *labels;       /* Held; or NULL. */
 };
 
 struct oip_call;
@@ -60,14 +62,25 @@ struct oip_call {
     size_t input_count, output_count;
     bool binary_outputs; /* If none is listed. */
 
+    /* From the request's parameters. A sequence is named by a number or by a text. */
+    uint64_t priority, timeout_us, sequence_id;
+    const char *sequence_text;
+    bool starts_sequence, ends_sequence;
+
     /* For encode(). The request's outputs are in the order of `outputs`. */
     struct request request;
     char answering_version[24];
-    struct blob output_data, reply;
+    struct blob output_data, classes, reply;
 
     struct region memory;
     size_t charged_bytes;
-    uint64_t priority, timeout_us, arrival_ns;
+    uint64_t arrival_ns;
+    bool has_batch_axis;
+    struct list in_client; /* Until it and its connection's earlier calls are decoded. */
+    bool is_decoded;
+    struct sequence *sequence;
+    struct list in_sequence;
+    bool carries_state;
     atomic_bool abandoned;
     bool on_device;
     struct task task;
@@ -100,9 +113,10 @@ gpud_status call_describe_input(struct oip_call *call, struct call_input *input,
                                 const char *datatype, size_t rank, const int64_t *dims,
                                 gpud_error *err);
 
-/* For a parameter of the request. `count` is NULL unless its value is a whole number from 0. */
-gpud_status call_read_parameter(struct oip_call *call, const char *key, const uint64_t *count,
-                                gpud_error *err);
+/* The protocol's name for the type in which an output is answered. */
+const char *call_output_datatype(const struct oip_call *call, size_t index);
 
-/* Refuses a tensor's parameter that belongs to an extension which gpud lacks. */
-gpud_status call_check_tensor_parameter(const char *key, gpud_error *err);
+static inline bool call_names_sequence(const struct oip_call *call)
+{
+    return call->sequence_id || *call->sequence_text;
+}

@@ -35,9 +35,9 @@ json_t *describe_server(const struct question *question, gpud_error *err)
 {
     (void)question;
     (void)err;
-    return json_pack("{ss ss s[sssss]}", "name", "gpud", "version", GPUD_VERSION, "extensions",
-                     "binary_tensor_data", "model_configuration", "model_repository",
-                     "schedule_policy", "statistics");
+    return json_pack("{ss ss s[sssssss]}", "name", "gpud", "version", GPUD_VERSION, "extensions",
+                     "binary_tensor_data", "classification", "model_configuration",
+                     "model_repository", "schedule_policy", "sequence", "statistics");
 }
 
 json_t *describe_no_regions(const struct question *question, gpud_error *err)
@@ -118,7 +118,7 @@ json_t *describe_model_ready(const struct question *question, gpud_error *err)
     (void)err;
     struct model_view model;
     gpud_error ignored;
-    bool ready = service_is_ready(question->service) && find(question, &model, &ignored);
+    bool ready = service_is_serving(question->service) && find(question, &model, &ignored);
     return json_pack("{so sb}", "name", text_of(question->model), "ready", ready);
 }
 
@@ -132,13 +132,35 @@ static json_t *dims_of(const struct port *port, int first_axis)
     return dims;
 }
 
-static json_t *metadata_of(const struct port *ports, size_t count)
+static json_t *metadata_of(const struct port *port, bool has_batch_axis)
 {
+    (void)has_batch_axis;
+    return json_pack("{so ss so}", "name", text_of(port->name), "datatype",
+                     datatype_name(port->dtype), "shape", dims_of(port, 0));
+}
+
+static json_t *config_of(const struct port *port, bool has_batch_axis)
+{
+    return json_pack("{so ss+ so}", "name", text_of(port->name), "data_type", "TYPE_",
+                     datatype_name(port->dtype), "dims", dims_of(port, has_batch_axis));
+}
+
+static json_t *list_ports(const struct model_view *model, bool are_outputs, bool has_batch_axis,
+                          json_t *(*item_of)(const struct port *port, bool has_batch_axis))
+{
+    const struct signature *s = model->signature;
     json_t *list = json_array();
-    for (const struct port *port = ports; port < ports + count; port++)
-        list = append(list, json_pack("{so ss so}", "name", text_of(port->name), "datatype",
-                                      datatype_name(port->dtype), "shape", dims_of(port, 0)));
+    for (size_t i = 0; i < (are_outputs ? s->output_count : s->input_count); i++) {
+        if (!model_view_hides_port(model, are_outputs, i))
+            list =
+                append(list, item_of(are_outputs ? &s->outputs[i] : &s->inputs[i], has_batch_axis));
+    }
     return list;
+}
+
+static const char *platform_of(const struct model_view *model)
+{
+    return !model->triton ? PLATFORM : model->triton->ensemble ? "ensemble" : "onnxruntime_onnx";
 }
 
 json_t *describe_model(const struct question *question, gpud_error *err)
@@ -146,31 +168,28 @@ json_t *describe_model(const struct question *question, gpud_error *err)
     struct model_view model;
     if (!find(question, &model, err))
         return NULL;
-    const struct signature *signature = model.signature;
     struct question ready = {question->service, question->model, question->version, true};
     return json_pack("{so so ss so so}", "name", text_of(model.name), "versions",
-                     list_models(ready, false, version_of, err), "platform", PLATFORM, "inputs",
-                     metadata_of(signature->inputs, signature->input_count), "outputs",
-                     metadata_of(signature->outputs, signature->output_count));
+                     list_models(ready, false, version_of, err), "platform", platform_of(&model),
+                     "inputs", list_ports(&model, false, false, metadata_of), "outputs",
+                     list_ports(&model, true, false, metadata_of));
 }
 
-static bool rows_come_first(const struct port *ports, size_t count, int min_rank)
+/* What the model's config.pbtxt has is reported as it stands, and the rest is filled in. */
+static json_t *complete(const struct triton_config *config, json_t *found)
 {
-    for (const struct port *port = ports; port < ports + count; port++) {
-        if (port->any_rank || port->shape.rank < min_rank || port->shape.dims[0] >= 0)
-            return false;
+    json_t *all = json_copy(config->json), *value;
+    const char *key;
+    json_object_foreach (found, key, value) {
+        bool is_ours = strcmp(key, "name") == 0 ||
+                       (strcmp(key, "max_batch_size") == 0 && !config->has_batch_axis);
+        if (is_ours || !field_get(config->root, key))
+            all = merge(all, json_pack("{sO}", key, value));
     }
-    return count > 0;
-}
-
-static json_t *config_of(const struct port *ports, size_t count, bool has_batch_axis)
-{
-    json_t *list = json_array();
-    for (const struct port *port = ports; port < ports + count; port++)
-        list = append(list,
-                      json_pack("{so ss+ so}", "name", text_of(port->name), "data_type", "TYPE_",
-                                datatype_name(port->dtype), "dims", dims_of(port, has_batch_axis)));
-    return list;
+    if (config->sequences || config->ensemble)
+        json_object_del(all, "dynamic_batching");
+    json_decref(found);
+    return all;
 }
 
 /* With a max_batch_size, clients leave out every first axis, and want an input to have another. */
@@ -179,16 +198,14 @@ json_t *describe_config(const struct question *question, gpud_error *err)
     struct model_view model;
     if (!find(question, &model, err))
         return NULL;
-    const struct signature *signature = model.signature;
-    bool batches = model.max_batch_rows > 0 &&
-                   rows_come_first(signature->inputs, signature->input_count, 2) &&
-                   rows_come_first(signature->outputs, signature->output_count, 1);
-    return json_pack("{so ss ss sI so so s{}}", "name", text_of(model.name), "platform", PLATFORM,
-                     "backend", "gpud", "max_batch_size",
-                     (json_int_t)(batches ? min_i64(model.max_batch_rows, INT32_MAX) : 0), "input",
-                     config_of(signature->inputs, signature->input_count, batches), "output",
-                     config_of(signature->outputs, signature->output_count, batches),
-                     "dynamic_batching");
+    bool batches = (model.triton || model.max_batch_rows > 0) && model_view_has_batch_axis(&model);
+    json_t *found =
+        json_pack("{so ss ss sI so so s{}}", "name", text_of(model.name), "platform",
+                  platform_of(&model), "backend", "gpud", "max_batch_size",
+                  (json_int_t)(batches ? min_i64(max_i64(model.max_batch_rows, 1), INT32_MAX) : 0),
+                  "input", list_ports(&model, false, batches, config_of), "output",
+                  list_ports(&model, true, batches, config_of), "dynamic_batching");
+    return found && model.triton ? complete(model.triton->config, found) : found;
 }
 
 /* Clients read each of these without checking that it is there. Copies count as compute_infer. */

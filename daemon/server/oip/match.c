@@ -4,13 +4,19 @@
 
 #include "common/suggest.h"
 
-static gpud_status find_port(const struct port *ports, size_t count, const char *kind,
-                             const char *name, size_t *port, gpud_error *err)
+static gpud_status find_port(const struct model_view *model, bool is_output, const char *name,
+                             size_t *port, gpud_error *err)
 {
-    for (*port = 0; *port < count; ++*port) {
-        if (strcmp(ports[*port].name, name) == 0)
-            return GPUD_OK;
-    }
+    const struct signature *s = model->signature;
+    const struct port *ports = is_output ? s->outputs : s->inputs;
+    size_t count = is_output ? s->output_count : s->input_count;
+    const char *kind = is_output ? "output" : "input";
+    *port = triton_find_port(ports, count, name);
+    if (*port < count && model_view_hides_port(model, is_output, *port))
+        return error_set(err, GPUD_INVALID, "the %s '%s' belongs to the sequence batcher", kind,
+                         name);
+    if (*port < count)
+        return GPUD_OK;
     struct suggestion nearest = {.typed = name};
     for (size_t i = 0; i < count; i++)
         suggestion_offer(&nearest, ports[i].name);
@@ -50,17 +56,17 @@ static gpud_status shape_bare_input(struct call_input *input, const struct signa
     return GPUD_OK;
 }
 
-static gpud_status match_inputs(struct oip_call *call, const struct signature *signature,
+static gpud_status match_inputs(struct oip_call *call, const struct model_view *model,
                                 gpud_error *err)
 {
+    const struct signature *signature = model->signature;
     bool given[MAX_PORTS] = {false};
     for (size_t i = 0; i < call->input_count; i++) {
         struct call_input *input = &call->inputs[i];
         size_t port;
         if (input->dtype == GPUD_NO_DTYPE && shape_bare_input(input, signature, err) != GPUD_OK)
             return GPUD_INVALID;
-        if (find_port(signature->inputs, signature->input_count, "input", input->name, &port,
-                      err) != GPUD_OK)
+        if (find_port(model, false, input->name, &port, err) != GPUD_OK)
             return GPUD_INVALID;
         if (given[port])
             return error_set(err, GPUD_INVALID, "input '%s' is given twice", input->name);
@@ -71,7 +77,7 @@ static gpud_status match_inputs(struct oip_call *call, const struct signature *s
             return call->request.error.status;
     }
     for (size_t port = 0; port < signature->input_count; port++) {
-        if (!given[port])
+        if (!given[port] && !model_view_hides_port(model, false, port))
             return error_set(err, GPUD_INVALID, "input '%s' is missing: expected %s",
                              signature->inputs[port].name,
                              port_label(&signature->inputs[port]).chars);
@@ -80,13 +86,16 @@ static gpud_status match_inputs(struct oip_call *call, const struct signature *s
 }
 
 /* The names are copied, since the model may be gone by the time of the reply. */
-static gpud_status want_all_outputs(struct oip_call *call, const struct signature *signature,
+static gpud_status want_all_outputs(struct oip_call *call, const struct model_view *model,
                                     gpud_error *err)
 {
+    const struct signature *signature = model->signature;
     call->outputs = call_alloc(call, signature->output_count, sizeof *call->outputs, err);
     if (!call->outputs)
         return err->status;
     for (size_t port = 0; port < signature->output_count; port++) {
+        if (model_view_hides_port(model, true, port))
+            continue;
         const char *name = call_keep(call, signature->outputs[port].name, err);
         if (!name)
             return err->status;
@@ -97,17 +106,18 @@ static gpud_status want_all_outputs(struct oip_call *call, const struct signatur
     return GPUD_OK;
 }
 
-gpud_status match_tensors(struct oip_call *call, const struct signature *signature, gpud_error *err)
+gpud_status match_tensors(struct oip_call *call, const struct model_view *model, gpud_error *err)
 {
-    gpud_status status = match_inputs(call, signature, err);
+    gpud_status status = match_inputs(call, model, err);
     if (status == GPUD_OK && call->output_count == 0)
-        return want_all_outputs(call, signature, err);
+        return want_all_outputs(call, model, err);
     for (size_t i = 0; status == GPUD_OK && i < call->output_count; i++) {
         size_t port;
-        status = find_port(signature->outputs, signature->output_count, "output",
-                           call->outputs[i].name, &port, err);
+        status = find_port(model, true, call->outputs[i].name, &port, err);
         if (status == GPUD_OK && !request_want_output(&call->request, port, SIZE_MAX))
             status = call->request.error.status;
+        if (status == GPUD_OK && call->outputs[i].class_count && model->triton)
+            call->outputs[i].labels = json_incref(model->triton->labels[port]);
     }
     return status;
 }

@@ -22,9 +22,36 @@ static struct model_view view_of(struct model_version *version)
         .version = served->version,
         .is_newest = version == model_entry_newest(version->entry),
         .signature = &served->source->signature,
+        .triton = version->triton,
         .stats = served->stats,
         .max_batch_rows = summary && summary->batching == BATCH_ROWS ? summary->max_units : 0,
     };
+}
+
+bool model_view_hides_port(const struct model_view *view, bool is_output, size_t port)
+{
+    const struct sequence_spec *spec = view->triton ? view->triton->sequences : NULL;
+    return spec && (is_output ? spec->is_implicit_output : spec->is_implicit_input)[port];
+}
+
+static bool rows_come_first(const struct port *ports, size_t count, int min_rank)
+{
+    for (const struct port *port = ports; port < ports + count; port++) {
+        if (port->any_rank || port->shape.rank < min_rank || port->shape.dims[0] >= 0)
+            return false;
+    }
+    return count > 0;
+}
+
+bool model_view_has_batch_axis(const struct model_view *view)
+{
+    const struct triton_config *config = view->triton ? view->triton->config : NULL;
+    if (config && (config->has_batch_axis || field_get(config->root, "input") ||
+                   field_get(config->root, "output")))
+        return config->has_batch_axis;
+    const struct signature *signature = view->signature;
+    return rows_come_first(signature->inputs, signature->input_count, 2) &&
+           rows_come_first(signature->outputs, signature->output_count, 1);
 }
 
 gpud_status models_find(const struct service *service, const char *name, const char *version,

@@ -17,9 +17,16 @@ struct model_view {
     uint64_t version;
     bool is_newest;
     const struct signature *signature;
-    const struct model_stats *stats; /* Of all its versions together. */
-    int64_t max_batch_rows;          /* 0 unless it is known to batch by rows. */
+    const struct triton_model *triton; /* NULL without a config.pbtxt. */
+    const struct model_stats *stats;   /* Of all its versions together. */
+    int64_t max_batch_rows;            /* 0 unless it is known to batch by rows. */
 };
+
+/* Is it a control or a state, which the daemon deals with for a sequence? */
+bool model_view_hides_port(const struct model_view *view, bool is_output, size_t port);
+
+/* By its config.pbtxt if that says, or else as Triton would find from its shapes. */
+bool model_view_has_batch_axis(const struct model_view *view);
 
 /* GPUD_UNAVAILABLE until the daemon has started. */
 gpud_status models_check_loaded(const struct service *service, gpud_error *err);

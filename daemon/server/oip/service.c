@@ -6,6 +6,7 @@
 #include "common/log.h"
 #include "device/workers.h"
 #include "server/oip/idle.h"
+#include "server/oip/sequence.h"
 
 #define LIGHT_WORKERS 4
 #define HEAVY_WORKERS 2
@@ -62,9 +63,16 @@ void service_serve(struct service *service)
     mailbox_run(&service->early);
 }
 
-bool service_is_ready(const struct service *service)
+bool service_is_serving(const struct service *service)
 {
     return service->server->registry && !service->stopping && !service->device_lost;
+}
+
+bool service_is_ready(const struct service *service)
+{
+    const struct registry *registry = service->server->registry;
+    return service_is_serving(service) &&
+           !(registry->config->strict_readiness && registry->failed_count > 0);
 }
 
 void service_post(struct service *service, struct task *task, uint64_t effort_ns)
@@ -103,6 +111,7 @@ static void on_watch(uv_timer_t *watch)
     }
     if (service->clients > 0)
         return;
+    sequences_close(service->sequences);
     workers_stop(service->light_workers);
     workers_stop(service->heavy_workers);
     uv_close((uv_handle_t *)watch, NULL);
@@ -140,6 +149,7 @@ struct client *client_open(struct service *service, struct frontend *frontend, i
     client->is_anonymous =
         access_check(service->server->access, socket, NULL, RIGHT_INFER, NULL) != GPUD_OK;
     idle_watch(client);
+    list_init(&client->calls_in_order);
     service->clients++;
     service->connected_clients++;
     return client;

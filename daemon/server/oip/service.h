@@ -44,6 +44,7 @@ struct service {
     size_t clients, connected_clients;
     size_t connection_limit; /* For each frontend. */
     uv_timer_t sweeps;
+    struct sequences *sequences; /* NULL until the first. */
 
     bool device_lost; /* Its owner sets this. */
     bool stopping;
@@ -59,6 +60,8 @@ gpud_status service_add_frontend(struct service *service, struct frontend *front
 /* After server_serve(). */
 void service_serve(struct service *service);
 
+/* With `strict-readiness`, it is not ready while a model has failed, but it still serves. */
+bool service_is_serving(const struct service *service);
 bool service_is_ready(const struct service *service);
 
 /* Runs a task on a worker. Long tasks have their own, so that they hold up no short one. */
@@ -75,6 +78,7 @@ struct client {
     struct budget budget;
     struct device_client *device_client; /* NULL until its first inference. */
     uint64_t last_request_id;
+    struct list calls_in_order; /* From the oldest that is still being decoded. */
     size_t holds;
 
     struct frontend *frontend;
