@@ -32,6 +32,7 @@ static gpud_status set_batch_delay(struct model_settings *settings, const char *
         return error_set(err, GPUD_INVALID, "'%s' is not a time such as 200us or 2ms, up to %dms",
                          text, MAX_BATCH_DELAY_US / 1000);
     settings->batch_delay_us = (uint64_t)llround(number * scale);
+    settings->has_batch_delay = true;
     return GPUD_OK;
 }
 
@@ -40,6 +41,7 @@ static gpud_status set_priority(struct model_settings *settings, const char *tex
     size_t choice = 0;
     gpud_status status = option_choose(text, priority_names, PRIORITY_COUNT, &choice, err);
     settings->priority = GPUD_PRIORITY_LOW + (int)choice;
+    settings->has_priority = true;
     return status;
 }
 

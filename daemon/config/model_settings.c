@@ -52,9 +52,9 @@ void model_settings_apply(struct model_settings *settings, const struct model_se
         settings->precision = chosen->precision;
     if (chosen->max_batch)
         settings->max_batch = chosen->max_batch;
-    if (chosen->batch_delay_us)
+    if (chosen->batch_delay_us || chosen->has_batch_delay)
         settings->batch_delay_us = chosen->batch_delay_us;
-    if (chosen->priority)
+    if (chosen->priority || chosen->has_priority)
         settings->priority = chosen->priority;
     if (chosen->keep_versions)
         settings->keep_versions = chosen->keep_versions;

@@ -19,6 +19,7 @@ struct model_settings {
     int priority;
     uint32_t keep_versions;
     char warm_up[1024];
+    bool has_batch_delay, has_priority; /* They were chosen, even if they are zero. */
 };
 
 /* Checks and copies the settings that came with a load. */

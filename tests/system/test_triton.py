@@ -113,7 +113,7 @@ SERVED = {
     "bare": (None, {"1/model.onnx": oip.echo(np.uint64)}),
     "hints": (HINTS, ONE),
     "warm": (warm_up(), {"1/model.onnx": adder(1, "m")}),
-    "delay": ("dynamic_batching { max_queue_delay_microseconds: 200000 }", ONE),
+    "delay": ("max_batch_size: 3 dynamic_batching { max_queue_delay_microseconds: 200000 }", ONE),
     "no-delay": (
         """dynamic_batching { max_queue_delay_microseconds: 1000000
             default_queue_policy { default_timeout_microseconds: 900000 } }""",
@@ -262,11 +262,12 @@ def test_warm_up_compiles_before_the_first_call(daemon):
     assert daemon.model_report("warm")["plans"] == plans > 0
 
 
-def test_queue_delays_and_timeouts(face):
+def test_queue_delays_and_timeouts(face, daemon):
+    assert daemon.model_report("delay")["max_batch"] == 3
     start = time.monotonic()
     assert added(face, "delay") == 1
     assert time.monotonic() - start >= 0.2
-    # The file's delay would outlast its timeout.
+    # The file's delay would outlast its timeout, but the daemon's own setting beats it.
     assert added(face, "no-delay") == 1
     assert added(face, "impatient") == added(face, "impatient", priority=3) == 1
     face.assert_refused(lambda: added(face, "impatient", priority=2), 503, "UNAVAILABLE", "")

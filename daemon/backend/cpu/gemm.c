@@ -4,6 +4,7 @@
 #include <math.h>
 #include <pthread.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "backend/cpu/registers.h"
 
@@ -12,6 +13,25 @@
 
 /* Otherwise a product is cut into bands of rows, so that the epilogue finds them in the cache. */
 #define BAND_ROWS 512
+
+#ifdef __x86_64__
+/* Only a build of OpenBLAS that chooses its kernels at run time has these. */
+__attribute__((weak)) void gotoblas_dynamic_quit(void);
+__attribute__((weak)) void gotoblas_dynamic_init(void);
+
+/* OpenBLAS takes QEMU's default processor for an Opteron, whose kernels need the 3DNow! that it
+ * lacks. This runs before main(), since setenv() is not safe among threads. */
+__attribute__((constructor)) static void avoid_opteron_kernels(void)
+{
+    __builtin_cpu_init();
+    if (strncmp(openblas_get_corename(), "Opteron", strlen("Opteron")) == 0 &&
+        __builtin_cpu_supports("sse3") && gotoblas_dynamic_quit && gotoblas_dynamic_init) {
+        setenv("OPENBLAS_CORETYPE", "Prescott", 1);
+        gotoblas_dynamic_quit();
+        gotoblas_dynamic_init();
+    }
+}
+#endif
 
 static void set_up_openblas(void)
 {

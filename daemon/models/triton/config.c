@@ -291,9 +291,16 @@ static void read_settings(struct triton_config *config)
                                            field_get(config->sequences, "direct"),
                                            field_get(config->sequences, "oldest")};
     for (size_t i = 0; i < ARRAY_LEN(batchers); i++) {
-        if (batchers[i])
-            settings->batch_delay_us = (uint64_t)min_i64(
-                field_integer(batchers[i], "max_queue_delay_microseconds"), MAX_BATCH_DELAY_US);
+        int64_t delay_us = field_integer(batchers[i], "max_queue_delay_microseconds");
+        /* A batch of the size that it waits for must leave at once, so that is the largest. */
+        int64_t rows = 0;
+        FIELD_EACH (size, batchers[i], "preferred_batch_size")
+            rows = max_i64(rows, size->integer);
+        rows = rows ? rows : max_i64(field_integer(root, "max_batch_size"), 0);
+        if (delay_us > 0) {
+            settings->batch_delay_us = (uint64_t)min_i64(delay_us, MAX_BATCH_DELAY_US);
+            settings->max_batch = (uint64_t)min_i64(rows, MAX_BATCH_LIMIT);
+        }
     }
     settings->priority = priorities[field_integer(field_get(root, "optimization"), "priority")];
     size_t versions = count_versions(field_get(root, "version_policy"));

@@ -161,8 +161,9 @@ static gpud_status read_state(struct triton_model *model, const struct text_fiel
         !field_find(model->config->root, "output", "name", output);
 
     digest_add(&spec->layout, input, strlen(input));
-    const uint64_t facts[] = {state->dtype, state->bytes, state->is_fixed,
+    const uint64_t facts[] = {state->dtype, state->is_fixed,
                               spec->is_implicit_output[state->output]};
+    digest_add(&spec->layout, state->shape.dims, (size_t)state->shape.rank * sizeof(int64_t));
     digest_add(&spec->layout, facts, sizeof facts);
     return read_initial_data(model, field_get(field_get(field, "initial_state"), "data_file"),
                              state, err);
