@@ -270,6 +270,11 @@ void inputs_warn(const struct input_files *files)
                 "%s: rows of empty cells are skipped, as on line %zu; if they are missing "
                 "values, write nan or use infer's --empty-as-nan",
                 title, table->skipped_line);
+        if (table->layout.empty_column_line)
+            output_warning(
+                "%s: line %zu names a column that is empty, and is left out; to keep it, "
+                "use infer's --empty-as-nan",
+                title, table->layout.empty_column_line);
         if (table->hash_line)
             output_warning(
                 "%s: lines that start with '#' and have every column are read as rows, as "

@@ -44,6 +44,8 @@ DOUBTS = {
     "saved index": ("Unnamed: 0,a\n7,2\n", "column 'Unnamed: 0' looks"),
     "row numbers": ("".join(f"{i},7.5\n" for i in range(9)), "line 1: column '1' looks"),
     "words that end in id": ("acid,GRID,valid\n1,2,3\n", ""),
+    "empty last column": ("a,b\n1,\n2,\n", "line 1 names a column that is empty"),
+    "empty first column": ("a,b\n,1\n,2\n", "line 1 names a column that is empty"),
     "one row": ("0,1,2\n", ""),
 }
 
@@ -67,6 +69,7 @@ CHOICES = {
     "plain header": ("a,b\n4,5\n", "--header yes", [[4, 5]]),
     "no header": ("0,1\n4,5.5\n", "--header no", [[0, 1], [4, 5.5]]),
     "another order": ("a,note,b\n1,hi,2\n3,,4\n", "--columns b,a", [[2, 1], [4, 3]]),
+    "another case": ("AGE,b,B\n1,2,3\n", "--columns age,B", [[1, 3]]),
     "range": ("a,b,c,d\n1,2,3,4\n", "--columns d,a:c", [[4, 1, 2, 3]]),
     "colon in a name": ("a:b,a,b\n1,2,3\n", "--columns a:b", [[1]]),
     "positions": ("ann,1,2\nbob,3,4\n", "--columns 2:3", [[1, 2], [3, 4]]),
@@ -96,7 +99,7 @@ def test_options_say_how_to_read_a_table(daemon, form):
     ("content", "words", "message"),
     [
         ("age,b\n1,2\n", "--columns b,aeg", "line 1 names no column 'aeg'; the nearest is 'age'"),
-        ("age,b\n1,2\n", "--id Age", "the nearest is 'age'"),
+        ("age,b\n1,2\n", "--id ag", "the nearest is 'age'"),
         ("a,a\n1,2\n", "--columns a", "line 1 names 2 columns 'a'"),
         ("1,2\n", "--columns a", "no header names a column 'a'"),
         ("1,2\n", "--columns 0", "line 1 has columns 1 to 2"),

@@ -97,7 +97,7 @@ static char find_delimiter(const char *text)
 
 char cells_delimiter_beside(const char *text, const char *name)
 {
-    for (const char *at = text; (at = strstr(at, name)); at++) {
+    for (const char *at = text; (at = strcasestr(at, name)); at++) {
         const char *before = at, *after = at + strlen(name);
         while (before > text && strchr("\" ", before[-1]))
             before--;

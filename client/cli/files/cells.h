@@ -29,7 +29,7 @@ struct cells {
  * `text`, which is changed. Free `memory` even after a failure. */
 gpud_status cells_split(char *text, size_t first_line, struct cells *cells, gpud_error *err);
 
-/* The delimiter beside the first cell that is exactly `name`, or 0. */
+/* The delimiter beside the first cell that is `name` in any case, or 0. */
 char cells_delimiter_beside(const char *text, const char *name);
 
 /* How many empty cells start a row whose count is not 0. */

@@ -86,7 +86,7 @@ static gpud_status refuse_cell(const struct csv *csv, const struct row *row, siz
         advice = "; " ABOUT_MISSING;
     else if (csv->row_count == 0 && !csv->table->layout.has_header)
         advice = "; infer's --header yes skips a header, and --id passes a column of text through";
-    else if (csv->row_count == 0)
+    else if (csv->row_count == 0 && !cells_is_value(cell))
         advice = "; infer's --id passes a column of text through, and --columns chooses the others";
     return error_set(err, GPUD_INVALID, "line %zu, column %zu: '%.40s' is not a number%s",
                      row->line, position + 1, cell, advice);

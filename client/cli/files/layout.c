@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 #include "common/suggest.h"
 #include "common/text.h"
@@ -68,7 +69,7 @@ static bool is_named_in(const struct row *row, const char *word)
     for (size_t i = 0; i < row->count; i++) {
         const char *name = name_in(row, i);
         size_t length = strlen(name);
-        if (length > 0 && strncmp(word, name, length) == 0 && strchr(":", word[length]))
+        if (length > 0 && strncasecmp(word, name, length) == 0 && strchr(":", word[length]))
             return true;
     }
     return false;
@@ -170,7 +171,9 @@ static gpud_status guess_header(struct search *s)
         return error_set(s->err, GPUD_INVALID, "there are no rows of numbers");
 
     s->header = heading && is_header_of(s, heading, top) ? heading : NULL;
-    if (s->options->header == HEADER_YES && !s->header) {
+    if (heading && !s->header && heading->count > top->count && heading->count <= top->width)
+        s->layout->empty_column_line = heading->line;
+    if (s->options->header == HEADER_YES && !s->header && !s->layout->empty_column_line) {
         if (heading && heading->count > 1 && heading->count + 1 == top->count)
             return error_set(s->err, GPUD_INVALID, "line %zu has %zu names for %zu columns",
                              heading->line, heading->count, top->count);
@@ -198,6 +201,8 @@ static void measure(struct search *s)
         layout->margin = min_size(layout->margin, cells_leading_empty(row));
     if (header && (!top || allows_empty_cells(s->options)))
         layout->margin = min_size(layout->margin, cells_leading_empty(header));
+    if (header && cells_leading_empty(header) < layout->margin)
+        layout->empty_column_line = header->line;
     s->first_column =
         layout->margin + (header && cells_leading_empty(header) == layout->margin + 1);
     layout->starts_by_counting =
@@ -222,17 +227,24 @@ static gpud_status add_column(const struct search *s, struct columns *columns, s
     return GPUD_OK;
 }
 
-/* A name in the header comes before a position. */
+static size_t count_named(const struct row *header, const char *word,
+                          int (*compare)(const char *a, const char *b), size_t *position)
+{
+    size_t found = 0;
+    for (size_t i = 0; header && *word && i < header->count; i++) {
+        if (compare(word, name_in(header, i)) == 0 && found++ == 0)
+            *position = i;
+    }
+    return found;
+}
+
+/* The word is a name in the header, or else one in another case, or else a position. */
 static gpud_status find_column(const struct search *s, const char *word, size_t *position,
                                gpud_error *err)
 {
-    struct suggestion nearest = {.typed = word};
-    size_t found = 0, line = s->layout->first_line;
-    for (size_t i = 0; s->header && *word && i < s->header->count; i++) {
-        suggestion_offer(&nearest, name_in(s->header, i));
-        if (strcmp(word, name_in(s->header, i)) == 0 && found++ == 0)
-            *position = i;
-    }
+    size_t found = count_named(s->header, word, strcmp, position), line = s->layout->first_line;
+    if (found == 0)
+        found = count_named(s->header, word, strcasecmp, position);
     if (found > 1)
         return error_set(err, GPUD_INVALID,
                          "line %zu names %zu columns '%.40s'; choose one by its position", line,
@@ -251,6 +263,9 @@ static gpud_status find_column(const struct search *s, const char *word, size_t 
         return error_set(err, GPUD_INVALID,
                          "no header names a column '%.40s'; choose columns by position, from 1",
                          word);
+    struct suggestion nearest = {.typed = word};
+    for (size_t i = 0; i < s->header->count; i++)
+        suggestion_offer(&nearest, name_in(s->header, i));
     return error_set(err, GPUD_INVALID, "line %zu names no column '%.40s'; the nearest is '%.40s'",
                      line, word, nearest.best ? nearest.best : "");
 }

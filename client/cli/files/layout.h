@@ -30,6 +30,8 @@ struct layout {
     size_t margin;     /* The empty columns at the left. */
     size_t width;      /* With the margin. */
     struct columns inputs, ids;
+    size_t
+        empty_column_line;   /* Of a header that names a column which is left out as empty, or 0. */
     bool starts_by_counting; /* The first row is 0, 1, 2, ..., so it may be pandas's header. */
 };
 
