@@ -6,20 +6,21 @@ PATH=build/bin:$PATH PYTHONPATH=build/python:tests/system python3 tests/bench/bi
 import json
 import statistics
 import time
+from collections.abc import Callable
 
 import numpy as np
 
 import gpud
 from harness import Daemon, make_model, node, tensor
 
-ROUNDS, CALLS = 7, 20_000
+ROUNDS, CALLS = 7, 5_000
 
 
-def python_median_us(model: gpud.Model) -> float:
-    x, times = np.ones((1, 84), np.float32), []
+def median_us(call: Callable[[], object]) -> float:
+    times = []
     for _ in range(CALLS):
         start = time.perf_counter_ns()
-        model(x)
+        call()
         times.append(time.perf_counter_ns() - start)
     return statistics.median(times) / 1000
 
@@ -27,13 +28,20 @@ def python_median_us(model: gpud.Model) -> float:
 def main() -> None:
     net = make_model([node("Relu", "x", "y")], [tensor("x", ["n", 84])], [tensor("y", ["n", 84])])
     with Daemon({"net": net}) as daemon, gpud.connect(daemon.socket) as client:
-        from_c, from_python = [], []
+        model, x = client.model("net"), np.ones((1, 84), np.float32)
+        inputs, outputs = ({name: client.buffer((1, 84)).array} for name in "xy")
+        calls = {
+            "model(x)": lambda: model(x),
+            "infer() with buffers": lambda: model.infer(inputs, outputs),
+        }
+        times: dict[str, list[float]] = {name: [] for name in ("C", *calls)}
         for _ in range(ROUNDS):
             report = json.loads(daemon.cli("bench", "net", "--seconds", 0.2, "--json").stdout)
-            from_c.append(report["latency_us"]["median"])
-            from_python.append(python_median_us(client.model("net")))
-    c_us, python_us = statistics.median(from_c), statistics.median(from_python)
-    print(f"C {c_us:.1f} us, Python {python_us:.1f} us, difference {python_us - c_us:.1f} us")
+            times["C"].append(report["latency_us"]["median"])
+            for name, call in calls.items():
+                times[name].append(median_us(call))
+    for name, rounds in times.items():
+        print(f"{name}: {statistics.median(rounds):.1f} us")
 
 
 if __name__ == "__main__":

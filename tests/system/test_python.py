@@ -3,9 +3,12 @@
 import asyncio
 import contextlib
 import gc
+import json
 import multiprocessing
 import os
+import pickle
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -321,3 +324,77 @@ def test_a_change_reaches_every_daemon_of_a_list(start_daemon):
         with pytest.raises(gpud.NotFoundError, match=str(first.socket)):
             client.unload("net")
         assert second.client.report("models") == {"models": []}
+
+
+def test_a_single_observation_needs_no_axis_of_rows(client):
+    double, pair = client.model("double"), client.model("pair")
+    for x in (X[1], X[1].tolist(), X[1].astype(np.float64)):
+        assert double(x).tolist() == double.infer({"x": x})["y"].tolist() == (2 * X[1]).tolist()
+    assert asyncio.run(double.call_async(X[1])).tolist() == (2 * X[1]).tolist()
+    assert [y.tolist() for y in pair(X[1], X[:1])] == [[4, 6, 8, 10], [4] * 4]
+    place = np.zeros(4, np.float32)
+    assert double.infer({"x": X[1]}, {"y": place})["y"] is place
+    assert place.tolist() == (2 * X[1]).tolist()
+
+
+def test_calls_keep_no_reference_to_their_arrays(client):
+    pair, x, place = client.model("pair"), X.copy(), np.empty_like(X)
+    before = sys.getrefcount(x), sys.getrefcount(place)
+    pair(x, x)
+    pair(x, X.tolist())
+    pair.infer({"a": x, "b": x}, {"sum": place, "difference": None})
+    assert list(pair.infer({"a": x, "b": x}, ["sum"] * 40)) == ["sum"]
+    for wanted in ({"sum": place, "other": None}, {"sum": place[:1]}):
+        with pytest.raises(gpud.InvalidError):
+            pair.infer({"a": x, "b": x}, wanted)
+    del wanted
+    assert (sys.getrefcount(x), sys.getrefcount(place)) == before
+
+
+def nested_pair(structure):
+    model = onnx.ModelProto.FromString(MODELS["pair"].SerializeToString())
+    onnx.helper.set_model_props(model, {"gpud.structure": json.dumps(structure)})
+    return model.SerializeToString()
+
+
+def test_a_file_says_how_its_inputs_and_outputs_nest(client):
+    inputs = {"obs": {"kind": "dict", "keys": ["left", "right"], "items": [0, 1]}}
+    state = {"kind": "namedtuple", "keys": ["h", "c"], "items": [1, None]}
+    outputs = {"kind": "dict", "keys": ["total", "state"], "items": [0, state]}
+    client.load("nested", nested_pair({"inputs": inputs, "outputs": outputs}))
+    model, obs = client.model("nested"), {"right": X, "left": 3 * X}
+    for answer in (model(obs), model(obs=obs), model(3 * X, X), asyncio.run(model.call_async(obs))):
+        answer = pickle.loads(pickle.dumps(answer))
+        np.testing.assert_array_equal((answer["total"], answer["state"].h), (4 * X, 2 * X))
+        assert answer["state"].c is None
+    np.testing.assert_array_equal(model.infer({"obs": obs})["sum"], 4 * X)
+    for wrong in (X, (X, X), {"left": X}, {**obs, "middle": X}):
+        with pytest.raises(gpud.InvalidError, match=r"'obs': expected a dictionary of \['left'"):
+            model(wrong)
+
+    for wrong in ([], {"inputs": inputs, "outputs": 0}, {"inputs": inputs, "outputs": "text"}):
+        client.load("nested", nested_pair(wrong))
+        with pytest.raises(gpud.InvalidError, match="'nested': its metadata"):
+            client.model("nested")
+    with pytest.raises(gpud.InvalidError, match="64"):
+        client.load("nested", nested_pair("x" * 70_000))
+    client.unload("nested")
+
+
+def test_clients_and_models_pickle_and_connect_when_first_used(daemon, client):
+    with daemon.paused():
+        copy, double = pickle.loads(pickle.dumps((client, client.model("double", version=1))))
+    assert double.inputs == client.model("double").inputs
+    np.testing.assert_array_equal(double(X), 2 * X)
+    assert copy.status()["pid"] == client.status()["pid"]
+    copy.close()
+    with pytest.raises(gpud.InvalidError, match="closed"):
+        double(X)
+    np.testing.assert_array_equal(client.model("double")(X), 2 * X)
+
+
+def test_a_pickle_holds_the_token_only_if_asked(daemon):
+    token = "a-word-that-is-secret"
+    for asked in (False, True):
+        with gpud.connect(daemon.socket, token=token, pickle_token=asked) as client:
+            assert (token.encode() in pickle.dumps(client.model("double"))) == asked

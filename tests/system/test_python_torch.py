@@ -80,7 +80,7 @@ def test_an_export_that_does_not_follow_the_weights_is_refused(client):
 
     class Random(nn.Linear):
         def forward(self, x):
-            return super().forward(x) + torch.rand_like(x)
+            return super().forward(x) + float(np.random.rand())
 
     for module in (Hidden(4, 4), Random(4, 4)):
         module.weight.data += 1

@@ -1,6 +1,7 @@
 """Runs ONNX models on a GPU that the gpud daemon owns.
 
-y = gpud.connect().model("net")(x)
+with gpud.serve("net.onnx") as client:
+    y = client.model("net")(x)
 """
 
 from . import _native
@@ -22,6 +23,7 @@ from .errors import (
 from .memory import Buffer, DeviceTensor
 from .model import Model, Outputs, Port
 from .options import Priority, Settings
+from .serving import Server, serve
 
 __version__ = _native.release
 
@@ -43,8 +45,10 @@ __all__ = [
     "Outputs",
     "Port",
     "Priority",
+    "Server",
     "Settings",
     "UnavailableError",
     "UnsupportedError",
     "connect",
+    "serve",
 ]

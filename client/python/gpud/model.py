@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from . import _native
-from .arrays import DTYPES, NAMES, convert, from_memory
+from .arrays import BFLOAT16, DTYPES, NAMES, Array, convert, from_memory
 from .errors import InvalidError
 from .memory import DeviceTensor
 from .options import Priority, microseconds, priority_number
+from .rows import with_row_axis, without_row_axis
+from .structure import Structure, nest
 
 if TYPE_CHECKING:
     from .client import Client
@@ -35,37 +38,48 @@ class Outputs(dict[str, Any]):
 
 
 def _port(name: str, code: int, shape: tuple[int, ...] | None) -> Port:
-    return Port(name, NAMES[code], shape and tuple(None if size < 0 else size for size in shape))
+    sizes = None if shape is None else tuple(None if size < 0 else size for size in shape)
+    return Port(sys.intern(name), NAMES[code], sizes)
 
 
 class Model:
-    """From `Client.model()`. Any number of threads and tasks may call it at once."""
+    """From `Client.model()`. Any number of threads and tasks may call it at once.
+
+    It pickles. The copy opens the model again when it is first called.
+    """
 
     def __init__(self, client: Client, name: str, version: int) -> None:
-        self._opened, inputs, outputs = _native.model_open(client._handle(), name, version)
         self._client = client
-        self._input_codes = [code for _, code, _ in inputs]
-        self._input_dtypes = [DTYPES.get(code) for code in self._input_codes]
-        self._output_codes = {name: code for name, code, _ in outputs}
-        self._all_outputs = (None,) * len(outputs)
+        self._version = version
+        self._is_closed = False
+        self._opened: _native.Handle | None = None
+        self._direct: _native.Handle | None = None
         self.name = name
-        self.inputs = tuple(_port(*port) for port in inputs)
-        self.outputs = tuple(_port(*port) for port in outputs)
+        self._open()
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
-        """Returns the output as an array, or a tuple of them if there are several."""
-        tensors = self._gather(inputs, named)
-        results = _native.infer(self._handle(), tensors, self._all_outputs, 0, 0)[0]
-        if len(results) == 1:
-            return from_memory(*results[0])
-        return tuple([from_memory(*result) for result in results])
+        """Returns the output as an array, or a tuple of them if there are several.
+
+        A pushed module takes and gives dictionaries and tuples as the module does.
+        """
+        if named or self._structure:
+            inputs = self._arrange(inputs, named)
+        answer = _native.direct_call(self._direct, inputs)
+        if answer is None:
+            handle = self._handle()
+            tensors, is_single = self._adapt_all(inputs)
+            results, _ = _native.infer(handle, tensors, self._all_outputs, 0, 0)
+            return self._shape_answer(results, is_single)
+        if self._structure:
+            return nest(self._structure.outputs, answer if type(answer) is tuple else (answer,))
+        return answer
 
     async def call_async(self, /, *inputs: Any, **named: Any) -> Any:
         """Calls the model without blocking the loop. Leave the inputs unchanged until it ends."""
-        request = (self._handle(), self._gather(inputs, named), self._all_outputs, 0, 0)
+        tensors, is_single = self._adapt_all(self._arrange(inputs, named))
+        request = (self._handle(), tensors, self._all_outputs, 0, 0)
         results, _ = await self._client._queue().call(request)
-        arrays = tuple(from_memory(*result) for result in results)
-        return arrays[0] if len(arrays) == 1 else arrays
+        return self._shape_answer(results, is_single)
 
     def infer(
         self,
@@ -80,9 +94,16 @@ class Model:
         `outputs` names the ones to return. As a mapping, it also gives each a place: an array, a
         device tensor, or None for a new array.
         """
+        timeout_us = 0 if timeout is None else microseconds(timeout)
+        rank = 0 if priority == "normal" else priority_number(priority)
+        answer: Outputs | None = _native.direct_infer(
+            self._direct, inputs, outputs, timeout_us, rank
+        )
+        if answer is not None:
+            return answer
         places = self._places(outputs)
-        request = self._request(inputs, places, timeout, priority)
-        return _deliver(places, _native.infer(*request))
+        request, is_single = self._request(inputs, places, timeout, priority)
+        return self._deliver(places, _native.infer(*request), is_single)
 
     async def infer_async(
         self,
@@ -94,11 +115,12 @@ class Model:
     ) -> Outputs:
         """`infer()` without blocking the loop. Cancelling the task cancels the call."""
         places = self._places(outputs)
-        request = self._request(inputs, places, timeout, priority)
-        return _deliver(places, await self._client._queue().call(request))
+        request, is_single = self._request(inputs, places, timeout, priority)
+        return self._deliver(places, await self._client._queue().call(request), is_single)
 
     def close(self) -> None:
-        self._opened = None
+        self._is_closed = True
+        self._opened = self._direct = None
 
     def __repr__(self) -> str:
         def listed(ports: tuple[Port, ...]) -> str:
@@ -106,34 +128,94 @@ class Model:
 
         return f"<gpud.Model {self.name}({listed(self.inputs)}) -> {listed(self.outputs)}>"
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_opened": None, "_direct": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            setattr(self, name, value)
+        self._client._adopt(self)
+
+    def _open(self) -> None:
+        opened, inputs, outputs, text = _native.model_open(
+            self._client._handle(), self.name, self._version
+        )
+        ports = tuple(_port(*port) for port in inputs), tuple(_port(*port) for port in outputs)
+        if hasattr(self, "inputs") and _types(*ports) != _types(self.inputs, self.outputs):
+            raise InvalidError(
+                f"model '{self.name}' has other inputs or outputs than when it was pickled; "
+                "open it again"
+            )
+        try:
+            self._structure = Structure.parse(text, len(inputs), len(outputs)) if text else None
+        except InvalidError as error:
+            raise InvalidError(f"model '{self.name}': {error}") from None
+        self.inputs: tuple[Port, ...] = ports[0]
+        self.outputs: tuple[Port, ...] = ports[1]
+        self._input_names = [port.name for port in self.inputs]
+        self._input_codes = [code for _, code, _ in inputs]
+        self._output_codes = {name: code for name, code, _ in outputs}
+        self._output_shapes = {port.name: port.shape for port in self.outputs}
+        self._all_outputs = (None,) * len(outputs)
+        self._direct = self._open_direct(opened, [code for _, code, _ in inputs + outputs])
+        self._opened = opened
+
+    def _open_direct(self, opened: _native.Handle, codes: list[int]) -> _native.Handle | None:
+        if BFLOAT16 in codes:
+            return None
+        ports = self.inputs + self.outputs
+        typed = tuple((port.name, DTYPES[code]) for port, code in zip(ports, codes, strict=True))
+        has_rows_first = all(port.shape and port.shape[0] is None for port in ports)
+        return _native.direct_open(opened, typed, np.ndarray, Outputs, has_rows_first)
+
     def _handle(self) -> _native.Handle:
+        if self._opened is None and not self._is_closed:
+            self._open()
         if (opened := self._opened) is None:
             raise InvalidError(f"model '{self.name}' or its client is closed")
         return opened
 
-    def _gather(self, inputs: tuple[Any, ...], named: Mapping[str, Any]) -> _native.Tensors:
-        if named or len(inputs) != len(self.inputs):
-            inputs = self._arrange(inputs, named)
-        for value, dtype in zip(inputs, self._input_dtypes):  # noqa: B905 (strict takes 0.2 us)
-            if not (
-                type(value) is np.ndarray and value.dtype is dtype and value.flags.c_contiguous
-            ):
-                return tuple([self._adapt(index, value) for index, value in enumerate(inputs)])
-        return inputs
-
     def _arrange(self, inputs: tuple[Any, ...], named: Mapping[str, Any]) -> tuple[Any, ...]:
-        rest = [port.name for port in self.inputs[len(inputs) :]]
-        if len(inputs) > len(self.inputs) or named.keys() != set(rest):
-            expected = [port.name for port in self.inputs]
-            got = f"{len(inputs)} by position and {list(named)} by name"
-            raise InvalidError(f"model '{self.name}': expected the inputs {expected}, got {got}")
-        return (*inputs, *[named[name] for name in rest])
+        """One value for each of the model's inputs. A nested model takes those flat as well."""
+        structure, expected = self._structure, self._input_names
+        if structure and (arguments := _in_order(list(structure.inputs), inputs, named)):
+            try:
+                return structure.flatten(arguments, len(expected))
+            except InvalidError as error:
+                raise InvalidError(f"model '{self.name}': {error}") from None
+        if (flat := _in_order(expected, inputs, named)) is not None:
+            return flat
+        expected = list(structure.inputs) if structure else expected
+        got = f"{len(inputs)} by position and {list(named)} by name"
+        raise InvalidError(f"model '{self.name}': expected the inputs {expected}, got {got}")
 
-    def _adapt(self, index: int, value: Any) -> object:
-        if isinstance(value, DeviceTensor):
-            return (None, value._code, value._place(output=False))
-        title = f"model '{self.name}': input '{self.inputs[index].name}'"
-        return convert(value, self._input_codes[index], title)
+    def _adapt_all(self, inputs: tuple[Any, ...]) -> tuple[_native.Tensors, bool]:
+        """The library's form of the inputs, and whether they were a single observation."""
+        if len(inputs) != len(self.inputs):
+            inputs = self._arrange(inputs, {})
+        tensors: list[object] = []
+        is_single = False
+        for value, port, code in zip(inputs, self.inputs, self._input_codes, strict=True):
+            if isinstance(value, DeviceTensor):
+                tensors.append((None, value._code, value._place(output=False)))
+                continue
+            array = convert(value, code, f"model '{self.name}': input '{port.name}'")
+            tensors.append(with_row_axis(array, port.shape))
+            is_single |= tensors[-1] is not array
+        return tuple(tensors), is_single
+
+    def _array(self, name: str, result: _native.Result, is_single: bool) -> Array:
+        code, shape, memory = result
+        if is_single:
+            shape = without_row_axis(shape, self._output_shapes[name])
+        return from_memory(code, shape, memory)
+
+    def _shape_answer(self, results: list[_native.Result], is_single: bool) -> Any:
+        pairs = zip(self._output_codes, results, strict=True)
+        arrays = tuple([self._array(name, result, is_single) for name, result in pairs])
+        if self._structure:
+            return nest(self._structure.outputs, arrays)
+        return arrays[0] if len(arrays) == 1 else arrays
 
     def _places(self, outputs: Wanted) -> Mapping[str, Any]:
         if isinstance(outputs, Mapping):
@@ -160,25 +242,39 @@ class Model:
         places: Mapping[str, Any],
         timeout: float | None,
         priority: Priority,
-    ) -> _native.Request:
+    ) -> tuple[_native.Request, bool]:
         if not isinstance(inputs, Mapping):
             raise TypeError(f"expected inputs by name, got {type(inputs).__name__}")
-        return (
-            self._handle(),
-            self._gather((), inputs),
-            tuple([self._describe_output(name, place) for name, place in places.items()]),
-            microseconds(timeout),
-            priority_number(priority),
-        )
+        handle = self._handle()
+        tensors, is_single = self._adapt_all(self._arrange((), inputs))
+        wanted = tuple([self._describe_output(name, place) for name, place in places.items()])
+        request = (handle, tensors, wanted, microseconds(timeout), priority_number(priority))
+        return request, is_single
+
+    def _deliver(
+        self, places: Mapping[str, Any], answer: _native.Answer, is_single: bool
+    ) -> Outputs:
+        outputs = Outputs()
+        results, outputs.version = answer
+        for (name, place), (code, shape, memory) in zip(places.items(), results, strict=True):
+            if isinstance(place, DeviceTensor):
+                place.shape = shape
+                outputs[name] = place
+            else:
+                result = (code, shape, memory if place is None else place)
+                outputs[name] = self._array(name, result, is_single)
+        return outputs
 
 
-def _deliver(places: Mapping[str, Any], answer: _native.Answer) -> Outputs:
-    outputs = Outputs()
-    results, outputs.version = answer
-    for (name, place), (code, shape, memory) in zip(places.items(), results, strict=True):
-        if isinstance(place, DeviceTensor):
-            place.shape = shape
-            outputs[name] = place
-        else:
-            outputs[name] = from_memory(code, shape, memory if place is None else place)
-    return outputs
+def _types(*sides: tuple[Port, ...]) -> list[list[tuple[str, str]]]:
+    return [[(port.name, port.dtype) for port in ports] for ports in sides]
+
+
+def _in_order(
+    names: list[str], inputs: tuple[Any, ...], named: Mapping[str, Any]
+) -> tuple[Any, ...] | None:
+    """A value for each name, or None if the call has other arguments."""
+    if not named:
+        return inputs if len(inputs) == len(names) else None
+    rest = names[len(inputs) :]
+    return (*inputs, *[named[name] for name in rest]) if named.keys() == set(rest) else None

@@ -83,7 +83,8 @@ static PyObject *model_open(PyObject *module, PyObject *args)
         outputs ? capsule_new(model, MODEL, destroy_model, PyTuple_GetItem(args, 0)) : NULL;
     if (!capsule)
         gpud_model_close(model);
-    return Py_BuildValue("NNN", capsule, inputs, outputs);
+    return Py_BuildValue("NNNy", capsule, inputs, outputs,
+                         capsule ? gpud_model_structure(model) : NULL);
 }
 
 /* ---- Loading ---- */

@@ -74,9 +74,10 @@ PyMODINIT_FUNC PyInit__native(void);
 PyMODINIT_FUNC PyInit__native(void)
 {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "gpud._native", .m_size = -1};
-    PyObject *module = memory_init() ? PyModule_Create(&definition) : NULL;
+    PyObject *module = memory_init() && direct_init() ? PyModule_Create(&definition) : NULL;
     if (module && (PyModule_AddFunctions(module, client_functions) != 0 ||
                    PyModule_AddFunctions(module, call_functions) != 0 ||
+                   PyModule_AddFunctions(module, direct_functions) != 0 ||
                    PyModule_AddFunctions(module, memory_functions) != 0 ||
                    PyModule_AddStringConstant(module, "release", gpud_version()) != 0))
         Py_CLEAR(module);

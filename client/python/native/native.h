@@ -55,6 +55,10 @@ void capsule_drop_owner(PyObject *capsule);
 /* For PyArg_ParseTuple's O&: sets a gpud_client *. */
 int to_client(PyObject *capsule, void *client);
 
+/* direct.c */
+
+bool direct_init(void);
+
 /* memory.c */
 
 bool memory_init(void);
@@ -86,4 +90,4 @@ void tensors_release(struct tensors *tensors);
 PyObject *shape_tuple(const int64_t *shape, int32_t rank);
 
 /* The functions of the module, by file. */
-extern PyMethodDef client_functions[], call_functions[], memory_functions[];
+extern PyMethodDef client_functions[], call_functions[], direct_functions[], memory_functions[];
