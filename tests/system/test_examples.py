@@ -34,11 +34,13 @@ def expected_probabilities(images):
     return reference(DIGITS / "digits.onnx")({"pixels": pixels})["probabilities"]
 
 
-def test_the_first_program_is_short_and_needs_only_the_header_and_the_library(daemon, tmp_path):
+@pytest.mark.parametrize("compiler", ["cc -std=c99", "c++ -std=c++11 -xc++"])
+def test_the_first_program_is_short_and_needs_only_the_library(daemon, tmp_path, compiler):
     source, program, folder = EXAMPLES / "first.c", tmp_path / "first", find_library().parent
     assert len(source.read_text().splitlines()) <= 20
     flags = [f"-I{ROOT}/include", f"-L{folder}", f"-Wl,-rpath,{folder}", "-lgpud"]
-    subprocess.run(["cc", "-Wall", "-Werror", source, *flags, "-o", program], check=True)
+    warnings = ["-Wall", "-Wextra", "-Wpedantic", "-Werror"]
+    subprocess.run([*compiler.split(), *warnings, source, *flags, "-o", program], check=True)
 
     stroke = np.zeros((8, 8))
     stroke[:, 3:5] = 16
