@@ -1,0 +1,143 @@
+"""Steps a second of RL actors in processes, each asking for one observation's answer at a time.
+
+The same actors use gpud, their own CPU copies of the policy, and TorchRL's inference server if
+that is installed. A step does nothing but get the answer and choose an action from it.
+
+PATH=build/bin:$PATH PYTHONPATH=build/python python3 tests/bench/actors.py
+
+The network `impala` is from zoo.py, which is looked for here and in $GPUD_SHARED/workloads.
+"""
+
+import argparse
+import importlib
+import importlib.util
+import multiprocessing
+import os
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+import gpud
+
+WARM_UP_S = 0.5
+HAS_TORCHRL = importlib.util.find_spec("torchrl") is not None
+PROCESSES = multiprocessing.get_context("fork")
+
+
+class Mlp(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(17, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh())
+        self.policy, self.value = nn.Linear(64, 6), nn.Linear(64, 1)
+
+    def forward(self, obs: Any) -> tuple[Any, Any]:
+        hidden = self.body(obs)
+        return self.policy(hidden), self.value(hidden)
+
+
+def make_network(name: str) -> tuple[Any, Any]:
+    """The policy, and one observation."""
+    random = np.random.default_rng(0)
+    if name == "mlp":
+        return Mlp().eval(), random.random(17, np.float32)
+    shared = os.environ.get("GPUD_SHARED") or Path(__file__).resolve().parents[3] / "shared"
+    sys.path.append(f"{shared}/workloads")
+    frames = random.integers(256, size=(3, 64, 64), dtype=np.uint8)
+    return importlib.import_module("zoo").impala().eval(), frames
+
+
+class Actors:
+    """Forked at once, before this process has a CUDA context, and idle until they are timed."""
+
+    def __init__(self, policy: Any, obs: Any, count: int) -> None:
+        self.policy, self.obs, self.pipes = policy, obs, []
+        self.together = PROCESSES.Barrier(count)
+        if HAS_TORCHRL:
+            from torchrl.modules.inference_server import MPTransport
+
+            self.transport = MPTransport(PROCESSES)
+        for _ in range(count):
+            ours, theirs = PROCESSES.Pipe()
+            remote = self.transport.client() if HAS_TORCHRL else None
+            PROCESSES.Process(target=self._act, args=(theirs, remote), daemon=True).start()
+            theirs.close()
+            self.pipes.append(ours)
+
+    def _logits_by(self, way: str, model: Any, remote: Any) -> Callable[[Any], Any]:
+        if way == "gpud":
+            return lambda obs: model(obs)[0]
+        if way == "own copy":
+            return lambda obs: self.policy(torch.from_numpy(obs)[None])[0][0].numpy()
+        from tensordict import TensorDict
+
+        return lambda obs: remote(TensorDict(obs=torch.from_numpy(obs)))["logits"].numpy()
+
+    def _act(self, pipe: Any, remote: Any) -> None:
+        torch.set_grad_enabled(False)
+        expected = self._logits_by("own copy", None, None)(self.obs)
+        while True:
+            way, model, seconds = pipe.recv()
+            logits = self._logits_by(way, model, remote)
+            error = np.linalg.norm(logits(self.obs) - expected) / np.linalg.norm(expected)
+            assert error < 1e-2, f"{way} is wrong by {error}"
+            for length in (WARM_UP_S, seconds):
+                self.together.wait()
+                steps, start = 0, time.perf_counter()
+                while (elapsed := time.perf_counter() - start) < length:
+                    logits(self.obs).argmax()
+                    steps += 1
+            pipe.send(steps / elapsed)
+
+    def rate(self, way: str, seconds: float, model: gpud.Model | None = None) -> float:
+        for pipe in self.pipes:
+            pipe.send((way, model, seconds))
+        return float(sum(pipe.recv() for pipe in self.pipes))
+
+
+def torchrl_rate(actors: Actors, device: str, seconds: float) -> float:
+    from torchrl.modules.inference_server import InferenceServer
+
+    policy = actors.policy.to(device)
+
+    def run(batch: Any) -> Any:
+        with torch.no_grad():
+            batch["logits"], batch["value"] = (y.cpu() for y in policy(batch.pop("obs").to(device)))
+        return batch
+
+    with InferenceServer(run, actors.transport, collate_fn=torch.stack):
+        return actors.rate("torchrl", seconds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--device", default="cuda", help="of gpud and of TorchRL's server")
+    parser.add_argument("--actors", type=int, default=max(len(os.sched_getaffinity(0)) - 2, 2))
+    parser.add_argument("--seconds", type=float, default=1)
+    parser.add_argument(
+        "--networks", nargs="+", choices=["mlp", "impala"], default=["mlp", "impala"]
+    )
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    teams = {name: Actors(*make_network(name), options.actors) for name in options.networks}
+
+    with gpud.serve(device=options.device) as client:
+        print(f"{options.actors} actors, fp32, on {client.status()['device']['name']}\n")
+        print("| Policy | gpud | Own CPU copy | TorchRL's server |\n|---|--:|--:|--:|")
+        for name, actors in teams.items():
+            client.push(name, actors.policy, actors.obs[None])
+            rates = [actors.rate("gpud", options.seconds, client.model(name))]
+            rates.append(actors.rate("own copy", options.seconds))
+            if HAS_TORCHRL:
+                rates.append(torchrl_rate(actors, options.device, options.seconds))
+            cells = [f"{rate:,.0f}" for rate in rates] + ["not installed"] * (not HAS_TORCHRL)
+            print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
