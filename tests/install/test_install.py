@@ -1,6 +1,6 @@
 """Installs gpud in each way that the manual gives, outside the checkout, and runs an inference.
 
-`./run test install` builds the Debian package and runs this. Nothing is installed outside a
+`./run test install` builds the package and the wheel, and runs this. Nothing is installed outside a
 temporary folder. pip needs its index.
 """
 
@@ -9,6 +9,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -24,6 +25,14 @@ import gpud, numpy
 stroke = numpy.zeros((1, 8, 8)); stroke[..., 3:5] = 16
 print(f"P(it is a 1) = {gpud.connect().model('digits')(stroke.reshape(1, 64))[0, 1]:.3f}")
 """
+SERVE = f"""
+import gpud
+with gpud.serve("digits.onnx", device="cpu") as client:
+    exec({PYTHON!r})
+    print(open(f"/proc/{{client.status()['pid']}}/maps").read())
+"""
+# What a manylinux wheel may take from the system, of the libraries that gpud uses.
+MANYLINUX = {"libc", "libm", "libmvec", "libgcc_s", "libstdc++", "libz", "libatomic"}
 JULIA = """
 using Gpud
 stroke = zeros(8, 8); stroke[4:5, :] .= 16
@@ -197,7 +206,7 @@ def test_a_client_only_build_installs_and_find_package_finds_it(root, server, ur
     assert ANSWER.fullmatch(run(build_with_cmake(tmp_path, root, find, where), GPUD_SERVER=server))
 
 
-def test_python_installs_from_a_git_url_and_from_a_wheel(server, url, tmp_path):
+def test_the_python_client_installs_from_a_git_url_and_from_a_wheel(server, url, tmp_path):
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     python, pip = tmp_path / "venv/bin/python", tmp_path / "venv/bin/pip"
     source = f"git+{url}#subdirectory=client/python"
@@ -209,6 +218,38 @@ def test_python_installs_from_a_git_url_and_from_a_wheel(server, url, tmp_path):
     run(pip, "wheel", "--no-deps", "-w", tmp_path, source)
     run(pip, "install", "--no-index", *tmp_path.glob(f"gpud-{version}-cp311-abi3-*.whl"))
     assert ANSWER.fullmatch(run(python, "-c", PYTHON, GPUD_SERVER=server))
+
+
+@pytest.fixture
+def home():
+    """A folder with a virtual environment, which any user may read."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        shutil.copy(CHECKOUT / "client/examples/digits/digits.onnx", folder)
+        run("/usr/bin/python3", "-m", "venv", folder)
+        yield Path(folder)
+
+
+def assert_serves(home):
+    """Returns the libraries that the daemon had loaded."""
+    nobody = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
+    user = [*(nobody if os.geteuid() == 0 else []), "env", "-i", "PATH=/usr/bin:/bin"]
+    answer, _, maps = run(*user, home / "bin/python", "-c", SERVE, cwd=home).partition("\n")
+    assert ANSWER.fullmatch(f"{answer}\n")
+    assert "by rows" in run(*user, home / "bin/gpud-cli", "inspect", home / "digits.onnx")
+    assert run(*user, home / "bin/gpud", "--version").startswith("gpud ")
+    return set(re.findall(r"/\S+\.so\b\S*", maps))
+
+
+def test_the_wheel_serves_with_only_its_own_libraries_and_the_c_runtime(home):
+    run(home / "bin/pip", "install", "--only-binary=:all:", *CHECKOUT.glob("dist/gpud-*.whl"))
+    foreign = {Path(path).name for path in assert_serves(home) if not path.startswith(str(home))}
+    assert {name.partition(".")[0] for name in foreign if not name.startswith("ld-")} <= MANYLINUX
+
+
+def test_the_git_url_gives_a_daemon_that_serves(home, url):
+    run(home / "bin/pip", "install", f"git+{url}")
+    assert_serves(home)
 
 
 @pytest.mark.skipif(not shutil.which("julia"), reason="no julia on PATH")
