@@ -13,13 +13,13 @@ import pytest
 
 import oip
 from harness import Daemon, GpudError, make_model, node, tensor
-from harness.frames import HEADER, Connection, infer
+from harness.frames import HEADER, Connection, field, frame, infer
 from harness.programs import PATIENCE_S
 from survival import wait_until
 from test_daemon import added, adder
 from test_oip_grpc import END_STREAM, GOAWAY, PING, Link, framed
 
-TIMEOUT = 6
+BUSY, TIMEOUT, ALLOC_TENSOR = 5, 6, 10
 TOKEN = "a-token-for-these-tests"
 FILE_LIMIT = 200  # A listener keeps a quarter of this many connections.
 
@@ -195,3 +195,17 @@ def test_stalled_payloads_time_out_and_give_their_memory_back(start):
         assert wait_until(has_room_for_8_mib)
         assert "8.0 MiB of outputs were not read for 1 s" in daemon.log()
         assert idle.ask(infer(x[:1]))[1] == (-x[:1]).tobytes()
+
+
+def test_a_client_with_device_tensors_loses_only_its_stalled_payload(start):
+    daemon = start(stall_timeout=1)
+    with Connection(daemon) as owner, Connection(daemon) as later:
+        for connection in (owner, later):
+            connection.greet()
+        owner.ask(frame(ALLOC_TENSOR, field(1, 4096)))
+        call = infer(np.ones((1, 1024), np.float32))
+        owner.sendall(call[:-1])
+        later.sendall(call[:-1])
+        assert later.reply()[0][2] == TIMEOUT
+        assert owner.ask(call[-1:])[0][2] == BUSY
+        assert daemon.client.report("status")["pool"]["tensor_bytes"] == 4096

@@ -217,6 +217,18 @@ void connection_update(struct connection *connection)
     connection->events = events;
 }
 
+static bool has_stalled_frame(const struct connection *connection)
+{
+    return connection->reader.filled_bytes > 0 &&
+           uv_now(connection->poll.loop) - connection->read_ms >=
+               connection->server->stall_timeout_ms;
+}
+
+static bool holds_tensors(const struct connection *connection)
+{
+    return connection->device_client->stats.tensor_bytes > 0;
+}
+
 static gpud_status check_progress(const struct connection *connection, gpud_error *err)
 {
     const struct server *server = connection->server;
@@ -225,7 +237,7 @@ static gpud_status check_progress(const struct connection *connection, gpud_erro
     if (!connection->greeted && now_ms - connection->opened_ms >= greeting_ms)
         return error_set(err, GPUD_TIMEOUT, "no Hello came within %" PRIu64 " s",
                          greeting_ms / 1000);
-    if (connection->reader.filled_bytes > 0 && now_ms - connection->read_ms >= limit_ms)
+    if (has_stalled_frame(connection) && !holds_tensors(connection))
         return error_set(err, GPUD_TIMEOUT, "the rest of a frame did not come for %" PRIu64 " s",
                          limit_ms / 1000);
     /* A caller may collect its answers as late as it likes, unless others need the memory. */
@@ -242,8 +254,16 @@ void connection_sweep(struct connection *connection)
     /* Time in which the daemon does not read is not the client's fault. */
     if (!(connection->events & UV_READABLE))
         connection->read_ms = uv_now(connection->poll.loop);
+    if (connection->closed)
+        return;
+    /* After a caller's timeout, the library sends the rest of that frame only with its next one.
+     * Such a client must keep its device tensors, so it loses only the payload. */
+    if (has_stalled_frame(connection) && frame_reader_payload_bytes(&connection->reader) > 0) {
+        frame_reader_drop_payload(&connection->reader);
+        charge_reading(connection, 0);
+    }
     gpud_error err;
-    if (connection->closed || check_progress(connection, &err) == GPUD_OK)
+    if (check_progress(connection, &err) == GPUD_OK)
         return;
     if (connection->greeted)
         log_warning("a connection is closed: %s", err.message);
