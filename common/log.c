@@ -24,7 +24,8 @@ enum log_level log_get_level(void)
     return (enum log_level)threshold;
 }
 
-/* A desktop's terminals inherit the variable, so the file that it names must be standard error. */
+/* A desktop's terminals inherit JOURNAL_STREAM, so it counts only if it names this process's
+ * standard error. */
 static bool writes_to_journal(void)
 {
     const char *journal = getenv("JOURNAL_STREAM");

@@ -28,7 +28,7 @@ static struct name_entry *probe(const struct names *table, const char *name)
 
 static bool grow(struct names *table)
 {
-    /* A seed that the file cannot know keeps its names from all colliding. */
+    /* The seed is unpredictable, so that a model file cannot choose names that all collide. */
     struct names larger = {
         .count = table->count,
         .capacity = table->capacity ? 2 * table->capacity : FIRST_CAPACITY,

@@ -41,7 +41,7 @@ struct frame_reader {
     size_t filled_bytes; /* Of the frame, counting its header. */
     int descriptors[2];  /* Those that wait for their frames. */
     size_t descriptor_count;
-    bool refuses_payloads; /* So that a stranger cannot make it allocate much. */
+    bool refuses_payloads; /* Set until Hello, so that an unknown client cannot take memory. */
 };
 
 /* Owns `frame`. A failure ends the reading. */
@@ -55,7 +55,8 @@ gpud_status frame_receive(struct frame_reader *reader, int socket, frame_handler
 /* How much of the unfinished frame's payload the reader holds. */
 size_t frame_reader_payload_bytes(const struct frame_reader *reader);
 
-/* Frees that, which is not nothing, and passes over the rest as it comes. */
+/* Frees the part of the payload that has come, which must not be empty, and discards the rest as it
+ * arrives. */
 void frame_reader_drop_payload(struct frame_reader *reader);
 
 void frame_reader_free(struct frame_reader *reader);

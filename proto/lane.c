@@ -16,7 +16,8 @@ static bool futex_wake(_Atomic uint32_t *word)
     return syscall(SYS_futex, word, FUTEX_WAKE, 1, NULL, NULL, 0) > 0;
 }
 
-/* The daemon sets `asleep` and then reads the lane's maps, so one of us sees the other. */
+/* The daemon sets `asleep` and then reads the lane's maps, so either it sees this call or this
+ * thread sees it asleep. */
 static void wake_daemon(struct lane *lane, int bell)
 {
     if (atomic_load(&lane->asleep) && atomic_exchange(&lane->asleep, 0))
@@ -51,7 +52,7 @@ void lane_rouse(struct lane *lane, size_t index)
 {
     uint32_t expected = SLOT_SLEEPING;
     atomic_compare_exchange_strong(&lane->slots[index].state, &expected, SLOT_SPINNING);
-    /* Even if it is answered: the daemon may have died before it woke anyone. */
+    /* An answered slot is woken too, since the daemon may have died before it woke the caller. */
     futex_wake(&lane->slots[index].state);
 }
 

@@ -13,7 +13,7 @@
 #define TENSOR_ALIGNMENT 256
 #define LEAST_WARM_CALLS 5
 
-struct run {
+struct callers_run {
     const struct callers *callers;
     size_t input_count, output_count;
     gpud_tensor *tensors; /* The inputs of each case, then the outputs of each thread. */
@@ -25,7 +25,7 @@ struct run {
 };
 
 struct caller {
-    struct run *run;
+    struct callers_run *run;
     pthread_t thread;
     size_t first_case;
     gpud_tensor *outputs;
@@ -36,7 +36,7 @@ struct caller {
 static void *call_repeatedly(void *argument)
 {
     struct caller *self = argument;
-    struct run *run = self->run;
+    struct callers_run *run = self->run;
     const struct callers *callers = run->callers;
     uint64_t version = 0;
     const gpud_call_options options = {sizeof options, .version = &version};
@@ -63,7 +63,7 @@ static void *call_repeatedly(void *argument)
 }
 
 /* One call tells the sizes of the outputs, and has the daemon compile for these shapes. */
-static gpud_status describe_tensors(struct run *run, gpud_error *err)
+static gpud_status describe_tensors(struct callers_run *run, gpud_error *err)
 {
     const struct callers *callers = run->callers;
     size_t inputs_end = callers->case_count * run->input_count;
@@ -91,7 +91,7 @@ static size_t room_for(const gpud_tensor *tensor)
     return align_up(max_size(tensor->bytes, 1), TENSOR_ALIGNMENT);
 }
 
-static gpud_status place_tensors(struct run *run, gpud_error *err)
+static gpud_status place_tensors(struct callers_run *run, gpud_error *err)
 {
     size_t bytes = TENSOR_ALIGNMENT;
     for (size_t i = 0; i < run->tensor_count; i++)
@@ -113,7 +113,7 @@ static gpud_status place_tensors(struct run *run, gpud_error *err)
     return GPUD_OK;
 }
 
-static gpud_status run_threads(struct run *run, struct timings *timings, gpud_error *err)
+static gpud_status run_threads(struct callers_run *run, struct timings *timings, gpud_error *err)
 {
     const struct callers *callers = run->callers;
     struct caller *all = region_alloc(&run->memory, callers->threads, sizeof *all);
@@ -150,7 +150,7 @@ static gpud_status run_threads(struct run *run, struct timings *timings, gpud_er
 
 gpud_status callers_run(const struct callers *callers, struct timings *timings, gpud_error *err)
 {
-    struct run run = {
+    struct callers_run run = {
         .callers = callers,
         .input_count = gpud_model_input_count(callers->model),
         .output_count = gpud_model_output_count(callers->model),

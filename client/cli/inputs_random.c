@@ -6,7 +6,7 @@
 /* For a dynamic axis other than the rows'. Image networks want multiples of 32. */
 #define MADE_UP_SIZE 64
 
-/* The first dynamic axis is taken for the rows, unless a first axis of 1 claims to be. */
+/* The first dynamic axis is taken for the rows. A port whose first axis is 1 has none. */
 static int row_axis(const struct port *port)
 {
     for (int axis = 0; axis < port->shape.rank && port->shape.dims[0] != 1; axis++)

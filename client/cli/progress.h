@@ -1,4 +1,4 @@
-/* progress.h: a line on a terminal's standard error that says how long work is going.
+/* progress.h: a line on a terminal's standard error that shows how long the work has taken.
  *
  * Thread: the one that begins it. Work that ends within a moment shows nothing.
  */

@@ -24,7 +24,8 @@ bool device_watch(struct device *device)
         watch->loss.run = lose_unseen;
         device_post(device, &watch->loss);
     }
-    /* It counts looks, not time, so that a process that was stopped for a while is not hung. */
+    /* Checks are counted rather than time, so that a process that was suspended for a while is not
+     * taken for hung. */
     uint64_t heartbeat_ns = device->stats->heartbeat_ns;
     watch->still_looks =
         heartbeat_ns && heartbeat_ns == watch->seen_ns ? watch->still_looks + 1 : 0;

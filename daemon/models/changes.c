@@ -37,7 +37,8 @@ static void end_change(struct model_entry *entry)
 {
     struct model_change *change = first_change(entry);
     struct registry *registry = entry->registry;
-    /* It stays first during done(), so that a change that is asked for there only queues. */
+    /* A placeholder keeps the head of the queue during done(), so that a change that done() asks
+     * for waits, and does not start at once. */
     struct list place;
     list_append(&change->in_entry, &place);
     list_remove(&change->in_entry);
@@ -74,7 +75,7 @@ static void on_cleared(struct task *task)
 static void clear_on_loader(struct task *task)
 {
     model_clear(&version_of(task)->served);
-    /* Unless it is asked, malloc() keeps what the version had from the system. */
+    /* Without this, malloc() would not return the version's memory to the system. */
     malloc_trim(0);
     post_to_loop(version_of(task)->entry->registry, task, on_cleared);
 }
@@ -255,7 +256,8 @@ static gpud_status begin_update(struct model_entry *entry, struct model_change *
     memcpy((void *)update->versions, (void *)entry->versions, sizeof entry->versions);
     entry->spare_weights = NULL;
 
-    /* What may be a swap never waits for a loader. */
+    /* A change that may be a swap of weights has threads of its own, so that it never waits behind
+     * a load. */
     if (entry->version_count > 0 && change->kind != CHANGE_REREAD)
         workers_post(entry->registry->updaters, &update->task);
     else

@@ -12,7 +12,8 @@ struct model_entry *entries_find(const struct registry *registry, const char *na
 gpud_status entries_add(struct registry *registry, const char *name, struct model_entry **out,
                         gpud_error *err);
 
-/* Frees an entry that has nothing to serve, say, do or remember. */
+/* Frees an entry that has no version, no failure, no change under way and no version number to
+ * remember. */
 void entries_tidy(struct model_entry *entry);
 
 /* After an entry's versions or failure changed: aims its handle, and counts and lists anew. */

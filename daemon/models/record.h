@@ -25,7 +25,7 @@ struct numbered_file {
 
 struct numbering {
     uint64_t last_version;     /* The highest that was given out. */
-    uint64_t reserved_version; /* The highest that may be, by what is on disk. */
+    uint64_t reserved_version; /* The highest that is reserved on disk. */
     size_t file_count;
     struct numbered_file files[MAX_KEPT_VERSIONS];
 };

@@ -1,4 +1,5 @@
-/* registry.c: the registry's start and end, and the changes that it asks of itself. */
+/* registry.c: starts and stops the registry, and queues the changes that come from the model
+ * directory. */
 #include "models/registry.h"
 
 #include <malloc.h>

@@ -14,7 +14,7 @@ struct reading {
 
     /* A saved version that could not be restored. Older ones must not answer in its place. */
     uint64_t lost_version;
-    bool is_record_stale; /* Then a file that it does not know may be an old one too. */
+    bool is_record_stale; /* If so, a file that the record lacks may not be new. */
     bool numbering_changed;
 };
 
@@ -190,7 +190,8 @@ static bool has_room(const struct update *update, uint64_t number)
     return newer == 0 || newer < update_find(update, 0)->settings.keep_versions;
 }
 
-/* A numbered folder is that version. Any other file takes the next number when it is to lead. */
+/* A numbered folder becomes that version. Any other file takes the next number if it is to be the
+ * newest. */
 static struct file_verdict judge(const struct reading *r, const struct model_file *file,
                                  const struct numbered_file *known, struct digest fingerprint)
 {

@@ -114,7 +114,8 @@ gpud_status access_check(const struct access_rules *access, int socket, const ch
 {
     if (wanted <= access->of_anyone || token_matches(access, token))
         return GPUD_OK;
-    /* Over loopback too, where the peer may be a proxy that speaks for strangers. */
+    /* The token is needed over loopback too, since the other end may be a proxy for remote
+     * clients. */
     if (access->token[0] && !credentials_is_unix(socket))
         return error_set(err, GPUD_DENIED, "%s",
                          token && *token ? "the token is wrong"

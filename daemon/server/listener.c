@@ -146,7 +146,8 @@ static gpud_status open_tcp(const struct listeners *set, const char *address, in
             *listener = made;
             break;
         }
-        /* Clients of this name would reach whoever has the port, not its next address. */
+        /* If the port is in use, the host's other addresses are not tried: clients would reach the
+         * program that has the port. */
         bool taken = errno == EADDRINUSE;
         status = cannot_listen(address, err);
         if (made >= 0)

@@ -58,9 +58,9 @@ void server_serve(struct server *server, struct device *device, struct registry 
  * Then it runs `stopped`, perhaps before it returns. */
 void server_stop(struct server *server, uint64_t wait_ms, struct task *stopped);
 
-/* The last use of it before the process is replaced: tells each client that whatever has no answer
- * did not cause that. */
+/* Just before the process is replaced, tells each client that its unanswered calls did not cause
+ * the restart. */
 void server_excuse_clients(struct server *server);
 
-/* For a connection that has just been freed. */
+/* Call it after freeing a connection. It completes a stop that was waiting for the last one. */
 void server_settle(struct server *server);

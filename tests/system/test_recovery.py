@@ -20,7 +20,7 @@ from harness.programs import PATIENCE_S
 from survival import doubler, wait_until
 from test_daemon import refusal
 
-both_ways = pytest.mark.parametrize("shared_memory", [True, False], ids=["lane", "socket"])
+both_transports = pytest.mark.parametrize("shared_memory", [True, False], ids=["lane", "socket"])
 
 
 def row(value):
@@ -80,7 +80,7 @@ def busy_callers(client, count=8):
 
 
 @pytest.mark.threaded
-@both_ways
+@both_transports
 def test_a_poisoned_context_costs_callers_only_a_pause(start_faulty, device, shared_memory):
     daemon = start_faulty(device=device)
     with busy_callers(daemon.connect(shared_memory)) as await_progress:
@@ -129,7 +129,7 @@ def test_no_probe_finds_it_ready_between_the_loss_and_the_new_start(start_faulty
 
 
 @pytest.mark.threaded
-@both_ways
+@both_transports
 @pytest.mark.parametrize("fault", ["POISONS", "STICKS", "REFUSES"])
 def test_the_guilty_request_fails_and_its_neighbours_do_not(
     start_faulty, device, shared_memory, fault
@@ -150,7 +150,7 @@ def test_the_guilty_request_fails_and_its_neighbours_do_not(
     assert restarts(daemon) == 2
 
 
-@both_ways
+@both_transports
 def test_an_internal_error_is_not_taken_for_a_lost_device(start_faulty, shared_memory):
     daemon = start_faulty()
     client = daemon.connect(shared_memory)
@@ -192,7 +192,7 @@ def test_buffers_stay_valid_and_their_call_is_repeated(start_faulty, in_place):
 
 
 @pytest.mark.threaded
-@both_ways
+@both_transports
 @pytest.mark.parametrize("end", [Daemon.kill, Daemon.stop])
 def test_callers_wait_for_the_next_daemon(start_daemon, shared_memory, end):
     daemon = start_daemon({"net": doubler()})
@@ -203,7 +203,7 @@ def test_callers_wait_for_the_next_daemon(start_daemon, shared_memory, end):
             await_progress()
 
 
-@both_ways
+@both_transports
 def test_submitted_calls_wait_in_the_background_until_their_deadlines(start_daemon, shared_memory):
     daemon = start_daemon({"net": doubler()})
     client = daemon.connect(shared_memory)
@@ -226,12 +226,12 @@ def test_submitted_calls_wait_in_the_background_until_their_deadlines(start_daem
 
 
 @pytest.mark.threaded
-@pytest.mark.parametrize("way", ["unix", "tcp"])
+@pytest.mark.parametrize("transport", ["unix", "tcp"])
 @pytest.mark.parametrize("end", [Daemon.kill, Daemon.stop])
-def test_calls_spread_over_a_list_and_losing_one_daemon_loses_none(start_daemon, way, end):
+def test_calls_spread_over_a_list_and_losing_one_daemon_loses_none(start_daemon, transport, end):
     addresses = [free_address(), free_address()]
     daemons = [start_daemon({"net": doubler()}, flags=["--listen", a]) for a in addresses]
-    names = addresses if way == "tcp" else [daemon.socket for daemon in daemons]
+    names = addresses if transport == "tcp" else [daemon.socket for daemon in daemons]
     with Client(f"{names[0]}, {names[1]}") as client, busy_callers(client) as await_progress:
         for daemon in daemons:
             assert wait_until(lambda: all(d.model_report("net")["requests"] > 9 for d in daemons))

@@ -89,7 +89,7 @@ def test_new_weights_reuse_the_plans_of_every_shape(daemon, client):
         assert [ask(model, shape)[1] for shape in shapes] == [mark, mark]
         return report["reused_plans"] == 2
 
-    assert not swap_reuses_both()  # No bank is idle yet.
+    assert not swap_reuses_both()  # No spare is idle yet.
     assert wait_until(swap_reuses_both)
     assert ask(model, (1, 7, WIDTH))[1] == next(marks) - 1
 

@@ -132,7 +132,8 @@ static gpud_status write_archive(const struct spools *list, const char *path, gp
     return status;
 }
 
-/* libzip writes only to a name, which it replaces. That must not befall a device or a link. */
+/* libzip replaces the file that it writes, which would destroy a device or a link. So it writes a
+ * temporary file. */
 gpud_status npz_write(const struct spools *list, struct store *file, gpud_error *err)
 {
     char path[PATH_MAX];

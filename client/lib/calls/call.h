@@ -20,7 +20,7 @@ struct client_call {
     uint64_t seed;
     gpud_state *state; /* Taken until call_end(); or NULL. */
 
-    struct link *home; /* Of its device tensors, if it has any. It can run on no other. */
+    struct link *home; /* The link that holds its device tensors, and so must run it; or NULL. */
     unsigned tries, losses;
     struct link *link;
     uint32_t handle;
@@ -62,7 +62,7 @@ gpud_status call_deliver(struct client_call *call, const struct result *results,
 /* Lets go of what a try holds. Another may follow. */
 void call_release(struct client_call *call);
 
-/* The same after its last try, and lets go of its state. */
+/* Releases the last try, and the call's carried state. */
 void call_end(struct client_call *call);
 
 /* call_retry.c */
@@ -72,25 +72,26 @@ struct link *call_find_link(const struct client_call *call);
 
 gpud_status call_begin_try(struct client_call *call, struct link *link, gpud_error *err);
 
-/* Once after each try, which ended so. It takes no lock. */
+/* Decides from a try's status whether to try again. Call it once for each try. It takes no lock. */
 bool call_is_retried(struct client_call *call, gpud_status status);
 
-/* The outcome of a call whose last try ended so. */
+/* Turns the status of a call's last try into the status that the caller gets. */
 gpud_status call_give_up(const struct client_call *call, gpud_status status, gpud_error *err);
 
 /* call_lane.c */
 
-/* Takes a client slot, unless it has one, and fills its slot. */
+/* Writes the call into a slot of a lane, and first takes one if the call has none. */
 gpud_status call_fill_slot(struct client_call *call, gpud_error *err);
 
-/* After an answer: if the outputs needed more room, notes how much, for filling the slot again. */
+/* True if the answer says that the outputs need more room. It notes the size for the next
+ * call_fill_slot(). */
 bool call_needs_room(struct client_call *call);
 
 gpud_status call_read_slot(struct client_call *call, gpud_error *err);
 
 /* call_socket.c */
 
-/* Unless it is to `wait`, it returns as link_send() does. */
+/* With `wait`, it returns once the reply has come. Otherwise it returns as link_send() does. */
 gpud_status call_send(struct client_call *call, bool wait, gpud_error *err);
 
 gpud_status call_read_reply(struct client_call *call, gpud_error *err);

@@ -6,7 +6,8 @@
 #include "lib/memory/scratch.h"
 #include "proto/tensor.h"
 
-/* For more than this, the daemon is asked rather than guessed at. */
+/* The most room that is reserved on a guess. For larger outputs, the daemon reports the size
+ * first. */
 #define MAX_ROOM_GUESS_BYTES (256 * MIB)
 
 struct area {
@@ -67,7 +68,8 @@ static gpud_status locate_outputs(struct client_call *call, struct placement *pl
                          call->model->outputs[call->port_of_output[i]].name);
             return status;
         }
-        /* The device may write it before it has read all the inputs, or be lost in between. */
+        /* An output that overlaps an input is not written in place. The device could overwrite the
+         * input before reading it, or before a retry needs it. */
         if (places[i].shared && overlaps_an_input(call, &call->outputs[i]))
             places[i].shared = false;
         call->in_room |= places[i].shared ? 0 : UINT32_C(1) << i;

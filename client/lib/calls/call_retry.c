@@ -62,7 +62,7 @@ gpud_status call_give_up(const struct client_call *call, gpud_status status, gpu
                          call->state ? "state has" : "device tensors have");
     if (call->losses < MAX_LOSSES)
         return status;
-    /* Not GPUD_UNAVAILABLE, which would invite a third try. */
+    /* The status is not GPUD_UNAVAILABLE, because the caller would then try a third time. */
     error_prefix(err, "the call was lost twice, so it is not tried again");
     if (err)
         err->status = GPUD_INTERNAL;

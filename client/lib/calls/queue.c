@@ -209,7 +209,8 @@ static gpud_status start(struct queued_call *queued, gpud_error *err)
     return link_watch(call->link, call->pending.client_slot, &call->pending, err);
 }
 
-/* After start(): a failure that another try may cure is none. */
+/* If start() failed in a way that another try may cure, hands the call to the retrier and reports
+ * success. */
 static gpud_status strand_if_retried(struct queued_call *queued, gpud_status status)
 {
     if (status == GPUD_OK || !call_is_retried(&queued->call, status))

@@ -17,7 +17,7 @@ struct buffer_entry {
 
 /* A zeroed struct is empty. */
 struct buffer_table {
-    atomic_uint changes; /* Odd during one. Made with the client's lock. */
+    atomic_uint changes; /* Odd while the table is being changed, under the client's lock. */
     atomic_size_t count;
     struct buffer_entry entries[MAX_BUFFERS]; /* In the order of their addresses. */
 };

@@ -17,7 +17,8 @@
  * written it. */
 #define MAX_LANE_TENSOR_BYTES MIB
 
-/* The daemon gives up this much sooner, or a tenth, since its refusal has the numbers. */
+/* The daemon's deadline is earlier than the caller's by this much, or by a tenth of the timeout.
+ * The caller then gets the daemon's refusal, which says who holds the memory. */
 #define ANSWER_MARGIN_US 20000
 
 static bool came_from(const struct link *link, gpud_device_tensor tensor)
@@ -279,7 +280,8 @@ static gpud_status copy_through_scratch(const struct transfer *t, gpud_error *er
 {
     struct client_slot *client_slot = NULL;
     struct scratch *scratch = NULL;
-    /* Without one, as past the client's limit of pinned memory, the socket still serves. */
+    /* If there is no scratch region, as past the client's limit of pinned memory, the copy goes
+     * through the socket. */
     if (client_slot_take(t->link, t->deadline_ns, &client_slot, NULL) == GPUD_OK)
         scratch_reserve(client_slot, min_size(t->bytes, PART_BYTES), t->deadline_ns, &scratch,
                         NULL);

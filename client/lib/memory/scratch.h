@@ -1,9 +1,9 @@
-/* scratch.h: regions of shared memory, and those that hold what does not fit in a slot.
+/* scratch.h: regions of shared memory, including the scratch regions for data that does not fit in
+ * a slot.
  *
- * A client slot keeps a small scratch region to itself. Large ones go back to the link after each
- * call.
+ * A slot keeps a small scratch region to itself. Large ones go back to the link after each call.
  *
- * Thread: any; a client slot's is its taker's.
+ * Thread: any. A slot's scratch region belongs to the thread that has taken the slot.
  */
 #pragma once
 
@@ -21,7 +21,7 @@ struct scratch {
 gpud_status scratch_reserve(struct client_slot *client_slot, size_t bytes, uint64_t deadline_ns,
                             struct scratch **out, gpud_error *err);
 
-/* For one of the client slot's that the daemon may yet read or write, and that must not be used
+/* Gives up a scratch region that the daemon may still read or write, so that it is never used
  * again. */
 void scratch_discard(struct client_slot *client_slot, struct scratch *scratch);
 

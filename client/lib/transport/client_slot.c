@@ -193,7 +193,8 @@ gpud_status client_slot_call(struct client_slot **client_slot, uint64_t deadline
         return GPUD_OK;
 
     uint64_t ask_ns = interrupt_due_ns(link->interrupt);
-    /* The reader sets `dead` and then rouses the sleepers, so one of us sees the other. */
+    /* The reader sets `dead` and then wakes the sleepers, so either this thread sees `dead` or the
+     * reader sees it sleeping. */
     while (change_state(&lane->slots[index], SLOT_SLEEPING)) {
         if (link->dead && lane->slots[index].state != SLOT_DONE)
             return link_failure(link, GPUD_UNAVAILABLE, err);

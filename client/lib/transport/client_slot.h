@@ -1,8 +1,9 @@
-/* client_slot.h: the client's side of lanes. A client slot is a slot, with what this process keeps
- * beside it.
+/* client_slot.h: the client's side of lanes. A `struct client_slot` is a slot in shared memory,
+ * together with this process's private state for it.
  *
- * Thread: any. A client slot is its taker's until it is released or abandoned. One that is
- * abandoned is still the daemon's, and the link's reader reclaims it when the answer comes.
+ * Thread: any. A slot belongs to the thread that took it, until it is released or abandoned. The
+ * daemon may still write to an abandoned slot, so the link's reader reclaims it only when the
+ * answer comes.
  */
 #pragma once
 
@@ -37,9 +38,8 @@ gpud_status client_slot_take(struct link *link, uint64_t deadline_ns, struct cli
 /* Accepts NULL. */
 void client_slot_release(struct client_slot *client_slot);
 
-/* Submits the filled slot and waits for its answer. On GPUD_TIMEOUT, the client slot is abandoned
- * and
- * `*client slot` becomes NULL. */
+/* Submits the filled slot and waits for its answer. On GPUD_TIMEOUT, the slot is abandoned and
+ * `*client_slot` becomes NULL. */
 gpud_status client_slot_call(struct client_slot **client_slot, uint64_t deadline_ns,
                              gpud_error *err);
 
@@ -47,8 +47,9 @@ gpud_status client_slot_call(struct client_slot **client_slot, uint64_t deadline
 
 void client_slots_init(struct link *link);
 
-/* These three need its lock. Adding does nothing if there is no memory. Reclaiming does nothing to
- * a client slot that is not abandoned. Evacuating tells the callers on a dead link. */
+/* These three need the link's lock. Adding does nothing if there is no memory, and reclaiming does
+ * nothing to a slot that is not abandoned. Evacuating wakes the callers that wait on a dead
+ * link. */
 void client_slots_add_lane(struct link *link, int memfd);
 void client_slot_reclaim(struct client_slot *client_slot);
 void client_slots_evacuate(struct link *link);

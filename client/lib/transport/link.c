@@ -78,7 +78,7 @@ static void end(struct pending *pending, gpud_status outcome)
         if (pending->client_slot->abandoned)
             pending->client_slot = NULL;
     }
-    /* Its owner must not have it back while the sender still reads its memory. */
+    /* The caller may free the request once `ended` runs, so that waits until the send is over. */
     if (!pending->sending)
         pending->ended(pending);
 }
@@ -151,7 +151,8 @@ static gpud_status on_frame(void *context, struct frame frame, gpud_error *err)
         link->bell = frame.descriptor;
         frame.descriptor = -1;
     } else if (reply->result_case == GPUD__REPLY__RESULT_LANE) {
-        /* Here, so that a lane is of use even if its asker has given up. */
+        /* The reader adds the lane, so that it is used even if the thread that asked for it has
+         * timed out. */
         client_slots_add_lane(link, frame.descriptor);
     }
     bool delivered = deliver(link, reply, frame);
@@ -247,7 +248,8 @@ bool link_tell(struct link *link, Gpud__Request *request)
                        NULL) == GPUD_OK;
 }
 
-/* Sees to those in lanes, and returns the id of the next on the socket, or 0. */
+/* Cancels the matching calls that are in lanes. Returns the id of the next matching call on the
+ * socket, or 0. */
 static uint64_t withdraw_next(struct link *link,
                               bool (*matches)(struct pending *pending, const void *context),
                               const void *context)

@@ -43,13 +43,13 @@ struct link {
     int socket, timer;
     int bell; /* -1 if the daemon shares no memory. */
     atomic_bool dead;
-    bool said_farewell; /* Read once it is dead: the calls that got no answer were not the cause. */
+    bool said_farewell; /* The daemon said that no open call caused its end. Valid once `dead`. */
     _Atomic uint64_t shunned_until_ns; /* Or 0. */
     atomic_size_t lane_count;
     struct interrupt interrupt; /* The dialer's during the greeting, and then the client's. */
     uint64_t spin_ns;
     size_t max_spinners;
-    _Atomic uint64_t first_tensor, last_tensor; /* Handles from it. Changed with the lock. */
+    _Atomic uint64_t first_tensor, last_tensor; /* Its tensors' handles. Set under `lock`. */
     struct client_lane lanes[MAX_LANES];
 
     pthread_mutex_t lock;
@@ -61,7 +61,7 @@ struct link {
     gpud_error cause; /* Of its death. */
 
     struct sender sender;
-    pthread_mutex_t setup_lock; /* While a lane is opened or a buffer offered. */
+    pthread_mutex_t setup_lock; /* Held to open a lane or to offer a buffer. */
     pthread_t reader;
     struct frame_reader frames;
     bool reader_runs, retired;

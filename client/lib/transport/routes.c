@@ -13,7 +13,8 @@
 
 #define SHUN_NS (20 * NS_PER_MS)
 
-/* This is for the host to answer. The daemon's Welcome may take as long as the client's timeout. */
+/* The time limit for connect(). The daemon's Welcome may then take as long as the client's
+ * timeout. */
 #define CONNECT_NS (5 * NS_PER_S)
 
 static gpud_status add_route(gpud_client *client, const char *address, size_t length,

@@ -1,7 +1,7 @@
-/* routes.h: a client's ways to its daemons, one for each address, and how they are mended.
+/* routes.h: a client's routes to its daemons, one for each address, and how they reconnect.
  *
- * Only a dialer connects: a thread that a caller starts on finding a route's link dead, and that
- * ends after one attempt. So a daemon that is slow to answer delays no call that another could
+ * Only a dialer connects. It is a thread that a caller starts on finding a route's link dead, and
+ * it ends after one attempt. So a daemon that is slow to answer delays no call that another could
  * take.
  *
  * Thread: any.
@@ -24,7 +24,7 @@ struct route {
     /* Under the client's lock. */
     pthread_t dialer;
     bool has_dialer;              /* To be joined. */
-    uint64_t pause_ns, failed_ns; /* The latter is when the last attempt began, if it failed. */
+    uint64_t pause_ns, failed_ns; /* `failed_ns` is when the last failed attempt began. */
     gpud_error failure;
 };
 

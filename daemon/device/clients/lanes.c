@@ -6,7 +6,8 @@
 #include "device/memory/pinned.h"
 #include "device/state.h"
 
-/* Waking a waker costs as much as waking a caller, so the device thread sees to a few itself. */
+/* Waking a helper thread costs as much as waking a caller, so the device thread wakes the callers
+ * of this many lanes itself. */
 #define LANES_WOKEN_DIRECTLY 2
 
 /* Of a slot's cache lines, those that a small call uses. */
@@ -136,7 +137,8 @@ bool lanes_poll(struct device *device)
     bool any = false;
     LIST_EACH (link, &device->lanes) {
         struct served_lane *lane = CONTAINER_OF(link, struct served_lane, in_device);
-        /* Before the doorbell, so that each call that it names has been taken. */
+        /* Cancellations are read before the doorbell, so that each call that they name has been
+         * taken by the time they are applied. */
         uint64_t unwanted =
             lane->shared->unwanted ? atomic_exchange(&lane->shared->unwanted, 0) : 0;
         uint64_t rung = (atomic_load(&lane->shared->doorbell) ^ lane->heard) & ~lane->open;

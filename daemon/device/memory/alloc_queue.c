@@ -132,7 +132,8 @@ void alloc_queue_join(struct alloc_queue *queue, struct alloc_request *request, 
         queue->expiry_ns = min_size(queue->expiry_ns, request->deadline_ns);
     list_append(&queue->requests, &request->in_queue);
     make_round(queue, now_ns);
-    /* If it has ended, it may have been freed; so it is known by being last. */
+    /* A request that has ended may have been freed, so it is not read. If it still waits, it is the
+     * last in the queue. */
     if (!list_is_empty(&queue->requests) && request_at(queue->requests.previous)->deadline_ns == 0)
         give_up(queue, request, GPUD_BUSY);
 }
@@ -152,7 +153,7 @@ void alloc_queue_dismiss_all(struct alloc_queue *queue, const gpud_error *err)
 
 void alloc_queue_return(struct alloc_queue *queue, struct alloc_request *request, uint64_t now_ns)
 {
-    /* What went past a request and came back brings that request no nearer. */
+    /* If this allocation overtook a waiting one, freeing it is not progress for that waiter. */
     if (!request->passed_in_queue)
         queue->freed_ns = now_ns;
     if (!request->passed_in_account)

@@ -1,8 +1,8 @@
-/* alloc_queue.h: clients' requests on the pool, which wait their turn.
+/* alloc_queue.h: clients' requests for device memory, which wait until the pool has room.
  *
- * Requests are met in the order of their arrival. One that is over its client's quota holds up only
- * that client's later requests. One that has waited PATIENCE_NS with nothing freed lets those that
- * fit go past, since they may be from the callers that hold what it waits for.
+ * Requests are granted in the order of their arrival. One that is over its client's quota holds up
+ * only that client's later requests. One that has waited PATIENCE_NS with nothing freed lets those
+ * that fit overtake it, since they may be from the callers that hold the memory that it waits for.
  *
  * Thread: device thread only. Time arrives as an argument, so tests never sleep.
  * Ownership: the caller owns every struct here.

@@ -71,7 +71,7 @@ static void mark_used(struct pool_block *block)
     }
 }
 
-/* A small block in a large slab would keep all of it from going back. */
+/* A small block in a large slab would keep the whole slab from being returned to the device. */
 static bool suits(const struct pool_block *block, size_t bytes)
 {
     return block->bytes >= bytes && (!block->unsplit || block->bytes - bytes <= bytes / 8);
@@ -218,7 +218,8 @@ gpud_status pool_alloc_tensor(struct pool *pool, size_t bytes, struct pool_block
     gpud_status status = pool_check_tensor(pool, bytes, err);
     if (status != GPUD_OK)
         return status;
-    /* Where plans have grown into the reserve, empty slabs are to go back rather than be reused. */
+    /* If plans have grown into the reserve, empty slabs are returned to the device and not reused,
+     * which restores the reserve. */
     if (pool->tensors.reserved_bytes > tensor_room(pool) && pool->tensors.empty_bytes > 0)
         pool_trim(pool);
     return take(pool, &pool->tensors, bytes, out, err);

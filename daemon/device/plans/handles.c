@@ -18,7 +18,8 @@ gpud_status handle_open(struct device *device, struct served_model *model, const
         struct handle_slot *slot = slot_of(device, next);
         if (next == 0 || slot->is_open)
             continue;
-        /* The number changes before the model, and handle_find() reads them the other way round. */
+        /* The handle is written before the model, and handle_find() reads them in the opposite
+         * order, so an old handle never finds the new model. */
         slot->handle = next;
         slot->is_open = true;
         slot->name = name;

@@ -4,9 +4,9 @@
 #include <stdlib.h>
 
 #define USAGE_PERIOD_BITS 26 /* 67 ms. */
-#define WAITING_DISCOUNT 4   /* Time spent waiting makes up for this many times less of usage. */
+#define WAITING_DISCOUNT 4   /* Waiting for this many ns offsets 1 ns of usage. */
 
-/* One client's jobs in one queue. An empty flow is kept, to serve in any queue. */
+/* One client's jobs in one queue. An empty flow is kept, and reused for any queue. */
 struct flow {
     struct flow *next; /* Of the client's. */
     struct queue *queue;

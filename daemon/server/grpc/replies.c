@@ -189,8 +189,8 @@ void stream_fail(struct stream *stream, const gpud_error *err)
     stream_end(stream, code, mended.message);
 }
 
-/* The status cannot have left, since it follows this turn; and this failure came before its cause.
- */
+/* The stream's status has not been sent, since it follows this turn. This failure replaces any
+ * status that a later message caused. */
 void turn_fail(struct turn *turn, const gpud_error *err)
 {
     struct stream *stream = turn->stream;

@@ -114,7 +114,7 @@ void stream_on_headers_end(struct stream *stream)
 
 /* ---- Messages ---- */
 
-/* Only an open turn is sure to make room without more input. */
+/* A session with no open turn always has room, since nothing would free memory while it waited. */
 static bool has_room(const struct stream *stream)
 {
     const struct session *session = stream->session;
@@ -278,7 +278,7 @@ void stream_sweep(struct stream *stream)
         stream->active_ms = session_now_ms(session);
     if (waits_for_client(stream) && session_now_ms(session) - stream->active_ms >
                                         session->grpc->service->server->stall_timeout_ms) {
-        /* A status would wait behind what is stuck. */
+        /* The stream is reset, since a status would queue behind the data that is stuck. */
         stream_drop_turns(stream);
         drop_input(stream);
         stream->is_ending = true;

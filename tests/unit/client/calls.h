@@ -15,7 +15,7 @@ extern struct own_daemon gpud;
 extern gpud_client *client;
 extern gpud_model *net;
 
-/* Fixtures: each test gets a new daemon, and a client that goes one transport to it. */
+/* Fixtures: each test gets a new daemon, and a client that uses one of the transports. */
 int start_on_lanes(void **state);
 int start_on_socket(void **state);
 int start_on_tcp(void **state);

@@ -33,7 +33,7 @@ static void make_folder(struct own_daemon *d)
     wire_write(path, NET);
 }
 
-/* The line that says so ends with the TCP address. */
+/* The log line that announces readiness ends with the TCP address. */
 static void await_readiness(struct own_daemon *d)
 {
     char log[4096] = "";

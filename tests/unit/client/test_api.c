@@ -6,7 +6,8 @@
 
 #include "calls.h"
 
-/* In a slot, in a client slot's own scratch, in a borrowed one, and split into batches. */
+/* The sizes fit in a slot, in the slot's own scratch region, in a borrowed one, and in several
+ * batches. */
 static const int64_t row_counts[] = {1, 0, 7, 80, 81, 1000, 3000, 9000, 40000, 2};
 
 static void calls_of_every_size_are_right(void **state)

@@ -36,7 +36,7 @@ static void calls_to_a_frozen_daemon_end_by_their_deadlines(void **state)
     sum_init(&large, 100000, 2, NULL);
     own_daemon_freeze(&gpud);
     assert_int_equal(sum_submit(&patient, queue, 0), GPUD_OK);
-    /* More than a lane has client slots, so that asking for another times out too. */
+    /* More calls than a lane has slots, so that asking for another lane times out too. */
     for (int i = 0; i < LANE_SLOTS + 4; i++) {
         gpud_status status = i % 2 ? sum_infer(&small, 1000) : sum_submit(&small, queue, 1000);
         assert_int_equal(status == GPUD_OK ? collect(queue) : status, GPUD_TIMEOUT);
@@ -44,7 +44,7 @@ static void calls_to_a_frozen_daemon_end_by_their_deadlines(void **state)
     assert_int_equal(sum_infer(&large, 1000), GPUD_TIMEOUT);
     kill(gpud.pid, SIGCONT);
 
-    /* Not even half a frame has cost another call its connection. */
+    /* A frame that was left half sent must not break the connection for later calls. */
     assert_int_equal(collect(queue), GPUD_OK);
     assert_int_equal(sum_infer(&large, 0), GPUD_OK);
     assert_true(sum_is_right(&large) && call_is_right(1, 3));

@@ -11,7 +11,7 @@ static struct world {
     struct alloc_queue queue;
     struct account accounts[3];
     struct alloc_request requests[26];
-    char ended[64]; /* Those that were met, and in capitals those that failed. */
+    char ended[64]; /* The granted requests, and in capitals the failed ones. */
     gpud_error error;
     uint64_t now_ns;
 } w;

@@ -329,7 +329,7 @@ static void calls_and_cancels_keep_their_sequence_as_the_daemon_sleeps_and_wakes
         if (cancels)
             lane_cancel(lane, 0, bell);
         else
-            lane->unwanted |= slot_bit(0); /* As a cancel of the call before may leave it. */
+            lane->unwanted |= slot_bit(0); /* A late cancel of the previous call does this. */
         if (held)
             rig_sync();
         gpu.hold_batches = false;

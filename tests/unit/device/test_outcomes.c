@@ -63,9 +63,9 @@ static struct placement new_placement(struct device_client *client)
 static void send_any_call(size_t index, size_t client, struct placement placement, unsigned *seed)
 {
     struct test_call *call = &calls[index];
-    int way = rand_r(seed) % 4;
-    placement = (struct placement){way < 2 ? 0 : placement.handle,
-                                   index * PLACEMENT_BYTES + (way == 3 ? 4 : 0)};
+    int choice = rand_r(seed) % 4;
+    placement = (struct placement){choice < 2 ? 0 : placement.handle,
+                                   index * PLACEMENT_BYTES + (choice == 3 ? 4 : 0)};
     call_fill(call, rig.clients[client], rand_r(seed) % 4 ? DOUBLER : SEQUENCES, (float)index,
               placement);
     if (placement.handle)

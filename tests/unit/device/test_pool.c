@@ -78,7 +78,7 @@ static void tensors_never_take_the_room_that_plans_need(void **state)
     assert_int_equal(pool_alloc_tensor(&card.pool, 6 * GIB + 1, &refused, &err), GPUD_NO_MEMORY);
     assert_non_null(strstr(err.message, "never fit in 6.0 GiB: of the limit of 8.0 GiB"));
 
-    /* Once a plan has used the reserve, it is made up from the next tensor that goes. */
+    /* After a plan has used the reserve, the next tensor that is freed restores it. */
     struct pool_block *plan = take(&card, GIB);
     pool_free(&card.pool, tensors[0]);
     assert_int_equal(take_tensor(&card, GIB, &refused), GPUD_BUSY);

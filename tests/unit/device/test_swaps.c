@@ -45,7 +45,7 @@ static void lower_tripler(const struct source *self, struct builder *b, struct v
     outputs[1] = map1(b, MAP_NEG, inputs[0]);
 }
 
-/* Starts a version whose spare_weights is the doubler, and lets the Nth allocation of that fail. */
+/* Starts a version that reuses the doubler as its spare, and lets its Nth allocation fail. */
 static gpud_status start_tripler(struct served_model *model, long nth)
 {
     static struct source source;
