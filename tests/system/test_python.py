@@ -196,7 +196,7 @@ def test_ctrl_c_is_raised_even_if_the_answer_comes_meanwhile(daemon, client):
     assert wait_until(lambda: client.status()["pinned_bytes"] <= pinned_bytes)
 
 
-def test_ctrl_c_takes_an_allocation_out_of_the_line(daemon, client):
+def test_ctrl_c_takes_an_allocation_out_of_the_queue(daemon, client):
     size = client.status()["pool"]["tensor_limit_bytes"] * 2 // 3
     with client.device_tensor(size, "uint8"):
         with pytest.raises(gpud.BusyError):
