@@ -81,7 +81,10 @@ static struct digest stamp_of(const struct model_file *file)
         }
         return stamp;
     }
-    add_folder_stamp(&stamp, AT_FDCWD, file->path, 1);
+    /* The model may be a subfolder, which a config.pbtxt can give any name. */
+    add_folder_stamp(&stamp, AT_FDCWD, file->path, file->config_folder && file->folder);
+    if (join(path, file->path, "model" SUFFIX, ""))
+        add_folder_stamp(&stamp, AT_FDCWD, path, 0);
     static const char *const config_folders[] = {"", INITIAL_STATES};
     for (size_t i = 0; file->config_folder && i < ARRAY_LEN(config_folders); i++) {
         if (join(path, file->config_folder, config_folders[i], ""))

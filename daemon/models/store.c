@@ -206,14 +206,14 @@ static gpud_status mark_unloaded(const struct store *store, const char *name, ui
     char path[PATH_MAX];
     stage_path(store, name, version, STAGE_UNLOADED, path);
     gpud_status status = move_version(store, name, version, STAGE_SAVED, STAGE_UNLOADED, err);
-    if (status != GPUD_OK && status != GPUD_NOT_FOUND)
-        return status;
-    /* An empty file takes its place, since truncating would also empty a backup's hard link. */
-    char empty[PATH_MAX];
-    stage_path(store, name, 0, STAGE_UNLOADED, empty);
-    if (mknod(empty, S_IFREG | 0600, 0) == 0 || errno == EEXIST)
-        rename(empty, path);
-    return access(path, F_OK) == 0 ? GPUD_OK : disk_error(err, "write", path);
+    if (status == GPUD_NOT_FOUND)
+        return disk_replace_file(path, "", 0, err);
+    /* Emptying a file that a backup has a hard link to would empty the backup, and free nothing. */
+    struct stat info;
+    if (status == GPUD_OK && lstat(path, &info) == 0 && S_ISREG(info.st_mode) &&
+        info.st_nlink == 1 && truncate(path, 0) != 0)
+        log_warning("cannot empty %s", path);
+    return status;
 }
 
 gpud_status store_unload(const struct store *store, const char *name, uint64_t first, uint64_t last,

@@ -33,9 +33,12 @@ struct model_settings update_settings(const struct update *update)
     const struct config *config = update->registry->config;
     struct model_settings settings = {precision_names[config->precision],
                                       .keep_versions = DEFAULT_KEPT_VERSIONS};
+    const struct model_settings *configured = config_find_model(config, update->entry->name);
     if (update->triton_config)
         model_settings_apply(&settings, &update->triton_config->settings);
-    const struct model_settings *configured = config_find_model(config, update->entry->name);
+    /* The file limits a batch only for the sake of its own delay. */
+    if (configured && configured->has_batch_delay)
+        settings.max_batch = 0;
     if (configured)
         model_settings_apply(&settings, configured);
     return settings;

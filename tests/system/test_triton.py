@@ -16,6 +16,7 @@ from survival import wait_until
 from test_daemon import refusal, restart
 from test_oip_clients import Face, grpc, inputs_for
 from triton_repository import adder, ensemble, ports, write_model
+from versions import network
 
 X = np.float32([[1, 5, 2], [9, -1, 4]])
 ONE = {"1/model.onnx": adder(1)}
@@ -121,6 +122,7 @@ SERVED = {
     ),
     "impatient": (
         """dynamic_batching { priority_levels: 2 default_priority_level: 1
+            max_queue_delay_microseconds: 50000
             priority_queue_policy { key: 2 value { default_timeout_microseconds: 1 } } }""",
         ONE,
     ),
@@ -290,6 +292,25 @@ def test_an_ensemble_is_one_plan_that_batches_by_rows(face, daemon):
     assert classes(face, "chain", 1)[1].tolist() == ["14.000000:0:cat"]
     answers = daemon.infer_together("chain", [{"x": X[:1]}, {"x": X[1:]}])
     assert np.concatenate([answer["y"] for answer in answers]).tolist() == (X + 5).tolist()
+
+
+def test_an_ensembles_steps_keep_their_own_weights_through_swaps(start_daemon, device, tmp_path):
+    def gives(mark):
+        y = daemon.model("both").infer({"x": np.ones((3, 8), np.float32)})["y"]
+        return (y == (2 * mark * mark + 1) * 9).all()
+
+    both = ensemble(("first", -1, "x", "a"), ("second", -1, "a", "y")).replace("[3]", "[8]")
+    models = {
+        "first": write_model(tmp_path / "first", None, {"1/model.onnx": network(1)}),
+        "second": write_model(tmp_path / "second", None, {"1/model.onnx": network(3)}),
+        "both": write_model(tmp_path / "both", both, {"1": None}),
+    }
+    daemon = start_daemon(models, device=device)
+    assert gives(1)
+    for mark in (2, 3, 4):
+        write_model(models["first"], None, {f"{mark}/model.onnx": network(mark)})
+        daemon.send_signal(signal.SIGHUP)
+        assert wait_until(lambda mark=mark: gives(mark))
 
 
 def step(face, model, amount, sequence, start=False, end=False, index=0, rows=1):
