@@ -121,12 +121,34 @@ def array_seeds() -> Iterator[bytes]:
             yield bytes([dtype, 4]) + body.encode()
 
 
+def config_seeds() -> Iterator[bytes]:
+    """For the network of fuzz_config.c."""
+    fp32 = "data_type: TYPE_FP32"
+    ports = f'max_batch_size: 4 input {{ name: "x" {fp32} dims: [-1] }}'
+    maps = 'input_map [{ key: "x" value: "x" }, { key: "s" value: "x" }] output_map { key: "t"'
+    for rest in (
+        'output { name: "y" dims: [2, 3] reshape { shape: 6 } label_filename: "labels" }',
+        "version_policy < specific { versions: [1, 0x7] } >; name: 'a\\u00e9' \"\\101\" # note",
+        "instance_group [{ gpus: [0] kind: KIND_GPU }] response_cache { enable: True }",
+        "dynamic_batching { priority_levels: 2 default_priority_level: 1 "
+        "priority_queue_policy { key: 1 value { timeout_action: DELAY } } }",
+        'model_warmup { inputs { key: "x" value { dims: 3 input_data_file: "a" } } }',
+        f'sequence_batching {{ state {{ input_name: "s" output_name: "t" {fp32} dims: -1 '
+        f"initial_state {{ {fp32} dims: 2 zero_data: true }} }} }}",
+        'sequence_batching { control_input { name: "s" control { fp32_false_true: [0, 1.f] } } }',
+        f'output {{ name: "y" {fp32} dims: -1 }} '
+        f'ensemble_scheduling {{ step {{ model_name: "net" {maps} value: "y" }} }} }}',
+    ):
+        yield f"{ports}\n{rest}".encode()
+
+
 SEEDS = {
     "frames": frame_seeds,
     "slots": slot_seeds,
     "onnx": onnx_seeds,
     "tensors": tensor_seeds,
     "arrays": array_seeds,
+    "config": config_seeds,
 }
 
 if __name__ == "__main__":

@@ -42,4 +42,6 @@ def ensemble(*steps: tuple[str, int, str, str]) -> str:
         f' output_map {{ key: "y" value: "{y}" }} }}'
         for name, version, x, y in steps
     ]
-    return ports() + 'platform: "ensemble" ensemble_scheduling { step [\n' + ",\n".join(lines) + "]}"
+    return (
+        ports() + 'platform: "ensemble" ensemble_scheduling { step [\n' + ",\n".join(lines) + "]}"
+    )

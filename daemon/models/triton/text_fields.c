@@ -108,8 +108,8 @@ json_t *text_format_to_json(const struct text_field *message,
                             const ProtobufCMessageDescriptor *type)
 {
     json_t *object = json_object();
-    for (const ProtobufCFieldDescriptor *part = type->fields; part < type->fields + type->n_fields;
-         part++) {
+    for (unsigned i = 0; i < type->n_fields; i++) {
+        const ProtobufCFieldDescriptor *part = &type->fields[i];
         const struct text_field *field = field_get(message, part->name);
         bool is_repeated = part->label == PROTOBUF_C_LABEL_REPEATED;
         if (part->type == PROTOBUF_C_TYPE_MESSAGE &&
