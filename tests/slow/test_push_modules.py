@@ -214,6 +214,31 @@ def test_samples_follow_their_distributions(client):
     assert_drawn_from((got["uniform"][:, 0] - float(y[0])) * 2 % 4, torch.full((4,), 0.25))
 
 
+def test_a_multivariate_normal_has_its_covariance(client):
+    def sample(module, x):
+        choice = dist.MultivariateNormal(module.layer(x), module.root @ module.root.T)
+        action = choice.sample()
+        return action, choice.log_prob(action)
+
+    root = torch.tensor([[1.0, 0, 0], [0.5, 2, 0], [-1, 0.3, 0.7]])
+    net, x = Wrapped(sample, layer=nn.Linear(4, 3), root=nn.Parameter(root)), torch.randn(4)
+    client.push("net", net, torch.randn(2, 4))
+    action, log_prob = client.model("net")(x.expand(DRAWS, 4))
+    action, mean = torch.from_numpy(action), net.layer(x).detach()
+    assert_same(log_prob, dist.MultivariateNormal(mean, scale_tril=root).log_prob(action))
+    assert_standard_normal(((action - mean) @ root.inverse().T).numpy())
+    assert dist.Distribution._validate_args
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_recurrent_layer_takes_any_number_of_steps(client, kind):
+    net = kind(4, 8, batch_first=True)
+    client.push("net", net, torch.randn(2, 5, 4), dynamic_shapes=({0: "batch", 1: "time"},))
+    model = client.model("net")
+    for x in (torch.randn(3, 9, 4), torch.randn(7, 4)):
+        assert_same(model(x), net(x))
+
+
 def branch_on_value(_, x):
     return x if x.sum() > 0 else -x
 

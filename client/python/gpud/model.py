@@ -62,7 +62,7 @@ class Model:
 
         A pushed module takes and gives dictionaries and tuples as the module does.
         """
-        if named or self._structure:
+        if named or self._nests_inputs:
             inputs = self._arrange(inputs, named)
         answer = _native.direct_call(self._direct, inputs)
         if answer is None:
@@ -150,10 +150,13 @@ class Model:
             self._structure = Structure.parse(text, len(inputs), len(outputs)) if text else None
         except InvalidError as error:
             raise InvalidError(f"model '{self.name}': {error}") from None
+        layouts = self._structure.inputs.values() if self._structure else ()
+        self._nests_inputs = list(layouts) != list(range(len(layouts)))
         self.inputs: tuple[Port, ...] = ports[0]
         self.outputs: tuple[Port, ...] = ports[1]
         self._input_names = [port.name for port in self.inputs]
         self._input_codes = [code for _, code, _ in inputs]
+        self._input_dtypes = [DTYPES.get(code) for code in self._input_codes]
         self._output_codes = {name: code for name, code, _ in outputs}
         self._output_shapes = {port.name: port.shape for port in self.outputs}
         self._all_outputs = (None,) * len(outputs)
@@ -195,13 +198,18 @@ class Model:
             inputs = self._arrange(inputs, {})
         tensors: list[object] = []
         is_single = False
-        for value, port, code in zip(inputs, self.inputs, self._input_codes, strict=True):
+        for index, value in enumerate(inputs):
             if isinstance(value, DeviceTensor):
                 tensors.append((None, value._code, value._place(output=False)))
                 continue
-            array = convert(value, code, f"model '{self.name}': input '{port.name}'")
-            tensors.append(with_row_axis(array, port.shape))
-            is_single |= tensors[-1] is not array
+            port, dtype = self.inputs[index], self._input_dtypes[index]
+            if not (
+                type(value) is np.ndarray and value.dtype is dtype and value.flags.c_contiguous
+            ):
+                title = f"model '{self.name}': input '{port.name}'"
+                value = convert(value, self._input_codes[index], title)
+            tensors.append(with_row_axis(value, port.shape))
+            is_single |= tensors[-1] is not value
         return tuple(tensors), is_single
 
     def _array(self, name: str, result: _native.Result, is_single: bool) -> Array:

@@ -10,6 +10,7 @@ import contextlib
 import os
 import shutil
 import threading
+import time
 import uuid
 import warnings
 from collections.abc import Mapping
@@ -25,6 +26,8 @@ from .model import Model
 from .options import Settings
 
 __all__ = ["Cluster", "serve"]
+
+_RESTART_PAUSE_SECONDS = 1
 
 # Ray hides the GPUs from an actor that reserves none, and reserving them would shut out a learner.
 _SEES_ALL_GPUS = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
@@ -63,6 +66,9 @@ class _Owner:
             self._server = serving.serve(**settings)
             self.update()
         except Error as error:
+            if ray.get_runtime_context().was_current_actor_reconstructed:
+                time.sleep(_RESTART_PAUSE_SECONDS)  # The last daemon's memory may not be free yet.
+                os._exit(1)
             self._failure = error  # Raised here, it would reach the caller as a dead actor.
             return
         self._address.symlink_to(self._server.address)

@@ -26,6 +26,10 @@ Layout: TypeAlias = int | dict[str, Any] | None
 
 def parts_of(value: Any) -> tuple[str, dict[Any, Any]] | None:
     """The kind of a container and its items by key, or None for anything else."""
+    if type(value) is dict:
+        return "dict", value
+    if type(value) is tuple:
+        return "tuple", dict(enumerate(value))
     if isinstance(value, Mapping):
         return "dict", dict(value)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -102,7 +106,8 @@ _MAKERS: dict[str, Callable[[Sequence[Any], list[Any]], Any]] = {
 def nest(layout: Layout, flat: Sequence[Any]) -> Any:
     if layout is None or isinstance(layout, int):
         return None if layout is None else flat[layout]
-    return _MAKERS[layout["kind"]](layout["keys"], [nest(item, flat) for item in layout["items"]])
+    items = [flat[item] if type(item) is int else nest(item, flat) for item in layout["items"]]
+    return _MAKERS[layout["kind"]](layout["keys"], items)
 
 
 def _unnest(layout: Layout, value: Any, flat: list[Any], path: tuple[Any, ...]) -> None:

@@ -55,11 +55,12 @@ def _other_sizes(export: Export) -> Iterator[tuple[list[list[int]], int]]:
             yield axes, other
 
 
-def _compare(name: str, ours: Array, theirs: Array) -> str | None:
+def _compare(name: str, ours: Array, theirs: Array, is_single: bool) -> str | None:
     """An infinity, as in masked logits, must be met by the same."""
     ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
     # A module's squeeze() also takes the axis of a single row, which the graph keeps.
-    if ours.squeeze().shape != theirs.squeeze().shape:
+    is_squeezed = is_single and ours.squeeze().shape == theirs.squeeze().shape
+    if ours.shape != theirs.shape and not is_squeezed:
         return f"output '{name}' has the shape {ours.shape}, and the module's has {theirs.shape}"
     ours, finite = ours.reshape(theirs.shape), np.isfinite(theirs)
     error, norm = np.linalg.norm(ours[finite] - theirs[finite]), np.linalg.norm(theirs[finite])
@@ -69,22 +70,22 @@ def _compare(name: str, ours: Array, theirs: Array) -> str | None:
     return f"output '{name}' is {error:.3g} away from the module's, whose norm is {norm:.3g}"
 
 
-def _fault(model: Model, example: Example, expected: Any) -> str | None:
+def _fault(model: Model, example: Example, expected: Any, is_single: bool = False) -> str | None:
     tensors = example.tensors
     got = model.infer({port.name: t for port, t in zip(model.inputs, tensors, strict=True)})
     pairs = zip(got.items(), output_tensors(expected), strict=True)
-    faults = (_compare(name, ours, as_array(theirs)) for (name, ours), theirs in pairs)
+    faults = (_compare(name, ours, as_array(theirs), is_single) for (name, ours), theirs in pairs)
     return next((f"the export's {fault}" for fault in faults if fault), None)
 
 
-def _fault_at_size(model: Model, twin: Any, resized: Example) -> str | None:
+def _fault_at_size(model: Model, twin: Any, resized: Example, size: int) -> str | None:
     for trial in (resized.jittered(), resized):
         try:
             expected = run_pinned(twin, trial)
         except Exception:  # The module itself does not take it.
             continue
         try:
-            return _fault(model, trial, expected)
+            return _fault(model, trial, expected, is_single=size == 1)
         except InvalidError as error:
             return str(error)
     return None
@@ -118,7 +119,7 @@ def _check_as(name: str, client: Client, export: Export, module: Any) -> None:
         )
     for axes, size in _other_sizes(export):
         resized = example.resized(axes, size)
-        if fault := _fault_at_size(model, twin, resized):
+        if fault := _fault_at_size(model, twin, resized, size):
             shapes = ", ".join(str(list(tensor.shape)) for tensor in resized.tensors)
             raise SizeError(
                 f"with inputs of {shapes}, {_reworded(fault, name, export)}; {FIXED_SIZE}", axes

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import warnings
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,8 @@ from ..structure import METADATA_KEY, Structure, layout_of
 from . import blame, graphs
 from .axes import Axes, Rows, automatic_axes, find_rows, named_axes, row_count
 from .example import Example, numbering, output_tensors, tensor_paths
-from .sampling import WithoutValidation, run_pinned
+from .matrices import SmallMatrices
+from .sampling import run_pinned, without_validation
 from .twins import shaken_twin_of, tensors_of
 
 # The graph gets an unused initializer with this name and its own digest. Each push of weights names
@@ -36,7 +39,7 @@ class _Flat(torch.nn.Module):
         self.example = example
 
     def forward(self, tensors: tuple[Any, ...]) -> tuple[Any, ...]:
-        with WithoutValidation():
+        with without_validation(), SmallMatrices():
             return output_tensors(self.example.replaced(tensors).call(self.module))
 
 
@@ -65,11 +68,27 @@ def _as_batch(
     return example, None
 
 
+@contextlib.contextmanager
+def _any_steps() -> Iterator[None]:
+    """PyTorch unrolls a recurrent layer to find its shapes, which fixes the number of steps."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(ImportError):  # Older releases have no way around that.
+            from torch.export import _patches
+
+            stack.enter_context(_patches.register_lstm_while_loop_decomposition())
+            stack.enter_context(_patches.register_gru_while_loop_decomposition())
+        yield
+
+
 def _trace(twin: Any, example: Example, axes: Axes, module: Any) -> Any:
     flat = _Flat(twin, example)
     flat.training = False
     try:
-        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+        with (
+            warnings.catch_warnings(action="ignore"),
+            torch.random.fork_rng(devices=[]),
+            _any_steps(),
+        ):
             program = torch.onnx.export(
                 flat,
                 (tuple(example.tensors),),
@@ -158,6 +177,8 @@ class Export:
             if note.key.endswith("stack_trace")
         }
         graphs.strip_notes(self._model)
+        for port, tensor in zip(self.graph.output, output_tensors(outputs), strict=True):
+            graphs.trim_rank(port, tensor.ndim)
         self._settle_axes(axes, rows)
         self._separate_weights(self._name_ports(outputs, served))
         self._add_identity()

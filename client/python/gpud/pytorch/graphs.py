@@ -40,6 +40,13 @@ def axes_of(port: Any) -> Any:
     return port.type.tensor_type.shape.dim
 
 
+def trim_rank(port: Any, rank: int) -> None:
+    """The exporter declares an LSTM's state with one more axis of size 1 than it computes."""
+    axes = axes_of(port)
+    while len(axes) > rank and axes[0].dim_value == 1:
+        del axes[0]
+
+
 def name_axes(graph: Any, symbols: set[str], name: str) -> None:
     for port in (*graph.input, *graph.output):
         for axis in axes_of(port):

@@ -6,8 +6,9 @@ The graph that is served keeps its random operators.
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import onnx
@@ -22,13 +23,26 @@ from .graphs import graphs_in
 UNIFORM, NORMAL = 0.37, 0.61
 
 
-class WithoutValidation(torch.overrides.TorchFunctionMode):
-    """torch.distributions checks its arguments' values in Python, which no graph can do."""
+class _ChecksPass(torch.overrides.TorchFunctionMode):
+    """For a distribution that is made with validate_args=True."""
 
     def __torch_function__(
         self, function: Callable[..., Any], _: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         return True if function is torch._is_all_true else function(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def without_validation() -> Iterator[None]:
+    """torch.distributions checks its arguments' values in Python, which no graph can do."""
+    distribution = torch.distributions.Distribution
+    before = distribution._validate_args
+    distribution.set_default_validate_args(False)
+    try:
+        with _ChecksPass():
+            yield
+    finally:
+        distribution.set_default_validate_args(before)
 
 
 def _most_likely(chances: Any, num_samples: int, replacement: bool = False) -> Any:
@@ -73,7 +87,7 @@ class _PinnedDraws(TorchDispatchMode):
 
 def run_pinned(module: Any, example: Example) -> Any:
     """Leaves PyTorch's generator as it was, so that a push does not change a seeded run."""
-    with torch.no_grad(), torch.random.fork_rng(devices=[]), WithoutValidation(), _PinnedDraws():
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), without_validation(), _PinnedDraws():
         return example.call(module)
 
 
