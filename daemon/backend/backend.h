@@ -46,8 +46,8 @@ struct binding {
     void *const *weights;      /* One for each of the plan's, already uploaded. */
     void *arenas[MAX_STREAMS]; /* arena_bytes() each. Other plans use them between batches. */
 
-    /* Only while prepare() runs, for timing alternatives. */
-    void *scratch; /* arena_bytes(). */
+    /* Only while prepare() or profile() runs, for trying kernels. */
+    void *scratch; /* scratch_bytes(). */
     struct device_call on_device;
 };
 
@@ -84,6 +84,21 @@ struct device_readings {
     double utilization_ratio, power_watts, temperature_celsius;
 };
 
+/* The time of some neighbouring steps that run as one. */
+struct step_time {
+    const struct step *steps;
+    size_t step_count; /* With the bodies' steps. */
+    int64_t units;     /* Of the batch that was timed, which may be more than were asked for. */
+    int64_t runs;      /* In one batch: more than 1 inside a loop. */
+    const char *kernel;
+    double us; /* Of one run. */
+};
+
+struct profile_sink {
+    void (*add)(void *self, const struct step_time *time);
+    void *self;
+};
+
 struct backend;
 struct executable;
 
@@ -108,11 +123,20 @@ struct backend_ops {
     /* Any thread: what one stream needs to run the plan's largest batch. */
     size_t (*arena_bytes)(const struct backend *self, const struct plan *plan);
 
+    /* Any thread: what prepare() and profile() need. May be NULL, for arena_bytes(). */
+    size_t (*scratch_bytes)(const struct backend *self, const struct plan *plan);
+
     /* Loader: compiles kernels and captures graphs. The plan and the lent memory outlive the
      * executable, which is destroyed only while no batch of it is in flight. */
     gpud_status (*prepare)(struct backend *self, const struct plan *plan,
                            const struct binding *binding, struct executable **out, gpud_error *err);
     void (*destroy)(struct backend *self, struct executable *executable);
+
+    /* Loader: times each step of a batch alone, on made-up data, while the executable may go on
+     * serving. Only the binding's `scratch` and `on_device` are used. */
+    gpud_status (*profile)(struct backend *self, struct executable *executable, int64_t units,
+                           const struct binding *binding, const struct profile_sink *sink,
+                           gpud_error *err);
 
     /* Device thread: starts a batch on an idle stream. The CPU backend also finishes it. */
     gpud_status (*launch)(struct backend *self, struct executable *executable, int stream,
@@ -139,8 +163,16 @@ struct backend {
     int streams;    /* How many batches may be in flight: 1 to MAX_STREAMS. */
     size_t memory_bytes;
     struct target target;
-    bool launch_blocks; /* launch() returns only when the batch has ended. */
+    double peak_flops,
+        peak_bytes_per_s; /* By the data sheet, at the target's precision. 0 if unknown. */
+    bool launch_blocks;   /* launch() returns only when the batch has ended. */
 };
+
+static inline size_t backend_scratch_bytes(const struct backend *self, const struct plan *plan)
+{
+    return (self->ops->scratch_bytes ? self->ops->scratch_bytes : self->ops->arena_bytes)(self,
+                                                                                          plan);
+}
 
 struct backend_options {
     const char *device; /* "auto", "cpu", "cuda", "cuda:N" or "cuda:UUID". */

@@ -1,30 +1,28 @@
-/* epilogue.c: folds the maps that follow a product into it. */
+/* epilogue.c: folds the scales, biases, residuals and ReLU that follow a product into it, since
+ * libraries know those. What is left becomes a kernel, which may still run on the accumulator. */
+#include <string.h>
+
+#include "compiler/fold.h"
 #include "compiler/indexing.h"
 #include "compiler/rewrite.h"
-
-#define MAX_MOVEMENTS 8
 
 struct usage {
     size_t users;
     bool feeds_product;
 };
 
-struct epilogues {
-    struct usage *usage;
-    const bool *wide;
+/* A scale that was folded into weights. */
+struct folding {
+    struct value *weights;
+    bool is_refused;
+    struct folding *next;
 };
 
-/* How a value's elements are found behind the movements that make it. */
-static bool trace(const struct value *v, struct access *access)
-{
-    *access = access_identity(value_count(v));
-    for (int i = 0; i < MAX_MOVEMENTS && value_only_moves(v); i++, v = v->operands[0]) {
-        struct view view = view_of_movement(v);
-        if (!access_through(access, &view))
-            return false;
-    }
-    return true;
-}
+struct epilogues {
+    struct usage *usage;
+    const struct range *ranges;
+    struct folding *foldings;
+};
 
 /* The vector that a constant repeats along the product's last axis, or NULL. */
 static struct value *per_column(struct builder *b, struct value *v, const struct value *product)
@@ -32,7 +30,8 @@ static struct value *per_column(struct builder *b, struct value *v, const struct
     int64_t columns = product->shape.dims[product->shape.rank - 1];
     struct view view = {.shape = SHAPE(value_count(v) / columns, columns)};
     struct access access;
-    if (v->varies || !trace(v, &access) || !access_as_view(&access, &view) || view.strides[0] != 0)
+    if (v->varies || !access_of_movements(v, &access) || !access_as_view(&access, &view) ||
+        view.strides[0] != 0)
         return NULL;
     return ir_reshape(b, ir_slice(b, ir_reshape(b, v, view.shape), 0, 0, 1, 1), SHAPE(columns));
 }
@@ -40,20 +39,52 @@ static struct value *per_column(struct builder *b, struct value *v, const struct
 static bool is_full_size(const struct value *v)
 {
     struct access access;
-    return v->varies && (!trace(v, &access) || access_repeats(&access) == 1);
+    return v->varies && (!access_of_movements(v, &access) || access_repeats(&access) == 1);
 }
 
-static struct value *scale_weights(struct builder *b, const struct value *product, enum map_op op,
-                                   struct value *scale)
+/* NULL if they were found to leave the range of float16. */
+static struct value *scale_weights(struct epilogues *e, struct builder *b,
+                                   const struct value *product, enum map_op op, struct value *scale)
 {
-    if (product->prim == PRIM_CONV)
-        scale = ir_reshape(b, scale, SHAPE(value_count(scale), 1, 1, 1, 1));
-    return map2(b, op, product->operands[PRODUCT_RIGHT], scale);
+    struct value *spread = product->prim == PRIM_CONV
+                               ? ir_reshape(b, scale, SHAPE(value_count(scale), 1, 1, 1, 1))
+                               : scale;
+    struct value *weights = map2(b, op, product->operands[PRODUCT_RIGHT], spread);
+    for (const struct folding *known = e->foldings; known; known = known->next) {
+        if (known->weights == weights)
+            return known->is_refused ? NULL : weights;
+    }
+    struct folding *folding = builder_alloc(b, 1, sizeof *folding);
+    if (folding) {
+        *folding = (struct folding){weights, .next = e->foldings};
+        e->foldings = folding;
+    }
+    return weights;
+}
+
+/* Refuses the scales that leave a column's weights too large or too small for float16, and returns
+ * whether there is one. */
+static bool refuse_scales(struct builder *b, struct folding *folding, const struct folding *checked)
+{
+    bool any = false;
+    for (; folding != checked && !builder_failed(b); folding = folding->next) {
+        const unsigned axes = folding->weights->shape.rank == 3 ? 0x3 : 0x1e;
+        struct value *most = ir_cast(
+            b, ir_reduce(b, MAP_MAX, map1(b, MAP_ABS, folding->weights), axes), GPUD_FLOAT32);
+        float *columns = builder_alloc(b, (size_t)value_count(most), sizeof *columns);
+        if (columns)
+            fold_into(b, most, columns);
+        for (int64_t i = 0; columns && i < value_count(most); i++)
+            folding->is_refused |=
+                columns[i] != 0 && !(columns[i] >= FLOAT16_FINE && columns[i] <= FLOAT16_MAX);
+        any |= folding->is_refused;
+    }
+    return any;
 }
 
 /* `product op other` as one product, or NULL. */
-static struct value *absorb(struct builder *b, const struct value *product, enum map_op op,
-                            struct value *other, bool may_scale)
+static struct value *absorb(struct epilogues *e, struct builder *b, const struct value *product,
+                            enum map_op op, struct value *other, bool may_scale, bool may_add)
 {
     struct value sketch = *product, *operands[PRODUCT_OPERANDS];
     for (int i = 0; i < PRODUCT_OPERANDS; i++)
@@ -68,9 +99,11 @@ static struct value *absorb(struct builder *b, const struct value *product, enum
         operands[PRODUCT_BIAS] = bias ? map2(b, MAP_ADD, bias, vector) : vector;
     } else if (vector && (op == MAP_MUL || op == MAP_DIV) && may_scale && !addend &&
                !operands[PRODUCT_RIGHT]->varies) {
-        operands[PRODUCT_RIGHT] = scale_weights(b, product, op, vector);
+        operands[PRODUCT_RIGHT] = scale_weights(e, b, product, op, vector);
+        if (!operands[PRODUCT_RIGHT])
+            return NULL;
         operands[PRODUCT_BIAS] = bias ? map2(b, op, bias, vector) : NULL;
-    } else if (op == MAP_ADD && !addend && is_full_size(other)) {
+    } else if (op == MAP_ADD && may_add && !addend && is_full_size(other)) {
         operands[PRODUCT_ADDEND] = other;
     } else {
         return NULL;
@@ -78,13 +111,26 @@ static struct value *absorb(struct builder *b, const struct value *product, enum
     return graph_copy(b, &sketch, operands);
 }
 
+/* An addend has the product's type and lies in memory. So it must bear rounding, and must not be
+ * something that the kernel after the product could compute in passing. */
+static bool suits_as_addend(const struct epilogues *e, const struct value *old,
+                            const struct value *now)
+{
+    bool is_shared = e->usage[old->position].users > 1;
+    for (; old->prim == PRIM_RESHAPE || old->prim == PRIM_PERMUTE; old = old->operands[0])
+        is_shared |= e->usage[old->operands[0]->position].users > 1;
+    now = now->prim == PRIM_RESHAPE ? now->operands[0] : now;
+    return !e->ranges[old->position].precise && !value_only_moves(now) &&
+           now->prim != PRIM_AT_TURN && (is_shared || value_is_product(now));
+}
+
 static struct value *fuse_map(void *context, struct builder *b, const struct value *old,
                               struct value **operands)
 {
-    const struct epilogues *e = context;
+    struct epilogues *e = context;
     /* The GPU's libraries have no epilogues for float64. */
     if (old->prim != PRIM_MAP || old->operand_count > 2 || old->dtype == GPUD_FLOAT64 ||
-        !old->varies || e->wide[old->position])
+        !old->varies || e->ranges[old->position].wide)
         return graph_copy(b, old, operands);
 
     /* Of two products, the later one takes the earlier as its addend. */
@@ -96,25 +142,30 @@ static struct value *fuse_map(void *context, struct builder *b, const struct val
         const struct value *product = operands[side];
         if (!value_is_product(product) || !product->varies || product->attr.op != MAP_NONE ||
             e->usage[old->operands[side]->position].users != 1 ||
-            old->operands[side]->turn != old->turn || e->wide[old->operands[last - side]->position])
+            old->operands[side]->turn != old->turn ||
+            e->ranges[old->operands[last - side]->position].wide ||
+            e->ranges[old->operands[last - side]->position].large ||
+            product->operands[PRODUCT_RIGHT]->varies)
             continue;
         /* A last scale, as from normalised to physical units, is free in the final kernel, where
          * it cannot overflow a half type. */
         struct value *fused =
-            absorb(b, product, op, operands[last - side], e->usage[old->position].feeds_product);
+            absorb(e, b, product, op, operands[last - side], e->usage[old->position].feeds_product,
+                   suits_as_addend(e, old->operands[last - side], operands[last - side]));
         if (fused)
             return fused;
     }
     return graph_copy(b, old, operands);
 }
 
-void fuse_epilogues(struct builder *b, struct outputs outputs, const struct target *target)
+static void fuse_once(struct builder *b, struct outputs outputs, enum precision precision,
+                      struct folding **foldings)
 {
-    const enum precision precision = target->precision;
     struct walk walk;
-    struct epilogues e = {rewrite_prepare(b, outputs, &walk, sizeof *e.usage)};
-    e.wide = find_wide_values(b, &walk, precision);
-    if (e.usage && e.wide) {
+    struct epilogues e = {rewrite_prepare(b, outputs, &walk, sizeof *e.usage),
+                          .foldings = *foldings};
+    e.ranges = find_ranges(b, &walk, precision);
+    if (e.usage && e.ranges) {
         for (size_t i = 0; i < outputs.count; i++)
             e.usage[outputs.values[i]->position].users++;
         for (size_t at = walk.count; at-- > 0;) {
@@ -128,4 +179,19 @@ void fuse_epilogues(struct builder *b, struct outputs outputs, const struct targ
         rewrite(b, &walk, outputs, fuse_map, &e);
     }
     walk_free(&walk);
+    *foldings = e.foldings;
+}
+
+/* A rule may not evaluate anything, so the scales are checked afterwards, and the pass is made
+ * again without those that fail. */
+void fuse_epilogues(struct builder *b, struct outputs outputs, const struct target *target)
+{
+    struct value *before[MAX_PORTS];
+    struct folding *foldings = NULL, *checked;
+    memcpy((void *)before, (void *)outputs.values, outputs.count * sizeof(struct value *));
+    do {
+        checked = foldings;
+        memcpy((void *)outputs.values, (void *)before, outputs.count * sizeof(struct value *));
+        fuse_once(b, outputs, target->precision, &foldings);
+    } while (target->precision == PRECISION_FP16 && refuse_scales(b, foldings, checked));
 }

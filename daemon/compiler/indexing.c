@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define MAX_MOVEMENTS 8
+
 struct view view_dense(const struct shape *shape)
 {
     struct view view = {.shape = *shape};
@@ -319,6 +321,17 @@ bool access_through(struct access *a, const struct view *view)
         guard->at.offset -= simple.before;
     }
     canonicalize(a);
+    return true;
+}
+
+bool access_of_movements(const struct value *v, struct access *access)
+{
+    *access = access_identity(value_count(v));
+    for (int i = 0; i < MAX_MOVEMENTS && value_only_moves(v) && !v->data; i++, v = v->operands[0]) {
+        struct view view = view_of_movement(v);
+        if (!access_through(access, &view))
+            return false;
+    }
     return true;
 }
 

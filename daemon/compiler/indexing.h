@@ -30,6 +30,9 @@ struct access access_identity(int64_t iterations);
 /* From indexing the view's result to indexing its source. Always true for access_identity(). */
 bool access_through(struct access *a, const struct view *view);
 
+/* How a value's elements are found in what lies behind the movements that make it. */
+bool access_of_movements(const struct value *v, struct access *access);
+
 /* From indexing a reduction's result, alike all along each row, to indexing its operand. */
 bool access_into_reduction(struct access *a, const struct value *reduction);
 

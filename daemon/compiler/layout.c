@@ -3,11 +3,15 @@
  * Each convolution is lowered between two permutes. Sinking one until it meets the next cancels
  * both, so images stay channels-last, and a map comes to stand directly after its product.
  */
+#include <math.h>
+
 #include "compiler/indexing.h"
 #include "compiler/rewrite.h"
 
 /* How many movements one map is lifted over. */
 #define MAX_LIFTS 4
+
+#define MODEST_SCALE 32.0
 
 static void order_of(const struct value *permute, int *order)
 {
@@ -94,12 +98,20 @@ static struct value *reshaped_source(struct value **operands, int count)
     return found && !shape_equal(&found->shape, &operands[0]->shape) ? found : NULL;
 }
 
+/* The number that a literal broadcasts, or NaN. */
+static double literal_of(const struct value *v)
+{
+    for (int i = 0; i < MAX_LIFTS && !v->data &&
+                    (v->prim == PRIM_RESHAPE || v->prim == PRIM_PERMUTE || v->prim == PRIM_EXPAND);
+         i++)
+        v = v->operands[0];
+    return v->data && !v->is_weight && value_count(v) == 1 ? element_get_float(v->dtype, v->data, 0)
+                                                           : NAN;
+}
+
 static bool is_literal(const struct value *v, double number)
 {
-    for (int i = 0; i < MAX_LIFTS && (v->prim == PRIM_RESHAPE || v->prim == PRIM_EXPAND); i++)
-        v = v->operands[0];
-    return v->data && !v->is_weight && value_count(v) == 1 &&
-           element_get_float(v->dtype, v->data, 0) == number;
+    return literal_of(v) == number;
 }
 
 static struct value *apply_map(struct builder *b, const struct value *old, struct value **operands)
@@ -112,6 +124,23 @@ static struct value *apply_map(struct builder *b, const struct value *old, struc
     struct value sketch = *old;
     sketch.shape = x->shape;
     return graph_copy(b, &sketch, operands);
+}
+
+/* A map of broadcasts is a broadcast of a smaller map. NULL if it is no smaller. */
+static struct value *sink_expands(struct builder *b, const struct value *old,
+                                  struct value **operands)
+{
+    struct shape joint = SCALAR_SHAPE;
+    for (int i = 0; i < old->operand_count; i++) {
+        if (operands[i]->prim != PRIM_EXPAND)
+            return NULL;
+        joint = ir_broadcast(b, joint, operands[i]->operands[0]->shape);
+    }
+    if (shape_equal(&joint, &old->shape))
+        return NULL;
+    for (int i = 0; i < old->operand_count; i++)
+        operands[i] = ir_expand(b, operands[i]->operands[0], joint);
+    return ir_expand(b, apply_map(b, old, operands), old->shape);
 }
 
 static struct value *sink_past_map(struct builder *b, const struct value *old,
@@ -210,17 +239,48 @@ static void absorb_flatten(struct builder *b, struct value **operands)
         ir_reshape(b, ir_permute(b, ir_reshape(b, right, split), order), right->shape);
 }
 
+/* The value without the literal that scales it, by which `*factor` is multiplied. */
+static struct value *unscaled(struct builder *b, struct value *v, double *factor, int depth)
+{
+    if ((v->prim == PRIM_RESHAPE || v->prim == PRIM_PERMUTE) && depth > 0)
+        return graph_copy(b, v, (struct value *[]){unscaled(b, v->operands[0], factor, depth - 1)});
+    const double number =
+        value_is_map(v, MAP_MUL) || value_is_map(v, MAP_DIV) ? literal_of(v->operands[1]) : NAN;
+    if (!(fabs(number) >= 1 / MODEST_SCALE && fabs(number) <= MODEST_SCALE))
+        return v;
+    *factor *= v->attr.op == MAP_MUL ? number : 1 / number;
+    return v->operands[0];
+}
+
+/* An attention's scale goes to its scores, so that queries and keys are read where they lie. */
+static struct value *sink_scales(struct builder *b, const struct value *old,
+                                 struct value **operands)
+{
+    double factor = 1;
+    for (int i = PRODUCT_LEFT; i <= PRODUCT_RIGHT && operands[PRODUCT_LEFT]->varies &&
+                               operands[PRODUCT_RIGHT]->varies && old->dtype == GPUD_FLOAT32;
+         i++)
+        operands[i] = unscaled(b, operands[i], &factor, MAX_LIFTS);
+    struct value *product = graph_copy(b, old, operands);
+    return factor == 1 ? product : map2(b, MAP_MUL, product, ir_float(b, old->dtype, factor));
+}
+
 static struct value *sink(void *context, struct builder *b, const struct value *old,
                           struct value **operands)
 {
     (void)context;
+    struct value *sunk;
     switch (old->prim) {
     case PRIM_RESHAPE:
         return sink_into_reshape(b, operands[0], old->shape);
     case PRIM_PERMUTE:
         return permute_like(b, operands[0], old);
     case PRIM_MAP:
-        return sink_past_map(b, old, operands);
+        sunk = sink_expands(b, old, operands);
+        return sunk ? sunk : sink_past_map(b, old, operands);
+    case PRIM_REDUCE:
+        sunk = reduce_in_source_layout(b, old, operands[0]);
+        return sunk ? sunk : graph_copy(b, old, operands);
     case PRIM_SLICE:
     case PRIM_PAD:
     case PRIM_CONCAT:
@@ -230,7 +290,7 @@ static struct value *sink(void *context, struct builder *b, const struct value *
         return is_pointwise(old) ? conv_as_matmul(b, old, operands) : graph_copy(b, old, operands);
     case PRIM_MATMUL:
         absorb_flatten(b, operands);
-        return graph_copy(b, old, operands);
+        return sink_scales(b, old, operands);
     default:
         return graph_copy(b, old, operands);
     }

@@ -12,6 +12,7 @@
 
 /* What bounds a batch, besides the target's flops. Larger calls gain more by being pipelined. */
 #define MAX_UNITS 8192
+#define MAX_GPU_UNITS 65536
 #define MAX_BATCH_ARENA_BYTES (256 * MIB)
 #define MAX_BATCH_TRANSFER_BYTES (32 * MIB)
 
@@ -155,9 +156,14 @@ static const struct {
     void (*run)(struct builder *b, struct outputs outputs, const struct target *target);
     bool needs_tensor_cores;
 } rewrites[] = {
-    {"patches", deepen_convolutions, true}, {"layout", sink_movements},
-    {"epilogue", fuse_epilogues},           {"siblings", merge_siblings, true},
-    {"precision", narrow_products},         {"padding", pad_products, true},
+    {"patches", deepen_convolutions, true},
+    {"gathers", commute_gathers},
+    {"layout", sink_movements},
+    {"reductions", split_reductions, true},
+    {"epilogue", fuse_epilogues},
+    {"siblings", merge_siblings, true},
+    {"precision", narrow_products},
+    {"padding", pad_products, true},
 };
 
 static void optimize(struct builder *b, struct outputs outputs, const struct target *target)
@@ -190,7 +196,7 @@ static void size_batches(struct plan *plan, const struct target *target)
          s = step_after(s))
         plan->unit_flops += step_flops(s);
 
-    size_t units = MAX_UNITS;
+    size_t units = target->tensor_cores ? MAX_GPU_UNITS : MAX_UNITS;
     while (units > 1 && is_too_many(plan, target, transfer_bytes, units))
         units /= 2;
     plan->max_units = (int64_t)units;

@@ -1,16 +1,73 @@
-/* precision.c: gives products the types that tensor cores want. */
+/* precision.c: gives products the half types that tensor cores want, and keeps their operands in
+ * those. */
 #include "compiler/rewrite.h"
+
+/* How a value's users want it. */
+struct demand {
+    bool narrow, wide;
+};
 
 struct narrowing {
     gpud_dtype half;
-    const bool *wide;
-    bool *stored_narrow; /* It is, or only moves into, the operand of a narrow product. */
+    const struct range *ranges;
+    struct demand *demands;
 };
 
 static bool is_narrowed_product(const struct narrowing *n, const struct value *v)
 {
+    const struct range *range = &n->ranges[v->position];
     return value_is_product(v) && v->operands[PRODUCT_LEFT]->dtype == GPUD_FLOAT32 && v->varies &&
-           !n->wide[v->position];
+           !range->wide && !range->tiny;
+}
+
+/* An activation is rounded once for all its users. A precise value only if all would round it. */
+static bool is_stored_narrow(const struct narrowing *n, const struct value *v)
+{
+    const struct demand *demand = &n->demands[v->position];
+    const struct range *range = &n->ranges[v->position];
+    return v->dtype == GPUD_FLOAT32 && demand->narrow && !range->wide &&
+           !(range->precise && demand->wide);
+}
+
+static bool is_broadcast(const struct value *v)
+{
+    while (v->prim == PRIM_RESHAPE || v->prim == PRIM_PERMUTE)
+        v = v->operands[0];
+    return v->prim == PRIM_EXPAND;
+}
+
+/* Would rounding the operand do the same as rounding the result? */
+static bool selects_from(const struct value *v, int operand)
+{
+    if (v->prim == PRIM_REDUCE)
+        return v->attr.op == MAP_MAX || v->attr.op == MAP_MIN;
+    return value_only_moves(v) || v->prim == PRIM_CONCAT ||
+           (v->prim == PRIM_GATHER && operand == 0);
+}
+
+/* Is the operand an activation that a gate scales, as in squeeze-and-excitation? */
+static bool is_gated(const struct narrowing *n, const struct value *v, int operand)
+{
+    return value_is_map(v, MAP_MUL) && v->operands[1 - operand]->varies &&
+           is_broadcast(v->operands[1 - operand]) && !is_broadcast(v->operands[operand]) &&
+           !n->ranges[v->operands[operand]->position].precise;
+}
+
+static void find_demands(struct narrowing *n, const struct walk *walk, struct outputs outputs)
+{
+    for (size_t i = 0; i < outputs.count; i++)
+        n->demands[outputs.values[i]->position].wide = true;
+    for (size_t at = walk->count; at-- > 0;) {
+        const struct value *v = walk->values[at];
+        for (int i = 0; i < v->operand_count && v->varies && !v->data; i++) {
+            if (!v->operands[i] || !v->operands[i]->varies)
+                continue;
+            struct demand *demand = &n->demands[v->operands[i]->position];
+            bool narrow = is_narrowed_product(n, v) ||
+                          (is_stored_narrow(n, v) && (selects_from(v, i) || is_gated(n, v, i)));
+            *(narrow ? &demand->narrow : &demand->wide) = true;
+        }
+    }
 }
 
 static struct value *on_halves(struct builder *b, const struct value *old, struct value **operands,
@@ -18,8 +75,10 @@ static struct value *on_halves(struct builder *b, const struct value *old, struc
 {
     struct value sketch = *old;
     sketch.dtype = half;
-    for (int i = 0; i < old->operand_count; i++)
-        operands[i] = operands[i] ? ir_cast(b, operands[i], half) : NULL;
+    for (int i = 0; i < old->operand_count; i++) {
+        if (operands[i] && operands[i]->dtype == GPUD_FLOAT32)
+            operands[i] = ir_cast(b, operands[i], half);
+    }
     if (old->prim == PRIM_PAD) {
         sketch.attr.fill = 0;
         element_set_float(half, &sketch.attr.fill, 0,
@@ -34,38 +93,32 @@ static struct value *narrow(void *context, struct builder *b, const struct value
                             struct value **operands)
 {
     const struct narrowing *n = context;
-    bool marked = n->stored_narrow[old->position];
+    const bool marked = is_stored_narrow(n, old);
     if (is_narrowed_product(n, old) || (marked && old->prim == PRIM_CONCAT))
         return on_halves(b, old, operands, n->half);
-    bool adds_numbers = old->prim == PRIM_PAD && old->attr.fill != 0;
-    if (value_only_moves(old) && value_is_widened(operands[0]) && (marked || !adds_numbers) &&
-        operands[0]->operands[0]->dtype == n->half)
+    const bool adds_numbers = old->prim == PRIM_PAD && old->attr.fill != 0;
+    const struct value *source = value_only_moves(old) || old->prim == PRIM_GATHER ? operands[0]
+                                 : old->prim == PRIM_AT_TURN                       ? operands[1]
+                                                                                   : NULL;
+    if (source && value_is_widened(source) && source->operands[0]->dtype == n->half &&
+        (marked || !adds_numbers))
         return on_halves(b, old, operands, n->half);
     struct value *copy = graph_copy(b, old, operands);
-    if (marked && !value_only_moves(old) && old->prim != PRIM_INPUT)
+    if (marked && !value_only_moves(old) && old->prim != PRIM_INPUT && old->prim != PRIM_CARRIED)
         return ir_cast(b, ir_cast(b, copy, n->half), GPUD_FLOAT32);
     return copy;
 }
 
 void narrow_products(struct builder *b, struct outputs outputs, const struct target *target)
 {
-    const enum precision precision = target->precision;
-    if (precision != PRECISION_FP16 && precision != PRECISION_BF16)
+    if (target->precision != PRECISION_FP16 && target->precision != PRECISION_BF16)
         return;
     struct walk walk;
-    struct narrowing n = {precision == PRECISION_FP16 ? GPUD_FLOAT16 : GPUD_BFLOAT16};
-    n.stored_narrow = rewrite_prepare(b, outputs, &walk, sizeof(bool));
-    n.wide = find_wide_values(b, &walk, precision);
-    if (n.stored_narrow && n.wide) {
-        for (size_t at = walk.count; at-- > 0;) {
-            const struct value *v = walk.values[at];
-            if (!is_narrowed_product(&n, v) && !(n.stored_narrow[at] && value_only_moves(v)))
-                continue;
-            for (int i = 0; i < v->operand_count; i++) {
-                if (v->operands[i] && v->operands[i]->varies)
-                    n.stored_narrow[v->operands[i]->position] = true;
-            }
-        }
+    struct narrowing n = {target->precision == PRECISION_FP16 ? GPUD_FLOAT16 : GPUD_BFLOAT16};
+    n.demands = rewrite_prepare(b, outputs, &walk, sizeof *n.demands);
+    n.ranges = find_ranges(b, &walk, target->precision);
+    if (n.demands && n.ranges) {
+        find_demands(&n, &walk, outputs);
         rewrite(b, &walk, outputs, narrow, &n);
     }
     walk_free(&walk);

@@ -1,29 +1,39 @@
-/* range.c: finds the values that a constant beyond float16's range, such as a mask's 1e8, may
- * have made too large to narrow. */
+/* range.c: finds the values that a half type would harm. rewrite.h says what each flag means. */
 #include <math.h>
 
 #include "compiler/rewrite.h"
 
-#define FLOAT16_MAX 65504.0F
+/* Beside an offset of more than this, a half type keeps too few bits of a signal of ordinary size.
+ */
+#define LARGE_OFFSET 64.0F
 
-static bool has_large_element(const struct value *v)
+/* Infinities count, and NaN does not. */
+static double greatest_magnitude(const struct value *v)
 {
-    size_t count = (size_t)value_count(v), large = 0;
-    if (v->dtype == GPUD_FLOAT32) {
-        const float *elements = v->data;
-        for (size_t i = 0; i < count; i++)
-            large += fabsf(elements[i]) > FLOAT16_MAX;
-    } else if (v->dtype == GPUD_FLOAT64) {
-        const double *elements = v->data;
-        for (size_t i = 0; i < count; i++)
-            large += fabs(elements[i]) > FLOAT16_MAX;
+    const size_t count = (size_t)value_count(v);
+    if (v->dtype != GPUD_FLOAT32) {
+        double most = 0;
+        for (size_t i = 0; v->dtype == GPUD_FLOAT64 && i < count; i++)
+            most = fmax(most, fabs(((const double *)v->data)[i]));
+        return v->dtype == GPUD_FLOAT64 ? most : 1;
     }
-    return large > 0;
+    /* As integers, the bits are in the order of the magnitudes, and the loop is vectorised. */
+    const int32_t infinite = 0x7f800000;
+    union {
+        int32_t bits;
+        float value;
+    } most = {0};
+    for (size_t i = 0; i < count; i++) {
+        const int32_t bits = ((const int32_t *)v->data)[i] & INT32_MAX;
+        most.bits = bits > most.bits && bits <= infinite ? bits : most.bits;
+    }
+    return most.value;
 }
 
-static bool is_wide_map(const struct value *v, const bool *wide)
+static bool is_wide_map(const struct value *v, const struct range *ranges)
 {
     const struct value *x = v->operands[0], *y = v->operands[v->operand_count - 1];
+    const bool x_wide = ranges[x->position].wide, y_wide = ranges[y->position].wide;
     switch (v->attr.op) {
     case MAP_EXP: /* Only a large negative operand gives a finite result. */
     case MAP_LOG:
@@ -34,34 +44,57 @@ static bool is_wide_map(const struct value *v, const bool *wide)
     case MAP_COS:
         return false;
     case MAP_DIV: /* By a large number, as in normalising. */
-        return wide[x->position] && !wide[y->position];
+        return x_wide && !y_wide;
     case MAP_MAX:
     case MAP_MIN: /* A large constant here is a bound that is not reached. */
-        return (x->varies && wide[x->position]) || (y->varies && wide[y->position]);
+        return (x->varies && x_wide) || (y->varies && y_wide);
     case MAP_WHERE:
-        return wide[v->operands[1]->position] || wide[y->position];
+        return ranges[v->operands[1]->position].wide || y_wide;
     default:
-        return wide[x->position] || wide[y->position];
+        return x_wide || y_wide;
     }
 }
 
-bool *find_wide_values(struct builder *b, const struct walk *walk, enum precision precision)
+static struct range range_of(const struct value *v, const struct range *ranges)
 {
-    bool *wide = builder_alloc(b, walk->count, sizeof *wide);
-    if (!wide || (precision != PRECISION_FP16 && precision != PRECISION_BF16))
-        return wide;
-    for (size_t at = 0; at < walk->count; at++) {
-        const struct value *v = walk->values[at];
-        if (!dtype_is_float(v->dtype))
-            continue;
-        if (v->data) {
-            wide[at] = has_large_element(v);
-        } else if (v->prim == PRIM_MAP) {
-            wide[at] = is_wide_map(v, wide);
-        } else {
-            for (int i = 0; i < v->operand_count; i++)
-                wide[at] |= v->operands[i] && wide[v->operands[i]->position];
-        }
+    if (v->data) {
+        const double most = greatest_magnitude(v);
+        return (struct range){.wide = most > FLOAT16_MAX,
+                              .large = most > LARGE_OFFSET,
+                              .tiny = most > 0 && most < FLOAT16_FINE};
     }
-    return wide;
+    if (v->prim == PRIM_RESULT)
+        return ranges[v->operands[0]->operands[v->attr.start]->position];
+    struct range range = {.precise = v->prim == PRIM_INPUT || v->prim == PRIM_RANDOM ||
+                                     v->prim == PRIM_CARRIED};
+    const bool adds = value_is_map(v, MAP_ADD) || value_is_map(v, MAP_SUB);
+    for (int i = 0; i < v->operand_count; i++) {
+        const struct value *x = v->operands[i];
+        const struct range from = x ? ranges[x->position] : (struct range){0};
+        range.wide |= from.wide;
+        range.large |= from.large && !v->varies;
+        range.precise |= from.precise || (from.large && adds && v->varies);
+        range.precise |=
+            x && value_is_map(v, MAP_CAST) && !dtype_is_float(x->dtype) && x->dtype != GPUD_BOOL;
+    }
+    range.tiny = value_only_moves(v) && ranges[v->operands[0]->position].tiny;
+    if (v->prim == PRIM_MAP)
+        range.wide = is_wide_map(v, ranges);
+    if (value_is_product(v)) {
+        range.tiny = ranges[v->operands[PRODUCT_RIGHT]->position].tiny;
+        range.precise = range.tiny || range.wide;
+    }
+    return range;
+}
+
+struct range *find_ranges(struct builder *b, const struct walk *walk, enum precision precision)
+{
+    struct range *ranges = builder_alloc(b, walk->count, sizeof *ranges);
+    for (size_t at = 0;
+         ranges && at < walk->count && (precision == PRECISION_FP16 || precision == PRECISION_BF16);
+         at++) {
+        if (dtype_is_float(walk->values[at]->dtype))
+            ranges[at] = range_of(walk->values[at], ranges);
+    }
+    return ranges;
 }

@@ -52,5 +52,34 @@ void narrow_products(struct builder *b, struct outputs outputs, const struct tar
 /* padding.c: pads their widths. */
 void pad_products(struct builder *b, struct outputs outputs, const struct target *target);
 
-/* range.c: marks, by position, what may be too large for a half type. NULL on failure. */
-bool *find_wide_values(struct builder *b, const struct walk *walk, enum precision precision);
+/* gathers.c: moves products before the gathers that repeat their rows. */
+void commute_gathers(struct builder *b, struct outputs outputs, const struct target *target);
+
+/* reductions.c: splits long reductions, and through lines.c, long scans and TopK. */
+void split_reductions(struct builder *b, struct outputs outputs, const struct target *target);
+
+/* `old`, of x, as a reduction of what x is a permutation of; or NULL. */
+struct value *reduce_in_source_layout(struct builder *b, const struct value *old, struct value *x);
+
+/* lines.c: the running sums of x; and `slice` of x, if that is the start of a long sort, or NULL.
+ */
+struct value *scan_in_stages(struct builder *b, struct value *x);
+struct value *top_in_stages(struct builder *b, const struct value *slice, struct value *x);
+
+#define FLOAT16_MAX 65504.0F
+#define FLOAT16_FINE \
+    0x1p-13F /* Weights whose greatest is less than this lose bits as subnormals. */
+
+struct range {
+    /* A constant beyond float16's range, such as a mask's 1e8, may have made it too large to
+     * narrow. */
+    bool wide;
+    /* It has bits that rounding would lose: it comes from the caller's numbers, a loop's state or a
+     * large offset, by way of no narrowed product. */
+    bool precise;
+    bool large; /* It is a constant that would be such an offset. */
+    bool tiny;  /* It is a weight too small for float16, or a product by one. */
+};
+
+/* range.c: by position, and all false unless the precision has 16 bits. NULL on failure. */
+struct range *find_ranges(struct builder *b, const struct walk *walk, enum precision precision);

@@ -170,7 +170,8 @@ static void compute_scatter(struct fusion *f, const struct value *v, int out)
     scatter.indices =
         (struct matrix){fusion_store(f, source ? source : v->operands[1]), indices.offset,
                         indices.strides[0], indices.strides[1], indices.strides[2]};
-    scatter.updates = fusion_store(f, v->operands[2]);
+    scatter.updates = fusion_store(f, value_is_widened(v->operands[2]) ? v->operands[2]->operands[0]
+                                                                       : v->operands[2]);
     fusion_add_step(f, (struct step){STEP_SCATTER, .scatter = scatter});
     /* Steps are made last first, so this copy runs before the scatter. */
     kernel_copy(f, v->operands[0], out, access_identity(value_count(v)));

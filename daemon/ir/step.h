@@ -101,6 +101,13 @@ struct lines {
     bool descending;
 };
 
+/* Which rows of an attention get weights of 0 where the softmax gives NaN. */
+enum attention_zeroing {
+    ZEROES_NONE,
+    ZEROES_MASKED, /* Those whose scores are all -inf. */
+    ZEROES_NAN,    /* All. */
+};
+
 /* For each head: out = softmax(score(query times key transposed)) times value. */
 struct attention {
     int64_t heads, queries, keys, depth, width;
@@ -111,12 +118,12 @@ struct attention {
      * input, which takes no reduction and finds the products in buffer `products`. */
     struct kernel softmax;
     int score, products;
-    bool zeroes_nan; /* A row whose weights are NaN, as when all is masked, gets weights of 0. */
+    enum attention_zeroing zeroing;
 };
 
 enum region_kind {
-    /* A product, and a kernel without rows that alone reads its result: each element once, in
-     * order. So the kernel can run on the accumulator. */
+    /* A product, and a kernel without rows that reads each element of its result once, in
+     * order. So the kernel can run on the accumulator. Later steps may read the result too. */
     REGION_EPILOGUE,
     /* Two products around a softmax, and any copies that lay out their operands and result. */
     REGION_ATTENTION,

@@ -1,12 +1,6 @@
-# The rest is not built until it runs loops and regions.
-add_library(gpud_cuda_reuse STATIC cache.c shared_cache.c)
-target_link_libraries(gpud_cuda_reuse PUBLIC gpud_common)
-return()
-
 # Writing kernels needs nothing of NVIDIA's, so it is built and tested everywhere.
-add_library(gpud_cuda_source STATIC
-  source/attention.c source/chain.c source/convolutions.c source/fused.c source/plain.c source/schedule.c
-  source/writer.c)
+file(GLOB writers CONFIGURE_DEPENDS source/*.c)
+add_library(gpud_cuda_source STATIC ${writers})
 target_link_libraries(gpud_cuda_source PUBLIC gpud_ir)
 
 # Nor does keeping what was made.
@@ -15,6 +9,22 @@ target_link_libraries(gpud_cuda_reuse PUBLIC gpud_common)
 
 if(NOT GPUD_CUDA)
   return()
+endif()
+
+# CMake would take the first nvcc on PATH, however old, and remember it. So it is given the first
+# that is new enough.
+function(gpud_is_new_enough result nvcc)
+  execute_process(COMMAND ${nvcc} --version OUTPUT_VARIABLE text ERROR_QUIET)
+  if(NOT text MATCHES "release ([0-9.]+)" OR CMAKE_MATCH_1 VERSION_LESS 12.8)
+    set(${result} FALSE PARENT_SCOPE)
+  endif()
+endfunction()
+if(NOT DEFINED CUDAToolkit_ROOT AND NOT DEFINED ENV{CUDAToolkit_ROOT})
+  find_program(nvcc nvcc PATHS /usr/local/cuda/bin VALIDATOR gpud_is_new_enough NO_CACHE)
+  if(nvcc)
+    set(CUDAToolkit_NVCC_EXECUTABLE ${nvcc} CACHE FILEPATH "" FORCE)
+    unset(CUDAToolkit_BIN_DIR CACHE)
+  endif()
 endif()
 find_package(CUDAToolkit 12.8 QUIET)
 find_path(CUDNN_INCLUDE_DIR cudnn_graph.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
@@ -35,9 +45,9 @@ add_custom_command(
 add_library(gpud_cubin STATIC cubin.c kernel_files.c)
 target_link_libraries(gpud_cubin PUBLIC gpud_cuda_reuse CUDA::nvrtc)
 
+file(GLOB parts CONFIGURE_DEPENDS libraries/*.c tuning/*.c)
 add_library(gpud_cuda MODULE
-  blas.c descriptors.c dnn.c executable.c gpu.c kernel_set.c launch.c monitor.c product.c autotune.c
-  tower.c library_context.c)
+  enqueue.c executable.c gpu.c kernel_set.c launch.c monitor.c switches.c tensor_maps.c ${parts})
 set_target_properties(gpud_cuda PROPERTIES
   PREFIX "" OUTPUT_NAME cuda LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/gpud)
 target_include_directories(gpud_cuda SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR})

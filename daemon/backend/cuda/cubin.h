@@ -4,9 +4,15 @@
 #include "backend/cuda/cache.h"
 #include "common/error.h"
 
-/* `arch` is 90 for compute capability 9.0. The caller frees `*cubin`. */
-gpud_status cubin_compile(const char *source, int arch, struct cache *cache, void **cubin,
-                          gpud_error *err);
+/* Architectures are 90 for compute capability 9.0. The code is for `arch`, and uses no more than
+ * `source_arch` has. The caller frees `*cubin`. */
+gpud_status cubin_compile(const char *source, int arch, int source_arch, struct cache *cache,
+                          void **cubin, gpud_error *err);
+
+/* Refuses a GPU that this NVRTC does not know, and names the remedy. */
+gpud_status cubin_check_arch(int arch, gpud_error *err);
+
+struct digest kernel_files_digest(void);
 
 /* The files in kernels/, which the build embeds. */
 extern const int kernel_file_count;

@@ -1,36 +1,43 @@
-/* executable.c: gathers a plan's kernels and products, and captures its graphs. */
+/* executable.c: lays out a plan's memory, has its ways chosen, and captures its graphs. */
 #include <stdlib.h>
 
-#include "backend/cuda/product.h"
+#include "backend/cuda/tuning/trial.h"
 #include "common/clock.h"
 #include "common/log.h"
 
 /* A long program gets fewer buckets, since a graph's node takes about 10 KB. So does one whose
  * largest batch is so little work that padding costs nothing. */
 #define LITTLE_FLOPS 1e9
-#define MANY_STAGES 256
-#define VERY_MANY_STAGES 2048
+#define MANY_NODES 512
+#define VERY_MANY_NODES 2048
 
-/* An arena holds the activations, then a copy of each input, then the libraries' workspace. */
-static size_t staging_offset(const struct plan *plan, size_t input)
+/* Returns where the ports' copies end. `offsets` may be NULL. */
+static size_t lay_out_ports(const struct plan *plan, const struct plan_port *ports, size_t count,
+                            size_t offset, size_t *offsets)
 {
-    size_t units = (size_t)plan->max_units, offset = plan->program.arena_bytes * units;
-    for (size_t i = 0; i < input; i++)
-        offset += align_up(plan->inputs[i].unit_bytes * units, ARENA_ALIGNMENT);
+    for (size_t i = 0; i < count; i++) {
+        if (offsets)
+            offsets[i] = offset;
+        offset += align_up(ports[i].unit_bytes * (size_t)plan->max_units, ARENA_ALIGNMENT);
+    }
     return offset;
 }
 
-static bool is_product(const struct step *step)
+static size_t lay_out_arena(const struct plan *plan, size_t *input_offsets, size_t *output_offsets)
 {
-    return step->kind == STEP_MATMUL || step->kind == STEP_CONV;
+    size_t offset =
+        lay_out_ports(plan, plan->inputs, plan->signature->input_count,
+                      plan->program.arena_bytes * (size_t)plan->max_units, input_offsets);
+    return lay_out_ports(plan, plan->outputs, plan->signature->output_count, offset,
+                         output_offsets);
 }
 
-static bool multiplies_bfloat16(const struct program *program)
+/* With GPUD_NO_DTYPE, of any type. */
+static bool has_product(const struct program *program, gpud_dtype dtype)
 {
     for (const struct step *s = program->steps; s < program->steps + program->step_count; s++) {
-        const struct epilogue *epilogue =
-            s->kind == STEP_CONV ? &s->conv.epilogue : &s->matmul.epilogue;
-        if (is_product(s) && program->buffers[epilogue->out].dtype == GPUD_BFLOAT16)
+        if (step_epilogue(s) &&
+            (dtype == GPUD_NO_DTYPE || program->buffers[step_operand(s, false)].dtype == dtype))
             return true;
     }
     return false;
@@ -39,87 +46,84 @@ static bool multiplies_bfloat16(const struct program *program)
 size_t gpu_arena_bytes(const struct backend *self, const struct plan *plan)
 {
     (void)self;
-    size_t bytes = staging_offset(plan, plan->signature->input_count);
-    for (size_t i = 0; i < plan->program.step_count; i++) {
-        if (is_product(&plan->program.steps[i]))
-            return bytes + WORKSPACE_BYTES;
-    }
-    return bytes;
+    return lay_out_arena(plan, NULL, NULL) +
+           (has_product(&plan->program, GPUD_NO_DTYPE) ? WORKSPACE_BYTES : 0);
 }
 
-static void plan_routes(struct executable *e)
+size_t gpu_scratch_bytes(const struct backend *self, const struct plan *plan)
+{
+    return gpu_arena_bytes(self, plan) + trial_bytes(plan);
+}
+
+static gpud_status bind(struct executable *e, const struct binding *binding, gpud_error *err)
 {
     const struct program *program = &e->plan->program;
-    for (size_t i = 0; i < e->plan->signature->input_count; i++)
-        e->routes[i].staging_offset = staging_offset(e->plan, i);
-    e->workspace_offset = staging_offset(e->plan, e->plan->signature->input_count);
-
+    const struct signature *signature = e->plan->signature;
+    struct region *memory = &e->schedule.memory;
+    e->input_offsets = region_alloc(memory, signature->input_count, sizeof(size_t));
+    e->output_offsets = region_alloc(memory, signature->output_count, sizeof(size_t));
+    e->input_read_bytes = region_alloc(memory, signature->input_count, sizeof(size_t));
+    e->weights = (void **)region_copy(memory, (const void *)binding->weights,
+                                      e->plan->weight_count * sizeof(void *));
+    if (!e->input_offsets || !e->output_offsets || !e->input_read_bytes || !e->weights)
+        return error_no_memory(err);
+    for (int stream = 0; stream < MAX_STREAMS; stream++)
+        e->arenas[stream] = binding->arenas[stream];
+    e->workspace_offset = lay_out_arena(e->plan, e->input_offsets, e->output_offsets);
     for (const struct step *s = program->steps; s < program->steps + program->step_count; s++) {
         for (int i = 0; s->kind == STEP_KERNEL && i < s->kernel.instruction_count; i++) {
             const struct instruction *in = &s->kernel.instructions[i];
             if (in->kind == OP_LOAD && program->buffers[in->buffer].storage == STORAGE_INPUT)
-                e->routes[program->buffers[in->buffer].index].read_bytes +=
+                e->input_read_bytes[program->buffers[in->buffer].index] +=
                     (size_t)s->kernel.iterations * dtype_size(in->dtype);
         }
     }
+    return kernel_set_init(&e->kernels, &e->schedule, err);
 }
 
-/* NULL for a stage that is only a generated kernel. */
-static const struct product_library *library_of(const struct stage *stage)
+static void list_buckets(struct executable *e)
 {
-    if (!is_product(stage->steps) || stage->is_attention)
-        return NULL;
-    return stage->steps->kind == STEP_MATMUL ? &blas_library : &dnn_library;
+    const int64_t most = e->plan->max_units, only = e->gpu->switches.units;
+    const size_t nodes = e->schedule.node_total;
+    for (int64_t units = 1, last = 0; last < most;) {
+        last = e->buckets[e->bucket_count].units =
+            e->bucket_count + 1 == MAX_BUCKETS ? most : min_i64(units, most);
+        e->bucket_count++;
+        const bool little =
+            e->plan->unit_flops * (double)min_i64(most, 8 * units) < LITTLE_FLOPS / 8;
+        units *= nodes > VERY_MANY_NODES ? 64 : nodes > MANY_NODES || little ? 8 : 2;
+        if (only)
+            units = last < only ? only : most;
+    }
 }
 
 struct middle {
-    const struct stage *start, *end;
+    const struct node *start, *end;
     struct launch_context context;
 };
 
 static gpud_status enqueue_middle(void *argument, gpud_error *err)
 {
     const struct middle *m = argument;
-    gpud_status status = GPUD_OK;
-    for (const struct stage *stage = m->start; stage < m->end && status == GPUD_OK;) {
-        const struct product_library *library =
-            stage->towers.count ? &tower_library : library_of(stage);
-        status = library ? product_enqueue(library, stage, &m->context, err)
-                         : launch_kernel(&m->context, &stage->own, err);
-        stage += stage->towers.count ? stage->steps->tower_length : 1;
-    }
-    return status;
+    return enqueue_nodes(&m->context, m->start, (size_t)(m->end - m->start), err);
 }
 
-static gpud_status prepare_bucket(const struct preparation *p, struct bucket *bucket,
+static gpud_status capture_graphs(const struct preparation *p, struct bucket *bucket,
                                   gpud_error *err)
 {
     const struct executable *e = p->executable;
     const struct schedule *s = &e->schedule;
-    bucket->chain = schedule_chain(s, &p->gpu->traits, bucket->units);
-    struct middle m = {s->stages + s->entry_count,
-                       s->stages +
-                           (bucket->chain ? s->chain_start : s->stage_count - s->exit_count)};
-    if (m.end <= m.start)
-        return GPUD_OK;
-
-    /* Backwards, so that a tower is timed against convolutions that are tuned already. */
+    struct middle m = {s->nodes + s->entry_count,
+                       bucket->tail ? s->tail->children : s->nodes + s->node_count - s->exit_count};
     gpud_status status = GPUD_OK;
-    for (const struct stage *stage = m.end; stage-- > m.start && status == GPUD_OK;) {
-        if (library_of(stage))
-            status = product_prepare(p, library_of(stage), stage, bucket->units, err);
-        if (stage->towers.count && status == GPUD_OK)
-            status = product_prepare(p, &tower_library, stage, bucket->units, err);
-    }
-    for (int stream = 0; stream < p->gpu->backend.streams && status == GPUD_OK; stream++) {
-        m.context = (struct launch_context){e,
-                                            p->libraries->stream,
-                                            e->arenas[stream],
-                                            bucket->units,
-                                            .overlaps = true,
-                                            .libraries = p->libraries};
+    for (int stream = 0; m.start < m.end && stream < p->gpu->backend.streams && status == GPUD_OK;
+         stream++) {
+        m.context = (struct launch_context){
+            e,          bucket,           p->libraries->stream,     e->arenas[stream],
+            e->weights, .overlaps = true, .libraries = p->libraries};
         m.context.header = (struct call_header){.facts.units = (unsigned)bucket->units,
                                                 .stream = p->gpu->streams[stream].memory,
+                                                .overflow_fault = e->plan->program.overflow_fault,
                                                 .role = ROLE_IN_GRAPH};
         status =
             library_context_capture(p->libraries, enqueue_middle, &m, &bucket->graphs[stream], err);
@@ -130,33 +134,24 @@ static gpud_status prepare_bucket(const struct preparation *p, struct bucket *bu
 static gpud_status prepare_buckets(const struct preparation *p, gpud_error *err)
 {
     struct executable *e = p->executable;
-    size_t stages = e->schedule.stage_count;
-    bool little = e->plan->unit_flops * (double)e->plan->max_units < LITTLE_FLOPS;
-    int64_t ratio = stages > VERY_MANY_STAGES ? 64 : stages > MANY_STAGES || little ? 8 : 2;
-    gpud_status status = GPUD_OK;
-    for (int64_t units = 1, last = 0; last < e->plan->max_units && status == GPUD_OK;
-         units *= ratio) {
-        struct bucket *bucket = &e->buckets[e->bucket_count++];
-        bool is_last = units >= e->plan->max_units || e->bucket_count == MAX_BUCKETS;
-        last = bucket->units = is_last ? e->plan->max_units : units;
-        status = prepare_bucket(p, bucket, err);
+    const uint64_t start_ns = clock_now_ns();
+    list_buckets(e);
+    e->kernels.wanted[SERVICE_FILL] = e->kernels.wanted[SERVICE_MOVE] = true;
+    for (size_t i = 0; i < e->bucket_count; i++)
+        choices_want_kernels(p, &e->buckets[i]);
+    gpud_status status = kernel_set_load(p->gpu, &e->kernels, err);
+    const uint64_t loaded_ns = clock_now_ns();
+    for (size_t i = 0; i < e->bucket_count && status == GPUD_OK; i++) {
+        status = choices_make(p, &e->buckets[i], err);
+        if (status == GPUD_OK)
+            status = capture_graphs(p, &e->buckets[i], err);
     }
+    log_debug("the kernels took %.1f ms, and tuning and graphs for %zu sizes of batch %.1f ms",
+              (double)(loaded_ns - start_ns) / NS_PER_MS, e->bucket_count,
+              (double)(clock_now_ns() - loaded_ns) / NS_PER_MS);
     /* The graphs' uploads must be over before the scratch memory goes back. */
     cudaError_t error = cudaStreamSynchronize(p->libraries->stream);
-    return status == GPUD_OK ? cuda_check(error, "uploading graphs", err) : status;
-}
-
-static gpud_status bind(struct executable *e, const struct binding *binding, gpud_error *err)
-{
-    struct region *memory = &e->schedule.memory;
-    e->routes = region_alloc(memory, e->plan->signature->input_count, sizeof *e->routes);
-    e->weights = region_copy(memory, binding->weights, e->plan->weight_count * sizeof(void *));
-    if (!e->routes || !e->weights)
-        return error_no_memory(err);
-    for (int stream = 0; stream < MAX_STREAMS; stream++)
-        e->arenas[stream] = binding->arenas[stream];
-    plan_routes(e);
-    return GPUD_OK;
+    return status == GPUD_OK ? cuda_check_wait(error, "uploading graphs", err) : status;
 }
 
 gpud_status gpu_prepare(struct backend *self, const struct plan *plan,
@@ -169,8 +164,7 @@ gpud_status gpu_prepare(struct backend *self, const struct plan *plan,
     e->gpu = p.gpu;
     e->plan = plan;
 
-    uint64_t start_ns = clock_now_ns();
-    gpud_status status = gpu_check_age(p.gpu, multiplies_bfloat16(&plan->program), err);
+    gpud_status status = gpu_check_age(p.gpu, has_product(&plan->program, GPUD_BFLOAT16), err);
     if (status == GPUD_OK)
         status = schedule_make(plan, &p.gpu->traits, &e->schedule, err);
     if (status == GPUD_OK)
@@ -178,14 +172,8 @@ gpud_status gpu_prepare(struct backend *self, const struct plan *plan,
     if (status == GPUD_OK)
         status = library_context_take(p.gpu, FOR_GRAPHS, &p.libraries, err);
     if (status == GPUD_OK)
-        status = kernel_set_take(p.gpu, &e->schedule, &e->kernel_set, err);
-    text_free(&e->schedule.source);
-    uint64_t loaded_ns = clock_now_ns();
-    if (status == GPUD_OK)
         status = prepare_buckets(&p, err);
-    log_debug("%zu kernels took %.1f ms, and the graphs for %zu sizes of batch %.1f ms",
-              e->schedule.kernel_count, (double)(loaded_ns - start_ns) / NS_PER_MS, e->bucket_count,
-              (double)(clock_now_ns() - loaded_ns) / NS_PER_MS);
+    schedule_drop_sources(&e->schedule);
     if (p.libraries)
         library_context_return(p.gpu, p.libraries);
     if (status == GPUD_OK)
@@ -203,9 +191,9 @@ void gpu_destroy(struct backend *self, struct executable *e)
             if (e->buckets[i].graphs[stream])
                 cudaGraphExecDestroy(e->buckets[i].graphs[stream]);
         }
+        choices_drop(e, &e->buckets[i]);
     }
-    products_drop(gpu_of(self), e);
-    kernel_set_drop(gpu_of(self), e->kernel_set);
+    kernel_set_drop(gpu_of(self), &e->kernels);
     schedule_free(&e->schedule);
     free(e);
 }

@@ -1,6 +1,6 @@
 /* executable.h: a plan made ready for the GPU.
  *
- * A batch is the entry kernels, a graph of the stages in the middle, and the exit kernels. The
+ * A batch is the entry kernels, a graph of the nodes in the middle, and the exit kernels. The
  * graph names only the stream's arena and the weights. The kernels at either end are launched one
  * by one, with the addresses of that batch's inputs and outputs.
  */
@@ -8,49 +8,66 @@
 
 #include "backend/cuda/kernel_set.h"
 
-#define MAX_BUCKETS 16
+#define MAX_BUCKETS 20
 
 /* Serves the batches of up to `units` units that no smaller one does. */
 struct bucket {
     int64_t units;
-    const struct generated *chain; /* If set, it ends the batch instead of the exit kernels. */
+    struct choice *
+        *choices; /* By node. NULL for those that need none, or that another's choice leaves out. */
+    const struct generated
+        *tail; /* If set, this chain ends the batch instead of the exit kernels. */
     cudaGraphExec_t graphs[MAX_STREAMS]; /* NULL if nothing lies in the middle. */
 };
 
-/* An input is copied to the device first, unless reading it from the host costs less. */
-struct input_route {
-    size_t staging_offset; /* In the arena. */
-    size_t read_bytes;     /* For each unit, repeats included. */
-};
-
 struct executable {
-    const struct gpu *gpu;
+    struct gpu *gpu;
     const struct plan *plan;
     struct schedule schedule;
-    struct kernel_set *kernel_set;
+    struct kernel_set kernels;
     void **weights;
     char *arenas[MAX_STREAMS];
-    size_t workspace_offset;
-    struct input_route *routes;
+
+    /* An arena holds the activations, then a copy of each input and output, then the libraries'
+     * workspace. */
+    size_t *input_offsets, *output_offsets, workspace_offset;
+    size_t *input_read_bytes; /* For each unit, repeats included. */
+
     size_t bucket_count;
     struct bucket buckets[MAX_BUCKETS];
-    size_t product_count;
-    struct product **products;
 };
 
-/* Where a stage is put, and the memory that it then works on. */
+/* Where nodes are enqueued, and the memory that they then work on. */
 struct launch_context {
     const struct executable *executable;
+    const struct bucket *bucket; /* The arena is laid out for its units. */
     cudaStream_t stream;
     char *arena;
-    int64_t bucket_units; /* What the arena is laid out for. */
-    void *const *inputs, *const *outputs;
+    void *const *weights, *const *inputs, *const *outputs;
     struct call_header header;
     bool overlaps; /* A kernel may start while the one before ends. That slows a batch's first. */
-    struct library_context *libraries; /* Whose stream it is, while a graph is captured. */
+
+    /* While a graph is captured. */
+    struct library_context *libraries;
+    bool runs_plainly; /* Every node runs as its reference does. */
+    unsigned loop_depth;
+    int64_t repeats; /* How often the loops around have been unrolled, less one. */
 };
 
-/* NULL for NO_BUFFER. */
+/* launch.c. NULL for NO_BUFFER. */
 void *buffer_address(const struct launch_context *context, int buffer, int64_t offset);
 gpud_status launch_kernel(const struct launch_context *context, const struct generated *kernel,
                           gpud_error *err);
+
+/* `more` is the kernel's second argument, and the pointers end with the first NULL or the third. */
+gpud_status launch_service(const struct launch_context *context, enum service_kernel kernel,
+                           int64_t blocks, void *const pointers[3], const void *more,
+                           gpud_error *err);
+
+/* tensor_maps.c: describes a product's operands to the copy engine, in 256 bytes. */
+gpud_status tensor_maps_encode(const struct launch_context *context, const struct generated *kernel,
+                               void *maps, gpud_error *err);
+
+/* enqueue.c: runs nodes as the bucket's choices say. */
+gpud_status enqueue_nodes(const struct launch_context *context, const struct node *nodes,
+                          size_t count, gpud_error *err);

@@ -8,7 +8,8 @@
 #include <strings.h>
 
 #include "backend/cuda/cache.h"
-#include "backend/cuda/library_context.h"
+#include "backend/cuda/cubin.h"
+#include "backend/cuda/libraries/library_context.h"
 #include "backend/cuda/monitor.h"
 #include "backend/module.h"
 
@@ -16,16 +17,13 @@
 #define OLDEST_BFLOAT16_ARCH 80
 #define CACHE_LINE_BYTES 128
 
-/* About a millisecond of a large GPU's time. */
-#define BATCH_FLOPS_PER_MULTIPROCESSOR 2.5e9
-
 static atomic_bool context_is_poisoned;
 
 /* These last as long as the process. They are numbers, since older toolkits lack some names. */
 static bool poisons_context(cudaError_t error)
 {
     static const int codes[] = {214, 220, 226, 700, 702, 710, 714, 715,
-                                716, 717, 718, 719, 721, 810, 911};
+                                716, 717, 718, 719, 721, 810, 911, 999};
     for (size_t i = 0; i < ARRAY_LEN(codes); i++) {
         if ((int)error == codes[i])
             return true;
@@ -51,6 +49,15 @@ gpud_status cuda_check(cudaError_t error, const char *doing, gpud_error *err)
     }
     return error_set(err, status, "%s: %s (CUDA error %d)", doing, cudaGetErrorString(error),
                      error);
+}
+
+gpud_status cuda_check_wait(cudaError_t error, const char *doing, gpud_error *err)
+{
+    if (error == cudaSuccess)
+        return GPUD_OK;
+    context_is_poisoned = true;
+    return error_set(err, GPUD_UNAVAILABLE, "%s: %s (CUDA error %d)", doing,
+                     cudaGetErrorString(error), error);
 }
 
 static gpud_status gpu_allocate(struct backend *self, size_t bytes, void **memory, gpud_error *err)
@@ -101,10 +108,12 @@ static gpud_status write_bytes(struct backend *self, void *to, const void *from,
         return status;
     cudaError_t error = from ? cudaMemcpyAsync(to, from, bytes, kind, libraries->stream)
                              : cudaMemsetAsync(to, 0, bytes, libraries->stream);
-    if (error == cudaSuccess)
-        error = cudaStreamSynchronize(libraries->stream);
+    const char *doing = from ? "copying GPU memory" : "zeroing GPU memory";
+    status = error == cudaSuccess
+                 ? cuda_check_wait(cudaStreamSynchronize(libraries->stream), doing, err)
+                 : cuda_check(error, doing, err);
     library_context_return(gpu_of(self), libraries);
-    return cuda_check(error, from ? "copying GPU memory" : "zeroing GPU memory", err);
+    return status;
 }
 
 static gpud_status gpu_upload(struct backend *self, void *memory, const void *host, size_t bytes,
@@ -156,7 +165,9 @@ static const struct backend_ops gpu_ops = {
     .download = gpu_download,
     .zero = gpu_zero,
     .arena_bytes = gpu_arena_bytes,
+    .scratch_bytes = gpu_scratch_bytes,
     .prepare = gpu_prepare,
+    .profile = gpu_profile,
     .destroy = gpu_destroy,
     .launch = gpu_launch,
     .poll = gpu_poll,
@@ -180,8 +191,20 @@ static struct label uuid_label(const struct cudaDeviceProp *properties)
 static gpud_status find_device(const char *device, int *ordinal, struct cudaDeviceProp *properties,
                                gpud_error *err)
 {
+    /* CUDA shows a MIG instance only by this variable, which it reads at its first call. */
+    if (strncmp(device, "MIG-", 4) == 0) {
+        setenv("CUDA_VISIBLE_DEVICES", device, 1);
+        device = "";
+    }
     int count = 0;
     cudaError_t error = cudaGetDeviceCount(&count);
+    int driver = 0;
+    if (error == cudaErrorInsufficientDriver && cudaDriverGetVersion(&driver) == cudaSuccess &&
+        driver > 0)
+        return error_set(err, GPUD_UNAVAILABLE,
+                         "NVIDIA's driver is for CUDA %d.%d, and this gpud was built for CUDA %d: "
+                         "update the driver, or build gpud with an older toolkit",
+                         driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
     if (error != cudaSuccess)
         return error_set(err, GPUD_UNAVAILABLE, "%s (CUDA error %d)", cudaGetErrorString(error),
                          error);
@@ -213,19 +236,46 @@ static cudaError_t open_stream(struct gpu_stream *stream)
     return error;
 }
 
+static double attribute(enum cudaDeviceAttr which, int ordinal)
+{
+    int value = 0;
+    cudaDeviceGetAttribute(&value, which, ordinal);
+    return value;
+}
+
+/* From what a multiprocessor does in a cycle, with float32 sums. */
+static double peak_flops(const struct cudaDeviceProp *properties, int ordinal,
+                         enum precision precision)
+{
+    const int major = properties->major;
+    const double of_halves = major == 10                            ? 8192
+                             : major == 9                           ? 4096
+                             : major == 8 && properties->minor == 0 ? 2048
+                                                                    : 512;
+    const double each = precision == PRECISION_FP32   ? 256
+                        : precision == PRECISION_TF32 ? of_halves / 2
+                                                      : of_halves;
+    return each * properties->multiProcessorCount * 1e3 * attribute(cudaDevAttrClockRate, ordinal);
+}
+
 static void describe(struct gpu *gpu, const struct cudaDeviceProp *properties,
                      enum precision precision)
 {
-    gpu->traits =
-        (struct gpu_traits){10 * properties->major + properties->minor,
-                            properties->multiProcessorCount, properties->sharedMemPerBlockOptin};
+    gpu->arch = 10 * properties->major + properties->minor;
+    gpu->traits = (struct gpu_traits){gpu->arch, properties->multiProcessorCount,
+                                      properties->sharedMemPerBlockOptin};
+    if (gpu->switches.arch)
+        gpu->traits = gpu_traits_like(gpu->switches.arch, properties->multiProcessorCount);
     gpu->backend = (struct backend){
         .ops = &gpu_ops,
         .kind = "cuda",
         .streams = MAX_STREAMS,
-        .memory_bytes = properties->totalGlobalMem,
-        .target = {precision, true,
-                   BATCH_FLOPS_PER_MULTIPROCESSOR * properties->multiProcessorCount},
+        /* An integrated GPU's memory is also all that the host has. */
+        .memory_bytes = properties->totalGlobalMem / (properties->integrated ? 2 : 1),
+        .target = gpu_target(&gpu->traits, precision),
+        .peak_flops = peak_flops(properties, gpu->ordinal, precision),
+        .peak_bytes_per_s = 2e3 * attribute(cudaDevAttrMemoryClockRate, gpu->ordinal) *
+                            properties->memoryBusWidth / 8,
     };
     snprintf(gpu->backend.name, sizeof gpu->backend.name, "%.127s", properties->name);
 }
@@ -253,14 +303,18 @@ gpud_status gpud_cuda_open(const char *device, const struct backend_options *opt
     if (!gpu)
         return error_no_memory(err);
     gpu->ordinal = ordinal;
+    status = switches_read(&gpu->switches, err);
     describe(gpu, &properties, options->precision);
     pthread_mutex_init(&gpu->idle_lock, NULL);
     pthread_mutex_init(&gpu->timing_lock, NULL);
-    gpu->kernel_sets = gpu->products = EMPTY_SHARED_CACHE;
+    gpu->kernels = gpu->choices = EMPTY_SHARED_CACHE;
     gpu->cache = cache_open(options->cache_dir, CACHE_LIMIT_BYTES);
     gpu->monitor = monitor_open(uuid_label(&properties).chars);
 
-    status = gpu_check_age(gpu, options->precision == PRECISION_BF16, err);
+    if (status == GPUD_OK)
+        status = gpu_check_age(gpu, options->precision == PRECISION_BF16, err);
+    if (status == GPUD_OK)
+        status = cubin_check_arch(gpu->arch, err);
     if (status == GPUD_OK)
         status = cuda_check(cudaSetDevice(ordinal), "opening the GPU", err);
     for (int i = 0; i < MAX_STREAMS && status == GPUD_OK; i++)

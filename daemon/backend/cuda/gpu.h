@@ -7,6 +7,7 @@
 #include "backend/backend.h"
 #include "backend/cuda/shared_cache.h"
 #include "backend/cuda/source/schedule.h"
+#include "backend/cuda/switches.h"
 
 /* What cuBLASLt and cuDNN may use, on each stream. */
 #define WORKSPACE_BYTES (32 * MIB)
@@ -31,10 +32,11 @@ struct gpu_stream {
 
 struct gpu {
     struct backend backend;
-    int ordinal;
+    int ordinal, arch;
+    struct switches switches;
     struct gpu_traits traits;
     struct cache *cache;
-    struct shared_cache kernel_sets, products;
+    struct shared_cache kernels, choices;
     struct gpu_stream streams[MAX_STREAMS];
     struct monitor *monitor;
 
@@ -50,14 +52,23 @@ static inline struct gpu *gpu_of(struct backend *backend)
 /* Turns a CUDA error into a status that says what was being done. */
 gpud_status cuda_check(cudaError_t error, const char *doing, gpud_error *err);
 
+/* Likewise for the result of waiting for work, where any failure means that the device is lost. */
+gpud_status cuda_check_wait(cudaError_t error, const char *doing, gpud_error *err);
+
 /* Refuses a GPU that is too old for gpud, or for products in bfloat16. */
 gpud_status gpu_check_age(const struct gpu *gpu, bool with_bfloat16, gpud_error *err);
 
 /* executable.c */
 size_t gpu_arena_bytes(const struct backend *self, const struct plan *plan);
+size_t gpu_scratch_bytes(const struct backend *self, const struct plan *plan);
 gpud_status gpu_prepare(struct backend *self, const struct plan *plan,
                         const struct binding *binding, struct executable **out, gpud_error *err);
 void gpu_destroy(struct backend *self, struct executable *e);
+
+/* tuning/profile.c */
+gpud_status gpu_profile(struct backend *self, struct executable *e, int64_t units,
+                        const struct binding *binding, const struct profile_sink *sink,
+                        gpud_error *err);
 
 /* launch.c */
 gpud_status gpu_launch(struct backend *self, struct executable *e, int stream,

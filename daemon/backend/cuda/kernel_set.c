@@ -1,69 +1,139 @@
 #include "backend/cuda/kernel_set.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "backend/cuda/cubin.h"
+#include "common/thread.h"
 
-static void free_set(struct shared_cache_item *item)
+#define MAX_COMPILERS 32
+
+gpud_status kernel_set_init(struct kernel_set *set, struct schedule *schedule, gpud_error *err)
 {
-    struct kernel_set *set = CONTAINER_OF(item, struct kernel_set, shared);
-    if (set->library)
-        cudaLibraryUnload(set->library);
-    free(set);
+    *set =
+        (struct kernel_set){schedule,
+                            (struct loaded_kernel **)region_alloc(
+                                &schedule->memory, schedule->kernel_count, sizeof(void *)),
+                            region_alloc(&schedule->memory, schedule->kernel_count, sizeof(bool))};
+    return set->loaded && set->wanted ? GPUD_OK : error_no_memory(err);
 }
 
-static gpud_status load(struct gpu *gpu, const struct schedule *s, struct kernel_set *set,
-                        gpud_error *err)
+static void free_kernel(struct shared_cache_item *item)
 {
-    void *cubin = NULL;
-    gpud_status status = cubin_compile(s->source.chars, gpu->traits.arch, gpu->cache, &cubin, err);
-    if (status != GPUD_OK)
-        return status;
-    cudaError_t error = cudaLibraryLoadData(&set->library, cubin, NULL, NULL, 0, NULL, NULL, 0);
-    for (size_t i = 0; i < s->kernel_count && error == cudaSuccess; i++) {
-        error = cudaLibraryGetKernel(&set->kernels[i], set->library, s->kernels[i].chars);
-        /* Asking loads the kernel now, rather than on the device thread at its first launch. */
-        struct cudaFuncAttributes attributes;
-        if (error == cudaSuccess)
-            error = cudaFuncGetAttributes(&attributes, set->kernels[i]);
-        if (error == cudaSuccess && s->kernels[i].shared_bytes)
-            error = cudaKernelSetAttributeForDevice(set->kernels[i],
-                                                    cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                                    (int)s->kernels[i].shared_bytes, gpu->ordinal);
-    }
-    free(cubin);
-    return cuda_check(error, "loading kernels", err);
+    struct loaded_kernel *loaded = CONTAINER_OF(item, struct loaded_kernel, shared);
+    if (loaded->library)
+        cudaLibraryUnload(loaded->library);
+    free(loaded);
 }
 
-gpud_status kernel_set_take(struct gpu *gpu, const struct schedule *schedule,
-                            struct kernel_set **out, gpud_error *err)
+static struct digest key_of(const struct kernel_source *source)
 {
     struct digest key = {0};
-    digest_add(&key, schedule->source.chars, schedule->source.length);
-    for (size_t i = 0; i < schedule->kernel_count; i++)
-        digest_add_word(&key, schedule->kernels[i].shared_bytes);
-    struct shared_cache_item *found = shared_cache_take(&gpu->kernel_sets, key);
-    if (found) {
-        *out = CONTAINER_OF(found, struct kernel_set, shared);
-        return GPUD_OK;
-    }
+    digest_add(&key, source->text, strlen(source->text));
+    digest_add_word(&key, source->shared_bytes);
+    return key;
+}
 
-    struct kernel_set *set = calloc(1, sizeof *set + schedule->kernel_count * sizeof(cudaKernel_t));
-    if (!set)
+static gpud_status load(struct gpu *gpu, const struct kernel_source *source, const void *cubin,
+                        struct loaded_kernel **out, gpud_error *err)
+{
+    struct loaded_kernel *loaded = calloc(1, sizeof *loaded);
+    if (!loaded)
         return error_no_memory(err);
-    set->shared = (struct shared_cache_item){key, 1, free_set};
-    gpud_status status = load(gpu, schedule, set, err);
-    if (status != GPUD_OK) {
-        free_set(&set->shared);
-        return status;
+    loaded->shared = (struct shared_cache_item){key_of(source), 1, free_kernel};
+    cudaError_t error = cudaLibraryLoadData(&loaded->library, cubin, NULL, NULL, 0, NULL, NULL, 0);
+    if (error == cudaSuccess)
+        error = cudaLibraryGetKernel(&loaded->kernel, loaded->library, source->name);
+    /* Asking loads the kernel now, rather than on the device thread at its first launch. */
+    struct cudaFuncAttributes attributes;
+    if (error == cudaSuccess)
+        error = cudaFuncGetAttributes(&attributes, loaded->kernel);
+    if (error == cudaSuccess && source->shared_bytes)
+        error = cudaKernelSetAttributeForDevice(loaded->kernel,
+                                                cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                                (int)source->shared_bytes, gpu->ordinal);
+    if (error != cudaSuccess) {
+        free_kernel(&loaded->shared);
+        return cuda_check(error, "loading kernels", err);
     }
-    shared_cache_offer(&gpu->kernel_sets, &set->shared);
-    *out = set;
+    shared_cache_offer(&gpu->kernels, &loaded->shared);
+    *out = loaded;
     return GPUD_OK;
+}
+
+struct compilation {
+    struct gpu *gpu;
+    const struct kernel_set *set;
+    void **cubins;
+    atomic_size_t next;
+    atomic_bool failed;
+    gpud_error error; /* The first. */
+};
+
+static bool is_missing(const struct kernel_set *set, size_t index)
+{
+    return set->wanted[index] && !set->loaded[index];
+}
+
+static void *compile_missing(void *argument)
+{
+    struct compilation *c = argument;
+    for (size_t i; !c->failed && (i = c->next++) < c->set->schedule->kernel_count;) {
+        gpud_error error;
+        if (is_missing(c->set, i) &&
+            cubin_compile(c->set->schedule->kernels[i].text, c->gpu->arch, c->gpu->traits.arch,
+                          c->gpu->cache, &c->cubins[i], &error) != GPUD_OK &&
+            !atomic_exchange(&c->failed, true))
+            c->error = error;
+    }
+    return NULL;
+}
+
+/* The loader works too, and a core is left for the device thread. */
+static void compile_side_by_side(struct compilation *c, size_t missing)
+{
+    pthread_t threads[MAX_COMPILERS];
+    size_t started = 0,
+           wanted = min_size(min_size(missing + 1, (size_t)core_count()), MAX_COMPILERS);
+    while (started + 2 < wanted && pthread_create(&threads[started], NULL, compile_missing, c) == 0)
+        started++;
+    compile_missing(c);
+    while (started > 0)
+        pthread_join(threads[--started], NULL);
+}
+
+gpud_status kernel_set_load(struct gpu *gpu, struct kernel_set *set, gpud_error *err)
+{
+    const struct schedule *s = set->schedule;
+    size_t missing = 0;
+    for (size_t i = 0; i < s->kernel_count; i++) {
+        struct shared_cache_item *found =
+            is_missing(set, i) ? shared_cache_take(&gpu->kernels, key_of(&s->kernels[i])) : NULL;
+        if (found)
+            set->loaded[i] = CONTAINER_OF(found, struct loaded_kernel, shared);
+        missing += is_missing(set, i);
+    }
+    if (missing == 0)
+        return GPUD_OK;
+    struct compilation c = {gpu, set, (void **)calloc(s->kernel_count, sizeof(void *))};
+    if (!c.cubins)
+        return error_no_memory(err);
+    compile_side_by_side(&c, missing);
+    gpud_status status = c.failed ? error_set(err, c.error.status, "%s", c.error.message) : GPUD_OK;
+    for (size_t i = 0; i < s->kernel_count; i++) {
+        if (c.cubins[i] && status == GPUD_OK)
+            status = load(gpu, &s->kernels[i], c.cubins[i], &set->loaded[i], err);
+        free(c.cubins[i]);
+    }
+    free((void *)c.cubins);
+    return status;
 }
 
 void kernel_set_drop(struct gpu *gpu, struct kernel_set *set)
 {
-    if (set)
-        shared_cache_drop(&gpu->kernel_sets, &set->shared);
+    for (size_t i = 0; set->loaded && i < set->schedule->kernel_count; i++) {
+        if (set->loaded[i])
+            shared_cache_drop(&gpu->kernels, &set->loaded[i]->shared);
+    }
 }

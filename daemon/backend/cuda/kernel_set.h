@@ -1,19 +1,28 @@
-/* kernel_set.h: the generated kernels of a schedule, compiled and loaded on the GPU.
+/* kernel_set.h: a schedule's kernels, compiled and loaded on the GPU as they are needed.
  *
- * Thread: any loader. Schedules with the same source share one set.
+ * Thread: the loader that prepares the executable. After that, any may read it.
+ * Ownership: all sets share the kernels that have the same source.
  */
 #pragma once
 
 #include "backend/cuda/gpu.h"
 
-struct kernel_set {
+struct loaded_kernel {
     struct shared_cache_item shared;
     cudaLibrary_t library;
-    cudaKernel_t kernels[]; /* In the schedule's order. */
+    cudaKernel_t kernel;
 };
 
-gpud_status kernel_set_take(struct gpu *gpu, const struct schedule *schedule,
-                            struct kernel_set **out, gpud_error *err);
+struct kernel_set {
+    const struct schedule *schedule;
+    struct loaded_kernel **loaded; /* In the schedule's order. NULL until loaded. */
+    bool *wanted;
+};
 
-/* Accepts NULL. */
+gpud_status kernel_set_init(struct kernel_set *set, struct schedule *schedule, gpud_error *err);
+
+/* Loads all that are wanted, and compiles those that are not cached on several cores. */
+gpud_status kernel_set_load(struct gpu *gpu, struct kernel_set *set, gpud_error *err);
+
+/* Accepts a zeroed set. */
 void kernel_set_drop(struct gpu *gpu, struct kernel_set *set);

@@ -1,4 +1,5 @@
 /* launch.c: starts batches, and sees them end. */
+#include <stdalign.h>
 #include <string.h>
 
 #include "backend/cuda/executable.h"
@@ -25,33 +26,26 @@ void *buffer_address(const struct launch_context *context, int buffer, int64_t o
         start = context->outputs[b->index];
         break;
     case STORAGE_WEIGHT:
-        start = context->executable->weights[b->index];
+        start = context->weights[b->index];
         break;
     default:
-        start = context->arena + b->offset * (size_t)context->bucket_units;
+        start = context->arena + b->offset * (size_t)context->bucket->units;
     }
     return start + offset * (int64_t)dtype_size(b->dtype);
 }
 
-gpud_status launch_kernel(const struct launch_context *context, const struct generated *kernel,
-                          gpud_error *err)
+struct kernel_arguments {
+    struct call_header header;
+    void *pointers[MAX_POINTERS];
+};
+
+static gpud_status start_kernel(const struct launch_context *context,
+                                const struct generated *kernel, int64_t blocks, void **arguments,
+                                gpud_error *err)
 {
-    struct {
-        struct call_header header;
-        void *pointers[MAX_POINTERS + sizeof(struct conv_numbers) / sizeof(void *)];
-    } call;
-    call.header = context->header;
-    for (int i = 0; i < kernel->pointer_count; i++)
-        call.pointers[i] =
-            buffer_address(context, kernel->pointers[i].buffer, kernel->pointers[i].offset);
-
-    if (kernel->numbers)
-        memcpy((void *)&call.pointers[kernel->pointer_count], kernel->numbers,
-               sizeof *kernel->numbers);
-
     cudaLaunchAttribute attributes[2];
     cudaLaunchConfig_t config = {
-        .gridDim = {(unsigned)generated_blocks(kernel, context->header.facts.units), 1, 1},
+        .gridDim = {(unsigned)blocks, 1, 1},
         .blockDim = {(unsigned)kernel->block_threads, 1, 1},
         .dynamicSmemBytes = kernel->shared_bytes,
         .stream = context->stream,
@@ -65,28 +59,81 @@ gpud_status launch_kernel(const struct launch_context *context, const struct gen
         attributes[config.numAttrs++] =
             (cudaLaunchAttribute){cudaLaunchAttributeClusterDimension,
                                   .val.clusterDim = {(unsigned)kernel->cluster_blocks, 1, 1}};
-    const void *function = context->executable->kernel_set->kernels[kernel->kernel];
-    return cuda_check(cudaLaunchKernelExC(&config, function, (void *[]){&call}),
-                      "launching a kernel", err);
+    const void *function = context->executable->kernels.loaded[kernel->kernel]->kernel;
+    return cuda_check(cudaLaunchKernelExC(&config, function, arguments), "launching a kernel", err);
 }
 
+gpud_status launch_kernel(const struct launch_context *context, const struct generated *kernel,
+                          gpud_error *err)
+{
+    struct kernel_arguments call;
+    call.header = context->header;
+    for (int i = 0; i < kernel->pointer_count; i++)
+        call.pointers[i] =
+            buffer_address(context, kernel->pointers[i].buffer, kernel->pointers[i].offset);
+    alignas(128) char maps[256];
+    gpud_status status =
+        kernel->map_rows ? tensor_maps_encode(context, kernel, maps, err) : GPUD_OK;
+    void *arguments[] = {&call, (void *)kernel->product, maps};
+    struct product_call faulty;
+    if (context->executable->gpu->switches.plant && kernel->product &&
+        strncmp(kernel->name, "mma", 3) == 0) {
+        faulty = *kernel->product;
+        faulty.product.depth -= 8;
+        arguments[1] = &faulty;
+    }
+    return status == GPUD_OK
+               ? start_kernel(context, kernel,
+                              generated_blocks(kernel, context->header.facts.units), arguments, err)
+               : status;
+}
+
+gpud_status launch_service(const struct launch_context *context, enum service_kernel kernel,
+                           int64_t blocks, void *const pointers[3], const void *more,
+                           gpud_error *err)
+{
+    struct kernel_arguments call;
+    call.header = context->header;
+    memcpy((void *)call.pointers, (const void *)pointers, 3 * sizeof(void *));
+    return start_kernel(context, &(struct generated){kernel, .block_threads = BLOCK_THREADS},
+                        blocks, (void *[]){&call, (void *)more}, err);
+}
+
+static void *const *table_of(void *const *const *tables, size_t port)
+{
+    return tables ? tables[port] : NULL;
+}
+
+/* Between the units' own addresses and a port's copy in the arena. */
+static gpud_status move_units(const struct launch_context *context, void *const *table, void *port,
+                              void *copy, size_t unit_bytes, bool outwards, gpud_error *err)
+{
+    return launch_service(context, SERVICE_MOVE, context->header.facts.units,
+                          (void *[3]){(void *)table, port, copy},
+                          &(struct array_call){unit_bytes, .kind = outwards}, err);
+}
+
+/* An input is copied to the device first, unless reading it from the host costs less. */
 static gpud_status route_inputs(const struct launch_context *context, const struct launch *launch,
                                 void **inputs, gpud_error *err)
 {
     const struct executable *e = context->executable;
-    size_t units = (size_t)launch->units;
-    for (size_t i = 0; i < e->plan->signature->input_count; i++) {
+    const size_t units = (size_t)launch->units;
+    gpud_status status = GPUD_OK;
+    for (size_t i = 0; i < e->plan->signature->input_count && status == GPUD_OK; i++) {
+        void *const *table = table_of(launch->unit_inputs, i);
+        const size_t unit_bytes = e->plan->inputs[i].unit_bytes;
         inputs[i] = launch->inputs[i];
-        if (e->routes[i].read_bytes * units <= MAX_DIRECT_READ_BYTES)
+        if (!table && e->input_read_bytes[i] * units <= MAX_DIRECT_READ_BYTES)
             continue;
-        inputs[i] = context->arena + e->routes[i].staging_offset;
-        cudaError_t error =
-            cudaMemcpyAsync(inputs[i], launch->inputs[i], e->plan->inputs[i].unit_bytes * units,
-                            cudaMemcpyDefault, context->stream);
-        if (error != cudaSuccess)
-            return cuda_check(error, "copying an input", err);
+        inputs[i] = context->arena + e->input_offsets[i];
+        status =
+            table ? move_units(context, table, launch->inputs[i], inputs[i], unit_bytes, false, err)
+                  : cuda_check(cudaMemcpyAsync(inputs[i], launch->inputs[i], unit_bytes * units,
+                                               cudaMemcpyDefault, context->stream),
+                               "copying an input", err);
     }
-    return GPUD_OK;
+    return status;
 }
 
 static gpud_status launch_start(struct launch_context *context, cudaGraphExec_t graph,
@@ -96,7 +143,7 @@ static gpud_status launch_start(struct launch_context *context, cudaGraphExec_t 
     gpud_status status = GPUD_OK;
     context->header.role = ROLE_SAVES_FACTS;
     for (size_t i = 0; i < schedule->entry_count && status == GPUD_OK; i++)
-        status = launch_kernel(context, &schedule->stages[i].own, err);
+        status = launch_kernel(context, &schedule->nodes[i].own, err);
     context->header.role = ROLE_PLAIN;
     context->overlaps = true;
     if (graph && status == GPUD_OK)
@@ -104,16 +151,35 @@ static gpud_status launch_start(struct launch_context *context, cudaGraphExec_t 
     return status;
 }
 
-static gpud_status launch_end(struct launch_context *context, const struct generated *chain,
-                              unsigned *done, gpud_error *err)
+/* The last kernel of all sets `done`. */
+static gpud_status launch_end(struct launch_context *context, const struct launch *launch,
+                              void **outputs, unsigned *done, gpud_error *err)
 {
-    const struct schedule *schedule = &context->executable->schedule;
-    const struct stage *last = &schedule->stages[schedule->stage_count - 1];
+    const struct executable *e = context->executable;
+    const struct schedule *schedule = &e->schedule;
+    const struct generated *tail = context->bucket->tail;
+    const size_t kernels = tail ? 1 : schedule->exit_count;
+    size_t left = kernels;
+    for (size_t i = 0; i < e->plan->signature->output_count; i++) {
+        const bool moves = table_of(launch->unit_outputs, i) != NULL;
+        outputs[i] = moves ? context->arena + e->output_offsets[i] : launch->outputs[i];
+        left += moves;
+    }
     gpud_status status = GPUD_OK;
-    for (const struct stage *s = last + 1 - schedule->exit_count; !chain && s < last; s++)
-        status = status == GPUD_OK ? launch_kernel(context, &s->own, err) : status;
-    context->header.done = done;
-    return status == GPUD_OK ? launch_kernel(context, chain ? chain : &last->own, err) : status;
+    for (size_t i = 0; i < kernels && status == GPUD_OK; i++) {
+        context->header.done = --left == 0 ? done : NULL;
+        status = launch_kernel(
+            context, tail ? tail : &schedule->nodes[schedule->node_count - kernels + i].own, err);
+    }
+    context->overlaps = false;
+    for (size_t i = 0; left > 0 && status == GPUD_OK; i++) {
+        if (!table_of(launch->unit_outputs, i))
+            continue;
+        context->header.done = --left == 0 ? done : NULL;
+        status = move_units(context, launch->unit_outputs[i], launch->outputs[i], outputs[i],
+                            e->plan->outputs[i].unit_bytes, true, err);
+    }
+    return status;
 }
 
 gpud_status gpu_launch(struct backend *self, struct executable *e, int stream,
@@ -123,30 +189,37 @@ gpud_status gpu_launch(struct backend *self, struct executable *e, int stream,
     const struct bucket *bucket = e->buckets;
     while (bucket->units < launch->units)
         bucket++;
-    void *inputs[MAX_PORTS];
+    const uint64_t time_left_ns = e->plan->program.loop_fault && launch->deadline_ns
+                                      ? clock_left_ns(launch->deadline_ns)
+                                      : UINT64_MAX;
+    void *inputs[MAX_PORTS], *outputs[MAX_PORTS];
     struct launch_context context = {
         .executable = e,
+        .bucket = bucket,
         .stream = s->handle,
         .arena = e->arenas[stream],
-        .bucket_units = bucket->units,
+        .weights = e->weights,
         .inputs = inputs,
-        .outputs = launch->outputs,
-        .header = {{launch->seed, launch->faults, (unsigned)launch->units},
+        .outputs = outputs,
+        .header = {{launch->seed, (const unsigned long long *)launch->unit_seeds, time_left_ns,
+                    launch->faults, (unsigned)launch->units},
                    s->memory,
-                   .sequence = s->sequence + 1},
+                   .sequence = s->sequence + 1,
+                   .overflow_fault = e->plan->program.overflow_fault},
     };
-    bool all_chained = bucket->chain && e->schedule.chain_start == 0;
+    bool all_chained = bucket->tail && e->schedule.tail->children == e->schedule.nodes;
 
     gpud_status status = route_inputs(&context, launch, inputs, err);
     if (status == GPUD_OK && !all_chained)
         status = launch_start(&context, bucket->graphs[stream], err);
     if (status == GPUD_OK)
-        status = launch_end(&context, bucket->chain, s->done, err);
+        status = launch_end(&context, launch, outputs, s->done, err);
     if (status != GPUD_OK) {
         /* The caller is about to reuse memory that the part already started may be reading. */
         if (status == GPUD_UNAVAILABLE)
             return status;
-        gpud_status waited = cuda_check(cudaStreamSynchronize(s->handle), "running a batch", err);
+        gpud_status waited =
+            cuda_check_wait(cudaStreamSynchronize(s->handle), "running a batch", err);
         return waited == GPUD_OK ? status : waited;
     }
     s->sequence++;
@@ -167,5 +240,5 @@ gpud_status gpu_poll(struct backend *self, int stream, bool *done, gpud_error *e
         return GPUD_OK;
     s->checked_ns = now_ns;
     cudaError_t error = cudaStreamQuery(s->handle);
-    return error == cudaErrorNotReady ? GPUD_OK : cuda_check(error, "running a batch", err);
+    return error == cudaErrorNotReady ? GPUD_OK : cuda_check_wait(error, "running a batch", err);
 }

@@ -1,5 +1,5 @@
 /* shared_cache.h: lets executables share what is slow to make and names no memory: loaded kernels
- * and tuned products. So a model with new weights has only its graphs to capture.
+ * and autotuning choices. So a model with new weights has only its graphs to capture.
  *
  * Thread: any loader.
  * Ownership: an item counts its users, and the last one frees it.

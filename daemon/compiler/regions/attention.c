@@ -155,6 +155,22 @@ static bool has_reduction(const struct kernel *k, int root)
     return root >= (int)ARRAY_LEN(reduced) || reduced[root];
 }
 
+/* Is every index a function of the row plus one of the key? */
+static bool separates_keys(const struct kernel *k)
+{
+    for (const struct instruction *in = k->instructions;
+         in < k->instructions + k->instruction_count; in++) {
+        int64_t left = k->row_length;
+        for (int d = in->access ? in->access->loop_dims : 0; d-- > 0 && left > 1;) {
+            int64_t size = in->access->sizes[d];
+            if (max_i64(size, left) % min_i64(size, left) != 0)
+                return false;
+            left /= min_i64(size, left);
+        }
+    }
+    return true;
+}
+
 static bool match_softmax(const struct kernel *k, struct attention *found)
 {
     int weights = past_casts(k, dense_store(k)->operands[0]);
@@ -166,9 +182,12 @@ static bool match_softmax(const struct kernel *k, struct attention *found)
     int shifted = operand_of(k, power, OP_MAP, MAP_EXP, 0),
         greatest = operand_of(k, shifted, OP_MAP, MAP_SUB, 1);
     found->score = operand_of(k, shifted, OP_MAP, MAP_SUB, 0);
-    found->zeroes_nan = condition != NONE;
+    found->zeroing = condition == NONE                                      ? ZEROES_NONE
+                     : operand_of(k, condition, OP_MAP, MAP_NOT, 0) == NONE ? ZEROES_MASKED
+                                                                            : ZEROES_NAN;
     found->softmax = *k;
-    return found->score != NONE && operand_of(k, sum, OP_REDUCE, MAP_ADD, 0) == power &&
+    return found->score != NONE && separates_keys(k) &&
+           operand_of(k, sum, OP_REDUCE, MAP_ADD, 0) == power &&
            past_casts(k, operand_of(k, greatest, OP_REDUCE, MAP_MAX, 0)) ==
                past_casts(k, found->score) &&
            !has_reduction(k, found->score) &&

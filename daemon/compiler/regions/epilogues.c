@@ -2,6 +2,8 @@
 #include "compiler/indexing.h"
 #include "compiler/regions/arrange.h"
 
+#define MAX_ITEMS_SEARCHED 64
+
 /* The one access by which the kernel reads the buffer, or NULL. */
 static const struct access *sole_access(const struct kernel *kernel, int buffer)
 {
@@ -15,6 +17,15 @@ static const struct access *sole_access(const struct kernel *kernel, int buffer)
         found = in->access;
     }
     return found;
+}
+
+/* Its guards only mark a padded product's extra columns, whose values a select drops. */
+static bool is_identity_but_for_guards(const struct access *a)
+{
+    int64_t place = 1;
+    for (int d = a->loop_dims - 1; d >= 0 && a->at.strides[d] == place; d--)
+        place *= a->sizes[d];
+    return a->at.offset == 0 && place == access_iterations(a);
 }
 
 /* Makes the kernel visit its iterations in the given order, as when it transposes the product. */
@@ -63,13 +74,12 @@ static const char *attach(struct arrangement *a, struct item *product, struct it
     struct kernel kernel = reader->step.kernel;
     const struct access *access = sole_access(&kernel, out);
     struct access inverse;
-    if (a->uses[out].readers > 1)
-        return "several steps read the product";
+
     if (kernel.row_length > 1)
         return "the next kernel reduces";
     if (!access || kernel.iterations != a->program->buffers[out].count)
         return "the next kernel does not read each element once";
-    if (!access_is_identity(access) &&
+    if (!is_identity_but_for_guards(access) &&
         (access->loop_dims > MAX_RANK || !access_invert(access, &inverse) ||
          !reorder(a, &kernel, &inverse) || !stores_along_rows(&kernel)))
         return "the next kernel reads in another order";
@@ -79,15 +89,35 @@ static const char *attach(struct arrangement *a, struct item *product, struct it
     return NULL;
 }
 
+/* The first kernel that reads the product's result, or NULL. */
+static struct item *find_reader(const struct arrangement *a, struct item *product, int out)
+{
+    struct list *link = product->in_block.next;
+    if (a->uses[out].readers == 1)
+        link = &a->uses[out].reader->in_block;
+    for (int i = 0;
+         i < MAX_ITEMS_SEARCHED && link != product->block && item_at(link)->block == product->block;
+         i++, link = link->next) {
+        int ids[MAX_STEP_READS];
+        for (int j = item_at(link)->step.kind == STEP_KERNEL ? step_reads(&item_at(link)->step, ids)
+                                                             : 0;
+             j-- > 0;) {
+            if (ids[j] == out)
+                return item_at(link);
+        }
+    }
+    return NULL;
+}
+
 void find_epilogues(struct arrangement *a, struct list *block)
 {
     /* Backwards, so that a kernel which reads two products goes to the later one. */
     for (struct list *link = block->previous; link != block;) {
         struct item *product = item_at(link);
         const struct epilogue *epilogue = step_epilogue(&product->step);
-        struct item *reader = epilogue ? a->uses[epilogue->out].reader : NULL;
+        struct item *reader = epilogue ? find_reader(a, product, epilogue->out) : NULL;
         link = link->previous;
-        if (!reader || reader->block != block || reader->step.kind != STEP_KERNEL)
+        if (!reader)
             continue;
         const char *objection = attach(a, product, reader);
         if (objection)

@@ -7,6 +7,7 @@
 
 #define MAX_MERGED_INSTRUCTIONS 160
 #define MAX_ITEMS_SEARCHED 128
+#define MAX_ITEMS_RESHAPED 4
 
 /* Elementwise work would lose too many threads by joining a longer row. */
 #define MAX_JOINED_ROW 4096
@@ -141,16 +142,47 @@ static void merge(struct arrangement *a, const struct kernel *first, struct kern
     mark_per_row(m.list, m.count, second->row_length);
 }
 
+/* A kernel that has an iteration for each of another's rows, as one with those rows. It is
+ * unchanged if that cannot be. */
+static struct kernel along_rows_of(struct arrangement *a, const struct kernel *rows,
+                                   struct kernel kernel)
+{
+    if (kernel.row_length > 1 || rows->row_length == 1 ||
+        kernel.iterations * rows->row_length != rows->iterations)
+        return kernel;
+    struct instruction *list =
+        arrange_alloc(a, a->memory, (size_t)kernel.instruction_count, sizeof *list);
+    for (int i = 0; list && i < kernel.instruction_count; i++) {
+        list[i] = kernel.instructions[i];
+        struct access *access =
+            list[i].access ? arrange_alloc(a, a->memory, 1, sizeof *access) : NULL;
+        if (!access)
+            continue;
+        *access = *list[i].access;
+        if (!access_repeat(access, rows->row_length))
+            return kernel;
+        list[i].access = access;
+    }
+    return builder_failed(a->b) ? kernel
+                                : (struct kernel){rows->iterations, rows->row_length,
+                                                  kernel.instruction_count, list};
+}
+
 static bool merge_with_earlier(struct arrangement *a, struct item *second)
 {
     struct list *link = second->in_block.previous;
     for (int i = 0; link != second->block && i < MAX_ITEMS_SEARCHED; i++, link = link->previous) {
         struct item *first = item_at(link);
-        if (first->step.kind != STEP_KERNEL ||
-            !is_worth_merging(a, &first->step.kernel, &second->step.kernel) ||
+        if (first->step.kind != STEP_KERNEL)
+            continue;
+        struct kernel kernel = i < MAX_ITEMS_RESHAPED
+                                   ? along_rows_of(a, &first->step.kernel, second->step.kernel)
+                                   : second->step.kernel;
+        if (!is_worth_merging(a, &first->step.kernel, &kernel) ||
             !items_bring_together(first, second))
             continue;
-        merge(a, &first->step.kernel, &second->step.kernel);
+        merge(a, &first->step.kernel, &kernel);
+        second->step.kernel = kernel;
         step_add_nodes(a, &second->step, first->step.nodes);
         list_remove(&first->in_block);
         return !builder_failed(a->b);

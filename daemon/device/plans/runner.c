@@ -93,7 +93,9 @@ static void lend(void *argument)
     size_t bytes = device->backend->ops->arena_bytes(device->backend, runner->plan);
     loan->status = blocks_take_arenas(device, bytes, &runner->arena_block, loan->err);
     if (loan->status == GPUD_OK)
-        loan->status = pool_alloc(&device->pool, bytes, &loan->scratch, loan->err);
+        loan->status =
+            pool_alloc(&device->pool, backend_scratch_bytes(device->backend, runner->plan),
+                       &loan->scratch, loan->err);
     if (loan->status != GPUD_OK)
         error_prefix(loan->err, "activations need %d times %s, or less with a lower max-batch",
                      device->backend->streams + 1, bytes_label(bytes).chars);

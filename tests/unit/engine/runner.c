@@ -35,11 +35,24 @@ static gpud_status upload_weight(struct run *r, size_t index, gpud_error *err)
     return status;
 }
 
+/* Every float of the arena starts as NaN, so that a read of what nothing wrote shows. */
+static gpud_status poison(struct run *r, size_t bytes, gpud_error *err)
+{
+    void *host = malloc(bytes);
+    gpud_status status =
+        host ? r->backend->ops->upload(r->backend, r->memory, memset(host, 0xff, bytes), bytes, err)
+             : error_no_memory(err);
+    free(host);
+    return status;
+}
+
 static gpud_status prepare(struct run *r, gpud_error *err)
 {
     const struct backend_ops *ops = r->backend->ops;
     size_t arena_bytes = align_up(ops->arena_bytes(r->backend, r->plan) + 1, ARENA_ALIGNMENT);
-    size_t bytes = 2 * arena_bytes;
+    size_t working_bytes =
+               arena_bytes + align_up(backend_scratch_bytes(r->backend, r->plan), ARENA_ALIGNMENT),
+           bytes = working_bytes;
     for (size_t i = 0; i < r->plan->weight_count; i++)
         bytes += align_up(r->plan->weights[i].bytes, ARENA_ALIGNMENT);
     r->weights = calloc(r->plan->weight_count + 1, sizeof(void *));
@@ -47,7 +60,10 @@ static gpud_status prepare(struct run *r, gpud_error *err)
         return error_no_memory(err);
     gpud_status status = ops->allocate(r->backend, bytes, (void **)&r->memory, err);
 
-    size_t at = 2 * arena_bytes;
+    if (status == GPUD_OK)
+        status = poison(r, arena_bytes, err);
+
+    size_t at = working_bytes;
     for (size_t i = 0; i < r->plan->weight_count && status == GPUD_OK; i++) {
         r->weights[i] = r->memory + at;
         at += align_up(r->plan->weights[i].bytes, ARENA_ALIGNMENT);

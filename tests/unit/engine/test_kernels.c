@@ -1,58 +1,79 @@
-/* The generated CUDA source compiles. That needs NVRTC, but no GPU. */
+/* The generated CUDA source compiles for each generation of GPU. That needs NVRTC, but no GPU. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "backend/cuda/cubin.h"
 #include "backend/cuda/source/schedule.h"
 #include "sample.h"
 #include "tests/unit/unit.h"
 
-static void compile_all(const struct recipe *recipes, enum precision precision, int arch)
+#define MOST_KINDS 512
+
+struct generation {
+    const char *name;
+    const struct recipe *recipes;
+    enum precision precision;
+    int arch;
+    int kind_words; /* Of a kernel's name. One of each kind is compiled; with 0, all are. */
+};
+
+static size_t kind_length(const char *name, int words)
 {
-    const struct gpu_traits gpu = {arch, 132, arch >= 90 ? 227 * KIB : 64 * KIB};
-    for (const struct recipe *recipe = recipes; recipe->name; recipe++) {
+    size_t length = 0;
+    for (int i = 0; name[length] && (i < words || words == 0); i++)
+        length += 1 + strcspn(name + length + 1, "_");
+    return length;
+}
+
+static void kernels_compile(void **state)
+{
+    const struct generation *g = *state;
+    const struct gpu_traits gpu = gpu_traits_like(g->arch, 132);
+    struct target target = gpu_target(&gpu, g->precision);
+    target.reports_overflow = true;
+    static struct digest kinds[MOST_KINDS];
+    size_t kind_count = 0;
+    for (const struct recipe *recipe = g->recipes; recipe->name; recipe++) {
         struct sample *s = sample_open(recipe, 3);
-        struct plan *plan = sample_compile(s, (struct target){precision, true, 1e11});
+        struct plan *plan = sample_compile(s, target);
         struct schedule schedule;
-        void *cubin = NULL;
         gpud_error err;
-        if (schedule_make(plan, &gpu, &schedule, &err) != GPUD_OK ||
-            cubin_compile(schedule.source.chars, arch, NULL, &cubin, &err) != GPUD_OK)
-            fail_msg("%s: %s", recipe->name, err.message);
-        free(cubin);
+        assert_int_equal(schedule_make(plan, &gpu, &schedule, NULL), GPUD_OK);
+        for (const struct kernel_source *k = schedule.kernels;
+             k < schedule.kernels + schedule.kernel_count; k++) {
+            struct digest kind = {0};
+            size_t known = 0;
+            digest_add(&kind, k->name, kind_length(k->name, g->kind_words));
+            while (known < kind_count && !digest_equal(kinds[known], kind))
+                known++;
+            if (known < kind_count)
+                continue;
+            assert_true(kind_count < MOST_KINDS && k->shared_bytes <= gpu.shared_bytes);
+            kinds[kind_count++] = kind;
+            void *cubin = NULL;
+            if (cubin_compile(k->text, g->arch, g->arch, NULL, &cubin, &err) != GPUD_OK)
+                fail_msg("%s, %s: %s", recipe->name, k->name, err.message);
+            free(cubin);
+        }
         schedule_free(&schedule);
         plan_free(plan);
         sample_close(s);
     }
 }
 
-static void every_operation_compiles_for_every_type(void **state)
-{
-    compile_all(type_recipes, PRECISION_FP32, 75);
-}
-
-static void networks_compile_for_turing(void **state)
-{
-    compile_all(network_recipes, PRECISION_FP16, 75);
-}
-
-static void networks_compile_for_ampere(void **state)
-{
-    compile_all(network_recipes, PRECISION_TF32, 80);
-}
-
-static void networks_compile_for_hopper(void **state)
-{
-    compile_all(network_recipes, PRECISION_FP16, 90);
-}
-
 int main(int argc, char **argv)
 {
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(every_operation_compiles_for_every_type),
-        cmocka_unit_test(networks_compile_for_turing),
-        cmocka_unit_test(networks_compile_for_ampere),
-        cmocka_unit_test(networks_compile_for_hopper),
+    static struct generation generations[] = {
+        {"every_operation_on_every_type", type_recipes, PRECISION_FP32, 75, 0},
+        {"turing", network_recipes, PRECISION_FP16, 75, 2},
+        {"ampere", network_recipes, PRECISION_FP32, 80, 2},
+        {"hopper", network_recipes, PRECISION_FP16, 90, 3},
+        {"blackwell", network_recipes, PRECISION_BF16, 120, 2},
     };
+    struct CMUnitTest tests[ARRAY_LEN(generations)];
+    for (size_t i = 0; i < ARRAY_LEN(tests); i++)
+        tests[i] = (struct CMUnitTest){generations[i].name, kernels_compile,
+                                       .initial_state = &generations[i]};
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,15 +1,15 @@
-/* call.h: the argument of every generated kernel. Both the host's C and the device's C++ read it.
- *
- * The kernel's pointers follow this header directly.
- */
+/* call.h: the arguments of generated kernels. Both the host's C and the device's C++ read it. */
 #pragma once
 
 #define BLOCK_THREADS 256
 #define CHAIN_THREADS 512
+#define MAX_LOOP_DEPTH 8
 
 /* What differs from one batch to the next, and so cannot be baked into a graph. */
 struct batch_facts {
     unsigned long long seed;
+    const unsigned long long *unit_seeds; /* May be NULL. */
+    unsigned long long time_left_ns;      /* For loops that can go on without end. */
     unsigned *faults;
     unsigned units;
 };
@@ -23,20 +23,83 @@ enum call_role {
 /* In device memory, one for each stream. */
 struct stream_memory {
     struct batch_facts facts;
+    unsigned long long started_ns;
     unsigned finished_blocks;
+    unsigned turns[MAX_LOOP_DEPTH];
 };
 
+/* The first argument of every kernel is this, and then the kernel's pointers. */
 struct call_header {
     struct batch_facts facts;
     struct stream_memory *stream;
     unsigned *done; /* If set, it is in host memory, and gets `sequence` when the kernel ends. */
-    unsigned sequence;
+    const unsigned
+        *turn_counter; /* If set, it counts the innermost loop's turns in place of `turn`. */
+    unsigned sequence, turn;
+    unsigned overflow_fault;
     enum call_role role;
 };
 
-/* Follows the pointers of a tiled convolution, so that one kernel serves every geometry. */
-struct conv_numbers {
-    int images, channels, filters, relu;
-    int height, width, out_height, out_width, filter_height, filter_width;
-    int stride_y, stride_x, dilation_y, dilation_x, pad_y, pad_x;
+/* Divides a number below 2^31 by `value`: (the high word of x * multiplier + x) >> shift. */
+struct divisor {
+    unsigned value, multiplier, shift;
+};
+
+/* One of a convolution's spatial axes. */
+struct conv_axis {
+    int in, stride, dilation, pad;
+    struct divisor out, filter;
+};
+
+/* The sizes of a product. They are arguments, so that one kernel serves many layers. A row of a
+ * convolution is an output pixel, and a matmul's left operand has one pixel of `depth` channels. */
+struct product_numbers {
+    struct divisor unit_rows, channels; /* The channels are those of one group. */
+    struct divisor column_tiles;        /* Of one group. */
+    int columns, depth, groups;         /* Likewise, the first two. */
+    int pitch;                          /* Between the left operand's rows or pixels. */
+    struct conv_axis axes[3];
+
+    /* Only for the plain kernels. */
+    int batches, relu;
+    int left_strides[4], right_strides[4]; /* By unit, batch, row and column. */
+
+    /* Only for a depthwise convolution: a block's threads across channels, and a line's strips. */
+    struct divisor channel_threads, strips;
+};
+
+#define MAX_INDEX_NUMBERS 96
+
+/* The second argument of a product's kernel. */
+struct product_call {
+    struct product_numbers product;
+    int numbers[MAX_INDEX_NUMBERS]; /* The sizes and strides by which its epilogue indexes. */
+};
+
+/* The second argument of the kernel that decides whether a loop goes on. */
+struct loop_call {
+    unsigned long long condition; /* The graph's handle. */
+    unsigned depth, trips, starts, fault;
+};
+
+/* The second argument of the kernels that check a candidate, and of the one that moves units. */
+struct array_call {
+    unsigned long long count;
+    int element_bytes, kind;
+    unsigned seed;
+    float scale, relative, absolute, of_spread;
+};
+
+enum array_kind {
+    ARRAY_INTEGERS,
+    ARRAY_FLOAT16,
+    ARRAY_BFLOAT16,
+    ARRAY_FLOAT32,
+    ARRAY_FLOAT64,
+};
+
+/* What comparing two arrays leaves in device memory. */
+struct comparison {
+    float squares; /* The sum over the reference's finite elements. */
+    unsigned mismatches;
 };

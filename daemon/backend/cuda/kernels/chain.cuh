@@ -84,9 +84,32 @@ template <int UNITS_, int CLUSTER_, int PITCH_> struct Tile {
     }
 };
 
+// Starts to bring BYTES of each unit into L1, for the next turn of a loop.
+template <uint32 BYTES, class Tile, class Address>
+DEVICE void touch(const Tile &tile, Address address)
+{
+    tile.template run<(BYTES + 31) / 32>([&](uint32 unit, uint32 thread) {
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(
+            reinterpret_cast<const char *>(address(unit)) + 32 * thread));
+    });
+}
+
+// Copies a unit's COUNT elements into or out of shared memory.
+template <uint32 COUNT, class Tile, class To, class From>
+DEVICE void transfer(const Tile &tile, To to, From from)
+{
+    using T = decltype(read(from(0), true));
+    constexpr uint32 V = COUNT * sizeof(T) % 16 == 0 ? 16 / sizeof(T) : 1;
+    tile.template run<COUNT / V>([&](uint32 unit, uint32 thread) {
+        reinterpret_cast<Packet<T, V> *>(to(unit))[thread] =
+            read_packet<V>(from(unit) + thread * V, true);
+    });
+}
+
 // A layer of N columns over K inputs, spread over BLOCKS blocks. A warp takes 16 columns and one
 // of SPLITS stretches of k. The weights are the 16-row operand, so that 8 units fill the other.
-template <class T, bool TENSOR_CORES, int N, int K, int BLOCKS, int SPLITS, bool RELU>
+// In a loop, a thread KEEPS up to 64 registers of weights from turn to turn.
+template <class T, bool TENSOR_CORES, int N, int K, int BLOCKS, int SPLITS, bool RELU, bool KEEPS>
 struct Dense {
     static constexpr int V = 16 / sizeof(T), ROUND = 4 * V; // Along k: for a lane, and a warp.
     static constexpr int ROUNDS = ((K + ROUND - 1) / ROUND + SPLITS - 1) / SPLITS;
@@ -94,12 +117,16 @@ struct Dense {
     static constexpr int SUMS_PITCH = COLUMNS + 4;
 
     static constexpr int PACKETS = COLUMNS / V, AT_ONCE = CHAIN_THREADS / PACKETS;
-    static constexpr int EARLY = ROUNDS < 4 ? ROUNDS : 4;
+    static constexpr int TASKS = STRIPS * SPLITS, WARPS = CHAIN_THREADS / 32,
+                         OWN_TASKS = (TASKS + WARPS - 1) / WARPS;
+    static constexpr bool KEEPS_ALL = KEEPS && OWN_TASKS * ROUNDS <= 8;
+    static constexpr int EARLY = ROUNDS < 4 || KEEPS_ALL ? ROUNDS : 4,
+                         EARLY_TASKS = KEEPS_ALL ? OWN_TASKS : 1;
 
     // What a thread needs first. It is fetched while the layer before runs.
     struct Start {
         const T *weights;
-        uint4 rows[EARLY][2], biases;
+        uint4 rows[EARLY_TASKS][EARLY][2], biases;
     };
 
     DEVICE int first_column(uint32 rank)
@@ -126,8 +153,9 @@ struct Dense {
     DEVICE Start fetch(uint32 rank, const T *weights, const T *bias)
     {
         Start start = {weights};
-        UNROLL for (int round = 0; round < EARLY; round++)
-            fetch_rows(start.rows[round], weights, rank, threadIdx.x / 32, round);
+        UNROLL for (int i = 0; i < EARLY_TASKS * EARLY; i++)
+            fetch_rows(start.rows[i / EARLY][i % EARLY], weights, rank,
+                       i / EARLY * WARPS + threadIdx.x / 32, i % EARLY);
         int column = first_column(rank) + threadIdx.x % PACKETS * V;
         start.biases = bias && column < N ? fetch_early(bias + column) : uint4{};
         return start;
@@ -135,9 +163,10 @@ struct Dense {
 
     // Leaves a strip's sums for each unit at sums[unit * SUMS_PITCH].
     template <bool FIRST, class Tile, class Left>
-    DEVICE void multiply(const Tile &tile, const Start &start, Left left, int task, float *sums)
+    DEVICE void multiply(const Tile &tile, const Start &start, int early, Left left, int task,
+                         float *sums)
     {
-        constexpr int GROUPS = TENSOR_CORES ? Tile::UNITS / 8 : Tile::UNITS;
+        constexpr int GROUPS = TENSOR_CORES ? (Tile::UNITS + 7) / 8 : Tile::UNITS;
         int group = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
         float totals[GROUPS][4] = {};
         auto add = [&](const uint4(&rows)[2], int k) {
@@ -155,7 +184,7 @@ struct Dense {
             }
         };
         UNROLL for (int round = 0; round < (FIRST ? EARLY : 0); round++)
-            add(start.rows[round], k_of(task, round));
+            add(start.rows[early][round], k_of(task, round));
 #pragma unroll 1
         for (int round = FIRST ? EARLY : 0; round < ROUNDS; round += EARLY) {
             uint4 rows[EARLY][2] = {};
@@ -175,7 +204,7 @@ struct Dense {
                     total += __shfl_xor_sync(~0u, total, 2);
                 }
                 int unit = TENSOR_CORES ? 8 * i + 2 * member + j % 2 : i;
-                if (TENSOR_CORES || member == 0)
+                if (TENSOR_CORES ? unit < Tile::UNITS : member == 0)
                     sums[unit * SUMS_PITCH + group + j / 2 * 8] = total;
             }
         }
@@ -185,17 +214,20 @@ struct Dense {
     template <class Tile, class Left, class Addend, class Out>
     DEVICE void run(const Tile &tile, const Start &start, Left left, Addend addend, Out out)
     {
-        constexpr int TASKS = STRIPS * SPLITS, WARPS = CHAIN_THREADS / 32;
         int packet = threadIdx.x % PACKETS * V, column = first_column(tile.rank) + packet;
         bool finishes = column < N && threadIdx.x / PACKETS < AT_ONCE;
         float *sums = tile.partial_sums();
 
         // No block writes to another until that one is done with what lay there.
         cluster_arrive<BLOCKS>();
-        if (threadIdx.x / 32 < TASKS)
-            multiply<true>(tile, start, left, threadIdx.x / 32, sums);
-        for (int task = WARPS + threadIdx.x / 32; TASKS > WARPS && task < TASKS; task += WARPS)
-            multiply<false>(tile, start, left, task, sums);
+        UNROLL for (int i = 0; i < EARLY_TASKS; i++)
+        {
+            if (i * WARPS + threadIdx.x / 32 < TASKS)
+                multiply<true>(tile, start, i, left, i * WARPS + threadIdx.x / 32, sums);
+        }
+        for (int task = EARLY_TASKS * WARPS + threadIdx.x / 32;
+             OWN_TASKS > EARLY_TASKS && task < TASKS; task += WARPS)
+            multiply<false>(tile, start, 0, left, task, sums);
         __syncthreads();
         cluster_wait<BLOCKS>();
 

@@ -3,6 +3,8 @@
 // It includes none of the toolkit's headers, which need not be installed and are slow to compile.
 #pragma once
 
+// The compiler defines ARCH: 90 for compute capability 9.0, or less if a test asks for older paths.
+
 #define DEVICE static __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 
@@ -76,6 +78,21 @@ template <class Stored> DEVICE Stored narrow(Wide<Stored> x)
     } else {
         return Stored{x};
     }
+}
+
+template <class T> constexpr bool is_half = is_same<T, float16> || is_same<T, bfloat16>;
+
+// Two neighbouring elements of a half type.
+template <class T> DEVICE uint32 narrow_pair(float low, float high)
+{
+    uint32 pair;
+    if constexpr (ARCH < 80)
+        pair = narrow<T>(low).bits | uint32(narrow<T>(high).bits) << 16;
+    else if constexpr (is_same<T, float16>)
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    else
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
 }
 
 template <class Stored> DEVICE Wide<Stored> literal(uint64 bits)
@@ -181,6 +198,25 @@ template <class T> DEVICE T op_relu(T x)
 {
     return is_signed<T> && x < T(0) ? T(0) : x;
 }
+
+#if ARCH >= 80
+DEVICE float op_max(float x, float y)
+{
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+    return x;
+}
+
+DEVICE float op_min(float x, float y)
+{
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+    return x;
+}
+
+DEVICE float op_relu(float x)
+{
+    return op_max(x, 0.0f);
+}
+#endif
 
 template <class T> DEVICE T op_not(T x)
 {

@@ -4,36 +4,111 @@
 #include "call.h"
 #include "elements.cuh"
 
-struct Nothing {
-};
-
-template <int POINTERS, class Numbers = Nothing> struct Call {
+template <int POINTERS> struct Call {
     call_header header;
     void *pointers[POINTERS];
-    Numbers numbers;
 };
 
-DEVICE const batch_facts &facts_of(const call_header &call)
+DEVICE uint32 quotient(uint32 x, const divisor &d)
 {
-    return call.role == ROLE_IN_GRAPH ? call.stream->facts : call.facts;
+    return (__umulhi(x, d.multiplier) + x) >> d.shift;
+}
+
+// Divides x, and returns the remainder.
+DEVICE uint32 peel(uint32 &x, const divisor &d)
+{
+    uint32 whole = x;
+    x = quotient(x, d);
+    return whole - x * d.value;
+}
+
+DEVICE uint32 modulo(uint32 x, const divisor &d)
+{
+    return peel(x, d);
+}
+
+DEVICE divisor divisor_at(const int *numbers)
+{
+    return {uint32(numbers[0]), uint32(numbers[1]), uint32(numbers[2])};
+}
+
+DEVICE uint32 shared_address(const void *at)
+{
+    return uint32(__cvta_generic_to_shared(at));
+}
+
+DEVICE uint64 clock_ns()
+{
+    uint64 now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+}
+
+// These two read with __ldcg(). Given a plain choice between an argument and global memory, the
+// compiler reads through one pointer, and takes the argument's address for a global one.
+DEVICE int64 turn_of(const call_header &call)
+{
+    return call.turn_counter ? __ldcg(call.turn_counter) : call.turn;
+}
+
+DEVICE batch_facts facts_of(const call_header &call)
+{
+    if (call.role != ROLE_IN_GRAPH)
+        return call.facts;
+    const batch_facts *saved = &call.stream->facts;
+    return {__ldcg(&saved->seed), (const uint64 *)__ldcg((const uint64 *)&saved->unit_seeds),
+            __ldcg(&saved->time_left_ns), (uint32 *)__ldcg((const uint64 *)&saved->faults),
+            __ldcg(&saved->units)};
 }
 
 // The units that only fill a graph's bucket hold stale data, and their faults mean nothing.
 DEVICE void report_fault(const call_header &call, uint32 unit, uint32 fault)
 {
-    if (unit < facts_of(call).units)
-        facts_of(call).faults[unit] = fault;
+    const batch_facts facts = facts_of(call);
+    if (unit >= facts.units)
+        return;
+    // An overflow outranks the bad indices that it may have caused.
+    volatile uint32 *at = facts.faults + unit;
+    if (!call.overflow_fault || fault == call.overflow_fault || *at != call.overflow_fault)
+        *at = fault;
 }
+
+// What a thread has met so far, to be reported once. It notices numbers that are not finite at
+// the cost of one instruction for each, or for a pair.
+struct Faults {
+    uint32 bad_index = 0; // The fault of a gather.
+    uint32 bits = 0;      // A float, or a pair of float16, that turns from zero to NaN.
+
+    __device__ __forceinline__ void add_pair(uint32 pair)
+    {
+        asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(bits) : "r"(pair), "r"(0));
+    }
+
+    __device__ __forceinline__ void add(float x)
+    {
+        bits = __float_as_uint(fmaf(x, 0, __uint_as_float(bits)));
+    }
+
+    __device__ __forceinline__ void report(const call_header &call, uint32 unit) const
+    {
+        const uint32 fault =
+            bits & 0x40004000 && call.overflow_fault ? call.overflow_fault : bad_index;
+        if (fault)
+            report_fault(call, unit, fault);
+    }
+};
 
 // The kernel may have started before the one ahead of it ended, which hides its launch.
 DEVICE void begin(const call_header &call)
 {
-#if __CUDA_ARCH__ >= 900
+#if ARCH >= 90
     asm volatile("griddepcontrol.wait;" ::: "memory");
     asm volatile("griddepcontrol.launch_dependents;");
 #endif
-    if (call.role == ROLE_SAVES_FACTS && blockIdx.x == 0 && threadIdx.x == 0)
+    if (call.role == ROLE_SAVES_FACTS && blockIdx.x == 0 && threadIdx.x == 0) {
         call.stream->facts = call.facts;
+        call.stream->started_ns = clock_ns();
+    }
 }
 
 // `blocks` blocks call this. The last of them tells the host, after all their writes.

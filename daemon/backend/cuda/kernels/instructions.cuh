@@ -2,6 +2,7 @@
 // once, so every value is an array.
 #pragma once
 
+#include "approximate.cuh"
 #include "frame.cuh"
 
 #define EACH UNROLL for (int v = 0; v < V; v++)
@@ -10,19 +11,49 @@ template <class T, int V> struct alignas(V * sizeof(T) < 16 ? V * sizeof(T) : 16
     T elements[V];
 };
 
+template <int V, class T> DEVICE Packet<T, V> read_packet(const T *at, bool inside)
+{
+    // Whole words, or the compiler would read element by element.
+    using Words = Packet<uint32, (V * sizeof(T) + 3) / 4>;
+    if constexpr (V * sizeof(T) >= 4)
+        return bits_as<Packet<T, V>>(inside ? *reinterpret_cast<const Words *>(at) : Words{});
+    else
+        return inside ? *reinterpret_cast<const Packet<T, V> *>(at) : Packet<T, V>{};
+}
+
+template <int V, class T> DEVICE void unpack(Wide<T> (&values)[V], const Packet<T, V> &packet)
+{
+    EACH values[v] = widen(packet.elements[v]);
+}
+
+template <int V> DEVICE void check_range(Faults &check, const Packet<float16, V> &packet)
+{
+    const auto pairs = bits_as<Packet<uint32, (V + 1) / 2>>(packet);
+    UNROLL for (uint32 pair : pairs.elements) check.add_pair(pair);
+}
+
 template <int V, class T> DEVICE void load_packet(Wide<T> (&values)[V], const T *at, bool inside)
 {
-    Packet<T, V> packet = {};
-    if (inside)
-        packet = *reinterpret_cast<const Packet<T, V> *>(at);
-    EACH values[v] = widen(packet.elements[v]);
+    unpack(values, read_packet<V>(at, inside));
 }
 
 template <int V, class T> DEVICE void store_packet(T *at, const Wide<T> (&values)[V])
 {
-    Packet<T, V> packet;
-    EACH packet.elements[v] = narrow<T>(values[v]);
-    *reinterpret_cast<Packet<T, V> *>(at) = packet;
+    if constexpr (is_half<T> && V % 2 == 0) {
+        Packet<uint32, V / 2> pairs;
+        UNROLL for (int i = 0; i < V / 2; i++) pairs.elements[i] =
+            narrow_pair<T>(values[2 * i], values[2 * i + 1]);
+        *reinterpret_cast<Packet<uint32, V / 2> *>(at) = pairs;
+    } else {
+        Packet<T, V> packet;
+        EACH packet.elements[v] = narrow<T>(values[v]);
+        *reinterpret_cast<Packet<T, V> *>(at) = packet;
+    }
+}
+
+template <class T> DEVICE T read(const T *at, bool inside)
+{
+    return inside ? *at : T{};
 }
 
 template <class T> DEVICE Wide<T> load(const T *at, bool inside)
@@ -65,12 +96,15 @@ DEVICE bool resolve_index(const call_header &call, uint32 unit, uint32 fault, in
     return uint64(index) < uint64(size);
 }
 
-template <class T>
-DEVICE Wide<T> gather(const call_header &call, uint32 unit, uint32 fault, int64 index, int64 size,
-                      int64 stride, const T *at, bool inside)
+// V neighbours that one index chooses.
+template <int V, class T>
+DEVICE Packet<T, V> gather(Faults &check, uint32 fault, int64 index, int64 size, int64 stride,
+                           const T *at, bool inside)
 {
-    inside = inside && resolve_index(call, unit, fault, index, size);
-    return load(at + (inside ? index * stride : 0), inside);
+    index += index < 0 ? size : 0;
+    bool valid = uint64(index) < uint64(size);
+    check.bad_index = inside && !valid ? fault : check.bad_index;
+    return read_packet<V>(at + (valid ? index * stride : 0), inside && valid);
 }
 
 DEVICE uint64 scramble(uint64 x)
@@ -82,7 +116,10 @@ DEVICE uint64 scramble(uint64 x)
 
 DEVICE float draw_uniform(const call_header &call, uint32 unit, uint64 draw, uint64 index)
 {
-    uint64 stream = scramble(scramble(facts_of(call).seed) + (draw << 32 | unit));
+    const batch_facts facts = facts_of(call);
+    bool has_own = facts.unit_seeds && unit < facts.units;
+    uint64 stream = scramble(scramble(has_own ? __ldg(facts.unit_seeds + unit) : facts.seed) +
+                             (draw << 32 | (has_own ? 0 : unit)));
     return (float(scramble(stream + index * 0x9e3779b97f4a7c15) >> 41) + 0.5f) * 0x1p-23f;
 }
 
@@ -115,3 +152,16 @@ template <int LANES, int V, class T, class Op> DEVICE void combine_row(T (&value
     }
     EACH values[v] = x;
 }
+
+// Likewise for V rows at once, each of which is shared by LANES threads of a warp that are APART
+// apart.
+template <int LANES, int APART, int V, class T, class Op>
+DEVICE void combine_columns(T (&values)[V], Op op)
+{
+    int lane = threadIdx.x % 32;
+    uint32 mask = 0xffffffffu >> (32 - LANES * APART) << (lane & -(LANES * APART));
+    UNROLL for (int apart = LANES * APART / 2; apart >= APART; apart /= 2) EACH values[v] =
+        op(values[v], from_lane(mask, values[v], lane ^ apart));
+}
+
+#define COMBINER(name) [](auto x, auto y) { return op_##name(x, y); }

@@ -4,21 +4,83 @@
 
 #include "instructions.cuh"
 
-#define COMBINER(name) [](auto x, auto y) { return op_##name(x, y); }
+// Where a scatter's updates and indices lie.
+template <int64 SIZE_, int64 COUNT_, int64 INNER_, int64 BY_OUTER, int64 BY_COUNT, int64 BY_INNER>
+struct Scatter {
+    static constexpr int64 SIZE = SIZE_, COUNT = COUNT_, INNER = INNER_;
 
-// RUN updates for each thread, in order.
-template <int64 SIZE, int64 COUNT, int64 INNER, int64 RUN, class T, class Op>
-DEVICE void scatter(const call_header &call, uint32 unit, int64 thread, uint32 fault, Op op,
-                    const int64 *indices, const T *updates, T *out)
-{
-    int64 inner = thread % INNER, first = thread / INNER * RUN, outer = first / COUNT;
-    for (int64 i = first; i < first + RUN; i++) {
-        int64 index = indices[i * INNER + inner];
-        if (!resolve_index(call, unit, fault, index, SIZE))
-            continue;
-        T *at = out + (outer * SIZE + index) * INNER + inner;
-        store(at, op(widen(*at), widen(updates[i * INNER + inner])));
+    DEVICE int64 index(const int64 *indices, int64 line, int64 inner)
+    {
+        return indices[line / COUNT * BY_OUTER + line % COUNT * BY_COUNT + inner * BY_INNER];
     }
+};
+
+// A thread takes all the updates of one line, in order.
+template <class S, class T, class U, class Op>
+DEVICE void scatter_in_order(const call_header &call, uint32 unit, int64 thread, uint32 fault,
+                             Op op, const int64 *indices, const U *updates, T *out)
+{
+    int64 inner = thread % S::INNER, outer = thread / S::INNER;
+    for (int64 i = outer * S::COUNT; i < (outer + 1) * S::COUNT; i++) {
+        int64 index = S::index(indices, i, inner);
+        if (!resolve_index(call, unit, fault, index, S::SIZE))
+            continue;
+        T *at = out + (outer * S::SIZE + index) * S::INNER + inner;
+        store(at, op(widen(*at), widen(updates[i * S::INNER + inner])));
+    }
+}
+
+// Any operation on any type, by replacing the word that holds the element.
+template <class T, class Op> DEVICE void update_atomically(T *at, Wide<T> update, Op op)
+{
+    if constexpr (sizeof(T) == 8) {
+        uint64 *word = reinterpret_cast<uint64 *>(at);
+        for (uint64 seen = *word, old = ~seen; seen != old;) {
+            old = seen;
+            seen = atomicCAS(word, old, bits_as<uint64>(op(bits_as<T>(old), update)));
+        }
+    } else {
+        uint32 *word = reinterpret_cast<uint32 *>(uint64(at) & ~3ull);
+        const uint32 shift = uint64(at) % 4 * 8, mask = 0xffffffffu >> (32 - 8 * sizeof(T))
+                                                                           << shift;
+        for (uint32 seen = *word, old = ~seen; seen != old;) {
+            old = seen;
+            T element = narrow<T>(op(widen(bits_as<T>(old >> shift)), update));
+            seen = atomicCAS(word, old, old & ~mask | bits_as<uint32>(element) << shift);
+        }
+    }
+}
+
+enum Combining {
+    REPLACES,
+    ADDS,
+    COMBINES
+};
+
+// A thread takes V neighbouring updates that have one index. Sums come in any order.
+template <class S, int V, Combining HOW, class T, class U, class Op>
+DEVICE void scatter(const call_header &call, uint32 unit, uint32 thread, uint32 fault, Op op,
+                    const int64 *indices, const U *updates, T *out)
+{
+    uint32 inner = thread * V % uint32(S::INNER), line = thread * V / uint32(S::INNER);
+    int64 index = S::index(indices, line, inner);
+    Wide<T> x[V];
+    load_packet(x, updates + thread * V, true);
+    if (!resolve_index(call, unit, fault, index, S::SIZE))
+        return;
+    T *at = out + (line / S::COUNT * S::SIZE + index) * S::INNER + inner;
+    if constexpr (HOW == REPLACES)
+        store_packet(at, x);
+    else if constexpr (HOW == ADDS && is_same<T, float> && V == 4 && ARCH >= 90)
+        asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(at), "f"(x[0]),
+                     "f"(x[1]), "f"(x[2]), "f"(x[3])
+                     : "memory");
+    else if constexpr (HOW == ADDS && (is_float<T> || is_same<T, int32>))
+        EACH atomicAdd(at + v, x[v]);
+    else if constexpr (HOW == ADDS && is_same<T, int64>)
+        EACH atomicAdd(reinterpret_cast<uint64 *>(at + v), uint64(x[v]));
+    else
+        EACH update_atomically(at + v, x[v], op);
 }
 
 template <bool DESCENDING, class T> DEVICE bool sorts_before(const T *line, int64 i, int64 j)
@@ -70,64 +132,4 @@ template <int64 LENGTH, class T> DEVICE void scan(int64 thread, const T *in, T *
             store(out + line + i, sum);
         carried = from_lane(~0u, sum, 31);
     }
-}
-
-// The end of a product, for V neighbouring results. `bias` and `addend` may be null.
-template <int COLUMNS, bool RELU, int V, class T>
-DEVICE void finish_product(Wide<T> (&sums)[V], int64 at, const T *bias, const T *addend, T *out)
-{
-    Wide<T> biases[V], addends[V];
-    load_packet(biases, bias + at % COLUMNS, bias != nullptr);
-    load_packet(addends, addend + at, addend != nullptr);
-    EACH sums[v] += biases[v] + addends[v];
-    EACH sums[v] = RELU ? op_relu(sums[v]) : sums[v];
-    store_packet(out + at, sums);
-}
-
-// Applies it in place, after a library has computed the bare product.
-template <int COLUMNS, bool RELU, int V, class T>
-DEVICE void finish_in_place(int64 thread, const T *bias, const T *addend, T *out)
-{
-    Wide<T> sums[V];
-    load_packet(sums, out + thread * V, true);
-    finish_product<COLUMNS, RELU>(sums, thread * V, bias, addend, out);
-}
-
-template <int IN_, int FILTER_, int OUT_, int STRIDE, int DILATION, int PAD> struct Axis {
-    static constexpr int IN = IN_, FILTER = FILTER_, OUT = OUT_;
-
-    // Where a tap falls in the input; negative if in the padding.
-    DEVICE int64 source(int64 out, int tap)
-    {
-        int64 at = out * STRIDE + int64(tap) * DILATION - PAD;
-        return at < IN ? at : -1;
-    }
-};
-
-// A thread for each result. It suits shallow filters, and serves whatever cuDNN does not.
-template <class D, class H, class W, int CHANNELS, int FILTERS, int GROUPS, bool RELU, class T>
-DEVICE void convolve(uint32 thread, const T *in, const T *filters, const T *bias, const T *addend,
-                     T *out)
-{
-    constexpr int DEPTH = CHANNELS / GROUPS;
-    uint32 filter = thread % FILTERS, pixel = thread / FILTERS;
-    uint32 w = pixel % W::OUT, h = pixel / W::OUT % H::OUT, d = pixel / W::OUT / H::OUT % D::OUT;
-    uint32 image = pixel / W::OUT / H::OUT / D::OUT;
-    in += filter / (FILTERS / GROUPS) * DEPTH;
-    filters += filter * (D::FILTER * H::FILTER * W::FILTER * DEPTH);
-
-    Wide<T> sum[1] = {};
-    for (int i = 0; i < D::FILTER; i++) {
-        for (int j = 0; j < H::FILTER; j++) {
-            for (int k = 0; k < W::FILTER; k++, filters += DEPTH) {
-                int64 z = D::source(d, i), y = H::source(h, j), x = W::source(w, k);
-                if (z < 0 || y < 0 || x < 0)
-                    continue;
-                uint32 at = uint32(((image * D::IN + z) * H::IN + y) * W::IN + x) * CHANNELS;
-                for (int c = 0; c < DEPTH; c++)
-                    sum[0] = fma(widen(in[at + c]), widen(filters[c]), sum[0]);
-            }
-        }
-    }
-    finish_product<FILTERS, RELU>(sum, thread, bias, addend, out);
 }

@@ -10,16 +10,11 @@
 // chunks. So within 32 channels, pair j of each 8 is kept in chunk j.
 #pragma once
 
-#include "instructions.cuh"
+#include "wgmma.cuh"
 
 extern __shared__ __align__(128) char tower_memory[];
 
-DEVICE void keep_in_register(float &x)
-{
-    asm volatile("" : "+f"(x)::"memory");
-}
-
-// PRODUCT(sums, weights, descriptor) is a wgmma that is POSITIONS wide. Bit l of ADDS is set
+// PRODUCT(sums, weights, descriptor, adds) is a wgmma that is POSITIONS wide. Bit l of ADDS is set
 // if layer l adds the input of the layer before it, and of RELUS if it ends with ReLU.
 template <class T, auto &PRODUCT, int CHANNELS, int HEIGHT, int WIDTH, int IMAGES, int POSITIONS,
           int LAYERS, uint64 ADDS, uint64 RELUS>
@@ -84,11 +79,11 @@ struct Tower {
         constexpr uint64 STRIDES = uint64(CHUNK_BYTES / 16) << 16 | uint64(128 / 16) << 32;
         int tap = round * SLICES * 32 / CHANNELS, chunk = round * SLICES * 4 % (CHANNELS / 8);
         uint32 start = buffer + chunk * CHUNK_BYTES + (tap / 3 * ROW + tap % 3) * 16;
-        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+        wgmma_fence();
         UNROLL for (int i = 0; i < 2 * SLICES; i++)
-            PRODUCT(sums, a[i], STRIDES | (start + 2 * i * CHUNK_BYTES) >> 4 & 0x3fff);
-        asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-        asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+            PRODUCT(sums, a[i], STRIDES | (start + 2 * i * CHUNK_BYTES) >> 4 & 0x3fff, true);
+        wgmma_commit();
+        wgmma_wait<0>();
     }
 
     // Bit i is set if this lane's i-th position is a pixel. The others must stay zero.
@@ -132,7 +127,7 @@ struct Tower {
 
     DEVICE void publish()
     {
-        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+        fence_for_async_reads();
         __syncthreads();
     }
 
@@ -144,7 +139,7 @@ struct Tower {
         for (int i = threadIdx.x; i < 2 * BUFFER_BYTES / 16; i += THREADS)
             reinterpret_cast<uint4 *>(tower_memory)[i] = {};
         const uint64 pixels = find_pixels();
-        const uint32 memory = uint32(__cvta_generic_to_shared(tower_memory));
+        const uint32 memory = shared_address(tower_memory);
         const int images = min(IMAGES, call.facts.units - blockIdx.x * IMAGES);
         const uint32 first = blockIdx.x * IMAGES * PIXELS * (CHANNELS / 8);
         __syncthreads();

@@ -1,92 +1,108 @@
-/* attention.c: writes the launch that kernels/attention.cuh describes. */
+/* attention.c: writes the kernels that kernels/attention.cuh describes. */
 #include <inttypes.h>
+#include <stdio.h>
 
-#include "backend/cuda/source/writer.h"
+#include "backend/cuda/source/expression.h"
 
-#define TILE_ROWS 32
-#define MAX_DEPTH 256
+#define PLAIN_THREADS 64
 
-static const struct buffer *buffer_of(const struct writer *w, const struct matrix *m)
-{
-    return &w->plan->program.buffers[m->buffer];
-}
-
-static size_t shared_bytes(const struct attention *a)
-{
-    size_t span = align_up((size_t)a->keys, 16);
-    return (2 * TILE_ROWS * (span + 8) + span * ((size_t)a->width + 8)) * sizeof(uint16_t);
-}
-
-/* Its rows can be read 16 bytes at a time. */
-static bool is_aligned(const struct writer *w, const struct matrix *m)
-{
-    return m->column_stride == 1 &&
-           (m->offset | m->batch_stride | m->row_stride | buffer_of(w, m)->count) % 8 == 0;
-}
-
-/* How many threads share a row of scores, or 0 if the row kernel cannot run on a tile. */
-static int64_t count_lanes(struct writer *w, const struct attention *a, struct step_call *call)
-{
-    fused_call(w, a->weigh, call);
-    return call->needs_block ? 0 : call->threads / (a->heads * a->queries);
-}
-
-bool can_fuse_attention(struct writer *w, const struct attention *a)
-{
-    struct step_call call;
-    return w->gpu->arch >= 80 && dtype_is_half(buffer_of(w, &a->out)->dtype) && a->depth % 8 == 0 &&
-           a->depth <= MAX_DEPTH && a->width % 8 == 0 && shared_bytes(a) <= w->gpu->shared_bytes &&
-           is_aligned(w, &a->query) && is_aligned(w, &a->key) && is_aligned(w, &a->value) &&
-           is_aligned(w, &a->out) && count_lanes(w, a, &call) > 0;
-}
+static const struct attention_shape {
+    int rows, keys;
+    bool by_warpgroup;
+} shapes[] = {
+    {64, 32},        {64, 64},        {128, 64},        {64, 64, true},
+    {64, 128, true}, {128, 64, true}, {128, 128, true},
+};
 
 static void write_rows(struct writer *w, struct text *out, struct generated *launch,
                        const struct matrix *m)
 {
-    text_printf(out, "{");
+    text_printf(out, ", {");
     writer_pointer(w, out, launch, (struct pointer){m->buffer, m->offset}, GPUD_NO_DTYPE);
     text_printf(out, " + a.head * %" PRId64 "ll, %" PRId64 "}", m->batch_stride, m->row_stride);
 }
 
-static void write_weighing(struct writer *w, struct text *out, struct generated *launch,
-                           const struct attention *a)
+/* `run` names the member function, with its template's arguments. */
+static void write_kernel(struct writer *w, const struct attention *a, const char *run, int rows,
+                         int width, int least_blocks, struct generated *launch)
 {
-    struct step_call call;
-    int64_t lanes = count_lanes(w, a, &call);
-    text_printf(
-        out, "    a.weigh<%" PRId64 ">([&](uint32 thread, auto scores, auto weights) {\n        %s",
-        lanes, call.head);
-    for (int i = 0; i < call.pointer_count - 1; i++) {
-        text_printf(out, ", %s", call.pointers[i].buffer == a->scores ? "scores" : "");
-        if (call.pointers[i].buffer != a->scores)
-            writer_pointer(w, out, launch, call.pointers[i], GPUD_NO_DTYPE);
-    }
-    text_printf(out, ", weights);\n    });\n");
-}
-
-void write_attention(struct writer *w, const struct attention *a, struct generated *launch)
-{
-    *launch = (struct generated){
-        .tiling = {1, 1, a->heads * ceil_div(a->queries, TILE_ROWS)},
-        .block_threads = BLOCK_THREADS,
-        .shared_bytes = shared_bytes(a),
-    };
+    static const char *const zeroings[] = {"ZEROES_NONE", "ZEROES_MASKED", "ZEROES_NAN"};
+    struct epilogue_job score = {&a->softmax, a->products, a->keys, width, a->score};
+    if (!can_write_epilogue(&score))
+        score.width = 1;
+    launch->tiling.unit_items = launch->tiling.tile_items = 1;
+    launch->tiling.tile_blocks = a->heads * ceil_div(a->queries, rows);
     struct text body = {0};
     text_printf(&body,
-                "    const Attention<%s, %d, %d, %d, %d, %d, %d> a;\n"
-                "    const uint32 unit = a.unit;\n    begin(call.header);\n    a.fetch(",
-                stored_type(buffer_of(w, &a->out)->dtype), (int)a->heads, (int)a->queries,
-                (int)a->keys, (int)a->depth, (int)a->width, TILE_ROWS);
-    write_rows(w, &body, launch, &a->value);
-    text_printf(&body, ");\n    a.score(");
-    write_rows(w, &body, launch, &a->query);
-    text_printf(&body, ", ");
-    write_rows(w, &body, launch, &a->key);
-    text_printf(&body, ");\n");
-    write_weighing(w, &body, launch, a);
-    text_printf(&body, "    a.mix(");
-    write_rows(w, &body, launch, &a->out);
-    text_printf(&body, ");\n");
+                "    const Attention<%s, %d, %d, %d, %d, %d, %s, %d> a;\n    const uint32 unit = "
+                "a.unit;\n    a.%s(call.header",
+                stored_type(writer_buffer(w, a->out.buffer)->dtype), (int)a->heads, (int)a->queries,
+                (int)a->keys, (int)a->depth, (int)a->width, zeroings[a->zeroing], rows, run);
+    const struct matrix *const matrices[] = {&a->query, &a->key, &a->value, &a->out};
+    for (size_t i = 0; i < ARRAY_LEN(matrices); i++)
+        write_rows(w, &body, launch, matrices[i]);
+    text_printf(&body, ", %s);\n", write_epilogue(w, &score, launch).chars);
+    char job[48];
+    snprintf(job, sizeof job, "attention_%s", launch->name);
+    writer_add_kernel(w, job, "", least_blocks, &body, launch);
+}
+
+static size_t chunks_bytes(int lines, int64_t length, gpud_dtype dtype)
+{
+    return align_up((size_t)length * dtype_size(dtype), 32) * (size_t)(lines + 1);
+}
+
+static void write_variant(struct writer *w, struct node *node, const struct attention *a,
+                          const struct attention_shape *s)
+{
+    const gpud_dtype dtype = writer_buffer(w, a->out.buffer)->dtype;
+    const bool has_warpgroups = w->gpu->arch == 90 && dtype_is_half(dtype);
+    const int stages = a->keys > s->keys ? 2 : 1;
+    struct generated launch = {
+        .block_threads = 2 * s->rows,
+        .shared_bytes = chunks_bytes(s->rows, max_i64(a->depth, a->width), dtype) +
+                        (size_t)stages * (chunks_bytes(s->keys, a->depth, dtype) +
+                                          chunks_bytes(s->keys, a->width, dtype)),
+        .max_units = INT32_MAX,
+    };
+    const bool is_first = node->variant_count == 0;
+    if (launch.shared_bytes > w->gpu->shared_bytes || (s->by_warpgroup && !has_warpgroups) ||
+        (!is_first && (a->queries <= s->rows / 2 || a->keys <= s->keys / 2 ||
+                       (!s->by_warpgroup && has_warpgroups && s->rows > 64))))
+        return;
+    /* The smallest tile is for wide heads, which need the registers, and for few keys. */
+    if (s->keys == 32 && a->keys > 32 && (a->depth + a->width) * (int64_t)dtype_size(dtype) <= 256)
+        return;
+    snprintf(launch.name, sizeof launch.name, "%s_%dx%d", s->by_warpgroup ? "wgmma" : "mma",
+             s->rows, s->keys);
     writer_include(w, "attention.cuh");
-    writer_add_kernel(w, &body, launch);
+    char run[200];
+    if (s->by_warpgroup) {
+        struct label score = write_wgmma(w, dtype, s->keys, WGMMA_LEFT_IN_REGISTERS);
+        struct label mix =
+            write_wgmma(w, dtype, (int)align_up((size_t)a->width, 16), WGMMA_RIGHT_TRANSPOSED);
+        snprintf(run, sizeof run, "run<WarpgroupProducts<%s, %.40s, %.40s>, %d>",
+                 stored_type(dtype), score.chars, mix.chars, s->keys);
+    } else {
+        snprintf(run, sizeof run, "run<WarpProducts<%s, %d>, %d>", stored_type(dtype),
+                 dtype == GPUD_FLOAT32 && !a->tf32, s->keys);
+    }
+    /* Other blocks' products hide a block's softmax, so as many as the registers allow should fit.
+     */
+    const int64_t registers = s->keys * 3 / 4 + a->width / 2 +
+                              a->depth * (int64_t)dtype_size(dtype) / 8 +
+                              (dtype_is_half(dtype) ? 26 : 100);
+    write_kernel(w, a, run, s->rows, 2,
+                 (int)max_i64(1, min_i64(1024, 65536 / registers) / launch.block_threads), &launch);
+    writer_add_variant(w, node, &launch);
+}
+
+void write_attention(struct writer *w, struct node *node)
+{
+    const struct attention *a = node->steps->region.attention;
+    node->own = (struct generated){.block_threads = PLAIN_THREADS, .name = "plain"};
+    writer_include(w, "attention.cuh");
+    write_kernel(w, a, "run_plainly", PLAIN_THREADS, 1, 0, &node->own);
+    for (size_t i = 0; i < ARRAY_LEN(shapes); i++)
+        write_variant(w, node, a, &shapes[i]);
 }

@@ -1,16 +1,14 @@
-/* chain.c: writes the last steps of a program as one kernel, as kernels/chain.cuh describes.
+/* chain.c: writes a run of small steps as one kernel, as kernels/chain.cuh describes.
  *
  * A small network's time goes on launches. Units are independent, so a block can take a few of
- * them through many steps alone. Only a program's end is chained: blocks are then at different
- * steps, which the arena's reuse of memory would not allow if they wrote to it.
+ * them through many steps alone, and through all the turns of a loop.
  */
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "backend/cuda/source/writer.h"
 
-#define MAX_CHAIN_STEPS 96
-#define MAX_KERNEL_ITERATIONS 8192
 #define MAX_CLUSTER_BLOCKS 8
 
 /* A block reads weights at about 64 bytes a cycle. It can spend a launch's worth of time on a
@@ -18,294 +16,353 @@
 #define MAX_LAYER_BYTES_PER_BLOCK (320 * KIB)
 #define SMALL_LAYER_BYTES (48 * KIB)
 
-#define SMALL_TILE_UNITS 8
+#define MAX_TOUCHED_BYTES (16 * KIB)
 #define WARPS (CHAIN_THREADS / 32)
+
+/* What a chain does with a buffer. */
+struct chained_buffer {
+    bool is_read, is_written, is_by_layer;
+    bool is_local;       /* It lies in shared memory. */
+    bool enters, leaves; /* It is copied there at the start, or from there at the end. */
+};
 
 struct chain {
     struct writer *w;
     const struct program *program;
     const struct step *steps, *end;
-    int *local_offsets; /* By buffer: its place in a unit's shared memory, or -1. */
-    int pitch, cluster_blocks;
-    bool tensor_cores;
+    struct chained_buffer *buffers;
+    struct lifetime *places; /* In a unit's shared memory. */
+    int pitch, cluster_blocks, loop_layers;
+    bool tensor_cores, has_loop;
+
+    /* Of the variant that is being written. */
+    int tile_units;
+    struct text body;
+    struct generated launch;
+    size_t sums_bytes; /* Of partial sums, for each unit. */
 };
 
-static size_t layer_bytes(const struct program *program, const struct matmul *m)
+static size_t layer_bytes(const struct chain *c, const struct matmul *m)
 {
-    return buffer_bytes(&program->buffers[m->right.buffer]);
+    return buffer_bytes(&c->program->buffers[m->right.buffer]);
 }
 
-static int most_blocks(const struct gpu_traits *gpu)
+static bool ends_program(const struct chain *c)
 {
-    return gpu->arch >= 90 ? MAX_CLUSTER_BLOCKS : 1;
+    return c->end == c->program->steps + c->program->step_count;
 }
 
-static bool is_dense_layer(const struct writer *w, const struct matmul *m)
-{
-    const struct program *program = &w->plan->program;
-    const struct buffer *left = &program->buffers[m->left.buffer];
-    int64_t packet = 16 / (int64_t)dtype_size(left->dtype);
-    return m->batches == 1 && m->m == 1 && left->dtype != GPUD_FLOAT64 &&
-           left->storage == STORAGE_ARENA &&
-           program->buffers[m->right.buffer].storage == STORAGE_WEIGHT &&
-           m->left.column_stride == 1 &&
-           (m->n | m->k | m->left.offset | left->count) % packet == 0 &&
-           m->n <= CHAIN_THREADS * packet &&
-           layer_bytes(program, m) <= MAX_LAYER_BYTES_PER_BLOCK * (size_t)most_blocks(w->gpu);
-}
+/* ---- Layout ---- */
 
-/* How many pointers the step needs, or -1 if it cannot be chained. */
-static int chain_cost(struct writer *w, const struct step *step)
+static void note_uses(struct chain *c)
 {
-    if (step->kind == STEP_MATMUL)
-        return is_dense_layer(w, &step->matmul) ? 4 : -1;
-    if (step->kind != STEP_KERNEL || step->kernel.iterations > MAX_KERNEL_ITERATIONS)
-        return -1;
-    struct step_call call;
-    fused_call(w, &step->kernel, &call);
-    return call.needs_block ? -1 : call.pointer_count;
-}
-
-/* A buffer that several steps fill must not be begun outside the chain and ended inside. */
-static bool may_start_at(const struct writer *w, size_t stage)
-{
-    const struct program *program = &w->plan->program;
-    const struct step *start = w->schedule->stages[stage].steps;
-    for (const struct step *in = start; in < program->steps + program->step_count; in++) {
-        for (const struct step *before = program->steps; before < start; before++) {
-            if (step_writes(before) == step_writes(in))
-                return false;
+    for (const struct step *step = c->steps; step < c->end; step++) {
+        int ids[MAX_STEP_READS];
+        for (int i = step_reads(step, ids); i-- > 0;)
+            c->buffers[ids[i]].is_read = true;
+        for (int i = step_writes(step, ids); i-- > 0;) {
+            c->buffers[ids[i]].is_written = true;
+            c->buffers[ids[i]].is_by_layer |= step->kind == STEP_MATMUL;
         }
     }
-    return stage == 0 || stage >= w->schedule->entry_count;
 }
 
-/* The earliest stage from which a chain with a layer in it can run, or the count of stages. */
-static size_t find_start(struct writer *w)
+/* What the chain both writes and reads is local, and so are a layer's results. */
+static bool lay_out(struct chain *c)
 {
-    const struct schedule *s = w->schedule;
-    size_t start = s->stage_count, steps = 0;
-    int pointers = 0;
-    bool has_layer = false;
-    for (size_t at = s->stage_count; at-- > 0;) {
-        for (size_t i = 0; i < s->stages[at].step_count; i++) {
-            int cost = s->stages[at].is_attention ? -1 : chain_cost(w, &s->stages[at].steps[i]);
-            pointers += cost;
-            if (cost < 0 || pointers > MAX_POINTERS || ++steps > MAX_CHAIN_STEPS)
-                return start;
-            has_layer |= s->stages[at].steps[i].kind == STEP_MATMUL;
-        }
-        if (has_layer && may_start_at(w, at))
-            start = at;
-    }
-    return start;
-}
-
-/* The buffers that the chain writes keep their places in the arena, with the gaps closed. */
-static void lay_out(struct chain *c)
-{
-    const struct buffer *buffers = c->program->buffers;
-    for (size_t i = 0; i < c->program->buffer_count; i++)
-        c->local_offsets[i] = -1;
-    size_t covered = 0, removed = 0;
-    for (;;) {
-        int next = NO_BUFFER;
-        for (const struct step *step = c->steps; step < c->end; step++) {
-            int id = step_writes(step);
-            if (buffers[id].storage == STORAGE_ARENA && c->local_offsets[id] < 0 &&
-                (next == NO_BUFFER || buffers[id].offset < buffers[next].offset))
-                next = id;
-        }
-        if (next == NO_BUFFER)
-            break;
-        removed += buffers[next].offset - min_size(covered, buffers[next].offset);
-        c->local_offsets[next] = (int)min_size(buffers[next].offset - removed, GIB);
-        covered =
-            max_size(covered, buffers[next].offset + align_up(buffer_bytes(&buffers[next]), 128));
-    }
-    /* Two units' rows then fall in different banks. */
-    c->pitch = (int)min_size(covered - removed, GIB) + 64;
-}
-
-static void write_pointer(struct chain *c, struct text *out, struct generated *launch,
-                          struct pointer pointer, gpud_dtype dtype)
-{
-    if (pointer.buffer == NO_BUFFER || c->local_offsets[pointer.buffer] < 0) {
-        writer_pointer(c->w, out, launch, pointer, dtype);
-        return;
-    }
-    text_printf(out, "tile.local<%s>(%d, unit) + %" PRId64,
-                stored_type(c->program->buffers[pointer.buffer].dtype),
-                c->local_offsets[pointer.buffer], pointer.offset);
-}
-
-static void write_kernel(struct chain *c, struct text *out, struct generated *launch,
-                         const struct kernel *kernel, bool once)
-{
-    struct step_call call;
-    fused_call(c->w, kernel, &call);
-    text_printf(out, "    tile.%s<%" PRId64 ">([&](uint32 unit, uint32 thread) {\n        %s",
-                once ? "run_once" : "run", call.threads, call.head);
-    for (int i = 0; i < call.pointer_count; i++) {
-        text_printf(out, ", ");
-        write_pointer(c, out, launch, call.pointers[i], GPUD_NO_DTYPE);
-    }
-    text_printf(out, ");\n    });\n");
-}
-
-/* Declares the first layer from `step` on, if there is one, and starts to fetch its weights.
- * Returns the bytes of partial sums that it needs for each unit. */
-static size_t write_fetch(struct chain *c, struct text *out, struct generated *launch,
-                          const struct step *step)
-{
-    while (step < c->end && step->kind != STEP_MATMUL)
-        step++;
-    if (step == c->end)
-        return 0;
-    const struct matmul *m = &step->matmul;
-    gpud_dtype dtype = c->program->buffers[m->epilogue.out].dtype;
-    int64_t blocks = layer_bytes(c->program, m) > SMALL_LAYER_BYTES ? c->cluster_blocks : 1;
-    int64_t strips = ceil_div(ceil_div(m->n, 16), blocks);
-    int64_t rounds = ceil_div(m->k * (int64_t)dtype_size(dtype), 64);
-    int64_t splits = max_i64(min_i64(WARPS / strips, rounds / 2), 1);
-    int number = (int)(step - c->steps);
-    text_printf(out,
-                "    using Layer%d = Dense<%s, %d, %d, %d, %d, %d, %d>;\n"
-                "    const auto start%d = Layer%d::fetch(tile.rank, ",
-                number, stored_type(dtype), dtype != GPUD_FLOAT32 || m->epilogue.tf32, (int)m->n,
-                (int)m->k, (int)blocks, (int)splits, m->epilogue.activation == MAP_RELU, number,
-                number);
-    writer_pointer(c->w, out, launch, (struct pointer){m->right.buffer, 0}, dtype);
-    text_printf(out, ", ");
-    writer_pointer(c->w, out, launch, (struct pointer){m->epilogue.bias, 0}, dtype);
-    text_printf(out, ");\n");
-    return (size_t)(splits * (16 * strips + 4)) * sizeof(float);
-}
-
-static void write_layer(struct chain *c, struct text *out, struct generated *launch,
-                        const struct step *step)
-{
-    const struct matmul *m = &step->matmul;
-    const struct pointer by_unit[] = {
-        {m->left.buffer, m->left.offset}, {m->epilogue.addend, 0}, {m->epilogue.out, 0}};
-    text_printf(out, "    Layer%d::run(tile, start%d", (int)(step - c->steps),
-                (int)(step - c->steps));
-    for (size_t i = 0; i < ARRAY_LEN(by_unit); i++) {
-        text_printf(out, ",\n        [&](uint32 unit) { return ");
-        write_pointer(c, out, launch, by_unit[i], c->program->buffers[m->epilogue.out].dtype);
-        text_printf(out, "; }");
-    }
-    text_printf(out, ");\n");
-}
-
-/* A cluster divides the reading of the inputs among its blocks. Returns the first step left. */
-static const struct step *write_entry(struct chain *c, struct text *out, struct generated *launch)
-{
-    if (c->cluster_blocks == 1 || c->steps != c->program->steps)
-        return c->steps;
-    const struct step *end = c->steps + c->program->entry_count;
-    size_t bytes = 0;
-    text_printf(out, "    cluster_arrive<tile.CLUSTER>();\n");
-    for (const struct step *step = c->steps; step < end; step++) {
-        int buffer = step->kernel.buffer;
-        write_kernel(c, out, launch, &step->kernel, true);
-        bytes = max_size(bytes, (size_t)c->local_offsets[buffer] +
-                                    buffer_bytes(&c->program->buffers[buffer]));
-    }
-    text_printf(out, "    tile.share<%zu>();\n", align_up(max_size(bytes, 1), 16));
-    return end;
-}
-
-static bool write_chain(struct chain *c, int tile_units)
-{
-    struct generated launch = {
-        .tiling = {1, tile_units, c->cluster_blocks},
-        .block_threads = CHAIN_THREADS,
-        .cluster_blocks = c->cluster_blocks,
-    };
-    struct text body = {0};
-    text_printf(&body, "    const Tile<%d, %d, %d> tile(call.header);\n", tile_units,
-                c->cluster_blocks, c->pitch);
-    size_t sums_bytes = write_fetch(c, &body, &launch, c->steps);
-    text_printf(&body, "    begin(call.header);\n");
-    for (const struct step *step = write_entry(c, &body, &launch); step < c->end; step++) {
-        if (step == c->end - c->program->exit_count)
-            text_printf(&body, "    if (tile.rank != 0) return;\n");
-        if (step > c->steps && !step->joins_previous)
-            text_printf(&body, "    __syncthreads();\n");
-        if (step->kind == STEP_KERNEL) {
-            write_kernel(c, &body, &launch, &step->kernel, false);
+    const size_t first = (size_t)(c->steps - c->program->steps) + 1,
+                 count = (size_t)(c->end - c->steps);
+    note_uses(c);
+    lifetimes_find(c->steps, count, false, c->places);
+    for (size_t i = 0; i < c->program->buffer_count; i++) {
+        struct chained_buffer *b = &c->buffers[i];
+        const struct lifetime *life = &c->w->schedule->lives[i];
+        b->is_local = b->is_written && (b->is_read || b->is_by_layer);
+        if (!b->is_local)
             continue;
-        }
-        sums_bytes = max_size(sums_bytes, write_fetch(c, &body, &launch, step + 1));
-        write_layer(c, &body, &launch, step);
+        b->enters = life->first < first;
+        b->leaves = life->last >= first + count;
+        c->places[i].first = b->enters ? 1 : c->places[i].first;
+        c->places[i].last = b->leaves ? count : c->places[i].last;
+        c->places[i].bytes = align_up(buffer_bytes(&c->program->buffers[i]), 128);
     }
-    text_printf(&body, "    end(call.header, gridDim.x / tile.CLUSTER);\n");
-
-    launch.shared_bytes = (size_t)tile_units * ((size_t)c->pitch + sums_bytes);
-    struct generated *kept = launch.shared_bytes <= c->w->gpu->shared_bytes
-                                 ? writer_add_variant(c->w, &c->w->schedule->chains)
-                                 : NULL;
-    if (kept) {
-        *kept = launch;
-        writer_include(c->w, "chain.cuh");
-        writer_add_kernel(c->w, &body, kept);
-    }
-    text_free(&body);
-    return kept != NULL;
+    size_t bytes = lifetimes_pack(c->places, c->program->buffer_count);
+    /* Two units' rows then fall in different banks. */
+    c->pitch = (int)min_size(bytes, GIB) + 64;
+    return bytes != SIZE_MAX;
 }
 
-static void size_cluster(struct chain *c)
+/* False if a layer is too large for the GPU. */
+static bool size_cluster(struct chain *c)
 {
+    const int most = c->w->gpu->arch >= 90 ? MAX_CLUSTER_BLOCKS : 1;
     c->cluster_blocks = 1;
     c->tensor_cores = true;
     for (const struct step *step = c->steps; step < c->end; step++) {
+        c->has_loop |= step->kind == STEP_LOOP;
         if (step->kind != STEP_MATMUL)
             continue;
         const struct matmul *m = &step->matmul;
         c->tensor_cores &=
             m->epilogue.tf32 || dtype_is_half(c->program->buffers[m->epilogue.out].dtype);
-        size_t bytes = layer_bytes(c->program, m);
-        while (c->cluster_blocks < most_blocks(c->w->gpu) && bytes > 2 * SMALL_LAYER_BYTES &&
+        size_t bytes = layer_bytes(c, m);
+        if (bytes > MAX_LAYER_BYTES_PER_BLOCK * (size_t)most)
+            return false;
+        while (c->cluster_blocks < most && bytes > 2 * SMALL_LAYER_BYTES &&
                bytes > SMALL_LAYER_BYTES * (size_t)c->cluster_blocks)
             c->cluster_blocks *= 2;
     }
+    return true;
 }
 
-void write_chains(struct writer *w)
-{
-    struct schedule *s = w->schedule;
-    const struct program *program = &w->plan->program;
-    s->chain_start = w->gpu->arch >= 80 && program->exit_count ? find_start(w) : s->stage_count;
-    if (s->chain_start == s->stage_count)
-        return;
-    struct chain c = {w, program, s->stages[s->chain_start].steps,
-                      program->steps + program->step_count,
-                      calloc(program->buffer_count, sizeof(int))};
-    w->failed |= !c.local_offsets;
-    if (!c.local_offsets)
-        return;
-    lay_out(&c);
-    size_cluster(&c);
-    bool outgrown = write_chain(&c, SMALL_TILE_UNITS) &&
-                    generated_blocks(s->chains.list, w->plan->max_units) > w->gpu->multiprocessors;
-    if (outgrown && c.tensor_cores && !write_chain(&c, 4 * SMALL_TILE_UNITS))
-        write_chain(&c, 2 * SMALL_TILE_UNITS);
-    free(c.local_offsets);
-}
+/* ---- Steps ---- */
 
-const struct generated *schedule_chain(const struct schedule *schedule,
-                                       const struct gpu_traits *gpu, int64_t units)
+static void write_pointer(struct chain *c, struct pointer pointer, gpud_dtype dtype_if_null)
 {
-    /* Every tile reads all the weights, so past a few waves of blocks the libraries win. */
-    for (int i = 0; i < schedule->chains.count; i++) {
-        const struct generated *chain = &schedule->chains.list[i];
-        int64_t most = (int64_t)gpu->multiprocessors * (i + 1 < schedule->chains.count ? 1 : 4);
-        /* A cluster lies within one group of multiprocessors, which leaves some of them over. */
-        if (chain->cluster_blocks > 1)
-            most = gpu->multiprocessors * 7 / 8;
-        if (generated_blocks(chain, units) <= most)
-            return chain;
+    if (pointer.buffer == NO_BUFFER || !c->buffers[pointer.buffer].is_local) {
+        writer_pointer(c->w, &c->body, &c->launch, pointer, dtype_if_null);
+        return;
     }
-    return NULL;
+    text_printf(&c->body, "tile.local<%s>(%zu, unit) + %" PRId64,
+                stored_type(c->program->buffers[pointer.buffer].dtype),
+                c->places[pointer.buffer].offset, pointer.offset);
+    if (pointer.turn_stride)
+        text_printf(&c->body, " + %s * %" PRId64, c->w->turn, pointer.turn_stride);
+}
+
+static void write_kernel(struct chain *c, const struct kernel *kernel, bool once)
+{
+    struct step_call call;
+    fused_call(c->w, kernel, c->tile_units, &call);
+    text_printf(&c->body, "    tile.%s<%" PRId64 ">([&](uint32 unit, uint32 thread) {\n        %s",
+                once ? "run_once" : "run", call.threads, call.head);
+    for (int i = 0; i < call.pointer_count; i++) {
+        text_printf(&c->body, ", ");
+        write_pointer(c, call.pointers[i], GPUD_NO_DTYPE);
+    }
+    text_printf(&c->body, ");\n    });\n");
+}
+
+/* Declares a layer, and starts to fetch its weights. */
+static void write_fetch(struct chain *c, const struct step *step, bool keeps)
+{
+    const struct matmul *m = &step->matmul;
+    gpud_dtype dtype = c->program->buffers[m->epilogue.out].dtype;
+    int64_t blocks = layer_bytes(c, m) > SMALL_LAYER_BYTES ? c->cluster_blocks : 1;
+    int64_t strips = ceil_div(ceil_div(m->n, 16), blocks);
+    int64_t rounds = ceil_div(m->k * (int64_t)dtype_size(dtype), 64);
+    int64_t splits = max_i64(min_i64(WARPS / strips, rounds / 2), 1);
+    int number = (int)(step - c->steps);
+    text_printf(&c->body,
+                "    using Layer%d = Dense<%s, %d, %d, %d, %d, %d, %d, %d>;\n"
+                "    const auto start%d = Layer%d::fetch(tile.rank, ",
+                number, stored_type(dtype), dtype != GPUD_FLOAT32 || m->epilogue.tf32, (int)m->n,
+                (int)m->k, (int)blocks, (int)splits, m->epilogue.activation == MAP_RELU, keeps,
+                number, number);
+    writer_pointer(c->w, &c->body, &c->launch, (struct pointer){m->right.buffer}, dtype);
+    text_printf(&c->body, ", ");
+    writer_pointer(c->w, &c->body, &c->launch, (struct pointer){m->epilogue.bias}, dtype);
+    text_printf(&c->body, ");\n");
+    c->sums_bytes = max_size(c->sums_bytes, (size_t)(splits * (16 * strips + 4)) * sizeof(float));
+}
+
+/* Fetches for the first layer from `step` on, unless a loop comes first. */
+static void fetch_next(struct chain *c, const struct step *step)
+{
+    while (step < c->end && step->kind != STEP_MATMUL && step->kind != STEP_LOOP)
+        step++;
+    if (step < c->end && step->kind == STEP_MATMUL)
+        write_fetch(c, step, false);
+}
+
+static void write_by_unit(struct chain *c, struct pointer pointer, gpud_dtype dtype_if_null,
+                          bool is_global)
+{
+    text_printf(&c->body, ",\n        [&](uint32 unit) { return ");
+    if (is_global)
+        writer_pointer(c->w, &c->body, &c->launch, pointer, dtype_if_null);
+    else
+        write_pointer(c, pointer, dtype_if_null);
+    text_printf(&c->body, "; }");
+}
+
+static void write_layer(struct chain *c, const struct step *step)
+{
+    const struct matmul *m = &step->matmul;
+    const struct pointer by_unit[] = {
+        {m->left.buffer, m->left.offset}, {m->epilogue.addend}, {m->epilogue.out}};
+    text_printf(&c->body, "    Layer%d::run(tile, start%d", (int)(step - c->steps),
+                (int)(step - c->steps));
+    for (size_t i = 0; i < ARRAY_LEN(by_unit); i++)
+        write_by_unit(c, by_unit[i], c->program->buffers[m->epilogue.out].dtype, false);
+    text_printf(&c->body, ");\n");
+}
+
+/* What a kernel reads of a sequence is requested one turn ahead. */
+static void write_touches(struct chain *c, const struct kernel *kernel)
+{
+    for (const struct instruction *in = kernel->instructions;
+         in < kernel->instructions + kernel->instruction_count; in++) {
+        if (in->kind != OP_LOAD || !in->turn_stride || c->buffers[in->buffer].is_local ||
+            in->access->loop_dims > 1 || in->access->at.strides[0] != 1)
+            continue;
+        size_t bytes = (size_t)kernel->iterations * dtype_size(in->dtype);
+        text_printf(&c->body, "    touch<%zu>(tile", min_size(bytes, MAX_TOUCHED_BYTES));
+        write_by_unit(
+            c,
+            (struct pointer){in->buffer, in->access->at.offset + in->turn_stride, in->turn_stride},
+            GPUD_NO_DTYPE, true);
+        text_printf(&c->body, ");\n");
+    }
+}
+
+static void write_steps(struct chain *c, const struct step *step, const struct step *end,
+                        bool in_loop);
+
+/* A loop's only layer keeps its weights in registers. */
+static void write_loop(struct chain *c, const struct step *loop)
+{
+    const char *outer_turn = c->w->turn;
+    const struct step *end = step_after(loop), *layer = NULL;
+    c->loop_layers = 0;
+    for (const struct step *step = loop + 1; step < end; step++) {
+        c->loop_layers += step->kind == STEP_MATMUL;
+        layer = step->kind == STEP_MATMUL ? step : layer;
+    }
+    if (c->loop_layers == 1)
+        write_fetch(c, layer, true);
+    c->w->turn = "turn";
+    text_printf(
+        &c->body,
+        "#pragma unroll 1\n    for (int turn = 0; turn < %d; turn++) {\n    if (turn + 1 < %d) {\n",
+        (int)loop->loop.trips, (int)loop->loop.trips);
+    for (const struct step *step = loop + 1; step < end; step++) {
+        if (step->kind == STEP_KERNEL)
+            write_touches(c, &step->kernel);
+    }
+    text_printf(&c->body, "    }\n");
+    write_steps(c, loop + 1, end, true);
+    text_printf(&c->body, "    }\n");
+    c->w->turn = outer_turn;
+    fetch_next(c, end);
+}
+
+static void write_steps(struct chain *c, const struct step *step, const struct step *end,
+                        bool in_loop)
+{
+    const struct step *exit = c->program->steps + c->program->step_count - c->program->exit_count;
+    while (step < end) {
+        if (step == exit)
+            text_printf(&c->body, "    if (tile.rank != 0) return;\n");
+        if (step->kind == STEP_MATMUL && in_loop && c->loop_layers > 1)
+            write_fetch(c, step, false);
+        if (step->kind == STEP_MATMUL && !in_loop)
+            fetch_next(c, step + 1);
+        if (step > c->steps && !step->joins_previous &&
+            (step->kind == STEP_KERNEL || step->kind == STEP_MATMUL))
+            text_printf(&c->body, "    __syncthreads();\n");
+        if (step->kind == STEP_KERNEL)
+            write_kernel(c, &step->kernel, false);
+        else if (step->kind == STEP_MATMUL)
+            write_layer(c, step);
+        else if (step->kind == STEP_LOOP)
+            write_loop(c, step);
+        step = step->kind == STEP_LOOP ? step_after(step) : step + 1;
+    }
+}
+
+/* A cluster divides the reading of the inputs among its blocks. Returns the first step left. */
+static const struct step *write_entry(struct chain *c)
+{
+    if (c->cluster_blocks == 1 || c->steps != c->program->steps)
+        return c->steps;
+    const struct step *end = c->steps + c->program->entry_count;
+    size_t bytes = 0;
+    text_printf(&c->body, "    cluster_arrive<tile.CLUSTER>();\n");
+    for (const struct step *step = c->steps; step < end; step++) {
+        int ids[MAX_STORES];
+        write_kernel(c, &step->kernel, true);
+        for (int i = step_writes(step, ids); i-- > 0;)
+            bytes = max_size(bytes,
+                             c->places[ids[i]].offset + buffer_bytes(&c->program->buffers[ids[i]]));
+    }
+    text_printf(&c->body, "    tile.share<%zu>();\n", align_up(max_size(bytes, 1), 16));
+    return end;
+}
+
+static void write_transfers(struct chain *c, bool inwards)
+{
+    for (int i = 0; i < (int)c->program->buffer_count; i++) {
+        if (!(inwards ? c->buffers[i].enters : c->buffers[i].leaves))
+            continue;
+        text_printf(&c->body, "    transfer<%" PRId64 ">(tile", c->program->buffers[i].count);
+        write_by_unit(c, (struct pointer){i}, GPUD_NO_DTYPE, !inwards);
+        write_by_unit(c, (struct pointer){i}, GPUD_NO_DTYPE, inwards);
+        text_printf(&c->body, ");\n");
+    }
+}
+
+/* A variant is timed from where the one before it fills the GPU, up to a few waves of blocks:
+ * every tile reads all the weights. Returns the units of its first wave, or 0 if it does not fit.
+ */
+static int64_t write_chain(struct chain *c, struct node *node, int tile_units, int64_t min_units)
+{
+    /* A cluster lies within one group of multiprocessors, which leaves some of them over. */
+    const int64_t wave = (int64_t)(c->cluster_blocks > 1 ? c->w->gpu->multiprocessors * 7 / 8
+                                                         : c->w->gpu->multiprocessors) /
+                         c->cluster_blocks * tile_units;
+    c->tile_units = tile_units;
+    c->sums_bytes = 0;
+    c->launch = (struct generated){
+        .tiling = {1, tile_units, c->cluster_blocks},
+        .block_threads = CHAIN_THREADS,
+        .cluster_blocks = c->cluster_blocks,
+        .min_units = min_units,
+        .max_units =
+            c->has_loop && tile_units >= 8 ? INT32_MAX : wave * (c->cluster_blocks > 1 ? 2 : 4),
+    };
+    snprintf(c->launch.name, sizeof c->launch.name, "chain_%d", tile_units);
+    writer_include(c->w, "chain.cuh");
+    text_printf(&c->body, "    const Tile<%d, %d, %d> tile(call.header);\n", tile_units,
+                c->cluster_blocks, c->pitch);
+    fetch_next(c, c->steps);
+    text_printf(&c->body, "    begin(call.header);\n");
+    write_transfers(c, true);
+    write_steps(c, write_entry(c), c->end, false);
+    if (!ends_program(c))
+        text_printf(&c->body, "    __syncthreads();\n    if (tile.rank != 0) return;\n");
+    write_transfers(c, false);
+    text_printf(&c->body, "    end(call.header, gridDim.x / tile.CLUSTER);\n");
+
+    c->launch.shared_bytes = (size_t)tile_units * ((size_t)c->pitch + c->sums_bytes);
+    if (c->launch.shared_bytes > c->w->gpu->shared_bytes ||
+        c->launch.pointer_count > MAX_POINTERS) {
+        text_free(&c->body);
+        text_free(&c->w->prelude);
+        return 0;
+    }
+    writer_add_kernel(c->w, c->launch.name, "", 0, &c->body, &c->launch);
+    writer_add_variant(c->w, node, &c->launch);
+    return wave;
+}
+
+void write_chains(struct writer *w, struct node *node)
+{
+    const struct program *program = &w->plan->program;
+    struct chain c = {w,
+                      program,
+                      node->steps,
+                      node->steps + node->step_count,
+                      calloc(program->buffer_count, sizeof *c.buffers),
+                      calloc(program->buffer_count, sizeof *c.places)};
+    w->failed |= !c.buffers || !c.places || !lay_out(&c);
+    if (!w->failed && w->gpu->arch >= 80 && size_cluster(&c)) {
+        int64_t wave = write_chain(&c, node, 2, 1);
+        if (wave)
+            wave = write_chain(&c, node, 8, wave + 1);
+        if (wave && c.tensor_cores && !write_chain(&c, node, 32, wave + 1))
+            write_chain(&c, node, 16, wave + 1);
+    }
+    free(c.buffers);
+    free(c.places);
 }

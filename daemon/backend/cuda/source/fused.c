@@ -1,96 +1,47 @@
 /* fused.c: writes a fused kernel as a device function.
  *
- * Values that are the same along a row are computed once. Each reduction, and the store, is a loop
- * along the row that computes the other values anew; NVRTC merges the repeats in short rows.
+ * Values that are the same along a row are computed once. The reductions that do not depend on
+ * each other share a pass along the row, and the stores have one. Each is a loop that computes the
+ * other values anew; NVRTC merges the repeats in short rows.
  */
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
-#include "backend/cuda/source/writer.h"
+#include "backend/cuda/source/expression.h"
 
 #define MAX_UNROLLED 8
 
-/* How threads share a kernel's iterations. Each takes `width` iterations, `apart` from each other:
- * along a row that `lanes` threads share, or at one place in neighbouring rows. */
-struct split {
-    int width, lanes;
-    int64_t apart;
-};
-
+/* Threads share a kernel's iterations in one of two ways. Along: `lanes` neighbouring threads share
+ * a row, and each takes V neighbours in it. Across: a thread takes one place in V neighbouring
+ * rows, and shares those with `lanes` threads that are `spacing` apart. */
 struct fused_writer {
-    struct text body;
-    const struct program *program;
-    const struct kernel *kernel;
-    struct split split;
+    struct expression e;
+    int lanes, spacing;
+    int *
+        passes; /* By instruction: how many passes along the row must be over before it is known. */
 };
 
-static bool is_memory(const struct instruction *in)
+static bool runs_along(const struct fused_writer *f)
 {
-    return in->kind == OP_LOAD || in->kind == OP_GATHER;
-}
-
-/* The loop dimension in which `width` iterations that are `apart` differ, and by how much; or -1 if
- * they carry into another. */
-static int dim_of(const struct access *a, int64_t apart, int width, int64_t *step)
-{
-    int64_t place = 1;
-    int d = a->loop_dims - 1;
-    for (; d > 0 && place * a->sizes[d] <= apart; d--)
-        place *= a->sizes[d];
-    *step = apart / place;
-    return apart % place == 0 && place * a->sizes[d] % (apart * width) == 0 ? d : -1;
-}
-
-static bool allows(const struct kernel *kernel, int64_t apart, int width)
-{
-    int64_t step;
-    for (int i = 0; i < kernel->instruction_count; i++) {
-        const struct access *a = kernel->instructions[i].access;
-        if (a && dim_of(a, apart, width, &step) < 0)
-            return false;
-    }
-    return dim_of(kernel->store, apart, width, &step) >= 0;
-}
-
-/* Are a thread's elements one aligned packet, all inside the guards or all outside? */
-static bool is_packet(const struct buffer *buffer, const struct access *a, struct split split)
-{
-    int64_t step;
-    int along = dim_of(a, split.apart, split.width, &step);
-    int64_t aligned = min_i64(split.width, 16 / (int64_t)dtype_size(buffer->dtype));
-    if (split.width == 1 || along < 0 || step != 1 || a->at.strides[along] != 1 ||
-        a->at.offset % aligned != 0 || buffer_unit_stride(buffer) % aligned != 0)
-        return false;
-    for (int d = 0; d < a->loop_dims; d++) {
-        if (d != along && a->at.strides[d] % aligned != 0)
-            return false;
-    }
-    for (int g = 0; g < a->guard_count; g++) {
-        if (a->guards[g].at.strides[along] != 0)
-            return false;
-    }
-    return true;
+    return f->e.apart < f->e.kernel->row_length;
 }
 
 /* An input may lie in host memory, where only neighbouring threads' reads are merged. */
-static bool reads_input_badly(const struct program *program, const struct kernel *kernel,
-                              struct split split)
+static bool reads_input_badly(const struct expression *e)
 {
-    for (int i = 0; i < kernel->instruction_count; i++) {
-        const struct instruction *in = &kernel->instructions[i];
-        if (in->kind == OP_LOAD && program->buffers[in->buffer].storage == STORAGE_INPUT &&
-            in->access->at.strides[in->access->loop_dims - 1] == 1 &&
-            !is_packet(&program->buffers[in->buffer], in->access, split))
+    for (int i = 0; i < e->kernel->instruction_count; i++) {
+        const struct instruction *in = &e->kernel->instructions[i];
+        if (in->kind == OP_LOAD && e->program->buffers[in->buffer].storage == STORAGE_INPUT &&
+            in->access->at.strides[in->access->loop_dims - 1] == 1 && !is_packet(e, in))
             return true;
     }
     return false;
 }
 
-static int lanes_for(int64_t packets)
+static int lanes_for(int64_t packets, bool within_warp)
 {
-    if (packets > 32 * 2 * MAX_UNROLLED)
+    if (packets > 32 * 2 * MAX_UNROLLED && !within_warp)
         return BLOCK_THREADS;
     int lanes = 1;
     while (lanes < 32 && lanes < packets)
@@ -98,254 +49,241 @@ static int lanes_for(int64_t packets)
     return packets > lanes && packets % lanes == lanes / 2 && packets < 64 ? lanes / 2 : lanes;
 }
 
-static struct split choose_split(const struct program *program, const struct kernel *kernel)
+/* Neighbours in memory go to neighbouring threads, as far as a warp has them to spare. */
+static void share_columns(struct fused_writer *f)
 {
-    size_t narrowest = dtype_size(program->buffers[kernel->buffer].dtype);
-    bool along = kernel->row_length > 64;
-    for (int i = 0; i < kernel->instruction_count; i++) {
-        const struct instruction *in = &kernel->instructions[i];
-        if (in->kind != OP_LOAD || program->buffers[in->buffer].storage == STORAGE_WEIGHT)
+    const struct kernel *kernel = f->e.kernel;
+    const int64_t groups = kernel->iterations / kernel->row_length / f->e.width;
+    while (f->spacing < 4 && groups % (INT64_C(2) * f->spacing) == 0)
+        f->spacing *= 2;
+    while (f->lanes * f->spacing < 32 &&
+           kernel->row_length > INT64_C(2) * MAX_UNROLLED * f->lanes / (f->lanes > 1 ? 4 : 1))
+        f->lanes *= 2;
+    if (f->lanes == 1)
+        f->spacing = 1;
+}
+
+static void choose_split(struct fused_writer *f, int tile_units)
+{
+    struct expression *e = &f->e;
+    const struct kernel *kernel = e->kernel;
+    size_t narrowest = 8;
+    int64_t votes = 0; /* For running along. */
+    for (const struct instruction *in = kernel->instructions;
+         in < kernel->instructions + kernel->instruction_count; in++) {
+        if (!(instruction_reads(in) || in->kind == OP_STORE))
             continue;
-        narrowest = min_size(narrowest, dtype_size(in->dtype));
-        along |= !in->per_row && in->access->at.strides[in->access->loop_dims - 1] == 1;
+        if (in->kind == OP_GATHER || e->program->buffers[in->buffer].storage != STORAGE_WEIGHT)
+            narrowest = min_size(narrowest, dtype_size(in->dtype));
+        if (!in->per_row && e->program->buffers[in->buffer].storage != STORAGE_WEIGHT)
+            votes += llabs(in->access->at.strides[in->access->loop_dims - 1]) == 1 ? 2 : -1;
     }
-    struct split split = {(int)min_size(16 / narrowest, 8), 1, along ? 1 : kernel->row_length};
-    /* A long row taken by one thread needs all the threads that there can be. */
-    if (!along && kernel->row_length > 16)
-        split.width = 1;
-    while (split.width > 1 && (!allows(kernel, split.apart, split.width) ||
-                               (along && kernel->row_length % split.width) ||
-                               reads_input_badly(program, kernel, split)))
-        split.width /= 2;
-    if (along)
-        split.lanes = lanes_for(kernel->row_length / split.width);
-    return split;
+    const bool along =
+        kernel->row_length > 1 && (votes >= 0 || kernel->row_length == kernel->iterations);
+    e->width = (int)min_size(16 / narrowest, 8);
+    e->apart = along ? 1 : kernel->row_length;
+    /* A chain's time is its longest thread's. */
+    while (tile_units && e->width > 1 &&
+           (along ? kernel->row_length < INT64_C(32) * e->width
+                  : kernel->iterations * tile_units < (int64_t)CHAIN_THREADS * e->width))
+        e->width /= 2;
+    while (e->width > 1 && (!kernel_allows(kernel, e->apart, e->width) ||
+                            (along && kernel->row_length % e->width) || reads_input_badly(e)))
+        e->width /= 2;
+    f->lanes = along ? lanes_for(kernel->row_length / e->width, tile_units > 0) : 1;
+    f->spacing = 1;
+    if (!along)
+        share_columns(f);
 }
 
-static bool runs_along(const struct fused_writer *f)
+static void write_sum(struct expression *e, const struct access *a, const struct affine *sum,
+                      int64_t unit_stride, const char *type)
 {
-    return f->split.apart < f->kernel->row_length;
-}
-
-/* An affine function of iteration `p + v * apart`, or with `each` unset, of `p`, less its offset.
- * Unsigned arithmetic wraps, which gives the right value wherever that is in range. */
-static void write_affine(struct fused_writer *f, const struct access *a, const struct affine *at,
-                         const char *type, bool each)
-{
-    int64_t place = f->kernel->iterations, step;
-    text_printf(&f->body, "(%s(0)", type);
+    (void)unit_stride; /* The pointers are the unit's already. */
+    const int64_t length = e->kernel->row_length;
+    int64_t place = e->kernel->iterations;
     for (int d = 0; d < a->loop_dims; d++) {
+        const int64_t span = place;
         place /= a->sizes[d];
-        if (at->strides[d] == 0)
+        if (sum->strides[d] == 0)
             continue;
-        text_printf(&f->body, " + p / %" PRId64 "u", place);
-        if (d > 0)
-            text_printf(&f->body, " %% %" PRId64 "u", a->sizes[d]);
-        text_printf(&f->body, " * %s(%" PRId64 ")", type, at->strides[d]);
-    }
-    int along = dim_of(a, f->split.apart, f->split.width, &step);
-    if (each && f->split.width > 1 && at->strides[along] != 0)
-        text_printf(&f->body, " + v * %s(%" PRId64 ")", type, at->strides[along] * step);
-    text_printf(&f->body, ")");
-}
-
-static bool fits_32_bits(const struct access *a, const struct affine *at, int64_t limit)
-{
-    int64_t reach = llabs(at->offset) + limit;
-    for (int d = 0; d < a->loop_dims; d++)
-        reach += llabs(at->strides[d]) * (a->sizes[d] - 1);
-    return reach <= INT32_MAX;
-}
-
-static void write_address(struct fused_writer *f, const char *pointer, const struct access *a,
-                          bool each)
-{
-    bool narrow = fits_32_bits(a, &a->at, 0);
-    text_printf(&f->body, "%s + %s", pointer, narrow ? "int32" : "int64");
-    write_affine(f, a, &a->at, narrow ? "uint32" : "uint64", each);
-}
-
-static void write_guards(struct fused_writer *f, const struct access *a, bool each)
-{
-    text_printf(&f->body, "true");
-    for (const struct guard *g = a->guards; g < a->guards + a->guard_count; g++) {
-        const char *type = fits_32_bits(a, &g->at, g->limit) ? "uint32" : "uint64";
-        text_printf(&f->body, " && ");
-        write_affine(f, a, &g->at, type, each);
-        text_printf(&f->body, " + %s(%" PRId64 ") < %" PRId64 "u", type, g->at.offset, g->limit);
+        /* Most dimensions lie within the row's number or within the place along it. */
+        const char *x = place % length == 0 ? "row" : length % span == 0 ? "j" : "(row + j)";
+        text_printf(&e->body, " + %s / %" PRId64 "u", x, place);
+        if (d > 0 && !(*x == 'j' && span == length))
+            text_printf(&e->body, " %% %" PRId64 "u", a->sizes[d]);
+        text_printf(&e->body, " * %s(%" PRId64 ")", type, sum->strides[d]);
     }
 }
 
-static void write_place(struct fused_writer *f, int number, bool each)
+static bool is_in_pass(const struct fused_writer *f, int number, int pass)
 {
-    char pointer[16];
-    snprintf(pointer, sizeof pointer, "m%d", number);
-    write_address(f, pointer, f->kernel->instructions[number].access, each);
-    text_printf(&f->body, ", ");
-    write_guards(f, f->kernel->instructions[number].access, each);
+    return f->e.kernel->instructions[number].kind == OP_REDUCE && f->passes[number] == pass;
 }
 
-/* The instruction's value at one of the thread's iterations. */
-static void write_expression(struct fused_writer *f, int number)
+static bool loops_for(const struct instruction *in)
 {
-    const struct instruction *in = &f->kernel->instructions[number];
-    struct text *out = &f->body;
-    switch (in->kind) {
-    case OP_LITERAL:
-        text_printf(out, "literal<%s>(0x%" PRIx64 "u", stored_type(in->dtype), in->literal);
-        break;
-    case OP_INDEX:
-    case OP_RANDOM:
-        if (in->kind == OP_RANDOM)
-            text_printf(out, "draw_uniform(call, unit, %" PRId64 ", ", in->draw);
-        else
-            text_printf(out, "int64(");
-        write_affine(f, in->access, &in->access->at, "uint64", true);
-        text_printf(out, " + uint64(%" PRId64 ")", in->access->at.offset);
-        break;
-    case OP_GUARD:
-        text_printf(out, "(");
-        write_guards(f, in->access, true);
-        break;
-    case OP_LOAD:
-        text_printf(out, "load(");
-        write_place(f, number, true);
-        break;
-    case OP_GATHER:
-        text_printf(out, "gather(call, unit, %" PRIu32 ", r%d[v], %" PRId64 ", %" PRId64 ", ",
-                    in->gather.fault, in->operands[0], in->gather.size, in->gather.stride);
-        write_place(f, number, true);
-        break;
-    case OP_REDUCE:
-        text_printf(out, "literal<%s>(0x%" PRIx64 "u", stored_type(in->dtype),
-                    map_identity(in->op, in->dtype));
-        break;
-    case OP_MAP:
-        text_printf(out, "op_%s", map_ops[in->op].name);
-        if (in->op == MAP_CAST)
-            text_printf(out, "<%s>", stored_type(in->dtype));
-        for (int i = 0; i < map_ops[in->op].operands; i++)
-            text_printf(out, "%sr%d[v]", i ? ", " : "(", in->operands[i]);
-    }
-    text_printf(out, ")");
+    return in->kind == OP_STORE && !in->per_row;
 }
 
-static void write_instruction(struct fused_writer *f, int number)
+/* Opens a loop along the row, and computes what a pass's reductions need; or with 0, what the
+ * stores need. */
+static void open_row_loop(struct fused_writer *f, int pass)
 {
-    const struct instruction *in = &f->kernel->instructions[number];
-    text_printf(&f->body, "    Wide<%s> r%d[V]; ", stored_type(in->dtype), number);
-    if (in->kind == OP_LOAD && is_packet(&f->program->buffers[in->buffer], in->access, f->split)) {
-        text_printf(&f->body, "load_packet(r%d, ", number);
-        write_place(f, number, false);
-        text_printf(&f->body, ");\n");
-    } else {
-        text_printf(&f->body, "EACH r%d[v] = ", number);
-        write_expression(f, number);
-        text_printf(&f->body, ";\n");
-    }
-}
-
-static int operand_count(const struct instruction *in)
-{
-    return in->kind == OP_MAP ? map_ops[in->op].operands : in->kind == OP_GATHER;
-}
-
-/* Opens a loop along the row, in which instruction `wanted` is computed. */
-static void open_row_loop(struct fused_writer *f, int wanted)
-{
-    const struct instruction *list = f->kernel->instructions;
-    int64_t length = f->kernel->row_length;
-    int64_t stride = runs_along(f) ? (int64_t)f->split.lanes * f->split.width : 1;
-    int64_t turns = ceil_div(length, stride);
-    text_printf(&f->body,
-                "#pragma unroll %d\n    for (uint32 turn = 0; turn < %" PRId64 "u; turn++) {\n"
-                "    const uint32 j = turn * %" PRId64 "u + lane * V, p = row + j;\n",
-                turns <= 2 * MAX_UNROLLED ? (int)turns : MAX_UNROLLED, turns, stride);
+    struct expression *e = &f->e;
+    const struct instruction *list = e->kernel->instructions;
+    const int count = e->kernel->instruction_count, each = runs_along(f) ? e->width : 1;
+    const int64_t length = e->kernel->row_length, stride = (int64_t)f->lanes * each,
+                  turns = ceil_div(length, stride);
+    text_printf(&e->body,
+                "#pragma unroll %d\n    for (uint32 at = 0; at < %" PRId64 "u; at++) {\n"
+                "    const uint32 place = at * %" PRId64 "u + lane * %d;\n",
+                turns <= 2 * MAX_UNROLLED ? (int)turns : MAX_UNROLLED, turns, stride, each);
+    /* Threads past the end repeat the last place, since a branch would keep the loads apart. */
     if (length % stride != 0)
-        text_printf(&f->body, "    if (j >= %" PRId64 "u) break;\n", length);
+        text_printf(&e->body,
+                    "    const bool inside = place < %" PRId64
+                    "u;\n    const uint32 j = min(place, %" PRId64 "u);\n",
+                    length, length - each);
+    else
+        text_printf(&e->body, "    constexpr bool inside = true;\n    const uint32 j = place;\n");
 
-    bool *needed = calloc((size_t)wanted + 1, sizeof *needed);
-    f->body.failed |= !needed;
-    for (int i = wanted; needed && i >= 0; i--) {
-        needed[i] = (needed[i] || i == wanted) && !list[i].per_row;
-        for (int j = 0; needed[i] && j < operand_count(&list[i]); j++)
+    bool *needed = calloc((size_t)count, sizeof *needed);
+    e->body.failed |= !needed;
+    for (int i = count; needed && i-- > 0;) {
+        bool is_root = pass == 0 ? loops_for(&list[i]) : is_in_pass(f, i, pass);
+        needed[i] &= !list[i].per_row;
+        for (int j = 0; (is_root || needed[i]) && j < instruction_operand_count(&list[i]); j++)
             needed[list[i].operands[j]] = true;
     }
-    for (int i = 0; needed && i <= wanted; i++) {
+    for (int i = 0; needed && i < count; i++) {
         if (needed[i])
-            write_instruction(f, i);
+            write_instruction(e, i, NULL);
     }
     free(needed);
 }
 
-static void write_reduction(struct fused_writer *f, int number)
+static void write_pass(struct fused_writer *f, int pass)
 {
-    const struct instruction *in = &f->kernel->instructions[number];
-    const char *op = map_ops[in->op].name;
-    open_row_loop(f, in->operands[0]);
-    text_printf(&f->body, "    EACH r%d[v] = op_%s(r%d[v], r%d[v]);\n    }\n", number, op, number,
-                in->operands[0]);
-    if (runs_along(f))
-        text_printf(&f->body, "    combine_row<%d>(r%d, COMBINER(%s));\n", f->split.lanes, number,
-                    op);
+    const struct instruction *list = f->e.kernel->instructions;
+    const int count = f->e.kernel->instruction_count;
+    struct text *out = &f->e.body;
+    for (int i = 0; i < count; i++) {
+        if (is_in_pass(f, i, pass))
+            write_instruction(&f->e, i, NULL);
+    }
+    open_row_loop(f, pass);
+    for (int i = 0; i < count; i++) {
+        if (is_in_pass(f, i, pass))
+            text_printf(out, "    EACH r%d[v] = inside ? op_%s(r%d[v], r%d[v]) : r%d[v];\n", i,
+                        map_ops[list[i].op].name, i, list[i].operands[0], i);
+    }
+    text_printf(out, "    }\n");
+    for (int i = 0; i < count; i++) {
+        if (is_in_pass(f, i, pass) && runs_along(f))
+            text_printf(out, "    combine_row<%d>(r%d, COMBINER(%s));\n", f->lanes, i,
+                        map_ops[list[i].op].name);
+        else if (is_in_pass(f, i, pass) && f->lanes > 1)
+            text_printf(out, "    combine_columns<%d, %d>(r%d, COMBINER(%s));\n", f->lanes,
+                        f->spacing, i, map_ops[list[i].op].name);
+    }
 }
 
-static void write_store(struct fused_writer *f)
+/* Writes the reductions, and the values that are the same along a row as each becomes known. */
+static void write_passes(struct fused_writer *f)
 {
-    const struct kernel *kernel = f->kernel;
-    int last = kernel->instruction_count - 1;
-    bool loops = kernel->row_length > 1 && !kernel->store_per_row;
-    bool once = runs_along(f) && kernel->store_per_row;
-    if (loops)
-        open_row_loop(f, last);
-    bool packet = is_packet(&f->program->buffers[kernel->buffer], kernel->store, f->split);
-    text_printf(&f->body, "    %s(",
-                packet ? "store_packet"
-                : once ? "if (lane == 0) store"
-                       : "EACH store");
-    write_address(f, "out", kernel->store, !packet && !once);
-    text_printf(&f->body, ", r%d%s);\n%s", last,
-                packet ? ""
-                : once ? "[0]"
-                       : "[v]",
-                loops ? "    }\n" : "");
-}
-
-void fused_call(struct writer *w, const struct kernel *kernel, struct step_call *call)
-{
-    const struct program *program = &w->plan->program;
-    struct fused_writer f = {{0}, program, kernel, choose_split(program, kernel)};
-    int64_t rows_each = runs_along(&f) ? 1 : f.split.width;
-    *call = (struct step_call){
-        .threads = kernel->iterations / kernel->row_length / rows_each * f.split.lanes,
-        .needs_block = f.split.lanes > 32,
-    };
-
-    text_printf(&f.body, "(const call_header &call, uint32 unit, uint32 thread");
+    const struct kernel *kernel = f->e.kernel;
+    int last = 0;
     for (int i = 0; i < kernel->instruction_count; i++) {
         const struct instruction *in = &kernel->instructions[i];
-        if (!is_memory(in))
-            continue;
-        text_printf(&f.body, ", const %s *__restrict__ m%d", stored_type(in->dtype), i);
-        call->pointers[call->pointer_count++] = (struct pointer){in->buffer, in->access->at.offset};
+        for (int j = 0; j < instruction_operand_count(in); j++)
+            f->passes[i] =
+                (int)max_i64(f->passes[i], f->passes[in->operands[j]] + (in->kind == OP_REDUCE));
+        last = (int)max_i64(last, f->passes[i]);
     }
-    call->pointers[call->pointer_count++] =
-        (struct pointer){kernel->buffer, kernel->store->at.offset};
-    text_printf(&f.body,
-                ", %s *__restrict__ out)\n{\n    constexpr int V = %d;\n"
-                "    const uint32 lane = thread %% %d, row = thread / %d * %" PRId64
-                "u, p = row;\n",
-                stored_type(program->buffers[kernel->buffer].dtype), f.split.width, f.split.lanes,
-                f.split.lanes, rows_each * kernel->row_length);
+    for (int pass = 0; pass <= last; pass++) {
+        if (pass > 0)
+            write_pass(f, pass);
+        for (int i = 0; i < kernel_first_store(kernel); i++) {
+            if (kernel->instructions[i].per_row && kernel->instructions[i].kind != OP_REDUCE &&
+                f->passes[i] == pass)
+                write_instruction(&f->e, i, NULL);
+        }
+    }
+}
 
-    for (int i = 0; i < kernel->instruction_count; i++) {
-        if (kernel->instructions[i].per_row)
-            write_instruction(&f, i);
-        if (kernel->instructions[i].kind == OP_REDUCE)
-            write_reduction(&f, i);
+static void write_stores(struct fused_writer *f)
+{
+    const struct kernel *kernel = f->e.kernel;
+    bool loops = false;
+    for (int i = kernel_first_store(kernel); i < kernel->instruction_count; i++) {
+        loops |= loops_for(&kernel->instructions[i]);
+        if (loops_for(&kernel->instructions[i]))
+            continue;
+        text_printf(&f->e.body, "    if (lane == 0) ");
+        write_store(&f->e, i, runs_along(f));
     }
-    write_store(&f);
-    text_printf(&f.body, "}\n");
+    if (!loops)
+        return;
+    open_row_loop(f, 0);
+    for (int i = kernel_first_store(kernel); i < kernel->instruction_count; i++) {
+        if (!loops_for(&kernel->instructions[i]))
+            continue;
+        text_printf(&f->e.body, "    if (inside) ");
+        write_store(&f->e, i, false);
+    }
+    text_printf(&f->e.body, "    }\n");
+}
+
+static bool is_updated_in_place(const struct kernel *kernel, int buffer)
+{
+    bool reads = false, stores = false;
+    for (const struct instruction *in = kernel->instructions;
+         in < kernel->instructions + kernel->instruction_count; in++) {
+        reads |= instruction_reads(in) && in->buffer == buffer;
+        stores |= in->kind == OP_STORE && in->buffer == buffer;
+    }
+    return reads && stores;
+}
+
+void fused_call(struct writer *w, const struct kernel *kernel, int tile_units,
+                struct step_call *call)
+{
+    struct fused_writer f = {
+        {{0}, &w->plan->program, kernel, accuracy_of(w->plan, kernel), .write_sum = write_sum}};
+    struct text *out = &f.e.body;
+    choose_split(&f, tile_units);
+    int64_t rows_each = runs_along(&f) ? 1 : f.e.width;
+    *call = (struct step_call){.threads =
+                                   kernel->iterations / kernel->row_length / rows_each * f.lanes};
+
+    text_printf(out, "(const call_header &call, uint32 unit, uint32 thread");
+    for (int i = 0; i < kernel->instruction_count; i++) {
+        const struct instruction *in = &kernel->instructions[i];
+        if (!instruction_reads(in) && in->kind != OP_STORE)
+            continue;
+        text_printf(out, ", %s%s *%sm%d", in->kind == OP_STORE ? "" : "const ",
+                    stored_type(in->dtype),
+                    is_updated_in_place(kernel, in->buffer) ? "" : "__restrict__ ", i);
+        call->pointers[call->pointer_count++] =
+            (struct pointer){in->buffer, in->access->at.offset, in->turn_stride};
+    }
+    text_printf(out,
+                ")\n{\n    constexpr int V = %d;\n    Faults check;\n"
+                "    const uint32 lane = thread / %d %% %d, j = 0, row = (thread / %d * %d + "
+                "thread %% %d) * %" PRId64 "u;\n",
+                f.e.width, f.spacing, f.lanes, f.lanes * f.spacing, f.spacing, f.spacing,
+                rows_each * kernel->row_length);
+
+    f.passes = calloc((size_t)kernel->instruction_count, sizeof *f.passes);
+    out->failed |= !f.passes;
+    if (f.passes) {
+        write_passes(&f);
+        write_stores(&f);
+    }
+    free(f.passes);
+    text_printf(out, "    check.report(call, unit);\n}\n");
+    writer_include(w, "instructions.cuh");
     snprintf(call->head, sizeof call->head, "%s(call.header, unit, thread",
-             writer_add_function(w, &f.body).chars);
+             writer_define(w, "DEVICE void", out).chars);
 }

@@ -1,28 +1,35 @@
-/* schedule.h: divides a program into GPU launches, and writes the CUDA source of those that no
- * library runs. Nothing in this folder needs a GPU or NVIDIA's libraries.
+/* schedule.h: divides a program into GPU launches, and writes the CUDA source of every kernel that
+ * might run them. Nothing in this folder needs a GPU or NVIDIA's libraries.
  */
 #pragma once
 
+#include "backend/backend.h"
 #include "backend/cuda/kernels/call.h"
 #include "common/region.h"
 #include "common/text.h"
-#include "ir/plan.h"
+#include "ir/lifetimes.h"
 
-/* A kernel's argument must fit in 4 KiB. */
-#define MAX_POINTERS 480
+/* A kernel's arguments must fit in 4 KiB. */
+#define MAX_POINTERS 400
 #define MAX_PARTS 16
-#define MAX_VARIANTS 4
+#define MAX_VARIANTS 16
 
 struct gpu_traits {
-    int arch; /* 90 for compute capability 9.0. */
+    int arch; /* 90 for compute capability 9.0. Tests may set it lower than the GPU's. */
     int multiprocessors;
     size_t shared_bytes; /* The most that a block may have. */
 };
 
-/* An element of a buffer, in the batch's first unit. */
+/* Those of a usual GPU of that generation. */
+struct gpu_traits gpu_traits_like(int arch, int multiprocessors);
+
+/* What the compiler needs to know about such a GPU. */
+struct target gpu_target(const struct gpu_traits *gpu, enum precision precision);
+
+/* An element of a buffer, in the batch's first unit and a loop's first turn. */
 struct pointer {
     int buffer;
-    int64_t offset;
+    int64_t offset, turn_stride;
 };
 
 /* A launch of a generated kernel. */
@@ -30,8 +37,11 @@ struct generated {
     size_t kernel; /* Which of the schedule's. */
     int pointer_count;
     struct pointer *pointers;
+    const struct product_call *product; /* The second argument. May be NULL. */
 
-    const struct conv_numbers *numbers; /* May be NULL. */
+    /* Unless 0, the third argument is tensor maps of the first two pointers, for tiles of this
+     * size. */
+    int map_rows, map_columns;
 
     /* Either parts, each with some threads for every unit; or some blocks for every tile. */
     int part_count;
@@ -39,56 +49,80 @@ struct generated {
     struct {
         int64_t unit_items, tile_items, tile_blocks;
     } tiling;
+    int64_t max_blocks; /* Unless 0, this many blocks take the tiles in turn. */
     int block_threads, cluster_blocks;
+    size_t shared_bytes;
+
+    /* Of a variant: its name, such as "mma_64x32", and the batches for which it is worth timing. */
+    char name[32];
+    int64_t min_units, max_units;
+};
+
+enum node_kind {
+    NODE_LAUNCH, /* `own` runs the steps. */
+    NODE_PRODUCT,
+    NODE_REGION,
+    NODE_LOOP,
+};
+
+/* Some steps, and all the ways to run them. The autotuner chooses among a product's variants and a
+ * library, and among a region's variants and its children one by one. */
+struct node {
+    enum node_kind kind;
+    size_t id; /* From 0 to the schedule's `node_total`. */
+    const struct step *steps;
+    size_t step_count;
+    struct digest digest; /* Equal for nodes among whose ways the same choice holds. */
+
+    /* Of a product or an attention: the plain kernel, which is the reference for all other ways. */
+    struct generated own;
+    struct generated
+        *finish; /* A convolution's bias, addend and ReLU alone, in place. May be NULL. */
+
+    int variant_count;
+    struct generated *variants;
+    size_t child_count;
+    struct node *children;
+};
+
+/* A complete unit of compilation, with one kernel. */
+struct kernel_source {
+    char name[96];
+    const char *text; /* Until schedule_drop_sources(). */
     size_t shared_bytes;
 };
 
-/* Kernels that do the same work with different tiles. */
-struct variants {
-    int count;
-    struct generated *list;
-};
-
-struct stage {
-    const struct step *steps; /* Several only if they are kernels. */
-    size_t step_count;
-    bool is_attention;    /* `own` runs the whole attention that the step ends. */
-    struct generated own; /* Unless it is a matmul. For a convolution, the direct form. */
-
-    /* Only for a convolution: its epilogue alone; its tiled forms; and the kernels that run all the
-     * stages of the tower that it starts. */
-    struct generated finish;
-    struct variants tiled, towers;
-};
-
-struct kernel_name {
-    char chars[40];
-    size_t shared_bytes; /* That a kernel is launched with. */
+enum service_kernel {
+    SERVICE_FILL,
+    SERVICE_MEASURE,
+    SERVICE_COMPARE,
+    SERVICE_MOVE,
+    SERVICE_STEER,
+    SERVICE_KERNELS,
 };
 
 struct schedule {
-    struct region memory;
-    struct text source;
+    struct region memory, sources;
     size_t kernel_count;
-    struct kernel_name *kernels;
+    struct kernel_source *kernels; /* The first are those of enum service_kernel. */
+    struct lifetime *lives;        /* Of each of the program's buffers. */
 
     /* The first `entry_count` and the last `exit_count` touch inputs and outputs. The latter are
-     * never none, and the former only if no stage lies between. */
-    size_t stage_count, entry_count, exit_count;
-    struct stage *stages;
+     * never none, and the former only if no node lies between. */
+    size_t node_count, entry_count, exit_count, node_total;
+    struct node *nodes;
 
-    /* One launch that can replace all stages from `chain_start` on, by rising size of tile. */
-    struct variants chains;
-    size_t chain_start;
+    /* NULL, or a chain whose children are the last of those nodes: the exit ones and more. */
+    struct node *tail;
 };
 
 /* `out` must be freed even on failure, and refers to the plan. */
 gpud_status schedule_make(const struct plan *plan, const struct gpu_traits *gpu,
                           struct schedule *out, gpud_error *err);
+void schedule_drop_sources(struct schedule *schedule);
 void schedule_free(struct schedule *schedule);
 
-/* The chain that suits a batch, or NULL if separate stages are faster. */
-const struct generated *schedule_chain(const struct schedule *schedule,
-                                       const struct gpu_traits *gpu, int64_t units);
-
 int64_t generated_blocks(const struct generated *launch, int64_t units);
+
+/* The sizes of a product step, without those that depend on a kernel's tiles. */
+struct product_numbers product_numbers_of(const struct program *program, const struct step *step);

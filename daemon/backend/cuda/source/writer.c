@@ -1,83 +1,132 @@
 #include "backend/cuda/source/writer.h"
 
 #include <inttypes.h>
+#include <search.h>
 #include <stdio.h>
 #include <string.h>
+
+void *writer_alloc(struct writer *w, size_t count, size_t element_bytes)
+{
+    void *memory = region_alloc(&w->schedule->memory, count, element_bytes);
+    w->failed |= !memory;
+    return memory;
+}
 
 const char *stored_type(gpud_dtype dtype)
 {
     return dtype == GPUD_BOOL ? "boolean" : dtype_name(dtype);
 }
 
-/* Returns the definition's place in `names`. */
-static size_t define(struct writer *w, const char *prefix, struct text *body,
-                     struct kernel_name **names, size_t *count)
+struct divisor divisor_of(int64_t value)
+{
+    uint64_t d = (uint64_t)value;
+    unsigned shift = 0;
+    while (UINT64_C(1) << shift < d)
+        shift++;
+    return (struct divisor){(unsigned)d, (unsigned)((((UINT64_C(1) << shift) - d) << 32) / d + 1),
+                            shift};
+}
+
+static struct label name_by_text(const char *job, const struct text *text)
 {
     struct digest digest = {0};
-    digest_add(&digest, prefix, strlen(prefix));
-    digest_add(&digest, body->chars, body->length);
-    struct kernel_name name = {0};
-    snprintf(name.chars, sizeof name.chars, "g%016" PRIx64 "%016" PRIx64, digest.high, digest.low);
-
-    size_t at = 0;
-    while (at < *count && strcmp((*names)[at].chars, name.chars) != 0)
-        at++;
-    if (at == *count) {
-        struct kernel_name *grown = region_grow(&w->schedule->memory, *names, *count, sizeof name);
-        w->failed |= !grown || body->failed;
-        if (!w->failed) {
-            *names = grown;
-            grown[(*count)++] = name;
-            text_printf(&w->schedule->source, "\n%s %s%s", prefix, name.chars, body->chars);
-        }
-    }
-    text_free(body);
-    return at;
+    digest_add(&digest, text->chars, text->length);
+    struct label name;
+    snprintf(name.chars, sizeof name.chars, "%.70s_%016" PRIx64, job, digest.high);
+    return name;
 }
 
-struct kernel_name writer_add_function(struct writer *w, struct text *body)
+struct label writer_define(struct writer *w, const char *prefix, struct text *body)
 {
-    size_t at = define(w, "DEVICE void", body, &w->functions, &w->function_count);
-    return w->failed ? (struct kernel_name){0} : w->functions[at];
-}
-
-void writer_add_kernel(struct writer *w, struct text *body, struct generated *launch)
-{
-    char prefix[80];
-    snprintf(prefix, sizeof prefix, "extern \"C\" __global__ void __launch_bounds__(%d)",
-             launch->block_threads);
-    struct text whole = {.failed = body->failed};
-    text_printf(&whole, "(const __grid_constant__ Call<%d%s> call)\n{\n%s}\n",
-                (int)max_i64(launch->pointer_count, 1), launch->numbers ? ", conv_numbers" : "",
-                body->chars);
+    struct label name = name_by_text("f", body);
+    w->failed |= body->failed;
+    if (!w->failed && !(w->prelude.chars && strstr(w->prelude.chars, name.chars)))
+        text_printf(&w->prelude, "\n%s %s%s", prefix, name.chars, body->chars);
     text_free(body);
-    launch->kernel = define(w, prefix, &whole, &w->schedule->kernels, &w->schedule->kernel_count);
-    if (!w->failed)
-        w->schedule->kernels[launch->kernel].shared_bytes = launch->shared_bytes;
+    return name;
 }
 
 void writer_include(struct writer *w, const char *file)
 {
-    text_printf(&w->schedule->source, "\n#include \"%s\"\n", file);
+    if (!w->prelude.chars || !strstr(w->prelude.chars, file))
+        text_printf(&w->prelude, "#include \"%s\"\n", file);
 }
 
-struct generated *writer_add_variant(struct writer *w, struct variants *variants)
+struct known_kernel {
+    struct label name; /* First, so that a name can be searched for. */
+    size_t number;
+};
+
+static int compare_names(const void *a, const void *b)
 {
-    if (!variants->list)
-        variants->list = region_alloc(&w->schedule->memory, MAX_VARIANTS, sizeof *variants->list);
-    w->failed |= !variants->list;
-    return variants->list ? &variants->list[variants->count++] : NULL;
+    return strcmp(a, b);
 }
 
-void writer_add_pointer(struct writer *w, struct generated *launch, struct pointer pointer)
+static size_t add_source(struct writer *w, struct label name, const char *text)
+{
+    struct schedule *s = w->schedule;
+    struct known_kernel *known =
+        region_copy(&s->sources, &(struct known_kernel){name, s->kernel_count}, sizeof *known);
+    struct kernel_source *grown =
+        region_grow(&s->memory, s->kernels, s->kernel_count, sizeof *grown);
+    text = region_strdup(&s->sources, text);
+    w->failed |= !known || !grown || !text || !tsearch(known, &w->kernel_tree, compare_names);
+    if (w->failed)
+        return 0;
+    s->kernels = grown;
+    grown[s->kernel_count].text = text;
+    snprintf(grown[s->kernel_count].name, sizeof grown->name, "%.95s", name.chars);
+    return s->kernel_count++;
+}
+
+void writer_add_kernel(struct writer *w, const char *job, const char *more, int least_blocks,
+                       struct text *body, struct generated *launch)
+{
+    struct text *text = &w->prelude;
+    text_printf(text, "\nextern \"C\" __global__ void __launch_bounds__(%d", launch->block_threads);
+    if (least_blocks)
+        text_printf(text, ", %d", least_blocks);
+    text_printf(text, ") KERNEL(const __grid_constant__ Call<%d> call%s)\n{\n%s}\n",
+                (int)max_i64(launch->pointer_count, 1), more, body->chars);
+    w->failed |= body->failed || text->failed;
+    struct label name = name_by_text(job, text);
+    struct known_kernel *const *found = tfind(&name, &w->kernel_tree, compare_names);
+    text_free(body);
+    if (!found && !w->failed)
+        text_printf(body, "#define KERNEL %s\n%s", name.chars, text->chars);
+    w->failed |= body->failed;
+    launch->kernel = found ? (*found)->number : w->failed ? 0 : add_source(w, name, body->chars);
+    if (!w->failed) {
+        size_t *most = &w->schedule->kernels[launch->kernel].shared_bytes;
+        *most = max_size(*most, launch->shared_bytes);
+    }
+    text_free(body);
+    text_free(text);
+}
+
+void writer_add_variant(struct writer *w, struct node *node, const struct generated *launch)
+{
+    struct generated *grown = region_grow(&w->schedule->memory, node->variants,
+                                          (size_t)node->variant_count, sizeof *grown);
+    w->failed |= !grown;
+    if (w->failed)
+        return;
+    node->variants = grown;
+    grown[node->variant_count++] = *launch;
+    const char *name = w->schedule->kernels[launch->kernel].name;
+    digest_add(&node->digest, name, strlen(name));
+}
+
+int writer_add_pointer(struct writer *w, struct generated *launch, struct pointer pointer)
 {
     struct pointer *pointers = region_grow(&w->schedule->memory, launch->pointers,
                                            (size_t)launch->pointer_count, sizeof pointer);
     w->failed |= !pointers;
-    if (pointers) {
-        launch->pointers = pointers;
-        pointers[launch->pointer_count++] = pointer;
-    }
+    if (!pointers)
+        return 0;
+    launch->pointers = pointers;
+    pointers[launch->pointer_count] = pointer;
+    return launch->pointer_count++;
 }
 
 void writer_pointer(struct writer *w, struct text *out, struct generated *launch,
@@ -87,9 +136,29 @@ void writer_pointer(struct writer *w, struct text *out, struct generated *launch
         text_printf(out, "(const %s *)nullptr", stored_type(dtype_if_null));
         return;
     }
-    const struct buffer *buffer = &w->plan->program.buffers[pointer.buffer];
-    text_printf(out, "(%s *)call.pointers[%d]", stored_type(buffer->dtype), launch->pointer_count);
+    const struct buffer *buffer = writer_buffer(w, pointer.buffer);
+    text_printf(out, "(%s *)call.pointers[%d]", stored_type(buffer->dtype),
+                writer_add_pointer(w, launch, pointer));
     if (buffer_unit_stride(buffer))
         text_printf(out, " + unit * %" PRId64 "ll", buffer_unit_stride(buffer));
-    writer_add_pointer(w, launch, pointer);
+    if (pointer.turn_stride)
+        text_printf(out, " + %s * %" PRId64 "ll", w->turn, pointer.turn_stride);
+}
+
+struct label operations_label(const struct kernel *kernel)
+{
+    struct label label = {""};
+    size_t length = 0;
+    for (int i = 0; i < kernel->instruction_count && length < 32; i++) {
+        const struct instruction *in = &kernel->instructions[i];
+        const char *word = in->kind == OP_GATHER   ? "gather"
+                           : in->kind == OP_REDUCE ? "reduce"
+                                                   : NULL;
+        if (in->kind == OP_MAP && in->op != MAP_CAST)
+            word = map_ops[in->op].name;
+        if (word && !strstr(label.chars, word))
+            length +=
+                (size_t)snprintf(label.chars + length, sizeof label.chars - length, "_%s", word);
+    }
+    return label;
 }

@@ -1,7 +1,7 @@
 /* writer.h: the state that the writers of CUDA source share.
  *
- * Functions and kernels are named by their text, and written once. Offsets into buffers stay out of
- * the text, so the many like steps of a deep or an unrolled model share their code.
+ * Each kernel is compiled alone, and is named by its job and a digest of its text. Offsets into
+ * buffers stay out of the text, as do a product's sizes, so like steps share their code.
  */
 #pragma once
 
@@ -11,53 +11,87 @@ struct writer {
     const struct plan *plan;
     const struct gpu_traits *gpu;
     struct schedule *schedule;
-    struct kernel_name *functions;
-    size_t function_count;
-    bool failed; /* Out of memory. */
+    struct text prelude; /* The includes and definitions of the kernel that is being written. */
+    void *kernel_tree;   /* The numbers of the kernels so far, by name. */
+    const char *turn;    /* An expression for the turn of the innermost loop. */
+    bool failed;         /* Out of memory. */
 };
 
 /* A step as a call that each of `threads` threads makes for a unit: `head`, then the pointers. */
 struct step_call {
-    char head[448]; /* Such as "f_12ab(call.header, unit, thread". */
+    char head[256]; /* Such as "f_12ab(call.header, unit, thread". */
     int64_t threads;
-    bool needs_block; /* Whole blocks of BLOCK_THREADS work together. */
     int pointer_count;
-    struct pointer pointers[MAX_STEP_READS + 1]; /* The last is written. NO_BUFFER is null. */
+    struct pointer pointers[MAX_STEP_READS + MAX_STORES];
 };
+
+/* Zeroed memory that lives as long as the schedule. NULL if there is none. */
+void *writer_alloc(struct writer *w, size_t count, size_t element_bytes);
+
+static inline const struct buffer *writer_buffer(const struct writer *w, int buffer)
+{
+    return &w->plan->program.buffers[buffer];
+}
 
 /* The kernels' name for the type as it is stored. */
 const char *stored_type(gpud_dtype dtype);
 
-/* Add `prefix NAME body` to the source, unless it is there, and free `body`. */
-struct kernel_name writer_add_function(struct writer *w, struct text *body);
-void writer_add_kernel(struct writer *w, struct text *body, struct generated *launch);
+struct divisor divisor_of(int64_t value);
 
-/* Adds one of the files in kernels/. */
+/* Adds `prefix NAME body` to the prelude, unless it is there, and frees `body`. Returns the name.
+ */
+struct label writer_define(struct writer *w, const char *prefix, struct text *body);
+
+/* Adds one of the files in kernels/ to the prelude. */
 void writer_include(struct writer *w, const char *file);
 
-/* NULL if out of memory. */
-struct generated *writer_add_variant(struct writer *w, struct variants *variants);
+/* Ends a kernel, which takes the prelude, and frees `body`. Its arguments are `call` and `more`.
+ * With `least_blocks`, that many blocks must fit on a multiprocessor. */
+void writer_add_kernel(struct writer *w, const char *job, const char *more, int least_blocks,
+                       struct text *body, struct generated *launch);
 
-void writer_add_pointer(struct writer *w, struct generated *launch, struct pointer pointer);
+/* Keeps a copy of the launch as one of the node's variants. */
+void writer_add_variant(struct writer *w, struct node *node, const struct generated *launch);
 
-/* Writes an expression for the pointer in unit `unit`, and adds it to the launch's. */
+/* Returns the pointer's number in the launch. */
+int writer_add_pointer(struct writer *w, struct generated *launch, struct pointer pointer);
+
+/* Writes an expression for the pointer in unit `unit`, and adds it to the launch's. NO_BUFFER is
+ * a null pointer to `dtype_if_null`. */
 void writer_pointer(struct writer *w, struct text *out, struct generated *launch,
                     struct pointer pointer, gpud_dtype dtype_if_null);
 
-/* fused.c */
-void fused_call(struct writer *w, const struct kernel *kernel, struct step_call *call);
+/* Words for a kernel's name, such as "_add_relu". */
+struct label operations_label(const struct kernel *kernel);
 
-/* plain.c: any step but a kernel or a matmul; and a convolution's epilogue alone. */
+/* fused.c. With `tile_units`, the call is for a chain, whose block takes that many units. */
+void fused_call(struct writer *w, const struct kernel *kernel, int tile_units,
+                struct step_call *call);
+
+/* schedule.c */
+void write_kernel_alone(struct writer *w, const struct kernel *kernel, struct generated *launch);
+
+/* plain.c: a scatter, a sort or a scan. */
 void plain_call(struct writer *w, const struct step *step, struct step_call *call);
-void finish_call(struct writer *w, const struct conv *conv, struct step_call *call);
 
-/* chain.c: adds the schedule's chains, if its last stages allow any. */
-void write_chains(struct writer *w);
+/* service.c */
+void write_service_kernels(struct writer *w);
 
-/* convolutions.c: each adds the stage's variants, if it has any. */
-void write_tiled_convs(struct writer *w, struct stage *stage);
-void write_towers(struct writer *w, struct stage *stage);
+/* products.c: the reference; and the variants of a product, with the kernel after it if there is
+ * one. */
+void write_plain_product(struct writer *w, struct node *node);
+void write_product_variants(struct writer *w, struct node *node, const struct step *product,
+                            const struct kernel *after);
 
-/* attention.c */
-bool can_fuse_attention(struct writer *w, const struct attention *a);
-void write_attention(struct writer *w, const struct attention *a, struct generated *launch);
+/* These add a region's variants, if it has any. An attention also gets its reference. */
+void write_attention(struct writer *w, struct node *node);
+void write_towers(struct writer *w, struct node *node);
+void write_chains(struct writer *w, struct node *node);
+
+/* wgmma.c: defines `void NAME(sums, left, right, adds)`, which multiplies 64 rows by `columns`. */
+enum wgmma_form {
+    WGMMA_LEFT_IN_SHARED_MEMORY,
+    WGMMA_LEFT_IN_REGISTERS,
+    WGMMA_RIGHT_TRANSPOSED, /* And the left in registers. */
+};
+struct label write_wgmma(struct writer *w, gpud_dtype dtype, int columns, enum wgmma_form form);

@@ -1,23 +1,17 @@
-/* dnn.c: convolution steps.
+/* dnn.c: convolution steps on cuDNN.
  *
- * The algorithms are cuDNN's engines for the convolution fused with its epilogue; then those for
- * the bare convolution, with a kernel of ours after it; then our direct kernel, which always works;
- * and last our tiled kernels for float32.
+ * The algorithms are its engines for the convolution fused with its bias, addend and ReLU; and then
+ * those for the bare convolution, with a kernel of ours after it.
  */
-#include <inttypes.h>
 #include <stdlib.h>
 
-#include "backend/cuda/descriptors.h"
-#include "backend/cuda/product.h"
+#include "backend/cuda/libraries/descriptors.h"
+#include "backend/cuda/libraries/known_faults.h"
+#include "backend/cuda/libraries/library.h"
 
 #define LISTED_ENGINES 40
-#define FUSED_ALGORITHMS 12
-#define BARE_ALGORITHMS 6
-#define DIRECT_ALGORITHM (FUSED_ALGORITHMS + BARE_ALGORITHMS)
-#define FIRST_TILED_ALGORITHM (DIRECT_ALGORITHM + 1)
-
-/* The direct kernel may win when each result sums no more terms than this. */
-#define SHALLOW_TERMS 80
+#define FUSED_ALGORITHMS 6
+#define ALGORITHMS (FUSED_ALGORITHMS + 3)
 
 enum tensor_id {
     TENSOR_IN = 1,
@@ -44,31 +38,10 @@ struct dnn {
     int first_axis; /* The spatial axes before it are trivial, and hidden from cuDNN. */
     struct descriptors made;
     struct engines fused, bare;
-    cudnnBackendDescriptor_t plans[DIRECT_ALGORITHM];
-    bool any_plan; /* Some engine has run. */
-    int tiled_count, algorithm;
+    cudnnBackendDescriptor_t plans[ALGORITHMS];
+    struct library_versions versions;
+    int algorithm;
 };
-
-static void dnn_describe(const struct program *program, const struct stage *stage, struct text *out)
-{
-    const struct conv *c = &stage->steps->conv;
-    text_printf(out, "conv %" PRId64 " of %" PRId64 ">%" PRId64 "/%" PRId64 "%s", c->images,
-                c->in_channels, c->out_channels, c->geometry.groups,
-                program->buffers[c->filters].storage == STORAGE_WEIGHT ? "" : " by an input");
-    for (int i = 0; i < CONV_AXES; i++)
-        text_printf(out, " (%" PRId64 " f%" PRId64 " s%" PRId64 " d%" PRId64 " p%" PRId64 ")",
-                    c->in_size[i], c->filter_size[i], c->geometry.strides[i],
-                    c->geometry.dilations[i], c->geometry.pads[i]);
-    text_printf(out, "%s", program->buffers[c->in].storage == STORAGE_WEIGHT ? " of a weight" : "");
-    text_printf(out, "%s", stage->tiled.count ? " with tiles" : "");
-    epilogue_describe(program, &c->epilogue, out);
-}
-
-static bool has_epilogue(const struct epilogue *epilogue)
-{
-    return epilogue->bias != NO_BUFFER || epilogue->addend != NO_BUFFER ||
-           epilogue->activation != MAP_NONE;
-}
 
 static const cudnnDataType_t compute_type = CUDNN_DATA_FLOAT;
 
@@ -151,7 +124,8 @@ static cudnnBackendDescriptor_t pointwise(struct dnn *s, cudnnPointwiseMode_t mo
 }
 
 /* The precompiled engines know one pattern: convolution, addend, bias, activation. An addend that
- * is missing has a scale of 0, and is then not read. */
+ * is missing has a scale of 0, and is then not read. The check of each engine shows that, since the
+ * result starts as NaN. */
 static cudnnBackendDescriptor_t operation_graph(struct dnn *s, bool fused)
 {
     const struct epilogue *epilogue = &s->conv.epilogue;
@@ -182,7 +156,7 @@ static bool is_acceptable(struct dnn *s, cudnnBackendDescriptor_t config)
 {
     cudnnBackendNumericalNote_t numerics[CUDNN_NUMERICAL_NOTE_TYPE_COUNT];
     cudnnBackendBehaviorNote_t habits[CUDNN_BEHAVIOR_NOTE_TYPE_COUNT];
-    int64_t one, numeric_count = 0, habit_count = 0;
+    int64_t one, number = -1, numeric_count = 0, habit_count = 0;
     int kept = s->made.count;
     cudnnBackendDescriptor_t engine =
         descriptor_make(&s->made, CUDNN_BACKEND_ENGINE_DESCRIPTOR, NULL, 0);
@@ -194,7 +168,10 @@ static bool is_acceptable(struct dnn *s, cudnnBackendDescriptor_t config)
                                   CUDNN_TYPE_NUMERICAL_NOTE, ARRAY_LEN(numerics), &numeric_count,
                                   numerics) &&
         !cudnnBackendGetAttribute(engine, CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE, CUDNN_TYPE_BEHAVIOR_NOTE,
-                                  ARRAY_LEN(habits), &habit_count, habits);
+                                  ARRAY_LEN(habits), &habit_count, habits) &&
+        !cudnnBackendGetAttribute(engine, CUDNN_ATTR_ENGINE_GLOBAL_INDEX, CUDNN_TYPE_INT64, 1, &one,
+                                  &number) &&
+        !dnn_is_faulty(s->versions, number, s->first_axis == 0);
     descriptors_free(&s->made, kept);
 
     unsigned refused =
@@ -261,23 +238,17 @@ static cudnnBackendDescriptor_t make_plan(struct dnn *s, int algorithm)
 static bool dnn_select(void *state, int algorithm)
 {
     struct dnn *s = state;
-    const struct conv *c = &s->conv;
     s->algorithm = algorithm;
-    if (algorithm >= FIRST_TILED_ALGORITHM)
-        return algorithm - FIRST_TILED_ALGORITHM < s->tiled_count;
-    if (algorithm == DIRECT_ALGORITHM)
-        return !s->any_plan || c->filter_size[0] * c->filter_size[1] * c->filter_size[2] *
-                                       c->in_channels / c->geometry.groups <=
-                                   SHALLOW_TERMS;
     if (!s->plans[algorithm])
         s->plans[algorithm] = make_plan(s, algorithm);
     return s->plans[algorithm] != NULL;
 }
 
-static gpud_status dnn_open(struct library_context *libraries, const struct program *program,
-                            const struct stage *stage, int64_t units, void **state, gpud_error *err)
+static gpud_status dnn_open(const struct gpu *gpu, struct library_context *libraries,
+                            const struct program *program, const struct step *step, int64_t units,
+                            void **state, gpud_error *err)
 {
-    const struct conv *c = &stage->steps->conv;
+    const struct conv *c = &step->conv;
     struct dnn *s = *state = calloc(1, sizeof *s);
     if (!s)
         return error_no_memory(err);
@@ -285,31 +256,24 @@ static gpud_status dnn_open(struct library_context *libraries, const struct prog
     s->dtype = program->buffers[c->in].dtype;
     s->images = units * c->images;
     s->first_axis = conv_is_flat(c);
-    s->tiled_count = stage->tiled.count;
+    s->versions = (struct library_versions){gpu->arch, cublasLtGetVersion(), cudnnGetVersion()};
     if (s->dtype == GPUD_FLOAT64 || program->buffers[c->filters].storage != STORAGE_WEIGHT ||
         program->buffers[c->in].storage == STORAGE_WEIGHT)
         return GPUD_OK;
     return library_context_dnn(libraries, &s->handle, err);
 }
 
-static gpud_status dnn_enqueue(void *state, const struct stage *stage,
+static gpud_status dnn_enqueue(void *state, const struct node *node,
                                const struct launch_context *context, gpud_error *err)
 {
     static const int64_t ids[] = {TENSOR_IN, TENSOR_FILTERS, TENSOR_OUT, TENSOR_BIAS,
                                   TENSOR_ADDEND};
     struct dnn *s = state;
-    if (s->algorithm >= DIRECT_ALGORITHM)
-        return launch_kernel(context,
-                             s->algorithm == DIRECT_ALGORITHM
-                                 ? &stage->own
-                                 : &stage->tiled.list[s->algorithm - FIRST_TILED_ALGORITHM],
-                             err);
-
     cudnnHandle_t handle;
     gpud_status status = library_context_dnn(context->libraries, &handle, err);
     if (status != GPUD_OK)
         return status;
-    const struct conv *c = &stage->steps->conv;
+    const struct conv *c = &node->steps->conv;
     const int buffers[] = {c->in, c->filters, c->epilogue.out, c->epilogue.bias,
                            c->epilogue.addend != NO_BUFFER ? c->epilogue.addend : c->epilogue.out};
     void *addresses[ARRAY_LEN(buffers)];
@@ -325,14 +289,14 @@ static gpud_status dnn_enqueue(void *state, const struct stage *stage,
          (const void *)addresses},
         {CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, CUDNN_TYPE_INT64, count, ids},
         {CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, 1, (const void *)&workspace});
-    cudnnStatus_t error =
-        pack ? cudnnBackendExecute(handle, s->plans[s->algorithm], pack) : s->made.error;
+    cudnnStatus_t error = pack ? cudnnSetStream(handle, context->stream) : s->made.error;
+    if (error == CUDNN_STATUS_SUCCESS)
+        error = cudnnBackendExecute(handle, s->plans[s->algorithm], pack);
+    cudnnSetStream(handle, context->libraries->stream);
     descriptors_free(&s->made, kept);
     if (error != CUDNN_STATUS_SUCCESS)
         return error_set(err, GPUD_INTERNAL, "cuDNN: %s", cudnnGetErrorString(error));
-    s->any_plan = true;
-    return fused || !has_epilogue(&c->epilogue) ? GPUD_OK
-                                                : launch_kernel(context, &stage->finish, err);
+    return fused || !node->finish ? GPUD_OK : launch_kernel(context, node->finish, err);
 }
 
 static void dnn_close(void *state)
@@ -342,12 +306,5 @@ static void dnn_close(void *state)
     free(s);
 }
 
-_Static_assert(FIRST_TILED_ALGORITHM + MAX_VARIANTS <= MAX_ALGORITHMS,
-               "every algorithm can be timed");
-
-const struct product_library dnn_library = {FIRST_TILED_ALGORITHM + MAX_VARIANTS,
-                                            dnn_describe,
-                                            dnn_open,
-                                            dnn_select,
-                                            dnn_enqueue,
-                                            dnn_close};
+const struct library dnn_library = {"cudnn",    ALGORITHMS,  dnn_open,
+                                    dnn_select, dnn_enqueue, dnn_close};

@@ -1,4 +1,4 @@
-#include "backend/cuda/library_context.h"
+#include "backend/cuda/libraries/library_context.h"
 
 #include <assert.h>
 #include <stdlib.h>

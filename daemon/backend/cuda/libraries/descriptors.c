@@ -1,4 +1,4 @@
-#include "backend/cuda/descriptors.h"
+#include "backend/cuda/libraries/descriptors.h"
 
 cudnnBackendDescriptor_t descriptor_make(struct descriptors *d, cudnnBackendDescriptorType_t type,
                                          const struct attribute *attributes, size_t count)

@@ -3,12 +3,12 @@
  * It is column-major and its bias runs along rows, so it is given the transposed product: the
  * right operand first.
  */
-#include <inttypes.h>
 #include <stdlib.h>
 
-#include "backend/cuda/product.h"
+#include "backend/cuda/libraries/known_faults.h"
+#include "backend/cuda/libraries/library.h"
 
-#define ALGORITHMS 8
+#define ALGORITHMS 6
 
 struct blas {
     cublasLtMatmulDesc_t operation;
@@ -17,7 +17,9 @@ struct blas {
     int algorithm_count, algorithm;
     int64_t calls; /* More than one if batches and units cannot share a stride. */
     bool is_double;
-    cublasStatus_t error; /* The first while opening. */
+    struct library_versions versions;
+    struct blas_algorithm use; /* What the product asks of any algorithm. */
+    cublasStatus_t error;      /* The first while opening. */
 };
 
 static void note(struct blas *s, cublasStatus_t error)
@@ -33,24 +35,6 @@ static uint32_t alignment_of(const struct program *program, const struct matrix 
     size_t bytes =
         (size_t)offsets * dtype_size(program->buffers[m->buffer].dtype) | ARENA_ALIGNMENT;
     return (uint32_t)(bytes & -bytes);
-}
-
-static void describe_matrix(const struct program *program, const struct matrix *m, struct text *out)
-{
-    text_printf(out, " (%" PRId64 " %" PRId64 " %" PRId64 " %" PRId64 " @%" PRIu32 ")",
-                buffer_unit_stride(&program->buffers[m->buffer]), m->batch_stride, m->row_stride,
-                m->column_stride, alignment_of(program, m, false));
-}
-
-static void blas_describe(const struct program *program, const struct stage *stage,
-                          struct text *out)
-{
-    const struct matmul *m = &stage->steps->matmul;
-    text_printf(out, "matmul %" PRId64 " of %" PRId64 "x%" PRId64 "x%" PRId64, m->batches, m->m,
-                m->n, m->k);
-    describe_matrix(program, &m->left, out);
-    describe_matrix(program, &m->right, out);
-    epilogue_describe(program, &m->epilogue, out);
 }
 
 static cudaDataType_t data_type(gpud_dtype dtype)
@@ -106,10 +90,13 @@ static void make_layouts(struct blas *s, const struct program *program, const st
     } else {
         s->calls = m->batches;
     }
-    cudaDataType_t type = data_type(out_buffer->dtype);
+    s->use = (struct blas_algorithm){.depth = m->k,
+                                     .has_zero_batch_stride =
+                                         count > 1 && (left.stride == 0 || right.stride == 0)};
+    cudaDataType_t type = data_type(program->buffers[m->left.buffer].dtype);
     s->left = make_layout(s, type, left, (int32_t)count);
     s->right = make_layout(s, type, right, (int32_t)count);
-    s->out = make_layout(s, type, out, (int32_t)count);
+    s->out = make_layout(s, data_type(out_buffer->dtype), out, (int32_t)count);
 }
 
 static void set(struct blas *s, cublasLtMatmulDescAttributes_t attribute, uint32_t value)
@@ -167,11 +154,11 @@ static void find_algorithms(struct blas *s, cublasLtHandle_t handle, const struc
     cublasLtMatmulPreferenceDestroy(preference);
 }
 
-static gpud_status blas_open(struct library_context *libraries, const struct program *program,
-                             const struct stage *stage, int64_t units, void **state,
-                             gpud_error *err)
+static gpud_status blas_open(const struct gpu *gpu, struct library_context *libraries,
+                             const struct program *program, const struct step *step, int64_t units,
+                             void **state, gpud_error *err)
 {
-    const struct matmul *m = &stage->steps->matmul;
+    const struct matmul *m = &step->matmul;
     struct blas *s = *state = calloc(1, sizeof *s);
     if (!s)
         return error_no_memory(err);
@@ -179,6 +166,7 @@ static gpud_status blas_open(struct library_context *libraries, const struct pro
     gpud_status status = library_context_blas(libraries, &handle, err);
     if (status != GPUD_OK)
         return status;
+    s->versions = (struct library_versions){gpu->arch, cublasLtGetVersion()};
     s->is_double = program->buffers[m->epilogue.out].dtype == GPUD_FLOAT64;
     make_operation(s, m);
     make_layouts(s, program, m, units);
@@ -191,17 +179,24 @@ static bool blas_select(void *state, int algorithm)
 {
     struct blas *s = state;
     s->algorithm = algorithm;
-    return algorithm < s->algorithm_count &&
-           s->algorithms[algorithm].state == CUBLAS_STATUS_SUCCESS;
+    if (algorithm >= s->algorithm_count || s->algorithms[algorithm].state != CUBLAS_STATUS_SUCCESS)
+        return false;
+    const cublasLtMatmulAlgo_t *found = &s->algorithms[algorithm].algo;
+    size_t bytes;
+    return !cublasLtMatmulAlgoConfigGetAttribute(found, CUBLASLT_ALGO_CONFIG_ID, &s->use.id,
+                                                 sizeof s->use.id, &bytes) &&
+           !cublasLtMatmulAlgoConfigGetAttribute(found, CUBLASLT_ALGO_CONFIG_SPLITK_NUM,
+                                                 &s->use.splits, sizeof s->use.splits, &bytes) &&
+           !blas_is_faulty(s->versions, s->use);
 }
 
-static gpud_status blas_enqueue(void *state, const struct stage *stage,
+static gpud_status blas_enqueue(void *state, const struct node *node,
                                 const struct launch_context *context, gpud_error *err)
 {
     static const float floats[] = {0, 1};
     static const double doubles[] = {0, 1};
     const struct blas *s = state;
-    const struct matmul *m = &stage->steps->matmul;
+    const struct matmul *m = &node->steps->matmul;
     bool adds = m->epilogue.addend != NO_BUFFER;
     const void *alpha = s->is_double ? (const void *)&doubles[1] : &floats[1];
     const void *beta = s->is_double ? (const void *)&doubles[adds] : &floats[adds];
@@ -242,5 +237,5 @@ static void blas_close(void *state)
     free(s);
 }
 
-const struct product_library blas_library = {ALGORITHMS,  blas_describe, blas_open,
-                                             blas_select, blas_enqueue,  blas_close};
+const struct library blas_library = {"cublas",    ALGORITHMS,   blas_open,
+                                     blas_select, blas_enqueue, blas_close};

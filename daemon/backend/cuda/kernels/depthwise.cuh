@@ -1,0 +1,79 @@
+// depthwise.cuh: a convolution with one filter for each channel, over one or two axes, with any
+// epilogue.
+//
+// A thread computes a strip of STRIP neighbouring pixels for V channels, so that it reads each
+// input once for each line of the filter. A block's strips lie below each other, and share those in
+// L1.
+#pragma once
+
+#include "instructions.cuh"
+
+extern __shared__ __align__(16) float filter_memory[]; // [tap][channel of the block]
+
+template <class T, int WIDTH, int STRIDE, int DILATION, int STRIP> struct Depthwise {
+    static constexpr int SPAN = (STRIP - 1) * STRIDE + (WIDTH - 1) * DILATION + 1;
+
+    template <class Epilogue>
+    DEVICE void run(const call_header &call, const product_numbers &p, const T *in,
+                    const T *filters, const Epilogue &epilogue)
+    {
+        constexpr int V = Epilogue::V;
+        const conv_axis &down = p.axes[1], &across = p.axes[2];
+        const int block_channels = p.channel_threads.value * V, taps = down.filter.value * WIDTH;
+        uint32 tile = blockIdx.x, line = threadIdx.x;
+        const int first_channel = peel(tile, p.column_tiles) * block_channels;
+        const int own = peel(line, p.channel_threads) * V,
+                  lines = quotient(BLOCK_THREADS, p.channel_threads);
+        for (int tap = line; line < lines && tap < taps; tap += lines) {
+            float w[V];
+            EACH w[v] = widen(filters[(first_channel + own + v) * taps + tap]);
+            store_packet(filter_memory + tap * block_channels + own, w);
+        }
+        uint32 image = tile * lines + line;
+        const int y = peel(image, down.out), x = peel(image, p.strips) * STRIP;
+        const int row = (image * down.out.value + y) * across.out.value + x;
+        const bool has_work = line < lines && row < call.facts.units * p.unit_rows.value;
+        __syncthreads();
+        begin(call);
+        if (!has_work)
+            return;
+
+        float sums[STRIP][V] = {};
+        const int left = x * STRIDE - across.pad, channel = first_channel + own;
+        auto fetch = [&](Packet<T, V>(&pixels)[SPAN], int tap_y) {
+            const uint32 at = y * down.stride - down.pad + tap_y * down.dilation;
+            const T *from = in + int((image * down.in + at) * across.in + left) * p.pitch + channel;
+            const bool inside = at < down.in && tap_y < down.filter.value;
+            UNROLL for (int i = 0; i < SPAN; i++) pixels[i] =
+                read_packet<V>(from + i * p.pitch, inside && uint32(left + i) < across.in);
+        };
+        Packet<T, V> pixels[SPAN];
+        fetch(pixels, 0);
+#pragma unroll 1
+        for (int tap_y = 0; tap_y < down.filter.value; tap_y++) {
+            float wide[SPAN][V];
+            UNROLL for (int i = 0; i < SPAN; i++) unpack(wide[i], pixels[i]);
+            fetch(pixels, tap_y + 1);
+            UNROLL for (int tap = 0; tap < WIDTH; tap++)
+            {
+                float w[V];
+                load_packet(w, filter_memory + (tap_y * WIDTH + tap) * block_channels + own, true);
+                UNROLL for (int i = 0; i < STRIP; i++) EACH sums[i][v] =
+                    fmaf(wide[i * STRIDE + tap * DILATION][v], w[v], sums[i][v]);
+            }
+        }
+
+        Faults check;
+        const int last = across.out.value - 1 - x;
+        typename Epilogue::Operands operands[STRIP];
+        UNROLL for (int i = 0; i < STRIP; i++) operands[i] =
+            epilogue.fetch(row + min(i, last), channel);
+        UNROLL for (int i = 0; i < STRIP; i++)
+        {
+            if constexpr (is_same<T, float16>)
+                EACH check.add(sums[i][v]);
+            epilogue.finish(row + min(i, last), channel, i <= last, operands[i], sums[i], check);
+        }
+        check.report(call, quotient(row, p.unit_rows));
+    }
+};

@@ -1,0 +1,50 @@
+// wgmma.cuh: what surrounds a warpgroup's products (sm_90 only). The instruction itself names each
+// of its sums, so source/wgmma.c writes it for each width.
+#pragma once
+
+#include "instructions.cuh"
+
+// Keeps the compiler from moving a use of a sum across the instructions that wait for it.
+DEVICE void keep_in_register(float &x)
+{
+    asm volatile("" : "+f"(x)::"memory");
+}
+
+template <int COUNT> DEVICE void keep_in_registers(float (&sums)[COUNT])
+{
+    UNROLL for (float &sum : sums) keep_in_register(sum);
+}
+
+DEVICE void wgmma_fence()
+{
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+DEVICE void wgmma_commit()
+{
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int PENDING> DEVICE void wgmma_wait()
+{
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Between a thread's writes to shared memory and the barrier after which wgmma reads them.
+DEVICE void fence_for_async_reads()
+{
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// A matrix of unswizzled 8 x 16-byte blocks, which are these many bytes apart along k and across
+// it.
+DEVICE uint64 describe_blocks(uint32 address, uint32 along_k, uint32 across)
+{
+    return address >> 4 & 0x3fff | uint64(along_k / 16) << 16 | uint64(across / 16) << 32;
+}
+
+// A matrix whose rows are 128 swizzled bytes along k, as the copy engine writes them.
+DEVICE uint64 describe_swizzled(uint32 address)
+{
+    return describe_blocks(address, 16, 1024) | 1ull << 62;
+}

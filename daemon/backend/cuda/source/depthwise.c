@@ -1,0 +1,63 @@
+/* depthwise.c: writes the variants of kernels/depthwise.cuh. */
+#include <stdio.h>
+
+#include "backend/cuda/source/products.h"
+
+#define MAX_FILTER_BYTES (48 * KIB)
+#define MAX_HELD_INPUTS 88
+
+static void write_variant(const struct fused_product *p, int width, int strip, int64_t least_blocks,
+                          int64_t most_blocks)
+{
+    const struct product_numbers *n = &p->numbers;
+    const struct conv_axis *across = &n->axes[2];
+    const int64_t span = (int64_t)(strip - 1) * across->stride +
+                         ((int64_t)across->filter.value - 1) * across->dilation + 1;
+    while (width > 1 && (n->groups % width != 0 || span * width > MAX_HELD_INPUTS))
+        width /= 2;
+    int threads =
+        (int)min_size(32, MAX_FILTER_BYTES / sizeof(float) / (size_t)width / (size_t)n->depth);
+    while (threads > 1 && n->groups / width % threads != 0)
+        threads--;
+    const struct epilogue_job job = product_epilogue(p, width);
+    if (threads == 0 || span > MAX_HELD_INPUTS || !can_write_epilogue(&job))
+        return;
+
+    const int64_t strips = ceil_div(across->out.value, strip),
+                  channel_tiles = n->groups / width / threads;
+    const int64_t unit_lines = n->unit_rows.value / across->out.value * strips,
+                  lines = BLOCK_THREADS / threads;
+    struct generated launch = {
+        .tiling = {unit_lines, lines, channel_tiles},
+        .block_threads = BLOCK_THREADS,
+        .shared_bytes = (size_t)n->depth * (size_t)(threads * width) * sizeof(float),
+        .min_units = least_blocks * lines / channel_tiles / unit_lines,
+        .max_units = most_blocks * lines / channel_tiles / unit_lines,
+    };
+    snprintf(launch.name, sizeof launch.name, "depthwise_%dx%d", strip, width);
+    struct product_call *call = product_begin(p, &launch);
+    if (!call)
+        return;
+    call->product.column_tiles = divisor_of(channel_tiles);
+    call->product.channel_threads = divisor_of(threads);
+    call->product.strips = divisor_of(strips);
+    const char *type = stored_type(p->dtype);
+    struct text run = {0};
+    writer_include(p->w, "depthwise.cuh");
+    text_printf(&run,
+                "    Depthwise<%s, %u, %d, %d, %d>::run(call.header, p.product, (%s "
+                "*)call.pointers[0], (%s *)call.pointers[1]",
+                type, across->filter.value, across->stride, across->dilation, strip, type, type);
+    product_end(p, &launch, &run, width, 0);
+}
+
+void write_depthwise(const struct fused_product *p)
+{
+    if (!conv_is_flat(&p->step->conv))
+        return;
+    const int64_t multiprocessors = p->w->gpu->multiprocessors;
+    write_variant(p, 4, 1, 0, 8 * multiprocessors);
+    write_variant(p, dtype_is_half(p->dtype) ? 8 : 4, 4, multiprocessors / 4, INT32_MAX);
+    write_variant(p, 4, p->numbers.axes[2].out.value % 7 == 0 ? 7 : 8, multiprocessors / 8,
+                  INT32_MAX);
+}

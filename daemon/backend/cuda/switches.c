@@ -1,0 +1,34 @@
+#include "backend/cuda/switches.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+gpud_status switches_read(struct switches *out, gpud_error *err)
+{
+    enum {
+        ARCH,
+        FORCE,
+        CHECK_ALL,
+        PLANT,
+        UNITS
+    };
+    static char *const words[] = {"arch", "force", "check-all", "plant", "units", NULL};
+    const char *given = getenv("GPUD_CUDA_TEST");
+    char text[256], *rest = text, *value;
+    snprintf(text, sizeof text, "%s", given ? given : "");
+    *out = (struct switches){0};
+    while (*rest) {
+        int word = getsubopt(&rest, words, &value);
+        if (word == CHECK_ALL || word == PLANT)
+            *(word == PLANT ? &out->plant : &out->check_all) = 1;
+        else if (word < 0 || !value)
+            return error_set(err, GPUD_INVALID,
+                             "GPUD_CUDA_TEST has an unknown switch, or one without its value: %s",
+                             given);
+        else if (word == FORCE)
+            snprintf(out->force, sizeof out->force, "%s", value);
+        else
+            *(word == ARCH ? &out->arch : &out->units) = (int)strtol(value, NULL, 10);
+    }
+    return GPUD_OK;
+}

@@ -1,0 +1,117 @@
+#include "backend/cuda/tuning/candidates.h"
+
+#include <string.h>
+
+/* In a small model, the ways of a small product differ too little to be worth a slower load. */
+#define SMALL_MODEL_FLOPS 4e6
+#define SMALL_PRODUCT_FLOPS 2e8
+
+/* cuDNN takes long to start and to plan, and our tiles win below this much work. */
+#define LEAST_DNN_FLOPS 1e9
+
+static void add(struct candidates *c, enum way_kind kind, int index)
+{
+    if (c->count < MAX_CANDIDATES)
+        c->ways[c->count++] = (struct way){kind, index};
+}
+
+/* How far the batch is from those that suit the variant: 1 if it is among them. */
+static double distance(const struct generated *variant, int64_t units)
+{
+    double below = (double)variant->min_units / (double)units,
+           above = (double)units / ((double)variant->max_units + 0.5);
+    return below > 1 ? below : above > 1 ? above : 1;
+}
+
+/* The product that the node is or starts with, or NULL. */
+static const struct step *product_of(const struct node *node)
+{
+    if (node->kind == NODE_PRODUCT)
+        return node->steps;
+    return node->steps->kind == STEP_REGION && node->steps->region.kind == REGION_EPILOGUE
+               ? node->steps + 1
+               : NULL;
+}
+
+static void add_variants(struct candidates *c, const struct node *node, int64_t units)
+{
+    int nearest = 0;
+    for (int i = 0; i < node->variant_count; i++) {
+        if (distance(&node->variants[i], units) == 1)
+            add(c, WAY_VARIANT, i);
+        if (distance(&node->variants[i], units) < distance(&node->variants[nearest], units))
+            nearest = i;
+    }
+    if (c->count == 0 && node->variant_count > 0 && product_of(node))
+        add(c, WAY_VARIANT, nearest);
+}
+
+static void add_others(struct candidates *c, const struct node *node)
+{
+    if (node->children)
+        add(c, WAY_STEPS, 0);
+    for (int i = 0; node->kind == NODE_PRODUCT && i < library_for(node->steps)->algorithms; i++)
+        add(c, WAY_LIBRARY, i);
+}
+
+static struct candidates forced(const struct node *node, const char *name)
+{
+    struct candidates all = {0}, kept = {.is_timed = true};
+    for (int i = 0; i < node->variant_count; i++)
+        add(&all, WAY_VARIANT, i);
+    add_others(&all, node);
+    if (!node->children)
+        add(&all, WAY_PLAIN, 0);
+    for (int i = 0; i < all.count; i++) {
+        if (strncmp(way_label(node, all.ways[i]).chars, name, strlen(name)) == 0)
+            add(&kept, all.ways[i].kind, all.ways[i].index);
+    }
+    return kept;
+}
+
+static bool holds(const struct node *node, const char *name)
+{
+    bool found = false;
+    for (size_t i = 0; i < node->child_count && !found; i++)
+        found = forced(&node->children[i], name).count > 0 || holds(&node->children[i], name);
+    return found;
+}
+
+/* One kernel for every batch, whose sums do not depend on where a unit lies in it. */
+static struct candidates reproducible(const struct node *node, int64_t most_units)
+{
+    struct candidates c = {0};
+    if (product_of(node) || !node->children)
+        add_variants(&c, node, (most_units + 7) / 8);
+    c.count = c.count > 0;
+    return c;
+}
+
+struct candidates candidates_of(const struct executable *e, const struct node *node, int64_t units)
+{
+    const struct switches *switches = &e->gpu->switches;
+    struct candidates c = *switches->force ? forced(node, switches->force) : (struct candidates){0};
+    if (c.count > 0 || (*switches->force && holds(node, switches->force)))
+        return c;
+    if (e->plan->reproducible)
+        return reproducible(node, e->plan->max_units);
+
+    const struct step *product = product_of(node);
+    const double flops = step_flops(node->steps) * (double)units;
+    add_variants(&c, node, units);
+    const struct generated *first = c.count > 0 ? &node->variants[c.ways[0].index] : NULL;
+    /* A whole batch as one launch of one wave cannot be beaten. */
+    const bool is_one_wave = first && node == e->schedule.tail && first->cluster_blocks == 1 &&
+                             generated_blocks(first, units) <= e->gpu->traits.multiprocessors;
+    const bool is_small =
+        product && e->plan->unit_flops < SMALL_MODEL_FLOPS && flops < SMALL_PRODUCT_FLOPS;
+    const bool is_for_tiles =
+        first && product && product->kind == STEP_CONV &&
+        (flops < LEAST_DNN_FLOPS || product->conv.geometry.groups == product->conv.in_channels);
+    c.is_timed = switches->check_all || !(is_one_wave || is_small);
+    if (!first || switches->check_all || !(is_one_wave || is_small || is_for_tiles))
+        add_others(&c, node);
+    if (first && !c.is_timed)
+        c.count = 1;
+    return c;
+}

@@ -1,0 +1,406 @@
+#include "backend/cuda/tuning/choice.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "backend/cuda/cache.h"
+#include "backend/cuda/cubin.h"
+#include "backend/cuda/tuning/candidates.h"
+#include "backend/cuda/tuning/trial.h"
+#include "common/log.h"
+#include "ir/print.h"
+
+/* Earlier candidates are preferred, which noise should not overrule. */
+#define WINNING_RATIO 0.98F
+
+/* What a batch pays for launching a graph and the kernels around it, where a chain would be one
+ * launch. */
+#define SEPARATE_LAUNCHES_US 4.0F
+
+struct label way_label(const struct node *node, struct way way)
+{
+    struct label label;
+    if (way.kind == WAY_LIBRARY)
+        snprintf(label.chars, sizeof label.chars, "%s_%d", library_for(node->steps)->name,
+                 way.index);
+    else
+        snprintf(label.chars, sizeof label.chars, "%s",
+                 way.kind == WAY_VARIANT ? node->variants[way.index].name
+                 : way.kind == WAY_STEPS ? "steps"
+                                         : "plain");
+    return label;
+}
+
+/* ---- What is known already ---- */
+
+static struct digest key_of(const struct executable *e, const struct node *node, int64_t units)
+{
+    const struct gpu *gpu = e->gpu;
+    struct digest key = node->digest, kernels = kernel_files_digest();
+    digest_add(&key, GPUD_VERSION, sizeof GPUD_VERSION);
+    digest_add(&key, &kernels, sizeof kernels);
+    digest_add(&key, gpu->backend.name, strlen(gpu->backend.name));
+    digest_add(&key, &gpu->switches, sizeof gpu->switches);
+    const uint64_t words[] = {cublasLtGetVersion(), cudnnGetVersion(), (uint64_t)units,
+                              e->plan->reproducible ? (uint64_t)e->plan->max_units : 0};
+    digest_add(&key, words, sizeof words);
+    return key;
+}
+
+static bool read_way(const struct gpu *gpu, const struct node *node, struct digest key,
+                     struct way *out)
+{
+    size_t bytes = 0;
+    struct way *cached = cache_read(gpu->cache, key, &bytes);
+    bool found = bytes == sizeof *cached &&
+                 (cached->kind != WAY_VARIANT || cached->index < node->variant_count);
+    if (found)
+        *out = *cached;
+    free(cached);
+    return found;
+}
+
+/* The entry that marks a way as having lost the device. */
+static struct digest ban_of(struct digest key, struct way way)
+{
+    digest_add(&key, &way, sizeof way);
+    return key;
+}
+
+/* ---- Kernels ---- */
+
+static void want_plain(struct executable *e, const struct node *node)
+{
+    if (!node->children)
+        e->kernels.wanted[node->own.kernel] = true;
+    for (size_t i = 0; i < node->child_count; i++)
+        want_plain(e, &node->children[i]);
+}
+
+static void want_way(struct executable *e, const struct node *node, struct way way)
+{
+    if (way.kind == WAY_VARIANT)
+        e->kernels.wanted[node->variants[way.index].kernel] = true;
+    else if (way.kind == WAY_LIBRARY && node->finish)
+        e->kernels.wanted[node->finish->kernel] = true;
+    else if (way.kind == WAY_PLAIN)
+        want_plain(e, node);
+}
+
+/* Returns whether the node's children are among the candidates. */
+static bool want_candidates(struct executable *e, const struct node *node,
+                            const struct candidates *c)
+{
+    bool has_steps = c->count == 0;
+    for (int i = 0; i < c->count; i++) {
+        want_way(e, node, c->ways[i]);
+        has_steps |= c->ways[i].kind == WAY_STEPS;
+    }
+    if (c->count > 1 || !has_steps || !node->children)
+        want_plain(e, node);
+    for (int i = SERVICE_FILL; i <= SERVICE_COMPARE && c->count > 0; i++)
+        e->kernels.wanted[i] = true;
+    return has_steps;
+}
+
+/* Returns whether the node's children may run. */
+static bool want_own_kernels(struct executable *e, const struct node *node, int64_t units)
+{
+    e->kernels.wanted[SERVICE_STEER] |= node->kind == NODE_LOOP;
+    if (node->kind == NODE_LAUNCH)
+        want_plain(e, node);
+    if (node->kind == NODE_LAUNCH || node->kind == NODE_LOOP)
+        return true;
+    struct way way;
+    const struct digest key = key_of(e, node, units);
+    struct shared_cache_item *shared = shared_cache_take(&e->gpu->choices, key);
+    if (shared) {
+        way = CONTAINER_OF(shared, struct choice, shared)->way;
+        shared_cache_drop(&e->gpu->choices, shared);
+    } else if (!read_way(e->gpu, node, key, &way)) {
+        const struct candidates c = candidates_of(e, node, units);
+        return want_candidates(e, node, &c);
+    }
+    want_way(e, node, way);
+    return way.kind == WAY_STEPS;
+}
+
+static void want_kernels(struct executable *e, const struct node *nodes, size_t count,
+                         int64_t units)
+{
+    for (const struct node *node = nodes; node < nodes + count; node++) {
+        if (want_own_kernels(e, node, units) && node->children)
+            want_kernels(e, node->children, node->child_count, units);
+    }
+}
+
+static size_t nodes_before_tail(const struct schedule *s)
+{
+    return s->tail ? (size_t)(s->tail->children - s->nodes) : s->node_count;
+}
+
+void choices_want_kernels(const struct preparation *p, const struct bucket *bucket)
+{
+    const struct schedule *s = &p->executable->schedule;
+    want_kernels(p->executable, s->nodes, nodes_before_tail(s), bucket->units);
+    if (s->tail)
+        want_kernels(p->executable, s->tail, 1, bucket->units);
+    for (size_t i = 0; i < p->executable->plan->program.step_count; i++)
+        p->executable->kernels.wanted[SERVICE_STEER] |=
+            p->executable->plan->program.steps[i].kind == STEP_LOOP;
+}
+
+/* ---- Tuning ---- */
+
+struct tuning {
+    const struct preparation *p;
+    const struct node *node;
+    struct choice *choice;
+    struct candidates candidates;
+    float us[MAX_CANDIDATES]; /* Infinite for those that are out. */
+    struct trial trial;
+    const char *what;
+    struct text account; /* For the log. */
+};
+
+static gpud_status choose_nodes(const struct preparation *p, struct bucket *bucket,
+                                const struct node *nodes, size_t count, gpud_error *err);
+
+static gpud_status open_library(const struct preparation *p, const struct node *node, int64_t units,
+                                struct choice *choice, gpud_error *err)
+{
+    if (choice->library)
+        return GPUD_OK;
+    choice->library = library_for(node->steps);
+    return choice->library->open(p->gpu, p->libraries, &p->executable->plan->program, node->steps,
+                                 units, &choice->state, err);
+}
+
+static bool can_try(const struct tuning *t, struct way way)
+{
+    size_t bytes;
+    void *ban = cache_read(t->p->gpu->cache, ban_of(t->choice->shared.key, way), &bytes);
+    const bool is_banned = ban != NULL;
+    free(ban);
+    return !is_banned &&
+           (way.kind != WAY_LIBRARY || t->choice->library->select(t->choice->state, way.index));
+}
+
+/* A way that cannot run is only left out, unless it has lost the device. */
+static gpud_status note_failure(struct tuning *t, int index, const gpud_error *failure,
+                                gpud_error *err)
+{
+    const struct way way = t->candidates.ways[index];
+    t->us[index] = INFINITY;
+    text_printf(&t->account, " %s: %s;", way_label(t->node, way).chars, failure->message);
+    if (failure->status == GPUD_UNAVAILABLE && t->trial.lost_device) {
+        log_error("%s: %s lost the device, and will not be tried again", t->what,
+                  way_label(t->node, way).chars);
+        cache_write(t->p->gpu->cache, ban_of(t->choice->shared.key, way), "lost", 4);
+    } else if (failure->status != GPUD_UNAVAILABLE &&
+               (way.kind == WAY_LIBRARY || !t->p->gpu->switches.check_all)) {
+        return GPUD_OK;
+    }
+    return error_set(err, failure->status, "%s: %s", way_label(t->node, way).chars,
+                     failure->message);
+}
+
+static gpud_status time_candidates(struct tuning *t, gpud_error *err)
+{
+    gpud_status status = GPUD_OK;
+    for (int i = 0; i < t->candidates.count && status == GPUD_OK; i++) {
+        const struct way way = t->candidates.ways[i];
+        gpud_error failure;
+        t->us[i] = 0;
+        if (!t->candidates.is_timed || t->candidates.count == 1)
+            continue;
+        if (!can_try(t, way)) {
+            t->us[i] = INFINITY;
+        } else if (trial_time(&t->trial, way, t->choice->state, &t->us[i], &failure) != GPUD_OK) {
+            status = note_failure(t, i, &failure, err);
+        } else {
+            text_printf(&t->account, " %s %.1f", way_label(t->node, way).chars, (double)t->us[i]);
+            t->us[i] +=
+                way.kind == WAY_STEPS && t->node->children == t->p->executable->schedule.nodes
+                    ? SEPARATE_LAUNCHES_US
+                    : 0;
+        }
+    }
+    return status;
+}
+
+static int take_fastest(struct tuning *t)
+{
+    int best = -1;
+    for (int i = 0; i < t->candidates.count; i++) {
+        if (t->us[i] < (best < 0 ? INFINITY : t->us[best] * WINNING_RATIO))
+            best = i;
+    }
+    if (best >= 0)
+        t->us[best] = INFINITY;
+    return best;
+}
+
+/* Leaves the choice's way alone if no candidate is right. */
+static gpud_status check_candidates(struct tuning *t, gpud_error *err)
+{
+    const bool checks_all = t->p->gpu->switches.check_all;
+    gpud_status status = GPUD_OK;
+    bool is_chosen = false;
+    for (int i; status == GPUD_OK && (checks_all || !is_chosen) && (i = take_fastest(t)) >= 0;) {
+        const struct way way = t->candidates.ways[i];
+        gpud_error failure;
+        bool is_right = way.kind == WAY_STEPS || way.kind == WAY_PLAIN;
+        if (!is_right && !can_try(t, way))
+            continue;
+        if (!is_right &&
+            trial_check(&t->trial, way, t->choice->state, &is_right, &failure) != GPUD_OK) {
+            status = note_failure(t, i, &failure, err);
+        } else if (!is_right) {
+            log_warning("%s: %s gives wrong results, and is not used", t->what,
+                        way_label(t->node, way).chars);
+            status = note_failure(t, i, &(gpud_error){GPUD_INTERNAL, "its results are wrong"}, err);
+        } else if (!is_chosen) {
+            t->choice->way = way;
+            is_chosen = true;
+        }
+    }
+    return status;
+}
+
+static gpud_status tune(const struct preparation *p, struct bucket *bucket, const struct node *node,
+                        struct choice *choice, gpud_error *err)
+{
+    struct tuning t = {p, node, choice, candidates_of(p->executable, node, bucket->units)};
+    struct text what = {0};
+    text_printf(&what, "%" PRId64 " x", bucket->units);
+    for (size_t i = 0; i < min_size(node->step_count, 3); i++) {
+        text_printf(&what, i ? ", " : " ");
+        step_print(&node->steps[i], &what);
+    }
+    t.what = what.chars;
+    choice->way = plain_way(node);
+    gpud_status status = what.failed ? error_no_memory(err) : GPUD_OK;
+    if (status == GPUD_OK && want_candidates(p->executable, node, &t.candidates))
+        status = choose_nodes(p, bucket, node->children, node->child_count, err);
+    if (status == GPUD_OK)
+        status = kernel_set_load(p->gpu, &p->executable->kernels, err);
+    for (int i = 0; i < t.candidates.count && status == GPUD_OK; i++)
+        status = t.candidates.ways[i].kind == WAY_LIBRARY
+                     ? open_library(p, node, bucket->units, choice, err)
+                     : GPUD_OK;
+    if (status == GPUD_OK)
+        status = trial_open(&t.trial, p, node, bucket, err);
+    if (status == GPUD_OK)
+        status = time_candidates(&t, err);
+    if (status == GPUD_OK)
+        status = check_candidates(&t, err);
+    if (status == GPUD_OK)
+        log_debug("%s: runs as %s; in us:%s", what.chars, way_label(node, choice->way).chars,
+                  t.account.chars ? t.account.chars : " untimed");
+    else if (!what.failed)
+        error_prefix(err, "%s", what.chars);
+    if (status == GPUD_OK && choice->way.kind == WAY_LIBRARY)
+        choice->library->select(choice->state, choice->way.index);
+    if (status == GPUD_OK)
+        cache_write(p->gpu->cache, choice->shared.key, &choice->way, sizeof choice->way);
+    trial_close(&t.trial);
+    text_free(&t.account);
+    text_free(&what);
+    return status;
+}
+
+static void close_library(struct choice *choice)
+{
+    if (choice->state)
+        choice->library->close(choice->state);
+    choice->state = NULL;
+}
+
+static void free_choice(struct shared_cache_item *item)
+{
+    struct choice *choice = CONTAINER_OF(item, struct choice, shared);
+    close_library(choice);
+    pthread_mutex_destroy(&choice->lock);
+    free(choice);
+}
+
+static gpud_status make_choice(const struct preparation *p, struct bucket *bucket,
+                               const struct node *node, struct digest key, gpud_error *err)
+{
+    struct choice *choice = bucket->choices[node->id] = malloc(sizeof *choice);
+    if (!choice)
+        return error_no_memory(err);
+    *choice = (struct choice){{key, 1, free_choice}, .lock = PTHREAD_MUTEX_INITIALIZER};
+    bool is_known = read_way(p->gpu, node, key, &choice->way);
+    gpud_status status = GPUD_OK;
+    if (is_known && choice->way.kind == WAY_LIBRARY) {
+        status = open_library(p, node, bucket->units, choice, err);
+        is_known = status == GPUD_OK && choice->library->select(choice->state, choice->way.index);
+    }
+    if (!is_known && status == GPUD_OK)
+        status = tune(p, bucket, node, choice, err);
+    if (choice->way.kind != WAY_LIBRARY)
+        close_library(choice);
+    if (status == GPUD_OK)
+        shared_cache_offer(&p->gpu->choices, &choice->shared);
+    return status;
+}
+
+static gpud_status choose(const struct preparation *p, struct bucket *bucket,
+                          const struct node *node, gpud_error *err)
+{
+    if (node->kind == NODE_LAUNCH)
+        want_plain(p->executable, node);
+    if (node->kind == NODE_LAUNCH || node->kind == NODE_LOOP)
+        return choose_nodes(p, bucket, node->children, node->child_count, err);
+    gpud_status status = GPUD_OK;
+    if (!bucket->choices[node->id]) {
+        const struct digest key = key_of(p->executable, node, bucket->units);
+        struct shared_cache_item *shared = shared_cache_take(&p->gpu->choices, key);
+        if (shared)
+            bucket->choices[node->id] = CONTAINER_OF(shared, struct choice, shared);
+        else
+            status = make_choice(p, bucket, node, key, err);
+    }
+    if (status != GPUD_OK)
+        return status;
+    const struct way way = bucket->choices[node->id]->way;
+    want_way(p->executable, node, way);
+    return way.kind == WAY_STEPS ? choose_nodes(p, bucket, node->children, node->child_count, err)
+                                 : GPUD_OK;
+}
+
+static gpud_status choose_nodes(const struct preparation *p, struct bucket *bucket,
+                                const struct node *nodes, size_t count, gpud_error *err)
+{
+    gpud_status status = GPUD_OK;
+    for (size_t i = 0; i < count && status == GPUD_OK; i++)
+        status = choose(p, bucket, &nodes[i], err);
+    return status;
+}
+
+gpud_status choices_make(const struct preparation *p, struct bucket *bucket, gpud_error *err)
+{
+    struct schedule *s = &p->executable->schedule;
+    bucket->choices = (struct choice **)region_alloc(&s->memory, s->node_total, sizeof(void *));
+    gpud_status status = bucket->choices
+                             ? choose_nodes(p, bucket, s->nodes, nodes_before_tail(s), err)
+                             : error_no_memory(err);
+    if (status == GPUD_OK && s->tail)
+        status = choose(p, bucket, s->tail, err);
+    if (status == GPUD_OK && s->tail && bucket->choices[s->tail->id]->way.kind == WAY_VARIANT)
+        bucket->tail = &s->tail->variants[bucket->choices[s->tail->id]->way.index];
+    return status == GPUD_OK ? kernel_set_load(p->gpu, &p->executable->kernels, err) : status;
+}
+
+void choices_drop(struct executable *e, struct bucket *bucket)
+{
+    for (size_t i = 0; bucket->choices && i < e->schedule.node_total; i++) {
+        if (bucket->choices[i])
+            shared_cache_drop(&e->gpu->choices, &bucket->choices[i]->shared);
+    }
+}
