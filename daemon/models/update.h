@@ -59,6 +59,16 @@ void version_free(struct model_version *version);
 gpud_status update_load(struct update *update);
 gpud_status update_unload(struct update *update);
 
+/* ---- update_restore.c ---- */
+
+struct restore_loss {
+    uint64_t version;     /* It could not be restored, and older ones must not answer for it. */
+    bool is_record_stale; /* Then a file that the record does not know may be an old one too. */
+};
+
+/* Loads the saved versions. `loss` starts as zeros. */
+gpud_status update_restore(struct update *update, struct restore_loss *loss);
+
 /* ---- update_files.c ---- */
 
 /* Brings the list in line with the model directory and, the first time, the state directory. */

@@ -1,4 +1,5 @@
-/* update_files.c: loads a model's versions from the model directory and the state directory. */
+/* update_files.c: loads a model's versions from the model directory, and orders them among those
+ * that clients sent. */
 #include <errno.h>
 #include <inttypes.h>
 #include <string.h>
@@ -11,76 +12,9 @@ struct reading {
     struct update *update;
     struct listing listing; /* Of the files that should serve. */
     uint64_t highest_known_folder;
-
-    /* A saved version that could not be restored. Older ones must not answer in its place. */
-    uint64_t lost_version;
-    bool is_record_stale; /* If so, a file that the record lacks may not be new. */
+    struct restore_loss loss;
     bool numbering_changed;
 };
-
-/* ---- The state directory ---- */
-
-static gpud_status restore_version(struct update *update, const struct saved_version *saved,
-                                   gpud_error *err)
-{
-    char path[PATH_MAX];
-    store_version_path(&update->registry->store, update->entry->name, saved->version, path);
-    struct onnx_model *onnx = NULL;
-    struct model_version *version = NULL;
-    gpud_status status = onnx_load(path, &onnx, err);
-    if (status == GPUD_OK && !digest_equal(onnx_summarize(onnx).fingerprint, saved->fingerprint)) {
-        onnx_free(onnx);
-        status = error_set(err, GPUD_INVALID, "it does not hold what was written to it");
-    }
-    if (status == GPUD_OK)
-        status = update_make_version(update, onnx, saved->version, &saved->settings, &version, err);
-    if (status == GPUD_OK)
-        update_insert(update, version);
-    else
-        error_prefix(err, "%s", path);
-    return status;
-}
-
-static gpud_status restore(struct reading *r)
-{
-    struct update *update = r->update;
-    const struct store *store = &update->registry->store;
-    struct record record;
-    gpud_status status = store_read_record(store, update->entry->name, &record, update->err);
-    if (status != GPUD_OK) {
-        r->lost_version = update->numbering.last_version;
-        return status;
-    }
-    /* The record may have been restored since the numbers were read. */
-    if (store->path) {
-        uint64_t last = max_size(update->numbering.last_version, record.numbering.last_version);
-        update->numbering = record.numbering;
-        update->numbering.last_version = last;
-    }
-    if (record.unrecorded_version > 0) {
-        r->lost_version = record.unrecorded_version;
-        r->is_record_stale = true;
-        return error_set(update->err, GPUD_INVALID,
-                         "version %" PRIu64 " was saved, but record.json is missing or older. "
-                         "Restore that, or load the model again, as from "
-                         "%s/versions/%s/%" PRIu64 ".onnx.unrecorded",
-                         r->lost_version, store->path, update->entry->name, r->lost_version);
-    }
-    for (size_t i = record.saved_count; i-- > 0;) {
-        const struct saved_version *saved = &record.saved[i];
-        if (!update_has_room(update, saved->version) ||
-            restore_version(update, saved, update->err) == GPUD_OK)
-            continue;
-        if (i + 1 == record.saved_count) {
-            r->lost_version = saved->version;
-            return update->err->status;
-        }
-        log_error("model '%s' has lost an older version: %s", update->entry->name,
-                  update->err->message);
-    }
-    update->is_restored = true;
-    return GPUD_OK;
-}
 
 static bool is_kept(const void *update, uint64_t version)
 {
@@ -104,8 +38,6 @@ static void save_numbering(struct update *update)
         log_error("model '%s' may have other version numbers after a restart: %s",
                   update->entry->name, err.message);
 }
-
-/* ---- The model directory ---- */
 
 static struct numbered_file *find_numbered(struct numbering *numbering, uint64_t folder)
 {
@@ -199,20 +131,21 @@ static struct file_verdict judge(const struct reading *r, const struct model_fil
     const struct model_version *newest = update_find(update, 0);
     bool is_asked = update->change->kind == CHANGE_READ_DIRECTORY;
     bool is_same = known && digest_equal(known->fingerprint, fingerprint);
-    bool is_later = !is_same && !r->is_record_stale &&
+    bool is_later = !is_same && !r->loss.is_record_stale &&
                     (known || file->folder == 0 || file->folder > r->highest_known_folder);
     bool leads = is_top(r, file) && (is_later || is_asked);
 
     struct file_verdict verdict = {{file->folder, file->folder, fingerprint, file->stamp, true}};
     uint64_t number = file->folder;
     if (number > 0) {
-        /* Release 0.1.0 could give a folder a higher number, which tells what it came after. */
+        /* An older record may have given a folder a higher number, which tells what it came after.
+         */
         verdict.last_displaced = leads                      ? MAX_VERSION
                                  : known && is_top(r, file) ? known->version
                                                             : 0;
         verdict.last_displaced = max_size(verdict.last_displaced, number);
     } else {
-        bool is_newest = is_same && known->version >= r->lost_version &&
+        bool is_newest = is_same && known->version >= r->loss.version &&
                          (!newest || newest->served.version <= known->version);
         number = leads && !is_newest ? update->numbering.last_version + 1
                  : known             ? known->version
@@ -224,10 +157,10 @@ static struct file_verdict judge(const struct reading *r, const struct model_fil
     bool is_wanted = version && version->from_directory && version->folder == file->folder
                          ? !is_same || must_be_remade(update, known)
                          : !is_same || !known->is_settled || is_asked;
-    bool is_allowed = leads || (!r->is_record_stale && has_room(update, number) &&
-                                max_size(number, verdict.last_displaced) >= r->lost_version);
+    bool is_allowed = leads || (!r->loss.is_record_stale && has_room(update, number) &&
+                                max_size(number, verdict.last_displaced) >= r->loss.version);
     verdict.loads = is_wanted && is_allowed;
-    verdict.file.is_settled = verdict.loads || r->lost_version == 0;
+    verdict.file.is_settled = verdict.loads || r->loss.version == 0;
     return verdict;
 }
 
@@ -293,7 +226,7 @@ static gpud_status read_file(struct reading *r, const struct model_file *file, g
                                      &(struct model_settings){0}, &version, err);
     else
         onnx_free(onnx);
-    if (status == GPUD_OK && verdict.last_displaced && (version || r->lost_version == 0))
+    if (status == GPUD_OK && verdict.last_displaced && (version || r->loss.version == 0))
         status = displace(update, &verdict, err);
     if (status != GPUD_OK) {
         version_free(version);
@@ -334,7 +267,7 @@ static gpud_status select_files(struct reading *r, gpud_error *err)
     const struct triton_config *config = update->triton_config;
     const struct model_settings *own =
         config_find_model(update->registry->config, update->entry->name);
-    if (config && !config->ensemble && r->listing.files[0].folder == 0) {
+    if (config && !config->ensemble && r->listing.count > 0 && r->listing.files[0].folder == 0) {
         char path[PATH_MAX];
         model_file_path(r->listing.files, config->file_name, path);
         if (access(path, F_OK) != 0 && errno == ENOENT) {
@@ -382,7 +315,7 @@ gpud_status update_from_files(struct update *update)
     bool is_listed = list_files(&r, &err) == GPUD_OK;
     /* Saved versions would mean something else without their config.pbtxt. */
     bool restores = !update->is_restored && (is_listed || r.listing.count == 0);
-    gpud_status status = restores ? restore(&r) : GPUD_OK;
+    gpud_status status = restores ? update_restore(update, &r.loss) : GPUD_OK;
     if ((!is_listed || read_directory(&r, &err) != GPUD_OK) && status == GPUD_OK) {
         *update->err = err;
         status = err.status;
@@ -393,7 +326,7 @@ gpud_status update_from_files(struct update *update)
         update->is_restored = true;
         status = GPUD_OK;
     }
-    if (r.numbering_changed && (!r.is_record_stale || update->is_restored))
+    if (r.numbering_changed && (!r.loss.is_record_stale || update->is_restored))
         save_numbering(update);
     region_free(&r.listing.memory);
     return status;

@@ -11,7 +11,7 @@ from harness import make_model, node, tensor
 
 def adder(amount: float, width: int | str = 3) -> onnx.ModelProto:
     ports = [tensor("x", ["n", width])], [tensor("y", ["n", width])]
-    return make_model([node("Add", "x c", "y")], *ports, {"c": np.float32([amount])})
+    return make_model([node("Add", "x c", "y")], *ports, {"c": np.array([amount], np.float32)})
 
 
 def write_model(

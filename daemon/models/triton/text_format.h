@@ -37,9 +37,9 @@ size_t field_count(const struct text_field *message, const char *name);
 /* The next value of a repeated field, or NULL. */
 const struct text_field *field_next(const struct text_field *field);
 
-#define FIELD_EACH(field, message, name)                                   \
-    for (const struct text_field *field = field_get(message, name); field; \
-         field = field_next(field))
+#define FIELD_EACH(field, message, name)                                       \
+    for (const struct text_field *(field) = field_get(message, name); (field); \
+         (field) = field_next(field))
 
 /* The last value of a repeated message whose field `key` has this text, or NULL. */
 const struct text_field *field_find(const struct text_field *message, const char *name,

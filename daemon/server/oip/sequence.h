@@ -29,4 +29,4 @@ gpud_status sequence_fill_request(struct oip_call *call, const struct sequence_s
 void sequence_leave(struct oip_call *call);
 
 /* Once no call is left. Accepts NULL. */
-void sequences_close(struct sequences *sequences);
+void sequences_close(struct sequences *all);
