@@ -114,6 +114,7 @@ def test_the_package_sets_up_the_service_and_needs_no_cuda(root, deb):
     assert re.search("^gpud:", (root / "etc/passwd").read_text(), re.MULTILINE)
     for link in ("sockets.target.wants/gpud.socket", "multi-user.target.wants/gpud.service"):
         assert (root / "etc/systemd/system" / link).is_symlink()
+    assert "ExecStart=/usr/bin/gpud " in (root / "usr/lib/systemd/system/gpud.service").read_text()
     depends = run("dpkg-deb", "--field", deb, "Depends")
     assert "libuv1" in depends
     assert not re.search("cuda|cublas|cudnn|nvrtc", depends)

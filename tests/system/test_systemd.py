@@ -147,7 +147,7 @@ def systemd(*command):
 @pytest.mark.parametrize(("name", "instance"), [("gpud", ""), ("gpud@", "1")])
 def test_the_units_verify(tmp_path, name, instance):
     service = (UNITS / f"{name}.service").read_text()
-    built = service.replace("ExecStart=gpud ", f'ExecStart="{find_program("gpud")}" ')
+    built = service.replace("ExecStart=/usr/bin/gpud ", f'ExecStart="{find_program("gpud")}" ')
     (tmp_path / f"{name}.service").write_text(built)
     shutil.copy(UNITS / f"{name}.socket", tmp_path)
     units = [tmp_path / f"{name}{instance}.{kind}" for kind in ("service", "socket")]
