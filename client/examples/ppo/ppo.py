@@ -3,7 +3,7 @@
 The actors are processes that share one daemon, and need neither a copy of the network nor a GPU
 context. The learner trains on their rollouts and pushes its weights.
 
-    pip install gymnasium "gpud[torch]"
+    pip install gymnasium torch onnx onnxscript
     python ppo.py --actors 8
 """
 

@@ -1,6 +1,6 @@
 """ppo.py on a Ray cluster. Each actor uses the daemon of its own node.
 
-pip install gymnasium "gpud[ray]"     # on every node
+pip install gymnasium torch onnx onnxscript ray     # and gpud, on every node
 RAY_ADDRESS=auto python ppo_ray.py --actors 64
 """
 
