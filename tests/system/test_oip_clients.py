@@ -28,7 +28,7 @@ def inputs_for(module, arrays, **options):
     return made
 
 
-class Face:
+class Frontend:
     """Hides where the two clients differ."""
 
     def __init__(self, daemon, kind):
@@ -57,26 +57,26 @@ def daemon(start_module_daemon, device):
 
 
 @pytest.fixture(params=["http", "grpc", "unix"])
-def face(request, daemon):
-    made = Face(daemon, request.param)
+def frontend(request, daemon):
+    made = Frontend(daemon, request.param)
     with made.client:
         yield made
 
 
-def test_health_and_server_metadata(face):
-    assert face.client.is_server_live()
-    assert face.client.is_server_ready()
-    assert face.client.is_model_ready("pair", "1")
-    assert not any(face.client.is_model_ready(name) for name in ("broken", "absent"))
-    assert not face.client.is_model_ready("pair", "2")
-    server = face.ask("get_server_metadata")
+def test_health_and_server_metadata(frontend):
+    assert frontend.client.is_server_live()
+    assert frontend.client.is_server_ready()
+    assert frontend.client.is_model_ready("pair", "1")
+    assert not any(frontend.client.is_model_ready(name) for name in ("broken", "absent"))
+    assert not frontend.client.is_model_ready("pair", "2")
+    server = frontend.ask("get_server_metadata")
     assert server["name"] == "gpud"
     assert "statistics" in server["extensions"]
     assert not [name for name in server["extensions"] if "shared_memory" in name]
 
 
-def test_model_metadata_and_config(face):
-    metadata = face.ask("get_model_metadata", "pair")
+def test_model_metadata_and_config(frontend):
+    metadata = frontend.ask("get_model_metadata", "pair")
     assert (metadata["name"], metadata["versions"]) == ("pair", ["1"])
     assert [
         (port["name"], port["datatype"], [int(size) for size in port["shape"]])
@@ -84,7 +84,7 @@ def test_model_metadata_and_config(face):
     ] == [(name, "FP32", [-1, 3]) for name in ("a", "b", "sum", "difference")]
 
     for model, batches, data_type, dims in (("pair", 1, "FP32", [3]), ("INT8", 0, "INT8", [-1])):
-        config = face.ask("get_model_config", model)
+        config = frontend.ask("get_model_config", model)
         config = config.get("config", config)
         assert (config.get("max_batch_size", 0) > 0) == batches
         for port in config["input"] + config["output"]:
@@ -92,61 +92,67 @@ def test_model_metadata_and_config(face):
             assert [int(size) for size in port["dims"]] == dims
 
 
-def test_the_index_says_why_a_model_is_not_ready(face):
-    index = face.ask("get_model_repository_index")
-    entries = {each["name"]: each for each in (index if face.module is http else index["models"])}
+def test_the_index_says_why_a_model_is_not_ready(frontend):
+    index = frontend.ask("get_model_repository_index")
+    entries = {
+        each["name"]: each for each in (index if frontend.module is http else index["models"])
+    }
     assert entries.keys() == oip.models().keys()
     assert (entries["pair"]["state"], entries["pair"]["version"]) == ("READY", "1")
     assert entries["broken"]["state"] == "UNAVAILABLE"
     assert "Frobnicate" in entries["broken"]["reason"]
 
 
-def test_statistics_count_rows_and_requests(face):
+def test_statistics_count_rows_and_requests(frontend):
     def counts():
-        (stats,) = face.ask("get_inference_statistics", "pair")["model_stats"]
+        (stats,) = frontend.ask("get_inference_statistics", "pair")["model_stats"]
         times = stats["inference_stats"]
         parts = [times[name].get("count", 0) for name in ("success", "queue", "fail")]
         rest = [stats.get("inference_count", 0), times["compute_infer"].get("ns", 0)]
         return np.array([int(number) for number in parts + rest])
 
     before = counts()
-    face.infer("pair", {"a": A, "b": B})
-    face.assert_refused(lambda: face.infer("pair", {"a": A}), 400, "INVALID_ARGUMENT", "missing")
+    frontend.infer("pair", {"a": A, "b": B})
+    frontend.assert_refused(
+        lambda: frontend.infer("pair", {"a": A}), 400, "INVALID_ARGUMENT", "missing"
+    )
     *rises, compute_ns = counts() - before
     assert rises == [1, 1, 1, 2]
     assert compute_ns > 0
-    assert len(face.ask("get_inference_statistics")["model_stats"]) == len(oip.models()) - 1
+    assert len(frontend.ask("get_inference_statistics")["model_stats"]) == len(oip.models()) - 1
 
 
 @pytest.mark.parametrize("datatype", oip.DATATYPES)
-def test_every_datatype_comes_back_exactly(face, datatype):
+def test_every_datatype_comes_back_exactly(frontend, datatype):
     x = oip.extremes(datatype)
-    y = face.infer(datatype, {"x": x}).as_numpy("y")
+    y = frontend.infer(datatype, {"x": x}).as_numpy("y")
     assert (y.dtype, y.tobytes()) == (x.dtype, x.tobytes())
 
 
-def test_inputs_are_matched_by_name_and_outputs_may_be_chosen(face):
-    wanted = [face.module.InferRequestedOutput("difference")]
-    result = face.infer("pair", {"b": B, "a": A}, outputs=wanted, request_id="r1", priority=1)
+def test_inputs_are_matched_by_name_and_outputs_may_be_chosen(frontend):
+    wanted = [frontend.module.InferRequestedOutput("difference")]
+    result = frontend.infer("pair", {"b": B, "a": A}, outputs=wanted, request_id="r1", priority=1)
     np.testing.assert_array_equal(result.as_numpy("difference"), A - B)
     assert result.as_numpy("sum") is None
-    response = result.get_response(**({"as_json": True} if face.module is grpc else {}))
+    response = result.get_response(**({"as_json": True} if frontend.module is grpc else {}))
     assert [response[key] for key in ("id", "model_name", "model_version")] == ["r1", "pair", "1"]
 
 
 @pytest.mark.parametrize("size", [0, 3 * oip.MIB])
-def test_empty_and_large_tensors_with_an_odd_name(face, size):
+def test_empty_and_large_tensors_with_an_odd_name(frontend, size):
     x = np.arange(size, dtype=np.float32)
-    result = face.infer(oip.ODD_NAME, {"x": x}, model_version="1", priority=9)
+    result = frontend.infer(oip.ODD_NAME, {"x": x}, model_version="1", priority=9)
     np.testing.assert_array_equal(result.as_numpy("y"), x)
 
 
 @pytest.mark.parametrize("algorithm", ["gzip", "deflate"])
-def test_compression(face, algorithm):
+def test_compression(frontend, algorithm):
     keys = ["request_compression_algorithm", "response_compression_algorithm"]
-    options = dict.fromkeys(keys if face.module is http else ["compression_algorithm"], algorithm)
+    options = dict.fromkeys(
+        keys if frontend.module is http else ["compression_algorithm"], algorithm
+    )
     x = np.arange(100_000, dtype=np.int32) % 1000
-    np.testing.assert_array_equal(face.infer("INT32", {"x": x}, **options).as_numpy("y"), x)
+    np.testing.assert_array_equal(frontend.infer("INT32", {"x": x}, **options).as_numpy("y"), x)
 
 
 def test_json_and_binary_tensors_mix(daemon):
@@ -174,14 +180,14 @@ def test_json_and_binary_tensors_mix(daemon):
         ("slow", {"x": np.ones((99999, 1), "f")}, {"timeout": 1}, (503, "UNAVAILABLE", "slow")),
     ],
 )
-def test_refusals(face, model, arrays, options, refusal):
-    face.assert_refused(lambda: face.infer(model, arrays, **options), *refusal)
-    np.testing.assert_array_equal(face.infer("pair", {"a": A, "b": B}).as_numpy("sum"), A + B)
+def test_refusals(frontend, model, arrays, options, refusal):
+    frontend.assert_refused(lambda: frontend.infer(model, arrays, **options), *refusal)
+    np.testing.assert_array_equal(frontend.infer("pair", {"a": A, "b": B}).as_numpy("sum"), A + B)
 
 
-def test_other_extensions_are_unimplemented(face):
-    client = face.client
-    shared = face.module.InferInput("x", [1], "FP32")
+def test_other_extensions_are_unimplemented(frontend):
+    client = frontend.client
+    shared = frontend.module.InferInput("x", [1], "FP32")
     shared.set_shared_memory("region", 4)
     for call in (
         lambda: client.register_system_shared_memory("region", "/key", 4),
@@ -190,9 +196,9 @@ def test_other_extensions_are_unimplemented(face):
         client.get_trace_settings,
         client.get_log_settings,
     ):
-        face.assert_refused(call, 501, "UNIMPLEMENTED", "unimplemented")
-    assert not face.ask("get_system_shared_memory_status")
-    assert not face.ask("get_cuda_shared_memory_status")
+        frontend.assert_refused(call, 501, "UNIMPLEMENTED", "unimplemented")
+    assert not frontend.ask("get_system_shared_memory_status")
+    assert not frontend.ask("get_cuda_shared_memory_status")
 
 
 def test_a_stream_answers_in_order_and_outlives_errors(daemon):
@@ -235,22 +241,26 @@ def test_tcp_needs_the_token_for_all_but_health(start_daemon, tmp_path):
     models, flags = {"FP32": oip.echo(np.float32)}, ["--token-file", token_file]
     daemon = start_daemon(models, http=True, grpc=True, flags=flags)
 
-    def check(face):
+    def check(frontend):
         def infer(token):
             headers = {"authorization": f"Bearer {token}"}
-            return face.infer("FP32", {"x": A[0]}, headers=headers).as_numpy("y")
+            return frontend.infer("FP32", {"x": A[0]}, headers=headers).as_numpy("y")
 
-        assert face.client.is_server_ready()
-        face.assert_refused(face.client.get_server_metadata, 401, "UNAUTHENTICATED", "Bearer")
-        face.assert_refused(lambda: infer(TOKEN + "x"), 401, "UNAUTHENTICATED", "is wrong")
-        face.assert_refused(lambda: face.client.unload_model("FP32"), 401, "UNAUTHENTICATED", "")
+        assert frontend.client.is_server_ready()
+        frontend.assert_refused(
+            frontend.client.get_server_metadata, 401, "UNAUTHENTICATED", "Bearer"
+        )
+        frontend.assert_refused(lambda: infer(TOKEN + "x"), 401, "UNAUTHENTICATED", "is wrong")
+        frontend.assert_refused(
+            lambda: frontend.client.unload_model("FP32"), 401, "UNAUTHENTICATED", ""
+        )
         np.testing.assert_array_equal(infer(TOKEN), A[0])
-        face.client.close()
+        frontend.client.close()
 
-    check(Face(daemon, "http"))
-    check(Face(daemon, "grpc"))
+    check(Frontend(daemon, "http"))
+    check(Frontend(daemon, "grpc"))
     assert oip.fetch(daemon.http, "/metrics").headers["WWW-Authenticate"] == "Bearer"
-    with Face(daemon, "unix").client as local:
+    with Frontend(daemon, "unix").client as local:
         assert local.is_model_ready("FP32")
 
 
@@ -261,7 +271,7 @@ def test_a_triton_repository_loads_and_unloads(start_daemon, tmp_path, kind):
         (tmp_path / str(number) / "model.onnx").write_bytes(adder(number).SerializeToString())
 
     def added(**options):
-        result = face.infer("net", {"x": np.zeros(1, np.float32)}, **options)
+        result = frontend.infer("net", {"x": np.zeros(1, np.float32)}, **options)
         return result.as_numpy("y")[0]
 
     def adder(amount):
@@ -272,25 +282,25 @@ def test_a_triton_repository_loads_and_unloads(start_daemon, tmp_path, kind):
     add_version(3)
     (tmp_path / "config.pbtxt").write_text('platform: "onnxruntime_onnx"\nmax_batch_size: 8\n')
     daemon = start_daemon({"net": tmp_path}, http=True, grpc=True)
-    face = Face(daemon, kind)
-    with face.client as client:
+    frontend = Frontend(daemon, kind)
+    with frontend.client as client:
         assert added() == added(model_version="3") == 3
         client.unload_model("net")
         assert not client.is_model_ready("net")
-        face.assert_refused(added, 404, "NOT_FOUND", "net")
+        frontend.assert_refused(added, 404, "NOT_FOUND", "net")
         client.load_model("net")
         assert added() == 3
 
         newest = daemon.client.load("net", adder(7), keep_versions=2)
-        older, newer = face.ask("get_model_metadata", "net")["versions"]
+        older, newer = frontend.ask("get_model_metadata", "net")["versions"]
         assert (newer, added(), added(model_version=older)) == (str(newest), 7, 3)
-        (stats,) = face.ask("get_inference_statistics", "net")["model_stats"]
+        (stats,) = frontend.ask("get_inference_statistics", "net")["model_stats"]
         assert stats["version"] == newer
 
-        face.assert_refused(lambda: client.load_model("absent"), 404, "NOT_FOUND", "absent")
-        face.assert_refused(lambda: client.load_model(".net"), 400, "INVALID_ARGUMENT", "name")
+        frontend.assert_refused(lambda: client.load_model("absent"), 404, "NOT_FOUND", "absent")
+        frontend.assert_refused(lambda: client.load_model(".net"), 400, "INVALID_ARGUMENT", "name")
         overridden = {"config": "{}"}
-        face.assert_refused(
+        frontend.assert_refused(
             lambda: client.load_model("net", **overridden), 501, "UNIMPLEMENTED", "config"
         )
     page = {"Origin": "http://example.com"}
@@ -300,9 +310,9 @@ def test_a_triton_repository_loads_and_unloads(start_daemon, tmp_path, kind):
 @pytest.mark.parametrize("kind", ["http", "grpc", "unix"])
 def test_a_lost_device_is_an_error_and_the_same_address_serves_again(start_daemon, kind):
     def double(x):
-        face = Face(daemon, kind)
-        with face.client:
-            return face.infer("net", {"x": np.float32([[x]])}).as_numpy("y")[0, 0]
+        frontend = Frontend(daemon, kind)
+        with frontend.client:
+            return frontend.infer("net", {"x": np.float32([[x]])}).as_numpy("y")[0, 0]
 
     daemon = start_daemon({"net": doubler()}, program="gpud-faulty", http=True, grpc=True)
     with pytest.raises((utils.InferenceServerException, OSError)):

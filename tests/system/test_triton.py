@@ -14,7 +14,7 @@ from harness import make_model, node, tensor
 from harness.programs import PATIENCE_S
 from survival import wait_until
 from test_daemon import refusal, restart
-from test_oip_clients import Face, grpc, inputs_for
+from test_oip_clients import Frontend, grpc, inputs_for
 from triton_repository import adder, ensemble, ports, write_model
 from versions import network
 
@@ -179,19 +179,19 @@ def daemon(start_module_daemon, device, tmp_path_factory):
 
 
 @pytest.fixture(params=["http", "grpc"])
-def face(request, daemon):
-    made = Face(daemon, request.param)
+def frontend(request, daemon):
+    made = Frontend(daemon, request.param)
     with made.client:
         yield made
 
 
-def added(face, model, **options):
-    (amount,) = np.unique(face.infer(model, {"x": X}, **options).as_numpy("y") - X)
+def added(frontend, model, **options):
+    (amount,) = np.unique(frontend.infer(model, {"x": X}, **options).as_numpy("y") - X)
     return amount
 
 
-def config_of(face, model):
-    config = face.ask("get_model_config", model)
+def config_of(frontend, model):
+    config = frontend.ask("get_model_config", model)
     return config.get("config", config)
 
 
@@ -199,40 +199,42 @@ def config_of(face, model):
     ("model", "versions"),
     [("default", "3"), ("specific", "12"), ("latest", "23"), ("all", "123"), ("beaten", "23")],
 )
-def test_the_version_policy_chooses_the_folders(face, model, versions):
-    assert face.ask("get_model_metadata", model)["versions"] == list(versions)
-    assert added(face, model) == int(versions[-1])
+def test_the_version_policy_chooses_the_folders(frontend, model, versions):
+    assert frontend.ask("get_model_metadata", model)["versions"] == list(versions)
+    assert added(frontend, model) == int(versions[-1])
     for version in "1234":
-        assert face.client.is_model_ready(model, version) == (version in versions)
-    assert [added(face, model, model_version=v) for v in versions] == list(map(int, versions))
+        assert frontend.client.is_model_ready(model, version) == (version in versions)
+    assert [added(frontend, model, model_version=v) for v in versions] == list(map(int, versions))
 
 
-def test_the_file_may_have_another_name_or_be_a_folder(face):
-    assert added(face, "named") == added(face, "folder") == 9
+def test_the_file_may_have_another_name_or_be_a_folder(frontend):
+    assert added(frontend, "named") == added(frontend, "folder") == 9
 
 
-def test_reshapes_and_listed_outputs(face):
+def test_reshapes_and_listed_outputs(frontend):
     x, scale = np.arange(24, dtype=np.float32).reshape(2, 4, 3), np.float32([[1], [2]])
-    result = face.infer("reshapes", {"x": x, "scale": scale})
+    result = frontend.infer("reshapes", {"x": x, "scale": scale})
     assert result.as_numpy("y").tolist() == x.reshape(2, 2, 2, 3).max(1, keepdims=True).tolist()
     assert result.as_numpy("twice").tolist() == [[2], [4]]
     assert result.as_numpy("unlisted") is None
-    shapes = [port["shape"] for port in face.ask("get_model_metadata", "reshapes")["inputs"]]
+    shapes = [port["shape"] for port in frontend.ask("get_model_metadata", "reshapes")["inputs"]]
     assert [list(map(int, shape)) for shape in shapes] == [[-1, 4, -1], [-1, 1]]
 
 
-def classes(face, model, count, x=X):
-    outputs = [face.module.InferRequestedOutput("y", class_count=count)]
-    return np.char.decode(face.infer(model, {"x": x}, outputs=outputs).as_numpy("y").astype("S"))
+def classes(frontend, model, count, x=X):
+    outputs = [frontend.module.InferRequestedOutput("y", class_count=count)]
+    return np.char.decode(
+        frontend.infer(model, {"x": x}, outputs=outputs).as_numpy("y").astype("S")
+    )
 
 
-def test_classification(face, daemon):
+def test_classification(frontend, daemon):
     expected = [['6.000000:1:"é": dog', "3.000000:2"], ["10.000000:0:cat", "5.000000:2"]]
-    assert classes(face, "labels", 2).tolist() == expected
-    assert classes(face, "labels", 99).shape == (2, 3)
-    assert classes(face, "flat", 2).tolist() == ["10.000000:3", "6.000000:1"]
-    assert classes(face, "flat", 1, np.float32([[np.nan, 0, 0]])).tolist() == ["1.000000:1"]
-    assert classes(face, "bare", 2, np.uint64([5, 2**63])).tolist() == [f"{2**63}:1", "5:0"]
+    assert classes(frontend, "labels", 2).tolist() == expected
+    assert classes(frontend, "labels", 99).shape == (2, 3)
+    assert classes(frontend, "flat", 2).tolist() == ["10.000000:3", "6.000000:1"]
+    assert classes(frontend, "flat", 1, np.float32([[np.nan, 0, 0]])).tolist() == ["1.000000:1"]
+    assert classes(frontend, "bare", 2, np.uint64([5, 2**63])).tolist() == [f"{2**63}:1", "5:0"]
 
     outputs = [{"name": "y", "parameters": {"classification": 2}}]
     request = oip.json_request(X.tolist()) | {"outputs": outputs}
@@ -240,17 +242,17 @@ def test_classification(face, daemon):
     assert (output["datatype"], output["data"]) == ("BYTES", [*expected[0], *expected[1]])
 
 
-def test_hints_change_no_answer_and_the_configuration_is_reported(face):
-    assert added(face, "hints", priority=9) == 1
-    config = config_of(face, "hints")
+def test_hints_change_no_answer_and_the_configuration_is_reported(frontend):
+    assert added(frontend, "hints", priority=9) == 1
+    config = config_of(frontend, "hints")
     assert (config["name"], config["backend"]) == ("hints", "onnxruntime")
     assert config["max_batch_size"] == 2
     assert list(map(int, config["input"][0]["dims"])) == [3]
     assert config["parameters"] == {"intra_op_thread_count": {"string_value": "1"}}
     assert config["dynamic_batching"]["priority_queue_policy"]["5"]["max_queue_size"] == 9
-    assert config_of(face, "labels")["output"][0]["label_filename"] == "labels.txt"
-    assert config_of(face, "chain")["ensemble_scheduling"]["step"][0]["input_map"] == {"x": "b"}
-    config = config_of(face, "narrow")
+    assert config_of(frontend, "labels")["output"][0]["label_filename"] == "labels.txt"
+    assert config_of(frontend, "chain")["ensemble_scheduling"]["step"][0]["input_map"] == {"x": "b"}
+    config = config_of(frontend, "narrow")
     assert "dynamic_batching" not in config
     start = config["sequence_batching"]["control_input"][0]["control"][0]
     assert start["fp32_false_true"] == [-0.5, 2]
@@ -264,15 +266,17 @@ def test_warm_up_compiles_before_the_first_call(daemon):
     assert daemon.model_report("warm")["plans"] == plans > 0
 
 
-def test_queue_delays_and_timeouts(face, daemon):
+def test_queue_delays_and_timeouts(frontend, daemon):
     assert daemon.model_report("delay")["max_batch"] == 3
     start = time.monotonic()
-    assert added(face, "delay") == 1
+    assert added(frontend, "delay") == 1
     assert time.monotonic() - start >= 0.2
     # The file's delay would outlast its timeout, but the daemon's own setting beats it.
-    assert added(face, "no-delay") == 1
-    assert added(face, "impatient") == added(face, "impatient", priority=3) == 1
-    face.assert_refused(lambda: added(face, "impatient", priority=2), 503, "UNAVAILABLE", "")
+    assert added(frontend, "no-delay") == 1
+    assert added(frontend, "impatient") == added(frontend, "impatient", priority=3) == 1
+    frontend.assert_refused(
+        lambda: added(frontend, "impatient", priority=2), 503, "UNAVAILABLE", ""
+    )
 
 
 @pytest.mark.parametrize("model", REFUSED)
@@ -283,13 +287,13 @@ def test_a_refusal_has_the_name_and_the_line(daemon, model):
     assert words in message
 
 
-def test_an_ensemble_is_one_plan_that_batches_by_rows(face, daemon):
+def test_an_ensemble_is_one_plan_that_batches_by_rows(frontend, daemon):
     before = [daemon.model_report(name)["batches"] for name in ("chain", "labels")]
-    assert added(face, "chain") == 2 + 2 + 1
+    assert added(frontend, "chain") == 2 + 2 + 1
     after = [daemon.model_report(name)["batches"] for name in ("chain", "labels")]
     assert after == [before[0] + 1, before[1]]
-    assert added(face, "nested") == 5 + 9
-    assert classes(face, "chain", 1)[1].tolist() == ["14.000000:0:cat"]
+    assert added(frontend, "nested") == 5 + 9
+    assert classes(frontend, "chain", 1)[1].tolist() == ["14.000000:0:cat"]
     answers = daemon.infer_together("chain", [{"x": X[:1]}, {"x": X[1:]}])
     assert np.concatenate([answer["y"] for answer in answers]).tolist() == (X + 5).tolist()
 
@@ -313,10 +317,12 @@ def test_an_ensembles_steps_keep_their_own_weights_through_swaps(start_daemon, d
         assert wait_until(lambda mark=mark: gives(mark))
 
 
-def step(face, model, amount, sequence, start=False, end=False, index=0, rows=1):
+def step(frontend, model, amount, sequence, start=False, end=False, index=0, rows=1):
     x = np.full((rows, WIDE if model == "wide" else 2), amount, np.float32)
     arrays = {"x": x, "index": np.full((rows, 1), index, np.int64)}
-    result = face.infer(model, arrays, sequence_id=sequence, sequence_start=start, sequence_end=end)
+    result = frontend.infer(
+        model, arrays, sequence_id=sequence, sequence_start=start, sequence_end=end
+    )
     assert result.as_numpy("next") is None
     assert result.as_numpy("controls").tolist() == [[2 if start else -0.5, 1, 3 + end, sequence]]
     (total,) = np.unique(result.as_numpy("y"))
@@ -324,39 +330,44 @@ def step(face, model, amount, sequence, start=False, end=False, index=0, rows=1)
 
 
 @pytest.mark.parametrize("model", ["narrow", "wide"])
-def test_a_sequence_carries_its_state(face, daemon, model):
+def test_a_sequence_carries_its_state(frontend, daemon, model):
     def refused(words, *arguments, **options):
-        call = lambda: step(face, model, *arguments, **options)  # noqa: E731
-        face.assert_refused(call, 400, "INVALID_ARGUMENT", words)
+        call = lambda: step(frontend, model, *arguments, **options)  # noqa: E731
+        frontend.assert_refused(call, 400, "INVALID_ARGUMENT", words)
 
     refused("correlation ID", 1, 0, start=True)
     refused("START flag", 1, 7)
     refused("one row", 1, 7, start=True, rows=2)
     refused("uint64", 1, "seven", start=True)
-    assert [step(face, model, 1, sequence, start=True) for sequence in (7, 8)] == [101, 101]
+    assert [step(frontend, model, 1, sequence, start=True) for sequence in (7, 8)] == [101, 101]
     assert (daemon.metric("gpud_pool_tensor_bytes") > 0) == (model == "wide")
-    assert [step(face, model, 2, 7), step(face, model, 5, 8)] == [103, 106]
+    assert [step(frontend, model, 2, 7), step(frontend, model, 5, 8)] == [103, 106]
     refused("range", 50, 7, index=1)
-    other = Face(daemon, "http")
+    other = Frontend(daemon, "http")
     with other.client:
         assert step(other, model, 1, 7) == 104
-    assert [step(face, model, 1, 7, end=True), step(face, model, 3, 8, start=True)] == [105, 103]
+    assert [step(frontend, model, 1, 7, end=True), step(frontend, model, 3, 8, start=True)] == [
+        105,
+        103,
+    ]
     refused("START flag", 1, 7)
-    assert step(face, model, 1, 8, end=True) == 104
+    assert step(frontend, model, 1, 8, end=True) == 104
     assert wait_until(lambda: daemon.metric("gpud_pool_tensor_bytes") == 0)
 
 
-def test_an_idle_sequence_is_forgotten(face):
-    assert step(face, "forgetful", 1, 1, start=True) == 101
-    face.assert_refused(lambda: step(face, "forgetful", 1, 1), 400, "INVALID_ARGUMENT", "idle")
+def test_an_idle_sequence_is_forgotten(frontend):
+    assert step(frontend, "forgetful", 1, 1, start=True) == 101
+    frontend.assert_refused(
+        lambda: step(frontend, "forgetful", 1, 1), 400, "INVALID_ARGUMENT", "idle"
+    )
 
 
 @pytest.mark.threaded
 def test_sequences_run_side_by_side(daemon):
     def play(sequence):
-        face = Face(daemon, "grpc")
-        with face.client:
-            return [step(face, "wide", sequence, sequence, i == 0, i == 9) for i in range(10)]
+        frontend = Frontend(daemon, "grpc")
+        with frontend.client:
+            return [step(frontend, "wide", sequence, sequence, i == 0, i == 9) for i in range(10)]
 
     with ThreadPoolExecutor(8) as pool:
         for sequence, totals in enumerate(pool.map(play, range(1, 9)), 1):
@@ -407,7 +418,7 @@ def test_strict_readiness_needs_every_model(start_daemon, tmp_path):
     shutil.rmtree(tmp_path / "bad/1")
     daemon = start_daemon(models, http=True, grpc=True, flags=["--strict-readiness=yes"])
     for kind in ("http", "grpc"):
-        with Face(daemon, kind).client as client:
+        with Frontend(daemon, kind).client as client:
             assert (client.is_server_ready(), client.is_model_ready("good")) == (False, True)
     write_model(tmp_path / "bad", None, ONE)
     daemon.send_signal(signal.SIGHUP)
