@@ -62,10 +62,23 @@ static gpud_status set_warm_up(struct model_settings *settings, const char *text
     return status;
 }
 
+static gpud_status set_result_cache(struct model_settings *settings, const char *text,
+                                    gpud_error *err)
+{
+    return option_size((struct option_value){text}, &settings->result_cache_bytes, err);
+}
+
+static gpud_status set_reproducible(struct model_settings *settings, const char *text,
+                                    gpud_error *err)
+{
+    return option_yes_or_no(text, &settings->is_reproducible, err);
+}
+
 const struct model_key model_keys[] = {
     {"precision", set_precision},         {"max-batch", set_max_batch},
     {"batch-delay", set_batch_delay},     {"priority", set_priority},
     {"keep-versions", set_keep_versions}, {"warm-up", set_warm_up},
+    {"result-cache", set_result_cache},   {"reproducible", set_reproducible},
 };
 
 const struct model_settings *config_find_model(const struct config *config, const char *name)

@@ -8,7 +8,7 @@ struct model_key {
     gpud_status (*set)(struct model_settings *settings, const char *text, gpud_error *err);
 };
 
-#define MODEL_KEY_COUNT 6
+#define MODEL_KEY_COUNT 8
 extern const struct model_key model_keys[MODEL_KEY_COUNT];
 
 /* Adds empty settings for a model that has none. They last until the next are added. */

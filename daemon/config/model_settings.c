@@ -23,6 +23,10 @@ static gpud_status check_limits(const gpud_load_options *options, gpud_error *er
             return error_set(err, GPUD_INVALID, "%s is %" PRIu64 ", and the limit is %" PRIu64,
                              numbers[i].name, numbers[i].value, numbers[i].limit);
     }
+    if (options->result_cache && (options->result_cache < MIB || options->result_cache > INT64_MAX))
+        return error_set(err, GPUD_INVALID,
+                         "expected a result cache of 1 MiB or more, got %" PRIu64 " bytes",
+                         options->result_cache);
     if (options->priority < GPUD_PRIORITY_LOW || options->priority > GPUD_PRIORITY_HIGH)
         return error_set(err, GPUD_INVALID, "expected a priority of -1, 0 or 1, got %" PRId32,
                          options->priority);
@@ -34,6 +38,8 @@ gpud_status model_settings_read(const gpud_load_options *options, struct model_s
 {
     *out = (struct model_settings){NULL, options->max_batch, options->batch_delay_us,
                                    options->priority, options->keep_versions};
+    out->result_cache_bytes = options->result_cache;
+    out->is_reproducible = options->flags & GPUD_LOAD_REPRODUCIBLE;
     snprintf(out->warm_up, sizeof out->warm_up, "%s", options->warm_up ? options->warm_up : "");
     const char *precision = options->precision ? options->precision : "";
     for (size_t i = 0; i < PRECISION_COUNT; i++) {
@@ -58,6 +64,9 @@ void model_settings_apply(struct model_settings *settings, const struct model_se
         settings->priority = chosen->priority;
     if (chosen->keep_versions)
         settings->keep_versions = chosen->keep_versions;
+    if (chosen->result_cache_bytes)
+        settings->result_cache_bytes = chosen->result_cache_bytes;
+    settings->is_reproducible |= chosen->is_reproducible;
     if (chosen->warm_up[0])
         memcpy(settings->warm_up, chosen->warm_up, sizeof settings->warm_up);
 }

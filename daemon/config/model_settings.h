@@ -21,6 +21,8 @@ struct model_settings {
     int priority;
     uint32_t keep_versions;
     char warm_up[1024];
+    size_t result_cache_bytes;
+    bool is_reproducible;
     bool has_batch_delay, has_priority; /* They were chosen, even if they are zero. */
 };
 

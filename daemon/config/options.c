@@ -199,14 +199,19 @@ static gpud_status set_open_access(struct config *config, struct option_value va
     return status;
 }
 
-static gpud_status set_strict_readiness(struct config *config, struct option_value value,
-                                        gpud_error *err)
+gpud_status option_yes_or_no(const char *text, bool *yes, gpud_error *err)
 {
     static const char *const names[] = {"no", "yes", "false", "true"};
     size_t choice = 0;
-    gpud_status status = option_choose(value.text, names, ARRAY_LEN(names), &choice, err);
-    config->strict_readiness = choice % 2;
+    gpud_status status = option_choose(text, names, ARRAY_LEN(names), &choice, err);
+    *yes = choice % 2;
     return status;
+}
+
+static gpud_status set_strict_readiness(struct config *config, struct option_value value,
+                                        gpud_error *err)
+{
+    return option_yes_or_no(value.text, &config->strict_readiness, err);
 }
 
 static gpud_status set_admin_group(struct config *config, struct option_value value,
@@ -287,7 +292,7 @@ static gpud_status set_precision(struct config *config, struct option_value valu
     return status;
 }
 
-static gpud_status parse_size(struct option_value value, size_t *out, gpud_error *err)
+gpud_status option_size(struct option_value value, size_t *out, gpud_error *err)
 {
     char *end = NULL;
     double number = strtod(value.text, &end);
@@ -308,31 +313,31 @@ static gpud_status parse_size(struct option_value value, size_t *out, gpud_error
 static gpud_status set_memory_limit(struct config *config, struct option_value value,
                                     gpud_error *err)
 {
-    return parse_size(value, &config->memory_limit_bytes, err);
+    return option_size(value, &config->memory_limit_bytes, err);
 }
 
 static gpud_status set_plan_reserve(struct config *config, struct option_value value,
                                     gpud_error *err)
 {
-    return parse_size(value, &config->plan_reserve_bytes, err);
+    return option_size(value, &config->plan_reserve_bytes, err);
 }
 
 static gpud_status set_client_memory_limit(struct config *config, struct option_value value,
                                            gpud_error *err)
 {
-    return parse_size(value, &config->client_memory_limit_bytes, err);
+    return option_size(value, &config->client_memory_limit_bytes, err);
 }
 
 static gpud_status set_client_pinned_limit(struct config *config, struct option_value value,
                                            gpud_error *err)
 {
-    return parse_size(value, &config->client_pinned_limit_bytes, err);
+    return option_size(value, &config->client_pinned_limit_bytes, err);
 }
 
 static gpud_status set_request_limit(struct config *config, struct option_value value,
                                      gpud_error *err)
 {
-    gpud_status status = parse_size(value, &config->request_limit_bytes, err);
+    gpud_status status = option_size(value, &config->request_limit_bytes, err);
     if (status == GPUD_OK && config->request_limit_bytes > GIB)
         return error_set(err, GPUD_INVALID, "'%s' is more than 1 GiB", value.text);
     return status;
@@ -341,7 +346,7 @@ static gpud_status set_request_limit(struct config *config, struct option_value 
 static gpud_status set_payload_limit(struct config *config, struct option_value value,
                                      gpud_error *err)
 {
-    return parse_size(value, &config->payload_limit_bytes, err);
+    return option_size(value, &config->payload_limit_bytes, err);
 }
 
 static gpud_status set_cache(struct config *config, struct option_value value, gpud_error *err)

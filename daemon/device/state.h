@@ -16,7 +16,8 @@ struct stream {
     struct runner *runner; /* NULL while it is free. */
     uint64_t launched_ns;
     struct span staging;
-    bool has_device_operands;
+    int64_t launched_units; /* Fewer than the batch's, if the result cache had some. */
+    bool has_device_operands, uses_cache;
     bool staged_outputs[MAX_PORTS];
     struct batch batch;
 };
@@ -45,7 +46,9 @@ struct device {
     struct task drain, *drain_asker;
     struct watch watch; /* device_watch()'s. */
 
-    uint32_t last_handle; /* The loop's. */
+    /* The loop's. */
+    uint32_t last_handle;
+    uint64_t clients_made;
 
     /* Loaders, under the lock. */
     alignas(CACHE_LINE) pthread_mutex_t staging_lock;
@@ -63,7 +66,7 @@ struct device {
     struct list answered_lanes; /* Those with answers that their callers have yet to see. */
     size_t open_requests, busy_clients, compiles, copies;
     size_t recent_concurrency; /* A peak of open_requests that decays. */
-    uint64_t now_ns, seed;
+    uint64_t now_ns, seed, batches_made;
     uint64_t unseen_ns; /* How long a request that is admitted now is taken to have waited. */
     int running_batches;
     struct stream *isolated; /* Has a retried request, which waits for the others or runs alone. */

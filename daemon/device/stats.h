@@ -28,11 +28,12 @@ struct model_stats {
     struct model_stats *next;
     _Atomic uint64_t requests[STATUS_COUNT]; /* Those that have ended, by outcome. */
     _Atomic uint64_t batches, units;
-    _Atomic uint64_t overflows;      /* Requests that left fp16's range, and were run again. */
-    _Atomic uint64_t request_run_ns; /* Each batch's time, once for each request in it. */
-    struct histogram queue_time;     /* Of each request, from its arrival to its first batch. */
-    struct histogram run_time;       /* Of each batch. */
-    struct histogram batch_units;    /* Of each batch. */
+    _Atomic uint64_t overflows; /* Requests that left fp16's range, and were run again. */
+    _Atomic uint64_t cache_hits, cache_misses; /* Units that the result cache spared, or did not. */
+    _Atomic uint64_t request_run_ns;           /* Each batch's time, once for each request in it. */
+    struct histogram queue_time;  /* Of each request, from its arrival to its first batch. */
+    struct histogram run_time;    /* Of each batch. */
+    struct histogram batch_units; /* Of each batch. */
 };
 
 /* What one connection holds. */

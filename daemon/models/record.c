@@ -34,11 +34,12 @@ static json_t *file_to_json(const struct numbered_file *file)
 static json_t *saved_to_json(const struct saved_version *saved)
 {
     const struct model_settings *s = &saved->settings;
-    return json_pack("{sI ss s{ss sI sI si si ss}}", "version", (json_int_t)saved->version,
+    return json_pack("{sI ss s{ss sI sI si si ss sI sb}}", "version", (json_int_t)saved->version,
                      "fingerprint", hex_of(saved->fingerprint).chars, "settings", "precision",
                      s->precision ? s->precision : "", "max_batch", (json_int_t)s->max_batch,
                      "batch_delay_us", (json_int_t)s->batch_delay_us, "priority", s->priority,
-                     "keep_versions", (int)s->keep_versions, "warm_up", s->warm_up);
+                     "keep_versions", (int)s->keep_versions, "warm_up", s->warm_up, "result_cache",
+                     (json_int_t)s->result_cache_bytes, "reproducible", s->is_reproducible);
 }
 
 json_t *record_to_json(const struct record *record)
@@ -72,17 +73,20 @@ static bool file_from_json(json_t *json, uint64_t last, struct numbered_file *ou
 
 static bool saved_from_json(json_t *json, uint64_t last, struct saved_version *out)
 {
-    json_int_t version, max_batch, batch_delay_us;
-    int priority, keep_versions;
+    json_int_t version, max_batch, batch_delay_us, result_cache = 0;
+    int priority, keep_versions, is_reproducible = 0;
     const char *hex;
     gpud_load_options options = {0};
-    if (json_unpack(json, "{sI ss s{ss sI sI si si ss}}", "version", &version, "fingerprint", &hex,
-                    "settings", "precision", &options.precision, "max_batch", &max_batch,
-                    "batch_delay_us", &batch_delay_us, "priority", &priority, "keep_versions",
-                    &keep_versions, "warm_up", &options.warm_up) != 0)
+    if (json_unpack(json, "{sI ss s{ss sI sI si si ss s?I s?b}}", "version", &version,
+                    "fingerprint", &hex, "settings", "precision", &options.precision, "max_batch",
+                    &max_batch, "batch_delay_us", &batch_delay_us, "priority", &priority,
+                    "keep_versions", &keep_versions, "warm_up", &options.warm_up, "result_cache",
+                    &result_cache, "reproducible", &is_reproducible) != 0)
         return false;
     options.max_batch = (uint64_t)max_batch;
     options.batch_delay_us = (uint64_t)batch_delay_us;
+    options.result_cache = (uint64_t)result_cache;
+    options.flags = is_reproducible ? GPUD_LOAD_REPRODUCIBLE : 0;
     options.priority = priority;
     options.keep_versions = (uint32_t)keep_versions;
     out->version = (uint64_t)version;

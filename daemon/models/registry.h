@@ -22,10 +22,11 @@
 struct model_version {
     struct model_entry *entry;
     struct served_model served;
-    struct model_settings chosen;   /* By whoever loaded it. */
-    struct model_settings settings; /* Those, and the configuration's. */
-    struct onnx_model *onnx;        /* NULL for an ensemble. */
-    struct triton_model *triton;    /* NULL without a config.pbtxt. */
+    struct model_settings chosen;      /* By whoever loaded it. */
+    struct model_settings settings;    /* Those, and the configuration's. */
+    struct onnx_model *onnx;           /* NULL for an ensemble. */
+    struct triton_model *triton;       /* NULL without a config.pbtxt. */
+    struct result_cache *result_cache; /* Or NULL. */
 
     bool from_directory;
     uint64_t folder;
@@ -126,6 +127,7 @@ gpud_status model_version_handle(struct model_version *version, bool pinned, uin
 enum change_kind {
     CHANGE_LOAD,
     CHANGE_PUSH,
+    CHANGE_SNAPSHOT,
     CHANGE_UNLOAD,
     CHANGE_READ_DIRECTORY, /* Makes the model's file the newest version, unless it is already. */
 
@@ -150,6 +152,8 @@ struct model_change {
     size_t weight_count;
     const struct model_settings *settings;
     bool persists;
+
+    struct onnx_model *original; /* For a snapshot: a share, which the caller frees. */
 
     struct list in_entry;
 };

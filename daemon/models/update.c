@@ -7,6 +7,7 @@
 
 #include "common/clock.h"
 #include "common/log.h"
+#include "device/memory/result_cache.h"
 #include "models/warm_up.h"
 
 /* ---- Versions ---- */
@@ -15,6 +16,8 @@ void version_free_source(struct model_version *version)
 {
     triton_model_free(version->triton);
     onnx_free(version->onnx);
+    result_cache_free(version->result_cache);
+    version->result_cache = NULL;
     version->triton = NULL;
     version->onnx = NULL;
 }
@@ -57,6 +60,8 @@ static void set_up(struct model_version *version, struct device *device, uint64_
         if (settings->precision == precision_names[i])
             served->target.precision = (enum precision)i;
     }
+    served->target.reproducible = settings->is_reproducible;
+    served->result_cache = version->result_cache;
     served->max_units = (int64_t)settings->max_batch;
     served->batch_delay_ns = settings->batch_delay_us * NS_PER_US;
     served->priority = settings->priority;
@@ -91,6 +96,9 @@ static gpud_status start(struct update *update, struct model_version *version, u
                      ? triton_warm_up(version->triton, &memory, &origin, err)
                      : warm_up_read(version->settings.warm_up, &version->served.source->signature,
                                     &memory, &origin, err);
+    if (status == GPUD_OK && version->settings.result_cache_bytes)
+        status =
+            result_cache_new(version->settings.result_cache_bytes, &version->result_cache, err);
     if (status == GPUD_OK) {
         set_up(version, update->registry->device, number);
         status = model_start(&version->served, &origin, err);
@@ -189,6 +197,7 @@ static gpud_status run(struct update *update)
     switch (update->change->kind) {
     case CHANGE_LOAD:
     case CHANGE_PUSH:
+    case CHANGE_SNAPSHOT:
         return update_load(update);
     case CHANGE_UNLOAD:
         return update_unload(update);

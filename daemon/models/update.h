@@ -55,7 +55,7 @@ void version_free(struct model_version *version);
 
 /* ---- update_clients.c ---- */
 
-/* For CHANGE_LOAD and CHANGE_PUSH; and for CHANGE_UNLOAD. */
+/* For CHANGE_LOAD, CHANGE_PUSH and CHANGE_SNAPSHOT; and for CHANGE_UNLOAD. */
 gpud_status update_load(struct update *update);
 gpud_status update_unload(struct update *update);
 

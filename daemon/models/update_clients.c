@@ -19,7 +19,7 @@ static gpud_status save(const struct update *update, const struct model_version 
     uint64_t number = version->served.version;
     void *written = NULL;
     size_t bytes = change->onnx_bytes;
-    gpud_status status = change->kind == CHANGE_PUSH
+    gpud_status status = change->kind != CHANGE_LOAD
                              ? onnx_write(version->onnx, &written, &bytes, update->err)
                              : GPUD_OK;
     if (status != GPUD_OK)
@@ -82,6 +82,9 @@ gpud_status update_load(struct update *update)
         chosen = newest->chosen;
         status = onnx_replace_weights(newest->onnx, change->weights, change->weight_count, &onnx,
                                       update->err);
+    } else if (change->kind == CHANGE_SNAPSHOT) {
+        onnx = onnx_share(change->original);
+        status = GPUD_OK;
     } else {
         status = onnx_read(change->onnx, change->onnx_bytes, &onnx, update->err);
     }

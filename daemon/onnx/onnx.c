@@ -162,9 +162,15 @@ struct onnx_summary onnx_summarize(const struct onnx_model *model)
     return model->summary;
 }
 
+struct onnx_model *onnx_share(struct onnx_model *model)
+{
+    model->other_owners++;
+    return model;
+}
+
 void onnx_free(struct onnx_model *model)
 {
-    if (!model)
+    if (!model || atomic_fetch_sub(&model->other_owners, 1) > 0)
         return;
     decoder_free(&model->decoder);
     region_free(&model->region);

@@ -38,7 +38,7 @@ gpud_status onnx_check(const struct onnx_model *model, struct text *all, gpud_er
 const struct source *onnx_source(const struct onnx_model *model);
 
 struct onnx_summary {
-    const char *producer; /* Such as "pytorch 2.9.1"; may be empty. */
+    const char *producer;  /* Such as "pytorch 2.9.1"; may be empty. */
     const char *structure; /* The metadata under "gpud.structure"; may be empty. */
     int64_t opset;
     size_t node_count, parameter_count, parameter_bytes;
@@ -46,6 +46,9 @@ struct onnx_summary {
 };
 
 struct onnx_summary onnx_summarize(const struct onnx_model *model);
+
+/* Gives the model another owner, who frees it too. */
+struct onnx_model *onnx_share(struct onnx_model *model);
 
 /* Accepts NULL. */
 void onnx_free(struct onnx_model *model);

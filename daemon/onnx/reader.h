@@ -5,6 +5,8 @@
  */
 #pragma once
 
+#include <stdatomic.h>
+
 #include "common/onnx_files.h"
 #include "onnx.pb-c.h"
 #include "onnx/decoder.h"
@@ -18,6 +20,7 @@ struct initializer {
 
 struct onnx_model {
     struct source source;
+    atomic_size_t other_owners;
     struct onnx_summary summary;
     struct graph graph;
     size_t slot_count;

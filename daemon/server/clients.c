@@ -5,6 +5,9 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "device/clients/client.h"
+#include "server/credentials.h"
+
 /* The name stays empty where /proc hides other processes. */
 static void read_name(struct client_stats *client)
 {
@@ -19,6 +22,13 @@ static void read_name(struct client_stats *client)
         if (client->name[i] < ' ' || client->name[i] > '~')
             client->name[i] = client->name[i] == '\n' ? '\0' : '?';
     }
+}
+
+void clients_note_user(struct device_client *client, int socket)
+{
+    uid_t user;
+    if (credentials_user(socket, &user))
+        client->user = user;
 }
 
 void clients_add(struct stats *stats, struct client_stats *client, int socket)

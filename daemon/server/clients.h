@@ -7,3 +7,8 @@
 void clients_add(struct stats *stats, struct client_stats *client, int socket);
 
 void clients_remove(struct client_stats *client);
+
+struct device_client;
+
+/* Lets a new client share cached results with its user's others, if the kernel says who that is. */
+void clients_note_user(struct device_client *client, int socket);

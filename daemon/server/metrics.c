@@ -42,6 +42,10 @@ static const struct family model_families[] = {
     {"gpud_fp16_overflows_total", "counter",
      "Requests that left the range of fp16, and were run again in tf32.",
      offsetof(struct model_stats, overflows)},
+    {"gpud_result_cache_hits_total", "counter", "Rows that the result cache spared the device.",
+     offsetof(struct model_stats, cache_hits)},
+    {"gpud_result_cache_misses_total", "counter", "Rows that the result cache lacked.",
+     offsetof(struct model_stats, cache_misses)},
 };
 
 static const struct family client_families[] = {

@@ -193,7 +193,8 @@ GPUD_API const char *gpud_model_structure(const gpud_model *model);
  * `*version` is the first one's. None of these is made again if its daemon dies. */
 
 enum {
-    GPUD_LOAD_NO_PERSIST = 1 /* Faster, but a restart of the daemon loses the version. */
+    GPUD_LOAD_NO_PERSIST = 1,  /* Faster, but a restart of the daemon loses the version. */
+    GPUD_LOAD_REPRODUCIBLE = 2 /* The bits of an answer do not depend on its batch. */
 };
 
 /* A setting that is left at zero comes from the daemon's configuration. */
@@ -208,6 +209,7 @@ typedef struct gpud_load_options {
     uint32_t keep_versions;  /* How many of the newest versions go on serving. */
     const char *warm_up;     /* Calls to compile for now, such as "ids=1x64 mask=1x64, ids=1x128
                                 mask=1x128". Inputs that are left out have their declared shapes. */
+    uint64_t result_cache;   /* Bytes of host memory, from 1 MiB, for the answers to recent rows. */
 } gpud_load_options;
 
 /* Makes an ONNX file's bytes the newest version of a model, which need not exist yet. It returns
@@ -229,6 +231,14 @@ GPUD_API gpud_status gpud_push_weights(gpud_client *client, const char *name,
                                        const gpud_tensor *weights, size_t count,
                                        const gpud_load_options *options, uint64_t *version,
                                        gpud_error *err);
+
+/* Makes version `original_version` of `original`, or its newest for 0, the newest version of
+ * `name`. The two share their weights on the host. The snapshot has the original's settings, except
+ * for the result cache and the warm-up; unless it is given a warm-up, its first call puts it on the
+ * device. */
+GPUD_API gpud_status gpud_snapshot(gpud_client *client, const char *name, const char *original,
+                                   uint64_t original_version, const gpud_load_options *options,
+                                   uint64_t *version, gpud_error *err);
 
 /* Drops one version or, with 0, all of them. It returns once the calls that had reached them have
  * ended and their memory is free. */

@@ -19,8 +19,10 @@ static gpud_status begin(struct change *change, const gpud_load_options *options
 {
     *change = (struct change){.settings = GPUD__SETTINGS__INIT, .request = GPUD__REQUEST__INIT};
     const gpud_load_options *chosen = &change->options;
-    gpud_status status =
-        options_read(options, &change->options, sizeof *chosen, GPUD_LOAD_NO_PERSIST, err);
+    gpud_status status = options_read(options, &change->options, sizeof *chosen,
+                                      GPUD_LOAD_NO_PERSIST | GPUD_LOAD_REPRODUCIBLE, err);
+    change->settings.result_cache = chosen->result_cache;
+    change->settings.reproducible = (chosen->flags & GPUD_LOAD_REPRODUCIBLE) != 0;
     change->settings.precision = chosen->precision ? (char *)chosen->precision : "";
     change->settings.max_batch = chosen->max_batch;
     change->settings.batch_delay_us = chosen->batch_delay_us;
@@ -30,9 +32,22 @@ static gpud_status begin(struct change *change, const gpud_load_options *options
     return status;
 }
 
+/* An older daemon would ignore the settings that it does not know. */
+static bool has_new_settings(const Gpud__Request *request)
+{
+    const Gpud__Settings *settings = NULL;
+    if (request->command_case == GPUD__REQUEST__COMMAND_LOAD)
+        settings = request->load->settings;
+    else if (request->command_case == GPUD__REQUEST__COMMAND_PUSH_WEIGHTS)
+        settings = request->push_weights->settings;
+    return settings && (settings->result_cache || settings->reproducible);
+}
+
 static gpud_status ask_one(struct link *link, Gpud__Request *request, struct payload payload,
                            uint64_t deadline_ns, uint64_t *version, gpud_error *err)
 {
+    if (link->revision == 0 && has_new_settings(request))
+        return older_daemon(err, "result caches and reproducible models");
     /* Sending uses the parts up, and the next daemon needs them too. */
     size_t parts_bytes = payload.part_count * sizeof *payload.parts;
     struct iovec *parts = malloc(parts_bytes);
@@ -203,6 +218,27 @@ gpud_status gpud_push_weights(gpud_client *client, const char *name, const gpud_
         status = ask(client, &change.request, payload, change.options.timeout_us, version, err);
     region_free(&memory);
     return status;
+}
+
+gpud_status gpud_snapshot(gpud_client *client, const char *name, const char *original,
+                          uint64_t original_version, const gpud_load_options *options,
+                          uint64_t *version, gpud_error *err)
+{
+    if (!client || !name || !original)
+        return missing(err, "client, name or original");
+    struct change change;
+    gpud_status status = begin(&change, options, err);
+    if (status != GPUD_OK)
+        return status;
+    Gpud__Snapshot snapshot = GPUD__SNAPSHOT__INIT;
+    snapshot.name = (char *)name;
+    snapshot.settings = &change.settings;
+    snapshot.no_persist = (change.options.flags & GPUD_LOAD_NO_PERSIST) != 0;
+    snapshot.original = (char *)original;
+    snapshot.version = original_version;
+    change.request.command_case = GPUD__REQUEST__COMMAND_SNAPSHOT;
+    change.request.snapshot = &snapshot;
+    return ask(client, &change.request, NO_PAYLOAD, change.options.timeout_us, version, err);
 }
 
 gpud_status gpud_unload(gpud_client *client, const char *name, uint64_t version, gpud_error *err)

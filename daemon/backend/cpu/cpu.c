@@ -9,6 +9,7 @@
 #include "backend/cpu/gemm.h"
 #include "backend/cpu/steps.h"
 #include "common/clock.h"
+#include "common/splitmix.h"
 #include "common/thread.h"
 
 #define BATCH_FLOPS 2e9
@@ -18,7 +19,7 @@
 #define MAX_RUN_BYTES (4 * GIB)
 
 struct executable {
-    const struct program *program;
+    const struct plan *plan;
     char *arena;
     void *weights[];
 };
@@ -282,7 +283,7 @@ static gpud_status cpu_prepare(struct backend *self, const struct plan *plan,
         malloc(sizeof *executable + plan->weight_count * sizeof(void *));
     if (!executable)
         return error_no_memory(err);
-    executable->program = &plan->program;
+    executable->plan = plan;
     executable->arena = binding->arenas[0];
     for (size_t i = 0; i < plan->weight_count; i++)
         executable->weights[i] = binding->weights[i];
@@ -295,10 +296,49 @@ static void cpu_destroy(struct backend *self, struct executable *executable)
     free(executable);
 }
 
+/* Moves the ports' addresses and tables on to a later unit. */
+static void aim_at_unit(const struct plan_port *ports, size_t count, int64_t unit,
+                        void *const *addresses, void *const *const *tables, void **out,
+                        void *const **out_tables)
+{
+    for (size_t i = 0; i < count; i++) {
+        out[i] = (char *)addresses[i] + (size_t)unit * ports[i].unit_bytes;
+        out_tables[i] = tables && tables[i] ? tables[i] + unit : NULL;
+    }
+}
+
+/* BLAS orders its sums by the size of the whole product, so each unit gets products of its own. */
+static void run_one_by_one(const struct executable *executable, const struct launch *launch)
+{
+    const struct plan *plan = executable->plan;
+    void *inputs[MAX_PORTS], *outputs[MAX_PORTS];
+    void *const *unit_inputs[MAX_PORTS], *const *unit_outputs[MAX_PORTS];
+    for (int64_t unit = 0; unit < launch->units; unit++) {
+        aim_at_unit(plan->inputs, plan->signature->input_count, unit, launch->inputs,
+                    launch->unit_inputs, inputs, unit_inputs);
+        aim_at_unit(plan->outputs, plan->signature->output_count, unit, launch->outputs,
+                    launch->unit_outputs, outputs, unit_outputs);
+        struct launch one = *launch;
+        one.units = 1;
+        one.inputs = inputs;
+        one.outputs = outputs;
+        one.unit_inputs = unit_inputs;
+        one.unit_outputs = unit_outputs;
+        one.faults = launch->faults ? launch->faults + unit : NULL;
+        one.seed =
+            launch->unit_seeds ? launch->unit_seeds[unit] : splitmix(launch->seed) + (uint64_t)unit;
+        one.unit_seeds = NULL;
+        run_program(&plan->program, executable->weights, &one, executable->arena);
+    }
+}
+
 static gpud_status cpu_launch(struct backend *self, struct executable *executable, int stream,
                               const struct launch *launch, gpud_error *err)
 {
-    run_program(executable->program, executable->weights, launch, executable->arena);
+    if (executable->plan->reproducible)
+        run_one_by_one(executable, launch);
+    else
+        run_program(&executable->plan->program, executable->weights, launch, executable->arena);
     return GPUD_OK;
 }
 

@@ -64,6 +64,7 @@ struct device_client *device_client_new(struct device *device)
     if (!client)
         return NULL;
     *client = (struct device_client){.device = device,
+                                     .user = (UINT64_C(1) << 32) + ++device->clients_made,
                                      .bell = -1,
                                      .holds = 1,
                                      .leave.run = leave,

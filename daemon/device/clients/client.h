@@ -20,7 +20,9 @@ struct client_region {
 
 struct device_client {
     struct device *device;
-    int bell; /* The daemon's end, which no other process has; or -1. */
+    uint64_t user; /* Whose cached results it sees. Set before its first request; by default, nobody
+                      else's. */
+    int bell;      /* The daemon's end, which no other process has; or -1. */
     atomic_size_t holds, cancellations;
     struct task leave, release, destroy;
     size_t lane_count; /* The pinner's. */

@@ -38,6 +38,7 @@ struct served_model {
     int64_t max_units; /* Of a batch. 0: what the compiler chooses. */
     uint64_t batch_delay_ns;
     int priority;
+    struct result_cache *result_cache; /* May be NULL. Owned as the source is. */
 
     /* Fixed by model_start(). */
     bool has_same_plans; /* As the version before. */

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "device/memory/blocks.h"
-#include "device/state.h"
+#include "device/scheduling/cached_rows.h"
 
 struct weight {
     struct digest id; /* First, so that a pointer to an id can be searched for. */
@@ -262,7 +262,9 @@ gpud_status runner_new(struct served_model *model, struct plan *plan, struct run
     runner->plan = plan;
     runner->digest = plan_digest(plan);
     init_queues(runner);
-    gpud_status status = build(runner, err);
+    gpud_status status = find_sampled_outputs(plan, runner->is_sampled, err);
+    if (status == GPUD_OK)
+        status = build(runner, err);
     if (status == GPUD_OK)
         *out = runner;
     else

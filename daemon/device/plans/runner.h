@@ -16,7 +16,8 @@ struct runner {
     struct plan *plan; /* Its own, without the graph, so it refers to no version's weights. */
     struct digest digest;
     struct executable *executable;
-    size_t unit_bytes; /* Of all the ports together. */
+    bool is_sampled[MAX_PORTS]; /* Of each output: it depends on a random draw. */
+    size_t unit_bytes;          /* Of all the ports together. */
 
     /* Where a batch's ports and faults lie in its stream's staging. */
     const struct span *staging; /* One for each stream. */

@@ -6,6 +6,7 @@
 #include "device/clients/client.h"
 #include "device/clients/device_operands.h"
 #include "device/plans/runner.h"
+#include "device/scheduling/cached_rows.h"
 #include "device/state.h"
 
 /* A request in pinned memory that is at least this large runs alone, where it lies. Copying it
@@ -195,6 +196,11 @@ static void schedule(struct request *request)
 {
     struct device *device = request->client->device;
     struct runner *runner = request->runner;
+    if (request->model->result_cache && cached_rows_answer(request)) {
+        histogram_add(&request->model->stats->queue_time, 0, NS_PER_US);
+        request_settle(request);
+        return;
+    }
     int priority = request->priority ? request->priority : runner->model->priority;
     struct queue *queue = plan_queue(&runner->queues, priority, runs_alone(request, runner));
     request->units = request->job.units = units_to_run(request, runner->plan);

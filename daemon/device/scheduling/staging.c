@@ -5,11 +5,11 @@
 #include "common/splitmix.h"
 
 /* The address at which the device can use a batch's port where it lies, or NULL. */
-static void *direct_address(const struct batch *batch, const struct plan_port *port,
+static void *direct_address(const struct stream *stream, const struct plan_port *port,
                             const struct span *span)
 {
-    const struct piece *piece = &batch->pieces[0];
-    if (batch->piece_count > 1 || !span->device ||
+    const struct piece *piece = &stream->batch.pieces[0];
+    if (stream->batch.piece_count > 1 || stream->uses_cache || !span->device ||
         !(piece_request(piece)->units == 1 || plan_port_is_dense(port)))
         return NULL;
     char *address = span->device + (size_t)piece->first * port->unit_bytes;
@@ -63,7 +63,7 @@ static void gather_input(const struct stream *stream, size_t index, struct stage
     const struct plan_port *port = &stream->runner->plan->inputs[index];
     out->unit_inputs[index] = NULL;
     out->inputs[index] =
-        direct_address(batch, port, &piece_request(&batch->pieces[0])->inputs[index]);
+        direct_address(stream, port, &piece_request(&batch->pieces[0])->inputs[index]);
     if (out->inputs[index])
         return;
     size_t offset = stream->runner->input_offsets[index];
@@ -85,7 +85,8 @@ static void aim_output(struct stream *stream, size_t index, struct staged_launch
 {
     const struct batch *batch = &stream->batch;
     const struct span *span = span_of(piece_request(&batch->pieces[0]), true, index);
-    void *direct = span ? direct_address(batch, &stream->runner->plan->outputs[index], span) : NULL;
+    void *direct =
+        span ? direct_address(stream, &stream->runner->plan->outputs[index], span) : NULL;
     stream->staged_outputs[index] = !direct;
     out->outputs[index] =
         direct ? direct : stream->staging.device + stream->runner->output_offsets[index];

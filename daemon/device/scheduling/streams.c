@@ -5,6 +5,7 @@
 #include "common/log.h"
 #include "common/splitmix.h"
 #include "device/clients/lanes.h"
+#include "device/scheduling/cached_rows.h"
 #include "device/scheduling/staging.h"
 
 /* Frees the stream. A request is in at most one piece of a batch. */
@@ -38,7 +39,13 @@ static gpud_status launch(struct device *device, struct stream *stream, gpud_err
 {
     struct staged_launch staged;
     device->seed += SPLITMIX_STEP;
+    stream->uses_cache = cached_rows_apply(stream);
     staging_fill(stream, device->seed, &staged);
+    if (stream->uses_cache)
+        staged.work.units = cached_rows_remove(stream, ++device->batches_made);
+    stream->launched_units = staged.work.units;
+    if (stream->launched_units == 0)
+        return GPUD_OK;
     if (stream->runner->plan->program.loop_fault)
         staged.work.deadline_ns = loop_deadline_ns(stream);
     return device->backend->ops->launch(device->backend, stream->runner->executable,
@@ -48,9 +55,11 @@ static gpud_status launch(struct device *device, struct stream *stream, gpud_err
 static void count_launch(const struct stream *stream)
 {
     struct model_stats *stats = stream->runner->model->stats;
-    counter_add(&stats->batches, 1);
-    counter_add(&stats->units, (uint64_t)stream->batch.units);
-    histogram_add(&stats->batch_units, (uint64_t)stream->batch.units, 1);
+    if (stream->launched_units > 0) {
+        counter_add(&stats->batches, 1);
+        counter_add(&stats->units, (uint64_t)stream->launched_units);
+        histogram_add(&stats->batch_units, (uint64_t)stream->launched_units, 1);
+    }
     for (size_t i = 0; i < stream->batch.piece_count; i++) {
         const struct piece *piece = &stream->batch.pieces[i];
         if (piece->first == 0 && !piece_request(piece)->needs_range)
@@ -112,9 +121,12 @@ bool streams_launch(struct device *device)
 static void finish_batch(struct device *device, struct stream *stream)
 {
     const struct runner *runner = stream->runner;
+    if (stream->uses_cache)
+        cached_rows_restore(stream);
     staging_empty(stream);
     uint64_t run_ns = device->now_ns - stream->launched_ns;
-    histogram_add(&runner->model->stats->run_time, run_ns, NS_PER_US);
+    if (stream->launched_units > 0)
+        histogram_add(&runner->model->stats->run_time, run_ns, NS_PER_US);
     counter_add(&runner->model->stats->request_run_ns, run_ns * stream->batch.piece_count);
     end_batch(device, stream, NULL);
 }
@@ -139,6 +151,9 @@ void streams_lose(struct device *device, const gpud_error *cause)
 
 static gpud_status poll_stream(struct device *device, int index, bool *done, gpud_error *err)
 {
+    *done = device->streams[index].launched_units == 0;
+    if (*done)
+        return GPUD_OK;
     gpud_status status = device->backend->ops->poll(device->backend, index, done, err);
     if (status == GPUD_OK && !*done &&
         device->now_ns - device->streams[index].launched_ns > device->batch_timeout_ns)

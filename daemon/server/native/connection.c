@@ -284,6 +284,7 @@ void connection_open(struct server *server, int socket)
         close(socket);
         return;
     }
+    clients_note_user(device_client, socket);
     connection->socket = socket;
     connection->server = server;
     connection->device_client = device_client;

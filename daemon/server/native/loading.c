@@ -1,4 +1,4 @@
-/* The commands that change models: Load, PushWeights and Unload. */
+/* The commands that change models: Load, PushWeights, Snapshot and Unload. */
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -17,6 +17,7 @@ struct loading_job {
 
 static void free_job(struct loading_job *job)
 {
+    onnx_free(job->change.original);
     region_free(&job->memory);
     free(job);
 }
@@ -44,7 +45,9 @@ static gpud_status read_settings(struct loading_job *job, const Gpud__Settings *
 {
     if (!given)
         return GPUD_OK;
-    gpud_load_options options = {.precision = given->precision,
+    gpud_load_options options = {.flags = given->reproducible ? GPUD_LOAD_REPRODUCIBLE : 0,
+                                 .result_cache = given->result_cache,
+                                 .precision = given->precision,
                                  .max_batch = given->max_batch,
                                  .batch_delay_us = given->batch_delay_us,
                                  .priority = given->priority,
@@ -85,11 +88,39 @@ static gpud_status read_push(struct loading_job *job, const Gpud__PushWeights *p
     return status;
 }
 
+/* A snapshot has its original's settings, but for those that cost time or memory at once. */
+static gpud_status read_snapshot(struct loading_job *job, const Gpud__Snapshot *snapshot,
+                                 gpud_error *err)
+{
+    job->change =
+        (struct model_change){CHANGE_SNAPSHOT, snapshot->name, .persists = !snapshot->no_persist};
+    struct model_version *original;
+    gpud_status status = read_settings(job, snapshot->settings, err);
+    if (status == GPUD_OK)
+        status = registry_find(job->connection->server->registry, snapshot->original,
+                               snapshot->version, &original, err);
+    if (status != GPUD_OK)
+        return status;
+    if (original->triton)
+        return error_set(err, GPUD_UNSUPPORTED,
+                         "model '%s' has a config.pbtxt, which a snapshot cannot keep",
+                         snapshot->original);
+    struct model_settings settings = original->settings;
+    settings.result_cache_bytes = 0;
+    settings.warm_up[0] = '\0';
+    model_settings_apply(&settings, &job->settings);
+    job->settings = settings;
+    job->change.original = onnx_share(original->onnx);
+    return GPUD_OK;
+}
+
 static gpud_status read_change(struct loading_job *job, const Gpud__Request *request,
                                const struct frame *frame, gpud_error *err)
 {
     if (request->command_case == GPUD__REQUEST__COMMAND_PUSH_WEIGHTS)
         return read_push(job, request->push_weights, frame, err);
+    if (request->command_case == GPUD__REQUEST__COMMAND_SNAPSHOT)
+        return read_snapshot(job, request->snapshot, err);
     if (request->command_case == GPUD__REQUEST__COMMAND_UNLOAD) {
         job->change =
             (struct model_change){CHANGE_UNLOAD, request->unload->name, request->unload->version};

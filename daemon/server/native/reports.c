@@ -41,7 +41,7 @@ static json_t *batching_of(const struct batching_summary *summary)
 }
 
 struct totals {
-    uint64_t requests, failed_requests, batches, units, queue_ns, run_ns;
+    uint64_t requests, failed_requests, batches, units, queue_ns, run_ns, cache_hits, cache_misses;
 };
 
 static void add_totals(struct totals *totals, const struct model_stats *stats)
@@ -53,17 +53,20 @@ static void add_totals(struct totals *totals, const struct model_stats *stats)
     }
     totals->batches += stats->batches;
     totals->units += stats->units;
+    totals->cache_hits += stats->cache_hits;
+    totals->cache_misses += stats->cache_misses;
     totals->queue_ns += stats->queue_time.sum;
     totals->run_ns += stats->request_run_ns;
 }
 
 static json_t *counters_of(struct totals totals)
 {
-    return json_pack("{so so so so so so}", "requests", count_of(totals.requests),
+    return json_pack("{so so so so so so so so}", "requests", count_of(totals.requests),
                      "failed_requests", count_of(totals.failed_requests), "batches",
                      count_of(totals.batches), "units", count_of(totals.units), "queue_us",
                      count_of(totals.queue_ns / NS_PER_US), "run_us",
-                     count_of(totals.run_ns / NS_PER_US));
+                     count_of(totals.run_ns / NS_PER_US), "cache_hits", count_of(totals.cache_hits),
+                     "cache_misses", count_of(totals.cache_misses));
 }
 
 static const char *precision_of(const struct server *server)
@@ -85,6 +88,9 @@ static json_t *version_of(const struct model_version *version)
         json_pack("{so so}", "inputs", ports_of(signature->inputs, signature->input_count),
                   "outputs", ports_of(signature->outputs, signature->output_count));
     model = merge(model, batching_of(served->summary));
+    model = merge(model, json_pack("{so sb}", "result_cache_bytes",
+                                   count_of(version->settings.result_cache_bytes), "reproducible",
+                                   served->target.reproducible));
     return merge(model, json_pack("{ss so so so}", "precision", version->settings.precision,
                                   "weight_bytes", count_of(served->weight_bytes), "plans",
                                   count_of(served->plan_count), "reused_plans",

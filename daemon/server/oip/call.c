@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "common/clock.h"
+#include "server/clients.h"
 #include "server/oip/classify.h"
 #include "server/oip/datatype.h"
 #include "server/oip/match.h"
@@ -127,8 +128,9 @@ static gpud_status find_model(struct oip_call *call, struct model_view *model, g
 {
     struct client *client = call->client;
     gpud_status status = models_find(client->service, call->model, call->version, model, err);
-    if (status == GPUD_OK && !client->device_client)
-        client->device_client = device_client_new(client->service->server->device);
+    if (status == GPUD_OK && !client->device_client &&
+        (client->device_client = device_client_new(client->service->server->device)))
+        clients_note_user(client->device_client, client->socket);
     return status == GPUD_OK && !client->device_client ? error_no_memory(err) : status;
 }
 

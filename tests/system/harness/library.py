@@ -27,6 +27,7 @@ Arrays = dict[str, NDArray[Any]]
 MAX_RANK = 8
 NO_SHARED_MEMORY = 1
 NO_PERSIST = 1
+REPRODUCIBLE = 2
 OPTIONS_HEAD = (("size", c.c_uint32), ("flags", c.c_uint32), ("timeout_us", c.c_uint64))
 
 
@@ -81,6 +82,7 @@ class CLoadOptions(c.Structure):
         ("priority", c.c_int32),
         ("keep_versions", c.c_uint32),
         ("warm_up", c.c_char_p),
+        ("result_cache", c.c_uint64),
     )
 
 
@@ -272,6 +274,12 @@ class Queue:
         library().gpud_queue_close(self.handle)
 
 
+def load_options(persist: bool, settings: dict[str, int | str]) -> CLoadOptions:
+    flags = (0 if persist else NO_PERSIST) | REPRODUCIBLE * int(settings.pop("reproducible", 0))
+    fields = {key: v.encode() if isinstance(v, str) else v for key, v in settings.items()}
+    return CLoadOptions(c.sizeof(CLoadOptions), flags, **fields)
+
+
 class Client:
     def __init__(
         self,
@@ -297,8 +305,7 @@ class Client:
         **settings: int | str,
     ) -> int:
         """Loads a model or a file, or pushes named weights. Returns the new version."""
-        fields = {key: v.encode() if isinstance(v, str) else v for key, v in settings.items()}
-        options = CLoadOptions(c.sizeof(CLoadOptions), 0 if persist else NO_PERSIST, **fields)
+        options = load_options(persist, settings)
         version = c.c_uint64()
         head, tail = (self.handle, name.encode()), (c.byref(options), c.byref(version))
         if isinstance(source, Path):
@@ -310,6 +317,19 @@ class Client:
             data = source if isinstance(source, bytes) else source.SerializeToString()
             checked("gpud_load", *head, data, len(data), *tail)
         return version.value
+
+    def snapshot(
+        self,
+        name: str,
+        original: str,
+        version: int = 0,
+        persist: bool = True,
+        **settings: int | str,
+    ) -> int:
+        made, options = c.c_uint64(), c.byref(load_options(persist, settings))
+        names = name.encode(), original.encode()
+        checked("gpud_snapshot", self.handle, *names, c.c_uint64(version), options, c.byref(made))
+        return made.value
 
     def unload(self, name: str, version: int = 0) -> None:
         checked("gpud_unload", self.handle, name.encode(), version)

@@ -1,4 +1,4 @@
-"""States, seeds and snapshots."""
+"""States and seeds."""
 
 import ctypes as c
 from collections.abc import Mapping
