@@ -1,10 +1,12 @@
 """The inputs that are sent in turn to a network, and the outputs that they should give."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from common import Record, load_arrays, save_arrays
 from harness import TOLERANCES, Arrays, assert_close, reference, relative_error, shared_models
@@ -26,6 +28,12 @@ TRAINED = {
     "rl-mjp-go1": TrainedModel("obs", (48,), (1,)),
     "az-connect4-zero": TrainedModel("board", (2, 6, 7), (1, 64, 1024)),
 }
+
+
+def stack(names: Sequence[str], cases: Sequence[Sequence[Tensor]]) -> Arrays:
+    """From each case's tensors to each tensor's cases."""
+    stacked = [torch.stack(tensor).cpu().numpy() for tensor in zip(*cases, strict=True)]
+    return dict(zip(names, stacked, strict=True))
 
 
 @dataclass(frozen=True)
@@ -71,21 +79,26 @@ class Cases:
     def run_float64(self) -> tuple[Arrays, Arrays]:
         device = "cuda" if torch.cuda.is_available() else "cpu"
         network, exact = NETWORKS[self.network], build(self.network).to(device).double()
-        inputs = [network.draw(self.rows) for _ in range(CASE_COUNT)]
+        torch.manual_seed(1)
+        inputs = [as_tuple(network.draw(self.rows)) for _ in range(CASE_COUNT)]
+
+        def widen(x: Tensor) -> Tensor:
+            return x.to(device, torch.double if x.is_floating_point() else x.dtype)
+
         with torch.no_grad():
-            wide = [x.double() if x.is_floating_point() else x for x in inputs]
-            answers = [as_tuple(exact(x.to(device))) for x in wide]
-        stacked = [torch.stack(output).cpu().numpy() for output in zip(*answers, strict=True)]
-        return {"x": torch.stack(inputs).numpy()}, dict(zip(network.outputs, stacked, strict=True))
+            answers = [as_tuple(exact(*map(widen, each))) for each in inputs]
+        return stack(network.inputs, inputs), stack(network.outputs, answers)
 
     def check(self, outputs: Arrays, precision: str) -> Record:
-        """The largest error relative to the norm, or the reason why an output is wrong."""
+        """The largest error relative to the norm, and the reason if an output is wrong."""
+        record: Record = {}
         errors = []
         for name, expected in load_arrays(self.path("expected")).items():
             actual, wanted = np.concatenate(outputs[name]), np.concatenate(expected)
             try:
                 assert_close(actual, wanted, TOLERANCES[precision], name)
             except AssertionError as error:
-                return {"failure": str(error)}
-            errors.append(relative_error(actual, wanted))
-        return {"error": max(errors)}
+                record.setdefault("failure", str(error))
+            same_shape = actual.shape == wanted.shape
+            errors.append(relative_error(actual, wanted) if same_shape else np.nan)
+        return record | ({"error": max(errors)} if np.isfinite(errors).all() else {})

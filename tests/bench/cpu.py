@@ -61,7 +61,7 @@ def measure(cases: Cases, calls: int, seconds: float, at_once: int = 1) -> Recor
     turn = partial(take_turn, cases, math.ceil(calls / TURNS), seconds / TURNS)
     with ThreadPoolExecutor(at_once) as pool:
         turns = list(pool.map(in_own_process, [turn] * TURNS))
-    worst = max(turns, key=lambda each: each.get("error", math.inf))
+    worst = max(turns, key=lambda each: math.inf if "failure" in each else each["error"])
     times = ("gpud_us", "onnxruntime_us")
     return dict(worst) | {key: statistics.median(each[key] for each in turns) for key in times}
 

@@ -17,7 +17,7 @@ BATCH = 1024
 def train() -> None:
     network = networks.build("connect4").cuda().train()
     optimizer = torch.optim.Adam(network.parameters())
-    boards, steps = networks.NETWORKS["connect4"].draw(BATCH).cuda(), 0
+    boards, steps = networks.as_tuple(networks.NETWORKS["connect4"].draw(BATCH))[0].cuda(), 0
     while not select.select([sys.stdin], [], [], 0)[0]:
         policy, value = network(boards)
         optimizer.zero_grad()

@@ -1,18 +1,22 @@
 """The networks that gpud's speed is judged on, with seeded random weights.
 
 `python3 networks.py DIR [NAME...]` writes DIR/NAME.onnx, with a dynamic batch axis.
-It needs torch; resnet50 also needs torchvision, and minilm needs transformers.
+It needs torch; the image classifiers also need torchvision, and minilm needs transformers.
 """
 
+import copy
+import functools
 import sys
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+
+from spec import Network
+from zoo import HEADS, ZOO
 
 
 class DenseTower(nn.Module):
@@ -92,15 +96,6 @@ def resnet50() -> nn.Module:
     return models.resnet50()
 
 
-@dataclass(frozen=True)
-class Network:
-    make: Callable[[], nn.Module]
-    draw: Callable[[int], Tensor]  # An input of so many rows. Its name is "x".
-    outputs: tuple[str, ...]
-    rows: tuple[int, ...]  # The sizes that are timed.
-
-
-HEADS = ("policy", "value")
 NETWORKS = {
     "surrogate": Network(
         lambda: mlp([32, 128, 128, 8], nn.Tanh), lambda n: torch.randn(n, 32), ("y",), (1, 1024)
@@ -129,12 +124,18 @@ NETWORKS = {
         HEADS,
         (1, 64, 1024),
     ),
+    **ZOO,
 }
 
 
-def build(name: str) -> nn.Module:
+@functools.cache
+def build_once(name: str) -> nn.Module:
     torch.manual_seed(0)
     return NETWORKS[name].make().eval()
+
+
+def build(name: str) -> nn.Module:
+    return copy.deepcopy(build_once(name))
 
 
 def as_tuple(outputs: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -147,17 +148,21 @@ def export(name: str, folder: Path) -> Path:
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
         unfinished = path.with_suffix(".part")
+        tensors = [*network.inputs, *network.outputs]
+        # The exporter cannot write the one operator that this path runs.
+        torch.backends.mha.set_fastpath_enabled(False)
         with warnings.catch_warnings(action="ignore"):
             torch.onnx.export(
                 build(name),
-                (network.draw(2),),
+                as_tuple(network.draw(2)),
                 unfinished,
-                input_names=["x"],
+                input_names=list(network.inputs),
                 output_names=list(network.outputs),
-                dynamic_axes={tensor: {0: "batch"} for tensor in ["x", *network.outputs]},
-                opset_version=17,
+                dynamic_axes={name: {0: network.first_axes.get(name, "batch")} for name in tensors},
+                opset_version=network.opset,
                 dynamo=False,
             )
+        torch.backends.mha.set_fastpath_enabled(True)
         unfinished.rename(path)
     return path
 

@@ -10,11 +10,13 @@ import torch
 from cases import Cases
 from common import Record
 from harness.programs import PATIENCE_S
-from networks import NETWORKS
+from networks import NETWORKS, as_tuple, build_once
 from peers import PEERS, Forward, Graphs, make_forward, time_graphs
 
-forwards: dict[Cases, Forward] = {}
-graphs: dict[Cases, Graphs] = {}
+CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
+
+forwards: dict[tuple[Cases, str], Forward] = {}
+graphs: dict[tuple[Cases, str], Graphs] = {}
 
 # PyTorch remembers cuDNN's algorithms for each thread. So the first call, which compiles and runs
 # beside other work, leaves this thread to choose them by timing when the GPU is quiet. The thread
@@ -23,26 +25,29 @@ tuning_thread = ThreadPoolExecutor(1)
 
 
 def build(cases: Cases, peer: str) -> Record:
-    forwards[cases] = make_forward(cases.network, PEERS[peer])
+    forwards[cases, peer] = make_forward(cases.network, PEERS[peer])
     torch.backends.cudnn.benchmark = False
-    example = NETWORKS[cases.network].draw(cases.rows)
-    forwards[cases](example.cuda())
+    example = as_tuple(NETWORKS[cases.network].draw(cases.rows))
+    forwards[cases, peer](*[x.cuda() for x in example])
     torch.cuda.synchronize()
-    return {"convolves": example.dim() == 4}
+    torch.cuda.empty_cache()
+    layers = build_once(cases.network).modules()
+    return {"convolves": any(isinstance(layer, CONVOLUTIONS) for layer in layers)}
 
 
-def capture(cases: Cases) -> None:
+def capture(cases: Cases, peer: str) -> None:
     torch.backends.cudnn.benchmark = True
     tuning_thread.submit(torch.set_grad_enabled, False).result()
-    graphs[cases] = tuning_thread.submit(Graphs, forwards[cases], cases).result()
+    graphs[cases, peer] = tuning_thread.submit(Graphs, forwards[cases, peer], cases).result()
+    torch.cuda.empty_cache()
 
 
 def measure(cases: Cases, peer: str, calls: int, seconds: float) -> Record:
-    return time_graphs(graphs[cases], cases, peer, calls, seconds)
+    return time_graphs(graphs[cases, peer], cases, peer, calls, seconds)
 
 
 class PeerProcess:
-    """Runs this module's functions in turn, for one peer, since PyTorch's settings are global."""
+    """Runs this module's functions in turn, at one precision: PyTorch's settings are global."""
 
     def __init__(self) -> None:
         self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"))

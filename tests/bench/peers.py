@@ -4,6 +4,7 @@ The buffers are pinned, images are channels-last, and one CUDA graph holds both 
 network. Each of the rotating inputs has a graph of its own, so that no call pays for a host copy.
 """
 
+import os
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,11 +14,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cases import CASE_COUNT, Cases
+from cases import CASE_COUNT, Cases, stack
 from common import Record, load_arrays
 from networks import NETWORKS, as_tuple, build
 
-Forward = Callable[[Tensor], tuple[Tensor, ...]]
+# torch.compile then treats weights as constants, and folds batch norms. The processes that compile
+# inherit this.
+os.environ["TORCHINDUCTOR_FREEZING"] = "1"
+
+Forward = Callable[..., tuple[Tensor, ...]]
 
 
 @dataclass(frozen=True)
@@ -40,23 +45,29 @@ def make_forward(network: str, peer: Peer) -> Forward:
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = peer.precision != "fp32"
     torch.backends.cuda.matmul.allow_tf32 = peer.precision == "tf32"
-    net, dtype = build(network).cuda(), torch.float
-    if peer.precision == "fp16":
-        net, dtype = net.half().to(memory_format=torch.channels_last), torch.half
+    dtype = torch.half if peer.precision == "fp16" else torch.float
+    net = build(network).cuda().to(dtype, memory_format=torch.channels_last)
 
-    def forward(x: Tensor) -> tuple[Tensor, ...]:
+    def convert(x: Tensor) -> Tensor:
         if x.is_floating_point():
             x = x.to(dtype)
-        if x.dim() == 4:
-            x = x.contiguous(memory_format=torch.channels_last)
-        return tuple(output.float() for output in as_tuple(net(x)))
+        return x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
+
+    def forward(*inputs: Tensor) -> tuple[Tensor, ...]:
+        outputs = net(*[convert(x) for x in inputs])
+        return tuple([output.float() for output in as_tuple(outputs)])
 
     return torch.compile(forward, dynamic=False) if peer.compiled else forward
 
 
-def repeat_us(replays: Sequence[Callable[[], object]], calls: int, seconds: float) -> list[float]:
+def repeat_us(
+    replays: Sequence[Callable[[], object]],
+    calls: int,
+    seconds: float,
+    synchronize: Callable[[], object] = torch.cuda.synchronize,
+) -> list[float]:
     """Calls them in turn, and times each until the GPU has finished."""
-    clock, synchronize = time.perf_counter, torch.cuda.synchronize
+    clock = time.perf_counter
     times: list[float] = []
     end = clock() + seconds
     while len(times) < calls or clock() < end:
@@ -68,47 +79,57 @@ def repeat_us(replays: Sequence[Callable[[], object]], calls: int, seconds: floa
     return [each * 1e6 for each in times]
 
 
+def time_warm(
+    replays: Sequence[Callable[[], object]],
+    calls: int,
+    seconds: float,
+    synchronize: Callable[[], object] = torch.cuda.synchronize,
+) -> Record:
+    repeat_us(replays, 5, 0.05, synchronize)
+    times = repeat_us(replays, calls, seconds, synchronize)
+    median, p99 = np.percentile(times, [50, 99])
+    return {"calls": len(times), "median_us": median, "p99_us": p99}
+
+
 class Graphs:
     """Holds every tensor whose address the graphs have baked in."""
 
     def __init__(self, forward: Forward, cases: Cases) -> None:
-        example = NETWORKS[cases.network].draw(cases.rows)
+        example = as_tuple(NETWORKS[cases.network].draw(cases.rows))
         self.forward = forward
-        self.inputs = [example.pin_memory() for _ in range(CASE_COUNT)]
-        self.on_device = example.cuda()
+        self.inputs = [[x.pin_memory() for x in example] for _ in range(CASE_COUNT)]
+        self.on_device = [x.cuda() for x in example]
         for _ in range(3):
-            sample = forward(self.on_device)
+            sample = forward(*self.on_device)
         self.outputs = [torch.empty(output.shape).pin_memory() for output in sample]
         self.graphs = [torch.cuda.CUDAGraph() for _ in self.inputs]
         pool = torch.cuda.graph_pool_handle()
-        for graph, x in zip(self.graphs, self.inputs, strict=True):
+        for graph, inputs in zip(self.graphs, self.inputs, strict=True):
             with torch.cuda.graph(graph, pool=pool):
-                self.call(x)
+                self.call(inputs)
 
-    def call(self, x: Tensor) -> None:
-        self.on_device.copy_(x, non_blocking=True)
-        for host, output in zip(self.outputs, self.forward(self.on_device), strict=True):
+    def call(self, inputs: Sequence[Tensor]) -> None:
+        for on_device, host in zip(self.on_device, inputs, strict=True):
+            on_device.copy_(host, non_blocking=True)
+        for host, output in zip(self.outputs, self.forward(*self.on_device), strict=True):
             host.copy_(output, non_blocking=True)
 
-    def answers(self) -> list[Tensor]:
-        """For each output, what every graph gives."""
+    def answers(self) -> list[list[Tensor]]:
+        """Each graph's outputs."""
         each = []
         for graph in self.graphs:
             graph.replay()
             torch.cuda.synchronize()
             each.append([output.clone() for output in self.outputs])
-        return [torch.stack(output) for output in zip(*each, strict=True)]
+        return each
 
 
 def time_graphs(graphs: Graphs, cases: Cases, name: str, calls: int, seconds: float) -> Record:
     """A peer whose outputs miss the tolerance keeps its time, and the record says so."""
-    for pinned, x in zip(graphs.inputs, load_arrays(cases.path("inputs"))["x"], strict=True):
-        pinned.copy_(torch.from_numpy(x))
-    replays = [graph.replay for graph in graphs.graphs]
-    repeat_us(replays, calls=5, seconds=0.05)
-    times = repeat_us(replays, calls, seconds)
-    median, p99 = np.percentile(times, [50, 99])
-    record: Record = {"calls": len(times), "median_us": median, "p99_us": p99}
-    answers = [answer.numpy() for answer in graphs.answers()]
-    outputs = dict(zip(NETWORKS[cases.network].outputs, answers, strict=True))
+    network, inputs = NETWORKS[cases.network], load_arrays(cases.path("inputs"))
+    for case, tensors in enumerate(graphs.inputs):
+        for pinned, input_name in zip(tensors, network.inputs, strict=True):
+            pinned.copy_(torch.from_numpy(inputs[input_name][case]))
+    record = time_warm([graph.replay for graph in graphs.graphs], calls, seconds)
+    outputs = stack(network.outputs, graphs.answers())
     return record | cases.check(outputs, PEERS[name].precision)

@@ -85,7 +85,7 @@ class Rig:
         for cases, record in built.items():
             if "failure" not in record:
                 with self.tuning if record["convolves"] else contextlib.nullcontext():
-                    job = partial(call, peer_process.capture, cases)
+                    job = partial(call, peer_process.capture, cases, peer)
                     record = attempt(f"capturing {cases} {peer}", job)
             if "failure" in record:
                 self.unready[cases, peer] = record
