@@ -48,7 +48,7 @@ static gpud_status ask_one(struct link *link, Gpud__Request *request, struct pay
 {
     if (link->revision == 0 && has_new_settings(request))
         return older_daemon(err, "result caches and reproducible models");
-    /* Sending uses the parts up, and the next daemon needs them too. */
+    /* Sending changes the parts, so each daemon gets a copy of them. */
     size_t parts_bytes = payload.part_count * sizeof *payload.parts;
     struct iovec *parts = malloc(parts_bytes);
     if (!parts)

@@ -81,7 +81,7 @@ void device_client_leave(struct device_client *client)
     device_post(client->device, &client->leave);
 }
 
-/* Of one client, on their way to the device thread. */
+/* Limits one client's cancellations that the device thread has not yet taken. */
 #define MAX_CANCELLATIONS 4096
 
 struct cancellation {
@@ -123,7 +123,8 @@ gpud_status device_client_open_bell(struct device_client *client, int *client_en
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0)
         return error_set(err, GPUD_BUSY, "the daemon cannot open a socket: %s", strerror(errno));
-    /* By edge, so that a bell whose other end is closed wakes the device thread only once. */
+    /* It is edge-triggered, so that a bell whose other end is closed wakes the device thread only
+     * once. */
     struct epoll_event event = {.events = EPOLLIN | EPOLLET, .data.fd = ends[0]};
     if (epoll_ctl(client->device->epoll, EPOLL_CTL_ADD, ends[0], &event) != 0) {
         error_format(err, GPUD_BUSY, "the daemon cannot watch a socket: %s", strerror(errno));

@@ -86,7 +86,7 @@ static void start_batch(struct device *device, struct stream *stream)
         count_launch(stream);
 }
 
-/* If the device is lost now, nothing else is to blame. */
+/* The request runs alone, so if the device is lost now, it is the cause. */
 static bool start_isolated(struct device *device)
 {
     if (device->running_batches > 0)
