@@ -65,6 +65,9 @@ static gpud_status set_warm_up(struct model_settings *settings, const char *text
 static gpud_status set_result_cache(struct model_settings *settings, const char *text,
                                     gpud_error *err)
 {
+    settings->has_result_cache = true;
+    if (strcmp(text, "0") == 0)
+        return GPUD_OK;
     return option_size((struct option_value){text}, &settings->result_cache_bytes, err);
 }
 

@@ -64,7 +64,7 @@ void model_settings_apply(struct model_settings *settings, const struct model_se
         settings->priority = chosen->priority;
     if (chosen->keep_versions)
         settings->keep_versions = chosen->keep_versions;
-    if (chosen->result_cache_bytes)
+    if (chosen->result_cache_bytes || chosen->has_result_cache)
         settings->result_cache_bytes = chosen->result_cache_bytes;
     settings->is_reproducible |= chosen->is_reproducible;
     if (chosen->warm_up[0])

@@ -23,7 +23,8 @@ struct model_settings {
     char warm_up[1024];
     size_t result_cache_bytes;
     bool is_reproducible;
-    bool has_batch_delay, has_priority; /* They were chosen, even if they are zero. */
+    bool has_batch_delay, has_priority,
+        has_result_cache; /* They were chosen, even if they are zero. */
 };
 
 /* Checks and copies the settings that came with a load. */

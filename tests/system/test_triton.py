@@ -126,6 +126,8 @@ SERVED = {
             priority_queue_policy { key: 2 value { default_timeout_microseconds: 1 } } }""",
         ONE,
     ),
+    "cached": ("response_cache { enable: true }", ONE),
+    "uncached": ("response_cache { enable: true }", ONE),
     "chain": (
         ensemble(("labels", -1, "b", "y"), ("all", 2, "x", "a"), ("specific", -1, "a", "b")),
         {"1": None},
@@ -172,7 +174,8 @@ REFUSED = {
 def daemon(start_module_daemon, device, tmp_path_factory):
     root = tmp_path_factory.mktemp("triton")
     models = SERVED | {name: (config, ONE) for name, (config, *_) in REFUSED.items()}
-    (root / "ini").write_text("[model beaten]\nkeep-versions=2\n[model no-delay]\nbatch-delay=0\n")
+    own = {"beaten": "keep-versions=2", "no-delay": "batch-delay=0", "uncached": "result-cache=0"}
+    (root / "ini").write_text("".join(f"[model {name}]\n{key}\n" for name, key in own.items()))
     folders = {name: write_model(root / name, *model) for name, model in models.items()}
     flags = ["--config", root / "ini"]
     return start_module_daemon(folders, device=device, http=True, grpc=True, flags=flags)
@@ -277,6 +280,16 @@ def test_queue_delays_and_timeouts(frontend, daemon):
     frontend.assert_refused(
         lambda: added(frontend, "impatient", priority=2), 503, "UNAVAILABLE", ""
     )
+
+
+@pytest.mark.parametrize(("model", "rows"), [("cached", 2), ("uncached", 0), ("default", 0)])
+def test_the_response_cache_answers_a_repeated_request(frontend, model, rows):
+    def hits():
+        (stats,) = frontend.ask("get_inference_statistics", model)["model_stats"]
+        return int(stats["inference_stats"]["cache_hit"].get("count", 0))
+
+    first, before = added(frontend, model), hits()
+    assert (added(frontend, model), hits() - before) == (first, rows)
 
 
 @pytest.mark.parametrize("model", REFUSED)

@@ -10,6 +10,9 @@
 
 #define MAX_CONFIG_BYTES MIB
 
+/* Triton takes its cache's size from a flag, and not from the file. */
+#define RESPONSE_CACHE_BYTES (64 * MIB)
+
 void triton_format_error(gpud_error *err, gpud_status status, const struct text_field *field,
                          const char *format, ...)
 {
@@ -302,6 +305,8 @@ static void read_settings(struct triton_config *config)
             settings->max_batch = (uint64_t)min_i64(rows, MAX_BATCH_LIMIT);
         }
     }
+    if (field_integer(field_get(root, "response_cache"), "enable") && !config->sequences)
+        settings->result_cache_bytes = RESPONSE_CACHE_BYTES;
     settings->priority = priorities[field_integer(field_get(root, "optimization"), "priority")];
     size_t versions = count_versions(field_get(root, "version_policy"));
     settings->keep_versions =

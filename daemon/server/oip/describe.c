@@ -225,8 +225,8 @@ static json_t *durations_of(const struct model_stats *stats)
         {"compute_input", successes},
         {"compute_infer", successes, run_ns},
         {"compute_output", successes},
-        {"cache_hit"},
-        {"cache_miss"},
+        {"cache_hit", stats->cache_hits},
+        {"cache_miss", stats->cache_misses},
     };
     json_t *all = json_object();
     for (size_t i = 0; i < ARRAY_LEN(durations); i++)
