@@ -4,19 +4,14 @@ The same actors use gpud, their own CPU copies of the policy, and TorchRL's infe
 that is installed. A step does nothing but get the answer and choose an action from it.
 
 PATH=build/bin:$PATH PYTHONPATH=build/python python3 tests/bench/actors.py
-
-The network `impala` is from zoo.py, which is looked for here and in $GPUD_SHARED/workloads.
 """
 
 import argparse
-import importlib
 import importlib.util
 import multiprocessing
 import os
-import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,6 +19,7 @@ import torch
 from torch import nn
 
 import gpud
+import zoo
 
 WARM_UP_S = 0.5
 HAS_TORCHRL = importlib.util.find_spec("torchrl") is not None
@@ -46,10 +42,8 @@ def make_network(name: str) -> tuple[Any, Any]:
     random = np.random.default_rng(0)
     if name == "mlp":
         return Mlp().eval(), random.random(17, np.float32)
-    shared = os.environ.get("GPUD_SHARED") or Path(__file__).resolve().parents[3] / "shared"
-    sys.path.append(f"{shared}/workloads")
     frames = random.integers(256, size=(3, 64, 64), dtype=np.uint8)
-    return importlib.import_module("zoo").impala().eval(), frames
+    return zoo.impala().eval(), frames
 
 
 class Actors:
