@@ -45,6 +45,7 @@ enum stacking {
 struct fit {
     int64_t units;
     enum stacking stacking;
+    const struct plan_sizes *sizes; /* In a padded plan: the call's true sizes. */
 };
 
 /* Checks types and shapes; a message says what was expected and what came. Sets `fit` by

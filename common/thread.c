@@ -5,6 +5,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "common/cgroup.h"
+
 gpud_status thread_start(pthread_t *thread, const char *name, void *(*run)(void *argument),
                          void *argument, gpud_error *err)
 {
@@ -32,15 +34,27 @@ void condition_init(pthread_cond_t *condition)
     pthread_condattr_destroy(&attributes);
 }
 
+static struct cgroup_limits limits;
+static pthread_once_t limits_once = PTHREAD_ONCE_INIT;
+
+static void read_limits(void)
+{
+    limits = cgroup_read_limits("/proc/self/cgroup", "/sys/fs/cgroup");
+}
+
 int core_count(void)
 {
     cpu_set_t cores;
-    if (sched_getaffinity(0, sizeof cores, &cores) == 0)
-        return CPU_COUNT(&cores);
-    return (int)max_i64(sysconf(_SC_NPROCESSORS_ONLN), 1);
+    int64_t count = sched_getaffinity(0, sizeof cores, &cores) == 0
+                        ? CPU_COUNT(&cores)
+                        : max_i64(sysconf(_SC_NPROCESSORS_ONLN), 1);
+    pthread_once(&limits_once, read_limits);
+    return (int)min_size((size_t)count, limits.cores);
 }
 
 size_t host_memory_bytes(void)
 {
-    return (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
+    pthread_once(&limits_once, read_limits);
+    return min_size((size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE),
+                    limits.memory_bytes);
 }

@@ -14,9 +14,8 @@ gpud_status thread_start(pthread_t *thread, const char *name, void *(*run)(void 
 /* A condition whose timed waits follow clock_now_ns(). */
 void condition_init(pthread_cond_t *condition);
 
-/* How many cores this process may run on. */
+/* The cores and the memory that this process may use, within its control groups' limits. */
 int core_count(void);
-
 size_t host_memory_bytes(void);
 
 /* One turn of a spinning loop. */

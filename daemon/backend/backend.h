@@ -8,6 +8,7 @@
 #pragma once
 
 #include "ir/plan.h"
+#include "ir/watch.h"
 
 #define MAX_STREAMS 4
 
@@ -29,6 +30,8 @@ struct target {
      * any place in it, and in any run on this kind of device. So the backend keeps one algorithm
      * for all batch sizes, does not choose it by timing, and adds in a fixed order. */
     bool reproducible;
+
+    const struct compile_watch *watch; /* May be NULL. It lasts as long as the plan's graph. */
 
     /* May be NULL. It is given the graph as text after each pass, for `inspect`. */
     void (*trace)(void *context, const char *pass, const char *graph);

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "compiler/passes.h"
+#include "compiler/lengths/lengths.h"
 
 #define MAX_CANDIDATES 4
 #define TRIAL_SIZE 64
@@ -23,6 +23,8 @@ struct attempt {
     int row_axes[MAX_PORTS];
     gpud_error reason; /* Why the rows are not the unit. */
     bool keyed;
+    bool pads;
+    gpud_error padding; /* Why the call, though it lowers, cannot have a padded plan. */
     uint64_t invented[MAX_PORTS][MAX_KEY_BYTES / sizeof(uint64_t)]; /* A trial's elements. */
 };
 
@@ -98,6 +100,25 @@ static size_t list_candidates(const struct signature *signature, const char **na
     return count;
 }
 
+static gpud_status run_passes(struct attempt *a, const int *row_axes, struct plan **out,
+                              gpud_error *err)
+{
+    const struct lowering_request request = {a->source, a->target, a->arguments, row_axes};
+    struct lowering lowering;
+    gpud_status status = lower_call(&request, &lowering, err);
+    a->keyed |= lowering.keyed;
+    if (status == GPUD_OK && a->pads) {
+        status = lengths_widen(&request, &lowering, &a->padding);
+        err = &a->padding;
+    } else if (status == GPUD_OK && builder_counts(lowering.builder)->count > 0) {
+        status = lengths_resolve_counts(&request, &lowering, err);
+    }
+    if (status == GPUD_OK)
+        status = finish_plan(&lowering, a->target, a->reason.message, out, err);
+    lowering_free(&lowering);
+    return status;
+}
+
 static struct plan *try_rows(struct attempt *a)
 {
     const char *names[MAX_CANDIDATES];
@@ -113,8 +134,7 @@ static struct plan *try_rows(struct attempt *a)
         gpud_error *reason = i == 0 ? &a->reason : NULL;
         if (objection(a))
             error_format(reason, GPUD_UNSUPPORTED, "%s", objection(a));
-        else if (run_passes(a->source, a->target, a->arguments, a->row_axes, NULL, &plan, &a->keyed,
-                            reason) == GPUD_OK)
+        else if (run_passes(a, a->row_axes, &plan, reason) == GPUD_OK || a->padding.status)
             return plan;
     }
     if (a->reason.status == GPUD_INVALID)
@@ -124,8 +144,7 @@ static struct plan *try_rows(struct attempt *a)
 
 static gpud_status try_requests(struct attempt *a, struct plan **out, gpud_error *err)
 {
-    return run_passes(a->source, a->target, a->arguments, NULL, a->reason.message, out, &a->keyed,
-                      err);
+    return run_passes(a, NULL, out, err);
 }
 
 static struct attempt *begin(const struct source *source, const struct target *target)
@@ -138,8 +157,9 @@ static struct attempt *begin(const struct source *source, const struct target *t
     return a;
 }
 
-gpud_status compile(const struct source *source, const struct target *target,
-                    const struct argument *arguments, struct plan **out, gpud_error *err)
+static gpud_status compile_call(const struct source *source, const struct target *target,
+                                const struct argument *arguments, bool pads, struct plan **out,
+                                gpud_error *err)
 {
     struct fit fit;
     gpud_status status = signature_check(&source->signature, arguments, &fit, err);
@@ -155,10 +175,14 @@ gpud_status compile(const struct source *source, const struct target *target,
         if (argument_bytes(&arguments[i]) > MAX_KEY_BYTES)
             a->arguments[i].data = NULL;
     }
+    a->pads = pads;
     *out = try_rows(a);
-    if (!*out)
+    if (!*out && !a->padding.status)
         status = try_requests(a, out, err);
-    if (status == GPUD_OK && a->keyed && fit.units > 1) {
+    if (a->padding.status)
+        status = error_set(err, a->padding.status, "%s", a->padding.message);
+    if (*out &&
+        ((a->keyed && fit.units > 1) || ((*out)->size_template && fit.stacking != STACK_NONE))) {
         plan_free(*out);
         *out = NULL;
         status = error_set(err, GPUD_UNSUPPORTED,
@@ -166,6 +190,18 @@ gpud_status compile(const struct source *source, const struct target *target,
     }
     free(a);
     return status;
+}
+
+gpud_status compile(const struct source *source, const struct target *target,
+                    const struct argument *arguments, struct plan **out, gpud_error *err)
+{
+    return compile_call(source, target, arguments, false, out, err);
+}
+
+gpud_status compile_padded(const struct source *source, const struct target *target,
+                           const struct argument *arguments, struct plan **out, gpud_error *err)
+{
+    return compile_call(source, target, arguments, true, out, err);
 }
 
 /* ---- Trials ---- */

@@ -1,13 +1,19 @@
 #include "compiler/fold.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "backend/cpu/cpu.h"
 #include "compiler/fuse.h"
+#include "ir/counts.h"
 
 /* Shapes and branches are decided by small tensors. */
 #define MAX_FOLDED_BYTES (256 * MIB)
+
+/* What cannot be computed in part is computed again for each piece, so there are few. */
+#define PIECE_BYTES (16 * MIB)
+#define MAX_PIECES 16
 
 void fold_into(struct builder *b, struct value *v, void *host)
 {
@@ -31,6 +37,32 @@ void fold_into(struct builder *b, struct value *v, void *host)
         }
     }
     region_free(&memory);
+}
+
+gpud_status fold_in_pieces(struct builder *b, struct value *v, fold_sink *sink, void *context,
+                           gpud_error *err)
+{
+    if (v->data)
+        return sink(context, 0, v->data, value_bytes(v), err);
+    int axis = 0;
+    while (axis < v->shape.rank && v->shape.dims[axis] == 1)
+        axis++;
+    const int64_t size = axis < v->shape.rank ? v->shape.dims[axis] : 1;
+    const size_t line_bytes = value_bytes(v) / (size_t)size;
+    const int64_t step =
+        ceil_div(size, (int64_t)min_size(value_bytes(v) / PIECE_BYTES + 1, MAX_PIECES));
+    void *piece = malloc((size_t)step * line_bytes);
+    gpud_status status = piece ? GPUD_OK : error_no_memory(err);
+    for (int64_t first = 0; status == GPUD_OK && first < size; first += step) {
+        const int64_t count = min_i64(step, size - first);
+        fold_into(b, count == size ? v : ir_slice(b, v, axis, first, count, 1), piece);
+        status = builder_status(b, err);
+        if (status == GPUD_OK)
+            status =
+                sink(context, (size_t)first * line_bytes, piece, (size_t)count * line_bytes, err);
+    }
+    free(piece);
+    return status;
 }
 
 /* For a value that is right only for the symbolic row count. */
@@ -209,6 +241,8 @@ int fold_sizes(struct builder *b, struct value *v, int64_t *out, int capacity)
 int fold_ints(struct builder *b, struct value *v, int64_t *out, int capacity)
 {
     int count = fold_sizes(b, v, out, capacity);
+    if (count > 0 && v->dtype == GPUD_BOOL)
+        digest_add(&builder_counts(b)->branches, out, (size_t)count * sizeof *out);
     return fold_data(b, v) ? count : 0;
 }
 
@@ -230,7 +264,9 @@ void fold_loose_ends(struct builder *b, struct value *const *outputs, size_t cou
             continue;
         v->counts_rows = operands_count_rows(v);
         builder_set_origin(b, v->origin);
-        if (v->counts_rows || (!v->is_weight && value_count(v) == 1 && has_known_operands(v)))
+        /* A scalar that is made from a count is right only at this probe's. */
+        if (v->counts_rows || (!v->is_weight && value_count(v) == 1 && has_known_operands(v) &&
+                               builder_counts(b)->count == 0))
             evaluate(b, v);
     }
     builder_set_origin(b, NULL);

@@ -25,3 +25,11 @@ void fold_into(struct builder *b, struct value *v, void *host);
 /* Evaluates what the outputs need that is made from the row count, so that the sizes of other axes
  * come apart from it; and the scalars that are made of literals. */
 void fold_loose_ends(struct builder *b, struct value *const *outputs, size_t count);
+
+/* Takes some bytes of a value, which start at `offset` in it. */
+typedef gpud_status fold_sink(void *context, size_t offset, const void *data, size_t bytes,
+                              gpud_error *err);
+
+/* As fold_into(), but a large value goes to the sink in pieces, and is never held whole. */
+gpud_status fold_in_pieces(struct builder *b, struct value *v, fold_sink *sink, void *context,
+                           gpud_error *err);

@@ -74,7 +74,7 @@ static uint32_t add_fault(struct fusion *f, const char *message)
 uint32_t fusion_add_fault(struct fusion *f, const struct value *v)
 {
     struct program *program = &f->out->program;
-    if (v->prim == PRIM_GATHER && v->attr.index == CHECK_VALID)
+    if (v->attr.index == CHECK_VALID)
         return add_fault(f, v->origin);
     if (v->prim == PRIM_GATHER && v->attr.index == CHECK_BOUND)
         return program->bound_fault =

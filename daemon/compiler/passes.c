@@ -6,6 +6,7 @@
 
 #include "compiler/fold.h"
 #include "compiler/fuse.h"
+#include "compiler/lengths/lengths.h"
 #include "compiler/rewrite.h"
 #include "ir/print.h"
 #include "ir/verify.h"
@@ -34,8 +35,15 @@ void plan_free(struct plan *plan)
         return;
     struct compiled_plan *c = CONTAINER_OF(plan, struct compiled_plan, plan);
     builder_free(c->builder);
+    template_free(plan->size_template);
     region_free(&c->memory);
     free(c);
+}
+
+size_t plan_host_bytes(const struct plan *plan)
+{
+    const struct compiled_plan *c = CONTAINER_OF(plan, struct compiled_plan, plan);
+    return sizeof *c + c->memory.used_bytes + template_bytes(plan->size_template);
 }
 
 void plan_drop_graph(struct plan *plan)
@@ -55,16 +63,25 @@ static void *plan_alloc(struct compiled_plan *c, size_t count, size_t element_by
     return memory;
 }
 
-gpud_status plan_compute_weight(const struct plan *plan, size_t index, void *host, gpud_error *err)
+gpud_status plan_stream_weight(const struct plan *plan, size_t index, fold_sink *sink,
+                               void *context, gpud_error *err)
 {
     const struct compiled_plan *c = CONTAINER_OF(plan, struct compiled_plan, plan);
     assert(c->builder);
-    struct value *weight = c->weights[index];
-    if (weight->data)
-        memcpy(host, weight->data, value_bytes(weight));
-    else
-        fold_into(c->builder, weight, host);
-    return builder_status(c->builder, err);
+    return fold_in_pieces(c->builder, c->weights[index], sink, context, err);
+}
+
+static gpud_status copy_piece(void *host, size_t offset, const void *data, size_t bytes,
+                              gpud_error *err)
+{
+    (void)err;
+    memcpy((char *)host + offset, data, bytes);
+    return GPUD_OK;
+}
+
+gpud_status plan_compute_weight(const struct plan *plan, size_t index, void *host, gpud_error *err)
+{
+    return plan_stream_weight(plan, index, copy_piece, host, err);
 }
 
 static struct value *add_input(struct builder *b, size_t index, const struct argument *argument,
@@ -95,21 +112,17 @@ static struct plan_port make_port(gpud_dtype dtype, struct shape shape, struct r
     return port;
 }
 
-static void describe_inputs(struct compiled_plan *c, const struct argument *arguments,
+static void describe_inputs(struct lowering *lowering, const struct argument *arguments,
                             const int *row_axes, struct value *const *inputs)
 {
-    struct plan *plan = &c->plan;
-    for (size_t i = 0; i < plan->signature->input_count; i++) {
+    for (size_t i = 0; i < lowering->signature->input_count; i++) {
         struct row_axis place = {row_axes ? row_axes[i] : -1, 1};
         struct shape shape = arguments[i].shape;
         if (place.axis >= 0)
             shape.dims[place.axis] = 1;
-        plan->inputs[i] = make_port(arguments[i].dtype, shape, place);
-        plan->inputs[i].shared = row_axes && place.axis < 0;
-        void *key = inputs[i]->prim == PRIM_INPUT && inputs[i]->data
-                        ? plan_alloc(c, value_bytes(inputs[i]), 1)
-                        : NULL;
-        plan->inputs[i].key = key ? memcpy(key, inputs[i]->data, value_bytes(inputs[i])) : NULL;
+        lowering->inputs[i] = make_port(arguments[i].dtype, shape, place);
+        lowering->inputs[i].shared = row_axes && place.axis < 0;
+        lowering->inputs[i].key = inputs[i]->prim == PRIM_INPUT ? inputs[i]->data : NULL;
     }
 }
 
@@ -227,39 +240,85 @@ static void adopt_program(struct compiled_plan *c, const struct fused *fused)
     }
 }
 
-static void build(struct compiled_plan *c, const struct source *source, const struct target *target,
-                  const struct argument *arguments, const int *row_axes, bool *keyed)
+static void lower(const struct lowering_request *request, struct lowering *l)
 {
-    struct builder *b = c->builder;
-    struct plan *plan = &c->plan;
-    const struct signature *signature = plan->signature;
-    struct value *inputs[MAX_PORTS] = {0}, *results[MAX_PORTS] = {0};
-    struct outputs outputs = {results, signature->output_count};
-    struct row_axis places[MAX_PORTS];
-    plan->inputs = plan_alloc(c, signature->input_count, sizeof *plan->inputs);
-    plan->outputs = plan_alloc(c, signature->output_count, sizeof *plan->outputs);
+    struct builder *b = l->builder;
+    const struct signature *signature = l->signature;
+    const int *row_axes = request->row_axes;
+    struct value *inputs[MAX_PORTS] = {0};
+    struct row_axis places[MAX_PORTS + MAX_COUNTS];
+    l->inputs = builder_alloc(b, signature->input_count + MAX_HIDDEN_INPUTS, sizeof *l->inputs);
+    l->outputs = builder_alloc(b, signature->output_count + 1, sizeof *l->outputs);
+    l->results = builder_alloc(b, signature->output_count + MAX_COUNTS, sizeof(struct value *));
+    l->result_count = signature->output_count;
 
     for (size_t i = 0; i < signature->input_count; i++)
-        inputs[i] = add_input(b, i, &arguments[i], row_axes ? row_axes[i] : -1);
-    if (!builder_failed(b))
-        source->lower(source, b, inputs, results);
+        inputs[i] = add_input(b, i, &request->arguments[i], row_axes ? row_axes[i] : -1);
+    if (builder_failed(b))
+        return;
+    request->source->lower(request->source, b, inputs, l->results);
     for (size_t i = 0; i < signature->input_count; i++)
-        *keyed |= inputs[i]->prim == PRIM_INPUT && inputs[i]->data;
-    check_outputs(b, signature, results);
-    end_pass(b, outputs, target, "lower");
+        l->keyed |= inputs[i]->prim == PRIM_INPUT && inputs[i]->data;
+    check_outputs(b, signature, l->results);
+    for (size_t i = 0; i < builder_counts(b)->count; i++)
+        l->results[l->result_count++] = builder_counts(b)->values[i];
+    struct outputs outputs = {l->results, l->result_count};
+    end_pass(b, outputs, request->target, "lower");
     separate_rows(b, outputs, places);
-    end_pass(b, outputs, target, "batch");
     if (builder_failed(b))
         return;
 
-    describe_inputs(c, arguments, row_axes, inputs);
+    describe_inputs(l, request->arguments, row_axes, inputs);
     for (size_t i = 0; i < signature->output_count; i++) {
-        plan->outputs[i] = make_port(results[i]->dtype, results[i]->shape, places[i]);
-        plan->outputs[i].shared = places[i].axis < 0 && (row_axes || !results[i]->varies);
+        l->outputs[i] = make_port(l->results[i]->dtype, l->results[i]->shape, places[i]);
+        l->outputs[i].shared = places[i].axis < 0 && (row_axes || !l->results[i]->varies);
     }
+}
+
+gpud_status lower_call(const struct lowering_request *request, struct lowering *out,
+                       gpud_error *err)
+{
+    *out = (struct lowering){builder_create(request->row_axes != NULL), &request->source->signature,
+                             .has_rows = request->row_axes != NULL};
+    if (!out->builder)
+        return error_no_memory(err);
+    builder_watch(out->builder, request->target->watch);
+    *builder_counts(out->builder) =
+        (struct counts){request->probe, request->forced_count, request->forced_size};
+    lower(request, out);
+    return builder_status(out->builder, err);
+}
+
+void lowering_free(struct lowering *lowering)
+{
+    builder_free(lowering->builder);
+    template_free(lowering->size_template);
+    *lowering = (struct lowering){0};
+}
+
+static struct plan_port *keep_ports(struct compiled_plan *c, const struct plan_port *ports,
+                                    size_t count)
+{
+    struct plan_port *kept = plan_alloc(c, count, sizeof *kept);
+    for (size_t i = 0; kept && i < count; i++) {
+        void *key = ports[i].key ? plan_alloc(c, ports[i].unit_bytes, 1) : NULL;
+        kept[i] = ports[i];
+        kept[i].key = key ? memcpy(key, ports[i].key, ports[i].unit_bytes) : NULL;
+    }
+    return kept;
+}
+
+static void build(struct compiled_plan *c, const struct lowering *l, const struct target *target)
+{
+    struct builder *b = c->builder;
+    struct plan *plan = &c->plan;
+    struct outputs outputs = {l->results, l->result_count};
+    plan->inputs = keep_ports(c, l->inputs, l->signature->input_count);
+    plan->outputs = keep_ports(c, l->outputs, l->signature->output_count);
+    end_pass(b, outputs, target, "batch");
     optimize(b, outputs, target);
     struct fused fused;
-    fuse(b, results, outputs.count, target, &c->memory, &fused);
+    fuse(b, outputs.values, outputs.count, target, &c->memory, &fused);
     const char *problem = VERIFIES && !builder_failed(b) ? program_verify(&fused.program) : NULL;
     if (problem)
         builder_fail(b, GPUD_INTERNAL, "after fusing, %s", problem);
@@ -269,24 +328,27 @@ static void build(struct compiled_plan *c, const struct source *source, const st
     size_batches(plan, target);
 }
 
-gpud_status run_passes(const struct source *source, const struct target *target,
-                       const struct argument *arguments, const int *row_axes, const char *reason,
-                       struct plan **out, bool *keyed, gpud_error *err)
+gpud_status finish_plan(struct lowering *lowering, const struct target *target, const char *reason,
+                        struct plan **out, gpud_error *err)
 {
     struct compiled_plan *c = calloc(1, sizeof *c);
     if (!c)
         return error_no_memory(err);
-    c->builder = builder_create(row_axes != NULL);
+    c->builder = lowering->builder;
     c->plan = (struct plan){
-        .signature = &source->signature,
-        .batching = row_axes ? BATCH_ROWS : BATCH_REQUESTS,
-        .batching_reason = row_axes ? NULL : region_strdup(&c->memory, reason),
+        .signature = lowering->signature,
+        .hidden_inputs = lowering->hidden_inputs,
+        .hidden_outputs = lowering->hidden_outputs,
+        .size_template = lowering->size_template,
+        .batching = lowering->has_rows ? BATCH_ROWS : BATCH_REQUESTS,
+        .batching_reason = lowering->has_rows ? NULL : region_strdup(&c->memory, reason),
         .precision = target->precision,
         .reproducible = target->reproducible,
     };
-    if (c->builder)
-        build(c, source, target, arguments, row_axes, keyed);
-    gpud_status status = c->builder ? builder_status(c->builder, err) : error_no_memory(err);
+    lowering->builder = NULL;
+    lowering->size_template = NULL;
+    build(c, lowering, target);
+    gpud_status status = builder_status(c->builder, err);
     if (status == GPUD_OK)
         *out = &c->plan;
     else

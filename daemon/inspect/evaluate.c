@@ -6,6 +6,8 @@
 /* Bounds the working memory of one run. */
 #define BATCH_FLOPS 2e9
 
+#define PADDED_TRIAL_SIZE 8
+
 static gpud_status check_call(const struct source *source, const struct tensors *inputs,
                               struct argument *arguments, struct fit *fit, gpud_error *err)
 {
@@ -38,6 +40,27 @@ gpud_status evaluate_plan(const struct source *source, enum precision precision,
     *guessed = false;
     return inputs ? plan_call(source, precision, inputs, plan, &(struct fit){0}, err)
                   : compile_trial(source, &target, plan, guessed, err);
+}
+
+gpud_status evaluate_padding(const struct source *source, const struct plan *exact, gpud_error *err)
+{
+    struct argument arguments[MAX_PORTS];
+    for (size_t i = 0; i < source->signature.input_count; i++) {
+        const struct plan_port *port = &exact->inputs[i];
+        const struct port *declared = &source->signature.inputs[i];
+        arguments[i] = (struct argument){port->dtype, port->shape, port->key};
+        /* A size of 1 is never padded, and a trial makes up such sizes. */
+        for (int axis = 0; !declared->any_rank && axis < port->shape.rank; axis++) {
+            if (declared->shape.dims[axis] < 0 && axis != port->row_axis && !port->key &&
+                port->shape.dims[axis] == 1)
+                arguments[i].shape.dims[axis] = PADDED_TRIAL_SIZE;
+        }
+    }
+    const struct target target = {.precision = exact->precision, .batch_flops = BATCH_FLOPS};
+    struct plan *padded = NULL;
+    gpud_status status = compile_padded(source, &target, arguments, &padded, err);
+    plan_free(padded);
+    return status;
 }
 
 /* A call on its way through a plan, one batch at a time. */
@@ -77,15 +100,38 @@ static gpud_status allocate_tensors(struct evaluation *e, gpud_error *err)
         if (!(e->batch_inputs[i] = region_alloc(&e->memory, units, plan->inputs[i].unit_bytes)))
             return error_no_memory(err);
     gpud_status status = GPUD_OK;
-    for (size_t i = 0; status == GPUD_OK && i < plan->signature->output_count; i++) {
+    for (size_t i = 0; i < plan->signature->output_count; i++)
         if (!(e->batch_outputs[i] = region_alloc(&e->memory, units, plan->outputs[i].unit_bytes)))
             return error_no_memory(err);
+    for (size_t i = 0; status == GPUD_OK && !plan->hidden_outputs && i < plan_output_count(plan);
+         i++) {
         struct shape shape = plan_output_shape(plan, i, e->fit);
         gpud_tensor *added;
         status = tensors_add(e->outputs, plan->signature->outputs[i].name, plan->outputs[i].dtype,
                              &shape, &added, err);
     }
     return status;
+}
+
+/* A plan with sizes that depend on data has one unit, after which its outputs' shapes are known. */
+static gpud_status add_counted_outputs(struct evaluation *e, gpud_error *err)
+{
+    const struct plan *plan = e->plan;
+    for (size_t i = 0; i < plan_output_count(plan); i++) {
+        const struct plan_port actual =
+            plan_counted_output(plan, i, e->batch_outputs[plan_output_count(plan)]);
+        gpud_tensor *added;
+        gpud_status status = tensors_add(e->outputs, plan->signature->outputs[i].name, actual.dtype,
+                                         &actual.shape, &added, err);
+        if (status != GPUD_OK)
+            return status;
+        if (plan->outputs[i].padded_axes)
+            plan_port_unpack_padded(&plan->outputs[i], &actual, e->batch_outputs[i], 1, 0, 1,
+                                    added->data);
+        else
+            plan_port_unpack(&actual, e->batch_outputs[i], 1, 0, 1, added->data);
+    }
+    return GPUD_OK;
 }
 
 static gpud_status run_batch(struct evaluation *e, int64_t first, gpud_error *err)
@@ -109,6 +155,8 @@ static gpud_status run_batch(struct evaluation *e, int64_t first, gpud_error *er
     for (int64_t unit = 0; unit < count; unit++)
         if (e->faults[unit])
             return error_set(err, GPUD_INVALID, "%s", plan->faults[e->faults[unit] - 1]);
+    if (plan->hidden_outputs)
+        return add_counted_outputs(e, err);
     for (size_t i = 0; i < e->outputs->count; i++)
         plan_port_unpack(&plan->outputs[i], e->batch_outputs[i], e->fit.units, first, count,
                          e->outputs->items[i].data);

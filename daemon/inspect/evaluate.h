@@ -13,3 +13,7 @@ gpud_status evaluate_plan(const struct source *source, enum precision precision,
  * numbers at every precision. */
 gpud_status evaluate(const struct source *source, enum precision precision,
                      const struct tensors *inputs, struct tensors *outputs, gpud_error *err);
+
+/* Can calls of other sizes than the exact plan's share a padded one? If not, `err` says why. */
+gpud_status evaluate_padding(const struct source *source, const struct plan *exact,
+                             gpud_error *err);

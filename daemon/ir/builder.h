@@ -14,6 +14,7 @@
 
 #include "common/region.h"
 #include "ir/value.h"
+#include "ir/watch.h"
 
 #define SYMBOLIC_ROWS INT64_C(1048583)
 
@@ -22,6 +23,9 @@ struct builder;
 /* NULL if out of memory. */
 struct builder *builder_create(bool symbolic);
 void builder_free(struct builder *b);
+
+/* Has the builder fail soon after the watch says so. The watch outlives it, or is NULL. */
+void builder_watch(struct builder *b, const struct compile_watch *watch);
 
 /* Records an error, unless there is one already, and returns the harmless scalar. */
 struct value *builder_fail(struct builder *b, gpud_status status, const char *format, ...)

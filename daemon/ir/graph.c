@@ -3,9 +3,13 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "ir/counts.h"
+
 /* Bounds what a small file can make the compiler allocate, such as by unrolling. */
 #define MAX_VALUES ((size_t)4 << 20)
 #define MAX_BUILDER_BYTES (4 * GIB)
+
+#define ALLOCATIONS_PER_WATCH_CHECK 1024
 
 struct builder {
     struct region memory;
@@ -14,6 +18,9 @@ struct builder {
     gpud_error error;
     struct value failure;
     struct value *open_loop;
+    struct counts counts;
+    const struct compile_watch *watch;
+    size_t allocations;
 
     size_t value_count, visit;
     struct value **table; /* Open addressing by digest, at most half full. */
@@ -77,8 +84,20 @@ const char *builder_set_origin(struct builder *b, const char *origin)
     return before;
 }
 
+void builder_watch(struct builder *b, const struct compile_watch *watch)
+{
+    b->watch = watch;
+}
+
+struct counts *builder_counts(struct builder *b)
+{
+    return &b->counts;
+}
+
 void *builder_alloc(struct builder *b, size_t count, size_t element_bytes)
 {
+    if (++b->allocations % ALLOCATIONS_PER_WATCH_CHECK == 0 && !builder_failed(b))
+        compile_watch_check(b->watch, &b->error);
     size_t bytes;
     if (__builtin_mul_overflow(count, element_bytes, &bytes) || bytes > MAX_BUILDER_BYTES ||
         b->memory.used_bytes + bytes > MAX_BUILDER_BYTES) {
@@ -198,6 +217,13 @@ static void add_attributes(struct digest *d, const struct value *v)
     }
     digest_add_word(d, (uint64_t)v->attr.op << 32 | (uint32_t)v->attr.axis);
     digest_add(d, &v->attr.conv, bytes);
+}
+
+struct digest graph_attribute_digest(const struct value *v)
+{
+    struct digest d = {0};
+    add_attributes(&d, v);
+    return d;
 }
 
 static struct digest digest_of(const struct value *v)

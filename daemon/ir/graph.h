@@ -25,6 +25,9 @@ int64_t graph_serial(const struct builder *b);
 /* Where the turn of the innermost loop that is being written is kept. */
 struct value **graph_open_loop(struct builder *b);
 
+/* Of the attributes that the value's primitive uses. */
+struct digest graph_attribute_digest(const struct value *v);
+
 /* From now on, no size counts rows. */
 void graph_end_symbolic(struct builder *b);
 

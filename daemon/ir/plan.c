@@ -11,17 +11,29 @@ static bool shape_matches(const struct plan_port *port, const struct shape *shap
         int64_t size = shape->dims[axis];
         if (axis == port->row_axis && *rows == 0)
             *rows = max_i64(size, 1);
-        if (size != (axis == port->row_axis ? *rows : port->shape.dims[axis]))
+        if (port->padded_axes >> axis & 1
+                ? size < 1 || size > port->shape.dims[axis]
+                : size != (axis == port->row_axis ? *rows : port->shape.dims[axis]))
             return false;
     }
     return true;
 }
 
+size_t plan_input_bytes(const struct plan *plan)
+{
+    size_t bytes = 0;
+    for (size_t i = 0; i < plan_input_count(plan); i++)
+        bytes += plan->inputs[i].unit_bytes;
+    return bytes;
+}
+
 bool plan_match(const struct plan *plan, const struct argument *arguments, struct fit *fit)
 {
     bool stacked = fit->stacking != STACK_NONE;
+    if (stacked && plan->size_template)
+        return false;
     int64_t rows = 0;
-    for (size_t i = 0; i < plan->signature->input_count; i++) {
+    for (size_t i = 0; i < plan_input_count(plan); i++) {
         const struct plan_port *port = &plan->inputs[i];
         /* A stacked call's shapes are the declared ones, which every plan of its model has. */
         if (!stacked && !shape_matches(port, &arguments[i].shape, &rows))
@@ -37,9 +49,25 @@ bool plan_match(const struct plan *plan, const struct argument *arguments, struc
     return true;
 }
 
+struct plan_port plan_counted_output(const struct plan *plan, size_t output, const void *sizes)
+{
+    struct plan_port port = plan->outputs[output];
+    size_t at = 0;
+    for (size_t i = 0; i < output; i++)
+        at += (size_t)__builtin_popcount(plan->outputs[i].padded_axes);
+    for (int axis = 0; axis < port.shape.rank; axis++) {
+        int64_t *size = &port.shape.dims[axis];
+        if (port.padded_axes >> axis & 1)
+            *size = max_i64(min_i64(element_get_int(GPUD_INT64, sizes, at++), *size), 0);
+    }
+    port.unit_bytes = (size_t)shape_count(&port.shape) * dtype_size(port.dtype);
+    port.padded_axes = 0;
+    return port;
+}
+
 struct shape plan_output_shape(const struct plan *plan, size_t output, struct fit fit)
 {
-    const struct plan_port *port = &plan->outputs[output];
+    const struct plan_port *port = plan_output(plan, output, fit);
     struct shape shape = port->shape;
     if (port->row_axis >= 0) {
         shape.dims[port->row_axis] *= fit.units;
@@ -64,7 +92,7 @@ size_t plan_port_bytes(const struct plan_port *port, int64_t units)
 
 bool plan_port_is_dense(const struct plan_port *port)
 {
-    return port->outer == 1 && !port->shared;
+    return port->outer == 1 && !port->shared && !port->padded_axes;
 }
 
 static void copy_units(const struct plan_port *port, char *tensor, char *batch, int64_t units,
@@ -100,4 +128,48 @@ void plan_port_unpack(const struct plan_port *port, const void *batch, int64_t u
                       int64_t count, void *tensor)
 {
     copy_units(port, tensor, (char *)batch, units, first, count, false);
+}
+
+/* Copies one unit, in runs that are contiguous both in the batch and in the call's tensor. */
+static void copy_padded_unit(const struct plan_port *port, const struct plan_port *actual,
+                             char *tensor, char *batch, int64_t units, int64_t unit, bool packing)
+{
+    const struct shape *shape = &actual->shape, *capacity = &port->shape;
+    int last = shape->rank - 1;
+    while (last > 0 && shape->dims[last] == capacity->dims[last])
+        last--;
+    const size_t element_bytes = dtype_size(port->dtype);
+    const size_t run_bytes = (size_t)shape_span(shape, last, shape->rank) * element_bytes;
+    const size_t line_bytes = (size_t)shape_span(capacity, last, shape->rank) * element_bytes;
+    const size_t piece_bytes = actual->unit_bytes / (size_t)actual->outer;
+    for (size_t done = 0, bytes; done < actual->unit_bytes; done += bytes) {
+        size_t padded_at = done % run_bytes, rest = done / run_bytes, stride = line_bytes;
+        for (int axis = last - 1; axis >= 0; stride *= (size_t)capacity->dims[axis--]) {
+            padded_at += rest % (size_t)shape->dims[axis] * stride;
+            rest /= (size_t)shape->dims[axis];
+        }
+        size_t piece = actual->shared ? 0 : done / piece_bytes * (size_t)units + (size_t)unit;
+        char *at = tensor + piece * piece_bytes + done % piece_bytes;
+        bytes = min_size(run_bytes - done % run_bytes, piece_bytes - done % piece_bytes);
+        memcpy(packing ? batch + padded_at : at, packing ? at : batch + padded_at, bytes);
+    }
+}
+
+void plan_port_pack_padded(const struct plan_port *port, const struct plan_port *actual,
+                           const void *tensor, int64_t units, int64_t first, int64_t count,
+                           void *batch)
+{
+    memset(batch, port->padding, (size_t)count * port->unit_bytes);
+    for (int64_t i = 0; i < count; i++)
+        copy_padded_unit(port, actual, (char *)tensor, (char *)batch + (size_t)i * port->unit_bytes,
+                         units, first + i, true);
+}
+
+void plan_port_unpack_padded(const struct plan_port *port, const struct plan_port *actual,
+                             const void *batch, int64_t units, int64_t first, int64_t count,
+                             void *tensor)
+{
+    for (int64_t i = 0; i < count && (!actual->shared || first + i == 0); i++)
+        copy_padded_unit(port, actual, tensor, (char *)batch + (size_t)i * port->unit_bytes, units,
+                         first + i, false);
 }

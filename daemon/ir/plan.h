@@ -18,6 +18,20 @@ struct plan_port {
     int64_t outer;   /* A call's tensor is [outer, units, unit_bytes / outer]. */
     bool shared;     /* It has no rows: all units of a call get, or give, the whole tensor. */
     const void *key; /* If set, the plan serves only calls whose input has these bytes. */
+
+    /* On these axes, `shape` is a capacity, and a call's elements come first. */
+    unsigned padded_axes;
+    uint8_t padding; /* The byte that fills the rest of an input. */
+};
+
+#define MAX_HIDDEN_INPUTS 2
+
+/* How the calls of one shape lie in a padded plan. It is one allocation, of `bytes`. */
+struct plan_sizes {
+    struct plan_port *inputs, *outputs; /* The model's, as an exact plan would have them. */
+    void *hidden[MAX_HIDDEN_INPUTS];    /* What each unit gets as the hidden inputs. */
+    size_t input_bytes;                 /* Of a unit, without its padding. */
+    size_t bytes;
 };
 
 struct plan_weight {
@@ -33,6 +47,13 @@ enum batching {
 struct plan {
     const struct signature *signature;
     struct plan_port *inputs, *outputs;
+
+    /* The last of the signature's ports, which backends treat like any other and callers never see.
+     * A padded plan has its true sizes as inputs; one with sizes that depend on data has an int64
+     * output for them. Either has a template, which holds its signature. */
+    size_t hidden_inputs, hidden_outputs;
+    struct size_template *size_template;
+
     enum batching batching;
     const char *batching_reason; /* Why rows are not the unit, or NULL. */
 
@@ -55,8 +76,38 @@ struct plan {
 /* Equal for plans that differ only in the values of their weights. */
 struct digest plan_digest(const struct plan *plan);
 
-/* Does the plan serve this call? `fit` comes from signature_check(), and gets the unit count. */
+static inline size_t plan_input_count(const struct plan *plan)
+{
+    return plan->signature->input_count - plan->hidden_inputs;
+}
+
+static inline size_t plan_output_count(const struct plan *plan)
+{
+    return plan->signature->output_count - plan->hidden_outputs;
+}
+
+/* Does it serve a range of input sizes? */
+static inline bool plan_is_padded(const struct plan *plan)
+{
+    return plan->hidden_inputs > 0;
+}
+
+/* The bytes of the inputs of a unit, with their padding. */
+size_t plan_input_bytes(const struct plan *plan);
+
+/* Does the plan serve this call? `fit` comes from signature_check(), and gets the unit count.
+ * For a padded plan, this only says that the call is within its capacity: see plan_bind(). */
 bool plan_match(const struct plan *plan, const struct argument *arguments, struct fit *fit);
+
+/* An output's port in a call that matched. If its size depends on data, this has the bound. */
+static inline const struct plan_port *plan_output(const struct plan *plan, size_t output,
+                                                  struct fit fit)
+{
+    return fit.sizes ? &fit.sizes->outputs[output] : &plan->outputs[output];
+}
+
+/* An output's port with the true sizes, given the hidden output of its unit. */
+struct plan_port plan_counted_output(const struct plan *plan, size_t output, const void *sizes);
 
 /* The shape of an output in a call that matched. Its rank may exceed GPUD_MAX_RANK. */
 struct shape plan_output_shape(const struct plan *plan, size_t output, struct fit fit);
@@ -73,3 +124,11 @@ void plan_port_pack(const struct plan_port *port, const void *tensor, int64_t un
                     int64_t count, void *batch);
 void plan_port_unpack(const struct plan_port *port, const void *batch, int64_t units, int64_t first,
                       int64_t count, void *tensor);
+
+/* Likewise for a port with padded axes, where the call's tensor is as `actual` describes. */
+void plan_port_pack_padded(const struct plan_port *port, const struct plan_port *actual,
+                           const void *tensor, int64_t units, int64_t first, int64_t count,
+                           void *batch);
+void plan_port_unpack_padded(const struct plan_port *port, const struct plan_port *actual,
+                             const void *batch, int64_t units, int64_t first, int64_t count,
+                             void *tensor);

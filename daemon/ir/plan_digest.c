@@ -173,7 +173,8 @@ static void add_ports(struct digest *d, const struct plan_port *ports, size_t co
 {
     digest_add_word(d, count);
     for (const struct plan_port *port = ports; port < ports + count; port++) {
-        ADD(d, port->dtype, port->row_axis, port->outer, port->shared, port->key != NULL);
+        ADD(d, port->dtype, port->row_axis, port->outer, port->shared, port->key != NULL,
+            port->padded_axes);
         add_sizes(d, port->shape.dims, port->shape.rank);
         if (port->key)
             digest_add(d, port->key, port->unit_bytes);

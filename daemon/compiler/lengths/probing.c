@@ -1,0 +1,26 @@
+#include "compiler/lengths/probing.h"
+
+bool probing_add(struct probing *p, const struct lowering_request *request)
+{
+    if (p->count == MAX_PROBES)
+        return false;
+    struct lowering *probe = &p->probes[p->count];
+    struct size_template *t = NULL;
+    if (lower_call(request, probe, &p->refusal) != GPUD_OK ||
+        (p->count > 0 && template_match(p->probes, p->count + 1, &t, &p->refusal) != GPUD_OK)) {
+        lowering_free(probe);
+        return false;
+    }
+    template_free(p->t);
+    p->t = t;
+    p->count++;
+    return true;
+}
+
+void probing_finish(struct probing *p)
+{
+    while (p->count > 1)
+        lowering_free(&p->probes[--p->count]);
+    p->probes[0].size_template = p->t;
+    p->t = NULL;
+}

@@ -1,0 +1,17 @@
+/* probing.h: collects the lowerings that a template is made from. */
+#pragma once
+
+#include "compiler/lengths/template.h"
+
+struct probing {
+    struct lowering probes[MAX_PROBES];
+    int count;
+    struct size_template *t; /* Of all the probes, once there are two. */
+    gpud_error refusal;      /* Why the last probe was not taken. */
+};
+
+/* Lowers the model, and keeps the result if it matches the probes so far. */
+bool probing_add(struct probing *p, const struct lowering_request *request);
+
+/* Frees the probes after the first, and gives that one the template. */
+void probing_finish(struct probing *p);
