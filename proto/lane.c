@@ -31,6 +31,12 @@ void lane_submit(struct lane *lane, size_t index, enum slot_state state, int bel
     wake_daemon(lane, bell);
 }
 
+void lane_note_steps(struct lane *lane, size_t index, uint32_t steps, int bell)
+{
+    atomic_store(&lane->slots[index].copied_steps, steps);
+    wake_daemon(lane, bell);
+}
+
 void lane_cancel(struct lane *lane, size_t index, int bell)
 {
     uint32_t expected = SLOT_WATCHED;

@@ -55,6 +55,12 @@ struct slot_tensor {
 #define SLOT_RETRIED 1 /* As Infer's `retried`. */
 #define SLOT_SEEDED 2  /* The slot's `seed` is set. */
 
+/* The client is still copying the inputs of MIN_STREAMED_BYTES or more. Each has at least
+ * `copied_steps` in STREAM_STEPS of its bytes, from the start; the others are whole. */
+#define SLOT_STREAMED 16
+#define STREAM_STEPS 64
+#define MIN_STREAMED_BYTES (64 * KIB)
+
 /* With one of these as its only flag, a slot holds no call. Allocating never waits: it takes the
  * first tensor's `bytes`, and its `offset` as an id for FreeTensor, and sets its `device`. Freeing
  * takes that `device`. */
@@ -92,6 +98,10 @@ struct slot {
         struct slot_tensor tensors[SLOT_TENSORS]; /* The inputs, then the outputs. */
         char error[sizeof(gpud_error)];           /* After a failure. */
         char bytes[SLOT_BYTES - 64];              /* What the tensors leave is for their data. */
+        struct {
+            char before_steps[SLOT_BYTES - 128];
+            _Atomic uint32_t copied_steps; /* Of a call that is streamed. */
+        };
     };
 };
 
@@ -126,6 +136,9 @@ static inline size_t take_lowest_bit(uint64_t *map)
 
 /* Client: hands a filled slot to the daemon. `bell` is the socket that came with the Welcome. */
 void lane_submit(struct lane *lane, size_t index, enum slot_state state, int bell);
+
+/* Client: tells how far the inputs of a streamed call have been copied. */
+void lane_note_steps(struct lane *lane, size_t index, uint32_t steps, int bell);
 
 /* Client: asks for the call in a watched slot to be cancelled, unless it is answered. */
 void lane_cancel(struct lane *lane, size_t index, int bell);

@@ -38,6 +38,7 @@ static void after_fork_in_child(void)
         client->forks++;
         routes_disown(client);
         condition_init(&client->attempt_ended);
+        copiers_init(&client->copiers);
         buffers_make_private(&client->buffers);
     }
     after_fork();
@@ -121,6 +122,7 @@ static gpud_client *new_client(const gpud_connect_options *options)
     list_init(&client->models);
     list_init(&client->queues);
     list_init(&client->states);
+    copiers_init(&client->copiers);
     pthread_once(&fork_handlers_once, add_fork_handlers);
     pthread_mutex_lock(&clients_lock);
     list_append(&clients, &client->in_process);
@@ -171,6 +173,7 @@ void gpud_close(gpud_client *client)
         older = link->older;
         link_free(link);
     }
+    copiers_stop(&client->copiers);
     buffers_free(&client->buffers);
     free(client->greeting.token);
     free(client);

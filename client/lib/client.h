@@ -3,6 +3,7 @@
 
 #include "common/region.h"
 #include "lib/memory/buffer.h"
+#include "lib/memory/copiers.h"
 #include "lib/transport/routes.h"
 
 struct gpud_client {
@@ -12,6 +13,7 @@ struct gpud_client {
     struct greeting greeting; /* Owns the token. */
     struct interrupt interrupt;
     struct buffer_table buffers;
+    struct copiers copiers;
 
     struct route routes[MAX_ROUTES];
     atomic_size_t turns; /* Of calls, among several routes. */

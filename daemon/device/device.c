@@ -331,6 +331,7 @@ static void init_device(struct device *device, const struct device_options *opti
     list_init(&device->lanes);
     list_init(&device->answered_lanes);
     list_init(&device->requests);
+    list_init(&device->arriving);
     device->expiry_ns = NEVER;
     device->seed = random_number();
 }

@@ -60,7 +60,9 @@ struct device {
     uint64_t last_tensor; /* The newest handle. */
     struct list arenas;
     struct scheduler scheduler;
-    struct list requests;       /* The open ones. */
+    struct list requests; /* The open ones. */
+    struct list
+        arriving; /* Those of them that have a plan, and whose inputs are still being copied. */
     uint64_t expiry_ns;         /* None of them is to be failed as late before this. */
     struct list lanes;          /* Those that are polled. */
     struct list answered_lanes; /* Those with answers that their callers have yet to see. */
@@ -84,6 +86,12 @@ void request_admit(struct request *request);
 
 /* Places the outputs of a request that the runner's plan matches, and queues it. */
 void request_enqueue(struct request *request, struct runner *runner);
+
+/* Queues a request whose outputs are placed, once its inputs have come. */
+void request_schedule(struct request *request);
+
+/* Its own, or else its model's. */
+int request_priority(const struct request *request);
 
 /* Drops what still waits of it. It ends, with its first error, once none of it runs. */
 void request_fail(struct request *request, const gpud_error *err);
@@ -113,6 +121,11 @@ void model_fit_plan(struct served_model *model, struct plan *plan);
 
 /* Thread: the one that starts the model, and then the device thread. */
 void model_add_runner(struct served_model *model, struct runner *runner);
+
+/* arrivals.c */
+
+/* Queues the units whose inputs have come since the last time. False if there were none. */
+bool arrivals_poll(struct device *device);
 
 /* streams.c */
 

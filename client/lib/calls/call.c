@@ -208,6 +208,16 @@ static gpud_status allocate_outputs(const struct client_call *call, const struct
     return GPUD_OK;
 }
 
+static void copy_output(const struct client_call *call, struct copy_part part)
+{
+    const struct client_slot *own = call->pending.client_slot;
+    if (own && part.bytes >= MIN_SHARED_COPY_BYTES)
+        copiers_run(&call->model->client->copiers, &(struct shared_copy){&part, 1},
+                    own->shared->recent_concurrency);
+    else
+        memcpy(part.to, part.from, part.bytes);
+}
+
 gpud_status call_deliver(struct client_call *call, const struct result *results, uint64_t version,
                          gpud_error *err)
 {
@@ -226,7 +236,7 @@ gpud_status call_deliver(struct client_call *call, const struct result *results,
         for (size_t axis = 0; axis < GPUD_MAX_RANK; axis++)
             output->shape[axis] = axis < result->rank ? result->shape[axis] : 0;
         if (result->data && output->data)
-            memcpy(output->data, result->data, result->bytes);
+            copy_output(call, (struct copy_part){output->data, result->data, result->bytes});
     }
     if (call->state)
         state_advance(call);
@@ -257,10 +267,7 @@ static gpud_status infer_on_lane(struct client_call *call, gpud_error *err)
 {
     gpud_status status;
     do {
-        status = call_fill_slot(call, err);
-        if (status == GPUD_OK)
-            status = call->pending.outcome =
-                client_slot_call(&call->pending.client_slot, call->pending.deadline_ns, err);
+        status = call_run_in_slot(call, err);
     } while (status == GPUD_OK && call_needs_room(call));
     return status == GPUD_OK ? call_read_slot(call, err) : status;
 }

@@ -31,6 +31,9 @@ struct client_call {
     const char *room; /* Where the daemon puts the outputs that are not in buffers. */
     uint32_t in_room; /* A bit for each of them. */
 
+    size_t large_input_count; /* Those that filling the slot has left to be copied. */
+    struct copy_part large_inputs[SLOT_TENSORS];
+
     uint8_t input_of_port[MAX_PORTS], port_of_output[MAX_PORTS];
 };
 
@@ -82,6 +85,9 @@ gpud_status call_give_up(const struct client_call *call, gpud_status status, gpu
 
 /* Writes the call into a slot of a lane, and first takes one if the call has none. */
 gpud_status call_fill_slot(struct client_call *call, gpud_error *err);
+
+/* The same, and then submits it and waits. The daemon starts while large inputs are copied. */
+gpud_status call_run_in_slot(struct client_call *call, gpud_error *err);
 
 /* True if the answer says that the outputs need more room. It notes the size for the next
  * call_fill_slot(). */

@@ -14,6 +14,7 @@ struct area {
     uint32_t region;
     char *base; /* Of the region. */
     size_t offset, end;
+    bool defers_large_inputs;
 };
 
 static gpud_status locate(struct client_call *call, const gpud_tensor *tensor,
@@ -111,12 +112,15 @@ static gpud_status find_area(struct client_call *call, size_t bytes, struct area
     return status;
 }
 
-static void write_input(struct slot_tensor *tensor, const gpud_tensor *input,
-                        struct placement place, struct area *area)
+static void write_input(struct client_call *call, struct slot_tensor *tensor,
+                        const gpud_tensor *input, struct placement place, struct area *area)
 {
     if (!place.shared) {
         place = (struct placement){true, area->region, area->offset};
-        if (input->bytes > 0)
+        if (area->defers_large_inputs && input->bytes >= MIN_STREAMED_BYTES)
+            call->large_inputs[call->large_input_count++] =
+                (struct copy_part){area->base + area->offset, input->data, input->bytes};
+        else if (input->bytes > 0)
             memcpy(area->base + area->offset, input->data, input->bytes);
         area->offset += tensor_padded(input->bytes);
     }
@@ -134,8 +138,8 @@ static void write_slot(struct client_call *call, const struct placement *places,
     struct slot *slot = call->pending.client_slot->shared;
     size_t input_count = call->model->input_count;
     for (size_t port = 0; port < input_count; port++)
-        write_input(&slot->tensors[port], &call->inputs[call->input_of_port[port]], places[port],
-                    &area);
+        write_input(call, &slot->tensors[port], &call->inputs[call->input_of_port[port]],
+                    places[port], &area);
     for (size_t i = 0; i < call->output_count; i++) {
         struct placement place = places[input_count + i];
         struct slot_tensor *tensor = &slot->tensors[input_count + i];
@@ -159,8 +163,9 @@ static void write_slot(struct client_call *call, const struct placement *places,
                                     .room_bytes = area.end - area.offset};
 }
 
-gpud_status call_fill_slot(struct client_call *call, gpud_error *err)
+static gpud_status describe_call(struct client_call *call, gpud_error *err)
 {
+    call->large_input_count = 0;
     struct placement places[SLOT_TENSORS];
     size_t copied_bytes;
     gpud_status status = locate_inputs(call, places, &copied_bytes, err);
@@ -174,9 +179,53 @@ gpud_status call_fill_slot(struct client_call *call, gpud_error *err)
     struct area area;
     size_t room_bytes = call->room_bytes ? call->room_bytes : guess_room(call);
     status = find_area(call, copied_bytes + room_bytes, &area, err);
+    area.defers_large_inputs = copied_bytes >= MIN_SHARED_COPY_BYTES;
     if (status == GPUD_OK)
         write_slot(call, places, area);
     return status;
+}
+
+static void copy_large_inputs(const struct client_call *call, int busy_cores,
+                              void (*progressed)(void *context, uint32_t steps))
+{
+    struct shared_copy copy = {call->large_inputs, call->large_input_count, progressed,
+                               call->pending.client_slot};
+    if (copy.part_count > 0)
+        copiers_run(&call->model->client->copiers, &copy, busy_cores);
+}
+
+gpud_status call_fill_slot(struct client_call *call, gpud_error *err)
+{
+    gpud_status status = describe_call(call, err);
+    if (status == GPUD_OK)
+        copy_large_inputs(call, call->pending.client_slot->shared->recent_concurrency, NULL);
+    return status;
+}
+
+static void tell_daemon(void *context, uint32_t steps)
+{
+    const struct client_slot *own = context;
+    lane_note_steps(own->lane->shared, own->index, steps, own->link->bell);
+}
+
+gpud_status call_run_in_slot(struct client_call *call, gpud_error *err)
+{
+    struct pending *pending = &call->pending;
+    gpud_status status = describe_call(call, err);
+    if (status != GPUD_OK)
+        return status;
+    const struct client_slot *own = pending->client_slot;
+    int busy_cores = own->shared->recent_concurrency;
+    if (call->large_input_count == 0 || call->link->revision == 0) {
+        copy_large_inputs(call, busy_cores, NULL);
+        return pending->outcome =
+                   client_slot_call(&pending->client_slot, pending->deadline_ns, err);
+    }
+    own->shared->call.flags |= SLOT_STREAMED;
+    own->shared->copied_steps = 0;
+    lane_submit(own->lane->shared, own->index, SLOT_SPINNING, call->link->bell);
+    copy_large_inputs(call, busy_cores, tell_daemon);
+    return pending->outcome = client_slot_await(&pending->client_slot, pending->deadline_ns, err);
 }
 
 static void note_room(const struct client_call *call, size_t bytes)

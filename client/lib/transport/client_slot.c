@@ -181,14 +181,12 @@ static bool abandon(struct client_slot *client_slot)
     return abandoned;
 }
 
-gpud_status client_slot_call(struct client_slot **client_slot, uint64_t deadline_ns,
-                             gpud_error *err)
+static gpud_status await_answer(struct client_slot **client_slot, bool spins, uint64_t deadline_ns,
+                                gpud_error *err)
 {
     struct link *link = (*client_slot)->link;
     struct lane *lane = (*client_slot)->lane->shared;
     size_t index = (*client_slot)->index;
-    bool spins = should_spin(*client_slot);
-    lane_submit(lane, index, spins ? SLOT_SPINNING : SLOT_SLEEPING, link->bell);
     if (spins && spin(*client_slot, deadline_ns))
         return GPUD_OK;
 
@@ -208,6 +206,22 @@ gpud_status client_slot_call(struct client_slot **client_slot, uint64_t deadline
         }
     }
     return GPUD_OK;
+}
+
+gpud_status client_slot_call(struct client_slot **client_slot, uint64_t deadline_ns,
+                             gpud_error *err)
+{
+    const struct client_slot *own = *client_slot;
+    bool spins = should_spin(own);
+    lane_submit(own->lane->shared, own->index, spins ? SLOT_SPINNING : SLOT_SLEEPING,
+                own->link->bell);
+    return await_answer(client_slot, spins, deadline_ns, err);
+}
+
+gpud_status client_slot_await(struct client_slot **client_slot, uint64_t deadline_ns,
+                              gpud_error *err)
+{
+    return await_answer(client_slot, true, deadline_ns, err);
 }
 
 void client_slots_evacuate(struct link *link)

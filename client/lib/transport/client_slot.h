@@ -43,6 +43,10 @@ void client_slot_release(struct client_slot *client_slot);
 gpud_status client_slot_call(struct client_slot **client_slot, uint64_t deadline_ns,
                              gpud_error *err);
 
+/* The same for a slot that was submitted as SLOT_SPINNING. */
+gpud_status client_slot_await(struct client_slot **client_slot, uint64_t deadline_ns,
+                              gpud_error *err);
+
 /* For the link. */
 
 void client_slots_init(struct link *link);

@@ -148,7 +148,7 @@ bool lanes_poll(struct device *device)
             cancel_requests(lane, unwanted);
         any |= rung || unwanted;
     }
-    return any;
+    return arrivals_poll(device) || any;
 }
 
 /* Returns whether any of the callers must be told by a system call. */

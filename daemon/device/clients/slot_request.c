@@ -95,10 +95,11 @@ static void read_call(struct slot_request *self, struct device_client *client,
     if (!request_begin(request, client, call.model, call.input_count))
         return;
     request->retried = call.flags & SLOT_RETRIED;
+    request->copied_steps = call.flags & SLOT_STREAMED ? &slot->copied_steps : NULL;
     request->is_seeded = call.flags & SLOT_SEEDED;
     copy_once(&request->seed, &slot->seed, sizeof request->seed);
     size_t count = (size_t)call.input_count + call.output_count;
-    if (count > SLOT_TENSORS || (call.flags & ~(SLOT_RETRIED | SLOT_SEEDED))) {
+    if (count > SLOT_TENSORS || (call.flags & ~(SLOT_RETRIED | SLOT_SEEDED | SLOT_STREAMED))) {
         error_format(&request->error, GPUD_INVALID,
                      "expected up to %d tensors and known flags in a slot, got %zu and %#" PRIx16,
                      SLOT_TENSORS, count, call.flags);

@@ -55,6 +55,7 @@ bool request_begin_on(struct request *request, struct device_client *client,
     request->client = client;
     request->model = model;
     request->version = model->version;
+    request->copied_steps = NULL;
     request->is_ephemeral = model->is_ephemeral;
     request->comes_again = request->retried = request->is_seeded = false;
     request->output_count = request->device_operand_count = 0;

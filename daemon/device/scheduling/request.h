@@ -72,6 +72,9 @@ struct request {
     bool was_lost;    /* Its GPUD_INTERNAL means that the device failed while it ran. */
     bool comes_again; /* Its failure only asks for another try, and is not counted. */
 
+    const _Atomic uint32_t
+        *copied_steps; /* As a slot's, until all the inputs are there. Or NULL. */
+
     struct argument *arguments;
     struct span *inputs;
     size_t output_count;
@@ -86,7 +89,7 @@ struct request {
 
     /* The device thread's own. */
     struct task task;
-    struct list in_device, in_client, in_model;
+    struct list in_device, in_client, in_model, in_arriving;
     struct runner *runner;
     struct fit fit;
     int64_t units; /* Those that it runs. */

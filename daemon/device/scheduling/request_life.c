@@ -54,6 +54,7 @@ static void open_request(struct device *device, struct request *request)
         model_hold(request->model);
     device->expiry_ns = min_size(device->expiry_ns, request->job.deadline_ns);
     list_init(&request->in_model);
+    list_init(&request->in_arriving);
     list_append(&device->requests, &request->in_device);
     list_append(&request->client->requests, &request->in_client);
     device->busy_clients += request->client->open_requests++ == 0;
@@ -192,18 +193,28 @@ static int64_t units_to_run(const struct request *request, const struct plan *pl
     return 1;
 }
 
-static void schedule(struct request *request)
+int request_priority(const struct request *request)
+{
+    return request->priority ? request->priority : request->model->priority;
+}
+
+void request_schedule(struct request *request)
 {
     struct device *device = request->client->device;
     struct runner *runner = request->runner;
+    request->units = units_to_run(request, runner->plan);
+    if (request->copied_steps) {
+        list_append(&device->arriving, &request->in_arriving);
+        return;
+    }
     if (request->model->result_cache && cached_rows_answer(request)) {
         histogram_add(&request->model->stats->queue_time, 0, NS_PER_US);
         request_settle(request);
         return;
     }
-    int priority = request->priority ? request->priority : runner->model->priority;
-    struct queue *queue = plan_queue(&runner->queues, priority, runs_alone(request, runner));
-    request->units = request->job.units = units_to_run(request, runner->plan);
+    struct queue *queue =
+        plan_queue(&runner->queues, request_priority(request), runs_alone(request, runner));
+    request->job.units = request->units;
     if (!scheduler_add(&device->scheduler, queue, &request->client->share, &request->job,
                        device->now_ns)) {
         error_format(&request->error, GPUD_NO_MEMORY, "out of host memory");
@@ -216,7 +227,7 @@ static void fetch_or_schedule(struct request *request)
     if (request->copies == 0)
         device_operands_fetch(request);
     if (request->copies == 0)
-        schedule(request);
+        request_schedule(request);
 }
 
 void request_enqueue(struct request *request, struct runner *runner)
@@ -246,6 +257,7 @@ void request_fail(struct request *request, const gpud_error *err)
     if (request->error.status == GPUD_OK)
         request->error = *err;
     list_remove(&request->in_model);
+    list_remove(&request->in_arriving);
     scheduler_withdraw(&request->job);
     request_settle(request);
 }
@@ -255,6 +267,7 @@ void request_fault(struct request *request, uint32_t fault)
     const struct plan *plan = request->runner->plan;
     if (fault == plan->program.overflow_fault) {
         request->overflowed = true;
+        list_remove(&request->in_arriving);
         scheduler_withdraw(&request->job);
         return;
     }
@@ -284,7 +297,7 @@ static void run_with_more_range(struct request *request)
 
 void request_settle(struct request *request)
 {
-    if (!job_is_over(&request->job) || request->copies > 0)
+    if (!job_is_over(&request->job) || request->copies > 0 || !list_is_empty(&request->in_arriving))
         return;
     if (request->overflowed && request->error.status == GPUD_OK) {
         run_with_more_range(request);
@@ -303,7 +316,7 @@ void requests_expire(struct device *device)
         struct request *request = CONTAINER_OF(link, struct request, in_device);
         if (request->job.deadline_ns > device->now_ns)
             next_ns = min_size(next_ns, request->job.deadline_ns);
-        else if (request->job.flow || !request->runner)
+        else if (request->job.flow || !request->runner || !list_is_empty(&request->in_arriving))
             request_fail(request, &request_late);
     }
     device->expiry_ns = max_size(next_ns, device->now_ns + EXPIRY_INTERVAL_NS);

@@ -111,6 +111,19 @@ bool scheduler_add(struct scheduler *s, struct queue *queue, struct scheduler_cl
     return true;
 }
 
+bool scheduler_extend(struct scheduler *s, struct queue *queue, struct scheduler_client *client,
+                      struct job *job, int64_t units, uint64_t now_ns)
+{
+    assert(queue->alone && units > job->units);
+    const struct job before = *job;
+    scheduler_withdraw(job);
+    job->units = units;
+    bool added = scheduler_add(s, queue, client, job, now_ns);
+    job->taken_units = before.taken_units;
+    job->running_pieces = before.running_pieces;
+    return added;
+}
+
 void scheduler_withdraw(struct job *job)
 {
     struct flow *flow = job->flow;

@@ -114,6 +114,10 @@ static inline struct queue *plan_queue(struct plan_queues *queues, int priority,
 bool scheduler_add(struct scheduler *s, struct queue *queue, struct scheduler_client *client,
                    struct job *job, uint64_t now_ns);
 
+/* Raises the units of a job that runs alone, whether it is new, waiting or running. */
+bool scheduler_extend(struct scheduler *s, struct queue *queue, struct scheduler_client *client,
+                      struct job *job, int64_t units, uint64_t now_ns);
+
 /* Drops the units of the job that still wait, if any do. */
 void scheduler_withdraw(struct job *job);
 

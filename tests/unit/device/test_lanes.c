@@ -341,6 +341,21 @@ static void calls_and_cancels_keep_their_sequence_as_the_daemon_sleeps_and_wakes
 
 #define TEST(name) cmocka_unit_test_setup_teardown(name, start, stop)
 
+static void a_streamed_call_waits_for_its_inputs_or_its_deadline(void **state)
+{
+    struct slot *slot = fill(lanes[0], 0, 1), *stalled = fill(lanes[0], 1, 1);
+    slot->call.flags = stalled->call.flags = SLOT_STREAMED;
+    stalled->call.timeout_us = 1000;
+    submit(lanes[0], 0);
+    submit(lanes[0], 1);
+    assert_int_equal(await_answer(lanes[0], 1), GPUD_TIMEOUT);
+    assert_int_equal(gpu.launches, 0);
+    memcpy(slot->bytes + DATA_AT, &(float){7}, sizeof(float));
+    lane_note_steps(lanes[0], 0, STREAM_STEPS, bell);
+    await_answer(lanes[0], 0);
+    assert_true(is_doubled(slot, 7));
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -349,6 +364,7 @@ int main(void)
         TEST(a_watched_slot_rings_the_clients_bell),
         TEST(too_little_room_is_answered_with_the_size_before_running),
         TEST(a_malformed_slot_gets_an_error_and_the_lane_goes_on),
+        TEST(a_streamed_call_waits_for_its_inputs_or_its_deadline),
         TEST(a_region_outlives_its_transfer_and_its_id_does_not),
         TEST(only_a_memfd_that_cannot_shrink_is_mapped),
         TEST(calls_and_cancels_keep_their_sequence_as_the_daemon_sleeps_and_wakes),

@@ -1,0 +1,53 @@
+"""Large calls from ordinary memory, which run while the library is still copying them."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from harness import make_model, node, tensor
+from test_daemon import refusal
+
+WIDTH = 30_011
+
+
+def adder(shape):
+    nodes = [node("Gather", "table i", "e"), node("Add", "a b", "s"), node("Add", "s e", "y")]
+    inputs = [tensor("a", shape), tensor("b", shape), tensor("i", ["n"], np.int64)]
+    return make_model(nodes, inputs, [tensor("y", shape)], {"table": np.float32([[0], [1]])})
+
+
+@pytest.fixture(scope="module")
+def daemon(start_module_daemon, device):
+    started = start_module_daemon({"interleaved": adder([2, "n", WIDTH])}, device=device)
+    started.client.load("rows", adder(["n", WIDTH]), max_batch=5)
+    return started
+
+
+def inputs_of(seed, *shape):
+    a, b = np.random.default_rng(seed).random((2, *shape, WIDTH), np.float32)
+    return {"a": a, "b": b, "i": np.zeros(shape[-1], np.int64)}
+
+
+@pytest.mark.threaded
+@pytest.mark.parametrize(("name", "shape"), [("rows", (67,)), ("interleaved", (2, 23))])
+def test_no_row_runs_before_it_is_copied(daemon, name, shape):
+    model = daemon.model(name)
+
+    def check(seed):
+        inputs = inputs_of(seed, *shape)
+        assert np.array_equal(model.infer(inputs)["y"], inputs["a"] + inputs["b"])
+
+    for seed in range(4):
+        check(seed)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(check, range(4, 10)))
+
+
+def test_one_that_fails_or_is_submitted_ends_like_any_other(daemon):
+    model, inputs = daemon.model("rows"), inputs_of(0, 67)
+    assert "out of range" in refusal(model.infer, inputs | {"i": inputs["i"] + 5}).message
+    assert "expected int64" in refusal(model.infer, inputs | {"i": np.zeros(67, "f")}).message
+    with daemon.client.queue() as queue:
+        queue.submit(model, inputs)
+        assert np.array_equal(queue.collect_all()[0]["y"], inputs["a"] + inputs["b"])
