@@ -9,7 +9,8 @@ module gpud
   implicit none
   private
   public :: gpud_connect, gpud_close, gpud_load_file, gpud_model_open, gpud_model_close
-  public :: gpud_infer, gpud_buffer_alloc, gpud_buffer_free
+  public :: gpud_infer, gpud_buffer_alloc, gpud_buffer_free, gpud_snapshot
+  public :: gpud_state_open, gpud_state_close, gpud_state_reset, gpud_state_read, gpud_state_copy
 
   integer, parameter, public :: gpud_ok = 0, gpud_invalid = 1, gpud_not_found = 2, &
     gpud_unsupported = 3, gpud_no_memory = 4, gpud_busy = 5, gpud_timeout = 6, &
@@ -25,6 +26,11 @@ module gpud
 
   type, public :: gpud_model
     type(c_ptr) :: handle = c_null_ptr
+  end type
+
+  type, public :: gpud_state
+    type(c_ptr) :: handle = c_null_ptr
+    type(gpud_model), private :: model
   end type
 
   ! Refers to an array that is contiguous and is a TARGET or a POINTER. Without a name, it is the
@@ -87,18 +93,38 @@ contains
     client%handle = c_null_ptr
   end subroutine
 
-  subroutine gpud_load_file(client, name, path, precision, stat, errmsg)
+  subroutine gpud_load_file(client, name, path, precision, stat, errmsg, result_cache, reproducible)
     type(gpud_client), intent(in) :: client
     character(*), intent(in) :: name, path
     character(*), intent(in), optional :: precision
     integer, intent(out), optional :: stat
     character(*), intent(inout), optional :: errmsg
+    integer(c_int64_t), intent(in), optional :: result_cache
+    logical, intent(in), optional :: reproducible
     character(:, c_char), allocatable, target :: precision_text
     type(c_load_options) :: options
     type(c_error) :: err
     options%size = int(c_sizeof(options))
     call optional_text(precision, precision_text, options%precision)
+    if (present(result_cache)) options%result_cache = result_cache
+    if (present(reproducible)) options%flags = merge(2, 0, reproducible)
     err%status = c_load_file(client%handle, to_c(name), to_c(path), options, c_null_ptr, err)
+    call report(err, stat, errmsg)
+  end subroutine
+
+  ! Copies a version of `original`, by default the newest, to `name`.
+  subroutine gpud_snapshot(client, name, original, version, stat, errmsg)
+    type(gpud_client), intent(in) :: client
+    character(*), intent(in) :: name, original
+    integer(c_int64_t), intent(in), optional :: version
+    integer, intent(out), optional :: stat
+    character(*), intent(inout), optional :: errmsg
+    integer(c_int64_t) :: number
+    type(c_error) :: err
+    number = 0
+    if (present(version)) number = version
+    err%status = c_snapshot(client%handle, to_c(name), to_c(original), number, c_null_ptr, &
+                            c_null_ptr, err)
     call report(err, stat, errmsg)
   end subroutine
 
@@ -143,6 +169,74 @@ contains
     type(c_error) :: err
     err%status = c_buffer_free(client%handle, buffer, err)
     buffer = c_null_ptr
+    call report(err, stat, errmsg)
+  end subroutine
+
+  ! ---- States ----
+
+  ! Output `outputs(i)` of each call with the state becomes input `inputs(i)` of the next.
+  subroutine gpud_state_open(model, outputs, inputs, state, rows, stat, errmsg)
+    type(gpud_model), intent(in) :: model
+    character(*), intent(in) :: outputs(:), inputs(size(outputs))
+    type(gpud_state), intent(out) :: state
+    integer, intent(in), optional :: rows
+    integer, intent(out), optional :: stat
+    character(*), intent(inout), optional :: errmsg
+    character(max_text, c_char), target :: names(size(outputs), 2)
+    type(c_ptr) :: addresses(size(outputs), 2)
+    integer(c_size_t) :: row_count
+    type(c_error) :: err
+    integer :: i
+    do i = 1, size(outputs)
+      names(i, 1) = to_c(outputs(i))
+      names(i, 2) = to_c(inputs(i))
+      addresses(i, :) = [c_loc(names(i, 1)), c_loc(names(i, 2))]
+    end do
+    row_count = 1
+    if (present(rows)) row_count = rows
+    state%model = model
+    err%status = c_state_open(model%handle, addresses(:, 1), addresses(:, 2), &
+                              size(outputs, kind=c_size_t), row_count, c_null_ptr, state%handle, err)
+    call report(err, stat, errmsg)
+  end subroutine
+
+  subroutine gpud_state_close(state)
+    type(gpud_state), intent(inout) :: state
+    call c_state_close(state%handle)
+    state%handle = c_null_ptr
+  end subroutine
+
+  subroutine gpud_state_reset(state, stat, errmsg)
+    type(gpud_state), intent(in) :: state
+    integer, intent(out), optional :: stat
+    character(*), intent(inout), optional :: errmsg
+    type(c_error) :: err
+    err%status = c_state_reset(state%handle, err)
+    call report(err, stat, errmsg)
+  end subroutine
+
+  ! `value` has the name of a carried input. The state's model must still be open.
+  subroutine gpud_state_read(state, value, stat, errmsg)
+    type(gpud_state), intent(in) :: state
+    type(gpud_tensor), intent(in) :: value
+    integer, intent(out), optional :: stat
+    character(*), intent(inout), optional :: errmsg
+    character(len(value%name) + 1, c_char), target :: name
+    type(narrowed), target :: copy
+    type(c_tensor) :: received
+    type(c_error) :: err
+    call prepare(state%model, value, 1, .true., name, copy, received, err, is_written=.true.)
+    if (err%status == gpud_ok) err%status = c_state_read(state%handle, received, err)
+    if (err%status == gpud_ok) call deliver(value, 1, received, copy, err)
+    call report(err, stat, errmsg)
+  end subroutine
+
+  subroutine gpud_state_copy(to, from, stat, errmsg)
+    type(gpud_state), intent(in) :: to, from
+    integer, intent(out), optional :: stat
+    character(*), intent(inout), optional :: errmsg
+    type(c_error) :: err
+    err%status = c_state_copy(to%handle, from%handle, err)
     call report(err, stat, errmsg)
   end subroutine
 
@@ -236,8 +330,10 @@ contains
                        stat, errmsg)
   end subroutine
 
-  ! Give every input, and the outputs that you want.
-  subroutine infer_tensors(model, inputs, outputs, timeout, priority, version, stat, errmsg)
+  ! Give every input, and the outputs that you want. With a state, name them, and leave out those
+  ! that it carries.
+  subroutine infer_tensors(model, inputs, outputs, timeout, priority, version, stat, errmsg, &
+                           state, seed)
     type(gpud_model), intent(in) :: model
     type(gpud_tensor), intent(in) :: inputs(:), outputs(:)
     real, intent(in), optional :: timeout
@@ -245,6 +341,8 @@ contains
     integer(c_int64_t), intent(out), optional :: version
     integer, intent(out), optional :: stat
     character(*), intent(inout), optional :: errmsg
+    type(gpud_state), intent(in), optional :: state
+    integer(c_int64_t), intent(in), optional, target :: seed
     type(c_tensor) :: sent(size(inputs)), received(size(outputs))
     type(narrowed), target :: sent_copies(size(inputs)), received_copies(size(outputs))
     character(len(inputs%name) + 1, c_char), target :: names(size(inputs) + size(outputs))
@@ -256,6 +354,13 @@ contains
     answered = 0
     options = c_call_options(int(c_sizeof(options)), 0, microseconds(timeout), c_loc(answered))
     if (present(priority)) options%priority = priority
+    if (present(seed)) options%seed = c_loc(seed)
+    if (present(state)) then
+      options%state = state%handle
+      if (.not. c_associated(state%handle)) call refuse(err, .true., 1, "the state is not open")
+      if (any(inputs%name == "") .or. any(outputs%name == "")) &
+        call refuse(err, .true., 1, "with a state, every tensor needs its name")
+    end if
     do i = 1, size(inputs)
       call prepare(model, inputs(i), i, .true., names(i), sent_copies(i), sent(i), err)
     end do
@@ -295,7 +400,7 @@ contains
   end function
 
   ! `c` points into `name` and `copy`.
-  subroutine prepare(model, tensor, position, is_input, name, copy, c, err)
+  subroutine prepare(model, tensor, position, is_input, name, copy, c, err, is_written)
     type(gpud_model), intent(in) :: model
     type(gpud_tensor), intent(in) :: tensor
     integer, intent(in) :: position
@@ -304,6 +409,7 @@ contains
     type(narrowed), intent(inout), target :: copy
     type(c_tensor), intent(out) :: c
     type(c_error), intent(inout) :: err
+    logical, intent(in), optional :: is_written ! Present for an input that a state fills.
     type(c_port), pointer :: port
     real(c_double), pointer :: wide(:)
     real(c_float), target, save :: nowhere
@@ -322,7 +428,7 @@ contains
       if (c%bytes > 0) then
         call c_f_pointer(c%data, wide, [c%bytes/8])
         allocate (copy%values(size(wide, kind=c_size_t)))
-        if (is_input) then
+        if (is_input .and. .not. present(is_written)) then
           if (any(abs(wide) > huge(nowhere) .and. abs(wide) <= huge(wide))) then
             call refuse(err, is_input, position, "it has a value that is too large for float32")
             return

@@ -42,6 +42,10 @@ module gpud_c
     integer(c_int32_t) :: size = 0, flags = 0
     integer(c_int64_t) :: timeout_us = 0
     type(c_ptr) :: precision = c_null_ptr
+    integer(c_int64_t) :: max_batch = 0, batch_delay_us = 0
+    integer(c_int32_t) :: priority = 0, keep_versions = 0
+    type(c_ptr) :: warm_up = c_null_ptr
+    integer(c_int64_t) :: result_cache = 0
   end type
 
   type, bind(c) :: c_call_options
@@ -49,6 +53,7 @@ module gpud_c
     integer(c_int64_t) :: timeout_us = 0
     type(c_ptr) :: version = c_null_ptr
     integer(c_int32_t) :: priority = 0, reserved = 0
+    type(c_ptr) :: state = c_null_ptr, seed = c_null_ptr
   end type
 
   interface
@@ -109,6 +114,49 @@ module gpud_c
       type(c_ptr), value :: client, version
       character(kind=c_char), intent(in) :: name(*), path(*)
       type(c_load_options), intent(in) :: options
+      type(c_error), intent(inout) :: err
+    end function
+
+    integer(c_int) function c_snapshot(client, name, original, number, options, version, err) &
+        bind(c, name="gpud_snapshot")
+      import
+      type(c_ptr), value :: client, options, version
+      character(kind=c_char), intent(in) :: name(*), original(*)
+      integer(c_int64_t), value :: number
+      type(c_error), intent(inout) :: err
+    end function
+
+    integer(c_int) function c_state_open(model, outputs, inputs, count, rows, options, state, err) &
+        bind(c, name="gpud_state_open")
+      import
+      type(c_ptr), value :: model, options
+      type(c_ptr), intent(in) :: outputs(*), inputs(*)
+      integer(c_size_t), value :: count, rows
+      type(c_ptr), intent(out) :: state
+      type(c_error), intent(inout) :: err
+    end function
+
+    subroutine c_state_close(state) bind(c, name="gpud_state_close")
+      import
+      type(c_ptr), value :: state
+    end subroutine
+
+    integer(c_int) function c_state_reset(state, err) bind(c, name="gpud_state_reset")
+      import
+      type(c_ptr), value :: state
+      type(c_error), intent(inout) :: err
+    end function
+
+    integer(c_int) function c_state_read(state, tensor, err) bind(c, name="gpud_state_read")
+      import
+      type(c_ptr), value :: state
+      type(c_tensor), intent(inout) :: tensor
+      type(c_error), intent(inout) :: err
+    end function
+
+    integer(c_int) function c_state_copy(to, from, err) bind(c, name="gpud_state_copy")
+      import
+      type(c_ptr), value :: to, from
       type(c_error), intent(inout) :: err
     end function
 

@@ -5,7 +5,8 @@ program test
   use gpud
   implicit none
   type(gpud_client) :: client, nobody
-  type(gpud_model) :: pair, best, absent
+  type(gpud_model) :: pair, best, absent, past
+  type(gpud_state) :: running, branch
   real, target :: a(4, 3), b(4, 3), total(4, 3), difference(4, 5), misshapen(5, 3), row(4)
   real(c_double), target :: wide(4, 3), wide_total(4, 3)
   integer(c_int64_t), target :: indices(3)
@@ -69,6 +70,22 @@ program test
   call expect_failure(gpud_not_found, "'pair'")
   call gpud_connect(nobody, trim(path)//".sock", wait=0.1, stat=stat, errmsg=message)
   call expect_failure(gpud_unavailable, ".onnx.sock")
+
+  call gpud_snapshot(client, "past", "pair")
+  call gpud_model_open(client, "past", past)
+  call gpud_state_open(past, ["sum"], ["a"], running, rows=3)
+  call gpud_state_open(past, ["sum"], ["a"], branch, rows=3)
+  do i = 1, 3
+    call gpud_infer(past, [gpud_tensor(b, "b")], [gpud_tensor(total, "difference")], &
+                    state=running, seed=1_c_int64_t)
+  end do
+  call gpud_state_copy(branch, running)
+  call gpud_state_reset(running)
+  call gpud_state_read(branch, gpud_tensor(wide_total, "a"))
+  call expect(all(total == b) .and. all(wide_total == 3*b), "a state and its copy")
+  call gpud_state_read(running, gpud_tensor(total, "a"))
+  call expect(all(total == 0), "a state that was reset")
+  call gpud_state_close(running)
 
   call gpud_model_close(pair)
   call gpud_close(client)

@@ -9,7 +9,8 @@ endif()
 
 set(package ${PROJECT_BINARY_DIR}/python/gpud)
 add_library(gpud_python MODULE
-  native/calls.c native/client.c native/direct.c native/memory.c native/module.c native/tensors.c)
+  native/calls.c native/client.c native/direct.c native/memory.c native/module.c native/state.c
+  native/tensors.c)
 set_target_properties(gpud_python PROPERTIES
   PREFIX "" OUTPUT_NAME _native SUFFIX .abi3.so LIBRARY_OUTPUT_DIRECTORY ${package}
   INSTALL_RPATH $ORIGIN)
@@ -17,7 +18,7 @@ target_compile_definitions(gpud_python PRIVATE Py_LIMITED_API=0x030b0000)
 target_link_libraries(gpud_python PRIVATE gpud::gpud gpud_options Python::Module)
 # Every function of a module is given the module.
 set_source_files_properties(native/calls.c native/client.c native/direct.c native/memory.c
-  PROPERTIES COMPILE_OPTIONS -Wno-unused-parameter)
+  native/state.c PROPERTIES COMPILE_OPTIONS -Wno-unused-parameter)
 
 if(SKBUILD)
   install(TARGETS gpud_python DESTINATION gpud COMPONENT python)

@@ -24,6 +24,7 @@ from .memory import Buffer, DeviceTensor
 from .model import Model, Outputs, Port
 from .options import Priority, Settings
 from .serving import Server, serve
+from .state import State
 
 __version__ = _native.release
 
@@ -47,6 +48,7 @@ __all__ = [
     "Priority",
     "Server",
     "Settings",
+    "State",
     "UnavailableError",
     "UnsupportedError",
     "connect",

@@ -10,8 +10,8 @@ Shape: TypeAlias = tuple[int, ...]
 # or (name or None, dtype, place). A place is an array, None, or (device tensor, bytes, shape).
 Tensors: TypeAlias = tuple[Any, ...]
 
-# The model, inputs, outputs, timeout and priority.
-Request: TypeAlias = tuple[Handle, Tensors, Tensors, int, int]
+# The model, inputs, outputs, timeout, priority, state and seed.
+Request: TypeAlias = tuple[Handle, Tensors, Tensors, int, int, Handle | None, int | None]
 
 # An output's dtype, shape and memory (None if it had a place).
 Result: TypeAlias = tuple[int, Shape, Any]
@@ -22,8 +22,8 @@ Answer: TypeAlias = tuple[list[Result], int]
 # A name, a dtype, and a shape that has -1 where it may vary.
 Port: TypeAlias = tuple[str, int, Shape | None]
 
-# Whether to persist, and then the fields of gpud_load_options from timeout_us on.
-Settings: TypeAlias = tuple[bool, int, str | None, int, int, int, int, str | None]
+# Whether to persist, and then the fields of gpud_load_options from timeout_us on, and reproducible.
+Settings: TypeAlias = tuple[bool, int, str | None, int, int, int, int, str | None, int, bool]
 
 release: str
 
@@ -35,9 +35,19 @@ def model_open(
 def load_bytes(client: Handle, name: str, onnx: bytes, settings: Settings, /) -> int: ...
 def load_file(client: Handle, name: str, path: bytes, settings: Settings, /) -> int: ...
 def push_weights(client: Handle, name: str, weights: Tensors, settings: Settings, /) -> int: ...
+def snapshot(
+    client: Handle, name: str, original: tuple[str, int], settings: Settings, /
+) -> int: ...
 def unload(client: Handle, name: str, version: int, /) -> None: ...
 def infer(
-    model: Handle, inputs: Tensors, outputs: Tensors, timeout: int, priority: int, /
+    model: Handle,
+    inputs: Tensors,
+    outputs: Tensors,
+    timeout: int,
+    priority: int,
+    state: Handle | None,
+    seed: int | None,
+    /,
 ) -> Answer: ...
 
 # `ports` has the name and NumPy's type of each input and then each output. None if there are many.
@@ -59,3 +69,10 @@ def device_alloc(client: Handle, size: int, wait: bool, timeout: int, /) -> int:
 def device_free(client: Handle, tensor: int, /) -> None: ...
 def device_upload(client: Handle, tensor: int, array: object, /) -> None: ...
 def device_download(client: Handle, tensor: int, array: object, /) -> None: ...
+def state_open(
+    model: Handle, carried: tuple[tuple[str, str], ...], rows: int, wait: bool, timeout: int, /
+) -> Handle: ...
+def state_read(state: Handle, name: str, /) -> Result: ...
+
+# Without a source, it copies zeros.
+def state_copy(state: Handle, source: Handle = ..., /) -> None: ...

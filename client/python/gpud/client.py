@@ -149,6 +149,14 @@ class Client:
         export = pytorch.export_for(self, name, module, example, kwargs, dynamic_shapes)
         return pytorch.push(self, name, export, settings)
 
+    def snapshot(
+        self, name: str, original: str, version: int | None = None, **settings: Unpack[Settings]
+    ) -> int:
+        """Copies a version of `original`, by default the newest, to `name`. Returns its version."""
+        self._exports.pop(name, None)
+        source = (original, positive("version", version))
+        return _native.snapshot(self._handle(), name, source, pack_settings(settings))
+
     def unload(self, name: str, version: int | None = None) -> None:
         """Drops one version, or all of them."""
         self._exports.pop(name, None)

@@ -18,6 +18,7 @@ from .structure import Structure, nest
 
 if TYPE_CHECKING:
     from .client import Client
+    from .state import State
 
 Wanted: TypeAlias = Sequence[str] | Mapping[str, Any] | None
 
@@ -68,7 +69,9 @@ class Model:
         if answer is None:
             handle = self._handle()
             tensors, is_single = self._adapt_all(inputs)
-            results, _ = _native.infer(handle, tensors, self._all_outputs, 0, 0)
+            results, _ = _native.infer(
+                handle, tensors, self._all_outputs, 0, 0, self._state_handle(), None
+            )
             return self._shape_answer(results, is_single)
         if self._structure:
             return nest(self._structure.outputs, answer if type(answer) is tuple else (answer,))
@@ -77,7 +80,7 @@ class Model:
     async def call_async(self, /, *inputs: Any, **named: Any) -> Any:
         """Calls the model without blocking the loop. Leave the inputs unchanged until it ends."""
         tensors, is_single = self._adapt_all(self._arrange(inputs, named))
-        request = (self._handle(), tensors, self._all_outputs, 0, 0)
+        request = (self._handle(), tensors, self._all_outputs, 0, 0, self._state_handle(), None)
         results, _ = await self._client._queue().call(request)
         return self._shape_answer(results, is_single)
 
@@ -88,21 +91,23 @@ class Model:
         *,
         timeout: float | None = None,
         priority: Priority = "normal",
+        seed: int | None = None,
     ) -> Outputs:
         """A call with everything by name.
 
         `outputs` names the ones to return. As a mapping, it also gives each a place: an array, a
-        device tensor, or None for a new array.
+        device tensor, or None for a new array. With a `seed`, random draws depend only on it and
+        on the row.
         """
         timeout_us = 0 if timeout is None else microseconds(timeout)
         rank = 0 if priority == "normal" else priority_number(priority)
         answer: Outputs | None = _native.direct_infer(
-            self._direct, inputs, outputs, timeout_us, rank
+            self._direct if seed is None else None, inputs, outputs, timeout_us, rank
         )
         if answer is not None:
             return answer
         places = self._places(outputs)
-        request, is_single = self._request(inputs, places, timeout, priority)
+        request, is_single = self._request(inputs, places, timeout, priority, seed)
         return self._deliver(places, _native.infer(*request), is_single)
 
     async def infer_async(
@@ -112,11 +117,27 @@ class Model:
         *,
         timeout: float | None = None,
         priority: Priority = "normal",
+        seed: int | None = None,
     ) -> Outputs:
         """`infer()` without blocking the loop. Cancelling the task cancels the call."""
         places = self._places(outputs)
-        request, is_single = self._request(inputs, places, timeout, priority)
+        request, is_single = self._request(inputs, places, timeout, priority, seed)
         return self._deliver(places, await self._client._queue().call(request), is_single)
+
+    def state(
+        self,
+        carried: Mapping[str, str],
+        rows: int = 1,
+        *,
+        wait: bool = True,
+        timeout: float | None = None,
+    ) -> State:
+        """Zeros on the daemon. `carried` maps outputs to the inputs that they feed next time."""
+        from .state import State
+
+        state = State(self, carried, rows, wait, timeout)
+        self._client._adopt(state)
+        return state
 
     def close(self) -> None:
         self._is_closed = True
@@ -177,6 +198,9 @@ class Model:
         if (opened := self._opened) is None:
             raise InvalidError(f"model '{self.name}' or its client is closed")
         return opened
+
+    def _state_handle(self) -> _native.Handle | None:
+        return None
 
     def _arrange(self, inputs: tuple[Any, ...], named: Mapping[str, Any]) -> tuple[Any, ...]:
         """One value for each of the model's inputs. A nested model takes those flat as well."""
@@ -250,13 +274,22 @@ class Model:
         places: Mapping[str, Any],
         timeout: float | None,
         priority: Priority,
+        seed: int | None,
     ) -> tuple[_native.Request, bool]:
         if not isinstance(inputs, Mapping):
             raise TypeError(f"expected inputs by name, got {type(inputs).__name__}")
         handle = self._handle()
         tensors, is_single = self._adapt_all(self._arrange((), inputs))
         wanted = tuple([self._describe_output(name, place) for name, place in places.items()])
-        request = (handle, tensors, wanted, microseconds(timeout), priority_number(priority))
+        request = (
+            handle,
+            tensors,
+            wanted,
+            microseconds(timeout),
+            priority_number(priority),
+            self._state_handle(),
+            seed,
+        )
         return request, is_single
 
     def _deliver(

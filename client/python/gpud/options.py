@@ -25,6 +25,8 @@ class Settings(TypedDict, total=False):
     priority: Priority
     keep_versions: int
     warm_up: str
+    result_cache: int  # Bytes.
+    reproducible: bool
 
 
 def microseconds(seconds: float | None) -> int:
@@ -62,4 +64,6 @@ def pack_settings(settings: Settings) -> _native.Settings:
         priority_number(settings.get("priority", "normal")),
         positive("keep_versions", settings.get("keep_versions"), bits=32),
         settings.get("warm_up"),
+        positive("result_cache", settings.get("result_cache") or None),
+        settings.get("reproducible", False),
     )

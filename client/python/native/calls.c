@@ -8,7 +8,7 @@ struct python_call {
     gpud_model *model;
     struct tensors inputs, outputs;
     gpud_call_options options;
-    uint64_t version;
+    uint64_t version, seed;
 };
 
 struct queue {
@@ -16,13 +16,19 @@ struct queue {
     PyObject *running; /* A dictionary from each tag to its call, whose memory the library uses. */
 };
 
-/* `args` is (model, inputs, outputs, timeout_us, priority). Release `call` even after a failure. */
+/* `args` is (model, inputs, outputs, timeout_us, priority, state, seed). Release `call` even after
+ * a failure. */
 static bool prepare(struct python_call *call, PyObject *args)
 {
-    PyObject *model, *inputs, *outputs;
+    PyObject *model, *inputs, *outputs, *state, *seed;
     call->options = (gpud_call_options){.size = sizeof call->options, .version = &call->version};
-    if (!PyArg_ParseTuple(args, "OOOKi", &model, &inputs, &outputs, &call->options.timeout_us,
-                          &call->options.priority))
+    if (!PyArg_ParseTuple(args, "OOOKiOO", &model, &inputs, &outputs, &call->options.timeout_us,
+                          &call->options.priority, &state, &seed))
+        return false;
+    call->options.state = state == Py_None ? NULL : PyCapsule_GetPointer(state, STATE);
+    call->options.seed = seed == Py_None ? NULL : &call->seed;
+    call->seed = seed == Py_None ? 0 : PyLong_AsUnsignedLongLongMask(seed);
+    if (PyErr_Occurred())
         return false;
     call->model = PyCapsule_GetPointer(model, MODEL);
     return call->model && tensors_borrow(&call->inputs, inputs, call->model, false) &&

@@ -103,12 +103,14 @@ static bool read_load(PyObject *args, struct load *load)
 {
     gpud_load_options *o = &load->options;
     *o = (gpud_load_options){.size = sizeof *o};
-    int persist;
-    if (!PyArg_ParseTuple(args, "O&sO(pKzKKiIz)", to_client, &load->client, &load->name,
+    int persist, is_reproducible;
+    if (!PyArg_ParseTuple(args, "O&sO(pKzKKiIzKp)", to_client, &load->client, &load->name,
                           &load->source, &persist, &o->timeout_us, &o->precision, &o->max_batch,
-                          &o->batch_delay_us, &o->priority, &o->keep_versions, &o->warm_up))
+                          &o->batch_delay_us, &o->priority, &o->keep_versions, &o->warm_up,
+                          &o->result_cache, &is_reproducible))
         return false;
-    o->flags = persist ? 0 : GPUD_LOAD_NO_PERSIST;
+    o->flags =
+        (persist ? 0U : GPUD_LOAD_NO_PERSIST) | (is_reproducible ? GPUD_LOAD_REPRODUCIBLE : 0U);
     return true;
 }
 
@@ -156,6 +158,19 @@ static PyObject *push_weights(PyObject *module, PyObject *args)
     return version;
 }
 
+static PyObject *snapshot(PyObject *module, PyObject *args)
+{
+    struct load l;
+    const char *original;
+    uint64_t number;
+    if (!read_load(args, &l) || !PyArg_Parse(l.source, "(sK)", &original, &number))
+        return NULL;
+    gpud_status status;
+    WAITING(status,
+            gpud_snapshot(l.client, l.name, original, number, &l.options, &l.version, &l.err));
+    return end_load(&l, status);
+}
+
 static PyObject *unload(PyObject *module, PyObject *args)
 {
     gpud_client *client;
@@ -170,8 +185,13 @@ static PyObject *unload(PyObject *module, PyObject *args)
 }
 
 PyMethodDef client_functions[] = {
-    {"connect", connect_to, METH_VARARGS},    {"report", report, METH_VARARGS},
-    {"model_open", model_open, METH_VARARGS}, {"load_bytes", load_bytes, METH_VARARGS},
-    {"load_file", load_file, METH_VARARGS},   {"push_weights", push_weights, METH_VARARGS},
-    {"unload", unload, METH_VARARGS},         {0},
+    {"connect", connect_to, METH_VARARGS},
+    {"report", report, METH_VARARGS},
+    {"model_open", model_open, METH_VARARGS},
+    {"load_bytes", load_bytes, METH_VARARGS},
+    {"load_file", load_file, METH_VARARGS},
+    {"push_weights", push_weights, METH_VARARGS},
+    {"snapshot", snapshot, METH_VARARGS},
+    {"unload", unload, METH_VARARGS},
+    {0},
 };

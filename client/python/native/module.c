@@ -79,6 +79,7 @@ PyMODINIT_FUNC PyInit__native(void)
                    PyModule_AddFunctions(module, call_functions) != 0 ||
                    PyModule_AddFunctions(module, direct_functions) != 0 ||
                    PyModule_AddFunctions(module, memory_functions) != 0 ||
+                   PyModule_AddFunctions(module, state_functions) != 0 ||
                    PyModule_AddStringConstant(module, "release", gpud_version()) != 0))
         Py_CLEAR(module);
     return module;

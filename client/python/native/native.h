@@ -14,6 +14,7 @@
 
 #define CLIENT "gpud.client"
 #define MODEL "gpud.model"
+#define STATE "gpud.state"
 
 /* module.c */
 
@@ -90,4 +91,5 @@ void tensors_release(struct tensors *tensors);
 PyObject *shape_tuple(const int64_t *shape, int32_t rank);
 
 /* The functions of the module, by file. */
-extern PyMethodDef client_functions[], call_functions[], direct_functions[], memory_functions[];
+extern PyMethodDef client_functions[], call_functions[], direct_functions[], memory_functions[],
+    state_functions[];
