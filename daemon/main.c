@@ -254,6 +254,8 @@ static gpud_status start_device(struct daemon *d, gpud_error *err)
         .client_memory_limit_bytes = config->client_memory_limit_bytes,
         .client_pinned_limit_bytes = config->client_pinned_limit_bytes,
         .queue_limit = config->queue_limit,
+        .plan_host_limit_bytes = config->plan_host_limit_bytes,
+        .compile_timeout_ms = config->compile_timeout_ms,
         .batch_timeout_ms = config->batch_timeout_ms,
         .on_lost = relay_init(&d->lost, &d->inbox, on_device_lost, d),
     };

@@ -61,9 +61,9 @@ struct config {
 
     const char *device; /* As in struct backend_options. Default: "auto". */
     enum precision precision;
-    size_t memory_limit_bytes, plan_reserve_bytes;
+    size_t memory_limit_bytes, plan_reserve_bytes, plan_host_limit_bytes;
     size_t client_memory_limit_bytes, client_pinned_limit_bytes;
-    uint64_t batch_timeout_ms;
+    uint64_t batch_timeout_ms, compile_timeout_ms;
     const char *cache; /* The default comes from the environment, and is NULL if that has none. */
 
     struct region strings;

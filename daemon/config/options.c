@@ -238,16 +238,27 @@ static gpud_status set_stall_timeout(struct config *config, struct option_value 
     return option_count(value.text, MAX_LIMIT, &config->stall_timeout_s, err);
 }
 
-static gpud_status set_batch_timeout(struct config *config, struct option_value value,
-                                     gpud_error *err)
+static gpud_status parse_milliseconds(struct option_value value, uint64_t *out, gpud_error *err)
 {
     char *end;
     double seconds = strtod(value.text, &end);
     if (*end || !(seconds >= 0.001 && seconds <= MAX_LIMIT))
         return error_set(err, GPUD_INVALID, "'%s' is not a number of seconds from 0.001 to %d",
                          value.text, MAX_LIMIT);
-    config->batch_timeout_ms = (uint64_t)llround(seconds * 1000);
+    *out = (uint64_t)llround(seconds * 1000);
     return GPUD_OK;
+}
+
+static gpud_status set_batch_timeout(struct config *config, struct option_value value,
+                                     gpud_error *err)
+{
+    return parse_milliseconds(value, &config->batch_timeout_ms, err);
+}
+
+static gpud_status set_compile_timeout(struct config *config, struct option_value value,
+                                       gpud_error *err)
+{
+    return parse_milliseconds(value, &config->compile_timeout_ms, err);
 }
 
 static gpud_status set_log_level(struct config *config, struct option_value value, gpud_error *err)
@@ -316,6 +327,12 @@ static gpud_status set_memory_limit(struct config *config, struct option_value v
     return option_size(value, &config->memory_limit_bytes, err);
 }
 
+static gpud_status set_plan_host_limit(struct config *config, struct option_value value,
+                                       gpud_error *err)
+{
+    return option_size(value, &config->plan_host_limit_bytes, err);
+}
+
 static gpud_status set_plan_reserve(struct config *config, struct option_value value,
                                     gpud_error *err)
 {
@@ -382,8 +399,10 @@ const struct option_def option_defs[] = {
     {"memory-limit", "device", "SIZE", "the most device memory to take, such as 8G",
      set_memory_limit},
     {"plan-reserve", "device", .set = set_plan_reserve},
+    {"plan-host-limit", "device", .set = set_plan_host_limit},
     {"client-memory-limit", "device", .set = set_client_memory_limit},
     {"client-pinned-limit", "device", .set = set_client_pinned_limit},
     {"batch-timeout", "device", .set = set_batch_timeout},
+    {"compile-timeout", "device", .set = set_compile_timeout},
     {"cache", "device", "DIR", "keep compiled kernels here (default: ~/.cache/gpud)", set_cache},
 };

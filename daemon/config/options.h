@@ -17,7 +17,7 @@ struct option_def {
     gpud_status (*set)(struct config *config, struct option_value value, gpud_error *err);
 };
 
-#define OPTION_COUNT 26
+#define OPTION_COUNT 28
 extern const struct option_def option_defs[OPTION_COUNT];
 
 /* Points `*field` at a copy of `head` followed by `tail`, which `config` owns. */

@@ -339,6 +339,7 @@ static void init_device(struct device *device, const struct device_options *opti
 /* In this order, since loaders and wakers may leave work for the pinner. */
 static void stop_workers(struct device *device)
 {
+    plan_cache_stop(&device->plans);
     workers_stop(device->loaders);
     workers_stop(device->copiers);
     workers_stop(device->wakers);
@@ -370,6 +371,8 @@ gpud_status device_start(const struct device_options *options, struct stats *sta
         status = error_no_memory(err);
     if (status == GPUD_OK)
         status = workers_start("gpud-loader", cores, &device->loaders, err);
+    if (status == GPUD_OK)
+        status = plan_cache_start(&device->plans, options, err);
     if (status == GPUD_OK)
         status = workers_start("gpud-pinner", 1, &device->pinner, err);
     if (status == GPUD_OK)

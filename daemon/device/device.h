@@ -20,6 +20,8 @@ struct device_options {
     size_t plan_reserve_bytes;        /* What tensors leave free. 0: an eighth of the limit. */
     size_t client_memory_limit_bytes; /* For one client's tensors. 0: none. */
     size_t client_pinned_limit_bytes; /* 0: a quarter of the host's memory. */
+    size_t plan_host_limit_bytes;     /* What plans keep in host memory. 0: the default. */
+    uint64_t compile_timeout_ms;      /* 0: the default. */
     size_t queue_limit;        /* Past this many open requests, clients get only an equal share. */
     uint64_t batch_timeout_ms; /* A batch that takes longer loses the device. 0: the default. */
     struct task *on_lost;      /* Run by the device thread, once, if the device fails for good. */

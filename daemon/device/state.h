@@ -9,6 +9,7 @@
 #include "common/thread.h"
 #include "device/device.h"
 #include "device/memory/alloc_queue.h"
+#include "device/plans/cache.h"
 #include "device/scheduling/request.h"
 #include "device/workers.h"
 
@@ -60,6 +61,7 @@ struct device {
     uint64_t last_tensor; /* The newest handle. */
     struct list arenas;
     struct scheduler scheduler;
+    struct plan_cache plans;
     struct list requests; /* The open ones. */
     struct list
         arriving; /* Those of them that have a plan, and whose inputs are still being copied. */
@@ -111,7 +113,7 @@ void requests_expire(struct device *device);
 
 extern const gpud_error request_late, request_cancelled, device_lost, device_stopping;
 
-/* model.c */
+/* model.c and model_route.c */
 
 /* Enqueues the request on a plan of its model, at once or after a compile. */
 void model_route(struct request *request);

@@ -22,7 +22,7 @@ struct histogram {
     _Atomic uint64_t sum; /* In nanoseconds, or in units. */
 };
 
-/* Written by the device thread alone. */
+/* Written by the device thread alone, but for the compiles. */
 struct model_stats {
     const char *name;
     struct model_stats *next;
@@ -31,6 +31,8 @@ struct model_stats {
     _Atomic uint64_t overflows; /* Requests that left fp16's range, and were run again. */
     _Atomic uint64_t cache_hits, cache_misses; /* Units that the result cache spared, or did not. */
     _Atomic uint64_t request_run_ns;           /* Each batch's time, once for each request in it. */
+    _Atomic uint64_t compiles, compile_ns, evictions;
+    _Atomic uint64_t input_bytes, padding_bytes; /* Of the batches' inputs; the first has both. */
     struct histogram queue_time;  /* Of each request, from its arrival to its first batch. */
     struct histogram run_time;    /* Of each batch. */
     struct histogram batch_units; /* Of each batch. */
@@ -56,6 +58,7 @@ static inline bool client_stats_hold_any(const struct client_stats *client)
 struct stats {
     struct model_stats *models; /* Those that are ready, in the order of their names. */
     _Atomic uint64_t pool_used_bytes, pool_reserved_bytes, pool_limit_bytes;
+    _Atomic uint64_t plan_host_bytes;
     _Atomic uint64_t device_allocations; /* Calls of the backend's allocate(). */
     _Atomic uint64_t tensor_bytes, tensor_limit_bytes, waiting_allocations;
     struct client_stats *clients; /* Of the native protocol, the newest first. */

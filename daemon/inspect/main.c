@@ -80,6 +80,25 @@ static gpud_status describe_unsupported(struct inspection *in, gpud_error *err)
     return status;
 }
 
+/* Nothing is said of a model in which only the rows vary. */
+static void describe_lengths(struct inspection *in, const struct plan *plan)
+{
+    const struct source *source = onnx_source(in->model);
+    bool has_lengths = false;
+    for (size_t i = 0; i < source->signature.input_count; i++) {
+        const struct port *port = &source->signature.inputs[i];
+        for (int axis = 0; axis < plan->inputs[i].shape.rank; axis++)
+            has_lengths |=
+                (port->any_rank || port->shape.dims[axis] < 0) && axis != plan->inputs[i].row_axis;
+    }
+    gpud_error reason;
+    if (has_lengths && evaluate_padding(source, plan, &reason) == GPUD_OK)
+        add(in, json_pack("{ss sn}", "lengths", "padded", "lengths_reason"));
+    else if (has_lengths)
+        add(in,
+            json_pack("{ss so}", "lengths", "exact", "lengths_reason", text_of(reason.message)));
+}
+
 static gpud_status describe_plan(struct inspection *in, gpud_error *err)
 {
     struct plan *plan = NULL;
@@ -97,6 +116,7 @@ static gpud_status describe_plan(struct inspection *in, gpud_error *err)
                           plan->batching_reason ? text_of(plan->batching_reason) : NULL, "memory",
                           "weight_bytes", (json_int_t)weight_bytes, "unit_bytes",
                           (json_int_t)plan->program.arena_bytes, "sizes_guessed", guessed));
+        describe_lengths(in, plan);
     }
     plan_free(plan);
     return status;

@@ -50,6 +50,11 @@ void inspection_print(const json_t *report)
     output_field("parameters", "%.0f (%s)", report_number(report, "parameters"),
                  report_size(report, "parameter_bytes").chars);
     print_memory(report);
+    if (strcmp(report_text(report, "lengths"), "padded") == 0)
+        output_field("lengths", "calls of different sizes share padded plans and batches");
+    if (strcmp(report_text(report, "lengths"), "exact") == 0)
+        output_field("lengths", "each size needs a plan of its own: %s",
+                     report_text(report, "lengths_reason"));
     size_t index;
     const json_t *line;
     json_array_foreach (json_object_get(report, "unsupported"), index, line)

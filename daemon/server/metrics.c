@@ -30,6 +30,8 @@ static const struct family daemon_families[] = {
      offsetof(struct stats, tensor_limit_bytes)},
     {"gpud_pool_waiting_allocations", "gauge", "Allocations of device tensors that wait for room.",
      offsetof(struct stats, waiting_allocations)},
+    {"gpud_plan_host_bytes", "gauge", "Host memory that compiled plans are estimated to hold.",
+     offsetof(struct stats, plan_host_bytes)},
     {"gpud_pinned_bytes", "gauge", "Host memory that is pinned for the device.",
      offsetof(struct stats, pinned_bytes)},
     {"gpud_device_allocations_total", "counter", "Times that the pool took memory from the device.",
@@ -46,6 +48,14 @@ static const struct family model_families[] = {
      offsetof(struct model_stats, cache_hits)},
     {"gpud_result_cache_misses_total", "counter", "Rows that the result cache lacked.",
      offsetof(struct model_stats, cache_misses)},
+    {"gpud_compiles_total", "counter", "Plans that were compiled, or failed to be, by model.",
+     offsetof(struct model_stats, compiles)},
+    {"gpud_plan_evictions_total", "counter", "Idle plans that were freed to make room, by model.",
+     offsetof(struct model_stats, evictions)},
+    {"gpud_input_bytes_total", "counter", "Bytes of inputs that went to plans, with their padding.",
+     offsetof(struct model_stats, input_bytes)},
+    {"gpud_padding_bytes_total", "counter", "The padding among gpud_input_bytes_total.",
+     offsetof(struct model_stats, padding_bytes)},
 };
 
 static const struct family client_families[] = {
@@ -142,6 +152,17 @@ static void write_dropped_log_lines(struct text *out)
     text_printf(out, "%s %" PRIu64 "\n", dropped.name, log_queue_dropped_lines());
 }
 
+static void write_compile_seconds(struct text *out, const struct model_stats *models)
+{
+    static const struct family seconds = {"gpud_compile_seconds_total", "counter",
+                                          "Time spent making plans, by model."};
+    write_heading(out, &seconds);
+    for (const struct model_stats *model = models; model; model = model->next) {
+        start_sample(out, &seconds, "", model);
+        text_printf(out, "} %.15g\n", (double)atomic_load(&model->compile_ns) / NS_PER_S);
+    }
+}
+
 static void write_model_counters(struct text *out, const struct model_stats *models)
 {
     static const struct family requests = {"gpud_requests_total", "counter",
@@ -210,6 +231,7 @@ void metrics_write(struct text *out, const struct stats *stats, const struct bac
     write_info(out, backend);
     write_dropped_log_lines(out);
     write_model_counters(out, stats->models);
+    write_compile_seconds(out, stats->models);
     for (size_t i = 0; i < ARRAY_LEN(histogram_families); i++) {
         write_heading(out, &histogram_families[i].family);
         for (const struct model_stats *model = stats->models; model; model = model->next)

@@ -42,21 +42,33 @@ static json_t *mean(double sum, double count)
     return count > 0 ? json_real(sum / count) : json_null();
 }
 
+/* Compiles are rare, so they are shown as totals. */
+static json_t *plans_of(const json_t *before, const json_t *after)
+{
+    return json_pack(
+        "{so sI sf sI}", "padding_percent",
+        mean(100 * growth(before, after, "padding_bytes"), growth(before, after, "input_bytes")),
+        "compiles", (json_int_t)report_number(after, "compiles"), "compile_seconds",
+        report_number(after, "compile_us") / 1e6, "evictions",
+        (json_int_t)report_number(after, "evictions"));
+}
+
 static json_t *activity_of(const json_t *before, const json_t *after, double seconds)
 {
     /* The counts start again with the daemon, and after an unload. */
     if (growth(before, after, "requests") < 0)
         before = NULL;
     double requests = growth(before, after, "requests");
-    return json_pack("{sO sO sO sf sf so so so sI}", "name", json_object_get(after, "name"),
-                     "version", json_object_get(after, "version"), "state",
-                     json_object_get(after, "state"), "requests_per_second", requests / seconds,
-                     "failures_per_second", growth(before, after, "failed_requests") / seconds,
-                     "mean_batch",
-                     mean(growth(before, after, "units"), growth(before, after, "batches")),
-                     "mean_queue_us", mean(growth(before, after, "queue_us"), requests),
-                     "mean_run_us", mean(growth(before, after, "run_us"), requests), "weight_bytes",
-                     (json_int_t)report_number(after, "weight_bytes"));
+    json_t *activity =
+        json_pack("{sO sO sO sf sf so so so sI}", "name", json_object_get(after, "name"), "version",
+                  json_object_get(after, "version"), "state", json_object_get(after, "state"),
+                  "requests_per_second", requests / seconds, "failures_per_second",
+                  growth(before, after, "failed_requests") / seconds, "mean_batch",
+                  mean(growth(before, after, "units"), growth(before, after, "batches")),
+                  "mean_queue_us", mean(growth(before, after, "queue_us"), requests), "mean_run_us",
+                  mean(growth(before, after, "run_us"), requests), "weight_bytes",
+                  (json_int_t)report_number(after, "weight_bytes"));
+    return merge(activity, plans_of(before, after));
 }
 
 /* NULL if memory ran out. */
@@ -84,8 +96,9 @@ static void print_view(const json_t *view)
 {
     const json_t *status = json_object_get(view, "status"), *model;
     output_daemon(status);
-    printf("\n%-14s %7s %9s %7s %9s %9s %9s %9s\n", "model", "version", "calls/s", "fails/s",
-           "batch", "queue us", "run us", "weights");
+    printf("\n%-14s %7s %9s %7s %9s %9s %9s %9s %9s %8s %9s %7s\n", "model", "version", "calls/s",
+           "fails/s", "batch", "queue us", "run us", "weights", "padding %", "compiles",
+           "compile s", "evicted");
     size_t index;
     json_array_foreach (json_object_get(view, "models"), index, model) {
         printf("%-14s ", report_text(model, "name"));
@@ -99,7 +112,10 @@ static void print_view(const json_t *view)
         print_mean(model, "mean_batch");
         print_mean(model, "mean_queue_us");
         print_mean(model, "mean_run_us");
-        printf(" %9s\n", report_size(model, "weight_bytes").chars);
+        printf(" %9s", report_size(model, "weight_bytes").chars);
+        print_mean(model, "padding_percent");
+        printf(" %8.0f %9.1f %7.0f\n", report_number(model, "compiles"),
+               report_number(model, "compile_seconds"), report_number(model, "evictions"));
     }
     output_clients(status);
 }

@@ -32,6 +32,7 @@ struct device_client {
     struct scheduler_client share;
     struct list requests;
     size_t open_requests;
+    uint64_t compiled_ns; /* When it last had a turn at the compilers. */
     struct list lanes;
     struct client_region **regions;
     size_t region_capacity;

@@ -85,7 +85,7 @@ static gpud_status check_apart(struct request *request, const struct device_oper
 
 static bool every_batch_can_use(const struct plan_port *port, int64_t units, const char *memory)
 {
-    return (units == 1 || plan_port_is_dense(port) || port->shared) &&
+    return !port->padded_axes && (units == 1 || plan_port_is_dense(port) || port->shared) &&
            (uintptr_t)memory % dtype_size(port->dtype) == 0;
 }
 

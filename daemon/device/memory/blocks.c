@@ -6,6 +6,7 @@
 #include "device/state.h"
 
 #define MIN_BLOCK_BYTES (64 * KIB)
+#define MAX_SLACK_BYTES (8 * MIB)
 
 typedef gpud_status (*stream_allocator)(struct device *device, struct block *block, int stream,
                                         gpud_error *err);
@@ -35,14 +36,14 @@ static void drop(struct device *device, struct block *block)
     free(block);
 }
 
-static gpud_status add(struct device *device, struct list *blocks, stream_allocator allocate,
+static gpud_status add(struct device *device, struct list *before, stream_allocator allocate,
                        size_t bytes, struct block **out, gpud_error *err)
 {
     struct block *block = malloc(sizeof *block);
     if (!block)
         return error_no_memory(err);
     *block = (struct block){.bytes = bytes, .users = 1};
-    list_append(blocks, &block->in_device);
+    list_append(before, &block->in_device);
     for (int stream = 0; stream < device->backend->streams; stream++) {
         gpud_status status = allocate(device, block, stream, err);
         if (status != GPUD_OK) {
@@ -54,25 +55,35 @@ static gpud_status add(struct device *device, struct list *blocks, stream_alloca
     return GPUD_OK;
 }
 
-/* The list is in order of size, since a block is added only when it is the largest. */
+/* A plan does not join a block that is far too large for it, which it would keep from being freed
+ * with the plan that needed it. */
+static bool is_oversized(const struct block *block, size_t bytes)
+{
+    return block->bytes > MAX_SLACK_BYTES && (block->bytes - MAX_SLACK_BYTES) / 4 > bytes;
+}
+
+/* The list is in order of size. */
 static gpud_status take(struct device *device, struct list *blocks, stream_allocator allocate,
                         size_t bytes, struct block **out, gpud_error *err)
 {
     size_t largest_bytes = 0;
-    LIST_EACH (link, blocks) {
-        struct block *block = CONTAINER_OF(link, struct block, in_device);
-        if (block->bytes >= bytes) {
-            block->users++;
-            *out = block;
+    struct list *next = blocks->next;
+    for (; next != blocks && CONTAINER_OF(next, struct block, in_device)->bytes < bytes;
+         next = next->next)
+        largest_bytes = CONTAINER_OF(next, struct block, in_device)->bytes;
+    struct block *larger = next != blocks ? CONTAINER_OF(next, struct block, in_device) : NULL;
+    if (!larger || is_oversized(larger, bytes)) {
+        /* Growing by half keeps the sum of all blocks in proportion to the largest. */
+        size_t roomy_bytes = max_size(largest_bytes + largest_bytes / 2, MIN_BLOCK_BYTES);
+        if (roomy_bytes > bytes && add(device, next, allocate, roomy_bytes, out, NULL) == GPUD_OK)
             return GPUD_OK;
-        }
-        largest_bytes = block->bytes;
+        gpud_status status = add(device, next, allocate, max_size(bytes, 1), out, err);
+        if (status == GPUD_OK || !larger)
+            return status;
     }
-    /* Growing by half keeps the sum of all blocks in proportion to the largest. */
-    size_t roomy_bytes = max_size(largest_bytes + largest_bytes / 2, MIN_BLOCK_BYTES);
-    if (roomy_bytes > bytes && add(device, blocks, allocate, roomy_bytes, out, NULL) == GPUD_OK)
-        return GPUD_OK;
-    return add(device, blocks, allocate, max_size(bytes, 1), out, err);
+    larger->users++;
+    *out = larger;
+    return GPUD_OK;
 }
 
 gpud_status blocks_take_arenas(struct device *device, size_t bytes, struct block **out,

@@ -1,7 +1,8 @@
 /* model.h: one version of a model as the device thread serves it: a bounded cache of plans, and the
  * requests that wait for one to be compiled.
  *
- * A model compiles one plan at a time, on a loader, while its other plans go on running.
+ * A model compiles one plan at a time, while its other plans go on running. model_route.c says
+ * which plans it gets, and cache.h how all models share the compilers and the memory.
  *
  * A version that nothing holds any more can be a *spare* for a later one, which takes over its
  * executables and writes its own weights where they read them.
@@ -24,6 +25,24 @@ struct batching_summary {
     int64_t max_units;
     bool rows_first; /* Every input and output has independent rows, on its first axis. */
     char reason[];   /* May be empty. */
+};
+
+/* What a model keeps about each of its runners. */
+struct runner_use {
+    uint64_t serial, used_ns;
+    size_t host_bytes;
+    bool is_resident; /* It was asked for at load, so no other model's need evicts it. */
+
+    /* The exact plan for a model's first shape yields to a padded one, until it has had many calls.
+     */
+    bool is_provisional;
+    uint64_t calls;
+
+    /* Of a padded plan. */
+    struct shape *call_shapes; /* Those that it was compiled for. */
+    void *bindings;            /* A tree, by shapes. */
+    struct list by_age;
+    size_t binding_bytes, pending_bindings;
 };
 
 struct served_model {
@@ -54,7 +73,13 @@ struct served_model {
     /* The device thread's. */
     struct list runners; /* The most recently used first. */
     struct list waiting; /* Requests that no runner serves. */
-    bool compiling, has_overflowed;
+    struct list in_cache;
+    struct compile_job *compile; /* NULL unless one runs. */
+    struct list failures;        /* Of compiles, the oldest first. */
+    size_t failure_count;
+    uint64_t calls, runners_added;
+    uint64_t unpadded_compiles; /* Those in a row that wanted a padded plan and got none. */
+    bool is_in_cache, has_many_shapes, has_logged_exact, has_overflowed;
     void *weights; /* A tree, by id. */
 };
 

@@ -4,13 +4,21 @@
 #include "device/plans/runner.h"
 #include "device/state.h"
 
-/* The plans of the version before, as calls that would compile to them. */
+/* The capacities that are tried for a first padded plan. Images start at the second. */
+static const int64_t first_capacities[] = {256, 128, 64};
+
+/* A plan to make, as a call that compiles to it. */
+struct wanted_plan {
+    const struct argument *call;
+    bool needs_range, pads, is_resident, is_provisional;
+};
+
+/* The plans of the version before. */
 struct inheritance {
     const struct served_model *from;
     size_t count;
-    struct argument *calls[MAX_PLANS];
+    struct wanted_plan plans[MAX_PLANS];
     struct digest digests[MAX_PLANS];
-    bool has_more_range[MAX_PLANS];
     struct region memory;
     bool out_of_memory;
 };
@@ -19,14 +27,19 @@ struct start {
     struct served_model *model;
     struct served_model *spare_weights;
     struct inheritance inheritance;
+    struct compile_watch watch;
+    int row_axes[MAX_PORTS]; /* Those of a trial with made-up sizes, if `has_lengths`. */
+    bool has_lengths;
 };
 
-static struct argument *call_of(const struct plan *plan, struct region *memory)
+static struct argument *call_of(const struct runner *runner, struct region *memory)
 {
-    struct argument *call = region_alloc(memory, plan->signature->input_count + 1, sizeof *call);
-    for (size_t i = 0; call && i < plan->signature->input_count; i++) {
+    const struct plan *plan = runner->plan;
+    struct argument *call = region_alloc(memory, plan_input_count(plan) + 1, sizeof *call);
+    for (size_t i = 0; call && i < plan_input_count(plan); i++) {
         const struct plan_port *port = &plan->inputs[i];
-        call[i] = (struct argument){port->dtype, port->shape};
+        call[i] = (struct argument){
+            port->dtype, runner->use.call_shapes ? runner->use.call_shapes[i] : port->shape};
         call[i].data = port->key ? region_copy(memory, port->key, port->unit_bytes) : NULL;
         if (port->key && !call[i].data)
             return NULL;
@@ -43,9 +56,10 @@ static void note_plans(void *argument)
         if (h->count == MAX_PLANS)
             return;
         h->digests[h->count] = runner->digest;
-        h->has_more_range[h->count] = model_plan_has_more_range(h->from, runner->plan);
-        h->calls[h->count] = call_of(runner->plan, &h->memory);
-        h->out_of_memory |= !h->calls[h->count++];
+        h->plans[h->count] = (struct wanted_plan){
+            call_of(runner, &h->memory), model_plan_has_more_range(h->from, runner->plan),
+            plan_is_padded(runner->plan), .is_provisional = runner->use.is_provisional};
+        h->out_of_memory |= !h->plans[h->count++].call;
     }
 }
 
@@ -63,8 +77,21 @@ static struct runner *take_from_spare(struct start *s, const struct plan *plan,
     return NULL;
 }
 
+/* A template names the weights of its own version, and what was bound to another proves nothing. */
+static void hand_over_template(struct runner *runner, struct plan *plan,
+                               const struct argument *call)
+{
+    struct size_template *before = runner->plan->size_template;
+    runner->plan->size_template = plan->size_template;
+    plan->size_template = before;
+    bindings_free(runner);
+    for (size_t i = 0; call && runner->use.call_shapes && i < plan_input_count(plan); i++)
+        runner->use.call_shapes[i] = call[i].shape;
+}
+
 /* Takes the plan, even on failure. */
-static gpud_status add_plan(struct start *s, struct plan *plan, gpud_error *err)
+static gpud_status add_plan(struct start *s, struct plan *plan, struct wanted_plan wanted,
+                            gpud_error *err)
 {
     struct served_model *model = s->model;
     struct digest digest = plan_digest(plan);
@@ -73,13 +100,15 @@ static gpud_status add_plan(struct start *s, struct plan *plan, gpud_error *err)
         inherited |= digest_equal(s->inheritance.digests[i], digest);
     model->has_same_plans |= inherited;
 
+    const uint64_t start_ns = clock_now_ns();
     gpud_status status;
     struct runner *runner = take_from_spare(s, plan, digest);
     if (runner) {
         status = runner_upload(runner, plan, err);
+        hand_over_template(runner, plan, wanted.call);
         plan_free(plan);
         if (status != GPUD_OK)
-            runner_free(runner);
+            model_free_runner(runner);
         model->reused_plans += status == GPUD_OK;
     } else {
         /* The spare is of another network, and its memory may be needed. */
@@ -87,11 +116,16 @@ static gpud_status add_plan(struct start *s, struct plan *plan, gpud_error *err)
             model_clear(s->spare_weights);
             s->spare_weights = NULL;
         }
-        status = runner_new(model, plan, &runner, err);
+        status = model_new_runner(model, plan, wanted.call, &runner, err);
     }
-    if (status == GPUD_OK)
-        model_add_runner(model, runner);
-    return status;
+    model->stats->compile_ns += clock_now_ns() - start_ns;
+    if (status != GPUD_OK)
+        return status;
+    runner->use.is_resident = wanted.is_resident;
+    runner->use.is_provisional = wanted.is_provisional;
+    runner->use.used_ns = clock_now_ns();
+    model_add_runner(model, runner);
+    return GPUD_OK;
 }
 
 static gpud_status add_trial(struct start *s, gpud_error *err)
@@ -100,12 +134,22 @@ static gpud_status add_trial(struct start *s, gpud_error *err)
     struct plan *plan = NULL;
     bool guessed = false;
     struct target target = model_target(model, false);
+    const uint64_t start_ns = clock_now_ns();
+    s->watch.deadline_ns = start_ns + model->device->plans.compile_timeout_ns;
+    target.watch = &s->watch;
     gpud_status status = compile_trial(model->source, &target, &plan, &guessed, err);
+    model->stats->compiles += plan && !guessed;
+    model->stats->compile_ns += clock_now_ns() - start_ns;
     if (status != GPUD_OK || !plan)
         return status;
     model_fit_plan(model, plan);
     if (!guessed)
-        return add_plan(s, plan, err);
+        return add_plan(s, plan, (struct wanted_plan){.is_resident = true}, err);
+    s->has_lengths = true;
+    for (size_t i = 0; i < plan_input_count(plan); i++) {
+        s->row_axes[i] = plan->inputs[i].row_axis;
+        s->has_lengths &= !plan->inputs[i].key;
+    }
     plan_free(plan);
     return GPUD_OK;
 }
@@ -113,16 +157,16 @@ static gpud_status add_trial(struct start *s, gpud_error *err)
 /* A plan with a key serves only calls that have the data to compare with it. */
 static bool serves(const struct plan *plan, const struct argument *call, struct fit fit)
 {
-    for (size_t i = 0; i < plan->signature->input_count; i++) {
+    for (size_t i = 0; i < plan_input_count(plan); i++) {
         if (plan->inputs[i].key && !call[i].data)
             return false;
     }
-    return plan_match(plan, call, &fit);
+    return !plan_is_padded(plan) && plan_match(plan, call, &fit);
 }
 
-static gpud_status add_call(struct start *s, const struct argument *call, bool needs_range,
-                            gpud_error *err)
+static gpud_status add_call(struct start *s, struct wanted_plan wanted, gpud_error *err)
 {
+    const struct argument *call = wanted.call;
     struct served_model *model = s->model;
     struct fit fit;
     gpud_status status = signature_check(&model->source->signature, call, &fit, err);
@@ -130,16 +174,15 @@ static gpud_status add_call(struct start *s, const struct argument *call, bool n
         return status;
     LIST_EACH (link, &model->runners) {
         const struct plan *known = CONTAINER_OF(link, struct runner, in_model)->plan;
-        if (model_plan_has_more_range(model, known) == needs_range && serves(known, call, fit))
+        if (!wanted.pads && model_plan_has_more_range(model, known) == wanted.needs_range &&
+            serves(known, call, fit))
             return GPUD_OK;
     }
     struct plan *plan;
-    struct target target = model_target(model, needs_range);
-    status = compile(model->source, &target, call, &plan, err);
-    if (status != GPUD_OK)
-        return status;
-    model_fit_plan(model, plan);
-    return add_plan(s, plan, err);
+    const uint64_t start_ns = clock_now_ns();
+    status = compile_counted(model, call, wanted.needs_range, wanted.pads, &s->watch, &plan, err);
+    model->stats->compile_ns += clock_now_ns() - start_ns;
+    return status == GPUD_OK ? add_plan(s, plan, wanted, err) : status;
 }
 
 /* The new version need not take the calls that the old one did. It fails only if there is no room
@@ -147,12 +190,51 @@ static gpud_status add_call(struct start *s, const struct argument *call, bool n
 static gpud_status add_inherited(struct start *s, gpud_error *err)
 {
     for (size_t i = 0; i < s->inheritance.count; i++) {
-        bool needs_range =
-            s->inheritance.has_more_range[i] && s->model->target.precision == PRECISION_FP16;
-        if (add_call(s, s->inheritance.calls[i], needs_range, err) == GPUD_NO_MEMORY)
+        struct wanted_plan wanted = s->inheritance.plans[i];
+        wanted.needs_range &= s->model->target.precision == PRECISION_FP16;
+        if (add_call(s, wanted, err) == GPUD_NO_MEMORY)
             return s->model->plan_count > 0 ? GPUD_OK : GPUD_NO_MEMORY;
     }
     return GPUD_OK;
+}
+
+/* Gives each dynamic axis `size`, but for the rows and a first axis among others. Returns the most
+ * axes that one input got it on. */
+static int invent_call(const struct start *s, int64_t size, struct argument *call)
+{
+    const struct signature *signature = &s->model->source->signature;
+    int most = 0;
+    for (size_t i = 0; i < signature->input_count; i++) {
+        struct shape shape = signature->inputs[i].shape;
+        int count = 0;
+        for (int axis = shape.rank - 1; axis >= 0; axis--) {
+            if (shape.dims[axis] >= 0)
+                continue;
+            const bool is_batch = axis == s->row_axes[i] || (axis == 0 && count > 0);
+            shape.dims[axis] = is_batch ? 1 : size;
+            count += !is_batch;
+        }
+        call[i] = (struct argument){signature->inputs[i].dtype, shape};
+        most = (int)max_i64(most, count);
+    }
+    return most;
+}
+
+/* On a GPU, a model's first plan takes long, with all its weights to convert and upload. So a model
+ * whose sizes only calls can tell starts with a roomy padded plan, if it can have one. */
+static void add_roomy_plan(struct start *s)
+{
+    const struct served_model *model = s->model;
+    if (!s->has_lengths || model->plan_count > 0 || model->target.reproducible ||
+        model->device->backend->launch_blocks)
+        return;
+    struct argument *call =
+        region_alloc(&s->inheritance.memory, model->source->signature.input_count, sizeof *call);
+    for (size_t i = 0; call && i < ARRAY_LEN(first_capacities) && model->plan_count == 0; i++) {
+        gpud_error ignored;
+        if (invent_call(s, first_capacities[i], call) <= (int)i + 1)
+            add_call(s, (struct wanted_plan){call, .pads = true}, &ignored);
+    }
 }
 
 static gpud_status add_plans(struct start *s, const struct model_origin *origin, gpud_error *err)
@@ -166,11 +248,16 @@ static gpud_status add_plans(struct start *s, const struct model_origin *origin,
 
     gpud_status status = add_trial(s, err);
     for (size_t i = 0; status == GPUD_OK && i < origin->call_count; i++) {
-        status = add_call(s, origin->calls + i * input_count, false, err);
+        status = add_call(
+            s, (struct wanted_plan){origin->calls + i * input_count, .is_resident = true}, err);
         if (status != GPUD_OK)
             error_prefix(err, "warm-up call %zu", i + 1);
     }
-    return status == GPUD_OK ? add_inherited(s, err) : status;
+    if (status == GPUD_OK)
+        status = add_inherited(s, err);
+    if (status == GPUD_OK)
+        add_roomy_plan(s);
+    return status;
 }
 
 gpud_status model_start(struct served_model *model, const struct model_origin *origin,
@@ -179,10 +266,17 @@ gpud_status model_start(struct served_model *model, const struct model_origin *o
     model->holds = 1;
     list_init(&model->runners);
     list_init(&model->waiting);
+    list_init(&model->failures);
     struct start s = {model, origin->spare_weights};
+    if (s.spare_weights)
+        plan_cache_leave(s.spare_weights);
     gpud_status status = add_plans(&s, origin, err);
     region_free(&s.inheritance.memory);
     if (s.spare_weights)
         model_clear(s.spare_weights);
+    if (status == GPUD_OK) {
+        plan_cache_enter(model);
+        plan_cache_trim(model);
+    }
     return status;
 }

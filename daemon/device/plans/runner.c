@@ -68,9 +68,13 @@ static gpud_status lend_weights(struct runner *runner, gpud_error *err)
 {
     const struct plan *plan = runner->plan;
     for (size_t i = 0; i < plan->weight_count; i++) {
+        if (runner->weights[i])
+            continue;
         gpud_status status =
             take_weight(runner->model, &plan->weights[i], &runner->weights[i], err);
         if (status != GPUD_OK) {
+            drop_weight(runner->weights[i]);
+            runner->weights[i] = NULL;
             size_t bytes = 0;
             for (size_t j = 0; j < plan->weight_count; j++)
                 bytes += plan->weights[j].bytes;
@@ -82,11 +86,16 @@ static gpud_status lend_weights(struct runner *runner, gpud_error *err)
     return GPUD_OK;
 }
 
+/* After a failure it may be called again, and then keeps the weights that it had got. */
 static void lend(void *argument)
 {
     struct loan *loan = argument;
     struct runner *runner = loan->runner;
     struct device *device = runner->model->device;
+    blocks_drop_arenas(device, runner->arena_block);
+    pool_free(&device->pool, loan->scratch);
+    runner->arena_block = NULL;
+    loan->scratch = NULL;
     loan->status = lend_weights(runner, loan->err);
     if (loan->status != GPUD_OK)
         return;
@@ -115,27 +124,23 @@ static void return_loan(void *argument)
     blocks_drop_arenas(runner->model->device, runner->arena_block);
 }
 
+static gpud_status upload_piece(void *context, size_t offset, const void *data, size_t bytes,
+                                gpud_error *err)
+{
+    const struct weight *weight = context;
+    struct backend *backend = weight->owner->device->backend;
+    return backend->ops->upload(backend, (char *)weight->block->memory + offset, data, bytes, err);
+}
+
 gpud_status runner_upload(struct runner *runner, const struct plan *plan, gpud_error *err)
 {
-    struct backend *backend = runner->model->device->backend;
-    size_t largest_bytes = 1;
-    for (size_t i = 0; i < plan->weight_count; i++) {
-        if (!runner->weights[i]->uploaded)
-            largest_bytes = max_size(largest_bytes, plan->weights[i].bytes);
-    }
-    void *host = malloc(largest_bytes);
-    gpud_status status = host ? GPUD_OK : error_no_memory(err);
+    gpud_status status = GPUD_OK;
     for (size_t i = 0; status == GPUD_OK && i < plan->weight_count; i++) {
         struct weight *weight = runner->weights[i];
-        if (weight->uploaded)
-            continue;
-        status = plan_compute_weight(plan, i, host, err);
-        if (status == GPUD_OK)
-            status = backend->ops->upload(backend, weight->block->memory, host,
-                                          plan->weights[i].bytes, err);
+        if (!weight->uploaded)
+            status = plan_stream_weight(plan, i, upload_piece, weight, err);
         weight->uploaded = status == GPUD_OK;
     }
-    free(host);
     return status;
 }
 
@@ -191,6 +196,8 @@ static gpud_status take_staging(struct runner *runner, gpud_error *err)
 {
     const struct plan *plan = runner->plan;
     size_t inputs = plan->signature->input_count, outputs = plan->signature->output_count;
+    free(runner->input_offsets);
+    runner->unit_bytes = 0;
     runner->input_offsets = malloc((inputs + outputs + 1) * sizeof(size_t));
     if (!runner->input_offsets)
         return error_no_memory(err);
@@ -231,6 +238,18 @@ static gpud_status prepare(struct runner *runner, void *scratch, gpud_error *err
                                          &runner->executable, err);
 }
 
+/* Evicting is no use to a plan that would not fit in an empty pool. */
+static bool could_fit(const struct runner *runner)
+{
+    const struct device *device = runner->model->device;
+    double bytes = (double)device->backend->ops->arena_bytes(device->backend, runner->plan) *
+                   (device->backend->streams + 1);
+    for (size_t i = 0; i < runner->plan->weight_count; i++)
+        bytes += (double)runner->plan->weights[i].bytes;
+    return bytes <= (double)device->stats->pool_limit_bytes &&
+           runner->unit_bytes <= device->pinned_limit_bytes / (size_t)device->backend->streams;
+}
+
 static gpud_status build(struct runner *runner, gpud_error *err)
 {
     struct device *device = runner->model->device;
@@ -240,10 +259,11 @@ static gpud_status build(struct runner *runner, gpud_error *err)
         return error_no_memory(err);
 
     struct loan loan = {runner, .err = err};
-    device_call(device, lend, &loan);
-    gpud_status status = loan.status;
-    if (status == GPUD_OK)
-        status = take_staging(runner, err);
+    gpud_status status;
+    do {
+        device_call(device, lend, &loan);
+        status = loan.status == GPUD_OK ? take_staging(runner, err) : loan.status;
+    } while (status == GPUD_NO_MEMORY && could_fit(runner) && plan_cache_evict(runner->model));
     if (status == GPUD_OK)
         status = prepare(runner, loan.scratch->memory, err);
     device_call(device, return_scratch, &loan);

@@ -28,6 +28,7 @@ struct runner {
     struct list in_model;
     struct plan_queues queues;
     size_t open_requests;
+    struct runner_use use;
 
     struct weight **weights;
     void **weight_addresses;

@@ -97,6 +97,7 @@ struct request {
     int copies;       /* Those for its device tensors that are under way. */
     bool overflowed;  /* In its present run, a value left the range of fp16. */
     bool needs_range; /* So it is in its second run, on a plan with fp32's range. */
+    bool awaits_compile;
     uint64_t arrival_ns;
 
     gpud_error error;

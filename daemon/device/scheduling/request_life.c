@@ -45,6 +45,7 @@ static void open_request(struct device *device, struct request *request)
 {
     request->runner = NULL;
     request->copies = 0;
+    request->awaits_compile = false;
     request->overflowed = request->needs_range = false;
     request->arrival_ns = device->now_ns - device->unseen_ns;
     request->job = (struct job){.deadline_ns = NEVER};
@@ -136,7 +137,7 @@ void request_admit(struct request *request)
 static bool size_output(struct request *request, const struct plan *plan,
                         struct request_output *output)
 {
-    const struct plan_port *port = &plan->outputs[output->port];
+    const struct plan_port *port = plan_output(plan, output->port, request->fit);
     const char *name = plan->signature->outputs[output->port].name;
     output->dtype = port->dtype;
     output->shape = plan_output_shape(plan, output->port, request->fit);
@@ -256,7 +257,7 @@ void request_fail(struct request *request, const gpud_error *err)
 {
     if (request->error.status == GPUD_OK)
         request->error = *err;
-    list_remove(&request->in_model);
+    model_stop_waiting(request);
     list_remove(&request->in_arriving);
     scheduler_withdraw(&request->job);
     request_settle(request);

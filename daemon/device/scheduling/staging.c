@@ -9,7 +9,7 @@ static void *direct_address(const struct stream *stream, const struct plan_port 
                             const struct span *span)
 {
     const struct piece *piece = &stream->batch.pieces[0];
-    if (stream->batch.piece_count > 1 || stream->uses_cache || !span->device ||
+    if (stream->batch.piece_count > 1 || stream->uses_cache || !span->device || port->padded_axes ||
         !(piece_request(piece)->units == 1 || plan_port_is_dense(port)))
         return NULL;
     char *address = span->device + (size_t)piece->first * port->unit_bytes;
@@ -26,7 +26,9 @@ static const struct span *span_of(const struct request *request, bool is_output,
 {
     if (!is_output)
         return &request->inputs[index];
-    return request->outputs_by_port[index] ? &request->outputs_by_port[index]->span : NULL;
+    return index < request_signature(request)->output_count && request->outputs_by_port[index]
+               ? &request->outputs_by_port[index]->span
+               : NULL;
 }
 
 /* The addresses of a port's units that lie on the device; or NULL if none does. */
@@ -71,7 +73,11 @@ static void gather_input(const struct stream *stream, size_t index, struct stage
     for (size_t i = 0; i < batch->piece_count; i++) {
         const struct piece *piece = &batch->pieces[i];
         const struct request *request = piece_request(piece);
-        if (request->inputs[index].host)
+        if (port->padded_axes)
+            plan_port_pack_padded(port, &request->fit.sizes->inputs[index],
+                                  request->inputs[index].host, request->units, piece->first,
+                                  piece->count, next);
+        else if (request->inputs[index].host)
             plan_port_pack(port, request->inputs[index].host, request->units, piece->first,
                            piece->count, next);
         next += (size_t)piece->count * port->unit_bytes;
@@ -79,6 +85,23 @@ static void gather_input(const struct stream *stream, size_t index, struct stage
     out->inputs[index] = stream->staging.device + offset;
     if (stream->has_device_operands && (out->unit_inputs[index] = fill_table(stream, false, index)))
         out->work.unit_inputs = out->unit_inputs;
+}
+
+static void gather_hidden_input(const struct stream *stream, size_t index,
+                                struct staged_launch *out)
+{
+    const struct plan *plan = stream->runner->plan;
+    size_t offset = stream->runner->input_offsets[index];
+    char *next = stream->staging.host + offset;
+    for (size_t i = 0; i < stream->batch.piece_count; i++) {
+        const struct piece *piece = &stream->batch.pieces[i];
+        const void *hidden =
+            piece_request(piece)->fit.sizes->hidden[index - plan_input_count(plan)];
+        plan_port_pack(&plan->inputs[index], hidden, 1, 0, piece->count, next);
+        next += (size_t)piece->count * plan->inputs[index].unit_bytes;
+    }
+    out->inputs[index] = stream->staging.device + offset;
+    out->unit_inputs[index] = NULL;
 }
 
 static void aim_output(struct stream *stream, size_t index, struct staged_launch *out)
@@ -126,7 +149,7 @@ void staging_fill(struct stream *stream, uint64_t seed, struct staged_launch *ou
         stream->has_device_operands |= piece_request(&batch->pieces[i])->device_operand_count > 0;
     }
     for (size_t i = 0; i < signature->input_count; i++)
-        gather_input(stream, i, out);
+        (i < plan_input_count(runner->plan) ? gather_input : gather_hidden_input)(stream, i, out);
     for (size_t i = 0; i < signature->output_count; i++)
         aim_output(stream, i, out);
     if (is_seeded)
@@ -151,6 +174,22 @@ static void note_faults(const struct stream *stream)
     }
 }
 
+/* An output whose size depends on data was placed at its bound, and now shrinks. */
+static void scatter_counted(const struct stream *stream, size_t index, struct request *request,
+                            const char *unit_data, size_t unit)
+{
+    const struct plan *plan = stream->runner->plan;
+    const size_t sizes = plan_output_count(plan);
+    const struct plan_port actual =
+        plan_counted_output(plan, index,
+                            stream->staging.host + stream->runner->output_offsets[sizes] +
+                                unit * plan->outputs[sizes].unit_bytes);
+    struct request_output *output = request->outputs_by_port[index];
+    output->shape = actual.shape;
+    output->span.bytes = actual.unit_bytes;
+    plan_port_unpack_padded(&plan->outputs[index], &actual, unit_data, 1, 0, 1, output->span.host);
+}
+
 static void scatter_output(const struct stream *stream, size_t index)
 {
     const struct plan_port *port = &stream->runner->plan->outputs[index];
@@ -160,7 +199,14 @@ static void scatter_output(const struct stream *stream, size_t index)
         const struct request *request = piece_request(piece);
         const struct span *span = span_of(request, true, index);
         /* After a fault, the staging may still hold an earlier batch's bytes. */
-        if (span && span->host && request->error.status == GPUD_OK && !request->overflowed)
+        bool is_due =
+            span && span->host && request->error.status == GPUD_OK && !request->overflowed;
+        if (is_due && port->padded_axes && !request->fit.sizes)
+            scatter_counted(stream, index, piece_request(piece), next, i);
+        else if (is_due && port->padded_axes)
+            plan_port_unpack_padded(port, &request->fit.sizes->outputs[index], next, request->units,
+                                    piece->first, piece->count, span->host);
+        else if (is_due)
             plan_port_unpack(port, next, request->units, piece->first, piece->count, span->host);
         next += (size_t)piece->count * port->unit_bytes;
     }

@@ -97,6 +97,14 @@ static json_t *version_of(const struct model_version *version)
                                   count_of(served->reused_plans)));
 }
 
+static json_t *compiles_of(const struct model_stats *stats)
+{
+    return json_pack("{so so so so so}", "compiles", count_of(stats->compiles), "compile_us",
+                     count_of(stats->compile_ns / NS_PER_US), "evictions",
+                     count_of(stats->evictions), "input_bytes", count_of(stats->input_bytes),
+                     "padding_bytes", count_of(stats->padding_bytes));
+}
+
 static json_t *model_of(const struct model_entry *entry)
 {
     const struct model_version *newest = model_entry_newest(entry);
@@ -112,7 +120,8 @@ static json_t *model_of(const struct model_entry *entry)
         return model;
     struct totals totals = {0};
     add_totals(&totals, &entry->stats);
-    return merge(merge(model, version_of(newest)), counters_of(totals));
+    model = merge(merge(model, version_of(newest)), counters_of(totals));
+    return merge(model, compiles_of(&entry->stats));
 }
 
 static json_t *report_models(const struct server *server)

@@ -48,6 +48,7 @@ gpud_status rig_try_model(uint32_t handle, gpud_error *err)
                                    .version = 7,
                                    .target = device_backend(rig.device)->target};
     model->stats->name = "net";
+    model->target.reproducible = !rig.pads; /* Then each length gets an exact plan. */
     return model_start(model, &(struct model_origin){0}, err);
 }
 

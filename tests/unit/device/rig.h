@@ -24,6 +24,7 @@ enum {
 extern const struct source sources[MODEL_COUNT];
 
 struct rig {
+    bool pads; /* Models that start from now on may have padded plans. */
     struct stats stats;
     struct device *device;
     struct served_model models[MODEL_COUNT];

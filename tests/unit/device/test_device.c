@@ -4,14 +4,14 @@
 #include "common/clock.h"
 #include "rig.h"
 
-#define MAX_TEST_ROWS 64
+#define MAX_TEST_ELEMENTS 1200
 
 /* A request in ordinary memory, as the socket's are. */
 struct trial {
     struct request request;
     size_t count; /* Of elements. */
     float *x, *y;
-    float x_room[MAX_TEST_ROWS * WIDTH], y_room[MAX_TEST_ROWS * WIDTH];
+    float x_room[MAX_TEST_ELEMENTS], y_room[MAX_TEST_ELEMENTS];
     bool retried;
     atomic_int ends;
 };
@@ -334,6 +334,31 @@ static void any_allocation_of_a_first_call_may_fail(void **state)
     assert_true(refusals > 10);
 }
 
+/* A call beyond the first padded plan compiles another, and one within it only needs a binding. */
+static void any_allocation_for_a_padded_call_may_fail(void **state)
+{
+    static const int64_t lengths[] = {60, 300};
+    rig.pads = true;
+    for (size_t i = 0; i < ARRAY_LEN(lengths); i++) {
+        long nth = 0;
+        for (bool none_failed = false; !none_failed; nth++) {
+            rig_clear_model(SEQUENCES);
+            rig_start_model(SEQUENCES);
+            gpu.allocations_left = nth;
+            struct trial *t = send_length(0, 0, lengths[i]);
+            AWAIT(t->ends > 0);
+            none_failed = atomic_exchange(&gpu.allocations_left, -1) >= 0;
+            if (t->request.error.status != GPUD_OK) {
+                expect_end(t, GPUD_NO_MEMORY);
+                send_length(0, 0, lengths[i]);
+            }
+            expect_doubled(t);
+        }
+        assert_true(nth > 5);
+    }
+    assert_true(rig.model_stats[SEQUENCES - 1].padding_bytes > 0);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -350,6 +375,7 @@ int main(void)
         RIG_TEST(a_retried_request_runs_with_nothing_beside_it),
         RIG_TEST(requests_that_only_say_they_are_retried_cannot_keep_the_streams_empty),
         RIG_TEST(any_allocation_of_a_first_call_may_fail),
+        RIG_TEST(any_allocation_for_a_padded_call_may_fail),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

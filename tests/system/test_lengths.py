@@ -1,0 +1,157 @@
+"""Calls of different sizes share plans and batches, and their padding never shows."""
+
+import json
+
+import numpy as np
+import pytest
+
+from harness import GpudError, assert_outputs_close, reference, run_cli
+from onnx_text import parse
+
+RANDOM = np.random.default_rng(0)
+
+
+def floats(*shape):
+    return RANDOM.standard_normal(shape, np.float32)
+
+
+def graph_call(nodes):
+    ends = RANDOM.integers(-nodes, nodes, (2, nodes + nodes % 4))
+    return {"x": floats(nodes, 2), "from": ends[0], "to": ends[1, :, None].repeat(2, 1)}
+
+
+def ids(count):
+    return {"ids": RANDOM.integers(-3, 3, (2, count))}
+
+
+# A graph, and the call for a size.
+CASES = {
+    "mean": (
+        "(float[n, t, 4] x) => (float[n, t, 4] y) <int64[1] a = {1}> "
+        "{ m = ReduceMean(x, a)  y = Sub(x, m) }",
+        lambda size: {"x": floats(1 + size % 3, size, 4)},
+    ),
+    "shape": (
+        "(float[1, t] x) => (int64[2] s, float[1, 1] y, int64[1, 1] at) "
+        "{ s = Shape(x)  y = ReduceMax(x)  at = ArgMin<axis=1>(x) }",
+        lambda size: {"x": floats(1, size) - 9},
+    ),
+    "messages": (
+        "(float[n, 2] x, int64[e] from, int64[e, 2] to) => (float[n, 2] y) "
+        '{ m = Gather(x, from)  y = ScatterElements<reduction="add">(x, to, m) }',
+        graph_call,
+    ),
+    "permutation": (
+        "(float[1, t] x, int64[1, t] to) => (float[1, t] y) "
+        "{ y = ScatterElements<axis=1>(x, to, x) }",
+        lambda size: {"x": floats(1, size), "to": RANDOM.permutation(size)[None]},
+    ),
+    "embedding": (
+        "(int64[n, t] ids) => (float[n, t] y) <float[3] table = {1, 2, 4}> "
+        "{ y = Gather(table, ids) }",
+        ids,
+    ),
+    "positions-end-at-27": (
+        f"(float[n, t] x) => (float[n, t] y) <float[27] table = {{{str(list(range(27)))[1:-1]}}}, "
+        "int64[1] zero = {0}> { t = Shape<start=1>(x)  p = Slice(table, zero, t)  y = Add(x, p) }",
+        lambda size: {"x": floats(2, size)},
+    ),
+    "cache-of-keys": (
+        "(float[n, past] old, float[n, 1] new, float[n, all] mask) => (float[n, all] y) "
+        "{ both = Concat<axis=1>(old, new)  s = Add(both, mask)  y = Softmax(s) }",
+        lambda size: {"old": floats(2, size), "new": floats(2, 1), "mask": floats(2, size + 1)},
+    ),
+    "rows-times-length": (
+        "(float[n, t, 4] x) => (float[k, 4] y) { y = Flatten<axis=2>(x) }",
+        lambda size: {"x": floats(3, size, 4)},
+    ),
+    "time-first": (
+        "(float[t, n, 2] x) => (float[t, n, 2] y) { y = Softmax<axis=0>(x) }",
+        lambda size: {"x": floats(size, 2, 2)},
+    ),
+}
+SIZES = (17, 25, 18, 27, 20, 23, 19, 26)
+
+MODELS = {name: parse(18, text) for name, (text, _) in CASES.items()}
+MODELS["fresh"] = MODELS["frequent"] = MODELS["mean"]
+MODELS["own-filter"] = parse(
+    18, "(float[1, 1, 40] x, float[1, 1, k] w) => (float[1, 1, t] y) { [smooth] y = Conv(x, w) }"
+)
+
+
+@pytest.fixture(scope="module")
+def daemon(start_module_daemon, device):
+    return start_module_daemon(MODELS, device=device, http=True, env={"GPUD_POISON_PADDING": "1"})
+
+
+def assert_right(daemon, name, calls):
+    run = reference(MODELS[name])
+    for call in calls:
+        assert_outputs_close(daemon.model(name).infer(call), run(call))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_calls_of_different_sizes_share_a_batch(daemon, name):
+    calls, run = [CASES[name][1](size) for size in SIZES], reference(MODELS[name])
+    for call, answer in zip(calls, daemon.infer_together(name, calls), strict=True):
+        assert_outputs_close(answer, run(call))
+    assert daemon.model_report(name)["padding_bytes"] > 0
+
+
+def test_many_sizes_need_few_compiles(daemon):
+    sizes = RANDOM.permutation(np.arange(1, 257))
+    assert_right(daemon, "fresh", [{"x": floats(1, size, 4)} for size in sizes])
+    assert daemon.model_report("fresh")["compiles"] <= 12
+    assert daemon.metric("gpud_compiles_total") >= daemon.model_report("fresh")["compiles"]
+    assert daemon.metric("gpud_compile_seconds_total") > 0
+    assert 0 < daemon.metric("gpud_padding_bytes_total") < daemon.metric("gpud_input_bytes_total")
+
+
+def test_an_index_is_checked_against_the_true_size(daemon):
+    assert_right(daemon, "messages", map(graph_call, (28, 29)))
+    for name in ("from", "to"):
+        for index in (21, -22):
+            call = graph_call(21)
+            call[name][-1] = index
+            with pytest.raises(GpudError, match=r"an index is out of range$"):
+                daemon.model("messages").infer(call)
+
+
+def test_a_size_that_the_model_refuses_is_refused_within_the_capacity(daemon):
+    make = CASES["cache-of-keys"][1]
+    assert_right(daemon, "cache-of-keys", map(make, (20, 21)))
+    with pytest.raises(GpudError, match="do not broadcast"):
+        daemon.model("cache-of-keys").infer(make(20) | {"mask": floats(2, 20)})
+
+
+def test_a_shape_that_keeps_coming_gets_an_exact_plan(daemon):
+    assert_right(daemon, "frequent", [{"x": floats(1, size, 4)} for size in (9, 30, 21)])
+    for _ in range(2000):
+        before = daemon.model_report("frequent")["padding_bytes"]
+        assert_right(daemon, "frequent", [{"x": floats(1, 21, 4)}] * 10)
+        if daemon.model_report("frequent")["padding_bytes"] == before:
+            return
+    pytest.fail("the shape is still padded")
+
+
+def test_a_model_that_cannot_be_padded_gets_exact_plans_and_a_reason(daemon):
+    calls = [{"x": floats(1, 1, 40), "w": floats(1, 1, size)} for size in (5, 6, 7)]
+    assert_right(daemon, "own-filter", calls)
+    assert daemon.model_report("own-filter")["padding_bytes"] == 0
+
+    def inspect(name):
+        return json.loads(run_cli("inspect", daemon.models / f"{name}.onnx", "--json").stdout)
+
+    assert inspect("own-filter")["lengths"] == "exact"
+    assert "'smooth' (Conv)" in inspect("own-filter")["lengths_reason"]
+    assert inspect("mean")["lengths"] == inspect("messages")["lengths"] == "padded"
+
+
+def test_new_weights_keep_the_padded_plans(daemon):
+    for table in ("1, 2, 4", "5, 6, 7", "9, 8, 3", "0, 1, 5"):
+        model = parse(18, CASES["embedding"][0].replace("1, 2, 4", table))
+        daemon.client.load("swapped", model)
+        for call in map(ids, SIZES):
+            assert_outputs_close(daemon.model("swapped").infer(call), reference(model)(call))
+    report = daemon.model_report("swapped")
+    assert report["reused_plans"] == report["plans"] > 0
