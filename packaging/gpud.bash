@@ -20,7 +20,7 @@ _gpud_complete_option() {
     case $previous in
     --precision) _gpud_offer < <(printf '%s\n' fp32 tf32 fp16 bf16) ;;
     --priority) _gpud_offer < <(printf '%s\n' low normal high) ;;
-    --device) _gpud_offer < <(printf '%s\n' auto cpu cuda) ;;
+    --device) _gpud_offer < <([[ ${2:-} == inspect ]] || echo auto; printf '%s\n' cpu cuda) ;;
     --log-level) _gpud_offer < <(printf '%s\n' error warning info debug) ;;
     --server | --output | -o) ;;
     *)
@@ -40,7 +40,7 @@ _gpud_cli() {
     COMPREPLY=()
     for ((i = 1; i < COMP_CWORD; i++)); do
         case ${COMP_WORDS[i]} in
-        --json | --no-persist | --help | -h) ;;
+        --json | --plan | --no-persist | --help | -h) ;;
         -?*)
             local option=${COMP_WORDS[i]} value=${COMP_WORDS[++i]}
             # Bash splits words at = and :.
@@ -55,7 +55,7 @@ _gpud_cli() {
     _gpud_complete_option "$1" "${operands[@]:0:1}" && return
     case ${#operands[@]}:${operands[0]:-} in
     0: | 1:help) _gpud_offer < <("$1" help | sed -n '/^Commands:/,/^$/s/^  \([a-z]*\) .*/\1/p') ;;
-    1:infer | 1:bench | 1:load | 1:unload)
+    1:infer | 1:bench | 1:profile | 1:load | 1:unload)
         _gpud_offer < <(timeout 2 "$1" "${server[@]}" models 2>/dev/null |
             sed -n 's/^\([^ ].*\), version [0-9]*: .*/\1/p')
         ;;

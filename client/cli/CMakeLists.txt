@@ -15,5 +15,5 @@ target_link_libraries(gpud_callers PUBLIC gpud_cli_common gpud::gpud)
 
 add_executable(gpud-cli main.c
   commands/bench.c commands/infer.c commands/inspect.c commands/load.c commands/remote.c
-  commands/reports.c commands/top.c)
+  commands/profile.c commands/reports.c commands/top.c)
 target_link_libraries(gpud-cli PRIVATE gpud_callers)

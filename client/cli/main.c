@@ -6,6 +6,7 @@
 #include "cli/callers.h"
 #include "cli/commands/commands.h"
 #include "cli/files/layout.h"
+#include "cli/plan_device.h"
 #include "common/choices.h"
 #include "common/suggest.h"
 
@@ -26,6 +27,9 @@ enum option {
     KEEP_VERSIONS,
     WARM_UP,
     NO_PERSIST,
+    PLAN,
+    AFTER,
+    DEVICE,
     TIMEOUT,
     SERVER,
     JSON,
@@ -76,6 +80,11 @@ static const struct option_def options[] = {
                  "calls to compile for now, such as 'ids=1x64, ids=1x128'"},
     [NO_PERSIST] = {"--no-persist", OPTION_FLAG, AT(no_persist), 0, NULL, NULL,
                     "be quicker, but lose this version at a restart"},
+    [PLAN] = {"--plan", OPTION_FLAG, AT(plan), 0, NULL, NULL, "show the compiled steps"},
+    [AFTER] = {"--after", OPTION_TEXT, AT(after), 0, NULL, "PASS",
+               "show the graph after a pass, such as lower or precision"},
+    [DEVICE] = {"--device", OPTION_CHOICE, AT(device), PLAN_DEVICE_COUNT, NULL, "cuda|cpu",
+                "what those two compile for (default: cuda)", plan_device_names},
     [TIMEOUT] = {"--timeout", OPTION_DECIMAL, AT(timeout_s), 86400, NULL, "S",
                  "wait for each answer (default: 60; 600 to load or unload)"},
     [SERVER] = {"--server", OPTION_TEXT, AT(server), 0, NULL, "PATH|HOST:PORT",
@@ -139,13 +148,22 @@ static const struct command {
      "  gpud-cli bench digits --threads 1,4,16,64,256\n"
      "  gpud-cli bench digits --rows 1024 --seconds 10\n",
      check_bench},
-    {"inspect", command_inspect, "FILE.onnx [[NAME=]FILE...]", 1, MANY, BIT(PRECISION),
-     "Show what gpud makes of an ONNX file",
+    {"profile", command_profile, "MODEL [[NAME=]FILE...]", 1, MANY, BIT(ROWS) | BIT(TIMEOUT),
+     "Time each step of a model on the daemon's device",
+     "Shows each step's nodes, kernel and time, and its share of the GPU's peak arithmetic and\n"
+     "bandwidth. The inputs choose the plan and the batch's size. It needs the right to load.\n",
+     "  gpud-cli profile digits --rows 256\n"
+     "  gpud-cli profile bert ids=ids.npy mask=mask.npy --json\n",
+     check_bench},
+    {"inspect", command_inspect, "FILE.onnx [[NAME=]FILE...]", 1, MANY,
+     BIT(PRECISION) | BIT(PLAN) | BIT(AFTER) | BIT(DEVICE), "Show what gpud makes of an ONNX file",
      "Needs no daemon. Shows inputs, outputs, memory, batching and every unsupported node.\n"
      "Files give it real inputs to work with, in place of random ones. --precision compares\n"
-     "that precision's results with those of fp32.\n",
+     "that precision's results with those of fp32; with --plan or --after, it compiles for it.\n",
      "  gpud-cli inspect model.onnx\n"
-     "  gpud-cli inspect model.onnx --precision fp16 inputs.npz\n"},
+     "  gpud-cli inspect model.onnx --precision fp16 inputs.npz\n"
+     "  gpud-cli inspect model.onnx --precision fp16 --plan\n",
+     check_inspect},
 };
 
 static void print_overview(void)

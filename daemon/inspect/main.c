@@ -9,6 +9,7 @@
 #include "cli/output.h"
 #include "common/json.h"
 #include "inspect/evaluate.h"
+#include "inspect/plan.h"
 #include "inspect/print.h"
 #include "onnx/onnx.h"
 
@@ -17,6 +18,8 @@
 struct inspection {
     bool json;
     struct choice precision; /* Without one, fp32 and no comparison. */
+    struct choice device;
+    struct plan_question question;
     struct operands operands;
 
     struct onnx_model *model;
@@ -29,6 +32,10 @@ static const struct option_def options[] = {
     {"--json", OPTION_FLAG, offsetof(struct inspection, json)},
     {"--precision", OPTION_CHOICE, offsetof(struct inspection, precision), PRECISION_COUNT,
      .choices = precision_names},
+    {"--plan", OPTION_FLAG, offsetof(struct inspection, question.wants_steps)},
+    {"--after", OPTION_TEXT, offsetof(struct inspection, question.after)},
+    {"--device", OPTION_CHOICE, offsetof(struct inspection, device), PLAN_DEVICE_COUNT,
+     .choices = plan_device_names},
 };
 
 /* Moves the fields of an object into the report. */
@@ -168,6 +175,18 @@ static gpud_status describe_errors(struct inspection *in, gpud_error *err)
     return status;
 }
 
+static gpud_status describe_compile(struct inspection *in, gpud_error *err)
+{
+    in->question.device = (enum plan_device)in->device.index;
+    in->question.precision = (enum precision)in->precision.index;
+    json_t *fields;
+    gpud_status status = plan_explain(onnx_source(in->model), in->inputs_given ? &in->inputs : NULL,
+                                      &in->question, &fields, err);
+    if (status == GPUD_OK)
+        add(in, fields);
+    return status;
+}
+
 static gpud_status examine(struct inspection *in, gpud_error *err)
 {
     describe_file(in);
@@ -177,7 +196,9 @@ static gpud_status examine(struct inspection *in, gpud_error *err)
                              in->operands.count - 1, &in->inputs, err);
     if (status == GPUD_OK)
         status = describe_plan(in, err);
-    if (status == GPUD_OK && in->precision.name)
+    if (status == GPUD_OK && (in->question.wants_steps || in->question.after))
+        status = describe_compile(in, err);
+    else if (status == GPUD_OK && in->precision.name)
         status = describe_errors(in, err);
     if (status != GPUD_OK)
         add(in, output_error(status_name(status), err->message));

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "cli/output.h"
+#include "inspect/plan.h"
 
 static void print_memory(const json_t *report)
 {
@@ -61,4 +62,5 @@ void inspection_print(const json_t *report)
         output_field("unsupported", "%s", json_string_value(line));
     if (json_object_get(report, "accuracy"))
         print_accuracy(json_object_get(report, "accuracy"));
+    plan_print_explanation(report);
 }

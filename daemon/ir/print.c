@@ -1,6 +1,7 @@
 #include "ir/print.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 static const char *const prim_names[] = {
     [PRIM_INPUT] = "input",     [PRIM_CONSTANT] = "constant", [PRIM_IOTA] = "iota",
@@ -12,6 +13,17 @@ static const char *const prim_names[] = {
     [PRIM_CONV] = "conv",       [PRIM_TURN] = "turn",         [PRIM_CARRIED] = "carried",
     [PRIM_AT_TURN] = "at_turn", [PRIM_LOOP] = "loop",         [PRIM_RESULT] = "result",
 };
+
+/* Names come from a file, and a newline in one must not start a line. */
+static void print_names(const char *names, struct text *out)
+{
+    const size_t start = out->length;
+    text_printf(out, "%s", names);
+    if (out->failed)
+        return;
+    text_mend_for_terminal(out->chars + start);
+    out->length = start + strlen(out->chars + start);
+}
 
 void graph_print(const struct walk *walk, struct text *out)
 {
@@ -27,8 +39,10 @@ void graph_print(const struct walk *walk, struct text *out)
         }
         if (v->data && value_count(v) == 1)
             text_printf(out, " %g", element_get_float(v->dtype, v->data, 0));
-        text_printf(out, " : %s %s%s%s\n", dtype_name(v->dtype), shape_label(&v->shape).chars,
-                    v->origin ? "  from " : "", v->origin ? v->origin : "");
+        text_printf(out, " : %s %s%s", dtype_name(v->dtype), shape_label(&v->shape).chars,
+                    v->origin ? "  from " : "");
+        print_names(v->origin ? v->origin : "", out);
+        text_printf(out, "\n");
     }
 }
 
@@ -124,9 +138,11 @@ static void print_steps(const struct program *program, const struct step *steps,
     for (const struct step *s = steps; s < steps + count; s = step_after(s)) {
         text_printf(out, "%*s%td: ", indent, "", s - program->steps);
         step_print(s, out);
+        if (s->nodes) {
+            text_printf(out, "\n%*sfrom   ", indent + 4, "");
+            print_names(s->nodes, out);
+        }
         text_printf(out, "\n");
-        if (s->nodes)
-            text_printf(out, "%*sfrom   %s\n", indent + 4, "", s->nodes);
         int ids[MAX_STEP_READS];
         print_buffers(program, "reads", ids, step_reads(s, ids), indent + 4, out);
         print_buffers(program, "writes", ids, step_writes(s, ids), indent + 4, out);

@@ -272,6 +272,12 @@ GPUD_API gpud_status gpud_infer(gpud_model *model, const gpud_tensor *inputs, si
                                 gpud_tensor *outputs, size_t output_count,
                                 const gpud_call_options *options, gpud_error *err);
 
+/* Makes a call that wants no outputs, and then times each step of the plan that served it. It needs
+ * the right to load models. `*json` is what `gpud-cli profile --json` prints; pass it to
+ * gpud_free(). */
+GPUD_API gpud_status gpud_profile(gpud_model *model, const gpud_tensor *inputs, size_t input_count,
+                                  char **json, gpud_error *err);
+
 /* A queue collects calls that run while their caller does something else. */
 typedef struct gpud_queue gpud_queue;
 

@@ -170,7 +170,7 @@ def test_bench_takes_files(daemon):
 
 
 @pytest.mark.parametrize(
-    "command", ["infer", "models", "status", "top", "load", "unload", "bench", "inspect"]
+    "command", ["infer", "models", "status", "top", "load", "unload", "bench", "profile", "inspect"]
 )
 def test_every_command_has_help_with_examples(command):
     assert f"\n  {command} " in run_cli("--help").stdout

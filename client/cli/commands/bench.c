@@ -5,7 +5,6 @@
 
 #include "cli/callers.h"
 #include "cli/commands/remote.h"
-#include "cli/inputs.h"
 #include "cli/progress.h"
 #include "common/json.h"
 
@@ -136,16 +135,13 @@ gpud_status check_bench(struct invocation *call, gpud_error *err)
 
 gpud_status command_bench(const struct invocation *call, gpud_error *err)
 {
-    size_t file_count = call->operands.count - 1;
-    int64_t rows = file_count > 0 ? 0 : max_i64(call->rows, 1);
+    int64_t rows = call->operands.count > 1 ? 0 : max_i64(call->rows, 1);
 
     struct remote_model remote;
     struct tensors inputs = {0};
     gpud_status status = remote_open(call, &remote, err);
-    if (status == GPUD_OK && rows)
-        status = inputs_make_up(&remote.signature, rows, &inputs, err);
-    else if (status == GPUD_OK)
-        status = inputs_read(&remote.signature, call->operands.words + 1, file_count, &inputs, err);
+    if (status == GPUD_OK)
+        status = remote_make_inputs(call, &remote, &inputs, err);
     if (status == GPUD_OK) {
         double seconds = call->seconds > 0 ? call->seconds : DEFAULT_SECONDS;
         struct callers callers = {

@@ -7,9 +7,9 @@
 /* The command line. An option that was not given is 0 or NULL. */
 struct invocation {
     struct operands operands; /* After the command's name, and as many as its row allows. */
-    const char *server, *output, *warm_up, *columns, *ids;
-    struct choice precision, priority, header;
-    bool json, help, version, no_persist, csv, empty_as_nan;
+    const char *server, *output, *warm_up, *columns, *ids, *after;
+    struct choice precision, priority, header, device;
+    bool json, help, version, no_persist, csv, plan, empty_as_nan;
     struct counts threads;
     int64_t rows, max_batch, batch_delay_us, keep_versions;
     double seconds, timeout_s;
@@ -19,6 +19,7 @@ struct invocation {
 /* These find the mistakes in a command line that the table of options cannot. */
 gpud_status check_infer(struct invocation *call, gpud_error *err);
 gpud_status check_bench(struct invocation *call, gpud_error *err);
+gpud_status check_inspect(struct invocation *call, gpud_error *err);
 gpud_status check_unload(struct invocation *call, gpud_error *err);
 
 gpud_status command_infer(const struct invocation *call, gpud_error *err);
@@ -28,6 +29,7 @@ gpud_status command_top(const struct invocation *call, gpud_error *err);
 gpud_status command_load(const struct invocation *call, gpud_error *err);
 gpud_status command_unload(const struct invocation *call, gpud_error *err);
 gpud_status command_bench(const struct invocation *call, gpud_error *err);
+gpud_status command_profile(const struct invocation *call, gpud_error *err);
 
 /* Returns only if it fails to become gpud-inspect. */
 gpud_status command_inspect(const struct invocation *call, gpud_error *err);

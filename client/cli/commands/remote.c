@@ -34,12 +34,24 @@ gpud_status remote_open(const struct invocation *call, struct remote_model *remo
     return GPUD_OK;
 }
 
+gpud_status remote_make_inputs(const struct invocation *call, const struct remote_model *remote,
+                               struct tensors *inputs, gpud_error *err)
+{
+    const size_t file_count = call->operands.count - 1;
+    if (file_count == 0)
+        return inputs_make_up(&remote->signature, max_i64(call->rows, 1), inputs, err);
+    return inputs_read(&remote->signature, call->operands.words + 1, file_count, inputs, err);
+}
+
 gpud_status remote_report(gpud_client *client, const char *topic, json_t **report, gpud_error *err)
 {
     char *text;
     gpud_status status = gpud_report(client, topic, &text, err);
-    if (status != GPUD_OK)
-        return status;
+    return status == GPUD_OK ? remote_parse_report(text, report, err) : status;
+}
+
+gpud_status remote_parse_report(char *text, json_t **report, gpud_error *err)
+{
     json_error_t cause;
     *report = json_loads(text, 0, &cause);
     gpud_free(text);

@@ -4,7 +4,7 @@
 #include <jansson.h>
 
 #include "cli/commands/commands.h"
-#include "common/signature.h"
+#include "cli/inputs.h"
 
 struct remote_model {
     gpud_client *client;
@@ -20,6 +20,13 @@ uint64_t remote_timeout_us(const struct invocation *call, uint64_t default_us);
  * failure. */
 gpud_status remote_open(const struct invocation *call, struct remote_model *remote,
                         gpud_error *err);
+
+/* One call's inputs: from the files that the other operands name, or else random ones. */
+gpud_status remote_make_inputs(const struct invocation *call, const struct remote_model *remote,
+                               struct tensors *inputs, gpud_error *err);
+
+/* Frees `text`, which came from the library. The caller releases `*report`. */
+gpud_status remote_parse_report(char *text, json_t **report, gpud_error *err);
 
 /* The caller releases `*report`. */
 gpud_status remote_report(gpud_client *client, const char *topic, json_t **report, gpud_error *err);

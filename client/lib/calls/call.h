@@ -100,4 +100,8 @@ gpud_status call_read_slot(struct client_call *call, gpud_error *err);
 /* With `wait`, it returns once the reply has come. Otherwise it returns as link_send() does. */
 gpud_status call_send(struct client_call *call, bool wait, gpud_error *err);
 
+/* The same, as any command whose message is an Infer. */
+gpud_status call_send_as(struct client_call *call, Gpud__Request__CommandCase command, bool wait,
+                         gpud_error *err);
+
 gpud_status call_read_reply(struct client_call *call, gpud_error *err);

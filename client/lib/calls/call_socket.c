@@ -45,6 +45,12 @@ static void describe_outputs(const struct client_call *call, struct infer_messag
 
 gpud_status call_send(struct client_call *call, bool wait, gpud_error *err)
 {
+    return call_send_as(call, GPUD__REQUEST__COMMAND_INFER, wait, err);
+}
+
+gpud_status call_send_as(struct client_call *call, Gpud__Request__CommandCase command, bool wait,
+                         gpud_error *err)
+{
     struct infer_message *message = malloc(sizeof *message);
     if (!message)
         return error_no_memory(err);
@@ -62,8 +68,8 @@ gpud_status call_send(struct client_call *call, bool wait, gpud_error *err)
     infer.seed = call->seed;
     infer.priority = call->priority;
     Gpud__Request request = GPUD__REQUEST__INIT;
-    request.command_case = GPUD__REQUEST__COMMAND_INFER;
-    request.infer = &infer;
+    request.command_case = command;
+    request.infer = &infer; /* The commands are a union. */
 
     struct pending *pending = &call->pending;
     gpud_status status =

@@ -3,7 +3,7 @@ include(CheckLibraryExists)
 pkg_check_modules(OPENBLAS REQUIRED IMPORTED_TARGET GLOBAL openblas)
 
 add_library(gpud_cpu STATIC
-  conv.c cpu.c gemm.c interpreter.c registers.c lines.c maps.c matmul.c reduce.c walk.c)
+  conv.c cpu.c gemm.c interpreter.c registers.c lines.c maps.c matmul.c profile.c reduce.c walk.c)
 target_link_libraries(gpud_cpu PUBLIC gpud_ir PRIVATE PkgConfig::OPENBLAS)
 
 # Lets loops be vectorised without changing any result: nothing reads errno or exception flags.

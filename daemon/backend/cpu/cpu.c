@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "backend/cpu/gemm.h"
+#include "backend/cpu/profile.h"
 #include "backend/cpu/steps.h"
 #include "common/clock.h"
 #include "common/splitmix.h"
@@ -123,7 +124,7 @@ static void check_operands(const struct step *step, const struct batch_memory *m
     }
 }
 
-static void run_step(const struct step *step, const struct batch_memory *memory)
+void run_step(const struct step *step, const struct batch_memory *memory)
 {
     if (memory->overflow_fault && step->kind != STEP_KERNEL)
         check_operands(step, memory);
@@ -187,10 +188,10 @@ static void move_ports(const struct program *program, const struct launch *launc
     }
 }
 
-static void run_program(const struct program *program, void *const *weights,
-                        const struct launch *launch, void *arena)
+struct batch_memory batch_memory_of(const struct program *program, void *const *weights,
+                                    const struct launch *launch, void *arena)
 {
-    const struct batch_memory memory = {
+    return (struct batch_memory){
         .buffers = program->buffers,
         .launch = launch,
         .weights = weights,
@@ -199,6 +200,12 @@ static void run_program(const struct program *program, void *const *weights,
         .overflow_fault = program->overflow_fault,
         .loop_fault = program->loop_fault,
     };
+}
+
+static void run_program(const struct program *program, void *const *weights,
+                        const struct launch *launch, void *arena)
+{
+    const struct batch_memory memory = batch_memory_of(program, weights, launch, arena);
     if (launch->unit_inputs)
         move_ports(program, launch, STORAGE_INPUT);
     run_steps(program->steps, program->step_count, &memory);
@@ -332,6 +339,15 @@ static void run_one_by_one(const struct executable *executable, const struct lau
     }
 }
 
+static gpud_status cpu_profile(struct backend *self, struct executable *executable, int64_t units,
+                               const struct binding *binding, const struct profile_sink *sink,
+                               gpud_error *err)
+{
+    const struct plan *plan = executable->plan;
+    return profile_plan(plan, executable->weights, plan->reproducible ? 1 : units, binding->scratch,
+                        sink, err);
+}
+
 static gpud_status cpu_launch(struct backend *self, struct executable *executable, int stream,
                               const struct launch *launch, gpud_error *err)
 {
@@ -369,6 +385,7 @@ static const struct backend_ops cpu_ops = {
     .arena_bytes = cpu_arena_bytes,
     .prepare = cpu_prepare,
     .destroy = cpu_destroy,
+    .profile = cpu_profile,
     .launch = cpu_launch,
     .poll = cpu_poll,
     .read_device = cpu_read_device,

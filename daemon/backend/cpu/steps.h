@@ -23,6 +23,11 @@ size_t matmul_scratch_bytes(const struct matmul *matmul, const struct buffer *bu
 size_t conv_scratch_bytes(const struct conv *conv, const struct buffer *buffers);
 size_t sort_scratch_bytes(const struct lines *lines);
 
+/* `arena` holds the program's arena for the launch's units, and then the steps' scratch. */
+struct batch_memory batch_memory_of(const struct program *program, void *const *weights,
+                                    const struct launch *launch, void *arena);
+
+void run_step(const struct step *step, const struct batch_memory *memory);
 void run_kernel(const struct kernel *kernel, const struct batch_memory *memory);
 void run_matmul(const struct matmul *matmul, const struct batch_memory *memory);
 void run_conv(const struct conv *conv, const struct batch_memory *memory);

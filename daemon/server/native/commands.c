@@ -107,6 +107,7 @@ static const struct command {
     [GPUD__REQUEST__COMMAND_OPEN_LANE] = {command_open_lane, .needs_shared_memory = true},
     [GPUD__REQUEST__COMMAND_ADD_REGION] = {command_add_region, .needs_shared_memory = true},
     [GPUD__REQUEST__COMMAND_REMOVE_REGION] = {command_remove_region, .needs_shared_memory = true},
+    [GPUD__REQUEST__COMMAND_PROFILE] = {command_profile, .administers = true},
     [GPUD__REQUEST__COMMAND_LOAD] = {command_change_model, .administers = true},
     [GPUD__REQUEST__COMMAND_PUSH_WEIGHTS] = {command_change_model, .administers = true},
     [GPUD__REQUEST__COMMAND_SNAPSHOT] = {command_change_model, .administers = true},

@@ -14,8 +14,15 @@ typedef gpud_status command_function(struct connection *connection, const Gpud__
 command_function command_infer, command_cancel;                                /* infer.c */
 command_function command_alloc_tensor, command_free_tensor, command_copy;      /* tensors.c */
 command_function command_change_model;                                         /* loading.c */
+command_function command_profile;                                              /* profile.c */
 command_function command_report;                                               /* reports.c */
 command_function command_open_lane, command_add_region, command_remove_region; /* sharing.c */
+
+struct request;
+
+/* Begins a request with an Infer's model, options and tensors. A failure is left in the request. */
+void infer_read_call(struct request *request, struct connection *connection,
+                     const Gpud__Infer *infer, const struct frame *frame);
 
 static inline Gpud__Reply reply_to(uint64_t id, Gpud__Reply__ResultCase result)
 {

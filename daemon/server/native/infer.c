@@ -111,6 +111,19 @@ static bool read_output(struct request *request, const Gpud__WantedOutput *wante
     return true;
 }
 
+void infer_read_call(struct request *request, struct connection *connection,
+                     const Gpud__Infer *infer, const struct frame *frame)
+{
+    bool valid = request_begin(request, connection->device_client, infer->model, infer->n_inputs);
+    request->retried = infer->retried;
+    request->is_seeded = infer->is_seeded;
+    request->seed = infer->seed;
+    for (size_t i = 0; valid && i < infer->n_inputs; i++)
+        valid = read_input(request, i, infer->inputs[i], frame);
+    for (size_t i = 0; valid && i < infer->n_outputs; i++)
+        valid = read_output(request, infer->outputs[i]);
+}
+
 gpud_status command_infer(struct connection *connection, const Gpud__Request *request,
                           struct frame *frame, gpud_error *err)
 {
@@ -123,15 +136,7 @@ gpud_status command_infer(struct connection *connection, const Gpud__Request *re
         connection, request->id, .outputs = NO_ATTACHMENT, .answer.run = answer,
         .request = {&ops, .timeout_us = infer->timeout_us, request->id, infer->priority}};
 
-    bool valid =
-        request_begin(&job->request, connection->device_client, infer->model, infer->n_inputs);
-    job->request.retried = infer->retried;
-    job->request.is_seeded = infer->is_seeded;
-    job->request.seed = infer->seed;
-    for (size_t i = 0; valid && i < infer->n_inputs; i++)
-        valid = read_input(&job->request, i, infer->inputs[i], frame);
-    for (size_t i = 0; valid && i < infer->n_outputs; i++)
-        valid = read_output(&job->request, infer->outputs[i]);
+    infer_read_call(&job->request, connection, infer, frame);
 
     job->frame = connection_keep_frame(job->connection, frame);
     job->weight_bytes = sizeof *job + job->request.allocated_bytes + frame->header.message_bytes +
