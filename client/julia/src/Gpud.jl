@@ -18,10 +18,11 @@ include("workers.jl")
 include("client.jl")
 include("memory.jl")
 include("model.jl")
+include("state.jl")
 include("loading.jl")
 
 # Each of these also takes a `do` block, and closes what it made when the block ends.
-for make in (:connect, :buffer, :device_array, :to_device)
+for make in (:connect, :buffer, :device_array, :to_device, :state)
     @eval function $make(block::Function, arguments...; options...)
         made = $make(arguments...; options...)
         try

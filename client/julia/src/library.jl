@@ -55,6 +55,8 @@ struct CCallOptions
     version::Ptr{UInt64}
     priority::Int32
     reserved::UInt32
+    state::Ptr{Cvoid}
+    seed::Ptr{UInt64}
 end
 
 struct CLoadOptions
@@ -67,6 +69,7 @@ struct CLoadOptions
     priority::Int32
     keep_versions::UInt32
     warm_up::Ptr{UInt8}
+    result_cache::UInt64
 end
 
 options(T, fields...) = Ref(T(sizeof(T), fields...))

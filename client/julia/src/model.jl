@@ -79,17 +79,19 @@ function end_call(client::Client, tag, outcome)
     notify(call.ended)
 end
 
-function submit(m::Model, call::Call, timeout, priority)
+function submit(m::Model, call::Call, timeout, priority, state, seed)
     client, tag, inputs = m.client, pointer_from_objref(call), CTensor[map(describe, call.inputs);]
     version = Base.unsafe_convert(Ptr{UInt64}, call.version)
-    chosen = options(CCallOptions, 0, microseconds(timeout), version, priority_number(priority), 0)
+    seeds = seed === nothing ? nothing : UInt64[seed % UInt64]
+    chosen = options(CCallOptions, 0, microseconds(timeout), version, priority_number(priority), 0,
+        state, seeds === nothing ? C_NULL : pointer(seeds))
     @lock client.changed begin
         enter(client)
         client.running[tag] = call
     end
-    refusal = @attempt gpud_submit(client.queue::Handle, m.handle::Handle, inputs::Ptr{CTensor},
-        length(inputs)::Csize_t, call.outputs::Ptr{CTensor}, length(call.outputs)::Csize_t,
-        chosen::Ptr{CCallOptions}, tag::Ptr{Cvoid})
+    refusal = GC.@preserve seeds @attempt gpud_submit(client.queue::Handle, m.handle::Handle,
+        inputs::Ptr{CTensor}, length(inputs)::Csize_t, call.outputs::Ptr{CTensor},
+        length(call.outputs)::Csize_t, chosen::Ptr{CCallOptions}, tag::Ptr{Cvoid})
     refusal === nothing || end_call(client, tag, refusal)
 end
 
@@ -144,21 +146,22 @@ function describe_place(port::Port, place)
 end
 
 """
-    infer(model, inputs; into, timeout, priority=:normal) -> (; outputs, version)
+    infer(model, inputs; into, timeout, priority=:normal, seed) -> (; outputs, version)
 
 `inputs` is an array, a tuple, or a `NamedTuple` or `Dict` by name. `into` has the same forms, and
 gives outputs their places: arrays, buffers or device arrays of the right size. `outputs` is a tuple
 in the model's order, and `version` is that of the model that answered.
 """
-function infer(m::Model, inputs; into=(), timeout=nothing, priority=:normal)
+function infer(m::Model, inputs; into=(), timeout=nothing, priority=:normal, seed=nothing,
+    state::Handle=C_NULL)
     arrays = Any[adapt(port, value) for (port, value) in zip(m.inputs, by_port(m.inputs, inputs))]
     places = by_port(m.outputs, into)
     outputs = CTensor[describe_place(port, place) for (port, place) in zip(m.outputs, places)]
     call = Call(arrays, places, outputs, Ref{UInt64}(), Base.Event(), nothing)
-    submit(m, call, timeout, priority)
+    submit(m, call, timeout, priority, state, seed)
     await(m.client, call)
     # Only opening it again gets past a version that was lost.
-    call.outcome !== nothing && call.outcome.status == :lost && forget(m)
+    call.outcome !== nothing && call.outcome.status == :lost && state == C_NULL && forget(m)
     check(call.outcome)
     (outputs=map(check, Tuple(map(take_output, outputs, places))), version=Int(call.version[]))
 end
