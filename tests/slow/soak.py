@@ -27,6 +27,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "system"))
 from harness import Client, Daemon, GpudError, assert_close, make_model, node, tensor
 from harness.device import DeviceCall, DeviceTensor
 from harness.programs import PATIENCE_S
+from harness.state import State
 
 MIB = 2**20
 WIDTH = 64
@@ -67,7 +68,7 @@ def convolution(seed: int) -> onnx.ModelProto:
 
 
 def session(server: Path, seed: int) -> None:
-    """One connection's life. It leaves a tensor, a buffer and some calls for the daemon to free."""
+    """One connection's life. It leaves a tensor, a state, a buffer and calls for the daemon to free."""
     draw = random.Random(seed)
     x = numbers(seed, draw.choice([1, 30, 5000]), WIDTH)
     with Client(server, shared_memory=draw.random() < 0.7) as client:
@@ -79,8 +80,14 @@ def session(server: Path, seed: int) -> None:
             y = held.view(x.shape, x.nbytes + draw.choice([0, 4]))
             DeviceCall(model, {"x": held.upload(x)}, {"y": y}).run()
             assert_close(held.download(y), x @ WEIGHTS)
+        state = State(model, {"y": "x"}, len(x))
+        state.step({"x": x})
+        state.step({})
+        assert_close(state.read("x"), x @ WEIGHTS @ WEIGHTS)
         try:
-            client.model("visitor").infer({"x": numbers(seed, 2, 8, draw.choice([4, 6]), 8)})
+            images = {"x": numbers(seed, 2, 8, draw.choice([4, 6]), 8)}
+            for name in ("visitor", "snapshot", "snapshot"):
+                client.model(name).infer(images)
         except GpudError as error:
             if error.status != "not_found":
                 raise
@@ -101,12 +108,14 @@ def run_round(daemon: Daemon, seed: int) -> None:
         for i, count in enumerate([1000, SESSIONS, SESSIONS])
     ]
     daemon.client.load("visitor", convolution(seed), persist=False, warm_up="x=1x8x4x8")
+    daemon.client.snapshot("snapshot", "visitor", persist=False, result_cache=MIB)
     for client in clients:
         client.start()
     daemon.client.load("visitor", {"w": numbers(seed + 1, 16, 8, 3, 3)}, persist=False)
     victim.join(random.Random(seed).uniform(0, 0.1))
     victim.kill()
     daemon.client.unload("visitor")
+    daemon.client.unload("snapshot")
     for client in clients:
         client.join(PATIENCE_S)
     if any(client.exitcode != 0 for client in others) or victim.exitcode == 1:

@@ -1,6 +1,7 @@
 """Load, and the mishaps that it must survive. The tests and tests/bench/survive.py share it."""
 
 import json
+import multiprocessing
 import os
 import random
 import signal
@@ -14,8 +15,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from harness import Daemon, find_program, make_model, node, tensor
+from harness import Client, Daemon, find_program, make_model, node, tensor
 from harness.programs import PATIENCE_S
+from harness.state import State
 
 Record = dict[str, Any]
 
@@ -94,6 +96,27 @@ def kill_one_client(server: object, rows: int, delay_s: float) -> None:
         assert victim.wait() == -signal.SIGKILL
 
 
+def kill_one_actor(daemon: Daemon, server: object, rows: int, delay_s: float) -> None:
+    """The same for a client that steps a state, and calls a snapshot that has a result cache."""
+
+    def act() -> None:
+        model = Client(server).model("past")
+        state, x = State(model, {"y": "x"}, rows), {"x": np.ones((rows, 1), np.float32)}
+        started.set()
+        while True:
+            state.step(x)
+            model.infer(x)
+
+    fork = multiprocessing.get_context("fork")
+    started, victim = fork.Event(), fork.Process(target=act, daemon=True)
+    victim.start()
+    assert started.wait(PATIENCE_S), daemon.log()
+    time.sleep(delay_s)
+    victim.kill()
+    victim.join()
+    assert victim.exitcode == -signal.SIGKILL
+
+
 def kill_clients(daemon: Daemon, servers: Sequence[object], count: int) -> Record:
     """Kills `count` clients of doubler() at random moments, while others go on calling it."""
     write_doubler_cases(daemon.folder)
@@ -102,10 +125,15 @@ def kill_clients(daemon: Daemon, servers: Sequence[object], count: int) -> Recor
         (rng.choice(servers), rng.choice([1, 100, 20_000, 500_000]), rng.random() ** 2 * 0.1)
         for _ in range(count)
     ]
-    daemon.model("net").infer({"x": np.ones((1, 1), np.float32)})
+    daemon.client.snapshot("past", "net", persist=False, result_cache=2**20)
+    for name in ("net", "past"):
+        daemon.model(name).infer({"x": np.ones((1, 1), np.float32)})
     before, checked = holdings(daemon), 0
+    # These fork, so they go before any thread is started.
+    for victim in victims[: count // 5]:
+        kill_one_actor(daemon, *victim)
     with ThreadPoolExecutor(4) as pool:
-        kills = [pool.submit(kill_one_client, *victim) for victim in victims]
+        kills = [pool.submit(kill_one_client, *victim) for victim in victims[count // 5 :]]
         while not all(kill.done() for kill in kills):
             loads = [Load(server, daemon.folder, 2, 0.5) for server in servers]
             checked += sum(load.finish()["checked"] for load in loads)

@@ -26,6 +26,13 @@ function dense_onnx(W::Matrix{Float32}; input="x")
     [field(1, 8); field(8, field(2, 17)); graph]
 end
 
+"Gives `y = total + x` and `z = -y`."
+function counter_onnx()
+    graph = field(7, node("Add", ["total", "x"], "y"), node("Neg", ["y"], "z"),
+        port(11, "total", 2), port(11, "x", 2), port(12, "y", 2), port(12, "z", 2))
+    [field(1, 8); field(8, field(2, 17)); graph]
+end
+
 function with_daemon(block; net=nothing)
     mktempdir() do folder
         socket, models = joinpath(folder, "gpud.sock"), mkdir(joinpath(folder, "models"))

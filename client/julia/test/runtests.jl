@@ -165,3 +165,25 @@ end
         end
     end
 end
+
+@testset "states and snapshots" begin
+    square = Float32[1 2; 3 4]
+    with_daemon(net=dense_onnx(square)) do _, socket
+        Gpud.connect(socket) do client
+            @test Gpud.snapshot(client, "past", "net"; result_cache=2^20, reproducible=true) == 1
+            past = Gpud.model(client, "past")
+            @test past(square)[1] == past(square)[1] == past(square; seed=0)[1] == square * square
+            @test status_number(client, "cache_hits") == 4
+            Gpud.load(client, "counter", counter_onnx())
+            Gpud.state(Gpud.model(client, "counter"), :y => :total; rows=2) do actor
+                @test [actor(square) for _ in 1:2] == [-square, -2square]
+                branch = copy(actor)
+                @test Gpud.reset!(actor)[:total] == zero(square)
+                @test Gpud.infer(branch, square).outputs == (-3square,)
+                close(branch)
+                @test status_of(() -> branch(square)) == :invalid
+            end
+            @test status_number(client, "tensor_bytes") == 0
+        end
+    end
+end
