@@ -87,6 +87,7 @@ static gpud_status start(struct update *update, struct model_version *version, u
 {
     const struct model_version *previous = update_find(update, 0);
     struct model_origin origin = {
+        .is_lazy = update->change->kind == CHANGE_SNAPSHOT && !version->settings.warm_up[0],
         .previous = previous ? &previous->served : NULL,
         .spare_weights = update->spare_weights ? &update->spare_weights->served : NULL};
     struct region memory = {0};

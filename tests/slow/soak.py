@@ -68,7 +68,7 @@ def convolution(seed: int) -> onnx.ModelProto:
 
 
 def session(server: Path, seed: int) -> None:
-    """One connection's life. It leaves a tensor, a state, a buffer and calls for the daemon to free."""
+    """One connection's life. It leaves a tensor, a state, a buffer and some calls behind."""
     draw = random.Random(seed)
     x = numbers(seed, draw.choice([1, 30, 5000]), WIDTH)
     with Client(server, shared_memory=draw.random() < 0.7) as client:

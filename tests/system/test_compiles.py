@@ -82,9 +82,9 @@ def test_an_idle_plan_gives_its_memory_to_another_model(start_with):
     daemon.client.load("large", make_model([node("Gather", "w at", "y", axis=1)], *ports, weights))
     assert daemon.metric("gpud_plan_evictions_total") == 1
 
-    # What a load asked for stays, whoever else needs the room.
-    with pytest.raises(GpudError, match="activations need"):
-        daemon.model("long").infer(call)
+    # Idle weights leave too, and come back at their next call.
+    assert (daemon.model("long").infer(call)["y"] == 2900 * 64).all()
+    assert daemon.model_report("large")["weight_bytes"] == 0
     assert daemon.model("large").infer({"at": np.array([5])})["y"] == 1
 
 

@@ -1,5 +1,8 @@
 """The result cache: by row, by version, by user, and never for a sample."""
 
+import json
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -80,6 +83,18 @@ def test_equal_rows_that_wait_together_are_computed_once_and_a_failure_is_not_ke
             assert_outputs_close(ended[tag], net.expect(inputs))
     assert net.counts() == (5, 5)
     assert refusal(net.model.infer, bad).status == "invalid"
+
+
+def test_top_shows_the_share_of_hits(daemon):
+    net = Cached(daemon, "watched", network())
+    net.check(positions(1))
+    with ThreadPoolExecutor() as pool:
+        top = pool.submit(daemon.cli, "top", "--json", "--seconds", "0.5")
+        while not top.done():
+            net.check(positions(1))
+    shown = next(m for m in json.loads(top.result().stdout)["models"] if m["name"] == "watched")
+    assert shown["cache_hit_percent"] == 100
+    assert "cached %" in daemon.cli("top", "--seconds", "0.01").stdout
 
 
 def test_no_answer_comes_from_an_older_version(daemon):

@@ -81,4 +81,5 @@ def test_one_command_trains_and_reports(tmp_path):
     with (tmp_path / "learning-curve.csv").open() as file:
         first, *_, last = csv.DictReader(file)
     assert int(first["version"]) == 1 < int(last["version"])
+    assert 0 < float(last["cached_pct"]) < 100
     assert f"final match: version {last['version']} won" in output

@@ -68,6 +68,10 @@ static json_t *activity_of(const json_t *before, const json_t *after, double sec
                   "mean_queue_us", mean(growth(before, after, "queue_us"), requests), "mean_run_us",
                   mean(growth(before, after, "run_us"), requests), "weight_bytes",
                   (json_int_t)report_number(after, "weight_bytes"));
+    double hits = growth(before, after, "cache_hits");
+    activity =
+        merge(activity, json_pack("{so}", "cache_hit_percent",
+                                  mean(100 * hits, hits + growth(before, after, "cache_misses"))));
     return merge(activity, plans_of(before, after));
 }
 
@@ -96,9 +100,9 @@ static void print_view(const json_t *view)
 {
     const json_t *status = json_object_get(view, "status"), *model;
     output_daemon(status);
-    printf("\n%-14s %7s %9s %7s %9s %9s %9s %9s %9s %8s %9s %7s\n", "model", "version", "calls/s",
-           "fails/s", "batch", "queue us", "run us", "weights", "padding %", "compiles",
-           "compile s", "evicted");
+    printf("\n%-14s %7s %9s %7s %9s %9s %9s %9s %9s %8s %9s %7s %9s\n", "model", "version",
+           "calls/s", "fails/s", "batch", "queue us", "run us", "weights", "padding %", "compiles",
+           "compile s", "evicted", "cached %");
     size_t index;
     json_array_foreach (json_object_get(view, "models"), index, model) {
         printf("%-14s ", report_text(model, "name"));
@@ -114,8 +118,10 @@ static void print_view(const json_t *view)
         print_mean(model, "mean_run_us");
         printf(" %9s", report_size(model, "weight_bytes").chars);
         print_mean(model, "padding_percent");
-        printf(" %8.0f %9.1f %7.0f\n", report_number(model, "compiles"),
+        printf(" %8.0f %9.1f %7.0f", report_number(model, "compiles"),
                report_number(model, "compile_seconds"), report_number(model, "evictions"));
+        print_mean(model, "cache_hit_percent");
+        printf("\n");
     }
     output_clients(status);
 }

@@ -158,9 +158,14 @@ def train(client: gpud.Client, options: argparse.Namespace, curve: IO[str]) -> i
     device = "cuda" if on_gpu and torch.cuda.is_available() else "cpu"
     network = Network(options.channels, options.blocks)
     version = client.load(
-        NAME, export(network), precision="fp16" if on_gpu else "fp32", max_batch=256, persist=False
+        NAME,
+        export(network),
+        precision="fp16" if on_gpu else "fp32",
+        max_batch=256,
+        persist=False,
+        result_cache=64 * 2**20,
     )
-    columns = ["seconds", "version", "positions", "calls", "loss", "won_percent"]
+    columns = ["seconds", "version", "positions", "calls", "cached_pct", "loss", "won_percent"]
     csv.writer(curve).writerow(columns)
     print(f"gpud on {client.status()['device']['name']}, PyTorch on {device}")
     print(*(f"{column:>11}" for column in columns))
@@ -173,8 +178,18 @@ def train(client: gpud.Client, options: argparse.Namespace, curve: IO[str]) -> i
             seconds = time.monotonic() - start
             if seconds >= options.seconds or time.monotonic() >= next_match:
                 won = 100 * match(options, version, options.games)[0] / options.games
-                calls, loss = client.status()["requests"], round(trainer.loss.item(), 3)
-                row = [round(seconds), version, trainer.positions, calls, loss, round(won, 1)]
+                status, loss = client.status(), round(trainer.loss.item(), 3)
+                calls, hits = status["requests"], status["cache_hits"]
+                cached = round(100 * hits / (hits + status["cache_misses"]), 1)
+                row = [
+                    round(seconds),
+                    version,
+                    trainer.positions,
+                    calls,
+                    cached,
+                    loss,
+                    round(won, 1),
+                ]
                 csv.writer(curve).writerow(row)
                 print(*(f"{cell:>11}" for cell in row), flush=True)
                 if seconds >= options.seconds or won >= options.target:

@@ -1,5 +1,7 @@
 #include "device/plans/cache.h"
 
+#include <unistd.h>
+
 #include "common/clock.h"
 #include "device/plans/runner.h"
 #include "device/state.h"
@@ -7,6 +9,10 @@
 #define COMPILE_TIMEOUT_MS 120000
 #define HOST_SHARE 16 /* Plans may hold one part in this many of the host's memory. */
 #define MAX_BINDERS 4
+
+/* While all plans are busy, a compile that needs room looks this often, for a second. */
+#define LOOK_US 1000
+#define MAX_LOOKS 1000
 
 gpud_status plan_cache_start(struct plan_cache *cache, const struct device_options *options,
                              gpud_error *err)
@@ -64,6 +70,7 @@ struct eviction {
     struct served_model *model;
     bool only_beyond_limits;
     struct runner *victim;
+    bool found, others_are_busy;
 };
 
 static void consider(struct eviction *e, const struct served_model *model, bool takes_any)
@@ -72,6 +79,9 @@ static void consider(struct eviction *e, const struct served_model *model, bool 
         struct runner *runner = CONTAINER_OF(link, struct runner, in_model);
         /* A model that is beyond a limit keeps the plan that it used last. */
         bool is_kept = e->only_beyond_limits && model == e->model && link == model->runners.next;
+        /* When room is short, a model's other plans go before the one that it used last. */
+        is_kept |= !e->only_beyond_limits && !takes_any && link == model->runners.next;
+        e->others_are_busy |= runner->open_requests > 0 && model != e->model;
         if (runner->open_requests == 0 && runner->use.pending_bindings == 0 && !is_kept &&
             (takes_any || !runner->use.is_resident) &&
             (!e->victim || runner->use.used_ns <= e->victim->use.used_ns))
@@ -90,8 +100,11 @@ static void choose_victim(void *argument)
                device->stats->plan_host_bytes > device->plans.host_limit_bytes) {
         LIST_EACH (link, &device->plans.models)
             consider(e, CONTAINER_OF(link, struct served_model, in_cache), false);
-        if (!e->victim && !e->only_beyond_limits && has_started)
-            consider(e, e->model, true);
+    }
+    if (!e->victim && !e->only_beyond_limits) {
+        LIST_EACH (link, &device->plans.models)
+            consider(e, CONTAINER_OF(link, struct served_model, in_cache), true);
+        e->others_are_busy |= device->plans.running_compiles > (has_started ? 1 : 0);
     }
     if (!e->victim)
         return;
@@ -100,25 +113,30 @@ static void choose_victim(void *argument)
     e->victim->model->stats->evictions++;
 }
 
-static bool evict(struct served_model *model, bool only_beyond_limits)
+static struct eviction evict(struct served_model *model, bool only_beyond_limits)
 {
     struct eviction e = {model, only_beyond_limits};
     pthread_mutex_lock(&model->device->plans.eviction_lock);
     device_call(model->device, choose_victim, &e);
-    const bool found = e.victim != NULL;
-    if (found)
+    e.found = e.victim != NULL;
+    if (e.found)
         model_free_runner(e.victim);
     pthread_mutex_unlock(&model->device->plans.eviction_lock);
-    return found;
+    return e;
 }
 
 bool plan_cache_evict(struct served_model *model)
 {
-    return evict(model, false);
+    struct eviction e = evict(model, false);
+    for (int looks = 0; !e.found && e.others_are_busy && looks < MAX_LOOKS; looks++) {
+        usleep(LOOK_US);
+        e = evict(model, false);
+    }
+    return e.found;
 }
 
 void plan_cache_trim(struct served_model *model)
 {
-    while (evict(model, true))
+    while (evict(model, true).found)
         continue;
 }

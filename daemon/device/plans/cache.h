@@ -37,9 +37,9 @@ void plan_cache_stop(struct plan_cache *cache);
 void plan_cache_enter(struct served_model *model);
 void plan_cache_leave(struct served_model *model);
 
-/* Frees the idle plan that has gone unused the longest, to make room for one of `model`. Another
- * model's plan goes only if a call caused it. False if there is none. Thread: any that may block.
- */
+/* Frees the idle plan that has gone unused the longest, to make room for one of `model`. Plans that
+ * were asked for at load, and each model's latest, go last. It waits a little for a busy one, and
+ * is false if there is none. Thread: any that may block. */
 bool plan_cache_evict(struct served_model *model);
 
 /* Evicts until the model has at most MAX_PLANS, and all plans fit the host's budget. Likewise. */

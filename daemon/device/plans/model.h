@@ -31,7 +31,7 @@ struct batching_summary {
 struct runner_use {
     uint64_t serial, used_ns;
     size_t host_bytes;
-    bool is_resident; /* It was asked for at load, so no other model's need evicts it. */
+    bool is_resident; /* It was asked for at load, so it is the last to be evicted. */
 
     /* The exact plan for a model's first shape yields to a padded one, until it has had many calls.
      */
@@ -89,6 +89,7 @@ struct model_origin {
     size_t call_count;
     const struct served_model *previous; /* The calls that it has plans for get plans here too. */
     struct served_model *spare_weights;  /* It ends up cleared, even after a failure. */
+    bool is_lazy; /* Its source is known to compile, and gets plans only as calls need them. */
 };
 
 /* Compiles at least once, so that refusals come now, and prepares the plans that calls are likely

@@ -270,7 +270,7 @@ gpud_status model_start(struct served_model *model, const struct model_origin *o
     struct start s = {model, origin->spare_weights};
     if (s.spare_weights)
         plan_cache_leave(s.spare_weights);
-    gpud_status status = add_plans(&s, origin, err);
+    gpud_status status = origin->is_lazy ? GPUD_OK : add_plans(&s, origin, err);
     region_free(&s.inheritance.memory);
     if (s.spare_weights)
         model_clear(s.spare_weights);

@@ -258,7 +258,9 @@ static void renew_client(void)
 
 static void any_allocation_from_load_to_unload_may_fail_and_leaks_nothing(void **state)
 {
-    rig_clear_model(SEQUENCES);
+    /* A failure would evict the other models' plans, and so change what the pool has lent. */
+    for (uint32_t model = 1; model <= MODEL_COUNT; model++)
+        rig_clear_model(model);
     uint64_t used_bytes = rig.stats.pool_used_bytes, pinned_bytes = rig.stats.pinned_bytes;
     long refusals = 0;
     for (long nth = 0, left = -1; left < 0; nth++) {

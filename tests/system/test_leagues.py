@@ -1,0 +1,68 @@
+"""Snapshots, and more models than the device holds."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from harness import make_model, node, tensor
+from test_daemon import refusal
+
+WIDTH = 256
+X = {"x": np.ones((1, WIDTH), np.float32)}
+
+
+def weights(number):
+    return {"w": np.eye(WIDTH, dtype=np.float32) * number}
+
+
+def player(number):
+    ports = [tensor("x", ["n", WIDTH])], [tensor("y", ["n", WIDTH])]
+    return make_model([node("MatMul", "x w", "y")], *ports, weights(number))
+
+
+def number_of(model):
+    (number,) = set(model.infer(X)["y"].flat)
+    return number
+
+
+def test_a_snapshot_keeps_its_weights_and_settings_without_its_original(start_daemon, tmp_path):
+    daemon = start_daemon(flags=["--state", tmp_path])
+    client = daemon.client
+    client.load("learner", player(1), max_batch=7)
+    client.load("learner", weights(2))
+    assert client.snapshot("first", "learner", version=1) == 1
+    assert client.snapshot("best", "learner", warm_up=f"x=1x{WIDTH}") == 1
+    assert [daemon.model_report(name)["plans"] for name in ("first", "best")] == [0, 1]
+    client.load("learner", weights(3))
+    assert number_of(daemon.model("best")) == 2
+    assert client.snapshot("best", "learner") == 2
+    assert refusal(client.snapshot, "lost", "learner", 1).status == "not_found"
+    assert refusal(client.snapshot, "lost", "nobody").status == "not_found"
+    assert refusal(client.snapshot, "../lost", "learner").status == "invalid"
+    client.unload("learner")
+    for _ in range(2):
+        assert [number_of(daemon.model(name)) for name in ("first", "best")] == [1, 3]
+        assert daemon.model_report("first")["max_batch"] == 7
+        daemon.stop()
+        daemon.start()
+
+
+@pytest.mark.threaded
+def test_five_times_as_many_opponents_play_as_fit(start_daemon, device):
+    """Each has 256 KiB of weights. A GPU needs more room for its streams."""
+    count, limit = (200, "10M") if device == "cpu" else (500, "100M")
+    daemon = start_daemon(device=device, flags=["--memory-limit", limit])
+    client = daemon.client
+    client.load("learner", player(0), persist=False, max_batch=16)
+    for number in range(1, count + 1):
+        if number % 2:
+            client.load("learner", weights(number), persist=False)
+            client.snapshot(f"past{number}", "learner", persist=False)
+        else:
+            client.load(f"past{number}", player(number), persist=False, max_batch=16)
+    opponents = {number: client.model(f"past{number}") for number in range(1, count + 1)}
+    numbers = np.random.default_rng(0).integers(1, count + 1, 600).tolist()
+    with ThreadPoolExecutor(64) as pool:
+        assert list(pool.map(lambda number: number_of(opponents[number]), numbers)) == numbers
+    assert sum(model["evictions"] for model in client.report("models")["models"]) > 0
