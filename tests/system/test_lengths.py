@@ -147,6 +147,20 @@ def test_a_model_that_cannot_be_padded_gets_exact_plans_and_a_reason(daemon):
     assert inspect("mean")["lengths"] == inspect("messages")["lengths"] == "padded"
 
 
+def test_the_padding_of_a_pool_does_not_overflow_fp16(start_daemon, device):
+    model = parse(
+        18,
+        "(float[n, 1, t] x) => (float[n, 1, u] y) <float[1, 1, 1] w = {2}> { "
+        "p = MaxPool<kernel_shape=[3], pads=[1, 1]>(x)  y = Conv(p, w) }",
+    )
+    daemon = start_daemon({"net": model}, device=device, precision="fp16", http=True)
+    for size in SIZES:
+        call = {"x": floats(1, 1, size)}
+        assert_outputs_close(daemon.model("net").infer(call), reference(model)(call), 5e-3)
+    assert daemon.metric("gpud_padding_bytes_total") > 0
+    assert daemon.metric("gpud_fp16_overflows_total") == 0
+
+
 def test_new_weights_keep_the_padded_plans(daemon):
     for table in ("1, 2, 4", "5, 6, 7", "9, 8, 3", "0, 1, 5"):
         model = parse(18, CASES["embedding"][0].replace("1, 2, 4", table))

@@ -19,7 +19,7 @@ struct axis_layout {
 enum softmax_stage {
     SOFTMAX_NONE,
     SOFTMAX_GREATEST, /* The greatest of `source`, which was masked as `masked`. */
-    SOFTMAX_SHIFTED,  /* The padding is -inf. */
+    SOFTMAX_SHIFTED,  /* `masked` has -inf in the padding, which only the powers take. */
     SOFTMAX_POWERS,   /* The padding is 0, unless all the true elements of its line are NaN. */
     SOFTMAX_SUM,      /* The sum of the powers `source`. */
     SOFTMAX_WEIGHTS,  /* The padding is as for the powers. */

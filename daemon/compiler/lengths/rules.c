@@ -80,9 +80,10 @@ static void follow_softmax(struct rule *r)
     const enum softmax_stage stage = last->softmax.stage;
     r->y.softmax.axes = last->softmax.axes;
     if (op == MAP_SUB && stage == SOFTMAX_GREATEST && last->softmax.source == x->value) {
-        x->value = last->softmax.masked;
+        r->y.softmax.masked = map2(r->b, MAP_SUB, last->softmax.masked, last->value);
         r->y.softmax.stage = SOFTMAX_SHIFTED;
     } else if (op == MAP_EXP && stage == SOFTMAX_SHIFTED) {
+        x->value = last->softmax.masked;
         r->y.softmax.stage = SOFTMAX_POWERS;
     } else if ((op == MAP_DIV && stage == SOFTMAX_SUM && last->softmax.source == x->value) ||
                (op == MAP_CAST && stage == SOFTMAX_WEIGHTS && dtype_is_float(r->sketch.dtype)) ||
@@ -96,7 +97,7 @@ static void mask_map(struct rule *r)
 {
     agree(r, r->node->operand_count, 0);
     follow_softmax(r);
-    for (int axis = 0; r->y.softmax.stage == SOFTMAX_SHIFTED && axis < r->node->rank; axis++)
+    for (int axis = 0; r->y.softmax.stage == SOFTMAX_POWERS && axis < r->node->rank; axis++)
         r->y.axes[axis].is_uniform &= !(r->y.softmax.axes >> axis & 1);
     emit(r);
 }
@@ -109,6 +110,26 @@ static struct value *zeroed(struct masking *m, const struct padded *x, unsigned 
     return layout_fill(m, x, axes, 0);
 }
 
+/* Turns a variance's (y - mean)^2 into (mean - y)^2, which has the same bits. The normalisation
+ * uses y - mean too, and a value with two users would be stored. */
+static struct value *unshared_square(struct builder *b, struct value *x)
+{
+    if (!value_is_map(x, MAP_MUL) || x->operands[0] != x->operands[1] ||
+        !value_is_map(x->operands[0], MAP_SUB) || x->operands[0]->operands[1]->prim != PRIM_EXPAND)
+        return x;
+    struct value *const *terms = x->operands[0]->operands;
+    struct value *difference = map2(b, MAP_SUB, terms[1], terms[0]);
+    return map2(b, MAP_MUL, difference, difference);
+}
+
+static bool is_window_of_padded(const struct value *x)
+{
+    const struct value *source = x;
+    while (source->prim == PRIM_WINDOW)
+        source = source->operands[0];
+    return source != x && (source->prim == PRIM_PAD || source->prim == PRIM_GATHER);
+}
+
 static void mask_reduce(struct rule *r)
 {
     const enum map_op op = r->sketch.attr.op;
@@ -117,6 +138,8 @@ static void mask_reduce(struct rule *r)
     agree(r, 1, axes);
     r->y.softmax.source = x->value;
     r->y.softmax.axes = axes;
+    if (op == MAP_ADD && layout_mask(r->m, x, axes))
+        x->value = unshared_square(r->b, x->value);
     x->value = op == MAP_ADD ? zeroed(r->m, x, axes)
                              : layout_fill(r->m, x, axes, map_identity(op, x->value->dtype));
     r->y.softmax.masked = x->value;
@@ -126,6 +149,11 @@ static void mask_reduce(struct rule *r)
     if (op == MAP_ADD && x->softmax.stage == SOFTMAX_POWERS && x->softmax.axes == axes)
         r->y.softmax.stage = SOFTMAX_SUM;
     emit(r);
+    /* A pool's windows in the padding hold only -inf, which would pass for an overflow of fp16. */
+    if (op == MAP_MAX && is_window_of_padded(x->value)) {
+        r->y.value = layout_fill(r->m, &r->y, ALL_AXES, 0);
+        r->y.softmax.stage = SOFTMAX_NONE;
+    }
 }
 
 /* NaN sorts last, and ties keep their order, so the padding stays behind the true elements. */
