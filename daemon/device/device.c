@@ -307,7 +307,7 @@ static gpud_status open_alarm(struct device *device, gpud_error *err)
 {
     device->epoll = epoll_create1(EPOLL_CLOEXEC);
     device->alarm = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    /* By edge, each write is an event, and the count need never be read. */
+    /* It is edge-triggered, so each write is an event and the count need never be read. */
     struct epoll_event event = {.events = EPOLLIN | EPOLLET, .data.fd = device->alarm};
     if (device->epoll < 0 || device->alarm < 0 ||
         epoll_ctl(device->epoll, EPOLL_CTL_ADD, device->alarm, &event) != 0)

@@ -22,7 +22,8 @@ struct loan {
     gpud_error *err;
 };
 
-/* A weight that could not enter its owner's tree may have the id of one that did. */
+/* A weight is missing from the tree if inserting it failed, and another with the same id may be
+ * there. So the pointers are compared. */
 static void leave_owner(struct weight *weight)
 {
     struct served_model *owner = weight->owner;
