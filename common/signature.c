@@ -8,7 +8,7 @@ struct label port_label(const struct port *port)
 {
     struct label label;
     const size_t room = sizeof label.chars - 2;
-    size_t length = (size_t)snprintf(label.chars, room, "%s %s", dtype_name(port->dtype),
+    size_t length = (size_t)snprintf(label.chars, room, "%s %s", port_type_name(port),
                                      port->any_rank ? "[..." : "[");
     for (int axis = 0; !port->any_rank && axis < port->shape.rank && length < room; axis++) {
         char size[24];

@@ -6,6 +6,7 @@
 
 #include "common/dtype.h"
 #include "common/shape.h"
+#include "common/string_codes.h"
 
 /* The most inputs, and the most outputs, that a model may have. */
 #define MAX_PORTS 256
@@ -16,11 +17,13 @@ struct port {
     bool any_rank;                         /* The model gives no shape. */
     struct shape shape;                    /* -1 on a dynamic axis. */
     const char *axis_names[GPUD_MAX_RANK]; /* Of dynamic axes; NULL if unnamed. */
+    bool is_string;                        /* Its int64 elements are the codes of strings. */
 };
 
 struct signature {
     size_t input_count, output_count;
     const struct port *inputs, *outputs;
+    struct string_table strings; /* Those that its outputs can hold. */
 };
 
 /* An input of at most this size may decide a shape or a branch. */
@@ -55,3 +58,8 @@ gpud_status signature_check(const struct signature *signature, const struct argu
 
 /* Such as "float32 [batch, 2, 6, 7]". */
 struct label port_label(const struct port *port);
+
+static inline const char *port_type_name(const struct port *port)
+{
+    return port->is_string ? "string" : dtype_name(port->dtype);
+}

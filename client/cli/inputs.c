@@ -138,6 +138,29 @@ static gpud_status take_file(struct gathering *g, const struct input_file *file,
     return status;
 }
 
+/* Text does not show which row is a header, so by default the inputs' names choose the columns. */
+static gpud_status open_file(const struct gathering *g, struct table_options options,
+                             struct input_file *file)
+{
+    struct text names = {0};
+    options.all_strings = true;
+    for (const struct port *p = g->model->inputs; p < g->model->inputs + g->model->input_count;
+         p++) {
+        if (file->name && file->name != p->name)
+            continue;
+        options.all_strings &= p->is_string;
+        options.string_model = p->is_string ? g->model : options.string_model;
+        text_printf(&names, "%s%s", names.length ? "," : "", p->name);
+    }
+    options.all_strings &= options.string_model != NULL;
+    if (options.string_model && !options.columns && options.header != HEADER_NO)
+        options.columns = names.chars;
+    gpud_status status = names.failed ? error_no_memory(g->err)
+                                      : file_open(file->path, &options, &file->content, g->err);
+    text_free(&names);
+    return status;
+}
+
 /* Both names and paths may hold '='. */
 static gpud_status open_word(const struct gathering *g, const char *word,
                              const struct table_options *options, struct input_file *file)
@@ -159,7 +182,7 @@ static gpud_status open_word(const struct gathering *g, const char *word,
         return status;
     }
     *file = (struct input_file){name, path};
-    return file_open(path, options, &file->content, g->err);
+    return open_file(g, *options, file);
 }
 
 static gpud_status refuse_missing(const struct gathering *g, const struct input_files *files,

@@ -20,10 +20,30 @@
 /* JSON gives back the pages that it has printed after this many elements. */
 #define MAX_RESIDENT_ELEMENTS (256 * KIB)
 
+static bool holds_strings(const struct mapped_results *results, const gpud_tensor *output)
+{
+    const gpud_port *port = gpud_model_output(results->source, (size_t)(output - results->outputs));
+    return port && port->is_string;
+}
+
+const char *results_type_name(const struct mapped_results *results, const gpud_tensor *output)
+{
+    return holds_strings(results, output) ? "string" : dtype_name(output->dtype);
+}
+
+const char *results_string(const struct mapped_results *results, const gpud_tensor *output,
+                           size_t index)
+{
+    if (!holds_strings(results, output))
+        return NULL;
+    return gpud_model_string(results->source, element_get_int(output->dtype, output->data, index));
+}
+
 /* ---- As text ---- */
 
 /* A tensor, seen as the rows of its last axis. */
 struct grid {
+    const struct mapped_results *results;
     const gpud_tensor *tensor;
     size_t rows, columns;
     bool abridged;
@@ -34,14 +54,24 @@ static size_t next_shown(const struct grid *grid, size_t index, size_t count)
     return grid->abridged && index + 1 == EDGE && count > 2 * EDGE ? count - EDGE : index + 1;
 }
 
+static struct label shown_element(const struct grid *grid, size_t row, size_t column)
+{
+    const size_t index = row * grid->columns + column;
+    const char *text = results_string(grid->results, grid->tensor, index);
+    struct label label = element_label(grid->tensor, index, SHOWN_DIGITS);
+    if (text) {
+        snprintf(label.chars, sizeof label.chars, "%s", text);
+        text_mend_for_terminal(label.chars);
+    }
+    return label;
+}
+
 static int widest_element(const struct grid *grid)
 {
     size_t width = 0;
     for (size_t r = 0; r < grid->rows; r = next_shown(grid, r, grid->rows))
         for (size_t c = 0; c < grid->columns; c = next_shown(grid, c, grid->columns))
-            width = max_size(
-                width,
-                strlen(element_label(grid->tensor, r * grid->columns + c, SHOWN_DIGITS).chars));
+            width = max_size(width, strlen(shown_element(grid, r, c).chars));
     return (int)width;
 }
 
@@ -49,21 +79,19 @@ static void print_row(const struct grid *grid, size_t row, int width)
 {
     for (size_t c = 0, next; c < grid->columns; c = next) {
         next = next_shown(grid, c, grid->columns);
-        printf("  %*s%s", width,
-               element_label(grid->tensor, row * grid->columns + c, SHOWN_DIGITS).chars,
-               next > c + 1 ? "  ..." : "");
+        printf("  %*s%s", width, shown_element(grid, row, c).chars, next > c + 1 ? "  ..." : "");
     }
     putchar('\n');
 }
 
 /* Returns whether anything was left out. */
-static bool print_values(const gpud_tensor *tensor)
+static bool print_values(const struct mapped_results *results, const gpud_tensor *tensor)
 {
     size_t count = tensor_count(tensor);
     if (count == 0)
         return false;
     size_t columns = tensor->rank > 0 ? (size_t)tensor->shape[tensor->rank - 1] : 1;
-    struct grid grid = {tensor, count / columns, columns, count > MAX_SHOWN_ELEMENTS};
+    struct grid grid = {results, tensor, count / columns, columns, count > MAX_SHOWN_ELEMENTS};
     size_t matrix_rows = tensor->rank > 2 ? (size_t)tensor->shape[tensor->rank - 2] : 1;
     int width = widest_element(&grid);
     for (size_t r = 0, next; r < grid.rows; r = next) {
@@ -82,8 +110,9 @@ static void print_text(const struct mapped_results *results, bool with_values)
     bool abridged = false;
     for (const gpud_tensor *t = results->outputs; t < results->outputs + results->count; t++) {
         struct shape shape = tensor_shape(t);
-        output_line(stdout, "%s: %s %s", t->name, dtype_name(t->dtype), shape_label(&shape).chars);
-        abridged |= with_values && print_values(t);
+        output_line(stdout, "%s: %s %s", t->name, results_type_name(results, t),
+                    shape_label(&shape).chars);
+        abridged |= with_values && print_values(results, t);
     }
     if (abridged)
         puts("For every value, add --csv, --json or -o FILE.");
@@ -98,19 +127,23 @@ static void print_json_string(const char *chars)
     json_decref(string);
 }
 
-static void print_json_values(const gpud_tensor *tensor, int axis, size_t *next)
+static void print_json_values(const struct mapped_results *results, const gpud_tensor *tensor,
+                              int axis, size_t *next)
 {
     if (axis < tensor->rank) {
         putchar('[');
         for (int64_t i = 0; i < tensor->shape[axis]; i++) {
             fputs(i ? ", " : "", stdout);
-            print_json_values(tensor, axis + 1, next);
+            print_json_values(results, tensor, axis + 1, next);
         }
         putchar(']');
         return;
     }
     double value = element_get_float(tensor->dtype, tensor->data, *next);
-    if (isfinite(value))
+    const char *text = results_string(results, tensor, *next);
+    if (text)
+        print_json_string(text);
+    else if (isfinite(value))
         fputs(element_label(tensor, *next, ALL_DIGITS).chars, stdout);
     else
         print_json_string(isnan(value) ? "NaN" : value > 0 ? "Infinity" : "-Infinity");
@@ -152,12 +185,12 @@ static void print_json(const struct mapped_results *results, bool with_values)
         const gpud_tensor *t = &results->outputs[i];
         fputs(i ? ",\n  " : "\n  ", stdout);
         print_json_string(t->name);
-        printf(": {\"dtype\": \"%s\", \"shape\": [", dtype_name(t->dtype));
+        printf(": {\"dtype\": \"%s\", \"shape\": [", results_type_name(results, t));
         for (int axis = 0; axis < t->rank; axis++)
             printf("%s%" PRId64, axis ? ", " : "", t->shape[axis]);
         fputs(with_values ? "], \"data\": " : "]", stdout);
         if (with_values)
-            print_json_values(t, 0, &(size_t){0});
+            print_json_values(results, t, 0, &(size_t){0});
         putchar('}');
     }
     puts("\n}}");
@@ -182,7 +215,8 @@ static bool map_store(const struct store *store, void **data, size_t *bytes)
 static gpud_status map_results(const struct results *results, struct mapped_results *mapped,
                                gpud_error *err)
 {
-    *mapped = (struct mapped_results){results->model, results->version, results->outputs.count};
+    *mapped = (struct mapped_results){results->model, results->version, results->outputs.count,
+                                      .source = results->source};
     bool all = true;
     for (size_t i = 0; i < mapped->count; i++) {
         const struct spool *spool = &results->outputs.items[i];

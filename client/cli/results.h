@@ -10,6 +10,7 @@ struct results {
     uint64_t version;
     struct spools outputs;            /* From spools_extend(). */
     const struct spooled_file *table; /* The one whose ids go with the outputs, or NULL. */
+    const gpud_model *source;         /* It has the outputs' strings. */
 };
 
 /* Without values, it prints only each output's type and shape. */
@@ -32,7 +33,13 @@ struct mapped_results {
         char *cells; /* Row by row, each with a NUL. */
         size_t bytes;
     } ids;
+    const gpud_model *source;
 };
+
+/* These take one of `outputs`. An element that is no string, or an unknown one, gives NULL. */
+const char *results_type_name(const struct mapped_results *results, const gpud_tensor *output);
+const char *results_string(const struct mapped_results *results, const gpud_tensor *output,
+                           size_t index);
 
 /* Keeps what has been written already from filling the memory. It can still be read. */
 void results_release_pages(const struct mapped_results *results);

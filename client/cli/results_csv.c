@@ -124,6 +124,11 @@ static void put_row(struct csv_writer *w, size_t row, size_t rows, const char **
         put_text(w, *id);
     for (const gpud_tensor *t = results->outputs; t < results->outputs + results->count; t++) {
         for (size_t c = 0, columns = count_columns(t, rows); c < columns; c++) {
+            const char *text = results_string(results, t, row * columns + c);
+            if (text) {
+                put_text(w, text);
+                continue;
+            }
             begin_cell(w);
             text_printf(&w->pending, "%s", element_label(t, row * columns + c, ALL_DIGITS).chars);
         }

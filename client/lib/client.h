@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/region.h"
+#include "common/string_codes.h"
 #include "lib/memory/buffer.h"
 #include "lib/memory/copiers.h"
 #include "lib/transport/routes.h"
@@ -51,6 +52,7 @@ struct gpud_model {
     uint64_t version;
     size_t input_count, output_count;
     gpud_port *inputs, *outputs;
+    struct string_table strings;
     const char *structure; /* Or NULL. */
     remote_id handle;
 

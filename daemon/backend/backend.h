@@ -33,6 +33,9 @@ struct target {
 
     const struct compile_watch *watch; /* May be NULL. It lasts as long as the plan's graph. */
 
+    int growth; /* Each step makes the guessed bounds of sizes that come from data 4 times larger.
+                 */
+
     /* May be NULL. It is given the graph as text after each pass, for `inspect`. */
     void (*trace)(void *context, const char *pass, const char *graph);
     void *trace_context;

@@ -98,7 +98,8 @@ static struct value *absorb(struct epilogues *e, struct builder *b, const struct
         vector = op == MAP_SUB ? map1(b, MAP_NEG, vector) : vector;
         operands[PRODUCT_BIAS] = bias ? map2(b, MAP_ADD, bias, vector) : vector;
     } else if (vector && (op == MAP_MUL || op == MAP_DIV) && may_scale && !addend &&
-               !operands[PRODUCT_RIGHT]->varies) {
+               !operands[PRODUCT_RIGHT]->varies &&
+               operands[PRODUCT_RIGHT]->dtype == product->dtype) {
         operands[PRODUCT_RIGHT] = scale_weights(e, b, product, op, vector);
         if (!operands[PRODUCT_RIGHT])
             return NULL;

@@ -178,6 +178,10 @@ static void evaluate_one(struct builder *b, struct value *v)
     v->counts_rows = false;
     if (operands_count_rows(v) && !builder_failed(b))
         follow_rows(b, v);
+    if (builder_failed(b)) {
+        v->data = NULL;
+        v->counts_rows = operands_count_rows(v);
+    }
 }
 
 static bool evaluate(struct builder *b, struct value *v)

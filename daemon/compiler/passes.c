@@ -283,8 +283,8 @@ gpud_status lower_call(const struct lowering_request *request, struct lowering *
     if (!out->builder)
         return error_no_memory(err);
     builder_watch(out->builder, request->target->watch);
-    *builder_counts(out->builder) =
-        (struct counts){request->probe, request->forced_count, request->forced_size};
+    *builder_counts(out->builder) = (struct counts){request->probe, request->forced_count,
+                                                    request->forced_size, request->target->growth};
     lower(request, out);
     return builder_status(out->builder, err);
 }
@@ -343,6 +343,7 @@ gpud_status finish_plan(struct lowering *lowering, const struct target *target, 
         .batching = lowering->has_rows ? BATCH_ROWS : BATCH_REQUESTS,
         .batching_reason = lowering->has_rows ? NULL : region_strdup(&c->memory, reason),
         .precision = target->precision,
+        .growth = target->growth,
         .reproducible = target->reproducible,
     };
     lowering->builder = NULL;

@@ -54,7 +54,7 @@ static json_t *describe_ports(const struct port *ports, size_t count)
             shape = append(shape, name ? text_of(name) : json_integer(port->shape.dims[axis]));
         }
         all = append(all, json_pack("{so ss so}", "name", text_of(port->name), "dtype",
-                                    dtype_name(port->dtype), "shape", shape));
+                                    port_type_name(port), "shape", shape));
     }
     return all;
 }
@@ -72,22 +72,45 @@ static void describe_file(struct inspection *in)
                   describe_ports(signature->outputs, signature->output_count));
 }
 
+/* A group for each operator and cause, in the order of their first nodes. */
+static json_t *group_refusals(const struct onnx_model *model)
+{
+    json_t *groups = json_array(), *by_key = json_object();
+    const struct lack *lack;
+    for (size_t i = 0; groups && (lack = onnx_lack(model, i)); i++) {
+        struct text key = {0};
+        text_printf(&key, "%s %s", lack->op ? lack->op : "", lack->what);
+        json_t *group = key.failed ? NULL : json_object_get(by_key, key.chars);
+        if (!group) {
+            group = json_pack("{so? so si so ss}", "operator", lack->op ? text_of(lack->op) : NULL,
+                              "cause", text_of(lack->what), "count", 0, "first",
+                              text_of(lack->line), "remedy", lack->remedy);
+            json_object_set_nocheck(by_key, key.chars, group);
+            groups = append(groups, json_incref(group));
+        } else {
+            json_incref(group);
+        }
+        json_t *count = json_object_get(group, "count");
+        json_integer_set(count, json_integer_value(count) + 1);
+        json_decref(group);
+        text_free(&key);
+    }
+    json_decref(by_key);
+    return groups;
+}
+
 static gpud_status describe_unsupported(struct inspection *in, gpud_error *err)
 {
-    struct text all = {0};
-    gpud_status status = onnx_check(in->model, &all, err);
-    json_t *lines = all.failed ? NULL : json_array();
-    for (char *rest = all.chars, *line; (line = strsep(&rest, "\n"));)
-        if (*line)
-            lines = append(lines, text_of(line));
-    if (json_array_size(lines) > 0)
+    gpud_status status = onnx_check(in->model, NULL, NULL);
+    json_t *lines = json_array();
+    for (size_t i = 0; onnx_lack(in->model, i); i++)
+        lines = append(lines, text_of(onnx_lack(in->model, i)->line));
+    if (status != GPUD_OK)
         error_format(err, status, "gpud cannot run %s", in->operands.words[0]);
-    add(in, json_pack("{so}", "unsupported", lines));
-    text_free(&all);
+    add(in, json_pack("{so so}", "unsupported", lines, "refusals", group_refusals(in->model)));
     return status;
 }
 
-/* Nothing is said of a model in which only the rows vary. */
 static void describe_lengths(struct inspection *in, const struct plan *plan)
 {
     const struct source *source = onnx_source(in->model);

@@ -41,6 +41,23 @@ static void print_accuracy(const json_t *accuracy)
     }
 }
 
+static void print_refusals(const json_t *groups)
+{
+    size_t index;
+    const json_t *group;
+    json_array_foreach (groups, index, group) {
+        const double others = report_number(group, "count") - 1;
+        if (others > 0)
+            output_field("unsupported", "%s, here and in %.0f more", report_text(group, "first"),
+                         others);
+        else
+            output_field("unsupported", "%s", report_text(group, "first"));
+        const json_t *next = json_array_get(groups, index + 1);
+        if (!next || strcmp(report_text(group, "remedy"), report_text(next, "remedy")) != 0)
+            output_field("remedy", "%s", report_text(group, "remedy"));
+    }
+}
+
 void inspection_print(const json_t *report)
 {
     const char *producer = report_text(report, "producer");
@@ -56,10 +73,7 @@ void inspection_print(const json_t *report)
     if (strcmp(report_text(report, "lengths"), "exact") == 0)
         output_field("lengths", "each size needs a plan of its own: %s",
                      report_text(report, "lengths_reason"));
-    size_t index;
-    const json_t *line;
-    json_array_foreach (json_object_get(report, "unsupported"), index, line)
-        output_field("unsupported", "%s", json_string_value(line));
+    print_refusals(json_object_get(report, "refusals"));
     if (json_object_get(report, "accuracy"))
         print_accuracy(json_object_get(report, "accuracy"));
     plan_print_explanation(report);

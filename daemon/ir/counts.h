@@ -25,6 +25,7 @@ struct counts {
     int probe;
     size_t forced;
     int64_t forced_size;
+    int growth; /* The target's. */
 
     size_t count;
     struct value *values[MAX_COUNTS]; /* int64 scalars. */

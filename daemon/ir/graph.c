@@ -77,6 +77,11 @@ gpud_status builder_status(const struct builder *b, gpud_error *err)
     return b->error.status;
 }
 
+void builder_retract_error(struct builder *b)
+{
+    b->error.status = GPUD_OK;
+}
+
 const char *builder_set_origin(struct builder *b, const char *origin)
 {
     const char *before = b->origin;
@@ -306,8 +311,10 @@ struct value *graph_add(struct builder *b, const struct value *sketch)
 
     struct value v = complete(sketch);
     struct value **slot = find_slot(b->table, b->table_size, v.digest);
+    /* Probes of counts must agree on the primitive, even if one's happens to have been folded. */
     if (*slot)
-        return (*slot)->data && v.operand_count > 0 ? as_constant(b, *slot) : *slot;
+        return (*slot)->data && v.operand_count > 0 && b->counts.count == 0 ? as_constant(b, *slot)
+                                                                            : *slot;
 
     if (v.prim == PRIM_CONSTANT && !v.is_weight)
         v.data = keep(b, v.data, bytes);

@@ -16,6 +16,9 @@ bool graph_can_add(struct builder *b, struct value *const *operands, size_t coun
 /* Likewise, and also if `axis` is not one of x's. */
 bool graph_has_axis(struct builder *b, struct value *x, int axis);
 
+/* Forgets the error, so that a lowering can try another way. The values made before it stand. */
+void builder_retract_error(struct builder *b);
+
 /* What functions return once the builder has failed. */
 struct value *graph_failure(struct builder *b);
 

@@ -59,6 +59,7 @@ struct plan {
 
     struct program program;
     enum precision precision;
+    int growth;        /* Its target's. */
     bool reproducible; /* As in struct target. */
     int64_t max_units; /* The most that a batch may hold. A larger call is split. */
     double unit_flops;

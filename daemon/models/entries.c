@@ -85,7 +85,7 @@ static struct digest ports_of(const struct model_version *version)
         const struct port *port =
             i < s->input_count ? &s->inputs[i] : &s->outputs[i - s->input_count];
         digest_add(&digest, port->name, strlen(port->name));
-        digest_add_word(&digest, port->dtype);
+        digest_add_word(&digest, port->dtype | (uint64_t)port->is_string << 32);
     }
     return digest;
 }

@@ -15,6 +15,7 @@ enum container_kind {
 struct container {
     struct value handle; /* It has no element type. */
     enum container_kind kind;
+    struct value *stack; /* NULL, or a tensor whose first axis runs through the items. */
     size_t count;
     struct value *items[];
 };

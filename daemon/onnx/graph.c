@@ -81,18 +81,30 @@ gpud_status graph_sort(struct graph *graph, gpud_error *err)
     return status;
 }
 
+size_t graph_use_count(const struct graph *graph, const struct slot *slot)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < graph->node_count; i++)
+        for (size_t k = 0; k < need_count(graph->nodes[i]); k++)
+            count += need(graph->nodes[i], k) == slot;
+    for (size_t i = 0; i < graph->output_count; i++)
+        count += graph->outputs[i] == slot;
+    return count;
+}
+
 struct value *graph_lower_tensor(struct builder *b, const struct tensor *tensor)
 {
     return tensor->is_weight ? ir_weight(b, tensor->dtype, tensor->shape, tensor->data)
                              : ir_constant(b, tensor->dtype, tensor->shape, tensor->data);
 }
 
-static struct value *slot_value(struct builder *b, const struct slot *slot, struct value **slots)
+static struct value *slot_value(struct builder *b, const struct slot *slot,
+                                struct model_lowering *lowering)
 {
-    struct value **value = &slots[slot->number];
-    if (!*value && slot->initializer)
-        *value = graph_lower_tensor(b, slot->initializer);
-    return *value ? *value : builder_fail(b, GPUD_INVALID, "nothing gives a branch its input");
+    if (slot->initializer)
+        return graph_lower_tensor(b, slot->initializer);
+    struct value *value = lowering->slots[slot->number];
+    return value ? value : builder_fail(b, GPUD_INVALID, "nothing gives a branch its input");
 }
 
 static struct value *lower_map(struct builder *b, const struct node *node)
@@ -101,18 +113,18 @@ static struct value *lower_map(struct builder *b, const struct node *node)
     return node->op->map == MAP_NONE ? x : map1(b, node->op->map, x);
 }
 
-static void lower_node(struct builder *b, const struct graph_node *n, struct value **slots,
-                       struct value *taken)
+static void lower_node(struct builder *b, const struct graph_node *n,
+                       struct model_lowering *lowering, struct value *taken)
 {
     struct node node = n->node;
-    node.slots = slots;
+    node.lowering = lowering;
     node.taken = taken;
     node.inputs = builder_alloc(b, node.input_count + node.output_count, sizeof *node.inputs);
     if (!node.inputs)
         return;
     node.outputs = node.inputs + node.input_count;
     for (size_t i = 0; i < node.input_count; i++) {
-        node.inputs[i] = n->inputs[i] ? slot_value(b, n->inputs[i], slots) : NULL;
+        node.inputs[i] = n->inputs[i] ? slot_value(b, n->inputs[i], lowering) : NULL;
         if (!node.op->takes_containers)
             require_tensor(b, node.inputs[i]);
     }
@@ -124,29 +136,29 @@ static void lower_node(struct builder *b, const struct graph_node *n, struct val
         if (n->outputs[i] && !node.outputs[i])
             builder_fail(b, GPUD_UNSUPPORTED, "output %zu is not supported", i);
         if (n->outputs[i])
-            slots[n->outputs[i]->number] = node.outputs[i];
+            lowering->slots[n->outputs[i]->number] = node.outputs[i];
     }
 }
 
-void graph_lower(struct builder *b, const struct graph *graph, struct value **slots,
+void graph_lower(struct builder *b, const struct graph *graph, struct model_lowering *lowering,
                  struct value *taken, struct value **outputs)
 {
     for (size_t i = 0; i < graph->node_count && !builder_failed(b); i++) {
         const char *outer = builder_set_origin(b, graph->nodes[i]->origin);
-        lower_node(b, graph->nodes[i], slots, taken);
+        lower_node(b, graph->nodes[i], lowering, taken);
         builder_set_origin(b, outer);
     }
     for (size_t i = 0; i < graph->output_count; i++)
-        outputs[i] = slot_value(b, graph->outputs[i], slots);
+        outputs[i] = slot_value(b, graph->outputs[i], lowering);
 }
 
-void graph_call(struct builder *b, const struct graph *graph, struct value **slots,
+void graph_call(struct builder *b, const struct graph *graph, struct model_lowering *lowering,
                 struct value *taken, struct value *const *inputs, struct value **outputs)
 {
     for (size_t i = 0; i < graph->input_count; i++)
         if (graph->inputs[i])
-            slots[graph->inputs[i]->number] = inputs[i];
-    graph_lower(b, graph, slots, taken, outputs);
+            lowering->slots[graph->inputs[i]->number] = inputs[i];
+    graph_lower(b, graph, lowering, taken, outputs);
 }
 
 const struct graph *graph_body(struct builder *b, const struct node *node, size_t inputs,

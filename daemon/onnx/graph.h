@@ -15,7 +15,7 @@ struct slot {
     /* The rest is for reading the file. */
     struct graph *owner;
     struct graph_node *producer; /* NULL for an input or an initializer. */
-    bool is_used;
+    bool is_used, is_string;
     const char *lacks; /* Why gpud cannot hold this initializer; or NULL. */
 };
 
@@ -50,13 +50,16 @@ struct graph {
 /* Puts each node after those that it needs, and drops what no output needs. Fails on a cycle. */
 gpud_status graph_sort(struct graph *graph, gpud_error *err);
 
-/* `slots` holds values by slot number, with those of the graph's inputs and captures set. `taken`
+/* How many inputs, captures and outputs of the graph are this slot. */
+size_t graph_use_count(const struct graph *graph, const struct slot *slot);
+
+/* The slots of the graph's inputs and captures are set. `taken`
  * is as in struct node. Sets all the outputs, even on failure. */
-void graph_lower(struct builder *b, const struct graph *graph, struct value **slots,
+void graph_lower(struct builder *b, const struct graph *graph, struct model_lowering *lowering,
                  struct value *taken, struct value **outputs);
 
 /* The same for a nested graph, with a value for each of its inputs. */
-void graph_call(struct builder *b, const struct graph *graph, struct value **slots,
+void graph_call(struct builder *b, const struct graph *graph, struct model_lowering *lowering,
                 struct value *taken, struct value *const *inputs, struct value **outputs);
 
 /* The attribute "body", which must have this many inputs and outputs. NULL on failure. */

@@ -3,7 +3,9 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "common/string_codes.h"
 #include "compiler/fold.h"
+#include "onnx/computed.h"
 #include "onnx/formula.h"
 #include "onnx/operators.h"
 
@@ -71,7 +73,18 @@ int64_t node_int(struct builder *b, const struct node *node, size_t index)
 struct shape node_sizes(struct builder *b, const struct node *node, size_t index)
 {
     struct shape shape = SCALAR_SHAPE;
-    shape.rank = fold_sizes(b, node_input(b, node, index), shape.dims, MAX_RANK);
+    struct value *list = node_input(b, node, index);
+    if (value_count(list) > MAX_RANK || !is_computed(b, list)) {
+        shape.rank = fold_sizes(b, list, shape.dims, MAX_RANK);
+        return shape;
+    }
+    for (; shape.rank < value_count(list); shape.rank++) {
+        struct value *size = element_of(b, list, shape.rank);
+        if (is_computed(b, size))
+            shape.dims[shape.rank] = computed_size(b, node, size, -1);
+        else
+            fold_sizes(b, size, &shape.dims[shape.rank], 1);
+    }
     return shape;
 }
 
@@ -193,6 +206,14 @@ const char *const *attr_strings(struct builder *b, const struct node *node, cons
     const struct attribute *found = find_typed(b, node, name, ATTR_STRINGS);
     *count = found ? found->count : 0;
     return found ? found->strings : NULL;
+}
+
+const int64_t *attr_codes(struct builder *b, const struct attribute *strings)
+{
+    int64_t *codes = builder_alloc(b, strings->count, sizeof *codes);
+    for (size_t i = 0; codes && i < strings->count; i++)
+        codes[i] = string_code(strings->strings[i], strlen(strings->strings[i]));
+    return codes;
 }
 
 const struct tensor *attr_tensor(struct builder *b, const struct node *node, const char *name)

@@ -12,12 +12,17 @@
 
 #include "ir/builder.h"
 
+/* ONNX's number for the type, and what its encoders give for an unknown key. */
+#define STRING_TYPE 8
+#define UNUSED_STRING "_Unused"
+
 /* A tensor that the file holds. `data` is aligned, and as long as the shape says. */
 struct tensor {
     gpud_dtype dtype;
     struct shape shape;
     const void *data;
     bool is_weight; /* It is no small literal. */
+    bool is_string; /* Its elements are the codes of strings. */
 };
 
 /* The numbers are ONNX's. */
@@ -46,6 +51,14 @@ struct attribute {
     };
 };
 
+/* One lowering of a model. */
+struct model_lowering {
+    struct value **slots; /* The values so far, by slot number. A nested graph may read them. */
+    int64_t pinned_size;  /* If not 0, every computed size is taken to be this. See onnx.c. */
+    struct value *requirements; /* NULL, or a bool scalar whose computation checks that. */
+    bool has_computed_sizes;
+};
+
 struct node {
     const struct op_def *op;
     int opset; /* The version of the operator's domain that the model imports. */
@@ -57,11 +70,12 @@ struct node {
     struct value **outputs; /* Set through node_set_output(). */
 
     unsigned unpacked_inputs; /* A bit for each that the file holds in under 8 bits an element. */
+    bool takes_strings;       /* An input holds the codes of strings. */
     bool quantizes_operands;  /* Of an LSTM that stands for a DynamicQuantizeLSTM. */
 
     /* Inside a branch that runs whether it is taken or not: the bool scalar that says if it is. */
     struct value *taken;
-    struct value **slots; /* The values of the graph so far, which a branch may read. */
+    struct model_lowering *lowering;
 };
 
 /* ---- Operators ---- */
@@ -85,7 +99,7 @@ struct op_def {
     bool takes_containers; /* Its inputs may be sequences or optional values; see container.h. */
 
     /* Optional. Called at load on a node that has attributes but no values yet. Returns what gpud
-     * lacks for it, such as "string labels", or NULL. */
+     * lacks for it, such as "do_rotary", or NULL. */
     const char *(*lacks)(const struct node *node);
     const char *limits; /* For the manual's table; may be NULL. */
 };
@@ -114,7 +128,7 @@ int node_ints(struct builder *b, const struct node *node, const char *name, size
 /* An input of one element that must be known now; 0 on failure. */
 int64_t node_int(struct builder *b, const struct node *node, size_t index);
 
-/* An input that lists sizes, which may count rows. They are not checked yet. */
+/* An input that lists sizes, which may count rows or be computed. They are not checked yet. */
 struct shape node_sizes(struct builder *b, const struct node *node, size_t index);
 
 /* For the outputs after the first. One that the node does not have is dropped. */
@@ -154,6 +168,9 @@ const float *attr_floats(struct builder *b, const struct node *node, const char 
                          size_t *count);
 const char *const *attr_strings(struct builder *b, const struct node *node, const char *name,
                                 size_t *count);
+
+/* The int64 codes of a string or a list of strings. NULL on failure. */
+const int64_t *attr_codes(struct builder *b, const struct attribute *strings);
 
 /* NULL if it is missing. */
 const struct tensor *attr_tensor(struct builder *b, const struct node *node, const char *name);

@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "ir/counts.h"
+#include "ir/graph.h"
 #include "onnx/container.h"
 #include "onnx/reader.h"
 
@@ -14,23 +16,73 @@
 
 #define EXPANSION_PER_BYTE 4
 #define LACKS_IN_ERROR 4
+#define MAX_PINS 8
 
 /* The structure is sent to each client that opens the model. */
 #define STRUCTURE_KEY "gpud.structure"
 #define MAX_STRUCTURE_BYTES (64 * KIB)
+
+static void lower_once(const struct onnx_model *model, struct builder *b,
+                       struct model_lowering *lowering, struct value *const *inputs,
+                       struct value **outputs)
+{
+    const struct graph *graph = &model->graph;
+    lowering->slots = builder_alloc(b, model->slot_count, sizeof *lowering->slots);
+    if (!lowering->slots)
+        return;
+    for (size_t i = 0; i < graph->input_count; i++)
+        if (graph->inputs[i])
+            lowering->slots[graph->inputs[i]->number] = *inputs++;
+    graph_lower(b, graph, lowering, NULL, outputs);
+    for (size_t i = 0; lowering->requirements && i < graph->output_count; i++) {
+        struct value *y = require_tensor(b, outputs[i]);
+        outputs[i] = ir_where(b, lowering->requirements, y, ir_int(b, y->dtype, 0));
+    }
+}
+
+/* A computed size may have to equal an input's, as the greatest of some lengths must equal the
+ * width of what it masks. So if the shapes do not fit, each of those sizes is tried in its place.
+ */
+static void pin_computed_sizes(const struct onnx_model *model, struct builder *b,
+                               struct value *const *inputs, struct value **outputs)
+{
+    int64_t tried[MAX_PINS];
+    size_t count = 0;
+    gpud_error first;
+    builder_status(b, &first);
+    for (size_t i = 0; i < model->source.signature.input_count; i++) {
+        for (int axis = inputs[i]->shape.rank; axis-- > 0 && count < MAX_PINS;) {
+            struct model_lowering lowering = {.pinned_size = tried[count] =
+                                                  inputs[i]->shape.dims[axis]};
+            size_t earlier = 0;
+            while (tried[earlier] != lowering.pinned_size)
+                earlier++;
+            if (earlier < count || lowering.pinned_size < 2)
+                continue;
+            count++;
+            builder_retract_error(b);
+            builder_counts(b)->count = 0;
+            *graph_open_loop(b) = NULL;
+            lower_once(model, b, &lowering, inputs, outputs);
+            if (builder_status(b, NULL) != GPUD_INVALID)
+                return;
+        }
+    }
+    builder_retract_error(b);
+    builder_fail(b, first.status, "%s", first.message);
+}
 
 static void lower(const struct source *source, struct builder *b, struct value *const *inputs,
                   struct value **outputs)
 {
     const struct onnx_model *model = CONTAINER_OF(source, struct onnx_model, source);
     const struct graph *graph = &model->graph;
-    struct value **slots = builder_alloc(b, model->slot_count, sizeof *slots);
-    if (!slots)
+    struct model_lowering lowering = {0};
+    lower_once(model, b, &lowering, inputs, outputs);
+    if (!lowering.slots)
         return;
-    for (size_t i = 0; i < graph->input_count; i++)
-        if (graph->inputs[i])
-            slots[graph->inputs[i]->number] = *inputs++;
-    graph_lower(b, graph, slots, NULL, outputs);
+    if (lowering.has_computed_sizes && builder_status(b, NULL) == GPUD_INVALID)
+        pin_computed_sizes(model, b, inputs, outputs);
 
     for (size_t i = 0; i < graph->output_count; i++) {
         const struct port *port = &source->signature.outputs[i];
@@ -92,6 +144,8 @@ static gpud_status read_model(struct onnx_reader *r, const Pb__Model *proto)
         status = read_main_graph(r, proto);
     if (status == GPUD_OK)
         status = read_ports(r, proto->graph);
+    if (status == GPUD_OK)
+        status = read_strings(r);
     r->model->content_bytes += r->files.read_bytes;
     r->model->summary.fingerprint = r->files.digest;
     return status == GPUD_OK ? read_skeleton(r, proto) : status;
@@ -105,6 +159,7 @@ gpud_status reader_end(struct onnx_reader *r, gpud_status status, Pb__Model *pro
     if (r->model)
         decoder_release(&r->model->decoder, proto);
     names_free(&r->functions);
+    names_free(&r->strings);
     region_free(&r->temporary);
     files_free(&r->files);
 
@@ -140,16 +195,21 @@ gpud_status onnx_check(const struct onnx_model *model, struct text *all, gpud_er
     if (model->lack_count == 0)
         return GPUD_OK;
     for (size_t i = 0; all && i < model->lack_count; i++)
-        text_printf(all, "%s\n", model->lacks[i]);
+        text_printf(all, "%s\n", model->lacks[i].line);
 
     struct text first = {0};
     for (size_t i = 0; i < min_size(model->lack_count, LACKS_IN_ERROR); i++)
-        text_printf(&first, "%s%s", i ? "; " : "", model->lacks[i]);
+        text_printf(&first, "%s%s", i ? "; " : "", model->lacks[i].line);
     if (model->lack_count > LACKS_IN_ERROR)
         text_printf(&first, "; and %zu more", model->lack_count - LACKS_IN_ERROR);
-    error_format(err, GPUD_UNSUPPORTED, "%s", first.failed ? model->lacks[0] : first.chars);
+    error_format(err, GPUD_UNSUPPORTED, "%s", first.failed ? model->lacks[0].line : first.chars);
     text_free(&first);
     return GPUD_UNSUPPORTED;
+}
+
+const struct lack *onnx_lack(const struct onnx_model *model, size_t index)
+{
+    return index < model->lack_count ? &model->lacks[index] : NULL;
 }
 
 const struct source *onnx_source(const struct onnx_model *model)

@@ -35,6 +35,17 @@ gpud_status onnx_write(const struct onnx_model *model, void **data, size_t *byte
  * few; `all`, unless NULL, gets a line for each. Only a model that passes may be compiled. */
 gpud_status onnx_check(const struct onnx_model *model, struct text *all, gpud_error *err);
 
+/* One thing that gpud cannot do. */
+struct lack {
+    const char *line; /* The whole refusal, which names the node or the port. */
+    const char *op;   /* The node's operator, or NULL. */
+    const char *what; /* Such as "the attribute 'mode'". */
+    const char *remedy;
+};
+
+/* NULL past the last. It belongs to the model. */
+const struct lack *onnx_lack(const struct onnx_model *model, size_t index);
+
 const struct source *onnx_source(const struct onnx_model *model);
 
 struct onnx_summary {

@@ -22,6 +22,8 @@
     X(attention, ONNX_DOMAIN, "Attention")                             \
     X(resize, ONNX_DOMAIN, "Resizing")                                 \
     X(grid, ONNX_DOMAIN, "Sampling grids")                             \
+    X(regions, ONNX_DOMAIN, "Regions and patches")                     \
+    X(bits, ONNX_DOMAIN, "Bits")                                       \
     X(loss, ONNX_DOMAIN, "Losses")                                     \
     X(fourier, ONNX_DOMAIN, "Fourier transforms")                      \
     X(shape, ONNX_DOMAIN, "Shapes")                                    \
@@ -30,10 +32,13 @@
     X(constant, ONNX_DOMAIN, "Constants")                              \
     X(random, ONNX_DOMAIN, "Sampling")                                 \
     X(control, ONNX_DOMAIN, "Control")                                 \
+    X(loop, ONNX_DOMAIN, "Loops")                                      \
+    X(selection, ONNX_DOMAIN, "Shapes from data")                      \
     X(sequence, ONNX_DOMAIN, "Sequences and optional values")          \
     X(quantize, ONNX_DOMAIN, "Quantization")                           \
     X(trees, ML_DOMAIN, "Tree ensembles")                              \
     X(tabular, ML_DOMAIN, "Linear models and features")                \
+    X(svm, ML_DOMAIN, "Support vector machines")                       \
     X(fused, MICROSOFT_DOMAIN, "`com.microsoft`, fused")               \
     X(fused_attention, MICROSOFT_DOMAIN, "`com.microsoft`, attention") \
     X(qlinear, MICROSOFT_DOMAIN, "`com.microsoft`, quantized")

@@ -34,7 +34,7 @@ const char *reader_lacks_attribute(const char *name, const Pb__Attribute *proto)
     return NULL;
 }
 
-static const char **copy_strings(struct region *region, const ProtobufCBinaryData *strings,
+const char **reader_copy_strings(struct region *region, const ProtobufCBinaryData *strings,
                                  size_t count)
 {
     const char **copies = region_alloc(region, count, sizeof *copies);
@@ -62,11 +62,11 @@ gpud_status read_attribute(struct onnx_reader *r, const Pb__Attribute *proto, st
         out->ints = region_copy(region, &proto->i, sizeof proto->i);
         return out->ints ? GPUD_OK : error_no_memory(r->err);
     case ATTR_STRING:
-        out->strings = copy_strings(region, &proto->s, 1);
+        out->strings = reader_copy_strings(region, &proto->s, 1);
         return out->strings ? GPUD_OK : error_no_memory(r->err);
     case ATTR_STRINGS:
         out->count = proto->n_strings;
-        out->strings = copy_strings(region, proto->strings, out->count);
+        out->strings = reader_copy_strings(region, proto->strings, out->count);
         return out->strings ? GPUD_OK : error_no_memory(r->err);
     case ATTR_FLOATS:
         out->count = proto->n_floats;

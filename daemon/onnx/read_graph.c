@@ -280,7 +280,7 @@ static gpud_status read_operator(struct onnx_reader *r, const Pb__Node *proto, s
     if (status == GPUD_OK && !lacks && n->node.op->lacks)
         lacks = n->node.op->lacks(&n->node);
     if (status == GPUD_OK && lacks)
-        status = reader_note_lack(r, n->origin, lacks);
+        status = reader_note_lack(r, n->origin, proto->op_type, lacks);
     r->model->summary.node_count++;
     return status == GPUD_OK ? add_node(r, scope->graph, n) : status;
 }
@@ -320,7 +320,7 @@ static gpud_status expand(struct onnx_reader *r, const Pb__Function *function, s
         n->outputs[0] = call->outputs[i];
         status = resolve_output(r, scope, function->output[i], &n->inputs[0]);
         if (status == GPUD_OK && n->inputs[0]->lacks)
-            status = reader_note_lack(r, call->origin, n->inputs[0]->lacks);
+            status = reader_note_lack(r, call->origin, NULL, n->inputs[0]->lacks);
         if (status == GPUD_OK)
             status = add_node(r, scope->graph, n);
     }
@@ -447,8 +447,11 @@ static gpud_status read_initializers(struct onnx_reader *r, const Pb__Graph *pro
             status = read_tensor(r, tensor, true, &slot->initializer);
         else if (status == GPUD_OK && !is_sparse)
             status = read_packed_tensor(r, tensor, &slot->initializer);
+        if (status == GPUD_OK)
+            slot->is_string = tensor->data_type == STRING_TYPE;
         if (status == GPUD_OK && !is_sparse && scope->graph == &r->model->graph)
-            status = list_initializer(r, tensor->name, slot->lacks ? NULL : slot->initializer);
+            status = list_initializer(r, tensor->name,
+                                      slot->lacks || slot->is_string ? NULL : slot->initializer);
         if (status != GPUD_OK) {
             error_prefix(r->err, "initializer '%.120s'", tensor->name);
             return status;

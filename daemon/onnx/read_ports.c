@@ -74,8 +74,9 @@ static gpud_status read_port(struct onnx_reader *r, const char *kind, const Pb__
     const Pb__TensorType *type = proto->type->tensor_type;
     port->any_rank = lacks || !type->shape;
     if (lacks)
-        return reader_note_lack(r, subject, lacks);
-    port->dtype = (gpud_dtype)type->elem_type;
+        return reader_note_lack(r, subject, NULL, lacks);
+    port->is_string = type->elem_type == STRING_TYPE;
+    port->dtype = port->is_string ? GPUD_INT64 : (gpud_dtype)type->elem_type;
     gpud_status status = type->shape ? read_shape(r, type->shape, port) : GPUD_OK;
     if (status != GPUD_OK)
         error_prefix(r->err, "%s", subject);
@@ -102,9 +103,12 @@ gpud_status read_ports(struct onnx_reader *r, const Pb__Graph *proto)
         (struct signature){count, graph->output_count, ports, ports + count};
 
     gpud_status status = GPUD_OK;
-    for (size_t i = 0; status == GPUD_OK && i < graph->input_count; i++)
-        if (graph->inputs[i])
-            status = read_port(r, "input", proto->input[i], graph->inputs[i], ports++);
+    for (size_t i = 0; status == GPUD_OK && i < graph->input_count; i++) {
+        if (!graph->inputs[i])
+            continue;
+        status = read_port(r, "input", proto->input[i], graph->inputs[i], ports);
+        graph->inputs[i]->is_string = ports++->is_string;
+    }
     for (size_t i = 0; status == GPUD_OK && i < graph->output_count; i++)
         status = read_port(r, "output", proto->output[i], graph->outputs[i], ports++);
     return status;

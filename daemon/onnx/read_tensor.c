@@ -13,14 +13,13 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "raw tensor data is us
 const char *reader_lacks_dtype(int64_t number)
 {
     static const char *const types[] = {
-        [8] = "the type string",          [14] = "the type complex64",
-        [15] = "the type complex128",     [17] = "the type float8e4m3fn",
-        [18] = "the type float8e4m3fnuz", [19] = "the type float8e5m2",
-        [20] = "the type float8e5m2fnuz", [21] = "the type uint4",
-        [22] = "the type int4",           [23] = "the type float4e2m1",
-        [24] = "the type float8e8m0",     [25] = "the type uint2",
-        [26] = "the type int2",           [27] = "the type float6e2m3",
-        [28] = "the type float6e3m2",
+        [14] = "the type complex64",    [15] = "the type complex128",
+        [17] = "the type float8e4m3fn", [18] = "the type float8e4m3fnuz",
+        [19] = "the type float8e5m2",   [20] = "the type float8e5m2fnuz",
+        [21] = "the type uint4",        [22] = "the type int4",
+        [23] = "the type float4e2m1",   [24] = "the type float8e8m0",
+        [25] = "the type uint2",        [26] = "the type int2",
+        [27] = "the type float6e2m3",   [28] = "the type float6e3m2",
     };
     if (number <= 0 || number >= (int64_t)ARRAY_LEN(types))
         return "an unknown element type";
@@ -170,9 +169,37 @@ gpud_status read_packed_tensor(struct onnx_reader *r, const Pb__Tensor *proto,
     return GPUD_OK;
 }
 
+static gpud_status read_string_tensor(struct onnx_reader *r, const Pb__Tensor *proto,
+                                      const struct tensor **out)
+{
+    struct tensor *tensor;
+    size_t bytes;
+    gpud_status status = begin_tensor(r, proto, GPUD_INT64, &tensor, &bytes);
+    if (status != GPUD_OK)
+        return status;
+    const size_t count = proto->n_string_data;
+    if (count != bytes / sizeof(int64_t))
+        return error_set(r->err, GPUD_INVALID, "it has %zu elements; expected %zu", count,
+                         bytes / sizeof(int64_t));
+    int64_t *codes = region_alloc(&r->model->region, count, sizeof *codes);
+    const char **strings = reader_copy_strings(&r->model->region, proto->string_data, count);
+    if (!codes || !strings)
+        return error_no_memory(r->err);
+    for (size_t i = 0; status == GPUD_OK && i < count; i++) {
+        codes[i] = string_code(strings[i], strlen(strings[i]));
+        status = reader_note_string(r, strings[i]);
+    }
+    tensor->data = codes;
+    tensor->is_string = true;
+    *out = tensor;
+    return status;
+}
+
 gpud_status read_tensor(struct onnx_reader *r, const Pb__Tensor *proto, bool is_initializer,
                         const struct tensor **out)
 {
+    if (proto->data_type == STRING_TYPE)
+        return read_string_tensor(r, proto, out);
     struct tensor *tensor;
     size_t bytes;
     void *data;

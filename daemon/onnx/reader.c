@@ -2,6 +2,8 @@
 
 #include <stdio.h>
 
+#include "onnx/remedies.h"
+
 const char *reader_format(struct region *region, const char *pattern, ...)
 {
     va_list args;
@@ -16,14 +18,18 @@ const char *reader_format(struct region *region, const char *pattern, ...)
     return text;
 }
 
-gpud_status reader_note_lack(struct onnx_reader *r, const char *subject, const char *what)
+gpud_status reader_note_lack(struct onnx_reader *r, const char *subject, const char *op,
+                             const char *what)
 {
     struct onnx_model *model = r->model;
-    const char *line = reader_format(&model->region, "%s: %s is not supported", subject, what);
-    const char **lacks = region_grow(&model->region, model->lacks, model->lack_count, sizeof line);
-    if (!line || !lacks)
+    const struct lack lack = {
+        reader_format(&model->region, "%s: %s is not supported", subject, what),
+        op ? reader_format(&model->region, "%.80s", op) : NULL, region_strdup(&model->region, what),
+        remedy_for(op, what)};
+    struct lack *lacks = region_grow(&model->region, model->lacks, model->lack_count, sizeof lack);
+    if (!lack.line || !lack.what || !lacks)
         return error_no_memory(r->err);
     model->lacks = lacks;
-    lacks[model->lack_count++] = line;
+    lacks[model->lack_count++] = lack;
     return GPUD_OK;
 }

@@ -30,8 +30,11 @@ struct onnx_model {
     ProtobufCBinaryData skeleton; /* The file without their values. */
     size_t content_bytes;         /* Of the file and its external data. */
 
+    size_t string_count; /* Of those that it can compute. */
+    const char **strings;
+
     size_t lack_count;
-    const char **lacks; /* A line for each thing that gpud cannot do. */
+    struct lack *lacks;
 
     /* These hold everything above. */
     struct region region;
@@ -42,6 +45,7 @@ struct onnx_reader {
     struct onnx_model *model;
     struct files files;
     struct names functions;  /* Each Pb__Function, under its domain, name and overload. */
+    struct names strings;    /* The set of the model's. */
     size_t expansion_bytes;  /* How much more of their bodies may be expanded. */
     int depth;               /* Of nested graphs and calls. */
     struct region temporary; /* Lasts until the model is read. */
@@ -52,8 +56,9 @@ struct onnx_reader {
 /* NULL if out of memory. */
 const char *reader_format(struct region *region, const char *pattern, ...) PRINTF_LIKE(2, 3);
 
-/* Notes that `subject` has `what`, which gpud lacks. */
-gpud_status reader_note_lack(struct onnx_reader *r, const char *subject, const char *what);
+/* Notes that `subject` has `what`, which gpud lacks. `op` is NULL unless it is a node. */
+gpud_status reader_note_lack(struct onnx_reader *r, const char *subject, const char *op,
+                             const char *what);
 
 /* ---- onnx.c ---- */
 
@@ -94,6 +99,10 @@ enum attribute_type reader_attribute_type(const Pb__Attribute *proto);
 /* What gpud lacks to hold the attribute's value, or NULL. */
 const char *reader_lacks_attribute(const char *name, const Pb__Attribute *proto);
 
+/* Each gets a terminator. NULL if out of memory. */
+const char **reader_copy_strings(struct region *region, const ProtobufCBinaryData *strings,
+                                 size_t count);
+
 /* For an attribute that gpud can hold, other than a graph. Leaves the name alone. */
 gpud_status read_attribute(struct onnx_reader *r, const Pb__Attribute *proto,
                            struct attribute *out);
@@ -102,3 +111,11 @@ gpud_status read_attribute(struct onnx_reader *r, const Pb__Attribute *proto,
 
 /* Fills in the model's signature, after its graph. */
 gpud_status read_ports(struct onnx_reader *r, const Pb__Graph *proto);
+
+/* ---- strings.c ---- */
+
+/* Adds a string, which the model owns, to those that it can compute. */
+gpud_status reader_note_string(struct onnx_reader *r, const char *text);
+
+/* Checks what is done with strings and fills in the signature's table, after the ports. */
+gpud_status read_strings(struct onnx_reader *r);

@@ -164,6 +164,7 @@ typedef struct gpud_port {
     gpud_dtype dtype;
     int32_t rank;                 /* -1 if the model does not say. */
     int64_t shape[GPUD_MAX_RANK]; /* -1 on an axis whose size may vary. */
+    uint64_t is_string; /* If not 0, its int64 elements are codes: see gpud_string_code(). */
 } gpud_port;
 
 GPUD_API gpud_status gpud_model_open(gpud_client *client, const char *name,
@@ -184,6 +185,14 @@ GPUD_API const gpud_port *gpud_model_output(const gpud_model *model, size_t inde
 /* For bindings: how the inputs and outputs nest, as the JSON text that the ONNX file's metadata has
  * under the key "gpud.structure". NULL if it has none. Valid until the model is closed. */
 GPUD_API const char *gpud_model_structure(const gpud_model *model);
+
+/* Strings, such as categories and class labels, travel as int64 codes. A code is a hash of the
+ * string's bytes, and is the same for every model and release. */
+GPUD_API int64_t gpud_string_code(const char *text, size_t bytes);
+
+/* The string behind a code in one of the model's outputs, valid until the model is closed. NULL if
+ * the version that was opened has none; if a newer one answered, open the model again. */
+GPUD_API const char *gpud_model_string(const gpud_model *model, int64_t code);
 
 /* ---- Loading ---- */
 

@@ -53,6 +53,16 @@ def test_it_lists_every_unsupported_node(inspect):
         assert f"Odd{i}" in line and f"n{i}" in line and line in text
 
 
+def test_it_groups_refusals_by_operator_and_suggests_remedies(inspect):
+    nodes = [node("StringSplit", f"t{i}" if i else "x", f"t{i + 1}") for i in range(30)]
+    text, report = inspect(make_model([*nodes, node("Odd", "t30", "y")], [X], [Y]), code=5)
+    groups = [(group["operator"], group["count"]) for group in report["refusals"]]
+    assert groups == [("StringSplit", 30), ("Odd", 1)]
+    assert text.count("(StringSplit)") == 1
+    for part in ("in 29 more", "process the text in the caller", "define it as a function"):
+        assert part in text
+
+
 @pytest.mark.parametrize(
     ("precision", "low", "high"), [("fp32", 0, 0), ("fp16", 1e-4, 1e-3), ("bf16", 1e-3, 8e-3)]
 )

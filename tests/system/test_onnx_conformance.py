@@ -51,7 +51,7 @@ def test_enough_cases_pass(outcomes):
     passed = Counter(
         case.suite for case, (kind, _) in outcomes.items() if kind == "passed" and not case.samples
     )
-    assert passed["node"] >= 1150
+    assert passed["node"] >= 1425
     assert (passed["pytorch-converted"], passed["pytorch-operator"]) == (82, 35)
 
 

@@ -34,9 +34,9 @@ WRONG = {
 }
 
 UNSUPPORTED = {
-    "shape_from_data": (
-        "(float[99] x) => (float[] y) {s = ArgMax(x) y = ConstantOfShape(s)}",
-        "(ConstantOfShape): a shape or an option depends on data",
+    "option_from_data": (
+        "(float[99,2] x) => (float[] y) {s = ArgMax(x) a = Squeeze(s) y = Unsqueeze(x, a)}",
+        "(Unsqueeze): a shape or an option depends on data",
     ),
     "huge_constant": (
         "(float[1] x) => (float[] y) <int64[1] n={2000000000}, int64 a={0}>"

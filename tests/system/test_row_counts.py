@@ -7,7 +7,7 @@ case makes a tensor `t`, whose size depends on the rows, and the model adds its 
 import numpy as np
 import pytest
 
-from harness import assert_outputs_close, reference
+from harness import GpudError, assert_outputs_close, reference
 from onnx_text import parse, random_inputs
 
 MODEL = """(float[N,4] x) => (float[] y)
@@ -67,3 +67,36 @@ def test_a_size_follows_the_rows(daemon, name):
         assert_outputs_close(outputs, expected(inputs))
         sizes.add(np.rint(outputs["y"] - inputs["x"]).max())
     assert len(sizes) > 1 or name in ("last_row", "cropped")
+
+
+# name: (graph, the rows that it takes)
+PICKY = {
+    "reshaped": ("(float[N,2,3] x) => (float[] y) <int64[2] s={26,9}> {y = Reshape(x, s)}", 39),
+    "top_300": ("(float[N] x) => (float[] y) <int64[1] k={300}> {y, i = TopK(x, k)}", 350),
+    "waveform": (
+        "(float[N] x) => (float[] y) <int64[2] a={0,1}>"
+        " {u = Unsqueeze(x, a) y = MaxPool<kernel_shape=[400], strides=[160]>(u)}",
+        16000,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PICKY)
+def test_a_model_that_takes_only_some_rows_is_valid(daemon, name):
+    model = parse(19, PICKY[name][0])
+    daemon.client.load(name, model)
+    inputs = random_inputs(model, PICKY[name][1])
+    assert_outputs_close(daemon.model(name).infer(inputs), reference(model)(inputs))
+
+
+@pytest.mark.parametrize(
+    "graph",
+    [
+        "(float[N,3] x) => (float[] y) <float[2,1] w={1,2}> {y = MatMul(x, w)}",
+        "(float[N,T] x) => (float[] y) <int64 i={1}> {y = Add(x, i)}",
+        '(float[N] x, int64[1] s) => (float[] y) {e = Expand(x, s) y = Pad<mode="odd">(e, s)}',
+    ],
+)
+def test_a_model_whose_every_call_would_fail_does_not_load(daemon, graph):
+    with pytest.raises(GpudError, match="node 'y'"):
+        daemon.client.load("broken", parse(19, graph))

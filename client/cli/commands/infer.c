@@ -183,6 +183,7 @@ gpud_status command_infer(const struct invocation *call, gpud_error *err)
     if (status == GPUD_OK)
         status = run(&job, err);
     progress_end(&job.progress);
+    job.results.source = job.remote.model;
     if (status == GPUD_OK && call->output)
         status = save(call, &job, err);
     if (status == GPUD_OK && !(call->output && strcmp(call->output, "-") == 0))

@@ -26,7 +26,8 @@ gpud_status remote_open(const struct invocation *call, struct remote_model *remo
     for (size_t i = 0; i < count; i++) {
         const gpud_port *declared = gpud_model_input(remote->model, i);
         struct port *port = &remote->inputs[i];
-        *port = (struct port){declared->name, declared->dtype, .any_rank = declared->rank < 0};
+        *port = (struct port){declared->name, declared->dtype, .any_rank = declared->rank < 0,
+                              .is_string = declared->is_string};
         port->shape.rank = port->any_rank ? 0 : declared->rank;
         memcpy(port->shape.dims, declared->shape, sizeof declared->shape);
     }

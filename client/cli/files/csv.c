@@ -109,12 +109,14 @@ static gpud_status read_cell(struct csv *csv, const struct row *row, size_t posi
 /* ---- Rows ---- */
 
 /* A row of ids that start with '#' has all the table's cells, and text where the '#' is. */
-static bool is_comment(const struct layout *layout, const struct row *row)
+static bool is_comment(const struct csv *csv, const struct row *row)
 {
+    const struct layout *layout = &csv->table->layout;
     if (!row->is_comment || row->width < layout->width || row->count > layout->width)
         return row->is_comment;
     for (size_t i = 0; i < layout->inputs.count; i++) {
-        if (layout->inputs.positions[i] == 0)
+        if (layout->inputs.positions[i] == 0 &&
+            !table_has_strings(csv->options, layout->inputs.names[i]))
             return true;
     }
     return false;
@@ -159,7 +161,7 @@ static gpud_status read_row(struct csv *csv, const struct row *row, struct numbe
 {
     struct table *table = csv->table;
     const struct layout *layout = &table->layout;
-    if (is_comment(layout, row))
+    if (is_comment(csv, row))
         return GPUD_OK;
     bool is_missing_values = csv->options->empty_is_nan && row->width >= layout->width;
     if (row->count == 0 && !is_missing_values) {
@@ -171,8 +173,13 @@ static gpud_status read_row(struct csv *csv, const struct row *row, struct numbe
         return GPUD_OK;
     }
     gpud_status status = check_width(layout, row, err);
-    for (size_t i = 0; status == GPUD_OK && i < layout->inputs.count; i++)
-        status = read_cell(csv, row, layout->inputs.positions[i], numbers, err);
+    for (size_t i = 0; status == GPUD_OK && i < layout->inputs.count; i++) {
+        const size_t at = layout->inputs.positions[i];
+        if (table_has_strings(csv->options, layout->inputs.names[i]))
+            numbers_add_int(numbers, string_code(row->verbatim[at], strlen(row->verbatim[at])));
+        else
+            status = read_cell(csv, row, at, numbers, err);
+    }
     if (status != GPUD_OK)
         return status;
     for (size_t i = 0; i < layout->ids.count; i++)
@@ -189,7 +196,7 @@ static gpud_status read_row(struct csv *csv, const struct row *row, struct numbe
 
 bool csv_keeps_text(const struct table_options *options)
 {
-    return options->columns || options->ids;
+    return options->columns || options->ids || options->string_model;
 }
 
 static gpud_status keep_ids(struct table *table, const struct text *ids, gpud_error *err)

@@ -15,6 +15,7 @@ struct walk {
     struct shape shape;
     struct shape position;
     struct numbers numbers;
+    bool has_strings;
     gpud_error *err;
 };
 
@@ -88,11 +89,21 @@ static gpud_status visit_number(struct walk *walk, const json_t *value)
     return GPUD_OK;
 }
 
+static gpud_status visit_string(struct walk *walk, const json_t *value)
+{
+    if (!json_is_string(value))
+        return error_set(walk->err, GPUD_INVALID, "expected a string at %s, but found %s",
+                         shape_label(&walk->position).chars, kind_of(value));
+    numbers_add_int(&walk->numbers,
+                    string_code(json_string_value(value), json_string_length(value)));
+    return GPUD_OK;
+}
+
 static gpud_status visit(struct walk *walk, const json_t *value, int axis)
 {
     walk->position.rank = axis;
     if (axis == walk->shape.rank)
-        return visit_number(walk, value);
+        return (walk->has_strings ? visit_string : visit_number)(walk, value);
     size_t size = (size_t)walk->shape.dims[axis];
     if (!json_is_array(value))
         return error_set(walk->err, GPUD_INVALID, "expected an array of %zu at %s, but found %s",
@@ -109,10 +120,11 @@ static gpud_status visit(struct walk *walk, const json_t *value, int axis)
     return status;
 }
 
-static gpud_status add_tensor(const json_t *value, const char *name, struct tensors *list,
+static gpud_status add_tensor(const json_t *value, const char *name,
+                              const struct table_options *options, struct tensors *list,
                               gpud_error *err)
 {
-    struct walk walk = {.err = err};
+    struct walk walk = {.has_strings = table_has_strings(options, name), .err = err};
     for (const json_t *first = value; json_is_array(first); first = json_array_get(first, 0)) {
         if (walk.shape.rank == GPUD_MAX_RANK)
             return error_set(err, GPUD_INVALID, "arrays are nested over %d deep", GPUD_MAX_RANK);
@@ -128,7 +140,8 @@ static gpud_status add_tensor(const json_t *value, const char *name, struct tens
 }
 
 /* Stacks what every record has under `name`. */
-static gpud_status add_field(const json_t *records, const char *name, struct tensors *list,
+static gpud_status add_field(const json_t *records, const char *name,
+                             const struct table_options *options, struct tensors *list,
                              gpud_error *err)
 {
     size_t field_count = json_object_size(json_array_get(records, 0));
@@ -144,22 +157,23 @@ static gpud_status add_field(const json_t *records, const char *name, struct ten
             status = error_no_memory(err);
     }
     if (status == GPUD_OK)
-        status = add_tensor(rows, name, list, err);
+        status = add_tensor(rows, name, options, list, err);
     json_decref(rows);
     return status;
 }
 
-static gpud_status add_document(json_t *document, struct tensors *list, gpud_error *err)
+static gpud_status add_document(json_t *document, const struct table_options *options,
+                                struct tensors *list, gpud_error *err)
 {
     bool records = json_is_array(document);
     json_t *object = records ? json_array_get(document, 0) : document;
     if (!json_is_object(object))
-        return add_tensor(document, NULL, list, err);
+        return add_tensor(document, NULL, options, list, err);
     const char *name;
     json_t *value;
     json_object_foreach (object, name, value) {
-        gpud_status status =
-            records ? add_field(document, name, list, err) : add_tensor(value, name, list, err);
+        gpud_status status = records ? add_field(document, name, options, list, err)
+                                     : add_tensor(value, name, options, list, err);
         if (status != GPUD_OK)
             return status;
     }
@@ -191,8 +205,8 @@ static gpud_status load_documents(const char *text, size_t first_line, json_t *d
     return GPUD_OK;
 }
 
-static gpud_status parse(const char *text, size_t first_line, bool rows, struct tensors *list,
-                         gpud_error *err)
+static gpud_status parse(const char *text, size_t first_line, bool rows,
+                         const struct table_options *options, struct tensors *list, gpud_error *err)
 {
     /* Jansson counts positions in an int. */
     if (strlen(text) > INT32_MAX)
@@ -201,18 +215,21 @@ static gpud_status parse(const char *text, size_t first_line, bool rows, struct 
     gpud_status status = load_documents(text, first_line, documents, err);
     bool single = !rows && json_array_size(documents) == 1;
     if (status == GPUD_OK)
-        status = add_document(single ? json_array_get(documents, 0) : documents, list, err);
+        status =
+            add_document(single ? json_array_get(documents, 0) : documents, options, list, err);
     json_decref(documents);
     return status;
 }
 
-gpud_status json_parse_tensors(const char *text, size_t first_line, bool rows, struct tensors *list,
+gpud_status json_parse_tensors(const char *text, size_t first_line, bool rows,
+                               const struct table_options *options, struct tensors *list,
                                gpud_error *err)
 {
     if (!strstr(text, "NaN") && !strstr(text, "Infinity"))
-        return parse(text, first_line, rows, list, err);
+        return parse(text, first_line, rows, options, list, err);
     char *quoted = quote_specials(text);
-    gpud_status status = quoted ? parse(quoted, first_line, rows, list, err) : error_no_memory(err);
+    gpud_status status =
+        quoted ? parse(quoted, first_line, rows, options, list, err) : error_no_memory(err);
     free(quoted);
     return status;
 }

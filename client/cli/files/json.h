@@ -5,8 +5,10 @@
  */
 #pragma once
 
+#include "cli/files/layout.h"
 #include "cli/files/tensors.h"
 
 /* Appends the tensors to `list`. With `rows`, even a single document is a row. */
-gpud_status json_parse_tensors(const char *text, size_t first_line, bool rows, struct tensors *list,
+gpud_status json_parse_tensors(const char *text, size_t first_line, bool rows,
+                               const struct table_options *options, struct tensors *list,
                                gpud_error *err);

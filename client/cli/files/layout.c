@@ -338,3 +338,13 @@ gpud_status layout_find(struct cells *cells, const struct table_options *options
     cells->row_count -= above;
     return status;
 }
+
+bool table_has_strings(const struct table_options *options, const char *name)
+{
+    const struct signature *model = options->string_model;
+    for (size_t i = 0; model && name && i < model->input_count; i++) {
+        if (model->inputs[i].is_string && strcmp(model->inputs[i].name, name) == 0)
+            return true;
+    }
+    return options->all_strings;
+}

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cli/files/cells.h"
+#include "common/signature.h"
 
 enum header_choice {
     HEADER_AUTO,
@@ -16,7 +17,15 @@ struct table_options {
     const char *columns, *ids;
     enum header_choice header;
     bool empty_is_nan;
+
+    /* NULL, or a model that takes strings. What is named for such an input is read as their codes,
+     * and with `all_strings`, everything is. */
+    const struct signature *string_model;
+    bool all_strings;
 };
+
+/* Does a column or a tensor hold strings? `name` may be NULL. */
+bool table_has_strings(const struct table_options *options, const char *name);
 
 struct columns {
     size_t count;

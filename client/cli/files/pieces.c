@@ -147,13 +147,15 @@ static gpud_status parse(struct piece_reader *reader, char *text, struct tensors
         reader->line++;
     if (reader->format == TEXT_BY_CONTENT)
         reader->format = guess_format(text);
-    if (reader->format != TEXT_CSV || !csv_keeps_text(reader->csv.options))
+    if (reader->format == TEXT_CSV ? !csv_keeps_text(reader->csv.options)
+                                   : !reader->csv.options->string_model)
         encoding_replace_typography(text);
     if (first_line == 1 && !text[strspn(text, " \t\n")])
         return error_set(err, GPUD_INVALID, "it is empty");
     if (reader->format == TEXT_CSV)
         return csv_parse(&reader->csv, text, first_line, piece, err);
-    return json_parse_tensors(text, first_line, reader->has_documents, piece, err);
+    return json_parse_tensors(text, first_line, reader->has_documents, reader->csv.options, piece,
+                              err);
 }
 
 static gpud_status read_piece(struct piece_reader *reader, struct spools *list, gpud_error *err)

@@ -21,6 +21,7 @@ struct CPort
     dtype::Cint
     rank::Int32
     shape::Shape
+    is_string::UInt64
 end
 
 Base.@kwdef struct CTensor

@@ -25,7 +25,7 @@ function read_ports(handle, port_at)
         name = unsafe_string(port.name)
         haskey(TYPES, port.dtype) || throw(GpudError(:unsupported, "'$name' is of bfloat16"))
         dims = port.rank < 0 ? nothing : map(n -> n < 0 ? nothing : n, column_major(port))
-        push!(ports, Port(name, TYPES[port.dtype], dims))
+        push!(ports, Port(name, port.is_string != 0 ? String : TYPES[port.dtype], dims))
     end
     ports
 end
@@ -135,7 +135,12 @@ function by_port(ports, given::Tuple)
 end
 by_port(ports, given) = by_port(ports, (given,))
 
-adapt(port::Port, value) = dense(port.eltype, value)
+string_code(text::AbstractString) = (bytes = String(text);
+    ccall(@symbol(:gpud_string_code), Int64, (Ptr{UInt8}, Csize_t), bytes, sizeof(bytes)))
+string_code(other) = invalid("expected a string, got $(typeof(other))")
+
+adapt(port::Port, value) =
+    port.eltype == String ? dense(Int64, string_code.(value)) : dense(port.eltype, value)
 adapt(port::Port, ::Nothing) = invalid("input '$(port.name)' is missing")
 
 describe_place(::Port, ::Nothing) = CTensor()
@@ -143,6 +148,14 @@ function describe_place(port::Port, place)
     place isa Union{Contiguous{port.eltype},DeviceArray{port.eltype}} ||
         invalid("output '$(port.name)' needs a dense array of $(port.eltype), got $(typeof(place))")
     describe(place)
+end
+
+# A version that is newer than the model's opening may have other strings.
+function as_strings(m::Model, codes, version; reopens=true)
+    found = map(code -> ccall(@symbol(:gpud_model_string), Cstring, (Handle, Int64), m.handle, code), codes)
+    all(!=(C_NULL), found) && return map(unsafe_string, found)
+    reopens || throw(GpudError(:unsupported, "an output is a string that the model does not hold"))
+    as_strings(model(m.client, m.name; version), codes, version; reopens=false)
 end
 
 """
@@ -163,7 +176,11 @@ function infer(m::Model, inputs; into=(), timeout=nothing, priority=:normal, see
     # Only opening it again gets past a version that was lost.
     call.outcome !== nothing && call.outcome.status == :lost && state == C_NULL && forget(m)
     check(call.outcome)
-    (outputs=map(check, Tuple(map(take_output, outputs, places))), version=Int(call.version[]))
+    version = Int(call.version[])
+    taken = map(Tuple(m.outputs), Tuple(map(take_output, outputs, places))) do port, values
+        port.eltype == String ? as_strings(m, values, version) : check(values)
+    end
+    (; outputs=taken, version)
 end
 
 "Gives the output, or a tuple of them if there are several. It takes `infer`'s keywords."

@@ -20,11 +20,24 @@ static gpud_status copy_ports(gpud_model *model, Gpud__Port *const *ports, size_
         if (!port->name)
             return error_no_memory(err);
         port->dtype = (gpud_dtype)from->dtype;
+        port->is_string = from->is_string != 0;
         port->rank = from->any_rank || from->n_shape > GPUD_MAX_RANK ? -1 : (int32_t)from->n_shape;
         for (int32_t axis = 0; axis < port->rank; axis++)
             port->shape[axis] = from->shape[axis];
     }
     return GPUD_OK;
+}
+
+static gpud_status learn_strings(gpud_model *model, const Gpud__Model *described, gpud_error *err)
+{
+    const char **texts = region_alloc(&model->memory, described->n_strings, sizeof *texts);
+    if (!texts)
+        return error_no_memory(err);
+    for (size_t i = 0; i < described->n_strings; i++) {
+        if (!(texts[i] = region_strdup(&model->memory, described->strings[i])))
+            return error_no_memory(err);
+    }
+    return string_table_init(&model->strings, texts, described->n_strings, &model->memory, err);
 }
 
 static gpud_status learn_ports(gpud_model *model, const Gpud__Model *described, gpud_error *err)
@@ -36,6 +49,8 @@ static gpud_status learn_ports(gpud_model *model, const Gpud__Model *described, 
         return error_no_memory(err);
     gpud_status status =
         copy_ports(model, described->inputs, described->n_inputs, &model->inputs, err);
+    if (status == GPUD_OK && described->n_strings > 0)
+        status = learn_strings(model, described, err);
     if (status != GPUD_OK)
         return status;
     return copy_ports(model, described->outputs, described->n_outputs, &model->outputs, err);
@@ -167,4 +182,14 @@ const gpud_port *gpud_model_output(const gpud_model *model, size_t index)
 const char *gpud_model_structure(const gpud_model *model)
 {
     return model ? model->structure : NULL;
+}
+
+int64_t gpud_string_code(const char *text, size_t bytes)
+{
+    return string_code(text, text ? bytes : 0);
+}
+
+const char *gpud_model_string(const gpud_model *model, int64_t code)
+{
+    return model ? string_table_find(&model->strings, code) : NULL;
 }

@@ -5,12 +5,16 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from . import _native
 from .errors import InvalidError
 
 Array: TypeAlias = NDArray[Any]
 
 # NumPy lacks bfloat16, so callers give and get float32, and the library gets the bits.
 BFLOAT16 = 16
+
+# Callers give and get str, and the library gets int64 codes.
+STRING = 8
 
 # By ONNX's numbers.
 NAMES = {
@@ -21,6 +25,7 @@ NAMES = {
     5: "int16",
     6: "int32",
     7: "int64",
+    STRING: "string",
     9: "bool",
     10: "float16",
     11: "float64",
@@ -28,7 +33,7 @@ NAMES = {
     13: "uint64",
     BFLOAT16: "bfloat16",
 }
-DTYPES = {code: np.dtype(name) for code, name in NAMES.items() if code != BFLOAT16}
+DTYPES = {code: np.dtype(name) for code, name in NAMES.items() if code not in (BFLOAT16, STRING)}
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
@@ -48,6 +53,8 @@ def as_array(value: Any) -> Array:
 
 def convert(value: Any, code: int, title: str) -> Array:
     """May round a float, but fails rather than overflow or drop a fraction."""
+    if code == STRING:
+        return _string_codes(np.asarray(value, object), title)
     if code == BFLOAT16:
         floats = convert(value, _CODES[np.dtype(np.float32)], title)
         bits = _round_to_bfloat16(floats)
@@ -63,6 +70,14 @@ def convert(value: Any, code: int, title: str) -> Array:
     lost = np.isinf(result) & np.isfinite(given) if dtype.kind == "f" else result != given
     _refuse_loss(lost, given, NAMES[code], title)
     return result
+
+
+def _string_codes(given: Array, title: str) -> Array:
+    for index, text in enumerate(given.flat):
+        if not isinstance(text, str | bytes):
+            raise InvalidError(f"{title}: expected strings, and element {index} is {text!r}")
+    codes = np.fromiter(map(_native.string_code, given.flat), np.int64, given.size)
+    return codes.reshape(given.shape)
 
 
 def _refuse_loss(lost: Array, given: Array, expected: str, title: str) -> None:

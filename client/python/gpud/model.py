@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from . import _native
-from .arrays import BFLOAT16, DTYPES, NAMES, Array, convert, from_memory
-from .errors import InvalidError
+from .arrays import BFLOAT16, DTYPES, NAMES, STRING, Array, convert, from_memory
+from .errors import InvalidError, UnsupportedError
 from .memory import DeviceTensor
 from .options import Priority, microseconds, priority_number
 from .rows import with_row_axis, without_row_axis
@@ -185,7 +185,7 @@ class Model:
         self._opened = opened
 
     def _open_direct(self, opened: _native.Handle, codes: list[int]) -> _native.Handle | None:
-        if BFLOAT16 in codes:
+        if BFLOAT16 in codes or STRING in codes:
             return None
         ports = self.inputs + self.outputs
         typed = tuple((port.name, DTYPES[code]) for port, code in zip(ports, codes, strict=True))
@@ -240,7 +240,21 @@ class Model:
         code, shape, memory = result
         if is_single:
             shape = without_row_axis(shape, self._output_shapes[name])
-        return from_memory(code, shape, memory)
+        array = from_memory(code, shape, memory)
+        return self._strings(name, array) if self._output_codes[name] == STRING else array
+
+    def _strings(self, name: str, codes: Array) -> Array:
+        distinct, places = np.unique(codes.ravel(), return_inverse=True)
+        for is_fresh in (False, True):
+            if is_fresh:
+                self._open()  # A newer version may have other strings.
+            found = [_native.model_string(self._handle(), code) for code in distinct.tolist()]
+            texts = [text.decode(errors="replace") for text in found if text is not None]
+            if len(texts) == len(found):
+                return np.array(texts, object)[places].reshape(codes.shape)
+        raise UnsupportedError(
+            f"model '{self.name}': output '{name}' has a string that the model does not hold"
+        )
 
     def _shape_answer(self, results: list[_native.Result], is_single: bool) -> Any:
         pairs = zip(self._output_codes, results, strict=True)

@@ -50,6 +50,9 @@ static void destroy_model(PyObject *capsule)
     capsule_drop_owner(capsule);
 }
 
+/* ONNX's number for the type. */
+#define STRING_TYPE 8
+
 static PyObject *list_ports(const gpud_model *model,
                             const gpud_port *(*port_at)(const gpud_model *model, size_t index))
 {
@@ -58,7 +61,8 @@ static PyObject *list_ports(const gpud_model *model,
     for (size_t i = 0; ports && (port = port_at(model, i)); i++) {
         PyObject *shape =
             port->rank < 0 ? Py_NewRef(Py_None) : shape_tuple(port->shape, port->rank);
-        PyObject *item = Py_BuildValue("siN", port->name, port->dtype, shape);
+        PyObject *item = Py_BuildValue("siN", port->name,
+                                       port->is_string ? STRING_TYPE : (int)port->dtype, shape);
         if (!item || PyList_Append(ports, item) != 0)
             Py_CLEAR(ports);
         Py_XDECREF(item);
@@ -85,6 +89,25 @@ static PyObject *model_open(PyObject *module, PyObject *args)
         gpud_model_close(model);
     return Py_BuildValue("NNNy", capsule, inputs, outputs,
                          capsule ? gpud_model_structure(model) : NULL);
+}
+
+static PyObject *string_code(PyObject *module, PyObject *args)
+{
+    const char *text;
+    Py_ssize_t bytes;
+    if (!PyArg_ParseTuple(args, "s#", &text, &bytes))
+        return NULL;
+    return PyLong_FromLongLong(gpud_string_code(text, (size_t)bytes));
+}
+
+static PyObject *model_string(PyObject *module, PyObject *args)
+{
+    PyObject *capsule;
+    long long code;
+    if (!PyArg_ParseTuple(args, "OL", &capsule, &code))
+        return NULL;
+    const gpud_model *model = PyCapsule_GetPointer(capsule, MODEL);
+    return model ? Py_BuildValue("y", gpud_model_string(model, code)) : NULL;
 }
 
 /* ---- Loading ---- */
@@ -193,5 +216,7 @@ PyMethodDef client_functions[] = {
     {"push_weights", push_weights, METH_VARARGS},
     {"snapshot", snapshot, METH_VARARGS},
     {"unload", unload, METH_VARARGS},
+    {"string_code", string_code, METH_VARARGS},
+    {"model_string", model_string, METH_VARARGS},
     {0},
 };

@@ -13,6 +13,8 @@
 #include "common/splitmix.h"
 
 #define TILE_ITERATIONS 1024
+/* A row up to this long gets a tile of its own length, so that nothing is computed twice. */
+#define MAX_WHOLE_ROW 4096
 #define TILE_ALIGNMENT 64
 #define SPARE_TILES 3
 
@@ -55,6 +57,8 @@ struct machine {
 
 static int64_t tile_iterations(const struct kernel *kernel, int64_t units)
 {
+    if (kernel->row_length > TILE_ITERATIONS && kernel->row_length <= MAX_WHOLE_ROW)
+        return kernel->row_length;
     return min_i64(TILE_ITERATIONS, kernel->iterations * min_i64(units, TILE_ITERATIONS));
 }
 

@@ -174,17 +174,36 @@ static int64_t float_to_integer(double value, gpud_dtype to)
     return element;
 }
 
+/* Vector instructions convert to 32 bits, which is enough for most casts. False if it was not. */
+VECTORISED static bool cast_small_floats(const float *floats, int64_t count, int64_t *out)
+{
+    int large = 0;
+    for (int64_t i = 0; i < count; i++)
+        large |= !(fabsf(floats[i]) < 0x1p31F);
+    for (int64_t i = 0; !large && i < count; i++)
+        out[i] = (int32_t)floats[i];
+    return !large;
+}
+
+VECTORISED static void cast_small_integers(const int64_t *integers, int64_t count, float *out)
+{
+    for (int64_t i = 0; i < count; i++)
+        out[i] = (float)(int32_t)integers[i];
+}
+
 static void cast_to_integer(gpud_dtype from, const void *registers, int64_t count, gpud_dtype to,
                             int64_t *out)
 {
-    if (register_is_float32(from))
-        for (int64_t i = 0; i < count; i++)
+    if (register_is_float32(from)) {
+        const bool is_done = to != GPUD_BOOL && cast_small_floats(registers, count, out);
+        for (int64_t i = 0; !is_done && i < count; i++)
             out[i] = float_to_integer(((const float *)registers)[i], to);
-    else if (from == GPUD_FLOAT64)
+    } else if (from == GPUD_FLOAT64) {
         for (int64_t i = 0; i < count; i++)
             out[i] = float_to_integer(((const double *)registers)[i], to);
-    else
+    } else {
         memcpy(out, registers, (size_t)count * sizeof(int64_t));
+    }
     registers_wrap(to, out, count);
 }
 
@@ -200,7 +219,10 @@ VECTORISED static void round_to_half(gpud_dtype to, float *floats, int64_t count
 
 void registers_cast(gpud_dtype from, const void *registers, int64_t count, gpud_dtype to, void *out)
 {
-    if (register_is_float32(to))
+    const bool is_small = !dtype_is_float(from) && (dtype_size(from) < 4 || from == GPUD_INT32);
+    if (register_is_float32(to) && is_small)
+        cast_small_integers(registers, count, out);
+    else if (register_is_float32(to))
         cast_to_float32(from, registers, count, out);
     else if (to == GPUD_FLOAT64)
         cast_to_float64(from, registers, count, out);

@@ -200,8 +200,22 @@ static void add_operands(struct matching *m, struct tuple *tuple)
     node->amount = add_size(m, tuple, amounts);
 }
 
+/* A value that was folded in only some probes stands for the primitive that it was made by. */
+static void unfold_strays(const struct matching *m, const struct tuple *tuple)
+{
+    bool all_known = true;
+    for (int p = 0; p < m->t->probe_count; p++)
+        all_known &= tuple->values[p]->data != NULL;
+    for (int p = 0; p < m->t->probe_count && !all_known; p++) {
+        struct value *v = (struct value *)tuple->values[p];
+        if (!v->varies && v->prim != PRIM_CONSTANT)
+            v->data = NULL;
+    }
+}
+
 static void match_tuple(struct matching *m, struct tuple *tuple)
 {
+    unfold_strays(m, tuple);
     const struct value *sample = choose_sample(m, tuple);
     struct template_node *node = &tuple->node;
     *node = (struct template_node){NODE_FIXED, sample->data ? PRIM_CONSTANT : sample->prim,

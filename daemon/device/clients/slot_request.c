@@ -150,7 +150,6 @@ static gpud_status place(struct request *request, gpud_error *err)
     size_t offset = 0;
     for (size_t i = 0; i < request->output_count; i++) {
         struct request_output *output = &request->outputs[i];
-        describe(&slot_of(self)->tensors[self->input_count + i], output);
         if (self->targets[i].host) {
             output->span = span_part(self->targets[i], 0, output->span.bytes);
         } else if (!output->on_device) {
@@ -161,10 +160,28 @@ static gpud_status place(struct request *request, gpud_error *err)
     return GPUD_OK;
 }
 
+/* An output whose size depends on data has shrunk since it was placed, and the client expects no
+ * gaps in the room. */
+static void describe_outputs(struct slot_request *self)
+{
+    size_t offset = 0;
+    for (size_t i = 0; i < self->request.output_count; i++) {
+        const struct request_output *output = &self->request.outputs[i];
+        describe(&slot_of(self)->tensors[self->input_count + i], output);
+        if (self->targets[i].host || output->on_device || output->span.bytes == 0)
+            continue;
+        if (output->span.host != self->room.host + offset)
+            memmove(self->room.host + offset, output->span.host, output->span.bytes);
+        offset += tensor_padded(output->span.bytes);
+    }
+}
+
 static void finish(struct request *request)
 {
     struct slot_request *self = CONTAINER_OF(request, struct slot_request, request);
     struct slot *slot = slot_of(self);
+    if (request->error.status == GPUD_OK)
+        describe_outputs(self);
     while (self->region_count > 0)
         device_client_drop_region(self->regions[--self->region_count]);
 

@@ -73,7 +73,7 @@ static struct choice_of_plan choose_plan(const struct request *request)
     LIST_EACH (link, &request->model->runners) {
         struct runner *runner = CONTAINER_OF(link, struct runner, in_model);
         struct fit fit = {request->fit.units, request->fit.stacking};
-        if (!has_precision_for(runner, request) ||
+        if (!has_precision_for(runner, request) || runner->plan->growth != request->growth ||
             !plan_match(runner->plan, request->arguments, &fit))
             continue;
         if (!plan_is_padded(runner->plan)) {

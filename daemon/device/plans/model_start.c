@@ -180,7 +180,8 @@ static gpud_status add_call(struct start *s, struct wanted_plan wanted, gpud_err
     }
     struct plan *plan;
     const uint64_t start_ns = clock_now_ns();
-    status = compile_counted(model, call, wanted.needs_range, wanted.pads, &s->watch, &plan, err);
+    status =
+        compile_counted(model, call, wanted.needs_range, 0, wanted.pads, &s->watch, &plan, err);
     model->stats->compile_ns += clock_now_ns() - start_ns;
     return status == GPUD_OK ? add_plan(s, plan, wanted, err) : status;
 }

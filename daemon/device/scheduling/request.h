@@ -98,6 +98,8 @@ struct request {
     bool overflowed;  /* In its present run, a value left the range of fp16. */
     bool needs_range; /* So it is in its second run, on a plan with fp32's range. */
     bool awaits_compile;
+    bool outgrew; /* With `overflowed`: it was a size that exceeded its bound instead. */
+    int growth;   /* That of the plans that may serve it. */
     uint64_t arrival_ns;
 
     gpud_error error;

@@ -25,6 +25,9 @@
 #define ISOLATION_BURST 128
 #define ISOLATION_INTERVAL_NS NS_PER_S
 
+/* A guessed bound may grow 256 times over. */
+#define MAX_GROWTH 4
+
 const gpud_error request_late = {GPUD_TIMEOUT, "the deadline passed while the request waited"};
 const gpud_error request_cancelled = {GPUD_CANCELLED, "the call was cancelled"};
 const gpud_error device_lost = {GPUD_UNAVAILABLE, "the daemon has lost its device"};
@@ -46,7 +49,8 @@ static void open_request(struct device *device, struct request *request)
     request->runner = NULL;
     request->copies = 0;
     request->awaits_compile = false;
-    request->overflowed = request->needs_range = false;
+    request->overflowed = request->needs_range = request->outgrew = false;
+    request->growth = 0;
     request->arrival_ns = device->now_ns - device->unseen_ns;
     request->job = (struct job){.deadline_ns = NEVER};
     if (request->timeout_us)
@@ -169,7 +173,7 @@ static bool runs_alone(const struct request *request, const struct runner *runne
 static bool place(struct request *request, const struct plan *plan)
 {
     /* The outputs have kept their sizes and places from the first run. */
-    if (request->needs_range)
+    if (request->needs_range && !plan->program.bound_fault)
         return device_operands_place(request, plan);
     for (size_t i = 0; i < request->output_count; i++) {
         if (!size_output(request, plan, &request->outputs[i]))
@@ -266,7 +270,8 @@ void request_fail(struct request *request, const gpud_error *err)
 void request_fault(struct request *request, uint32_t fault)
 {
     const struct plan *plan = request->runner->plan;
-    if (fault == plan->program.overflow_fault) {
+    request->outgrew = fault == plan->program.bound_fault && request->growth < MAX_GROWTH;
+    if (fault == plan->program.overflow_fault || request->outgrew) {
         request->overflowed = true;
         list_remove(&request->in_arriving);
         scheduler_withdraw(&request->job);
@@ -278,7 +283,7 @@ void request_fault(struct request *request, uint32_t fault)
     request_fail(request, &err);
 }
 
-static void run_with_more_range(struct request *request)
+static void note_overflow(struct request *request)
 {
     struct served_model *model = request->model;
     counter_add(&model->stats->overflows, 1);
@@ -287,12 +292,21 @@ static void run_with_more_range(struct request *request)
                     "calls are run again in tf32; if they are many, load it in bf16 or tf32",
                     model->stats->name, model->version);
     model->has_overflowed = true;
+    request->needs_range = true;
+}
+
+/* On a plan with larger bounds, or with more range. */
+static void run_again(struct request *request)
+{
+    if (request->outgrew)
+        request->growth++;
+    else
+        note_overflow(request);
     device_operands_unplace(request);
     request->runner->open_requests--;
     request->runner = NULL;
     request->job = (struct job){.deadline_ns = request->job.deadline_ns};
-    request->overflowed = false;
-    request->needs_range = true;
+    request->overflowed = request->outgrew = false;
     model_route(request);
 }
 
@@ -301,7 +315,7 @@ void request_settle(struct request *request)
     if (!job_is_over(&request->job) || request->copies > 0 || !list_is_empty(&request->in_arriving))
         return;
     if (request->overflowed && request->error.status == GPUD_OK) {
-        run_with_more_range(request);
+        run_again(request);
         return;
     }
     if (request->error.status == GPUD_OK)

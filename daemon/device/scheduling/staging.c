@@ -185,6 +185,8 @@ static void scatter_counted(const struct stream *stream, size_t index, struct re
                             stream->staging.host + stream->runner->output_offsets[sizes] +
                                 unit * plan->outputs[sizes].unit_bytes);
     struct request_output *output = request->outputs_by_port[index];
+    /* The rest may still be sent, and must not hold another client's bytes. */
+    memset(output->span.host + actual.unit_bytes, 0, output->span.bytes - actual.unit_bytes);
     output->shape = actual.shape;
     output->span.bytes = actual.unit_bytes;
     plan_port_unpack_padded(&plan->outputs[index], &actual, unit_data, 1, 0, 1, output->span.host);

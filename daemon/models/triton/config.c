@@ -163,10 +163,6 @@ static gpud_status check_support(const struct text_field *message, gpud_error *e
                 return triton_refuse(err, GPUD_UNSUPPORTED, field, "%s is unsupported: %s", name,
                                      unsupported[i].reason);
         }
-        if (strcmp(name, "data_type") == 0 && field->integer == TRITON__DATA_TYPE__TYPE_STRING)
-            return triton_refuse(
-                err, GPUD_UNSUPPORTED, field,
-                "data_type TYPE_STRING is unsupported: gpud's tensors are numbers");
         gpud_status status = check_support(field, err);
         if (status != GPUD_OK)
             return status;

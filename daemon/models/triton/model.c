@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "model_config.pb-c.h"
 #include "models/triton/ensemble.h"
 
 /* How one of the model's ports relates to the network's. */
@@ -109,17 +110,19 @@ static gpud_status map_port(const struct triton_config *config, const struct tex
                             struct port *port, struct port_mapping *m, gpud_error *err)
 {
     gpud_dtype dtype = triton_dtype(tensor);
-    if (dtype != GPUD_NO_DTYPE && dtype != port->dtype)
+    const bool is_string = field_integer(tensor, "data_type") == TRITON__DATA_TYPE__TYPE_STRING;
+    if (is_string ? !port->is_string
+                  : dtype != GPUD_NO_DTYPE && (dtype != port->dtype || port->is_string))
         return triton_refuse(err, GPUD_INVALID, field_get(tensor, "data_type"),
                              "'%s' has the data_type %s, and is %s in the model", port->name,
-                             field_text(tensor, "data_type"), dtype_name(port->dtype));
+                             field_text(tensor, "data_type"), port_type_name(port));
     if (!field_get(tensor, "dims"))
         return GPUD_OK;
     gpud_status status = read_shapes(config, tensor, port, m, err);
     if (status != GPUD_OK)
         return status;
     const struct port own = *port;
-    *port = (struct port){own.name, own.dtype, .shape = m->outer};
+    *port = (struct port){own.name, own.dtype, .shape = m->outer, .is_string = own.is_string};
     for (int axis = 0, inner = 0; !own.any_rank && axis < m->outer.rank; axis++) {
         if (m->outer.dims[axis] >= 0)
             continue;
@@ -161,6 +164,7 @@ static gpud_status map_ports(struct triton_model *model, bool are_outputs, gpud_
         kept++;
     }
     struct signature *signature = &model->source.signature;
+    signature->strings = own->strings;
     *(are_outputs ? &signature->outputs : &signature->inputs) = ports;
     *(are_outputs ? &signature->output_count : &signature->input_count) = kept;
     *(are_outputs ? &model->outputs : &model->inputs) = mappings;

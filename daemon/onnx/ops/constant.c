@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "compiler/fold.h"
+#include "onnx/computed.h"
 #include "onnx/formula.h"
 #include "onnx/graph.h"
 #include "onnx/operators.h"
@@ -11,12 +12,6 @@ enum window {
     HAMMING,
     BLACKMAN
 };
-
-static const char *lacks_constant(const struct node *node)
-{
-    return attr_find(node, "value_string") || attr_find(node, "value_strings") ? "the type string"
-                                                                               : NULL;
-}
 
 static struct value *lower_constant(struct builder *b, const struct node *node)
 {
@@ -33,6 +28,10 @@ static struct value *lower_constant(struct builder *b, const struct node *node)
         return ir_constant(b, GPUD_INT64, SCALAR_SHAPE, value->ints);
     case ATTR_INTS:
         return ir_constant(b, GPUD_INT64, SHAPE((int64_t)value->count), value->ints);
+    case ATTR_STRING:
+        return ir_constant(b, GPUD_INT64, SCALAR_SHAPE, attr_codes(b, value));
+    case ATTR_STRINGS:
+        return ir_constant(b, GPUD_INT64, SHAPE((int64_t)value->count), attr_codes(b, value));
     case ATTR_TENSOR:
         return graph_lower_tensor(b, value->tensor);
     default:
@@ -72,22 +71,44 @@ static int64_t count_floats(struct builder *b, struct value *const bounds[3])
     return isfinite(count) && count < 0x1p62 ? (int64_t)fmax(count, 0) : -1;
 }
 
+static int64_t count_computed(struct builder *b, const struct node *node,
+                              struct value *const bounds[3])
+{
+    int64_t distance;
+    if (!dtype_is_float(bounds[0]->dtype) && !is_computed(b, bounds[2]) &&
+        constant_difference(b, element_of(b, bounds[1], 0), element_of(b, bounds[0], 0), &distance))
+        return count_integers(0, distance, node_int(b, node, 2));
+    struct value *steps = ir_cast(b, subtract(b, bounds[1], bounds[0]), GPUD_FLOAT64);
+    steps = map1(b, MAP_CEIL, divide(b, steps, ir_cast(b, bounds[2], GPUD_FLOAT64)));
+    return computed_size(b, node, steps, -1);
+}
+
+static int64_t count_steps(struct builder *b, const struct node *node,
+                           struct value *const bounds[3])
+{
+    if (is_computed(b, bounds[0]) || is_computed(b, bounds[1]) || is_computed(b, bounds[2]))
+        return count_computed(b, node, bounds);
+    if (dtype_is_float(bounds[0]->dtype))
+        return count_floats(b, bounds);
+    return count_integers(node_int(b, node, 0), node_int(b, node, 1), node_int(b, node, 2));
+}
+
 static struct value *lower_range(struct builder *b, const struct node *node)
 {
     gpud_dtype dtype = node_input(b, node, 0)->dtype;
-    if (dtype == GPUD_INT64 && node_int(b, node, 0) == 0 && node_int(b, node, 2) == 1) {
-        int64_t limit = 0; /* It may count rows. */
-        fold_sizes(b, ir_reshape(b, node_input(b, node, 1), SCALAR_SHAPE), &limit, 1);
-        return ir_iota(b, max_i64(limit, 0));
-    }
-
     struct value *bounds[3];
     for (size_t i = 0; i < 3; i++)
         bounds[i] = ir_reshape(b, widened(b, node_input(b, node, i)), SCALAR_SHAPE);
-    int64_t count =
-        dtype_is_float(dtype)
-            ? count_floats(b, bounds)
-            : count_integers(node_int(b, node, 0), node_int(b, node, 1), node_int(b, node, 2));
+    if (dtype == GPUD_INT64 && !is_computed(b, bounds[0]) && !is_computed(b, bounds[2]) &&
+        node_int(b, node, 0) == 0 && node_int(b, node, 2) == 1) {
+        int64_t limit = 0; /* It may count rows. */
+        if (is_computed(b, bounds[1]))
+            limit = computed_size(b, node, bounds[1], -1);
+        else
+            fold_sizes(b, bounds[1], &limit, 1);
+        return ir_iota(b, max_i64(limit, 0));
+    }
+    int64_t count = count_steps(b, node, bounds);
     if (count < 0)
         return builder_fail(b, GPUD_INVALID, "the step is 0, or the range has no end");
     struct value *steps = ir_cast(b, ir_iota(b, count), bounds[0]->dtype);
@@ -118,7 +139,7 @@ const struct op_def constant_ops[] = {
     {"BlackmanWindow", WINDOW, .variant = BLACKMAN},
     {"Constant",
      .attributes = "value value_float value_floats value_int value_ints value_string value_strings",
-     .lower = lower_constant, .lacks = lacks_constant},
+     .lower = lower_constant},
     {"ConstantOfShape", .inputs = {1, 1}, .attributes = "value", .lower = lower_constant_of_shape},
     {"HammingWindow", WINDOW, .variant = HAMMING},
     {"HannWindow", WINDOW, .variant = HANN},

@@ -1,5 +1,8 @@
 /* Branches, and operators that pass their input on. */
 #include "compiler/fold.h"
+#include "ir/counts.h"
+#include "ir/graph.h"
+#include "onnx/computed.h"
 #include "onnx/container.h"
 #include "onnx/formula.h"
 #include "onnx/graph.h"
@@ -36,7 +39,7 @@ static struct value **lower_branch(struct builder *b, const struct node *node, b
                      node->output_count);
     if (!graph || builder_failed(b))
         return NULL;
-    graph_lower(b, graph, node->slots, taken, outputs);
+    graph_lower(b, graph, node->lowering, taken, outputs);
     return builder_failed(b) ? NULL : outputs;
 }
 
@@ -66,11 +69,44 @@ static struct value *choose(struct builder *b, struct value *condition, struct v
     return container_handle(b, chosen);
 }
 
+static bool is_same_nothing(const struct value *x, const struct value *y)
+{
+    return !as_container(x) && value_count(x) == 0 && x->dtype == y->dtype &&
+           shape_equal(&x->shape, &y->shape);
+}
+
+/* Detectors skip their last steps if no box is left, and the compiler asks whether a count of 0
+ * takes the usual branches. It may as well, if the longer branch gives the same empty results. */
+static void excuse_empty_shortcut(struct builder *b, const struct node *node, bool taken,
+                                  struct value *const *outputs, struct digest before)
+{
+    const struct graph *yes = attr_graph(b, node, "then_branch"),
+                       *no = attr_graph(b, node, "else_branch");
+    bool is_alike = yes && no && (yes->node_count < no->node_count) == taken;
+    for (size_t i = 0; i < node->output_count; i++)
+        is_alike &= is_same_nothing(outputs[i], outputs[i]);
+    if (!is_alike)
+        return;
+    const struct counts saved = *builder_counts(b);
+    builder_counts(b)->branches = before;
+    struct value **others =
+        lower_branch(b, node, is_nonzero(b, ir_int(b, GPUD_BOOL, !taken)), node->taken);
+    for (size_t i = 0; i < node->output_count; i++)
+        is_alike &= others && is_same_nothing(outputs[i], others[i]);
+    builder_retract_error(b);
+    if (!is_alike)
+        *builder_counts(b) = saved;
+}
+
 static struct value *lower_if(struct builder *b, const struct node *node)
 {
     struct value *condition = ir_reshape(b, node_input(b, node, 0), SCALAR_SHAPE);
-    if (fold_is_decidable(b, condition)) {
-        struct value **outputs = lower_branch(b, node, is_nonzero(b, condition), node->taken);
+    if (fold_is_decidable(b, condition) && !is_computed(b, condition)) {
+        const struct digest before = builder_counts(b)->branches;
+        const bool taken = is_nonzero(b, condition);
+        struct value **outputs = lower_branch(b, node, taken, node->taken);
+        if (outputs && builder_counts(b)->forced && !condition->varies)
+            excuse_empty_shortcut(b, node, taken, outputs, before);
         for (size_t i = 0; outputs && i < node->output_count; i++)
             node_set_output(node, i, outputs[i]);
         return node->outputs[0];

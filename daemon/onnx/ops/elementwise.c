@@ -139,6 +139,8 @@ static struct value *lower_where(struct builder *b, const struct node *node)
 static struct value *lower_cast(struct builder *b, const struct node *node)
 {
     attr_require(b, node, "to");
+    if (node->takes_strings)
+        return node_input(b, node, 0);
     return ir_cast(b, node_input(b, node, 0), attr_dtype(b, node, "to", GPUD_FLOAT32));
 }
 

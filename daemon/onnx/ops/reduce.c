@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <math.h>
 
+#include "onnx/computed.h"
 #include "onnx/formula.h"
 #include "onnx/operators.h"
 
@@ -67,11 +68,23 @@ static struct value *lower_arg_extreme(struct builder *b, const struct node *nod
     return attr_int(b, node, "keepdims", 1) ? y : squeeze(b, y, 1U << axis);
 }
 
+static int64_t top_count(struct builder *b, const struct node *node, int64_t size)
+{
+    struct value *k = node_optional(node, 1);
+    if (!is_computed(b, k))
+        return attr_find(node, "k") ? attr_int(b, node, "k", 0) : node_int(b, node, 1);
+    k = ir_cast(b, ir_reshape(b, k, SCALAR_SHAPE), GPUD_INT64);
+    struct value *fits =
+        map2(b, MAP_EQ, k, clamp(b, k, like(b, k, 0), ir_int(b, GPUD_INT64, size)));
+    k = checked(b, node, k, fits, CHECK_VALID, "k is negative, or exceeds the size of the axis");
+    return computed_size(b, node, k, size);
+}
+
 static struct value *lower_top_k(struct builder *b, const struct node *node)
 {
     struct value *x = node_input(b, node, 0);
     int axis = attr_axis(b, node, "axis", -1, x->shape.rank), last = x->shape.rank - 1;
-    int64_t k = attr_find(node, "k") ? attr_int(b, node, "k", 0) : node_int(b, node, 1);
+    int64_t k = top_count(b, node, x->shape.dims[axis]);
     if (k < 0 || k > x->shape.dims[axis])
         return builder_fail(b, GPUD_INVALID, "k is %" PRId64 "; axis %d has %" PRId64 " elements",
                             k, axis, x->shape.dims[axis]);
@@ -82,7 +95,7 @@ static struct value *lower_top_k(struct builder *b, const struct node *node)
         best = arg_extreme(b, MAP_MAX, x, axis, false);
     } else {
         struct value *order = ir_argsort(b, ir_move_axis(b, x, axis, last), largest);
-        best = ir_move_axis(b, ir_slice(b, order, last, 0, k, 1), last, axis);
+        best = ir_move_axis(b, slice_front(b, order, last, k), last, axis);
     }
     node_set_output(node, 1, best);
     return ir_gather(b, x, best, axis);

@@ -49,6 +49,8 @@ static struct value *lower_length(struct builder *b, const struct node *node)
 
 static struct value *stacked(struct builder *b, const struct container *c, int axis)
 {
+    if (c->stack)
+        return ir_move_axis(b, c->stack, 0, axis);
     struct value **parts = builder_alloc(b, c->count, sizeof *parts);
     for (size_t i = 0; parts && i < c->count; i++)
         parts[i] = unsqueeze(b, c->items[i], axis);
@@ -90,10 +92,13 @@ static struct value *lower_erase(struct builder *b, const struct node *node)
 static struct value *lower_concat(struct builder *b, const struct node *node)
 {
     const struct container *c = sequence_input(b, node);
-    if (!attr_require(b, node, "axis") || c->count == 0)
+    if (!attr_require(b, node, "axis") || (c->count == 0 && !c->stack))
         return builder_fail(b, GPUD_INVALID, "the sequence is empty");
     const bool stacks = attr_int(b, node, "new_axis", 0) != 0;
-    const int axis = attr_axis(b, node, "axis", 0, c->items[0]->shape.rank + stacks);
+    const int rank = c->stack ? c->stack->shape.rank - 1 : c->items[0]->shape.rank;
+    const int axis = attr_axis(b, node, "axis", 0, rank + stacks);
+    if (c->stack && !stacks)
+        return merge_axes(b, stacked(b, c, axis), axis, axis + 2);
     return stacks ? stacked(b, c, axis) : ir_concat(b, c->items, c->count, axis);
 }
 
@@ -141,7 +146,7 @@ static struct value *lower_map(struct builder *b, const struct node *node)
                 return builder_fail(b, GPUD_INVALID, "the sequences differ in length");
             values[k] = c ? c->items[i] : node_input(b, node, k);
         }
-        graph_call(b, body, node->slots, node->taken, values, values + node->input_count);
+        graph_call(b, body, node->lowering, node->taken, values, values + node->input_count);
         for (size_t k = 0; k < node->output_count; k++)
             results[k]->items[i] = require_tensor(b, values[node->input_count + k]);
     }

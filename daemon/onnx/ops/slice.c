@@ -2,6 +2,7 @@
 #include <inttypes.h>
 
 #include "compiler/fold.h"
+#include "onnx/computed.h"
 #include "onnx/formula.h"
 #include "onnx/operators.h"
 
@@ -41,7 +42,7 @@ static struct value *slice_axis(struct builder *b, struct value *x, int axis, in
     int64_t size = x->shape.dims[axis];
     bool is_whole = end == size || end >= (builder_counts_rows(b, size) ? OPEN_END : size);
     if (start == 0 && step == 1 && is_whole && (end == size || !builder_counts_rows(b, end)))
-        return x;
+        return slice_front(b, x, axis, size);
     builder_require_fixed(b, size);
     builder_require_fixed(b, end);
     if (step == 0)
@@ -56,11 +57,101 @@ static struct value *slice_axis(struct builder *b, struct value *x, int axis, in
     return ir_slice(b, x, axis, start, count, step);
 }
 
+/* Where a slice starts or ends, between `least` and `top`. */
+static struct value *computed_edge(struct builder *b, struct value *at, int64_t size, int64_t least,
+                                   int64_t top)
+{
+    at = ir_cast(b, at, GPUD_INT64);
+    at = ir_where(b, map2(b, MAP_LT, at, like(b, at, 0)), add(b, at, ir_int(b, GPUD_INT64, size)),
+                  at);
+    return clamp(b, at, ir_int(b, GPUD_INT64, least), ir_int(b, GPUD_INT64, top));
+}
+
+static bool is_zero(struct builder *b, struct value *x)
+{
+    int64_t number;
+    return !x->varies && fold_ints(b, x, &number, 1) == 1 && number == 0;
+}
+
+/* Is the scalar a greatest length or a total, which other nodes may also use as a size? */
+static bool is_a_length(const struct value *x)
+{
+    while (value_is_map(x, MAP_CAST) || value_only_moves(x))
+        x = x->operands[0];
+    return x->prim == PRIM_REDUCE && (x->attr.op == MAP_MAX || x->attr.op == MAP_ADD);
+}
+
+/* As slice_axis(), for computed scalars. A window that only moves keeps a fixed width. */
+static struct value *slice_computed(struct builder *b, const struct node *node, struct value *x,
+                                    int axis, struct value *start, struct value *end, int64_t step)
+{
+    const int64_t size = x->shape.dims[axis], top = step > 0 ? size : size - 1;
+    if (step == 0 || !builder_require_fixed(b, size) || size == 0)
+        return step ? x : builder_fail(b, GPUD_INVALID, "a step is 0");
+    step = min_i64(max_i64(step, -size), size);
+    int64_t width;
+    if (step == 1 && is_zero(b, start) && is_a_length(end)) {
+        struct value *last = ir_int(b, GPUD_INT64, size - 1), *length = ir_cast(b, end, GPUD_INT64);
+        struct value *fits = map2(
+            b, MAP_EQ, length, clamp(b, length, like(b, last, 0), add(b, last, like(b, last, 1))));
+        struct value *at = map2(b, MAP_MIN, ir_iota(b, computed_size(b, node, end, -1)), last);
+        return take(
+            b, x,
+            checked(b, node, at, fits, CHECK_VALID, "a computed length must lie within its axis"),
+            axis);
+    }
+    const bool is_window =
+        step > 0 && constant_difference(b, end, start, &width) && width > 0 && width <= size;
+    struct value *first = computed_edge(b, start, size, 0, top),
+                 *stride = ir_int(b, GPUD_INT64, step);
+    struct value *distance =
+        subtract(b, computed_edge(b, end, size, step > 0 ? 0 : -1, top), first);
+    if (is_window)
+        first =
+            checked(b, node, first, map2(b, MAP_EQ, distance, ir_int(b, GPUD_INT64, width)),
+                    CHECK_VALID, "a window whose position is computed must lie within its axis");
+
+    struct value *at = ir_iota(b, ceil_div(is_window ? width : size, step > 0 ? step : -step));
+    if (!is_window) {
+        distance = add(b, distance, ir_int(b, GPUD_INT64, step > 0 ? step - 1 : step + 1));
+        at = keep_first(b, at, 0, map1(b, MAP_RELU, divide(b, distance, stride)));
+    }
+    at = add(b, first, multiply(b, at, stride));
+    return take(b, x, clamp(b, at, like(b, at, 0), ir_int(b, GPUD_INT64, size - 1)), axis);
+}
+
+static struct value *lower_computed_slice(struct builder *b, const struct node *node)
+{
+    struct value *x = node->inputs[0], *starts = node_input(b, node, 1),
+                 *ends = node_input(b, node, 2);
+    int64_t steps[MAX_RANK];
+    int axes[MAX_RANK];
+    const int count = (int)min_i64(value_count(starts), MAX_RANK);
+    const int step_count = node_ints(b, node, "steps", 4, steps, MAX_RANK);
+    if (value_count(starts) != count || value_count(ends) != count ||
+        listed_axes(b, node, 3, count, axes) != count || (step_count && step_count != count))
+        return builder_fail(b, GPUD_INVALID, "the starts, ends, axes and steps differ in number");
+    for (int i = 0; i < count && !builder_failed(b); i++) {
+        struct value *start = element_of(b, starts, i), *end = element_of(b, ends, i);
+        int64_t step = step_count ? steps[i] : 1, edges[2] = {0};
+        if (is_computed(b, start) || is_computed(b, end)) {
+            x = slice_computed(b, node, x, axes[i], start, end, step);
+            continue;
+        }
+        fold_ints(b, start, &edges[0], 1);
+        fold_sizes(b, end, &edges[1], 1);
+        x = slice_axis(b, x, axes[i], edges[0], edges[1], step);
+    }
+    return x;
+}
+
 static struct value *lower_slice(struct builder *b, const struct node *node)
 {
     struct value *x = node_input(b, node, 0), *sizes = node_optional(node, 2);
     if (!sizes || !node_optional(node, 1))
         attr_require(b, node, "starts");
+    if (is_computed(b, sizes) || is_computed(b, node_optional(node, 1)))
+        return lower_computed_slice(b, node);
     int64_t starts[MAX_RANK], ends[MAX_RANK], steps[MAX_RANK];
     int axes[MAX_RANK];
     int count = node_ints(b, node, "starts", 1, starts, MAX_RANK);

@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "common/string_codes.h"
 #include "onnx/operators.h"
 
 static struct value *as_feature(struct builder *b, struct value *x)
@@ -34,6 +35,10 @@ struct tensor attr_numbers(struct builder *b, const struct node *node, const cha
         return (struct tensor){GPUD_INT64, SHAPE((int64_t)a->count), a->ints};
     if (a->type == ATTR_FLOATS || a->type == ATTR_FLOAT)
         return (struct tensor){GPUD_FLOAT32, SHAPE((int64_t)a->count), a->floats};
+    const int64_t *codes =
+        a->type == ATTR_STRINGS || a->type == ATTR_STRING ? attr_codes(b, a) : NULL;
+    if (codes)
+        return (struct tensor){GPUD_INT64, SHAPE((int64_t)a->count), codes};
     builder_fail(b, GPUD_INVALID, "attribute '%s' is not a list of numbers", a->name);
     return (struct tensor){GPUD_FLOAT32, SHAPE(0)};
 }
@@ -52,12 +57,21 @@ static struct value *required_vector(struct builder *b, const struct node *node,
     return vector ? vector : builder_fail(b, GPUD_INVALID, "attribute '%s' is missing", name);
 }
 
-const char *lacks_strings(const struct node *node)
+/* The first of the attributes that is given, in its own type; or NULL. The list ends with NULL. */
+static struct value *any_vector(struct builder *b, const struct node *node,
+                                const char *const *names)
 {
-    for (size_t i = 0; i < node->attribute_count; i++)
-        if (strstr(node->attributes[i].name, "_strings") && node->attributes[i].count > 0)
-            return "string labels";
-    return NULL;
+    struct value *vector = NULL;
+    for (; *names && !vector; names++)
+        vector = attr_vector(b, node, *names, attr_numbers(b, node, *names).dtype);
+    return vector;
+}
+
+struct value *class_labels(struct builder *b, const struct node *node)
+{
+    return any_vector(
+        b, node,
+        (const char *[]){"classlabels_strings", "classlabels_ints", "classlabels_int64s", NULL});
 }
 
 /* ---- Scores ---- */
@@ -149,8 +163,7 @@ static struct value *lower_linear_regressor(struct builder *b, const struct node
 
 static struct value *lower_linear_classifier(struct builder *b, const struct node *node)
 {
-    return classify(b, node, linear_scores(b, node),
-                    attr_vector(b, node, "classlabels_ints", GPUD_INT64), 0);
+    return classify(b, node, linear_scores(b, node), class_labels(b, node), 0);
 }
 
 /* ---- Features ---- */
@@ -221,7 +234,8 @@ static struct value *lower_array_feature_extractor(struct builder *b, const stru
 static struct value *lower_one_hot_encoder(struct builder *b, const struct node *node)
 {
     struct value *x = ir_cast(b, node_input(b, node, 0), GPUD_INT64);
-    struct value *categories = required_vector(b, node, "cats_int64s", GPUD_INT64);
+    struct value *categories =
+        required_vector(b, node, node->takes_strings ? "cats_strings" : "cats_int64s", GPUD_INT64);
     const int last = x->shape.rank;
     struct value *hot = map2(b, MAP_EQ, unsqueeze(b, x, last), categories);
     if (attr_int(b, node, "zeros", 1) == 0) {
@@ -234,32 +248,21 @@ static struct value *lower_one_hot_encoder(struct builder *b, const struct node 
     return ir_cast(b, hot, GPUD_FLOAT32);
 }
 
-/* The first of the attributes that is given, in its own type; or NULL. */
-static struct value *any_vector(struct builder *b, const struct node *node,
-                                const char *const names[3])
-{
-    for (int i = 0; i < 3; i++) {
-        struct value *vector =
-            attr_vector(b, node, names[i], attr_numbers(b, node, names[i]).dtype);
-        if (vector)
-            return vector;
-    }
-    return NULL;
-}
-
-static struct value *lower_label_encoder(struct builder *b, const struct node *node)
+/* Maps each element of input 0 that is a key to its value. Of equal keys, the last counts. */
+static struct value *look_up(struct builder *b, const struct node *node, struct value *keys,
+                             struct value *values, bool gives_strings)
 {
     struct value *x = node_input(b, node, 0);
-    struct value *keys =
-        any_vector(b, node, (const char *[]){"keys_tensor", "keys_int64s", "keys_floats"});
-    struct value *values =
-        any_vector(b, node, (const char *[]){"values_tensor", "values_int64s", "values_floats"});
     if (!keys || !values || value_count(keys) != value_count(values))
         return builder_fail(b, GPUD_INVALID, "it needs keys, and as many values");
     const bool floats = dtype_is_float(values->dtype);
-    const char *name = floats ? "default_float" : "default_int64";
+    const char *name = gives_strings ? "default_string"
+                       : floats      ? "default_float"
+                                     : "default_int64";
     struct value *fallback = attr_vector(
         b, node, attr_find(node, "default_tensor") ? "default_tensor" : name, values->dtype);
+    if (!fallback && gives_strings)
+        fallback = ir_int(b, GPUD_INT64, string_code(UNUSED_STRING, strlen(UNUSED_STRING)));
     fallback =
         fallback ? ir_reshape(b, fallback, SCALAR_SHAPE) : like(b, values, floats ? -0.0 : -1);
 
@@ -271,11 +274,62 @@ static struct value *lower_label_encoder(struct builder *b, const struct node *n
     return ir_where(b, map2(b, MAP_EQ, at, none), fallback, take(b, values, at, 0));
 }
 
-#define NO_STRINGS .lacks = lacks_strings, .limits = "No strings"
+/* Between strings and integers, in the direction that the input's type implies. */
+static struct value *map_strings(struct builder *b, const struct node *node, struct value *strings,
+                                 struct value *integers)
+{
+    return node->takes_strings ? look_up(b, node, strings, integers, false)
+                               : look_up(b, node, integers, strings, true);
+}
+
+static struct value *lower_category_mapper(struct builder *b, const struct node *node)
+{
+    return map_strings(b, node, attr_vector(b, node, "cats_strings", GPUD_INT64),
+                       attr_vector(b, node, "cats_int64s", GPUD_INT64));
+}
+
+static struct value *lower_label_encoder(struct builder *b, const struct node *node)
+{
+    struct value *classes = attr_vector(b, node, "classes_strings", GPUD_INT64);
+    if (classes)
+        return map_strings(b, node, classes, positions(b, classes, 0));
+    const struct tensor *table = attr_tensor(b, node, "values_tensor");
+    return look_up(b, node,
+                   any_vector(b, node,
+                              (const char *[]){"keys_tensor", "keys_int64s", "keys_floats",
+                                               "keys_strings", NULL}),
+                   any_vector(b, node,
+                              (const char *[]){"values_tensor", "values_int64s", "values_floats",
+                                               "values_strings", NULL}),
+                   table ? table->is_string
+                         : attr_numbers(b, node, "values_strings").shape.dims[0] > 0);
+}
+
+static struct value *lower_feature_vectorizer(struct builder *b, const struct node *node)
+{
+    size_t count;
+    const int64_t *widths = attr_ints(b, node, "inputdimensions", &count);
+    struct value **parts = builder_alloc(b, count, sizeof *parts);
+    if (!parts || count != node->input_count)
+        return builder_fail(b, GPUD_INVALID,
+                            "attribute 'inputdimensions' needs a width for each input");
+    for (size_t i = 0; i < count; i++) {
+        struct value *x = ir_cast(b, node_input(b, node, i), GPUD_FLOAT32);
+        x = x->shape.rank == 1 ? unsqueeze(b, x, 0) : merge_axes(b, x, 1, x->shape.rank);
+        x = ir_slice(b, x, 1, 0, min_i64(x->shape.dims[1], widths[i]), 1);
+        parts[i] = builder_failed(b) ? x : ir_pad(b, x, 1, 0, widths[i] - x->shape.dims[1], NULL);
+    }
+    return ir_concat(b, parts, count, 1);
+}
 
 const struct op_def tabular_ops[] = {
     {"ArrayFeatureExtractor", .inputs = {2, 2}, .lower = lower_array_feature_extractor},
     {"Binarizer", .inputs = {1, 1}, .attributes = "threshold", .lower = lower_binarizer},
+    {"CategoryMapper", .inputs = {1, 1},
+     .attributes = "cats_int64s cats_strings default_int64 default_string",
+     .lower = lower_category_mapper},
+    {"FeatureVectorizer", .inputs = {1, VARIADIC}, .attributes = "inputdimensions",
+     .lower = lower_feature_vectorizer},
     {"Imputer", .inputs = {1, 1},
      .attributes = "imputed_value_floats imputed_value_int64s replaced_value_float "
                    "replaced_value_int64",
@@ -284,17 +338,17 @@ const struct op_def tabular_ops[] = {
      .attributes = "classes_strings default_float default_int64 default_string default_tensor "
                    "keys_floats keys_int64s keys_strings keys_tensor values_floats values_int64s "
                    "values_strings values_tensor",
-     .lower = lower_label_encoder, NO_STRINGS},
+     .lower = lower_label_encoder},
     {"LinearClassifier", .inputs = {1, 1}, .outputs = 2,
      .attributes = "classlabels_ints classlabels_strings coefficients intercepts multi_class "
                    "post_transform",
-     .lower = lower_linear_classifier, NO_STRINGS},
+     .lower = lower_linear_classifier},
     {"LinearRegressor", .inputs = {1, 1},
      .attributes = "coefficients intercepts post_transform targets",
      .lower = lower_linear_regressor},
     {"Normalizer", .inputs = {1, 1}, .attributes = "norm", .lower = lower_normalizer},
     {"OneHotEncoder", .inputs = {1, 1}, .attributes = "cats_int64s cats_strings zeros",
-     .lower = lower_one_hot_encoder, NO_STRINGS},
+     .lower = lower_one_hot_encoder},
     {"Scaler", .inputs = {1, 1}, .attributes = "offset scale", .lower = lower_scaler},
     {"ZipMap", .inputs = {1, 1}, .attributes = "classlabels_int64s classlabels_strings",
      .limits = "served as its tensor of probabilities"},

@@ -16,7 +16,8 @@ enum transform {
 /* Input 0 as [rows, features], in float64 if it is that, and otherwise in float32. */
 struct value *feature_rows(struct builder *b, const struct node *node);
 
-/* A list of numbers that is the attribute `name` or `name`_as_tensor; empty if it is neither. */
+/* A list of numbers that is the attribute `name` or `name`_as_tensor; empty if it is neither.
+ * Strings become their codes. */
 struct tensor attr_numbers(struct builder *b, const struct node *node, const char *name);
 
 /* That list as a vector of this type, or NULL if it is empty. */
@@ -34,5 +35,5 @@ struct value *transformed(struct builder *b, struct value *scores, enum transfor
 struct value *classify(struct builder *b, const struct node *node, struct value *scores,
                        struct value *labels, double total);
 
-/* For op_def.lacks. */
-const char *lacks_strings(const struct node *node);
+/* A classifier's integers or the codes of its strings; NULL if it has neither. */
+struct value *class_labels(struct builder *b, const struct node *node);

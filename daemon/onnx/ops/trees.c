@@ -179,7 +179,7 @@ static struct value *lower_classifier(struct builder *b, const struct node *node
                                         "class_weights"};
     const struct tensor classes = attr_numbers(b, node, "class_ids");
     const struct tensor weights = attr_numbers(b, node, "class_weights");
-    struct value *labels = attr_vector(b, node, "classlabels_int64s", GPUD_INT64);
+    struct value *labels = class_labels(b, node);
     const int64_t class_count = labels ? value_count(labels) : 0, first = int_at(&classes, 0);
     bool single = class_count == 2 && (first == 0 || first == 1);
     bool probability = attr_transform(b, node) == TRANSFORM_NONE;
@@ -337,7 +337,7 @@ const struct op_def trees_ops[] = {
      .attributes =
          NAMED_ATTRIBUTES "class_ids class_nodeids class_treeids class_weights "
                           "class_weights_as_tensor classlabels_int64s classlabels_strings",
-     .lower = lower_classifier, .lacks = lacks_strings, .limits = "Depth at most 512; no strings"},
+     .lower = lower_classifier, .limits = "Depth at most 512"},
     {"TreeEnsembleRegressor", .inputs = {1, 1},
      .attributes = NAMED_ATTRIBUTES "aggregate_function n_targets target_ids target_nodeids "
                                     "target_treeids target_weights target_weights_as_tensor",

@@ -5,6 +5,7 @@
 #include "server/grpc/methods.h"
 #include "server/oip/datatype.h"
 #include "server/oip/parameters.h"
+#include "server/oip/strings.h"
 
 #define UNPACK_NS_PER_BYTE 2
 
@@ -122,6 +123,20 @@ static gpud_status read_contents(const Oip__Contents *contents, struct call_inpu
     return GPUD_OK;
 }
 
+static gpud_status read_strings(struct oip_call *call, const Oip__Contents *contents,
+                                struct call_input *input, gpud_error *err)
+{
+    const size_t count = (size_t)shape_count(&input->shape),
+                 given = contents ? contents->n_strings : 0;
+    if (given != count)
+        return error_set(err, GPUD_INVALID,
+                         "its shape has %zu elements, and its bytes_contents %zu", count, given);
+    int64_t *codes = input->data = call_alloc(call, count, sizeof *codes, err);
+    for (size_t i = 0; codes && i < given; i++)
+        codes[i] = string_code((const char *)contents->strings[i].data, contents->strings[i].len);
+    return codes ? GPUD_OK : err->status;
+}
+
 static gpud_status read_input(struct oip_call *call, const Oip__InferRequest *request, size_t index,
                               gpud_error *err)
 {
@@ -136,8 +151,10 @@ static gpud_status read_input(struct oip_call *call, const Oip__InferRequest *re
     if (status == GPUD_OK && index < request->n_raw_input_contents) {
         input->data = request->raw_input_contents[index].data;
         input->bytes = request->raw_input_contents[index].len;
+        status = input->is_string ? strings_read(call, input, err) : GPUD_OK;
     } else if (status == GPUD_OK) {
-        status = read_contents(tensor->contents, input, err);
+        status = input->is_string ? read_strings(call, tensor->contents, input, err)
+                                  : read_contents(tensor->contents, input, err);
     }
     if (status != GPUD_OK)
         error_prefix(err, "input '%.128s'", input->name);

@@ -2,12 +2,14 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <jansson.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/dtype.h"
+#include "common/string_codes.h"
 #include "server/oip/datatype.h"
 
 #define TENSOR_DEPTH 3 /* The request, its list of inputs, and one of them. */
@@ -131,9 +133,25 @@ static bool read_integer(const char *word, const char *end, gpud_dtype dtype, vo
     return element_get_int(dtype, element, 0) == value;
 }
 
+static gpud_status read_string(const char *word, const char *end, int64_t *codes, size_t index,
+                               gpud_error *err)
+{
+    json_t *text = *word == '"' ? json_loadb(word, (size_t)(end - word),
+                                             JSON_DECODE_ANY | JSON_ALLOW_NUL, NULL)
+                                : NULL;
+    if (!text)
+        return error_set(err, GPUD_INVALID, "element %zu: expected a string, got '%.*s'", index,
+                         (int)min_i64(end - word, MAX_ELEMENT_CHARS), word);
+    codes[index] = string_code(json_string_value(text), json_string_length(text));
+    json_decref(text);
+    return GPUD_OK;
+}
+
 static gpud_status read_element(const char *word, const char *end, gpud_dtype dtype, void *elements,
                                 size_t index, gpud_error *err)
 {
+    if (dtype == GPUD_NO_DTYPE)
+        return read_string(word, end, elements, index, err);
     void *element = (char *)elements + index * dtype_size(dtype);
     if ((dtype_is_float(dtype) ? read_float : read_integer)(word, end, dtype, element))
         return GPUD_OK;
@@ -143,6 +161,8 @@ static gpud_status read_element(const char *word, const char *end, gpud_dtype dt
 
 static const char *skip_word(const char *at, const char *end)
 {
+    if (at < end && *at == '"')
+        return skip_string(at, end);
     while (at < end && *at != ',' && *at != ']' && *at != '[' && !is_space(*at))
         at++;
     return at;

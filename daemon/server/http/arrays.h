@@ -15,7 +15,8 @@
 /* Copies a request's JSON to `outline`, with a stand-in for each tensor's "data" array. */
 gpud_status arrays_set_aside(const char *json, size_t bytes, struct blob *outline, gpud_error *err);
 
-/* Reads the array that starts at `json`, flat or nested, which must have `count` elements. */
+/* Reads the array that starts at `json`, flat or nested, which must have `count` elements. With
+ * GPUD_NO_DTYPE they are strings, and become their int64 codes. */
 gpud_status array_read(const char *json, const char *end, gpud_dtype dtype, void *elements,
                        size_t count, gpud_error *err);
 

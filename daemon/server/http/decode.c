@@ -4,6 +4,7 @@
 #include "server/http/arrays.h"
 #include "server/http/infer.h"
 #include "server/oip/parameters.h"
+#include "server/oip/strings.h"
 
 #define PARSE_NS_PER_BYTE 20
 #define MAX_OUTLINE_BYTES (256 * KIB)
@@ -115,7 +116,7 @@ static gpud_status take_binary(struct body_reader *r, json_int_t bytes, struct c
     input->bytes = (size_t)bytes;
     r->binary += bytes;
     r->binary_bytes -= (size_t)bytes;
-    return GPUD_OK;
+    return input->is_string ? strings_read(r->call, input, r->err) : GPUD_OK;
 }
 
 static gpud_status take_array(struct body_reader *r, const json_t *stand_in,
@@ -131,8 +132,8 @@ static gpud_status take_array(struct body_reader *r, const json_t *stand_in,
     input->data = call_alloc(r->call, input->bytes, 1, r->err);
     if (!input->data)
         return r->err->status;
-    return array_read(r->json + offset, r->json + r->json_bytes, input->dtype, input->data, count,
-                      r->err);
+    return array_read(r->json + offset, r->json + r->json_bytes,
+                      input->is_string ? GPUD_NO_DTYPE : input->dtype, input->data, count, r->err);
 }
 
 static gpud_status read_input(struct body_reader *r, const json_t *tensor, struct call_input *input)

@@ -63,13 +63,13 @@ static void put_string(struct writer *w, const char *before, const char *text)
     json_decref(string);
 }
 
-static void put_classes(struct writer *w, struct span classes)
+static void put_strings(struct writer *w, struct span strings)
 {
     put(w, "[");
-    for (size_t at = 0; at < classes.bytes && w->err->status == GPUD_OK;) {
+    for (size_t at = 0; at < strings.bytes && w->err->status == GPUD_OK;) {
         uint32_t length;
-        memcpy(&length, classes.host + at, sizeof length);
-        char *text = strndup(classes.host + at + sizeof length, le32toh(length));
+        memcpy(&length, strings.host + at, sizeof length);
+        char *text = strndup(strings.host + at + sizeof length, le32toh(length));
         if (text)
             put_string(w, at ? "," : "", text);
         else
@@ -93,8 +93,8 @@ static void put_output(struct writer *w, const struct oip_call *call, size_t ind
         return;
     }
     put(w, "],\"data\":");
-    if (wanted->class_count)
-        put_classes(w, output->span);
+    if (call_output_is_text(wanted))
+        put_strings(w, output->span);
     else if (w->err->status == GPUD_OK)
         array_write(w->out, output->dtype, output->span.host, (size_t)shape_count(&output->shape),
                     w->err);

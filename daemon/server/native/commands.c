@@ -44,6 +44,7 @@ static void describe_port(const struct port *port, Gpud__Port *out)
     gpud__port__init(out);
     out->name = (char *)port->name;
     out->dtype = port->dtype;
+    out->is_string = port->is_string;
     out->any_rank = port->any_rank;
     out->n_shape = port->any_rank ? 0 : (size_t)port->shape.rank;
     out->shape = (int64_t *)port->shape.dims;
@@ -83,6 +84,8 @@ static gpud_status command_open_model(struct connection *connection, const Gpud_
     model.outputs = pointers + inputs;
     if (!version->triton) /* A config.pbtxt may change the ports. */
         model.structure = (char *)onnx_summarize(version->onnx).structure;
+    model.n_strings = signature->strings.count;
+    model.strings = (char **)signature->strings.texts;
     Gpud__Reply reply = reply_to(request->id, GPUD__REPLY__RESULT_MODEL);
     reply.model = &model;
     connection_reply(connection, &reply, NO_ATTACHMENT);

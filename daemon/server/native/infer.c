@@ -22,6 +22,9 @@ static gpud_status place(struct request *request, gpud_error *err)
     size_t bytes = 0;
     for (size_t i = 0; i < request->output_count; i++)
         bytes += request->outputs[i].on_device ? 0 : request->outputs[i].span.bytes;
+    /* A request that is run again with larger bounds is placed again. */
+    connection_free_attachment(job->connection, job->outputs);
+    job->outputs = NO_ATTACHMENT;
     gpud_status status = connection_new_output(job->connection, bytes, &job->outputs, err);
     char *next = job->outputs.payload;
     for (size_t i = 0; status == GPUD_OK && i < request->output_count; i++) {

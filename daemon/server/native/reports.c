@@ -26,7 +26,7 @@ static json_t *ports_of(const struct port *ports, size_t count)
     json_t *list = json_array();
     for (size_t i = 0; i < count; i++)
         list = append(list, json_pack("{so ss so}", "name", text_of(ports[i].name), "dtype",
-                                      dtype_name(ports[i].dtype), "shape", shape_of(&ports[i])));
+                                      port_type_name(&ports[i]), "shape", shape_of(&ports[i])));
     return list;
 }
 

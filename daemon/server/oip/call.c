@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "common/clock.h"
+#include "device/plans/model.h"
 #include "server/clients.h"
 #include "server/oip/classify.h"
 #include "server/oip/datatype.h"
@@ -13,6 +14,7 @@
 #include "server/oip/models.h"
 #include "server/oip/parameters.h"
 #include "server/oip/sequence.h"
+#include "server/oip/strings.h"
 
 /* Up to this, a step costs the loop about as much as handing it to a worker and back would. */
 #define MAX_LOOP_EFFORT_NS (200 * NS_PER_US)
@@ -75,6 +77,8 @@ static void deliver(struct oip_call *call)
     blob_free(&call->reply);
     for (size_t i = 0; i < call->output_count; i++)
         json_decref(call->outputs[i].labels);
+    if (call->string_source)
+        model_drop(call->string_source);
     request_free(&call->request);
     region_free(&call->memory);
     budget_give(&client->budget, call->charged_bytes);
@@ -297,7 +301,9 @@ gpud_status call_describe_input(struct oip_call *call, struct call_input *input,
                                 const char *datatype, size_t rank, const int64_t *dims,
                                 gpud_error *err)
 {
-    if (datatype_parse(datatype, &input->dtype, err) != GPUD_OK)
+    input->is_string = strcmp(datatype, STRING_DATATYPE) == 0;
+    input->dtype = GPUD_INT64;
+    if (!input->is_string && datatype_parse(datatype, &input->dtype, err) != GPUD_OK)
         return GPUD_INVALID;
     if (rank > GPUD_MAX_RANK)
         return error_set(err, GPUD_INVALID, "expected at most %d axes, got %zu", GPUD_MAX_RANK,
@@ -319,6 +325,7 @@ gpud_status call_describe_input(struct oip_call *call, struct call_input *input,
 
 const char *call_output_datatype(const struct oip_call *call, size_t index)
 {
-    return call->outputs[index].class_count ? "BYTES"
-                                            : datatype_name(call->request.outputs[index].dtype);
+    return call_output_is_text(&call->outputs[index])
+               ? STRING_DATATYPE
+               : datatype_name(call->request.outputs[index].dtype);
 }

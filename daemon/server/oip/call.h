@@ -20,6 +20,7 @@ struct call_input {
     struct shape shape;
     void *data;
     size_t bytes;
+    bool is_string; /* It came as BYTES, and is int64 codes once it is decoded. */
 };
 
 struct call_output {
@@ -27,7 +28,13 @@ struct call_output {
     bool binary;          /* For a frontend that has a choice. */
     uint64_t class_count; /* If not 0, it is answered with that many classes, as strings. */
     json_t *labels;       /* Held; or NULL. */
+    bool is_string;
 };
+
+static inline bool call_output_is_text(const struct call_output *output)
+{
+    return output->class_count || output->is_string;
+}
 
 struct oip_call;
 
@@ -76,6 +83,7 @@ struct oip_call {
     size_t charged_bytes;
     uint64_t arrival_ns;
     bool has_batch_axis;
+    struct served_model *string_source; /* Held, if an output has its strings. */
     struct list in_client; /* Until it and its connection's earlier calls are decoded. */
     bool is_decoded;
     struct sequence *sequence;

@@ -7,6 +7,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "device/plans/model.h"
+#include "server/oip/strings.h"
+
 #define SORT_NS_PER_ELEMENT 300
 
 struct class_row {
@@ -84,15 +87,23 @@ static gpud_status classify_output(struct oip_call *call, const struct call_outp
 static gpud_status classify(struct oip_call *call, gpud_error *err)
 {
     for (size_t i = 0; i < call->output_count; i++) {
-        if (call->outputs[i].class_count &&
-            classify_output(call, &call->outputs[i], &call->request.outputs[i], err) != GPUD_OK) {
-            error_prefix(err, "the classes of output '%s'", call->outputs[i].name);
-            return err->status;
+        const struct call_output *wanted = &call->outputs[i];
+        struct request_output *output = &call->request.outputs[i];
+        gpud_status status = GPUD_OK;
+        if (wanted->is_string)
+            status =
+                strings_write(call, &call->string_source->source->signature.strings, output, err);
+        else if (wanted->class_count)
+            status = classify_output(call, wanted, output, err);
+        if (status != GPUD_OK) {
+            error_prefix(err, "the %s of output '%s'", wanted->is_string ? "strings" : "classes",
+                         wanted->name);
+            return status;
         }
     }
     /* The blob has stopped moving. */
     for (size_t i = 0, offset = 0; i < call->output_count; i++) {
-        if (call->outputs[i].class_count) {
+        if (call_output_is_text(&call->outputs[i])) {
             call->request.outputs[i].span.host = call->classes.data + offset;
             offset += call->request.outputs[i].span.bytes;
         }
@@ -104,7 +115,7 @@ static uint64_t effort_ns(const struct oip_call *call)
 {
     uint64_t elements = 0;
     for (size_t i = 0; i < call->output_count; i++)
-        elements += call->outputs[i].class_count
+        elements += call_output_is_text(&call->outputs[i])
                         ? (uint64_t)shape_count(&call->request.outputs[i].shape)
                         : 0;
     return elements * SORT_NS_PER_ELEMENT;

@@ -7,6 +7,6 @@
 
 #include "server/oip/call.h"
 
-/* Replaces the shape and the span of each output that asks for classes. A string is its length, in
- * four bytes, and then its bytes. */
+/* Replaces the shape and the span of each output that asks for classes or holds strings. A string
+ * is its length, in four bytes, and then its bytes. */
 extern const struct call_step classification;

@@ -24,5 +24,5 @@ gpud_status datatype_parse(const char *name, gpud_dtype *dtype, gpud_error *err)
         }
     }
     return error_set(err, GPUD_INVALID,
-                     "expected a numeric datatype such as FP32, INT64 or BOOL, got '%.32s'", name);
+                     "expected a datatype such as FP32, INT64, BOOL or BYTES, got '%.32s'", name);
 }

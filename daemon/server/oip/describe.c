@@ -5,6 +5,7 @@
 #include "common/json.h"
 #include "server/oip/datatype.h"
 #include "server/oip/models.h"
+#include "server/oip/strings.h"
 
 #define PLATFORM "onnx_onnxv1"
 
@@ -135,14 +136,15 @@ static json_t *dims_of(const struct port *port, int first_axis)
 static json_t *metadata_of(const struct port *port, bool has_batch_axis)
 {
     (void)has_batch_axis;
-    return json_pack("{so ss so}", "name", text_of(port->name), "datatype",
-                     datatype_name(port->dtype), "shape", dims_of(port, 0));
+    return json_pack("{so ss so}", "name", text_of(port->name), "datatype", port_datatype(port),
+                     "shape", dims_of(port, 0));
 }
 
 static json_t *config_of(const struct port *port, bool has_batch_axis)
 {
     return json_pack("{so ss+ so}", "name", text_of(port->name), "data_type", "TYPE_",
-                     datatype_name(port->dtype), "dims", dims_of(port, has_batch_axis));
+                     port->is_string ? "STRING" : datatype_name(port->dtype), "dims",
+                     dims_of(port, has_batch_axis));
 }
 
 static json_t *list_ports(const struct model_view *model, bool are_outputs, bool has_batch_axis,

@@ -3,6 +3,8 @@
 #include <string.h>
 
 #include "common/suggest.h"
+#include "device/plans/model.h"
+#include "server/oip/strings.h"
 
 static gpud_status find_port(const struct model_view *model, bool is_output, const char *name,
                              size_t *port, gpud_error *err)
@@ -71,6 +73,10 @@ static gpud_status match_inputs(struct oip_call *call, const struct model_view *
         if (given[port])
             return error_set(err, GPUD_INVALID, "input '%s' is given twice", input->name);
         given[port] = true;
+        if (input->is_string != signature->inputs[port].is_string)
+            return error_set(err, GPUD_INVALID, "input '%s': expected %s, got %s", input->name,
+                             port_datatype(&signature->inputs[port]),
+                             input->is_string ? STRING_DATATYPE : "numbers");
         if (!request_set_input(&call->request, port, input->dtype, (size_t)input->shape.rank,
                                input->shape.dims,
                                (struct span){.host = input->data, .bytes = input->bytes}))
@@ -106,11 +112,27 @@ static gpud_status want_all_outputs(struct oip_call *call, const struct model_vi
     return GPUD_OK;
 }
 
+static gpud_status note_strings(struct oip_call *call, const struct model_view *model,
+                                gpud_error *err)
+{
+    for (size_t i = 0; i < call->output_count; i++) {
+        struct call_output *output = &call->outputs[i];
+        output->is_string = model->signature->outputs[call->request.outputs[i].port].is_string;
+        if (output->is_string && output->class_count)
+            return error_set(err, GPUD_INVALID, "output '%s' holds strings, which have no classes",
+                             output->name);
+        if (output->is_string && !call->string_source)
+            model_hold(call->string_source = model->served);
+    }
+    return GPUD_OK;
+}
+
 gpud_status match_tensors(struct oip_call *call, const struct model_view *model, gpud_error *err)
 {
     gpud_status status = match_inputs(call, model, err);
     if (status == GPUD_OK && call->output_count == 0)
-        return want_all_outputs(call, model, err);
+        return want_all_outputs(call, model, err) == GPUD_OK ? note_strings(call, model, err)
+                                                             : err->status;
     for (size_t i = 0; status == GPUD_OK && i < call->output_count; i++) {
         size_t port;
         status = find_port(model, true, call->outputs[i].name, &port, err);
@@ -119,5 +141,5 @@ gpud_status match_tensors(struct oip_call *call, const struct model_view *model,
         if (status == GPUD_OK && call->outputs[i].class_count && model->triton)
             call->outputs[i].labels = json_incref(model->triton->labels[port]);
     }
-    return status;
+    return status == GPUD_OK ? note_strings(call, model, err) : status;
 }

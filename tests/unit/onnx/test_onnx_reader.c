@@ -94,7 +94,7 @@ static void every_form_of_a_valid_file_is_read(void **state)
         {"any true byte", CAST_W("2:9 9<00ff>"), 0, 1},
         {"initializer as input", X_TO_Y(INPUT("w", PAIR) WEIGHT("w", "1:2 2:1 4~1 4~2") ADD_W), 2,
          0},
-        {"unused string initializer", X_TO_Y(WEIGHT("s", "2:8") RELU), 1, 0},
+        {"unused string initializer", X_TO_Y(WEIGHT("s", "2:8 6'a'") RELU), 1, 0},
         {"unsorted", X_TO_Y(NODE("Neg", IN("t") OUT("y")) NODE("Abs", IN("x") OUT("t"))), -1, -2},
         {"odd names",
          X_TO_Y(NODE("Abs", IN("x") OUT("%s/ü:0 ")) NODE("Neg", IN("%s/ü:0 ") OUT("y"))), -1, -2},
@@ -185,8 +185,8 @@ static void malformed_graphs_are_invalid_and_say_where(void **state)
 static void what_gpud_lacks_is_refused_by_name(void **state)
 {
     static const struct refusal cases[] = {
-        {"node 'y' (NonZero): the operator NonZero of ai.onnx is not supported",
-         X_TO_Y(NODE("NonZero", IN("x") OUT("y")))},
+        {"node 'y' (ImageDecoder): the operator ImageDecoder of ai.onnx is not supported",
+         X_TO_Y(NODE("ImageDecoder", IN("x") OUT("y")))},
         {"the operator Relu of local", X_TO_Y(CALL("Relu", ""))},
         {"(Relu): opset 99 of ai.onnx", X_TO_Y(RELU) OPSET(8, "", 99)},
         {"(Relu): opset 0 of ai.onnx", "7{" INPUT("x", PAIR) OUTPUT("y", PAIR) RELU "}"},
@@ -197,9 +197,7 @@ static void what_gpud_lacks_is_refused_by_name(void **state)
         {"(Add): the type int4", W("1:2 2:22 9<00>")},
         {"(Add): an unknown element type", W("2:-7")},
         {"(Add): a sparse tensor", X_TO_Y("15{1{8'w'}}" ADD_W)},
-        {"(Constant): the type string",
-         X_TO_Y(NODE("Constant", OUT("y") ATTRIBUTE("value_string", "4'a'")))},
-        {"input 'x': the type string", MODEL(INPUT("x", "2{1{1:8}}") OUTPUT("y", PAIR) RELU)},
+        {"(Relu): the type string", MODEL(INPUT("x", "2{1{1:8}}") OUTPUT("y", PAIR) RELU)},
         {"output 'y': a sequence", MODEL(INPUT("x", PAIR) OUTPUT("y", "2{4{}}") RELU)},
     };
     for (size_t i = 0; i < ARRAY_LEN(cases); i++)
@@ -208,20 +206,19 @@ static void what_gpud_lacks_is_refused_by_name(void **state)
 
 static void every_unsupported_node_is_listed_at_once(void **state)
 {
-    wire_write(PATH, X_TO_Y(NODE("A", OUT("a")) NODE("B", OUT("b")) NODE("C", OUT("c")) NODE(
-                         "Loop", OUT("y") BRANCH("body", NODE("D", IN("x") OUT("r"))))));
+    wire_write(PATH, X_TO_Y(NODE("A", OUT("a")) NODE("B", OUT("b")) NODE("C", OUT("c"))
+                                NODE("E", OUT("y") BRANCH("body", NODE("D", IN("x") OUT("r"))))));
     struct onnx_model *model;
     struct text all = {0};
     gpud_error err;
     assert_int_equal(onnx_load(PATH, &model, &err), GPUD_OK);
     assert_int_equal(onnx_check(model, &all, &err), GPUD_UNSUPPORTED);
     assert_non_null(strstr(err.message, "; and 1 more"));
-    assert_string_equal(all.chars,
-                        "node 'a' (A): the operator A of ai.onnx is not supported\n"
-                        "node 'b' (B): the operator B of ai.onnx is not supported\n"
-                        "node 'c' (C): the operator C of ai.onnx is not supported\n"
-                        "node 'r' (D): the operator D of ai.onnx is not supported\n"
-                        "node 'y' (Loop): the operator Loop of ai.onnx is not supported\n");
+    assert_string_equal(all.chars, "node 'a' (A): the operator A of ai.onnx is not supported\n"
+                                   "node 'b' (B): the operator B of ai.onnx is not supported\n"
+                                   "node 'c' (C): the operator C of ai.onnx is not supported\n"
+                                   "node 'r' (D): the operator D of ai.onnx is not supported\n"
+                                   "node 'y' (E): the operator E of ai.onnx is not supported\n");
     text_free(&all);
     onnx_free(model);
 }

@@ -1,0 +1,265 @@
+#include "onnx/computed.h"
+
+#include <math.h>
+
+#include "compiler/fold.h"
+#include "ir/counts.h"
+#include "ir/graph.h"
+#include "onnx/formula.h"
+
+/* How far the analyses look into a value. Beyond that they know nothing, which is always safe. */
+#define MAX_DEPTH 12
+#define MAX_TERMS 8
+
+#define LEAST_GUESS 256
+#define GUESS_PER_INPUT_ELEMENT 4
+
+static bool is_fixed(const struct value *v)
+{
+    return !v->varies;
+}
+
+/* Whatever follows a trimmed axis is computed too, and its count comes from a scan or a loop. */
+bool is_computed(struct builder *b, struct value *v)
+{
+    if (!v || !v->varies)
+        return false;
+    struct walk walk = graph_walk(b, &v, 1, is_fixed);
+    bool computed = false;
+    for (size_t i = 0; i < walk.count; i++) {
+        const struct value *part = walk.values[i];
+        computed |= part->prim == PRIM_RANDOM || part->prim == PRIM_TURN ||
+                    (part->prim == PRIM_SCAN && part->varies) ||
+                    (part->prim == PRIM_INPUT && !part->offered);
+    }
+    walk_free(&walk);
+    return computed;
+}
+
+/* ---- Elements ---- */
+
+static struct value *find_element(struct builder *b, struct value *v, int64_t index, int depth);
+
+static struct value *mapped_element(struct builder *b, struct value *v, int64_t index, int depth)
+{
+    struct value *operands[3] = {0}, sketch = *v;
+    for (int i = 0; i < v->operand_count; i++)
+        operands[i] = find_element(b, v->operands[i], index, depth);
+    sketch.shape = SCALAR_SHAPE;
+    return graph_copy(b, &sketch, operands);
+}
+
+static struct value *find_element(struct builder *b, struct value *v, int64_t index, int depth)
+{
+    struct value *x = v->operand_count ? v->operands[0] : NULL;
+    const bool is_list = v->shape.rank == 1;
+    if (x && v->varies && !v->data && depth-- > 0 && !builder_failed(b)) {
+        if (v->prim == PRIM_RESHAPE || (v->prim == PRIM_EXPAND && value_count(x) == 1))
+            return find_element(b, x, v->prim == PRIM_RESHAPE ? index : 0, depth);
+        if (v->prim == PRIM_SLICE && is_list)
+            return find_element(b, x, v->attr.start + index * v->attr.step, depth);
+        if (v->prim == PRIM_MAP && value_count(v) <= MAX_RANK)
+            return mapped_element(b, v, index, depth);
+        for (int i = 0; v->prim == PRIM_CONCAT && is_list; index -= value_count(v->operands[i++]))
+            if (index < value_count(v->operands[i]))
+                return find_element(b, v->operands[i], index, depth);
+    }
+    v = ir_slice(b, ir_reshape(b, v, SHAPE(value_count(v))), 0, index, 1, 1);
+    return ir_reshape(b, v, SCALAR_SHAPE);
+}
+
+struct value *element_of(struct builder *b, struct value *list, int64_t index)
+{
+    return find_element(b, list, index, MAX_DEPTH);
+}
+
+/* ---- Differences. The arithmetic wraps, as the graph's does. ---- */
+
+struct linear_form {
+    uint64_t constant, factors[MAX_TERMS];
+    const struct value *terms[MAX_TERMS];
+    int count;
+    bool is_full;
+};
+
+static uint64_t fixed_number(struct builder *b, struct value *v)
+{
+    int64_t number = 0;
+    fold_ints(b, v, &number, 1);
+    return (uint64_t)number;
+}
+
+static bool is_index(const struct value *v)
+{
+    return v->dtype == GPUD_INT64 || v->dtype == GPUD_INT32;
+}
+
+static void add_terms(struct builder *b, struct linear_form *form, struct value *v, uint64_t factor,
+                      int depth)
+{
+    const enum map_op op = v->prim == PRIM_MAP && depth-- > 0 ? v->attr.op : MAP_NONE;
+    struct value *x = op ? v->operands[0] : NULL,
+                 *y = op ? v->operands[v->operand_count - 1] : NULL;
+    if (!v->varies) {
+        form->constant += factor * fixed_number(b, v);
+    } else if (op == MAP_ADD || op == MAP_SUB) {
+        add_terms(b, form, x, factor, depth);
+        add_terms(b, form, y, op == MAP_ADD ? factor : -factor, depth);
+    } else if (op == MAP_MUL && !(x->varies && y->varies)) {
+        add_terms(b, form, x->varies ? x : y, factor * fixed_number(b, x->varies ? y : x), depth);
+    } else if (op == MAP_CAST && is_index(x) && is_index(v)) {
+        add_terms(b, form, x, factor, depth);
+    } else {
+        int at = 0;
+        while (at < form->count && form->terms[at] != v)
+            at++;
+        form->is_full |= at == MAX_TERMS;
+        if (form->is_full)
+            return;
+        form->count += at == form->count;
+        form->terms[at] = v;
+        form->factors[at] += factor;
+    }
+}
+
+bool constant_difference(struct builder *b, struct value *x, struct value *y, int64_t *difference)
+{
+    struct linear_form form = {0};
+    add_terms(b, &form, x, 1, MAX_DEPTH);
+    add_terms(b, &form, y, UINT64_MAX, MAX_DEPTH);
+    bool cancels = !form.is_full;
+    for (int i = 0; i < form.count; i++)
+        cancels &= form.factors[i] == 0;
+    *difference = (int64_t)form.constant;
+    return cancels;
+}
+
+/* ---- Bounds ---- */
+
+/* No element should exceed this. It only sizes a plan, whose calls are checked all the same. */
+static double likely_limit(struct builder *b, struct value *v, int depth)
+{
+    if (v->dtype == GPUD_BOOL)
+        return 1;
+    if (v->prim == PRIM_IOTA)
+        return (double)value_count(v);
+    if (!v->varies && (value_count(v) == 1 || v->prim != PRIM_EXPAND)) {
+        struct value *most = ir_reduce(b, MAP_MAX, v, axis_range(0, v->shape.rank));
+        const void *data = fold_data(b, most);
+        return data ? element_get_float(most->dtype, data, 0) : INFINITY;
+    }
+    if (depth-- == 0 || v->operand_count == 0)
+        return INFINITY;
+    struct value *x = v->operands[0], *y = v->operands[v->operand_count - 1];
+    if (value_only_moves(v) || v->prim == PRIM_GATHER)
+        return likely_limit(b, x, depth);
+    if (v->prim != PRIM_MAP && v->prim != PRIM_REDUCE)
+        return INFINITY;
+    switch (v->attr.op) {
+    case MAP_CAST:
+    case MAP_RELU:
+    case MAP_FLOOR:
+    case MAP_CEIL:
+    case MAP_ROUND:
+        return ceil(likely_limit(b, x, depth));
+    case MAP_MIN:
+        return fmin(likely_limit(b, x, depth), x == y ? INFINITY : likely_limit(b, y, depth));
+    case MAP_MAX:
+        return fmax(likely_limit(b, x, depth), x == y ? -INFINITY : likely_limit(b, y, depth));
+    case MAP_WHERE:
+        return fmax(likely_limit(b, v->operands[1], depth), likely_limit(b, y, depth));
+    case MAP_ADD:
+        if (v->prim == PRIM_REDUCE)
+            return likely_limit(b, x, depth) * (double)value_count(x) / (double)value_count(v);
+        return likely_limit(b, x, depth) + likely_limit(b, y, depth);
+    default:
+        return INFINITY;
+    }
+}
+
+int64_t guess_bound(struct builder *b, struct value *v)
+{
+    struct walk walk = graph_walk(b, &v, 1, is_fixed);
+    int64_t longest = 0;
+    for (size_t i = 0; i < walk.count; i++) {
+        const struct value *part = walk.values[i];
+        for (int axis = 0; part->prim == PRIM_INPUT && axis < part->shape.rank; axis++)
+            longest = max_i64(longest, min_i64(part->shape.dims[axis], INT32_MAX));
+    }
+    walk_free(&walk);
+    return max_i64(GUESS_PER_INPUT_ELEMENT * longest, LEAST_GUESS) << 2 * builder_counts(b)->growth;
+}
+
+/* ---- Counts ---- */
+
+struct value *checked(struct builder *b, const struct node *node, struct value *x,
+                      struct value *holds, enum check kind, const char *message)
+{
+    if (node->taken)
+        holds = map2(b, MAP_OR, holds, map1(b, MAP_NOT, node->taken));
+    return ir_where(b, ir_check(b, holds, kind, message), x, like(b, x, 0));
+}
+
+/* The same, where no value can carry the check. The model's outputs then do. */
+static void require(struct builder *b, const struct node *node, struct value *holds,
+                    const char *message)
+{
+    struct value **all = &node->lowering->requirements;
+    if (holds->turn)
+        builder_fail(b, GPUD_UNSUPPORTED, "a size within a loop depends on data");
+    *all = checked(b, node, *all ? *all : ir_int(b, GPUD_BOOL, 1), holds, CHECK_VALID, message);
+}
+
+struct value *keep_first(struct builder *b, struct value *x, int axis, struct value *count)
+{
+    if (count->varies)
+        return ir_trim(b, x, axis, count);
+    return ir_slice(b, x, axis, 0, (int64_t)fixed_number(b, count), 1);
+}
+
+struct value *slice_front(struct builder *b, struct value *x, int axis, int64_t count)
+{
+    struct value *y = ir_slice(b, x, axis, 0, count, 1);
+    if (y != x || builder_counts(b)->count == 0)
+        return y;
+    return graph_add(
+        b, &(struct value){PRIM_SLICE, x->dtype, x->shape, {.axis = axis, .step = 1}, 1, &x});
+}
+
+int64_t computed_size(struct builder *b, const struct node *node, struct value *size, int64_t limit)
+{
+    /* Nodes that use one size must arrive at one count. */
+    size = element_of(b, ir_cast(b, size, GPUD_INT64), 0);
+    while (value_is_map(size, MAP_CAST) && is_index(size->operands[0]))
+        size = size->operands[0];
+    size = ir_cast(b, size, GPUD_INT64);
+    node->lowering->has_computed_sizes |= limit < 0;
+    const int64_t pinned = node->lowering->pinned_size;
+    if (limit < 0 && pinned) {
+        require(b, node, map2(b, MAP_EQ, size, ir_int(b, GPUD_INT64, pinned)),
+                "a size that is computed from data does not fit the inputs' shapes");
+        return pinned;
+    }
+    if (limit < 0) {
+        /* One more than is needed, so that it does not fit another axis by chance. */
+        limit = 1 + (int64_t)fmax(
+                        fmin(likely_limit(b, size, MAX_DEPTH), (double)guess_bound(b, size)), 1);
+        size = checked(b, node, size, map2(b, MAP_LE, size, ir_int(b, GPUD_INT64, limit)),
+                       CHECK_BOUND, "a size that is computed from data is too large for the plan");
+    }
+    size = clamp(b, size, like(b, size, 0), ir_int(b, GPUD_INT64, limit));
+    return ir_trim(b, ir_iota(b, limit), 0, size)->shape.dims[0];
+}
+
+struct value *true_positions(struct builder *b, struct value *mask, struct value **count)
+{
+    const int64_t size = mask->shape.dims[0];
+    builder_require_fixed(b, size);
+    struct value *ones = ir_cast(b, mask, GPUD_INT32), *at = ir_iota(b, size);
+    *count = ir_cast(b, ir_reshape(b, ir_reduce(b, MAP_ADD, ones, 1), SCALAR_SHAPE), GPUD_INT64);
+
+    /* The false elements go after the true ones, so that no two go to one place. */
+    struct value *before = ir_cast(b, subtract(b, ir_cumsum(b, ones), ones), GPUD_INT64);
+    struct value *places = ir_where(b, mask, before, add(b, *count, subtract(b, at, before)));
+    return ir_scatter(b, MAP_NONE, filled(b, GPUD_INT64, SHAPE(size), 0), places, at, 0);
+}

@@ -1,0 +1,477 @@
+/* Loop and Scan.
+ *
+ * Each becomes a loop of the IR if its body lowers the same way in every turn. One whose shapes
+ * change from turn to turn is unrolled instead, which needs a trip count that is known.
+ */
+#include <inttypes.h>
+
+#include "compiler/fold.h"
+#include "ir/graph.h"
+#include "onnx/computed.h"
+#include "onnx/container.h"
+#include "onnx/formula.h"
+#include "onnx/graph.h"
+#include "onnx/operators.h"
+
+/* More turns than this, with those of the loops around them, must heed the deadline. */
+#define MAX_UNWATCHED_TRIPS 65536
+#define MAX_UNROLLED_TRIPS 16384
+#define FIRST_UNBATCHED_SCAN_OPSET 9
+
+/* The body's inputs before the carried ones, and Loop's own. */
+enum {
+    IN_TRIPS,
+    IN_CONDITION,
+    FIRST_CARRIED
+};
+
+/* The IR's loop carries these before the node's values. */
+enum {
+    OWN_TURNS,
+    OWN_ACTIVE,
+    OWN_COUNT
+};
+
+struct loop_node {
+    const struct node *node;
+    const struct graph *body;
+    size_t carried_count, stacked_count;
+    struct value *const *initial;
+    struct value *limit, *condition;  /* Scalars. */
+    struct value **inputs, **outputs; /* Of the body, in its latest lowering. */
+};
+
+/* One lowering of the body as a loop of the IR. */
+struct trace {
+    struct value *turn;
+    struct loop_body body;
+    struct value **carried, **next, **stacked;
+    struct value *again; /* The body's own condition. */
+};
+
+static const struct slot *behind_identities(const struct slot *slot)
+{
+    while (slot && slot->producer &&
+           slot->producer->node.op == operators_find(ONNX_DOMAIN, "Identity"))
+        slot = slot->producer->inputs[0];
+    return slot;
+}
+
+/* Does the body pass this input on as it is? */
+static bool is_invariant(const struct graph *body, size_t input, size_t output)
+{
+    return behind_identities(body->outputs[output]) == body->inputs[input];
+}
+
+/* Is a carried value an empty list to which each turn appends, and which it does not read? */
+static bool is_collected(const struct loop_node *l, size_t index)
+{
+    const struct container *start = as_container(l->initial[index]);
+    const struct slot *list = l->body->inputs[FIRST_CARRIED + index];
+    const struct slot *longer = behind_identities(l->body->outputs[1 + index]);
+    const struct graph_node *n = longer ? longer->producer : NULL;
+    return start && start->kind == CONTAINER_SEQUENCE && start->count == 0 && n &&
+           n->node.op == operators_find(ONNX_DOMAIN, "SequenceInsert") &&
+           n->node.input_count == 2 && n->inputs[0] == list &&
+           graph_use_count(l->body, list) == 1 && graph_use_count(l->body, longer) == 1;
+}
+
+static struct value *scalar(struct builder *b, struct value *x, gpud_dtype dtype)
+{
+    return ir_cast(b, ir_reshape(b, require_tensor(b, x), SCALAR_SHAPE), dtype);
+}
+
+static struct value *both(struct builder *b, struct value *x, struct value *y)
+{
+    return x ? map2(b, MAP_AND, x, y) : y;
+}
+
+static void call_body(struct builder *b, const struct loop_node *l, struct value *turns,
+                      struct value *taken)
+{
+    l->inputs[IN_TRIPS] = turns;
+    l->inputs[IN_CONDITION] = ir_int(b, GPUD_BOOL, 1);
+    graph_call(b, l->body, l->node->lowering, taken, l->inputs, l->outputs);
+}
+
+/* ---- As a loop of the IR ---- */
+
+/* Without `is_watched`, it makes exactly `trips` turns. False on failure. */
+static bool trace_body(struct builder *b, const struct loop_node *l, int64_t trips, bool is_watched,
+                       struct trace *t)
+{
+    const size_t most = OWN_COUNT + l->carried_count + l->stacked_count;
+    *t = (struct trace){ir_loop_begin(b, trips),
+                        .carried = builder_alloc(b, 3 * most, sizeof(struct value *))};
+    if (builder_failed(b))
+        return false;
+    t->next = t->carried + most;
+    t->stacked = t->next + most;
+    t->body = (struct loop_body){0, 0, t->carried, t->next, t->stacked};
+    struct value *zero = ir_int(b, GPUD_INT64, 0), *turns, *taken = l->node->taken;
+    if (is_watched) {
+        struct value *starts = both(b, l->condition, map2(b, MAP_LT, zero, l->limit));
+        turns = t->carried[OWN_TURNS] = ir_carried(b, t->turn, zero);
+        taken = t->body.active = t->carried[OWN_ACTIVE] =
+            ir_carried(b, t->turn, both(b, taken, starts));
+        t->body.carried_count = OWN_COUNT;
+    } else {
+        turns = scalar(b, ir_at_turn(b, t->turn, ir_iota(b, trips), 0, false), GPUD_INT64);
+    }
+    for (size_t i = 0; i < l->carried_count; i++) {
+        const bool stays = is_invariant(l->body, FIRST_CARRIED + i, 1 + i) || is_collected(l, i);
+        if (!stays && as_container(l->initial[i]))
+            builder_fail(b, GPUD_UNSUPPORTED,
+                         "the body changes a sequence, other than by appending "
+                         "to an empty one, for a number of turns that depends on data");
+        l->inputs[FIRST_CARRIED + i] =
+            stays ? l->initial[i] : ir_carried(b, t->turn, l->initial[i]);
+    }
+    call_body(b, l, turns, taken);
+
+    t->again = scalar(b, l->outputs[0], GPUD_BOOL);
+    if (is_watched) {
+        t->next[OWN_TURNS] = add(b, turns, like(b, turns, 1));
+        t->next[OWN_ACTIVE] = both(b, t->again, map2(b, MAP_LT, t->next[OWN_TURNS], l->limit));
+    }
+    for (size_t i = 0; i < l->carried_count + l->stacked_count && !builder_failed(b); i++) {
+        struct value *y = l->outputs[1 + i];
+        if (i >= l->carried_count || is_collected(l, i)) {
+            y = i < l->carried_count ? as_container(y)->items[0] : require_tensor(b, y);
+            t->stacked[t->body.stacked_count++] = unsqueeze(b, y, 0);
+        } else if (l->inputs[FIRST_CARRIED + i] != l->initial[i]) {
+            t->carried[t->body.carried_count] = l->inputs[FIRST_CARRIED + i];
+            t->next[t->body.carried_count++] = require_tensor(b, y);
+        }
+    }
+    return !builder_failed(b);
+}
+
+static bool is_outside_loops(const struct value *v)
+{
+    return !v->turn;
+}
+
+static void swap(struct value **list, size_t i, size_t k)
+{
+    struct value *first = list[i];
+    list[i] = list[k];
+    list[k] = first;
+}
+
+/* Keeps only the carried values that decide when the loop ends, and evaluates what they read from
+ * outside. False if that depends on the call. */
+static bool isolate_control(struct builder *b, struct trace *t)
+{
+    size_t count = OWN_COUNT, before = 0;
+    bool is_fixed = true;
+    while (count > before && is_fixed) {
+        struct walk walk = graph_walk(b, t->next, before = count, is_outside_loops);
+        for (size_t i = 0; i < walk.count; i++) {
+            const struct value *v = walk.values[i];
+            is_fixed &= v->turn ? v->turn == t->turn : !v->varies;
+            for (size_t k = count; k < t->body.carried_count; k++) {
+                if (t->carried[k] != v)
+                    continue;
+                swap(t->carried, k, count);
+                swap(t->next, k, count);
+                count++;
+            }
+        }
+        walk_free(&walk);
+    }
+    t->body.carried_count = count;
+    t->body.stacked_count = 0;
+    return is_fixed && !t->carried[OWN_ACTIVE]->operands[1]->varies;
+}
+
+/* The number of turns if it is the same for every call, and otherwise -1. This uses up the trace.
+ */
+static int64_t count_trips(struct builder *b, const struct loop_node *l, struct trace *t)
+{
+    int64_t flags[2] = {0}, trips = -1;
+    *graph_open_loop(b) = t->turn->operands[0];
+    if (l->limit->varies || l->condition->varies)
+        return -1;
+    if (!t->again->varies) {
+        fold_ints(b, l->condition, &flags[0], 1);
+        fold_ints(b, t->again, &flags[1], 1);
+        fold_ints(b, l->limit, &trips, 1);
+        return min_i64(max_i64(trips, 0), flags[0] && flags[1] ? INT64_MAX : flags[0]);
+    }
+    if (t->turn->operands[0] || !isolate_control(b, t))
+        return -1;
+
+    /* Exporters write a counted loop as a condition on counters, which can be run now. */
+    struct value *is_short =
+        map2(b, MAP_LE, t->next[OWN_TURNS], ir_int(b, GPUD_INT64, MAX_UNWATCHED_TRIPS));
+    t->next[OWN_ACTIVE] = both(b, t->next[OWN_ACTIVE], is_short);
+    struct value *turns = ir_loop_final(b, ir_loop_end(b, t->turn, &t->body), OWN_TURNS);
+    struct walk walk = graph_walk(b, &turns, 1, value_is_known);
+    struct value **parts = walk.values;
+    for (size_t i = 0; i < walk.count; i++)
+        if (!parts[i]->varies)
+            fold_data(b, parts[i]);
+    walk_free(&walk);
+    if (!builder_failed(b))
+        fold_into(b, turns, &trips);
+    return trips <= MAX_UNWATCHED_TRIPS ? trips : -1;
+}
+
+static bool needs_watching(struct builder *b, int64_t trips)
+{
+    double total = (double)trips;
+    for (const struct value *turn = *graph_open_loop(b); turn; turn = turn->operands[0])
+        total *= (double)turn->attr.trips;
+    return total > MAX_UNWATCHED_TRIPS;
+}
+
+static struct value *as_sequence(struct builder *b, struct value *stack)
+{
+    struct container *c = container_create(b, CONTAINER_SEQUENCE, (size_t)stack->shape.dims[0]);
+    for (size_t i = 0; c && i < c->count; i++)
+        c->items[i] = squeeze(b, ir_slice(b, stack, 0, (int64_t)i, 1, 1), 1);
+    if (c)
+        c->stack = stack;
+    return container_handle(b, c);
+}
+
+/* `turns` is how many of the stacked rows count. */
+static void set_results(struct builder *b, const struct loop_node *l, const struct trace *t,
+                        struct value *loop, struct value *turns, struct value *has_ended)
+{
+    size_t carried = t->body.active ? OWN_COUNT : 0, stacked = 0;
+    const char *too_long = "the loop makes more turns than the plan has room for";
+    if (has_ended)
+        turns = checked(b, l->node, turns, has_ended, CHECK_BOUND, too_long);
+    for (size_t i = 0; i < l->carried_count + l->stacked_count && !builder_failed(b); i++) {
+        struct value *y;
+        if (i >= l->carried_count || is_collected(l, i)) {
+            y = ir_loop_stacked(b, loop, stacked++, 0, false);
+            y = turns ? keep_first(b, y, 0, turns) : y;
+            y = i < l->carried_count ? as_sequence(b, y) : y;
+        } else if (l->inputs[FIRST_CARRIED + i] == l->initial[i]) {
+            y = l->initial[i];
+        } else {
+            y = ir_loop_final(b, loop, carried++);
+            y = has_ended ? checked(b, l->node, y, has_ended, CHECK_BOUND, too_long) : y;
+        }
+        node_set_output(l->node, i, y);
+    }
+}
+
+static void lower_rolled(struct builder *b, const struct loop_node *l)
+{
+    struct trace t;
+    if (!trace_body(b, l, INT32_MAX, true, &t))
+        return;
+    const bool stacks = t.body.stacked_count > 0;
+    struct value *decider = t.next[OWN_ACTIVE];
+    const int64_t known = count_trips(b, l, &t);
+    int64_t trips = known, limit = INT64_MAX;
+    if (!l->limit->varies)
+        fold_ints(b, l->limit, &limit, 1);
+    if (known < 0 || known > INT32_MAX)
+        trips = min_i64(limit, stacks ? guess_bound(b, decider) : INT32_MAX);
+    const bool is_watched = trips != known || trips < 1 || needs_watching(b, trips);
+    if (!trace_body(b, l, max_i64(trips, 1), is_watched, &t))
+        return;
+
+    struct value *loop = ir_loop_end(b, t.turn, &t.body), *turns = NULL, *has_ended = NULL;
+    if (trips != known)
+        turns = ir_loop_final(b, loop, OWN_TURNS);
+    else if (known == 0)
+        turns = ir_int(b, GPUD_INT64, 0);
+    if (trips != known && trips < limit && stacks)
+        has_ended = map1(b, MAP_NOT, ir_loop_final(b, loop, OWN_ACTIVE));
+    set_results(b, l, &t, loop, turns, has_ended);
+}
+
+/* ---- Unrolled ---- */
+
+static struct value *stack_turns(struct builder *b, struct value **all, size_t turns, size_t stride)
+{
+    struct value **parts = builder_alloc(b, turns, sizeof *parts);
+    for (size_t i = 0; parts && i < turns; i++)
+        parts[i] = unsqueeze(b, require_tensor(b, all[i * stride]), 0);
+    return parts ? ir_concat(b, parts, turns, 0) : graph_failure(b);
+}
+
+/* False, with no error, if a condition depends on data. */
+static bool lower_unrolled(struct builder *b, const struct loop_node *l)
+{
+    struct value **kept = builder_alloc(b, MAX_UNROLLED_TRIPS * l->stacked_count, sizeof *kept);
+    struct value *again = l->condition;
+    int64_t limit = 0, turns = 0, flag = 1;
+    if (!kept || is_computed(b, l->limit))
+        return false;
+    fold_ints(b, l->limit, &limit, 1);
+    for (size_t i = 0; i < l->carried_count; i++)
+        l->inputs[FIRST_CARRIED + i] = l->initial[i];
+    for (; turns < limit && !builder_failed(b); turns++) {
+        if (!fold_is_decidable(b, again))
+            return false;
+        if (fold_ints(b, again, &flag, 1) != 1 || !flag)
+            break;
+        if (turns == MAX_UNROLLED_TRIPS) {
+            builder_fail(b, GPUD_UNSUPPORTED,
+                         "its shapes change from turn to turn, and it makes over %d turns",
+                         MAX_UNROLLED_TRIPS);
+            break;
+        }
+        call_body(b, l, ir_int(b, GPUD_INT64, turns), l->node->taken);
+        again = scalar(b, l->outputs[0], GPUD_BOOL);
+        for (size_t i = 0; i < l->carried_count; i++)
+            l->inputs[FIRST_CARRIED + i] = l->outputs[1 + i];
+        for (size_t i = 0; i < l->stacked_count; i++)
+            kept[(size_t)turns * l->stacked_count + i] = l->outputs[1 + l->carried_count + i];
+    }
+    if (turns == 0 && l->stacked_count > 0)
+        return false;
+    for (size_t i = 0; i < l->carried_count; i++)
+        node_set_output(l->node, i, l->inputs[FIRST_CARRIED + i]);
+    for (size_t i = 0; i < l->stacked_count && !builder_failed(b); i++)
+        node_set_output(l->node, l->carried_count + i,
+                        stack_turns(b, kept + i, (size_t)turns, l->stacked_count));
+    return true;
+}
+
+static struct value *lower_loop(struct builder *b, const struct node *node)
+{
+    const struct graph *body = attr_graph(b, node, "body");
+    const size_t carried = max_size(node->input_count, FIRST_CARRIED) - FIRST_CARRIED;
+    const size_t results = max_size(max_size(node->output_count, carried),
+                                    body ? body->output_count - (body->output_count > 0) : 0);
+    struct value *limit = node_optional(node, IN_TRIPS),
+                 *condition = node_optional(node, IN_CONDITION);
+    struct loop_node l = {
+        .node = node,
+        .body = graph_body(b, node, FIRST_CARRIED + carried, 1 + results),
+        .carried_count = carried,
+        .stacked_count = results - carried,
+        .initial = node->inputs + (carried ? FIRST_CARRIED : 0),
+        .limit = limit ? scalar(b, limit, GPUD_INT64) : ir_int(b, GPUD_INT64, INT64_MAX),
+        .condition = condition ? scalar(b, condition, GPUD_BOOL) : ir_int(b, GPUD_BOOL, 1),
+        .inputs = builder_alloc(b, FIRST_CARRIED + carried, sizeof(struct value *)),
+        .outputs = builder_alloc(b, 1 + results, sizeof(struct value *)),
+    };
+    for (size_t i = 0; i < carried; i++)
+        node_input(b, node, FIRST_CARRIED + i);
+    if (builder_failed(b))
+        return graph_failure(b);
+
+    struct value *outer = *graph_open_loop(b);
+    gpud_error first;
+    lower_rolled(b, &l);
+    *graph_open_loop(b) = outer;
+    if (builder_status(b, &first) == GPUD_UNSUPPORTED) {
+        builder_retract_error(b);
+        if (!lower_unrolled(b, &l)) {
+            builder_set_origin(b, NULL); /* The message names its own node. */
+            builder_fail(b, first.status, "%s", first.message);
+        }
+    }
+    return node->outputs[0];
+}
+
+/* ---- Scan ---- */
+
+static int64_t list_item(struct builder *b, const struct node *node, const char *name, size_t index)
+{
+    size_t count;
+    const int64_t *list = attr_ints(b, node, name, &count);
+    return index < count ? list[index] : 0;
+}
+
+/* `inputs` has the states, and then the sequences. It and `outputs` are also the body's. */
+static void scan(struct builder *b, const struct node *node, const struct graph *body,
+                 size_t states, struct value **inputs, struct value **outputs)
+{
+    const char *directions = attr_find(node, "directions") ? "directions" : "scan_input_directions";
+    struct value **carried = builder_alloc(b, 2 * states, sizeof *carried),
+                 **next = carried + states;
+    struct value *turn = NULL;
+    int64_t trips = 0;
+    size_t count = 0;
+    for (size_t i = states; i < body->input_count && !builder_failed(b); i++) {
+        const int axis = normal_axis(b, list_item(b, node, "scan_input_axes", i - states),
+                                     inputs[i]->shape.rank);
+        trips = turn ? trips : inputs[i]->shape.dims[axis];
+        turn = turn ? turn : ir_loop_begin(b, trips);
+        inputs[i] =
+            ir_at_turn(b, turn, inputs[i], axis, list_item(b, node, directions, i - states));
+        inputs[i] = squeeze(b, inputs[i], 1U << axis);
+    }
+    for (size_t i = 0; i < states && !builder_failed(b); i++)
+        if (!is_invariant(body, i, i))
+            inputs[i] = carried[count++] = ir_carried(b, turn, inputs[i]);
+    graph_call(b, body, node->lowering, node->taken, inputs, outputs);
+    if (builder_failed(b))
+        return;
+
+    for (size_t i = 0, k = 0; i < body->output_count; i++) {
+        outputs[i] = require_tensor(b, outputs[i]);
+        if (i >= states)
+            outputs[i] = unsqueeze(b, outputs[i], 0);
+        else if (!is_invariant(body, i, i))
+            next[k++] = outputs[i];
+    }
+    struct value *loop = ir_loop_end(
+        b, turn,
+        &(struct loop_body){count, body->output_count - states, carried, next, outputs + states});
+    for (size_t i = 0, k = 0; i < states; i++)
+        outputs[i] = is_invariant(body, i, i) ? inputs[i] : ir_loop_final(b, loop, k++);
+    for (size_t i = states; i < body->output_count; i++) {
+        struct value *y = ir_loop_stacked(b, loop, i - states, 0,
+                                          list_item(b, node, "scan_output_directions", i - states));
+        const int64_t axis = list_item(b, node, "scan_output_axes", i - states);
+        outputs[i] = ir_move_axis(b, y, 0, normal_axis(b, axis, y->shape.rank));
+    }
+}
+
+/* In opset 8, everything has a batch axis in front, which is another scan around this one. */
+static void scan_batch(struct builder *b, const struct node *node, const struct graph *body,
+                       size_t states, struct value **inputs, struct value **outputs)
+{
+    if (node_optional(node, 0))
+        builder_fail(b, GPUD_UNSUPPORTED, "sequence_lens is not supported");
+    struct value *turn = ir_loop_begin(b, inputs[0]->shape.dims[0]);
+    for (size_t i = 0; i < body->input_count; i++)
+        inputs[i] = squeeze(b, ir_at_turn(b, turn, inputs[i], 0, false), 1);
+    scan(b, node, body, states, inputs, outputs);
+    for (size_t i = 0; i < body->output_count; i++)
+        outputs[i] = unsqueeze(b, outputs[i], 0);
+    struct value *loop = ir_loop_end(
+        b, turn, &(struct loop_body){.stacked_count = body->output_count, .stacked = outputs});
+    for (size_t i = 0; i < body->output_count; i++)
+        outputs[i] = ir_loop_stacked(b, loop, i, 0, false);
+}
+
+static struct value *lower_scan(struct builder *b, const struct node *node)
+{
+    const size_t first = node->opset < FIRST_UNBATCHED_SCAN_OPSET;
+    const size_t count = max_size(node->input_count, first) - first;
+    const int64_t scanned = attr_int(b, node, "num_scan_inputs", 0);
+    if (scanned < 1 || (size_t)scanned > count || node->output_count < count - (size_t)scanned)
+        return builder_fail(b, GPUD_INVALID,
+                            "it cannot scan %" PRId64 " of %zu inputs and have %zu outputs",
+                            scanned, count, node->output_count);
+    const struct graph *body = graph_body(b, node, count, node->output_count);
+    struct value **inputs = builder_alloc(b, count, sizeof *inputs);
+    for (size_t i = 0; inputs && i < count; i++)
+        inputs[i] = node_input(b, node, first + i);
+    if (!builder_failed(b))
+        (first ? scan_batch : scan)(b, node, body, count - (size_t)scanned, inputs, node->outputs);
+    return node->outputs[0];
+}
+
+const struct op_def loop_ops[] = {
+    {"Loop", .inputs = {0, VARIADIC}, .outputs = VARIADIC, .attributes = "body",
+     .lower = lower_loop, .takes_containers = true,
+     .limits = "shapes may change between turns only if their number is known"},
+    {"Scan", .inputs = {0, VARIADIC}, .outputs = VARIADIC,
+     .attributes = "body directions num_scan_inputs scan_input_axes scan_input_directions "
+                   "scan_output_axes scan_output_directions",
+     .lower = lower_scan, .limits = "at least one step"},
+    {0},
+};

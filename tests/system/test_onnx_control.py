@@ -1,0 +1,158 @@
+"""Loops, sequences, and shapes that depend on data."""
+
+import numpy as np
+import pytest
+
+from harness import GpudError, assert_outputs_close, reference
+from onnx_text import parse, random_inputs
+
+X = "(float[N,70] x) => (float[] y) "
+CONSTANTS = (
+    "<int64 zero={0}, int64 one={1}, int64 three={3}, int64[1] first={0}, int64[1] second={1},"
+    " int64[1] two={2}, int64[1] last={-1}, bool go={1}, float half={0.5}, float far={90}> "
+)
+BODY = "body = g (int64 i, bool on, float[] h)"
+COUNT = (
+    "p = Greater(x, half) q = Cast<to=7>(p) n = ReduceSum<keepdims=0>(q) m = Unsqueeze(n, first) "
+)
+FLAT = COUNT + "f = Reshape(x, last) "
+
+# Each is compared with ONNX Runtime. Those in BY_ROWS must also be batched by rows.
+BY_ROWS = {
+    "split_to_sequence": "s = SplitToSequence<axis=1>(x, three) a = SequenceAt(s, one)"
+    " t = SequenceErase(s, zero) u = SequenceInsert(t, a) y = ConcatFromSequence<axis=1>(u)",
+    "sequence_map": "s = SequenceConstruct(x, x) t = SequenceMap<body = g (float[] a)"
+    " => (float[] r) {r = Tanh(a)}>(s) y = ConcatFromSequence<axis=2, new_axis=1>(t)",
+    "optional": "o = Optional(x) c = OptionalHasElement(o) v = OptionalGetElement(o)"
+    " y = Where(c, v, half)",
+    "for": f"y = Loop<{BODY} => (bool more, float[] r) {{more = Identity(on)"
+    " c = Gather<axis=1>(x, i) d = Unsqueeze(c, second) s = Add(h, d) r = Tanh(s)}>(three, go, x)",
+    "counted_while": "a, k, y = Loop<body = g (int64 i, bool on, float[] h, int64 t) =>"
+    " (bool more, float[] r, int64 u, float[] kept) {u = Add(t, one) more = Less(u, three)"
+    ' r = Tanh(h) kept = Identity(r)}>("", go, x, zero)',
+    "moving_window": f"a, y = Loop<{BODY} => (bool more, float[] r, float[] w)"
+    " {more = Identity(on) r = Identity(h)"
+    " s = Unsqueeze(i, first) e = Add(s, two) w = Slice(x, s, e, second)}>"
+    "(three, go, x)",
+    "growing": f"y = Loop<{BODY} => (bool more, float[] r) {{more = Identity(on) t = Tanh(h)"
+    " r = Concat<axis=1>(h, t)}>(three, go, x)",
+    "appending": "e = SequenceEmpty() a, s = Loop<body = g (int64 i, bool on, float[] h,"
+    " seq(float) l) => (bool more, float[] r, seq(float) k) {more = Identity(on) r = Sin(h)"
+    " k = SequenceInsert(l, r)}>(three, go, x, e) y = ConcatFromSequence<axis=1>(s)",
+    "nested": f"y = Loop<{BODY} => (bool more, float[] r) {{more = Identity(on)"
+    " r = Loop<body = k (int64 j, bool up, float[] v) => (bool again, float[] w)"
+    " {again = Identity(up) w = Cos(v)}>(i, go, h)}>(three, go, x)",
+    "no_trips": f"y = Loop<{BODY} => (bool more, float[] r) {{more = Identity(on) r = Sin(h)}}>"
+    "(zero, go, x)",
+    "scan": "z = ReduceSum<keepdims=0>(x, second) a, y = Scan<num_scan_inputs=1,"
+    " scan_input_axes=[1], scan_input_directions=[1], scan_output_axes=[1], body = g"
+    " (float[] h, float[] c) => (float[] r, float[] o) {r = Add(h, c) o = Neg(r)}>(z, x)",
+}
+FROM_DATA = {
+    "nonzero": "p = Greater(x, half) i = NonZero(p) y = Cast<to=1>(i)",
+    "nothing_found": "p = Greater(x, far) i = NonZero(p) t = Transpose(i) y = GatherND(x, t)",
+    "masked_assignment": "p = Greater(x, half) i = NonZero(p) t = Transpose(i) v = GatherND(x, t)"
+    " r = Sqrt(v) y = ScatterND(x, t, r)",
+    "masked_softmax": FLAT + "k = Reshape(p, last) v = Compress(f, k) y = Softmax(v)",
+    "selected_twice": FLAT + "k = Reshape(p, last) v = Compress(f, k) s = Sin(v)"
+    " g = Greater(s, half) w = Compress(v, g) y = Slice(w, first, two)",
+    "unique": "r = Round(x) u, i, back, c = Unique<sorted=0>(r) a = Gather(c, back)"
+    " b = Cast<to=1>(a) y = Concat<axis=0>(u, b)",
+    "unique_columns": "r = Sign(x) y = Unique<axis=1>(r)",
+    "range": COUNT + "r = Range(one, n, three) y = Cast<to=1>(r)",
+    "slice": FLAT + "y = Slice(f, m, last)",
+    "slice_backwards": FLAT + "y = Slice(f, m, first, first, last)",
+    "prefix_and_range": FLAT + "a = Slice(f, first, m) r = Range(zero, n, one) c = Cast<to=1>(r)"
+    " y = Mul(a, c)",
+    "expand": COUNT + "s = Concat<axis=0>(m, two) y = Expand(half, s)",
+    "top_k": FLAT + "y, i = TopK(f, m)",
+    "beyond_the_first_bound": COUNT + "t = Mul(n, n) u = Mul(t, three) r = Range(zero, u, one)"
+    " y = Cast<to=1>(r)",
+    "while": f"a, y = Loop<{BODY} => (bool more, float[] r, float[] o) {{r = Add(h, h)"
+    ' o = ReduceMax<keepdims=0>(r) more = Less(o, far)}>("", go, x)',
+    "computed_position": "s = SplitToSequence<axis=1>(x) a = Reshape(x, last)"
+    " b = ArgMax<keepdims=0>(a) c = Mod(b, three) y = SequenceAt(s, c)",
+}
+GRAPHS = {name: X + CONSTANTS + "{" + nodes + "}" for name, nodes in (BY_ROWS | FROM_DATA).items()}
+
+# The shortcut for no boxes is torchvision's.
+DETECTOR = """(float[40,4] corners, float[40] scores, int64 trips) => (float[] boxes, float[] trace)
+<float least={1}, float overlap={0.3}, int64[1] most={99}, int64 zero={0}, int64 two={2},
+ int64[1] first={0}, int64[2] lead={0,1}, bool go={1}, int64[0] nothing={}>
+{
+    good = Greater(scores, least)  b = Compress<axis=0>(corners, good)  s = Compress(scores, good)
+    n = Size(b)  none = Equal(n, zero)
+    kept = If<then_branch = t () => (int64[] r) {r = Identity(nothing)},
+              else_branch = e () => (int64[] r) {
+                  c = Unsqueeze(b, first)  d = Unsqueeze(s, lead)
+                  k = NonMaxSuppression(c, d, most, overlap)  r = Gather<axis=1>(k, two)}>(none)
+    boxes = Gather(b, kept)
+    last, trace = Loop<body = g (int64 i, bool on, float[40] h)
+        => (bool more, float[40] r, float[40] o)
+        {more = Identity(on)  r = Sin(h)  o = Identity(r)}>(trips, go, scores)
+}"""
+GRAPHS |= {
+    "detector": DETECTOR,
+    "doubling": "(float[1] x) => (float[1] y) <bool go={1}, float far={90}>"
+    f" {{y = Loop<{BODY} => (bool more, float[] r)"
+    ' {r = Add(h, h) more = Less(r, far)}>("", go, x)}',
+    "mask": "(float[N,T] x, int64[N] lengths) => (float[] y) <int64 zero={0}, int64 one={1},"
+    " int64[1] second={1}> {n = ReduceMax<keepdims=0>(lengths) r = Range(zero, n, one)"
+    " l = Unsqueeze(lengths, second) m = Less(r, l) f = Cast<to=1>(m) y = Mul(x, f)}",
+}
+
+
+@pytest.fixture(scope="module")
+def daemon(start_module_daemon, device):
+    return start_module_daemon({n: parse(18, graph) for n, graph in GRAPHS.items()}, device=device)
+
+
+@pytest.mark.parametrize("name", BY_ROWS | FROM_DATA)
+def test_a_graph_gives_what_onnx_runtime_gives(daemon, name):
+    model = parse(18, GRAPHS[name])
+    for rows in (1, 3):
+        inputs = random_inputs(model, rows)
+        assert_outputs_close(daemon.model(name).infer(inputs), reference(model)(inputs))
+    if name in BY_ROWS:
+        assert daemon.model_report(name)["batching"] == "rows"
+
+
+@pytest.mark.parametrize("shares_memory", [True, False])
+def test_calls_whose_detections_and_trips_differ_share_a_batch(daemon, shares_memory):
+    random = np.random.default_rng(0)
+    calls = [
+        {
+            "corners": random.normal(size=(40, 4)).astype(np.float32),
+            "scores": (random.random(40) + (np.arange(40) < caller)).astype(np.float32),
+            "trips": np.array(caller + 1),
+        }
+        for caller in range(16)
+    ]
+    expected = [reference(parse(18, DETECTOR))(inputs) for inputs in calls]
+    assert {0, 1, 2} < {len(outputs["boxes"]) for outputs in expected}
+    if shares_memory:
+        before = daemon.model_report("detector")["batches"]
+        answers = daemon.infer_together("detector", calls)
+        assert daemon.model_report("detector")["batches"] - before < 16
+    else:
+        answers = map(daemon.connect(shared_memory=False).model("detector").infer, calls)
+    for answer, wanted in zip(answers, expected, strict=True):
+        assert_outputs_close(answer, wanted)
+
+
+def test_a_loop_that_never_ends_fails_only_its_own_call(daemon):
+    model, one = daemon.model("doubling"), np.ones(1, np.float32)
+    assert model.infer({"x": one})["y"] == 128
+    with pytest.raises(GpudError) as failure:
+        model.infer({"x": 0 * one}, timeout_s=0.2)
+    assert failure.value.status == "timeout"
+    assert model.infer({"x": 3 * one})["y"] == 96
+    assert daemon.model_report("doubling")["state"] == "ready"
+
+
+def test_a_computed_width_must_fit_the_input(daemon):
+    inputs = {"x": np.ones((40, 6), np.float32), "lengths": np.arange(40) % 7}
+    expected = reference(parse(18, GRAPHS["mask"]))(inputs)
+    assert_outputs_close(daemon.model("mask").infer(inputs), expected)
+    with pytest.raises(GpudError, match="does not fit the inputs' shapes"):
+        daemon.model("mask").infer(inputs | {"lengths": np.arange(40) % 5})
