@@ -25,7 +25,7 @@ struct gathering {
     gpud_error *err;
 };
 
-/* The model's input count, if there is none of that name. */
+/* The index of the input with that name, or the input count if there is none. */
 static size_t find_input(const struct signature *model, const char *name)
 {
     size_t index = 0;

@@ -8,7 +8,7 @@
 #include "lib/transport/routes.h"
 
 struct gpud_client {
-    _Atomic(struct link *) link; /* The newest of any route, which leads to all older ones. */
+    _Atomic(struct link *) link; /* The newest link of any route. Older ones are chained to it. */
     size_t route_count;
     uint64_t timeout_us;
     struct greeting greeting; /* Owns the token. */
@@ -28,7 +28,8 @@ struct gpud_client {
     unsigned forks; /* How many forks lie between the process that made it and this one. */
 };
 
-/* What each daemon calls something, together with the generation of the link on which it does. */
+/* The id that each daemon has given to a model or a buffer, with the generation of the link on
+ * which that id is valid. */
 typedef struct {
     _Atomic uint64_t by_route[MAX_ROUTES];
 } remote_id;
@@ -68,7 +69,7 @@ struct gpud_model {
 gpud_status client_link(gpud_client *client, uint64_t deadline_ns, struct link **out,
                         gpud_error *err);
 
-/* After a request on `link` has ended so: should it be made again, on the next link? */
+/* Should a request that ended on `link` with this status be made again, on the next link? */
 bool client_should_retry(struct link *link, gpud_status status, uint64_t deadline_ns);
 
 /* The deadline of something that starts now and has no timeout of its own. */
@@ -82,7 +83,8 @@ void client_forget(gpud_client *client, struct list *item);
 gpud_status model_handle(gpud_model *model, struct link *link, uint64_t deadline_ns,
                          uint32_t *handle, gpud_error *err);
 
-/* So that a restart cannot silently take the model back to older weights. */
+/* Remembers the newest version that answered, so that a restart cannot silently take the model back
+ * to older weights. */
 static inline void model_note_answer(gpud_model *model, const struct link *link, uint64_t version,
                                      bool is_ephemeral)
 {

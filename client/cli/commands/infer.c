@@ -10,12 +10,12 @@
 #include "cli/progress.h"
 #include "cli/results.h"
 
-/* A call's inputs and outputs come to about this. The first, whose outputs are of a size yet
- * unknown, also has few rows. */
+/* The size of one call's inputs and outputs. The first call also has few rows, since the size of
+ * its outputs is not yet known. */
 #define CALL_BYTES (8 * MIB)
 #define MAX_FIRST_ROWS 1024
 
-struct job {
+struct infer_job {
     struct remote_model remote;
     bool has_one_daemon; /* Each daemon numbers its own versions. */
     struct input_files files;
@@ -32,9 +32,9 @@ static bool have_rows(const gpud_tensor *tensors, size_t count, struct rows rows
     return true;
 }
 
-/* Adds the outputs to the results and sets `*fits`, unless the rows of the files prove not to be
- * the model's. */
-static gpud_status run_rows(struct job *job, struct rows rows, bool *fits, gpud_error *err)
+/* Runs these rows and adds their outputs to the results. `*fits` becomes false, and nothing is
+ * added, if the inputs or the outputs do not have a row for each. */
+static gpud_status run_rows(struct infer_job *job, struct rows rows, bool *fits, gpud_error *err)
 {
     gpud_model *model = job->remote.model;
     struct tensors inputs = {0};
@@ -68,7 +68,7 @@ static bool takes_stacks(const struct signature *model)
     return true;
 }
 
-static bool may_split(const struct job *job)
+static bool may_split(const struct infer_job *job)
 {
     json_t *report = NULL;
     remote_report(job->remote.client, "models", &report, NULL);
@@ -78,15 +78,15 @@ static bool may_split(const struct job *job)
     return rows_first || takes_stacks(&job->remote.signature);
 }
 
-/* Never 1, which a shape may mean in more than one way. */
+/* At least 2, since a table of one row could also be read as one example of another shape. */
 static int64_t rows_per_call(size_t row_bytes)
 {
     return max_i64((int64_t)(CALL_BYTES / max_size(row_bytes, 1)), 2);
 }
 
 /* The rest of the rows go to the version that answered the first. */
-static gpud_status run_rest(struct job *job, struct rows rows, int64_t total, size_t row_bytes,
-                            gpud_error *err)
+static gpud_status run_rest(struct infer_job *job, struct rows rows, int64_t total,
+                            size_t row_bytes, gpud_error *err)
 {
     const struct spools *outputs = &job->results.outputs;
     for (size_t i = 0; i < outputs->count; i++)
@@ -108,7 +108,7 @@ static gpud_status run_rest(struct job *job, struct rows rows, int64_t total, si
     return status;
 }
 
-static gpud_status run(struct job *job, gpud_error *err)
+static gpud_status run(struct infer_job *job, gpud_error *err)
 {
     size_t bytes;
     int64_t total = inputs_count_rows(&job->files, &bytes);
@@ -124,7 +124,7 @@ static gpud_status run(struct job *job, gpud_error *err)
                   : run_rows(job, ALL_ROWS, &(bool){0}, err);
 }
 
-static gpud_status read_files(const struct invocation *call, struct job *job, gpud_error *err)
+static gpud_status read_files(const struct invocation *call, struct infer_job *job, gpud_error *err)
 {
     char *const *words = call->operands.words + 1;
     size_t count = call->operands.count - 1;
@@ -161,7 +161,7 @@ gpud_status check_infer(struct invocation *call, gpud_error *err)
     return GPUD_OK;
 }
 
-static gpud_status save(const struct invocation *call, const struct job *job, gpud_error *err)
+static gpud_status save(const struct invocation *call, const struct infer_job *job, gpud_error *err)
 {
     if (call->csv)
         return results_save_csv(&job->results, call->output, err);
@@ -172,8 +172,8 @@ static gpud_status save(const struct invocation *call, const struct job *job, gp
 
 gpud_status command_infer(const struct invocation *call, gpud_error *err)
 {
-    struct job job = {.has_one_daemon = !remote_list(call->server),
-                      .results.model = call->operands.words[0]};
+    struct infer_job job = {.has_one_daemon = !remote_list(call->server),
+                            .results.model = call->operands.words[0]};
     gpud_status status = remote_open(call, &job.remote, err);
     if (status == GPUD_OK && call->output && !call->csv)
         status = file_check_name(call->output, gpud_model_output_count(job.remote.model), err);

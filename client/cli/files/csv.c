@@ -19,7 +19,7 @@
 
 /* ---- Cells ---- */
 
-/* Such as 1,234: a thousand and more in some countries, and little over one in others. */
+/* Such as 1,234, whose comma marks thousands in some countries and decimals in others. */
 static bool may_be_grouped(const char *cell)
 {
     cell += strspn(cell, "+-");
@@ -108,7 +108,8 @@ static gpud_status read_cell(struct csv *csv, const struct row *row, size_t posi
 
 /* ---- Rows ---- */
 
-/* A row of ids that start with '#' has all the table's cells, and text where the '#' is. */
+/* A line that starts with '#' is a row if it has all the table's cells and its first is not an
+ * input. */
 static bool is_comment(const struct csv *csv, const struct row *row)
 {
     const struct layout *layout = &csv->table->layout;

@@ -9,7 +9,8 @@
 
 #define PIECE_BYTES (256 * KIB)
 
-/* So that the first piece of a very wide table reaches below its headings. */
+/* A piece has at least this many lines, so that the first reaches below a very wide table's
+ * headings. */
 #define LEAST_CSV_LINES 16
 
 struct piece_reader {

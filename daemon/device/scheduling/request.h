@@ -116,7 +116,8 @@ struct request {
 bool request_begin(struct request *request, struct device_client *client, uint32_t handle,
                    size_t input_count);
 
-/* On the loop, either of these and request_submit() come in one turn, unless the model is held. */
+/* On the event loop, call request_submit() in the same turn as either of these, unless the caller
+ * holds the model. */
 bool request_begin_on(struct request *request, struct device_client *client,
                       struct served_model *model, size_t input_count);
 
@@ -126,11 +127,12 @@ bool request_set_input(struct request *request, size_t port, uint32_t dtype, siz
 
 bool request_want_output(struct request *request, size_t port, size_t max_bytes);
 
-/* An input is also set, with a span that has only a size. An output is wanted first. */
+/* Says that a port lies in a device tensor. An input must also be set, with a span that has only a
+ * size. An output must be marked as wanted first. */
 void request_reside(struct request *request, bool is_output, size_t port, uint64_t handle,
                     uint64_t offset);
 
-/* Also for a request that has failed already, so that it is counted. */
+/* Submit a request even if it has failed already, so that the failure is counted. */
 void request_submit(struct request *request);
 
 /* Frees the arrays. */

@@ -130,7 +130,8 @@ static gpud_status run(struct connection *connection, const Gpud__Request *reque
         return error_set(err, GPUD_UNSUPPORTED, "this connection has no shared memory");
     if (!frame->payload)
         return connection_explain_drop(connection, frame, err);
-    /* One read can hold hundreds of short requests for long replies. */
+    /* One read can bring hundreds of short requests with long replies, so the limit is also checked
+     * for each request. */
     if (command->answers_at_once && connection->unsent_bytes > 2 * MAX_HELD_BYTES)
         return error_set(err, GPUD_BUSY, "%s of replies wait for this client to read them",
                          bytes_label(connection->unsent_bytes).chars);

@@ -175,7 +175,8 @@ static void submit(struct oip_call *call)
     request_submit(request);
 }
 
-/* A load balancer may not have noticed that the daemon was restarted. */
+/* A call that comes while models are loading waits, since a load balancer may not have noticed that
+ * the daemon was restarted. */
 static void await_start(struct oip_call *call)
 {
     struct service *service = call->client->service;
