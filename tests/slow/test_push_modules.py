@@ -48,6 +48,7 @@ class Wrapped(nn.Module):
 
 
 def assert_same(got, expected):
+    got = getattr(got, "nested", got)
     if isinstance(expected, dict):
         assert list(got) == list(expected)
         got, expected = tuple(got.values()), tuple(expected.values())
@@ -89,6 +90,21 @@ class Recurrent(nn.Module):
         y, state = self.lstm(x[None], state)
         logits = self.head(y[0])
         return {"logits": -logits if negate else logits, "state": State(*state), "extra": None}
+
+
+class Heads(nn.Module):
+    def forward(self, x):
+        return {"policy": x + 1, "state": (x * 2, x * 3)}
+
+
+def test_plain_inputs_give_a_flat_tuple_that_knows_the_modules_keys(client):
+    client.push("heads", Heads(), torch.zeros(2, 3))
+    results = pickle.loads(pickle.dumps(client.model("heads")(np.ones((2, 3), np.float32))))
+    policy, h, c = results
+    assert [policy[0, 0], h[0, 0], c[0, 0]] == [2, 2, 3]
+    assert results[0] is results["policy"] and results["state"][1] is c
+    assert list(results.keys()) == ["policy", "state"] and "state" in results
+    assert type(results.nested) is dict
 
 
 @pytest.mark.parametrize("example_rows", [1, 2])

@@ -14,7 +14,7 @@ from .errors import InvalidError, UnsupportedError
 from .memory import DeviceTensor
 from .options import Priority, microseconds, priority_number
 from .rows import with_row_axis, without_row_axis
-from .structure import Structure, nest
+from .structure import Structure
 
 if TYPE_CHECKING:
     from .client import Client
@@ -74,7 +74,7 @@ class Model:
             )
             return self._shape_answer(results, is_single)
         if self._structure:
-            return nest(self._structure.outputs, answer if type(answer) is tuple else (answer,))
+            return self._structure.results(answer if type(answer) is tuple else (answer,))
         return answer
 
     async def call_async(self, /, *inputs: Any, **named: Any) -> Any:
@@ -260,7 +260,7 @@ class Model:
         pairs = zip(self._output_codes, results, strict=True)
         arrays = tuple([self._array(name, result, is_single) for name, result in pairs])
         if self._structure:
-            return nest(self._structure.outputs, arrays)
+            return self._structure.results(arrays)
         return arrays[0] if len(arrays) == 1 else arrays
 
     def _places(self, outputs: Wanted) -> Mapping[str, Any]:

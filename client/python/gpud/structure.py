@@ -129,16 +129,34 @@ def _unnest(layout: Layout, value: Any, flat: list[Any], path: tuple[Any, ...]) 
         _unnest(item, parts[key], flat, (*path, key))
 
 
+class FlatResults(tuple[Any, ...]):
+    """A call's arrays in order. The module's own keys and fields reach them too."""
+
+    nested: Any
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.nested[key] if isinstance(key, str) else super().__getitem__(key)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.nested if isinstance(key, str) else super().__contains__(key)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "nested" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.nested, name)
+
+
 @dataclasses.dataclass(frozen=True)
 class Structure:
     inputs: dict[str, Layout]
     outputs: Layout
+    flat_results: bool = False
 
     @classmethod
     def parse(cls, text: bytes, input_count: int, output_count: int) -> Structure:
         try:
             fields = json.loads(text)
-            structure = cls(dict(fields["inputs"]), fields["outputs"])
+            structure = cls(dict(fields["inputs"]), fields["outputs"], "flat" in fields)
             inputs = [p for layout in structure.inputs.values() for p in _positions(layout)]
             found = sorted(inputs), sorted(_positions(structure.outputs))
             if found == (list(range(input_count)), list(range(output_count))):
@@ -148,7 +166,17 @@ class Structure:
         raise InvalidError(f"its metadata '{METADATA_KEY}' does not fit its inputs and outputs")
 
     def to_json(self) -> str:
-        return json.dumps({"inputs": self.inputs, "outputs": self.outputs})
+        flat = {"flat": True} if self.flat_results else {}
+        return json.dumps({"inputs": self.inputs, "outputs": self.outputs, **flat})
+
+    def results(self, arrays: Sequence[Any]) -> Any:
+        if not self.flat_results:
+            return nest(self.outputs, arrays)
+        if len(arrays) == 1:
+            return arrays[0]
+        results = FlatResults(arrays)
+        results.nested = nest(self.outputs, arrays)
+        return results
 
     def flatten(self, arguments: Sequence[Any], count: int) -> tuple[Any, ...]:
         """The `count` tensors of a call, from its arguments in the order of `inputs`."""

@@ -225,8 +225,13 @@ class Export:
 
     def _name_ports(self, outputs: Any, served: Model | None) -> dict[str, str]:
         """Returns the module's name for each of the graph's weights."""
-        structure = Structure(self.example.layouts(), layout_of(outputs, numbering()))
-        inputs = self.example.names
+        layouts, inputs = self.example.layouts(), self.example.names
+        positional = list(self.example.arguments)[: self.example.positional_count]
+        # Callers that pass plain tensors in order get plain arrays in order, as from any model.
+        is_flat = list(layouts) == positional[: len(inputs)] and all(
+            isinstance(layout, int) for layout in layouts.values()
+        )
+        structure = Structure(layouts, layout_of(outputs, numbering()), is_flat)
         names = inputs, _output_names(self.graph, outputs, inputs)
         # Callers that have the served model open can go on only if its names stay.
         if served and served._structure in (None, structure):
@@ -236,11 +241,7 @@ class Export:
 
         graphs.rename(self.graph, {f"module.{name}": name for name in self._sizes})
         moved = graphs.name_ports(self.graph, *names)
-        is_flat = all(isinstance(layout, int) for layout in structure.inputs.values())
-        positional = list(self.example.arguments)[: self.example.positional_count]
-        if not (
-            is_flat and list(structure.inputs) == positional[: len(inputs)] and _is_flat(outputs)
-        ):
+        if not (is_flat and _is_flat(outputs)):
             self._model.metadata_props.add(key=METADATA_KEY, value=structure.to_json())
         return {moved.get(name, name): name for name in self._sizes}
 
