@@ -20,6 +20,14 @@
 /* A batch with this many units and this much memory already keeps a GPU busy. */
 #define AMPLE_UNITS 64
 #define AMPLE_ARENA_BYTES (32 * MIB)
+#define AMPLE_GPU_ARENA_BYTES (160 * MIB)
+
+/* Where copies take a fair part of a GPU's time, one piece's copy should run beside another's
+ * steps. A piece must still be large enough to pay for its launches, and for reading the weights.
+ */
+#define FLOPS_PER_HIDDEN_BYTE 40000
+#define PIECE_BYTES (3 * MIB)
+#define PIECE_BYTES_PER_STEP (80 * KIB)
 
 /* The builder is kept until plan_drop_graph(), since its graph computes the weights. */
 struct compiled_plan {
@@ -191,7 +199,14 @@ static void optimize(struct builder *b, struct outputs outputs, const struct tar
 static bool is_too_many(const struct plan *plan, const struct target *target, size_t transfer_bytes,
                         size_t units)
 {
-    size_t arena_bytes = units > AMPLE_UNITS ? AMPLE_ARENA_BYTES : MAX_BATCH_ARENA_BYTES;
+    const size_t ample_bytes = target->tensor_cores ? AMPLE_GPU_ARENA_BYTES : AMPLE_ARENA_BYTES;
+    const size_t arena_bytes = units > AMPLE_UNITS ? ample_bytes : MAX_BATCH_ARENA_BYTES;
+    size_t piece_bytes = PIECE_BYTES + PIECE_BYTES_PER_STEP * plan->program.step_count;
+    for (size_t i = 0; i < plan->weight_count; i++)
+        piece_bytes += plan->weights[i].bytes / 8;
+    if (target->tensor_cores && plan->unit_flops < FLOPS_PER_HIDDEN_BYTE * (double)transfer_bytes &&
+        transfer_bytes > piece_bytes / units)
+        return true;
     return plan->unit_flops * (double)units > target->batch_flops ||
            plan->program.arena_bytes > arena_bytes / units ||
            transfer_bytes > MAX_BATCH_TRANSFER_BYTES / units;

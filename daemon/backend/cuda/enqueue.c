@@ -12,6 +12,8 @@
 /* A graph's node takes about 10 KB, and a turn of a WHILE node about 4 us. */
 #define MAX_UNROLLED_STEPS 4096
 
+#define MAX_PREFETCH_BYTES (8 * MIB)
+
 gpud_status enqueue_way(const struct launch_context *context, const struct node *node,
                         struct way way, void *state, gpud_error *err)
 {
@@ -141,12 +143,31 @@ static gpud_status enqueue_node(const struct launch_context *context, const stru
     return status;
 }
 
+/* Where a plan's weights do not stay in L2, each kernel fetches those of the node after it. */
+static void announce_weight(struct launch_context *context, const struct node *next)
+{
+    const struct plan *plan = context->executable->plan;
+    context->header.upcoming_bytes = 0;
+    for (size_t i = 0; next && context->executable->streams_weights && i < next->step_count; i++) {
+        if (!step_epilogue(&next->steps[i]))
+            continue;
+        const struct buffer *right = &plan->program.buffers[step_operand(&next->steps[i], true)];
+        if (right->storage != STORAGE_WEIGHT)
+            return;
+        context->header.upcoming = context->weights[right->index];
+        context->header.upcoming_bytes =
+            (unsigned)min_size(plan->weights[right->index].bytes, MAX_PREFETCH_BYTES) / 16 * 16;
+        return;
+    }
+}
+
 gpud_status enqueue_nodes(const struct launch_context *context, const struct node *nodes,
                           size_t count, gpud_error *err)
 {
     gpud_status status = GPUD_OK;
     struct launch_context own = *context;
     for (size_t i = 0; i < count && status == GPUD_OK; i++) {
+        announce_weight(&own, i + 1 < count ? &nodes[i + 1] : NULL);
         status = enqueue_node(&own, &nodes[i], err);
         /* Only a kernel can be overlapped, and a loop may have ended with a WHILE node. */
         own.overlaps = context->overlaps && nodes[i].kind != NODE_LOOP;

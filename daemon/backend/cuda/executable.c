@@ -11,6 +11,9 @@
 #define MANY_NODES 512
 #define VERY_MANY_NODES 2048
 
+/* What one half of L2 keeps beside the activations. */
+#define MAX_CACHED_WEIGHT_BYTES (16 * MIB)
+
 /* Returns where the ports' copies end. `offsets` may be NULL. */
 static size_t lay_out_ports(const struct plan *plan, const struct plan_port *ports, size_t count,
                             size_t offset, size_t *offsets)
@@ -69,6 +72,10 @@ static gpud_status bind(struct executable *e, const struct binding *binding, gpu
         return error_no_memory(err);
     for (int stream = 0; stream < MAX_STREAMS; stream++)
         e->arenas[stream] = binding->arenas[stream];
+    size_t weight_bytes = 0;
+    for (size_t i = 0; i < e->plan->weight_count; i++)
+        weight_bytes += e->plan->weights[i].bytes;
+    e->streams_weights = weight_bytes > MAX_CACHED_WEIGHT_BYTES;
     e->workspace_offset = lay_out_arena(e->plan, e->input_offsets, e->output_offsets);
     for (const struct step *s = program->steps; s < program->steps + program->step_count; s++) {
         for (int i = 0; s->kind == STEP_KERNEL && i < s->kernel.instruction_count; i++) {

@@ -26,6 +26,7 @@ struct executable {
     struct schedule schedule;
     struct kernel_set kernels;
     void **weights;
+    bool streams_weights; /* They are too large to stay in L2 from one batch to the next. */
     char *arenas[MAX_STREAMS];
 
     /* An arena holds the activations, then a copy of each input and output, then the libraries'

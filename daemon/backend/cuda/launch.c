@@ -5,8 +5,9 @@
 #include "backend/cuda/executable.h"
 #include "common/clock.h"
 
-/* Beyond this, a copy's start-up costs less than a kernel's reads across the bus. */
+/* Beyond this, a copy's start-up costs less than a kernel's reads or writes across the bus. */
 #define MAX_DIRECT_READ_BYTES (256 * KIB)
+#define MAX_DIRECT_WRITE_BYTES (1 * MIB)
 
 /* A lost device never sets its flag, so a batch that takes long is also asked about. */
 #define POLLS_PER_CLOCK_READ 64
@@ -151,6 +152,25 @@ static gpud_status launch_start(struct launch_context *context, cudaGraphExec_t 
     return status;
 }
 
+/* Takes an output from the arena to where it belongs. */
+static gpud_status send_output(const struct launch_context *context, const struct launch *launch,
+                               size_t index, gpud_error *err)
+{
+    void *const *table = table_of(launch->unit_outputs, index);
+    const size_t unit_bytes = context->executable->plan->outputs[index].unit_bytes;
+    if (table)
+        return move_units(context, table, launch->outputs[index], context->outputs[index],
+                          unit_bytes, true, err);
+    gpud_status status = cuda_check(cudaMemcpyAsync(launch->outputs[index], context->outputs[index],
+                                                    unit_bytes * (size_t)launch->units,
+                                                    cudaMemcpyDefault, context->stream),
+                                    "copying an output", err);
+    if (status != GPUD_OK || !context->header.done)
+        return status;
+    /* A copy cannot set `done`, so a kernel that moves nothing follows it. */
+    return launch_service(context, SERVICE_MOVE, 1, (void *[3]){0}, &(struct array_call){0}, err);
+}
+
 /* The last kernel of all sets `done`. */
 static gpud_status launch_end(struct launch_context *context, const struct launch *launch,
                               void **outputs, unsigned *done, gpud_error *err)
@@ -161,7 +181,9 @@ static gpud_status launch_end(struct launch_context *context, const struct launc
     const size_t kernels = tail ? 1 : schedule->exit_count;
     size_t left = kernels;
     for (size_t i = 0; i < e->plan->signature->output_count; i++) {
-        const bool moves = table_of(launch->unit_outputs, i) != NULL;
+        const bool moves =
+            table_of(launch->unit_outputs, i) ||
+            e->plan->outputs[i].unit_bytes * (size_t)launch->units > MAX_DIRECT_WRITE_BYTES;
         outputs[i] = moves ? context->arena + e->output_offsets[i] : launch->outputs[i];
         left += moves;
     }
@@ -173,11 +195,10 @@ static gpud_status launch_end(struct launch_context *context, const struct launc
     }
     context->overlaps = false;
     for (size_t i = 0; left > 0 && status == GPUD_OK; i++) {
-        if (!table_of(launch->unit_outputs, i))
+        if (outputs[i] == launch->outputs[i])
             continue;
         context->header.done = --left == 0 ? done : NULL;
-        status = move_units(context, launch->unit_outputs[i], launch->outputs[i], outputs[i],
-                            e->plan->outputs[i].unit_bytes, true, err);
+        status = send_output(context, launch, i, err);
     }
     return status;
 }

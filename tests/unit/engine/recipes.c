@@ -92,6 +92,7 @@ static void indexing(struct canvas *c)
     give(c, ir_gather(b, weights(c, 1, SHAPE(1, 5, 24)), indices, 1));
     give(c, ir_scatter(b, MAP_NONE, x, indices, map1(b, MAP_EXP, updates), 1));
     give(c, ir_scatter(b, MAP_ADD, x, indices, updates, 1));
+    give(c, ir_scatter(b, MAP_MAX, x, indices, map1(b, MAP_NEG, updates), 1));
 }
 
 static void narrow_layers(struct canvas *c)
@@ -222,6 +223,88 @@ static void mixed_rows(struct canvas *c)
     give(c, map2(c->b, MAP_SUB, h, ir_reduce(c->b, MAP_MAX, h, 1 << 0)));
 }
 
+/* Wide enough for every tile, with epilogues that read a row, a column and a whole array. */
+static void token_layers(struct canvas *c)
+{
+    struct builder *b = c->b;
+    struct value *x = c->in[0], *h = dense_layer(c, x, 384);
+    h = map2(b, MAP_MUL, h, map1(b, MAP_ERF, h));
+    h = map2(b, MAP_MUL, dense_layer(c, h, 72), ir_reduce(b, MAP_MAX, x, 1 << 2));
+    give(c, map2(b, MAP_ADD, x, map2(b, MAP_MUL, h, weights(c, 1, SHAPE(72)))));
+    give(c, ir_move_axis(b, map1(b, MAP_TANH, dense_layer(c, x, 96)), 1, 2));
+}
+
+static struct value *swish(struct canvas *c, struct value *x)
+{
+    return map2(c->b, MAP_MUL, x, map1(c->b, MAP_SIGMOID, x));
+}
+
+static void inverted_bottleneck(struct canvas *c)
+{
+    struct builder *b = c->b;
+    struct value *x = conv(c, c->in[0], 16, 3, same), *h = swish(c, conv(c, x, 72, 1, valid));
+    give(c, conv(c, h, 72, 5, (struct conv_geometry){72, {1, 2, 2}, {1, 1, 1}, {0, 2, 2}}));
+    h = swish(c, conv(c, h, 72, 7, (struct conv_geometry){72, {1, 1, 1}, {1, 1, 1}, {0, 3, 3}}));
+    h = map2(b, MAP_MUL, h, map1(b, MAP_SIGMOID, ir_reduce(b, MAP_MAX, h, 1 << 2 | 1 << 3)));
+    give(c, map2(b, MAP_ADD, x, conv(c, h, 16, 3, same)));
+    give(c,
+         swish(c, conv(c, h, 128, 3, (struct conv_geometry){1, {1, 2, 1}, {1, 1, 2}, {0, 1, 2}})));
+    give(c, conv(c, swish(c, conv(c, x, 32, 3, same)), 64, 3, valid));
+}
+
+static void group_norm(struct canvas *c)
+{
+    struct builder *b = c->b;
+    struct value *h = conv(c, c->in[0], 32, 3, same), *image = ir_move_axis(b, h, 4, 1);
+    const int64_t rows = h->shape.dims[0], length = shape_span(&h->shape, 1, 5) / 4;
+    struct value *groups = ir_reshape(b, image, SHAPE(rows, 4, length));
+    struct value *share = ir_float(b, GPUD_FLOAT32, 1 / (double)length);
+    struct value *mean = map2(b, MAP_MUL, ir_reduce(b, MAP_ADD, groups, 1 << 2), share);
+    groups = map2(b, MAP_SUB, groups, mean);
+    struct value *squares = ir_reduce(b, MAP_ADD, map2(b, MAP_MUL, groups, groups), 1 << 2);
+    groups = map2(b, MAP_DIV, groups, map1(b, MAP_SQRT, map2(b, MAP_MUL, squares, share)));
+    h = ir_move_axis(b, ir_reshape(b, groups, image->shape), 1, 4);
+    give(c, conv(c, swish(c, h), 3, 3, same));
+}
+
+static void recur(struct canvas *c, int64_t width, bool reversed)
+{
+    struct builder *b = c->b;
+    struct value *x = dense_layer(c, c->in[0], width), *start = ir_slice(b, x, 1, 0, 1, 1);
+    struct value *turn = ir_loop_begin(b, x->shape.dims[1]), *state = ir_carried(b, turn, start);
+    struct value *fed =
+        map2(b, MAP_MUL, dense_layer(c, state, width), ir_float(b, GPUD_FLOAT32, 0.5));
+    struct value *next =
+        map1(b, MAP_TANH, map2(b, MAP_ADD, fed, ir_at_turn(b, turn, x, 1, reversed)));
+    struct value *loop = ir_loop_end(b, turn, &(struct loop_body){1, 1, &state, &next, &next});
+    give(c, ir_loop_final(b, loop, 0));
+    give(c, ir_loop_stacked(b, loop, 0, 1, reversed));
+}
+
+static void recurrence(struct canvas *c)
+{
+    recur(c, 20, false);
+    recur(c, 264, true);
+}
+
+/* Doubles the input until it is large. */
+static void while_loop(struct canvas *c)
+{
+    struct builder *b = c->b;
+    struct value *turn = ir_loop_begin(b, 30);
+    struct value *carried[] = {
+        ir_carried(b, turn, c->in[0]),
+        ir_carried(
+            b, turn,
+            ir_reshape(b, ir_cast(b, ir_float(b, GPUD_FLOAT32, 1), GPUD_BOOL), (struct shape){0}))};
+    struct value *doubled = map2(b, MAP_ADD, carried[0], carried[0]);
+    struct value *greatest = ir_reshape(b, ir_reduce(b, MAP_MAX, doubled, 3), (struct shape){0});
+    struct value *next[] = {doubled, map2(b, MAP_LT, greatest, ir_float(b, GPUD_FLOAT32, 100))};
+    give(c, ir_loop_final(
+                b, ir_loop_end(b, turn, &(struct loop_body){2, 0, carried, next, NULL, carried[1]}),
+                0));
+}
+
 const struct recipe network_recipes[] = {
     {"movements", movements, {{4, {ROWS, 5, 7, 8}}}},
     {"reductions", reductions, {{2, {ROWS, 13440}}}},
@@ -238,6 +321,12 @@ const struct recipe network_recipes[] = {
     {"attention", attention, {{3, {ROWS, 77, 24}}, {4, {ROWS, 1, 1, 77}}}},
     {"even attention", attention, {{3, {ROWS, 48, 16}}, {4, {ROWS, 1, 48, 48}}}},
     {"short attention", attention, {{3, {ROWS, 3, 16}}, {4, {ROWS, 1, 1, 3}}}},
+    {"long attention", attention, {{3, {ROWS, 333, 16}}, {4, {ROWS, 1, 1, 333}}}},
+    {"token layers", token_layers, {{3, {ROWS, 45, 72}}}},
+    {"inverted bottleneck", inverted_bottleneck, {{5, {ROWS, 1, 23, 19, 3}}}},
+    {"group norm", group_norm, {{5, {ROWS, 1, 48, 40, 4}}}},
+    {"recurrence", recurrence, {{3, {ROWS, 9, 6}}}},
+    {"while loop", while_loop, {{2, {ROWS, 5}}}},
     {"constant operands", constant_operands, {{4, {ROWS, 3, 5, 9}}}},
     {"mixed rows", mixed_rows, {{2, {ROWS, 11}}}},
     {0},

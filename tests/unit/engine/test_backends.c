@@ -1,5 +1,6 @@
 /* The GPU, and the GPU's layouts on the CPU, against the plain CPU backend. */
 #include <math.h>
+#include <stdlib.h>
 
 #include "backend/cpu/cpu.h"
 #include "sample.h"
@@ -7,6 +8,8 @@
 
 #define MOST_ELEMENTS 200000
 
+/* Against fp32 these cover what rounding does to a whole network, which is much in bf16. So each
+ * way to run a step is also checked alone, on numbers whose sums are exact: see main(). */
 static const double tolerances[PRECISION_COUNT] = {1e-4, 2e-2, 2e-2, 2e-1};
 
 static struct backend *open_or_skip(const char *device, enum precision precision)
@@ -100,6 +103,7 @@ int main(int argc, char **argv)
         AT_PRECISION("fp16", PRECISION_FP16),
         AT_PRECISION("bf16", PRECISION_BF16),
     };
+    setenv("GPUD_CUDA_TEST", "check-all", false);
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);
     return cmocka_run_group_tests(tests, NULL, NULL);

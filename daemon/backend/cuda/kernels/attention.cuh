@@ -9,7 +9,7 @@
 #include "mma.cuh"
 #include "wgmma.cuh"
 
-extern __shared__ __align__(128) char attention_memory[];
+extern __shared__ __align__(1024) char attention_memory[];
 
 // One head's matrix, whose rows are contiguous.
 template <class T> struct Rows {
@@ -31,23 +31,37 @@ template <Zeroing ZEROING> DEVICE bool is_zeroed(float total)
     return ZEROING == ZEROES_NAN ? !(total > 0) : ZEROING == ZEROES_MASKED && total == 0;
 }
 
-// LINES rows in shared memory, as [16-byte chunk of a row][row]. Both ldmatrix and wgmma read that,
-// along the rows or across them. Zeros fill a row up to a multiple of 32 bytes.
-template <class T, int LINES, int LENGTH> struct Chunks {
+// LINES rows in shared memory, cut into swizzled panels that are SPAN bytes wide. Both ldmatrix and
+// wgmma read that, along the rows or across them. Zeros fill a row up to a multiple of 32 bytes.
+template <class T, int LINES, int LENGTH> struct Panels {
     static constexpr int PACKET = 16 / sizeof(T), COUNT = (LENGTH * sizeof(T) + 31) / 32 * 2;
-    static constexpr int PITCH = (LINES + 1) * 16, BYTES = COUNT * PITCH;
+    static constexpr int CHUNKS = COUNT % 8 == 0 ? 8 : COUNT % 4 == 0 ? 4 : 2, SPAN = CHUNKS * 16;
+    static constexpr int BYTES = COUNT * LINES * 16;
+
+    // Where a line's 16-byte chunk lies. Lines that are 8 apart are swizzled alike.
+    DEVICE uint32 at(uint32 line, uint32 chunk)
+    {
+        return (chunk / CHUNKS * LINES + line) * SPAN + (chunk ^ line / (8 / CHUNKS)) % CHUNKS * 16;
+    }
+
+    // For wgmma: the lines from `address` on, from the chunk on.
+    DEVICE uint64 describe(uint32 address, int chunk)
+    {
+        constexpr uint64 MODE = SPAN == 128 ? 1 : SPAN == 64 ? 2 : 3;
+        return (describe_blocks(address, LINES * SPAN, 8 * SPAN) | MODE << 62) + at(0, chunk) / 16;
+    }
 
     template <int THREADS> DEVICE void copy(uint32 to, Rows<T> from, int first, int lines)
     {
         UNROLL for (int round = 0; round < (LINES * COUNT + THREADS - 1) / THREADS; round++)
         {
-            constexpr bool IS_EVEN = THREADS % COUNT == 0;
-            const uint32 i = round * THREADS + threadIdx.x;
-            const int line = IS_EVEN ? threadIdx.x / COUNT + round * (THREADS / COUNT) : i / COUNT;
-            const int chunk = (IS_EVEN ? threadIdx.x : i) % COUNT;
+            constexpr bool IS_EVEN = THREADS % (8 * COUNT) == 0;
+            const uint32 i = threadIdx.x + (IS_EVEN ? 0 : round * THREADS);
+            const int skipped = IS_EVEN ? round * (THREADS / COUNT) : 0;
+            const int line = i / COUNT + skipped, chunk = i % COUNT;
             const bool inside = first + line < lines && chunk * PACKET < LENGTH;
             if (LINES * COUNT % THREADS == 0 || line < LINES)
-                copy_async(to + chunk * PITCH + line * 16,
+                copy_async(to + at(i / COUNT, chunk) + skipped * SPAN,
                            from.start + (inside ? (first + line) * from.pitch + chunk * PACKET : 0),
                            inside);
         }
@@ -58,21 +72,21 @@ template <class T, int LINES, int LENGTH> struct Chunks {
 template <class T, bool EXACT> struct WarpProducts {
     static constexpr bool IS_ASYNC = false;
 
-    template <class Keys, int STEPS, int COUNT>
-    DEVICE void score(float (&sums)[COUNT], const uint4 (&q)[STEPS], uint32 keys)
+    template <class Queries, class Keys, int COUNT>
+    DEVICE void score(float (&sums)[COUNT], uint32 queries, uint32 keys)
     {
-        const int lane = threadIdx.x % 32;
-        keys += lane / 8 % 2 * Keys::PITCH + (lane / 16 * 8 + lane % 8) * 16;
-        UNROLL for (float &sum : sums) sum = 0;
-        UNROLL for (int k = 0; k < STEPS; k++)
+        const uint32 lane = threadIdx.x % 32;
+        UNROLL for (int i = 0; i < COUNT; i++) sums[i] = 0;
+        UNROLL for (int k = 0; k < Keys::COUNT; k += 2)
         {
+            const uint4 q = load_matrices(
+                queries + Queries::at(threadIdx.x / 32 * 16 + lane % 16, k + lane / 16));
+            const uint32 own = keys + Keys::at(lane / 16 * 8 + lane % 8, k + lane / 8 % 2);
             UNROLL for (int j = 0; j < COUNT / 8; j++)
             {
-                const uint4 b = load_matrices(keys + 2 * k * Keys::PITCH + j * 256);
-                mma<T, EXACT>(sums + 8 * j, uint2{q[k].x, q[k].z}, uint2{q[k].y, q[k].w},
-                              uint2{b.x, b.y});
-                mma<T, EXACT>(sums + 8 * j + 4, uint2{q[k].x, q[k].z}, uint2{q[k].y, q[k].w},
-                              uint2{b.z, b.w});
+                const uint4 b = load_matrices(own + j * 16 * Keys::SPAN);
+                mma<T, EXACT>(sums + 8 * j, uint2{q.x, q.z}, uint2{q.y, q.w}, uint2{b.x, b.y});
+                mma<T, EXACT>(sums + 8 * j + 4, uint2{q.x, q.z}, uint2{q.y, q.w}, uint2{b.z, b.w});
             }
         }
     }
@@ -80,9 +94,8 @@ template <class T, bool EXACT> struct WarpProducts {
     template <class Values, int WEIGHTS, int COUNT>
     DEVICE void mix(float (&sums)[COUNT], const float (&w)[WEIGHTS], uint32 values)
     {
-        const int lane = threadIdx.x % 32;
+        const uint32 lane = threadIdx.x % 32;
         if constexpr (is_half<T>) {
-            values += lane / 16 * Values::PITCH + lane % 16 * 16;
             UNROLL for (int k = 0; k < WEIGHTS; k += 8)
             {
                 const uint2 upper = {narrow_pair<T>(w[k], w[k + 1]),
@@ -91,26 +104,34 @@ template <class T, bool EXACT> struct WarpProducts {
                                      narrow_pair<T>(w[k + 6], w[k + 7])};
                 UNROLL for (int j = 0; j < COUNT / 8; j++)
                 {
-                    const uint4 b = load_matrices<true>(values + 2 * j * Values::PITCH + k * 32);
+                    const uint4 b = load_matrices<true>(
+                        values + Values::at(lane % 16, 2 * j + lane / 16) + 2 * k * Values::SPAN);
                     mma<T>(sums + 8 * j, upper, lower, uint2{b.x, b.y});
                     mma<T>(sums + 8 * j + 4, upper, lower, uint2{b.z, b.w});
                 }
             }
         } else {
-            const char *own = attention_memory + (values - shared_address(attention_memory)) +
-                              lane / 16 * Values::PITCH + lane % 4 * 32 + lane / 4 % 4 * 4;
+            const char *own =
+                attention_memory + (values - shared_address(attention_memory)) + lane / 4 % 4 * 4;
             UNROLL for (int k = 0; k < WEIGHTS; k += 4)
             {
                 const uint2 upper = {__float_as_uint(w[k]), __float_as_uint(w[k + 1])};
                 const uint2 lower = {__float_as_uint(w[k + 2]), __float_as_uint(w[k + 3])};
                 UNROLL for (int j = 0; j < COUNT / 4; j++)
                 {
-                    const uint32 *b =
-                        reinterpret_cast<const uint32 *>(own + 2 * j * Values::PITCH + k * 32);
-                    mma<T, EXACT>(sums + 4 * j, upper, lower, uint2{b[0], b[4]});
+                    auto read = [&](int line) {
+                        return *reinterpret_cast<const uint32 *>(
+                            own + Values::at(lane % 4 * 2 + line, 2 * j + lane / 16) +
+                            2 * k * Values::SPAN);
+                    };
+                    mma<T, EXACT>(sums + 4 * j, upper, lower, uint2{read(0), read(1)});
                 }
             }
         }
+    }
+
+    template <int COUNT> DEVICE void await(float (&)[COUNT])
+    {
     }
 };
 
@@ -118,30 +139,32 @@ template <class T, bool EXACT> struct WarpProducts {
 template <class T, auto &SCORE, auto &MIX> struct WarpgroupProducts {
     static constexpr bool IS_ASYNC = true;
 
-    template <class Keys, int STEPS, int COUNT>
-    DEVICE void score(float (&sums)[COUNT], const uint4 (&q)[STEPS], uint32 keys)
+    template <class Queries, class Keys, int COUNT>
+    DEVICE void score(float (&sums)[COUNT], uint32 queries, uint32 keys)
     {
-        const uint64 first = describe_blocks(keys, Keys::PITCH, 128);
+        queries += __shfl_sync(~0u, threadIdx.x / 128, 0) * 64 * Queries::SPAN;
         wgmma_fence();
-        UNROLL for (int k = 0; k < STEPS; k++)
-            SCORE(sums, q[k], first + 2 * k * Keys::PITCH / 16, k > 0);
+        UNROLL for (int k = 0; k < Keys::COUNT; k += 2)
+            SCORE(sums, Queries::describe(queries, k), Keys::describe(keys, k), k > 0);
         wgmma_commit();
-        wgmma_wait<0>();
-        keep_in_registers(sums);
     }
 
     template <class Values, int WEIGHTS, int COUNT>
     DEVICE void mix(float (&sums)[COUNT], const float (&w)[WEIGHTS], uint32 values)
     {
-        const uint64 first = describe_blocks(values, 128, Values::PITCH);
         uint4 a[WEIGHTS / 8];
         UNROLL for (int k = 0; k < WEIGHTS; k += 8)
             a[k / 8] = {narrow_pair<T>(w[k], w[k + 1]), narrow_pair<T>(w[k + 2], w[k + 3]),
                         narrow_pair<T>(w[k + 4], w[k + 5]), narrow_pair<T>(w[k + 6], w[k + 7])};
         keep_in_registers(sums);
         wgmma_fence();
-        UNROLL for (int k = 0; k < WEIGHTS / 8; k++) MIX(sums, a[k], first + 16 * k, true);
+        UNROLL for (int k = 0; k < WEIGHTS / 8; k++)
+            MIX(sums, a[k], Values::describe(values, 0) + k * Values::SPAN, true);
         wgmma_commit();
+    }
+
+    template <int COUNT> DEVICE void await(float (&sums)[COUNT])
+    {
         wgmma_wait<0>();
         keep_in_registers(sums);
     }
@@ -204,53 +227,58 @@ struct Attention {
     __device__ __forceinline__ void run(const call_header &call, Rows<T> query, Rows<T> key,
                                         Rows<T> value, Rows<T> out, const Score &score) const
     {
-        using Queries = Chunks<T, ROWS, DEPTH>;
-        using Keys = Chunks<T, TILE, DEPTH>;
-        using Values = Chunks<T, TILE, WIDTH>;
-        using Results = Chunks<T, ROWS, WIDTH>;
-        constexpr int THREADS = 2 * ROWS, STAGE_BYTES = Keys::BYTES + Values::BYTES,
-                      PACKET = Keys::PACKET;
-        const uint32 memory = shared_address(attention_memory),
-                     stages = memory + max(Queries::BYTES, Results::BYTES);
+        using Queries = Panels<T, ROWS, DEPTH>;
+        using Keys = Panels<T, TILE, DEPTH>;
+        using Values = Panels<T, TILE, WIDTH>;
+        using Results = Panels<T, ROWS, WIDTH>;
+        constexpr int THREADS = 2 * ROWS, PACKET = Keys::PACKET, LAST = (KEYS - 1) / TILE;
+        const uint32 memory = shared_address(attention_memory);
         const int lane = threadIdx.x % 32, own_rows = threadIdx.x / 32 * 16;
-        auto copy_tile = [&](int at) {
-            const uint32 to = stages + at / TILE % 2 * STAGE_BYTES;
-            Keys::template copy<THREADS>(to, key, at, KEYS);
-            Values::template copy<THREADS>(to + Keys::BYTES, value, at, KEYS);
+        auto keys_at = [&](uint32 tile) {
+            return memory + max(Queries::BYTES, Results::BYTES) +
+                   tile % 2 * (Keys::BYTES + Values::BYTES);
+        };
+        // The keys run a tile ahead, so that a tile's mixing and the next one's scores go together.
+        auto copy_for = [&](int tile) {
+            if (tile < LAST)
+                Keys::template copy<THREADS>(keys_at(tile + 1), key, (tile + 1) * TILE, KEYS);
+            Values::template copy<THREADS>(keys_at(tile) + Keys::BYTES, value, tile * TILE, KEYS);
             commit_copies();
         };
-        auto await_tile = [&] {
-            await_copies<0>();
+        auto share_copies = [&] {
             if constexpr (Products::IS_ASYNC)
                 fence_for_async_reads();
             __syncthreads();
         };
         begin(call);
         Queries::template copy<THREADS>(memory, query, first, QUERIES);
-        copy_tile(0);
-        await_tile();
-        uint4 q[Queries::COUNT / 2];
-        UNROLL for (int k = 0; k < Queries::COUNT / 2; k++) q[k] = load_matrices(
-            memory + (2 * k + lane / 16) * Queries::PITCH + (own_rows + lane % 16) * 16);
+        Keys::template copy<THREADS>(keys_at(0), key, 0, KEYS);
+        commit_copies();
+        copy_for(0);
+        await_copies<1>();
+        share_copies();
 
-        float sums[Values::COUNT * PACKET / 2] = {}, most[2] = {-INFINITE, -INFINITE},
-                                            totals[2] = {};
+        float s[TILE / 2], sums[Values::COUNT * PACKET / 2] = {};
+        float most[2] = {-INFINITE, -INFINITE}, totals[2] = {};
         Faults check;
+        Products::template score<Queries, Keys>(s, memory, keys_at(0));
+        Products::await(s);
 #pragma unroll 1
-        for (int at = 0; at < KEYS; at += TILE) {
-            const uint32 stage = stages + at / TILE % 2 * STAGE_BYTES;
-            if (at + TILE < KEYS)
-                copy_tile(at + TILE);
-            float s[TILE / 2];
-            Products::template score<Keys>(s, q, stage);
-            if (KEYS % TILE != 0 && at + TILE > KEYS)
-                weigh<true>(score, KEYS / TILE * TILE, s, most, totals, sums, check);
-            else
-                weigh<false>(score, at, s, most, totals, sums, check);
-            Products::template mix<Values>(sums, s, stage + Keys::BYTES);
-            if (at + TILE < KEYS)
-                await_tile();
+        for (int tile = 0; tile < LAST; tile++) {
+            weigh<false>(score, tile * TILE, s, most, totals, sums, check);
+            await_copies<0>();
+            share_copies();
+            Products::template mix<Values>(sums, s, keys_at(tile) + Keys::BYTES);
+            Products::template score<Queries, Keys>(s, memory, keys_at(tile + 1));
+            copy_for(tile + 1);
+            Products::await(sums);
+            Products::await(s);
         }
+        weigh<KEYS % TILE != 0>(score, LAST * TILE, s, most, totals, sums, check);
+        await_copies<0>();
+        share_copies();
+        Products::template mix<Values>(sums, s, keys_at(LAST) + Keys::BYTES);
+        Products::await(sums);
 
         // The results pass through the warp's own rows of the queries' memory, to leave in packets.
         UNROLL for (int half = 0; half < 2; half++)
@@ -262,8 +290,8 @@ struct Attention {
             UNROLL for (int j = 0; j < WIDTH / 8; j++)
             {
                 const int column = j * 8 + lane % 4 * 2;
-                char *at = attention_memory + column / PACKET * Results::PITCH +
-                           (own_rows + lane / 4 + 8 * half) * 16;
+                char *at =
+                    attention_memory + Results::at(own_rows + lane / 4 + 8 * half, column / PACKET);
                 const float *x = sums + 4 * j + 2 * half;
                 const bool zeroed = is_zeroed<ZEROING>(total);
                 store_packet<2>(reinterpret_cast<T *>(at) + column % PACKET,
@@ -278,8 +306,7 @@ struct Attention {
             if (i + lane < 16 * (WIDTH / PACKET) && first + line < QUERIES)
                 *reinterpret_cast<uint4 *>(out.start + (first + line) * out.pitch +
                                            chunk * PACKET) =
-                    *reinterpret_cast<uint4 *>(attention_memory + chunk * Results::PITCH +
-                                               line * 16);
+                    *reinterpret_cast<uint4 *>(attention_memory + Results::at(line, chunk));
         }
         check.report(call, unit);
     }

@@ -34,7 +34,9 @@ struct call_header {
     struct stream_memory *stream;
     unsigned *done; /* If set, it is in host memory, and gets `sequence` when the kernel ends. */
     const unsigned
-        *turn_counter; /* If set, it counts the innermost loop's turns in place of `turn`. */
+        *turn_counter;    /* If set, it counts the innermost loop's turns in place of `turn`. */
+    const char *upcoming; /* The weight that the next kernel reads, to be fetched into L2. */
+    unsigned upcoming_bytes;
     unsigned sequence, turn;
     unsigned overflow_fault;
     enum call_role role;
@@ -64,7 +66,8 @@ struct product_numbers {
     int batches, relu;
     int left_strides[4], right_strides[4]; /* By unit, batch, row and column. */
 
-    /* Only for a depthwise convolution: a block's threads across channels, and a line's strips. */
+    /* Only for a depthwise convolution: a block's threads across channels, and a line's strips. An
+     * image's halo patches are `strips` down and `column_tiles` across. */
     struct divisor channel_threads, strips;
 };
 

@@ -56,8 +56,15 @@ template <int UNITS_, int CLUSTER_, int PITCH_> struct Tile {
 
     template <uint32 THREADS, class Work> __device__ __forceinline__ void run(Work work) const
     {
-        for (uint32 index = threadIdx.x; index < count * THREADS; index += CHAIN_THREADS)
+        // The count of rounds is constant, since working it out would cost more than a small step.
+        constexpr uint32 ROUNDS = (UNITS * THREADS + CHAIN_THREADS - 1) / CHAIN_THREADS;
+#pragma unroll 1
+        for (uint32 round = 0; round < ROUNDS; round++) {
+            const uint32 index = round * CHAIN_THREADS + threadIdx.x;
+            if (index >= count * THREADS)
+                break;
             work(first + index / THREADS, index % THREADS);
+        }
     }
 
     // Likewise, but each unit is left to one block of the cluster. Inputs may lie across the bus,
@@ -84,14 +91,20 @@ template <int UNITS_, int CLUSTER_, int PITCH_> struct Tile {
     }
 };
 
-// Starts to bring BYTES of each unit into L1, for the next turn of a loop.
+// Starts to bring BYTES of each unit into L1, for the next turn of a loop. `prefetch` stops at L2,
+// so this copies a word of each sector into the first unit's padding.
 template <uint32 BYTES, class Tile, class Address>
 DEVICE void touch(const Tile &tile, Address address)
 {
-    tile.template run<(BYTES + 31) / 32>([&](uint32 unit, uint32 thread) {
-        asm volatile("prefetch.global.L1 [%0];" ::"l"(
-            reinterpret_cast<const char *>(address(unit)) + 32 * thread));
-    });
+    constexpr uint32 SECTORS = (BYTES + 31) / 32;
+    // The last warps have the least else to do.
+    const uint32 index = CHAIN_THREADS - 1 - threadIdx.x, unit = tile.first + index / SECTORS,
+                 thread = index % SECTORS;
+    if (index < tile.count * SECTORS) {
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(
+                         shared_address(chain_memory + Tile::PITCH - 64 + thread % 16 * 4)),
+                     "l"((uint64(address(unit)) & ~3ull) + 32 * thread));
+    }
 }
 
 // Copies a unit's COUNT elements into or out of shared memory.
@@ -168,15 +181,17 @@ struct Dense {
     {
         constexpr int GROUPS = TENSOR_CORES ? (Tile::UNITS + 7) / 8 : Tile::UNITS;
         int group = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
-        float totals[GROUPS][4] = {};
-        auto add = [&](const uint4(&rows)[2], int k) {
+        // A product waits for the one before it in the same sums, so a lone group has several.
+        constexpr int WAYS = TENSOR_CORES && GROUPS == 1 && FIRST ? EARLY : 1;
+        float ways[WAYS][GROUPS][4] = {}, (&totals)[GROUPS][4] = ways[0];
+        auto add = [&](const uint4(&rows)[2], int k, int way) {
             UNROLL for (int i = 0; i < GROUPS; i++)
             {
                 uint32 unit = TENSOR_CORES ? 8 * i + group : i;
                 uint4 x =
                     load_or_zero<uint4>(left(tile.first + unit) + k, k < K && unit < tile.count);
                 if constexpr (TENSOR_CORES) {
-                    mma<T>(totals[i], rows[0], rows[1], x);
+                    mma<T>(ways[way % WAYS][i], rows[0], rows[1], x);
                 } else if (unit < tile.count) {
                     totals[i][0] = dot(bits_as<float4>(rows[0]), bits_as<float4>(x), totals[i][0]);
                     totals[i][2] = dot(bits_as<float4>(rows[1]), bits_as<float4>(x), totals[i][2]);
@@ -184,14 +199,14 @@ struct Dense {
             }
         };
         UNROLL for (int round = 0; round < (FIRST ? EARLY : 0); round++)
-            add(start.rows[early][round], k_of(task, round));
+            add(start.rows[early][round], k_of(task, round), round);
 #pragma unroll 1
         for (int round = FIRST ? EARLY : 0; round < ROUNDS; round += EARLY) {
             uint4 rows[EARLY][2] = {};
             UNROLL for (int i = 0; i < EARLY && round + i < ROUNDS; i++)
                 fetch_rows(rows[i], start.weights, tile.rank, task, round + i);
             UNROLL for (int i = 0; i < EARLY && round + i < ROUNDS; i++)
-                add(rows[i], k_of(task, round + i));
+                add(rows[i], k_of(task, round + i), i);
         }
         sums += task / STRIPS * Tile::UNITS * SUMS_PITCH + task % STRIPS * 16;
         UNROLL for (int i = 0; i < GROUPS; i++)
@@ -199,6 +214,7 @@ struct Dense {
             UNROLL for (int j = 0; j < 4; j += TENSOR_CORES ? 1 : 2)
             {
                 float total = totals[i][j];
+                UNROLL for (int way = 1; way < WAYS; way++) total += ways[way][i][j];
                 if constexpr (!TENSOR_CORES) {
                     total += __shfl_xor_sync(~0u, total, 1);
                     total += __shfl_xor_sync(~0u, total, 2);

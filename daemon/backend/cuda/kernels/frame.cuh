@@ -102,6 +102,13 @@ struct Faults {
 DEVICE void begin(const call_header &call)
 {
 #if ARCH >= 90
+    if (call.upcoming_bytes && threadIdx.x == 0) {
+        constexpr uint32 PIECE = 8192;
+        for (uint32 at = blockIdx.x * PIECE; blockIdx.x < 128 && at < call.upcoming_bytes;
+             at += min(gridDim.x, 128u) * PIECE)
+            asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(call.upcoming + at),
+                         "r"(min(PIECE, call.upcoming_bytes - at)));
+    }
     asm volatile("griddepcontrol.wait;" ::: "memory");
     asm volatile("griddepcontrol.launch_dependents;");
 #endif

@@ -104,6 +104,12 @@ template <bool TRANSPOSED = false> DEVICE uint4 load_matrices(uint32 address)
     return x;
 }
 
+// With a weight's rows in this order, each thread's sums are V neighbouring columns.
+template <int V> DEVICE int column_for_weight_row(int at)
+{
+    return at / (4 * V) * (4 * V) + at % 8 / 2 * V + at % (4 * V) / 8 * 2 + at % 2;
+}
+
 // Starts to copy 16 bytes to shared memory, or zeros. With REUSED, they pass through L1.
 template <bool REUSED = false> DEVICE void copy_async(uint32 to, const void *from, bool inside)
 {

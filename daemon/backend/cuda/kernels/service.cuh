@@ -74,6 +74,8 @@ DEVICE void compare_arrays(const void *got, const void *expected, comparison *re
 DEVICE void move_unit(const call_header &call, char *const *table, char *port, char *batch,
                       const array_call &a)
 {
+    if (a.count == 0)
+        return;
     char *own = table[blockIdx.x], *in_batch = batch + blockIdx.x * a.count;
     if (a.kind && call.facts.faults && call.facts.faults[blockIdx.x])
         return;

@@ -133,8 +133,7 @@ struct MmaTile {
             window_of(p, min(first_row + own_row + i * AT_ONCE, rows - 1));
         UNROLL for (int i = 0; i < RIGHT_COPIES; i++)
         {
-            int at = own_row + i * AT_ONCE;
-            int column = at / (4 * V) * (4 * V) + at % 8 / 2 * V + at % (4 * V) / 8 * 2 + at % 2;
+            const int column = column_for_weight_row<V>(own_row + i * AT_ONCE);
             filters[i] = (group * p.columns + min(first_column + column, p.columns - 1)) *
                          p.right_strides[3];
         }

@@ -12,7 +12,7 @@ DEVICE void keep_in_register(float &x)
 
 template <int COUNT> DEVICE void keep_in_registers(float (&sums)[COUNT])
 {
-    UNROLL for (float &sum : sums) keep_in_register(sum);
+    UNROLL for (int i = 0; i < COUNT; i++) keep_in_register(sums[i]);
 }
 
 DEVICE void wgmma_fence()
@@ -36,11 +36,11 @@ DEVICE void fence_for_async_reads()
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// A matrix of unswizzled 8 x 16-byte blocks, which are these many bytes apart along k and across
-// it.
-DEVICE uint64 describe_blocks(uint32 address, uint32 along_k, uint32 across)
+// A matrix in shared memory, without its swizzling mode. The strides lead to the next panel, and to
+// the next 8 lines.
+DEVICE uint64 describe_blocks(uint32 address, uint32 panel, uint32 lines)
 {
-    return address >> 4 & 0x3fff | uint64(along_k / 16) << 16 | uint64(across / 16) << 32;
+    return address >> 4 & 0x3fff | uint64(panel / 16) << 16 | uint64(lines / 16) << 32;
 }
 
 // A matrix whose rows are 128 swizzled bytes along k, as the copy engine writes them.

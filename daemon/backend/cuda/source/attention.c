@@ -47,9 +47,9 @@ static void write_kernel(struct writer *w, const struct attention *a, const char
     writer_add_kernel(w, job, "", least_blocks, &body, launch);
 }
 
-static size_t chunks_bytes(int lines, int64_t length, gpud_dtype dtype)
+static size_t panels_bytes(int lines, int64_t length, gpud_dtype dtype)
 {
-    return align_up((size_t)length * dtype_size(dtype), 32) * (size_t)(lines + 1);
+    return align_up((size_t)length * dtype_size(dtype), 32) * (size_t)lines;
 }
 
 static void write_variant(struct writer *w, struct node *node, const struct attention *a,
@@ -60,9 +60,9 @@ static void write_variant(struct writer *w, struct node *node, const struct atte
     const int stages = a->keys > s->keys ? 2 : 1;
     struct generated launch = {
         .block_threads = 2 * s->rows,
-        .shared_bytes = chunks_bytes(s->rows, max_i64(a->depth, a->width), dtype) +
-                        (size_t)stages * (chunks_bytes(s->keys, a->depth, dtype) +
-                                          chunks_bytes(s->keys, a->width, dtype)),
+        .shared_bytes = panels_bytes(s->rows, max_i64(a->depth, a->width), dtype) +
+                        (size_t)stages * (panels_bytes(s->keys, a->depth, dtype) +
+                                          panels_bytes(s->keys, a->width, dtype)),
         .max_units = INT32_MAX,
     };
     const bool is_first = node->variant_count == 0;
@@ -78,7 +78,7 @@ static void write_variant(struct writer *w, struct node *node, const struct atte
     writer_include(w, "attention.cuh");
     char run[200];
     if (s->by_warpgroup) {
-        struct label score = write_wgmma(w, dtype, s->keys, WGMMA_LEFT_IN_REGISTERS);
+        struct label score = write_wgmma(w, dtype, s->keys, WGMMA_LEFT_IN_SHARED_MEMORY);
         struct label mix =
             write_wgmma(w, dtype, (int)align_up((size_t)a->width, 16), WGMMA_RIGHT_TRANSPOSED);
         snprintf(run, sizeof run, "run<WarpgroupProducts<%s, %.40s, %.40s>, %d>",
@@ -89,9 +89,7 @@ static void write_variant(struct writer *w, struct node *node, const struct atte
     }
     /* Other blocks' products hide a block's softmax, so as many as the registers allow should fit.
      */
-    const int64_t registers = s->keys * 3 / 4 + a->width / 2 +
-                              a->depth * (int64_t)dtype_size(dtype) / 8 +
-                              (dtype_is_half(dtype) ? 26 : 100);
+    const int64_t registers = s->keys * 3 / 4 + a->width / 2 + (dtype_is_half(dtype) ? 36 : 110);
     write_kernel(w, a, run, s->rows, 2,
                  (int)max_i64(1, min_i64(1024, 65536 / registers) / launch.block_threads), &launch);
     writer_add_variant(w, node, &launch);

@@ -11,6 +11,7 @@
 #include "backend/cuda/source/expression.h"
 
 #define MAX_UNROLLED 8
+#define MANY_ELEMENTS 64 /* For one thread. */
 
 /* Threads share a kernel's iterations in one of two ways. Along: `lanes` neighbouring threads share
  * a row, and each takes V neighbours in it. Across: a thread takes one place in V neighbouring
@@ -67,7 +68,7 @@ static void choose_split(struct fused_writer *f, int tile_units)
 {
     struct expression *e = &f->e;
     const struct kernel *kernel = e->kernel;
-    size_t narrowest = 8;
+    size_t narrowest = 8, widest_port = 1;
     int64_t votes = 0; /* For running along. */
     for (const struct instruction *in = kernel->instructions;
          in < kernel->instructions + kernel->instruction_count; in++) {
@@ -75,12 +76,17 @@ static void choose_split(struct fused_writer *f, int tile_units)
             continue;
         if (in->kind == OP_GATHER || e->program->buffers[in->buffer].storage != STORAGE_WEIGHT)
             narrowest = min_size(narrowest, dtype_size(in->dtype));
+        if (e->program->buffers[in->buffer].storage == STORAGE_INPUT ||
+            e->program->buffers[in->buffer].storage == STORAGE_OUTPUT)
+            widest_port = max_size(widest_port, dtype_size(in->dtype));
         if (!in->per_row && e->program->buffers[in->buffer].storage != STORAGE_WEIGHT)
             votes += llabs(in->access->at.strides[in->access->loop_dims - 1]) == 1 ? 2 : -1;
     }
     const bool along =
         kernel->row_length > 1 && (votes >= 0 || kernel->row_length == kernel->iterations);
-    e->width = (int)min_size(16 / narrowest, 8);
+    /* A wider packet takes two instructions, and each would send half-empty messages to the host.
+     */
+    e->width = (int)min_size(16 / max_size(narrowest, widest_port), 8);
     e->apart = along ? 1 : kernel->row_length;
     /* A chain's time is its longest thread's. */
     while (tile_units && e->width > 1 &&
@@ -92,8 +98,16 @@ static void choose_split(struct fused_writer *f, int tile_units)
         e->width /= 2;
     f->lanes = along ? lanes_for(kernel->row_length / e->width, tile_units > 0) : 1;
     f->spacing = 1;
-    if (!along)
+    if (along)
+        return;
+    share_columns(f);
+    /* A few long columns go to more threads, each with a narrower packet. */
+    while (e->width > 2 && kernel->row_length / f->lanes * e->width > MANY_ELEMENTS &&
+           kernel->iterations / kernel->row_length / e->width * f->lanes < BLOCK_THREADS) {
+        e->width /= 2;
+        f->lanes = f->spacing = 1;
         share_columns(f);
+    }
 }
 
 static void write_sum(struct expression *e, const struct access *a, const struct affine *sum,

@@ -207,8 +207,10 @@ void write_product_variants(struct writer *w, struct node *node, const struct st
         writer_buffer(w, step_operand(product, true))->storage != STORAGE_WEIGHT ||
         !join_epilogue(&p, after))
         return;
-    if (product->kind == STEP_CONV && n->groups > 1 && n->channels.value == 1 && n->columns == 1)
+    if (product->kind == STEP_CONV && n->groups > 1 && n->channels.value == 1 && n->columns == 1) {
         write_depthwise(&p);
-    else if (has_packets(&p))
+    } else if (has_packets(&p)) {
         write_tiles(&p);
+        write_halos(&p);
+    }
 }

@@ -29,6 +29,7 @@ struct product_call *product_begin(const struct fused_product *p, struct generat
 void product_end(const struct fused_product *p, struct generated *launch, struct text *run,
                  int width, int least_blocks);
 
-/* tiles.c and depthwise.c: each adds the variants that apply. */
+/* tiles.c, halo.c and depthwise.c: each adds the variants that apply. */
 void write_tiles(const struct fused_product *p);
+void write_halos(const struct fused_product *p);
 void write_depthwise(const struct fused_product *p);

@@ -2,7 +2,7 @@
 #include "backend/cuda/source/schedule.h"
 
 /* About a millisecond of a large GPU's time. */
-#define BATCH_FLOPS_PER_MULTIPROCESSOR 2.5e9
+#define BATCH_FLOPS_PER_MULTIPROCESSOR 1.25e10
 
 struct gpu_traits gpu_traits_like(int arch, int multiprocessors)
 {
