@@ -150,12 +150,12 @@ def test_a_model_that_cannot_be_padded_gets_exact_plans_and_a_reason(daemon):
 def test_the_padding_of_a_pool_does_not_overflow_fp16(start_daemon, device):
     model = parse(
         18,
-        "(float[n, 1, t] x) => (float[n, 1, u] y) <float[1, 1, 1] w = {2}> { "
-        "p = MaxPool<kernel_shape=[3], pads=[1, 1]>(x)  y = Conv(p, w) }",
+        "(float[n, 2, t] x) => (float[n, u, u] y) { p = MaxPool<kernel_shape=[3], pads=[1, 1]>(x) "
+        "d = Sub(p, p)  e = Add(d, p)  q = Transpose<perm=[0, 2, 1]>(e)  y = MatMul(q, e) }",
     )
     daemon = start_daemon({"net": model}, device=device, precision="fp16", http=True)
     for size in SIZES:
-        call = {"x": floats(1, 1, size)}
+        call = {"x": floats(1, 2, size)}
         assert_outputs_close(daemon.model("net").infer(call), reference(model)(call), 5e-3)
     assert daemon.metric("gpud_padding_bytes_total") > 0
     assert daemon.metric("gpud_fp16_overflows_total") == 0
