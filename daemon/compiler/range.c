@@ -55,6 +55,25 @@ static bool is_wide_map(const struct value *v, const struct range *ranges)
     }
 }
 
+static const struct value *past_movements(const struct value *v)
+{
+    while (!v->data && value_only_moves(v))
+        v = v->operands[0];
+    return v;
+}
+
+/* What a maximum or a minimum chooses from, without the infinities that mask parts of it. */
+static const struct value *unmasked(const struct value *x)
+{
+    for (x = past_movements(x); !x->data && value_is_map(x, MAP_WHERE);
+         x = past_movements(x->operands[1])) {
+        const struct value *fill = past_movements(x->operands[2]);
+        if (!fill->data || value_count(fill) != 1 || !isinf(greatest_magnitude(fill)))
+            break;
+    }
+    return x;
+}
+
 static struct range range_of(const struct value *v, const struct range *ranges)
 {
     if (v->data) {
@@ -80,6 +99,8 @@ static struct range range_of(const struct value *v, const struct range *ranges)
     range.tiny = value_only_moves(v) && ranges[v->operands[0]->position].tiny;
     if (v->prim == PRIM_MAP)
         range.wide = is_wide_map(v, ranges);
+    if (v->prim == PRIM_REDUCE && (v->attr.op == MAP_MAX || v->attr.op == MAP_MIN))
+        range.wide = ranges[unmasked(v->operands[0])->position].wide;
     if (value_is_product(v)) {
         range.tiny = ranges[v->operands[PRODUCT_RIGHT]->position].tiny;
         range.precise = range.tiny || range.wide;
