@@ -44,7 +44,7 @@ static bool read_input(struct slot_request *self, size_t port, const struct slot
 {
     struct span data = {.bytes = tensor->bytes};
     if (tensor->region == REGION_DEVICE)
-        request_reside(&self->request, false, port, tensor->device, tensor->offset);
+        request_use_device_tensor(&self->request, false, port, tensor->device, tensor->offset);
     else if (!find_span(self, tensor->region, tensor->offset, tensor->bytes, &data))
         return false;
     return request_set_input(&self->request, port, tensor->dtype, tensor->rank, tensor->shape,
@@ -58,7 +58,8 @@ static bool read_output(struct slot_request *self, size_t position,
     if (!request_want_output(&self->request, tensor->port, tensor->bytes))
         return false;
     if (tensor->region == REGION_DEVICE)
-        request_reside(&self->request, true, tensor->port, tensor->device, tensor->offset);
+        request_use_device_tensor(&self->request, true, tensor->port, tensor->device,
+                                  tensor->offset);
     return tensor->region == REGION_ROOM || tensor->region == REGION_DEVICE ||
            find_span(self, tensor->region, tensor->offset, tensor->bytes, &self->targets[position]);
 }

@@ -111,8 +111,8 @@ bool request_want_output(struct request *request, size_t port, size_t max_bytes)
     return true;
 }
 
-void request_reside(struct request *request, bool is_output, size_t port, uint64_t handle,
-                    uint64_t offset)
+void request_use_device_tensor(struct request *request, bool is_output, size_t port,
+                               uint64_t handle, uint64_t offset)
 {
     request->device_operands[request->device_operand_count++] =
         (struct device_operand){handle, offset, port, is_output};

@@ -129,8 +129,8 @@ bool request_want_output(struct request *request, size_t port, size_t max_bytes)
 
 /* Says that a port lies in a device tensor. An input must also be set, with a span that has only a
  * size. An output must be marked as wanted first. */
-void request_reside(struct request *request, bool is_output, size_t port, uint64_t handle,
-                    uint64_t offset);
+void request_use_device_tensor(struct request *request, bool is_output, size_t port,
+                               uint64_t handle, uint64_t offset);
 
 /* Submit a request even if it has failed already, so that the failure is counted. */
 void request_submit(struct request *request);

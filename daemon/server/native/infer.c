@@ -93,7 +93,7 @@ static bool read_input(struct request *request, size_t port, const Gpud__Tensor 
     uint64_t payload_bytes = frame->header.payload_bytes;
     struct span data = {.bytes = tensor->bytes};
     if (tensor->device) {
-        request_reside(request, false, port, tensor->device, tensor->offset);
+        request_use_device_tensor(request, false, port, tensor->device, tensor->offset);
     } else if (tensor->offset > payload_bytes || tensor->bytes > payload_bytes - tensor->offset) {
         error_format(&request->error, GPUD_INVALID,
                      "%" PRIu64 " bytes at offset %" PRIu64 " do not fit in a payload of %" PRIu64,
@@ -110,7 +110,8 @@ static bool read_output(struct request *request, const Gpud__WantedOutput *wante
     if (!request_want_output(request, wanted->port, wanted->max_bytes))
         return false;
     if (wanted->device)
-        request_reside(request, true, wanted->port, wanted->device, wanted->device_offset);
+        request_use_device_tensor(request, true, wanted->port, wanted->device,
+                                  wanted->device_offset);
     return true;
 }
 

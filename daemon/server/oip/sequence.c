@@ -368,14 +368,14 @@ static bool fill_state(struct oip_call *call, const struct sequence_state *state
                                            value->host.data, value->bytes))
         return false;
     if (value->on_device && !call->starts_sequence)
-        request_reside(request, false, state->input, s->tensor,
-                       value->offset + (s->reads_second_half ? s->half_bytes : 0));
+        request_use_device_tensor(request, false, state->input, s->tensor,
+                                  value->offset + (s->reads_second_half ? s->half_bytes : 0));
     if (!request->outputs_by_port[state->output] &&
         !request_want_output(request, state->output, value->on_device ? value->bytes : SIZE_MAX))
         return false;
     if (value->on_device)
-        request_reside(request, true, state->output, s->tensor,
-                       value->offset + (s->reads_second_half ? 0 : s->half_bytes));
+        request_use_device_tensor(request, true, state->output, s->tensor,
+                                  value->offset + (s->reads_second_half ? 0 : s->half_bytes));
     return true;
 }
 

@@ -62,8 +62,9 @@ void call_fill(struct test_call *call, struct device_client *client, uint32_t mo
     if (request_begin(request, client, model, 1) &&
         request_set_input(request, 0, GPUD_FLOAT32, (size_t)shape.rank, shape.dims, input) &&
         request_want_output(request, 0, CALL_BYTES) && placement.handle) {
-        request_reside(request, false, 0, placement.handle, placement.offset);
-        request_reside(request, true, 0, placement.handle, placement.offset + CALL_BYTES);
+        request_use_device_tensor(request, false, 0, placement.handle, placement.offset);
+        request_use_device_tensor(request, true, 0, placement.handle,
+                                  placement.offset + CALL_BYTES);
     }
 }
 
