@@ -86,11 +86,12 @@ static struct range range_of(const struct value *v, const struct range *ranges)
         return ranges[v->operands[0]->operands[v->attr.start]->position];
     struct range range = {.precise = v->prim == PRIM_INPUT || v->prim == PRIM_RANDOM ||
                                      v->prim == PRIM_CARRIED};
+    const bool chooses = v->prim == PRIM_REDUCE && (v->attr.op == MAP_MAX || v->attr.op == MAP_MIN);
     const bool adds = value_is_map(v, MAP_ADD) || value_is_map(v, MAP_SUB);
     for (int i = 0; i < v->operand_count; i++) {
         const struct value *x = v->operands[i];
         const struct range from = x ? ranges[x->position] : (struct range){0};
-        range.wide |= from.wide;
+        range.wide |= x && chooses ? ranges[unmasked(x)->position].wide : from.wide;
         range.large |= from.large && !v->varies;
         range.precise |= from.precise || (from.large && adds && v->varies);
         range.precise |=
@@ -99,8 +100,6 @@ static struct range range_of(const struct value *v, const struct range *ranges)
     range.tiny = value_only_moves(v) && ranges[v->operands[0]->position].tiny;
     if (v->prim == PRIM_MAP)
         range.wide = is_wide_map(v, ranges);
-    if (v->prim == PRIM_REDUCE && (v->attr.op == MAP_MAX || v->attr.op == MAP_MIN))
-        range.wide = ranges[unmasked(v->operands[0])->position].wide;
     if (value_is_product(v)) {
         range.tiny = ranges[v->operands[PRODUCT_RIGHT]->position].tiny;
         range.precise = range.tiny || range.wide;

@@ -67,11 +67,15 @@ static gpud_status take(struct device *device, struct list *blocks, stream_alloc
                         size_t bytes, struct block **out, gpud_error *err)
 {
     size_t largest_bytes = 0;
-    struct list *next = blocks->next;
-    for (; next != blocks && CONTAINER_OF(next, struct block, in_device)->bytes < bytes;
-         next = next->next)
-        largest_bytes = CONTAINER_OF(next, struct block, in_device)->bytes;
-    struct block *larger = next != blocks ? CONTAINER_OF(next, struct block, in_device) : NULL;
+    struct block *larger = NULL;
+    LIST_EACH (link, blocks) {
+        struct block *block = CONTAINER_OF(link, struct block, in_device);
+        if (block->bytes < bytes)
+            largest_bytes = block->bytes;
+        else if (!larger)
+            larger = block;
+    }
+    struct list *next = larger ? &larger->in_device : blocks;
     if (!larger || is_oversized(larger, bytes)) {
         /* Growing by half keeps the sum of all blocks in proportion to the largest. */
         size_t roomy_bytes = max_size(largest_bytes + largest_bytes / 2, MIN_BLOCK_BYTES);
