@@ -131,9 +131,15 @@ def test_calls_whose_detections_and_trips_differ_share_a_batch(daemon, shares_me
     expected = [reference(parse(18, DETECTOR))(inputs) for inputs in calls]
     assert {0, 1, 2} < {len(outputs["boxes"]) for outputs in expected}
     if shares_memory:
+        daemon.infer_together("detector", calls)
         before = daemon.model_report("detector")["batches"]
-        answers = daemon.infer_together("detector", calls)
-        assert daemon.model_report("detector")["batches"] - before < 16
+        with daemon.client.queue() as queue:
+            model = daemon.model("detector")
+            with daemon.paused():
+                for inputs in calls:
+                    queue.submit(model, inputs)
+            answers = queue.collect_all()
+        assert daemon.model_report("detector")["batches"] - before < len(calls) / 2
     else:
         answers = map(daemon.connect(shared_memory=False).model("detector").infer, calls)
     for answer, wanted in zip(answers, expected, strict=True):

@@ -460,7 +460,7 @@ static struct value *lower_scan(struct builder *b, const struct node *node)
     struct value **inputs = builder_alloc(b, count, sizeof *inputs);
     for (size_t i = 0; inputs && i < count; i++)
         inputs[i] = node_input(b, node, first + i);
-    if (!builder_failed(b))
+    if (inputs && !builder_failed(b))
         (first ? scan_batch : scan)(b, node, body, count - (size_t)scanned, inputs, node->outputs);
     return node->outputs[0];
 }

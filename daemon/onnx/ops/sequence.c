@@ -139,7 +139,7 @@ static struct value *lower_map(struct builder *b, const struct node *node)
     struct container **results = builder_alloc(b, node->output_count, sizeof *results);
     for (size_t k = 0; results && k < node->output_count; k++)
         results[k] = container_create(b, CONTAINER_SEQUENCE, count);
-    for (size_t i = 0; i < count && !builder_failed(b); i++) {
+    for (size_t i = 0; results && values && i < count && !builder_failed(b); i++) {
         for (size_t k = 0; k < node->input_count; k++) {
             const struct container *c = as_container(node_input(b, node, k));
             if (c && c->count != count)
