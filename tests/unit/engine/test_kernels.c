@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "backend/cuda/cubin.h"
+#include "backend/cuda/libraries/known_faults.h"
 #include "backend/cuda/source/schedule.h"
 #include "sample.h"
 #include "tests/unit/unit.h"
@@ -61,6 +62,18 @@ static void kernels_compile(void **state)
     }
 }
 
+static void known_faults_are_excluded_only_where_they_occur(void **state)
+{
+    const struct library_versions hopper = {90, 130100, 91300}, blackwell = {100, 130100, 91600};
+    assert_true(blas_is_faulty(hopper, (struct blas_algorithm){66, 4, 11528}));
+    assert_false(blas_is_faulty(hopper, (struct blas_algorithm){66, 4, 11520}));
+    assert_false(blas_is_faulty(hopper, (struct blas_algorithm){66, 1, 11528}));
+    assert_true(blas_is_faulty(blackwell, (struct blas_algorithm){66, 1, 64}));
+    assert_true(dnn_is_faulty(hopper, 23, true));
+    assert_false(dnn_is_faulty(hopper, 23, false));
+    assert_false(dnn_is_faulty(blackwell, 23, true));
+}
+
 int main(int argc, char **argv)
 {
     static struct generation generations[] = {
@@ -70,10 +83,11 @@ int main(int argc, char **argv)
         {"hopper", network_recipes, PRECISION_FP16, 90, 3},
         {"blackwell", network_recipes, PRECISION_BF16, 120, 2},
     };
-    struct CMUnitTest tests[ARRAY_LEN(generations)];
-    for (size_t i = 0; i < ARRAY_LEN(tests); i++)
-        tests[i] = (struct CMUnitTest){generations[i].name, kernels_compile,
-                                       .initial_state = &generations[i]};
+    struct CMUnitTest tests[1 + ARRAY_LEN(generations)] = {
+        cmocka_unit_test(known_faults_are_excluded_only_where_they_occur)};
+    for (size_t i = 0; i < ARRAY_LEN(generations); i++)
+        tests[1 + i] = (struct CMUnitTest){generations[i].name, kernels_compile,
+                                           .initial_state = &generations[i]};
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);
     return cmocka_run_group_tests(tests, NULL, NULL);

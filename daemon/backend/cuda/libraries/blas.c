@@ -123,7 +123,7 @@ static void make_operation(struct blas *s, const struct matmul *m)
 }
 
 static void find_algorithms(struct blas *s, cublasLtHandle_t handle, const struct program *program,
-                            const struct matmul *m)
+                            const struct matmul *m, cublasLtReductionScheme_t splitting)
 {
     const struct matrix out = {m->epilogue.out, 0, m->m * m->n};
     const struct {
@@ -135,8 +135,7 @@ static void find_algorithms(struct blas *s, cublasLtHandle_t handle, const struc
         {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(program, &m->left, s->calls > 1)},
         {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(program, &out, s->calls > 1)},
         {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(program, &out, s->calls > 1)},
-        /* Partial sums along k stay in float32. */
-        {CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE},
+        {CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, splitting},
     };
     const uint64_t workspace_bytes = WORKSPACE_BYTES;
     cublasLtMatmulPreference_t preference = NULL;
@@ -152,6 +151,21 @@ static void find_algorithms(struct blas *s, cublasLtHandle_t handle, const struc
     cublasLtMatmulAlgoGetHeuristic(handle, s->operation, s->right, s->left, s->out, s->out,
                                    preference, ALGORITHMS, s->algorithms, &s->algorithm_count);
     cublasLtMatmulPreferenceDestroy(preference);
+}
+
+static bool blas_select(void *state, int algorithm)
+{
+    struct blas *s = state;
+    s->algorithm = algorithm;
+    if (algorithm >= s->algorithm_count || s->algorithms[algorithm].state != CUBLAS_STATUS_SUCCESS)
+        return false;
+    const cublasLtMatmulAlgo_t *found = &s->algorithms[algorithm].algo;
+    size_t bytes;
+    return !cublasLtMatmulAlgoConfigGetAttribute(found, CUBLASLT_ALGO_CONFIG_ID, &s->use.id,
+                                                 sizeof s->use.id, &bytes) &&
+           !cublasLtMatmulAlgoConfigGetAttribute(found, CUBLASLT_ALGO_CONFIG_SPLITK_NUM,
+                                                 &s->use.splits, sizeof s->use.splits, &bytes) &&
+           !blas_is_faulty(s->versions, s->use);
 }
 
 static gpud_status blas_open(const struct gpu *gpu, struct library_context *libraries,
@@ -170,24 +184,15 @@ static gpud_status blas_open(const struct gpu *gpu, struct library_context *libr
     s->is_double = program->buffers[m->epilogue.out].dtype == GPUD_FLOAT64;
     make_operation(s, m);
     make_layouts(s, program, m, units);
+    /* Partial sums along k stay in float32. If all such algorithms are faulty, k is not split. */
     if (s->error == CUBLAS_STATUS_SUCCESS)
-        find_algorithms(s, handle, program, m);
+        find_algorithms(s, handle, program, m, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+    bool has_any = false;
+    for (int i = 0; i < ALGORITHMS; i++)
+        has_any |= blas_select(s, i);
+    if (s->error == CUBLAS_STATUS_SUCCESS && !has_any)
+        find_algorithms(s, handle, program, m, CUBLASLT_REDUCTION_SCHEME_NONE);
     return blas_check(s->error, err);
-}
-
-static bool blas_select(void *state, int algorithm)
-{
-    struct blas *s = state;
-    s->algorithm = algorithm;
-    if (algorithm >= s->algorithm_count || s->algorithms[algorithm].state != CUBLAS_STATUS_SUCCESS)
-        return false;
-    const cublasLtMatmulAlgo_t *found = &s->algorithms[algorithm].algo;
-    size_t bytes;
-    return !cublasLtMatmulAlgoConfigGetAttribute(found, CUBLASLT_ALGO_CONFIG_ID, &s->use.id,
-                                                 sizeof s->use.id, &bytes) &&
-           !cublasLtMatmulAlgoConfigGetAttribute(found, CUBLASLT_ALGO_CONFIG_SPLITK_NUM,
-                                                 &s->use.splits, sizeof s->use.splits, &bytes) &&
-           !blas_is_faulty(s->versions, s->use);
 }
 
 static gpud_status blas_enqueue(void *state, const struct node *node,
