@@ -69,7 +69,15 @@ static void pin_computed_sizes(const struct onnx_model *model, struct builder *b
         }
     }
     builder_retract_error(b);
-    builder_fail(b, first.status, "%s", first.message);
+    bool has_unread_input = false;
+    for (size_t i = 0; i < model->source.signature.input_count; i++)
+        has_unread_input |= inputs[i]->prim == PRIM_INPUT && !inputs[i]->offered &&
+                            value_bytes(inputs[i]) <= MAX_KEY_BYTES;
+    if (has_unread_input)
+        builder_fail(b, GPUD_UNSUPPORTED,
+                     "a shape depends on data; only inputs in host memory may decide this one");
+    else
+        builder_fail(b, first.status, "%s", first.message);
 }
 
 static void lower(const struct source *source, struct builder *b, struct value *const *inputs,

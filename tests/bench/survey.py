@@ -108,9 +108,14 @@ class Gpud:
                 self.daemon.start()
 
     def open(self, client: Any, cases: Cases) -> Any:
-        """Loads the network unless the daemon has it. A restart loses them all."""
+        """Loads the network for its sizes, unless the daemon has it. A restart loses them all."""
         if all(model["name"] != cases.network for model in client.models()):
-            client.load(cases.network, cases.model())
+            calls = [
+                " ".join(f"{name}={'x'.join(map(str, x.shape))}" for name, x in inputs.items())
+                for rows in NETWORKS[cases.network].rows
+                for inputs in [Cases(cases.work, cases.network, rows).first()]
+            ]
+            client.load(cases.network, cases.model(), warm_up=", ".join(calls))
         return client.model(cases.network)
 
     def warm(self, sizes: Sequence[Cases]) -> Record:

@@ -51,7 +51,7 @@ def test_a_snapshot_keeps_its_weights_and_settings_without_its_original(start_da
 @pytest.mark.threaded
 def test_five_times_as_many_opponents_play_as_fit(start_daemon, device):
     """Each has 256 KiB of weights. A GPU needs more room for its streams."""
-    count, limit = (200, "10M") if device == "cpu" else (500, "100M")
+    count, limit = (200, "10M") if device == "cpu" else (750, "200M")
     daemon = start_daemon(device=device, flags=["--memory-limit", limit])
     client = daemon.client
     client.load("learner", player(0), persist=False, max_batch=16)

@@ -74,7 +74,9 @@ def test_every_answer_is_of_one_version_while_good_and_broken_ones_come(daemon, 
     assert seen <= set(marks.items())
 
 
-def test_new_weights_reuse_the_plans_of_every_shape(daemon, client):
+def test_new_weights_reuse_the_plans_of_every_shape(daemon, client, device):
+    """On a GPU, the padded plan that is made at load serves both shapes."""
+    plans = 2 if device == "cpu" else 1
     shapes = [(2, 3, WIDTH), (1, 5, WIDTH)]
     client.load("net", network(1, ("n", "length", WIDTH)), keep_versions=1)
     model = client.model("net")
@@ -85,9 +87,9 @@ def test_new_weights_reuse_the_plans_of_every_shape(daemon, client):
         mark = next(marks)
         client.load("net", weights(mark))
         report = daemon.model_report("net")
-        assert report["plans"] == 2
+        assert report["plans"] == plans
         assert [ask(model, shape)[1] for shape in shapes] == [mark, mark]
-        return report["reused_plans"] == 2
+        return report["reused_plans"] == plans
 
     assert not swap_reuses_both()  # No spare is idle yet.
     assert wait_until(swap_reuses_both)

@@ -18,7 +18,7 @@ from typing import Any, Self
 import onnx
 
 from .library import Arrays, Client, GpudError, Model
-from .programs import PATIENCE_S, find_program, run_cli
+from .programs import PATIENCE_S, find_program, has_gpu, run_cli
 
 LONGEST_PAUSE_S = 5
 
@@ -171,11 +171,16 @@ class Daemon:
             # A first round asks the daemon for the plans and the shared memory.
             submit_all()
             queue.collect_all()
-            before = self.model_report(name)["batches"]
-            with self.paused():
-                submit_all()
-            answers = queue.collect_all()
-        batches = self.model_report(name)["batches"] - before
+            # A plan for much larger calls may serve them, one by one, until theirs is compiled.
+            deadline = time.monotonic() + (PATIENCE_S if has_gpu() else 0)
+            while True:
+                before = self.model_report(name)["batches"]
+                with self.paused():
+                    submit_all()
+                answers = queue.collect_all()
+                batches = self.model_report(name)["batches"] - before
+                if batches < len(calls) or time.monotonic() > deadline:
+                    break
         assert 0 < batches < len(calls), f"{len(calls)} requests took {batches} batches"
         return answers
 
