@@ -113,7 +113,7 @@ class Gpud:
             calls = [
                 " ".join(f"{name}={'x'.join(map(str, x.shape))}" for name, x in inputs.items())
                 for rows in NETWORKS[cases.network].rows
-                for inputs in [Cases(cases.work, cases.network, rows).first()]
+                for inputs in [Cases(cases.folder, cases.network, rows).first()]
             ]
             client.load(cases.network, cases.model(), warm_up=", ".join(calls))
         return client.model(cases.network)
