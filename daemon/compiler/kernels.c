@@ -318,7 +318,7 @@ void kernel_finish(struct fusion *f, struct draft *draft)
             in->operands[i] = t->operands[i]->number;
     }
     const struct access *store = keep_access(f, draft, draft->store);
-    if (builder_failed(f->b))
+    if (!list || builder_failed(f->b))
         return;
     list[kernel->instruction_count - 1] =
         (struct instruction){OP_STORE,

@@ -20,7 +20,7 @@
 /* A batch with this many units and this much memory already keeps a GPU busy. */
 #define AMPLE_UNITS 64
 #define AMPLE_ARENA_BYTES (32 * MIB)
-#define AMPLE_GPU_ARENA_BYTES (160 * MIB)
+#define AMPLE_GPU_ARENA_BYTES (96 * MIB)
 
 /* Where copies take a fair part of a GPU's time, one piece's copy should run beside another's
  * steps. A piece must still be large enough to pay for its launches, and for reading the weights.

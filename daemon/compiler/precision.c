@@ -59,13 +59,18 @@ static void find_demands(struct narrowing *n, const struct walk *walk, struct ou
         n->demands[outputs.values[i]->position].wide = true;
     for (size_t at = walk->count; at-- > 0;) {
         const struct value *v = walk->values[at];
-        for (int i = 0; i < v->operand_count && v->varies && !v->data; i++) {
-            if (!v->operands[i] || !v->operands[i]->varies)
+        if (!v->varies || v->data)
+            continue;
+        const bool narrows_all = is_narrowed_product(n, v);
+        for (int i = 0; i < v->operand_count; i++) {
+            /* A map has all its operands. */
+            if (v->prim != PRIM_MAP && !v->operands[i])
                 continue;
+            const bool narrow = narrows_all || (is_stored_narrow(n, v) &&
+                                                (selects_from(v, i) || is_gated(n, v, i)));
             struct demand *demand = &n->demands[v->operands[i]->position];
-            bool narrow = is_narrowed_product(n, v) ||
-                          (is_stored_narrow(n, v) && (selects_from(v, i) || is_gated(n, v, i)));
-            *(narrow ? &demand->narrow : &demand->wide) = true;
+            if (v->operands[i]->varies)
+                *(narrow ? &demand->narrow : &demand->wide) = true;
         }
     }
 }

@@ -88,6 +88,9 @@ static struct range range_of(const struct value *v, const struct range *ranges)
                                      v->prim == PRIM_CARRIED};
     const bool chooses = v->prim == PRIM_REDUCE && (v->attr.op == MAP_MAX || v->attr.op == MAP_MIN);
     const bool adds = value_is_map(v, MAP_ADD) || value_is_map(v, MAP_SUB);
+    const bool maps_wide = v->prim == PRIM_MAP && is_wide_map(v, ranges);
+    if (value_only_moves(v) || value_is_product(v))
+        range.tiny = ranges[v->operands[value_is_product(v) ? PRODUCT_RIGHT : 0]->position].tiny;
     for (int i = 0; i < v->operand_count; i++) {
         const struct value *x = v->operands[i];
         const struct range from = x ? ranges[x->position] : (struct range){0};
@@ -97,11 +100,10 @@ static struct range range_of(const struct value *v, const struct range *ranges)
         range.precise |=
             x && value_is_map(v, MAP_CAST) && !dtype_is_float(x->dtype) && x->dtype != GPUD_BOOL;
     }
-    range.tiny = value_only_moves(v) && ranges[v->operands[0]->position].tiny;
+
     if (v->prim == PRIM_MAP)
-        range.wide = is_wide_map(v, ranges);
+        range.wide = maps_wide;
     if (value_is_product(v)) {
-        range.tiny = ranges[v->operands[PRODUCT_RIGHT]->position].tiny;
         range.precise = range.tiny || range.wide;
     }
     return range;

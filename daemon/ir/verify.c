@@ -32,10 +32,6 @@ static const char *verify_product(const struct value *v)
 
 static const char *verify_value(const struct value *v)
 {
-    for (int i = 0; i < v->operand_count; i++) {
-        if (v->operands[i] && v->operands[i]->id >= v->id)
-            return "an operand comes after its user";
-    }
     if (value_only_moves(v) && v->dtype != v->operands[0]->dtype)
         return "a movement changes the type";
     if ((v->prim == PRIM_RESHAPE || v->prim == PRIM_PERMUTE) &&
@@ -46,11 +42,22 @@ static const char *verify_value(const struct value *v)
     return value_is_product(v) ? verify_product(v) : NULL;
 }
 
+static const char *verify_order(const struct value *v)
+{
+    for (int i = 0; i < v->operand_count; i++) {
+        if (v->operands[i] && v->operands[i]->id >= v->id)
+            return "an operand comes after its user";
+    }
+    return NULL;
+}
+
 const char *graph_verify(const struct walk *walk)
 {
     const char *problem = NULL;
     for (size_t at = 0; at < walk->count && !problem; at++)
         problem = walk->values[at]->data ? NULL : verify_value(walk->values[at]);
+    for (size_t at = 0; at < walk->count && !problem; at++)
+        problem = walk->values[at]->data ? NULL : verify_order(walk->values[at]);
     return problem;
 }
 

@@ -62,6 +62,8 @@ static void *call_repeatedly(void *argument)
     size_t count = options.state ? 1 : gpud_model_input_count(self->model);
     bool repeats = strcmp(self->mode, "repeats") == 0;
     float *x = in[0].data;
+    if (!x)
+        abort();
     x[0] = (float)self->number / THREADS;
     for (uint64_t step = 0, now_ns = 0; now_ns < self->end_ns || step <= CHECKED_STEP; step++) {
         x[1] = (float)(repeats ? step | 1 : step) / 1024;

@@ -167,7 +167,9 @@ REFUSED = {
     "two different base values": classifier([0, 1], lambda _: {0: 0.1}, base_values=[0.1, -0.3]),
     "3 coefficients do not fit 4 features": single("LinearRegressor", coefficients=numbers(3)),
     "'coefficients' is missing": single("LinearClassifier"),
-    "computed as strings": single("LinearClassifier", classlabels_strings=["a"], coefficients=numbers(4)),
+    "computed as strings": single(
+        "LinearClassifier", classlabels_strings=["a"], coefficients=numbers(4)
+    ),
 }
 
 

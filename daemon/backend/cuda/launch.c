@@ -179,8 +179,9 @@ static gpud_status launch_end(struct launch_context *context, const struct launc
     const struct schedule *schedule = &e->schedule;
     const struct generated *tail = context->bucket->tail;
     const size_t kernels = tail ? 1 : schedule->exit_count;
+    const size_t count = e->plan->signature->output_count;
     size_t left = kernels;
-    for (size_t i = 0; i < e->plan->signature->output_count; i++) {
+    for (size_t i = 0; i < count; i++) {
         const bool moves =
             table_of(launch->unit_outputs, i) ||
             e->plan->outputs[i].unit_bytes * (size_t)launch->units > MAX_DIRECT_WRITE_BYTES;
@@ -194,7 +195,7 @@ static gpud_status launch_end(struct launch_context *context, const struct launc
             context, tail ? tail : &schedule->nodes[schedule->node_count - kernels + i].own, err);
     }
     context->overlaps = false;
-    for (size_t i = 0; left > 0 && status == GPUD_OK; i++) {
+    for (size_t i = 0; i < count && status == GPUD_OK; i++) {
         if (outputs[i] == launch->outputs[i])
             continue;
         context->header.done = --left == 0 ? done : NULL;

@@ -152,7 +152,9 @@ static struct kernel along_rows_of(struct arrangement *a, const struct kernel *r
         return kernel;
     struct instruction *list =
         arrange_alloc(a, a->memory, (size_t)kernel.instruction_count, sizeof *list);
-    for (int i = 0; list && i < kernel.instruction_count; i++) {
+    if (!list)
+        return kernel;
+    for (int i = 0; i < kernel.instruction_count; i++) {
         list[i] = kernel.instructions[i];
         struct access *access =
             list[i].access ? arrange_alloc(a, a->memory, 1, sizeof *access) : NULL;

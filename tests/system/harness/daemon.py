@@ -18,7 +18,7 @@ from typing import Any, Self
 import onnx
 
 from .library import Arrays, Client, GpudError, Model
-from .programs import PATIENCE_S, find_program, has_gpu, run_cli
+from .programs import PATIENCE_S, find_program, run_cli
 
 LONGEST_PAUSE_S = 5
 
@@ -171,8 +171,9 @@ class Daemon:
             # A first round asks the daemon for the plans and the shared memory.
             submit_all()
             queue.collect_all()
-            # A plan for much larger calls may serve them, one by one, until theirs is compiled.
-            deadline = time.monotonic() + (PATIENCE_S if has_gpu() else 0)
+            # A plan for much larger calls may serve them one by one until theirs is compiled, and
+            # the pause may begin too late for the first of them.
+            deadline = time.monotonic() + PATIENCE_S
             while True:
                 before = self.model_report(name)["batches"]
                 with self.paused():

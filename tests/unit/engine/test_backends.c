@@ -1,6 +1,7 @@
 /* The GPU, and the GPU's layouts on the CPU, against the plain CPU backend. */
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "backend/cpu/cpu.h"
 #include "sample.h"
@@ -11,6 +12,8 @@
 /* Against fp32 these cover what rounding does to a whole network, which is much in bf16. So each
  * way to run a step is also checked alone, on numbers whose sums are exact: see main(). */
 static const double tolerances[PRECISION_COUNT] = {1e-4, 2e-2, 2e-2, 2e-1};
+
+static const char *wanted_recipe = "";
 
 static struct backend *open_or_skip(const char *device, enum precision precision)
 {
@@ -30,6 +33,8 @@ static int compare(const struct recipe *recipes, int64_t most_rows, struct backe
     struct backend *cpu = open_or_skip("cpu", PRECISION_FP32);
     int failures = 0;
     for (const struct recipe *recipe = recipes; recipe->name; recipe++) {
+        if (!strstr(recipe->name, wanted_recipe))
+            continue;
         const struct shape *first = &recipe->inputs[0];
         int64_t rows = min_i64(most_rows, MOST_ELEMENTS / shape_span(first, 1, first->rank));
         struct sample *s = sample_open(recipe, rows);
@@ -89,7 +94,8 @@ static void the_comparison_rejects_a_stray_nan(void **state)
         "cuda_matches_cpu_in_" name, cuda_matches_cpu_on_networks, NULL, NULL, &precisions[which] \
     }
 
-/* An argument selects tests by a pattern such as "*fp16". */
+/* An argument selects tests by a pattern such as "*fp16", and a second selects recipes by a part of
+ * their names. */
 int main(int argc, char **argv)
 {
     static enum precision precisions[] = {PRECISION_FP32, PRECISION_TF32, PRECISION_FP16,
@@ -106,5 +112,7 @@ int main(int argc, char **argv)
     setenv("GPUD_CUDA_TEST", "check-all", false);
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);
+    if (argc > 2)
+        wanted_recipe = argv[2];
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

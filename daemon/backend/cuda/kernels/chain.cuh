@@ -133,8 +133,9 @@ struct Dense {
     static constexpr int TASKS = STRIPS * SPLITS, WARPS = CHAIN_THREADS / 32,
                          OWN_TASKS = (TASKS + WARPS - 1) / WARPS;
     static constexpr bool KEEPS_ALL = KEEPS && OWN_TASKS * ROUNDS <= 8;
-    static constexpr int EARLY = ROUNDS < 4 || KEEPS_ALL ? ROUNDS : 4,
+    static constexpr int EARLY = ROUNDS <= (KEEPS ? 8 : 4) ? ROUNDS : 4,
                          EARLY_TASKS = KEEPS_ALL ? OWN_TASKS : 1;
+    static constexpr int STREAMED = EARLY > 4 ? 2 : EARLY; // Rounds that are fetched at once.
 
     // What a thread needs first. It is fetched while the layer before runs.
     struct Start {
@@ -182,7 +183,7 @@ struct Dense {
         constexpr int GROUPS = TENSOR_CORES ? (Tile::UNITS + 7) / 8 : Tile::UNITS;
         int group = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
         // A product waits for the one before it in the same sums, so a lone group has several.
-        constexpr int WAYS = TENSOR_CORES && GROUPS == 1 && FIRST ? EARLY : 1;
+        constexpr int WAYS = TENSOR_CORES && GROUPS == 1 && FIRST ? STREAMED : 1;
         float ways[WAYS][GROUPS][4] = {}, (&totals)[GROUPS][4] = ways[0];
         auto add = [&](const uint4(&rows)[2], int k, int way) {
             UNROLL for (int i = 0; i < GROUPS; i++)
@@ -201,11 +202,11 @@ struct Dense {
         UNROLL for (int round = 0; round < (FIRST ? EARLY : 0); round++)
             add(start.rows[early][round], k_of(task, round), round);
 #pragma unroll 1
-        for (int round = FIRST ? EARLY : 0; round < ROUNDS; round += EARLY) {
-            uint4 rows[EARLY][2] = {};
-            UNROLL for (int i = 0; i < EARLY && round + i < ROUNDS; i++)
+        for (int round = FIRST ? EARLY : 0; round < ROUNDS; round += STREAMED) {
+            uint4 rows[STREAMED][2] = {};
+            UNROLL for (int i = 0; i < STREAMED && round + i < ROUNDS; i++)
                 fetch_rows(rows[i], start.weights, tile.rank, task, round + i);
-            UNROLL for (int i = 0; i < EARLY && round + i < ROUNDS; i++)
+            UNROLL for (int i = 0; i < STREAMED && round + i < ROUNDS; i++)
                 add(rows[i], k_of(task, round + i), i);
         }
         sums += task / STRIPS * Tile::UNITS * SUMS_PITCH + task % STRIPS * 16;

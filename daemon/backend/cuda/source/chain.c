@@ -16,6 +16,9 @@
 #define MAX_LAYER_BYTES_PER_BLOCK (320 * KIB)
 #define SMALL_LAYER_BYTES (48 * KIB)
 
+/* In a loop, one block's registers and L1 hold this much, and a cluster's barriers cost more. */
+#define MAX_RESIDENT_BYTES (200 * KIB)
+
 #define MAX_TOUCHED_BYTES (16 * KIB)
 #define WARPS (CHAIN_THREADS / 32)
 
@@ -108,7 +111,8 @@ static bool size_cluster(struct chain *c)
         size_t bytes = layer_bytes(c, m);
         if (bytes > MAX_LAYER_BYTES_PER_BLOCK * (size_t)most)
             return false;
-        while (c->cluster_blocks < most && bytes > 2 * SMALL_LAYER_BYTES &&
+        while (c->cluster_blocks < most &&
+               bytes > (c->has_loop ? MAX_RESIDENT_BYTES : 2 * SMALL_LAYER_BYTES) &&
                bytes > SMALL_LAYER_BYTES * (size_t)c->cluster_blocks)
             c->cluster_blocks *= 2;
     }

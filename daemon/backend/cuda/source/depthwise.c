@@ -20,7 +20,8 @@ static void write_variant(const struct fused_product *p, int width, int strip, i
     while (threads > 1 && n->groups / width % threads != 0)
         threads--;
     const struct epilogue_job job = product_epilogue(p, width);
-    if (threads == 0 || span > MAX_HELD_INPUTS || !can_write_epilogue(&job))
+    if (threads == 0 || across->out.value == 0 || span > MAX_HELD_INPUTS ||
+        !can_write_epilogue(&job))
         return;
 
     const int64_t strips = ceil_div(across->out.value, strip),

@@ -50,7 +50,8 @@ static void add_others(struct candidates *c, const struct node *node)
 {
     if (node->children)
         add(c, WAY_STEPS, 0);
-    for (int i = 0; node->kind == NODE_PRODUCT && i < library_for(node->steps)->algorithms; i++)
+    for (int i = 0;
+         node->kind == NODE_PRODUCT && node->steps && i < library_for(node->steps)->algorithms; i++)
         add(c, WAY_LIBRARY, i);
 }
 

@@ -29,11 +29,11 @@ static gpud_status profile_node(const struct profiling *pr, const struct node *n
     struct trial trial;
     float us = 0;
     status = trial_open(&trial, &pr->p, node, pr->bucket, err);
-    if (way.kind == WAY_LIBRARY)
+    if (choice)
         pthread_mutex_lock(&choice->lock);
     if (status == GPUD_OK)
         status = trial_time(&trial, way, choice ? choice->state : NULL, &us, err);
-    if (way.kind == WAY_LIBRARY)
+    if (choice)
         pthread_mutex_unlock(&choice->lock);
     trial_close(&trial);
     const struct label library = way_label(node, way);
