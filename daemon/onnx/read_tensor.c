@@ -160,7 +160,7 @@ gpud_status read_packed_tensor(struct onnx_reader *r, const Pb__Tensor *proto,
         return error_no_memory(r->err);
     for (size_t i = 0; i < count; i++) {
         unsigned field =
-            ((const uint8_t *)packed)[i / each] >> (i % each * bits) & ((1U << bits) - 1);
+            (unsigned)((const uint8_t *)packed)[i / each] >> (i % each * bits) & ((1U << bits) - 1);
         wide[i] = (uint8_t)((field ^ sign) - sign);
     }
     tensor->data = wide;

@@ -15,13 +15,13 @@ static void write_variant(const struct fused_product *p, int width, int strip, i
                          ((int64_t)across->filter.value - 1) * across->dilation + 1;
     while (width > 1 && (n->groups % width != 0 || span * width > MAX_HELD_INPUTS))
         width /= 2;
-    int threads =
+    const int most_threads =
         (int)min_size(32, MAX_FILTER_BYTES / sizeof(float) / (size_t)width / (size_t)n->depth);
-    while (threads > 1 && n->groups / width % threads != 0)
-        threads--;
+    int threads = 1;
+    for (int more = 2; more <= most_threads; more++)
+        threads = n->groups / width % more == 0 ? more : threads;
     const struct epilogue_job job = product_epilogue(p, width);
-    if (threads == 0 || across->out.value == 0 || span > MAX_HELD_INPUTS ||
-        !can_write_epilogue(&job))
+    if (most_threads == 0 || span > MAX_HELD_INPUTS || !can_write_epilogue(&job))
         return;
 
     const int64_t strips = ceil_div(across->out.value, strip),

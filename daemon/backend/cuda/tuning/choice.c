@@ -20,10 +20,6 @@
  * launch. */
 #define SEPARATE_LAUNCHES_US 4.0F
 
-/* See leaves_room(). */
-#define CROWDED_UNITS 16
-#define ROOMY_RATIO 0.8F
-
 struct label way_label(const struct node *node, struct way way)
 {
     struct label label;
@@ -214,16 +210,6 @@ static gpud_status note_failure(struct tuning *t, int index, const gpud_error *f
                      failure->message);
 }
 
-/* A batch of several units often has others beside it, which can use the multiprocessors that a
- * tower or a chain leaves free. Its steps, one by one, would each take them all. */
-static bool leaves_room(const struct tuning *t, struct way way)
-{
-    const int64_t units = t->trial.context.bucket->units;
-    return way.kind == WAY_VARIANT && t->node->child_count > 2 && units >= CROWDED_UNITS &&
-           2 * generated_blocks(&t->node->variants[way.index], units) <=
-               t->p->gpu->traits.multiprocessors;
-}
-
 static gpud_status time_candidates(struct tuning *t, gpud_error *err)
 {
     gpud_status status = GPUD_OK;
@@ -243,7 +229,6 @@ static gpud_status time_candidates(struct tuning *t, gpud_error *err)
                 way.kind == WAY_STEPS && t->node->children == t->p->executable->schedule.nodes
                     ? SEPARATE_LAUNCHES_US
                     : 0;
-            t->us[i] *= leaves_room(t, way) ? ROOMY_RATIO : 1;
         }
     }
     return status;
