@@ -80,9 +80,10 @@ static bool is_named_in(const struct row *row, const char *word)
 /* The first of the rows that have most of the chosen names, or NULL if none has any. */
 static const struct row *find_header_by_names(const struct search *s)
 {
-    const struct row *best = NULL, *end = s->cells->rows + s->cells->row_count;
+    const struct row *best = NULL;
     size_t most = 0, wanted = SIZE_MAX;
-    for (const struct row *row = s->cells->rows; row < end && most < wanted; row++) {
+    for (size_t at = 0; at < s->cells->row_count && most < wanted; at++) {
+        const struct row *row = &s->cells->rows[at];
         const char *lists[] = {s->options->ids, s->options->columns};
         char word[MAX_WORD_BYTES];
         size_t found = wanted = 0;
