@@ -3,14 +3,10 @@
 import numpy as np
 import pytest
 
-from harness import assert_outputs_close, make_model, node, reference, tensor
+from harness import assert_outputs_close, make_model, node, normal, reference, tensor
 from harness.device import DeviceCall, DeviceTensor
 
 WARNING = "beyond the range of fp16"
-
-
-def normal(seed, *shape, scale=1.0):
-    return (scale * np.random.default_rng(seed).normal(size=shape)).astype(np.float32)
 
 
 def large_observation():

@@ -3,13 +3,9 @@
 import numpy as np
 import pytest
 
-from harness import assert_outputs_close, make_model, node, reference, tensor
+from harness import assert_outputs_close, make_model, node, normal, reference, tensor
 
 TOLERANCES = {"fp16": 5e-3, "bf16": 4e-2}
-
-
-def normal(seed, *shape, scale=1.0):
-    return (scale * np.random.default_rng(seed).normal(size=shape)).astype(np.float32)
 
 
 def rows_model(nodes, width, out_width, weights):

@@ -9,7 +9,7 @@ GPUD_SHARED     a folder whose models/ holds third-party models; by default ../s
 
 from .compare import TOLERANCES, assert_close, assert_outputs_close, relative_error
 from .daemon import Daemon, free_address
-from .graphs import make_model, node, reference, tensor
+from .graphs import make_model, node, normal, reference, tensor
 from .library import Arrays, Client, GpudError, Model, Queue
 from .programs import find_program, has_gpu, run_cli, shared_models
 
@@ -28,6 +28,7 @@ __all__ = [
     "has_gpu",
     "make_model",
     "node",
+    "normal",
     "reference",
     "relative_error",
     "run_cli",

@@ -109,8 +109,14 @@ struct candidates candidates_of(const struct executable *e, const struct node *n
     const bool is_for_tiles =
         first && product && product->kind == STEP_CONV &&
         (flops < LEAST_DNN_FLOPS || product->conv.geometry.groups == product->conv.in_channels);
+    /* The libraries do not promise that their ReLU keeps a NaN, which may be all that an overflow
+     * has left to notice. */
+    const bool may_hide_overflow = first && node->kind == NODE_PRODUCT &&
+                                   e->plan->program.overflow_fault &&
+                                   step_epilogue(node->steps)->activation == MAP_RELU;
     c.is_timed = switches->check_all || !(is_one_wave || is_small);
-    if (!first || switches->check_all || !(is_one_wave || is_small || is_for_tiles))
+    if (!first || switches->check_all ||
+        !(is_one_wave || is_small || is_for_tiles || may_hide_overflow))
         add_others(&c, node);
     if (first && !c.is_timed)
         c.count = 1;
