@@ -111,9 +111,9 @@ struct candidates candidates_of(const struct executable *e, const struct node *n
         (flops < LEAST_DNN_FLOPS || product->conv.geometry.groups == product->conv.in_channels);
     /* The libraries do not promise that their ReLU keeps a NaN, which may be all that an overflow
      * has left to notice. */
-    const bool may_hide_overflow = first && node->kind == NODE_PRODUCT &&
+    const bool may_hide_overflow = first && product && !node->children &&
                                    e->plan->program.overflow_fault &&
-                                   step_epilogue(node->steps)->activation == MAP_RELU;
+                                   step_epilogue(product)->activation == MAP_RELU;
     c.is_timed = switches->check_all || !(is_one_wave || is_small);
     if (!first || switches->check_all ||
         !(is_one_wave || is_small || is_for_tiles || may_hide_overflow))
