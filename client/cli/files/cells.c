@@ -181,6 +181,9 @@ gpud_status cells_split(char *text, size_t first_line, struct cells *cells, gpud
         cells->delimiter = find_delimiter(text);
     struct scanner s = {text, first_line, cells->delimiter,
                         cells->keeps_text ? &cells->memory : NULL};
+    /* Callers do arithmetic on the pointer, so a table without rows has one too. */
+    if (!(cells->rows = region_grow(&cells->memory, NULL, 0, sizeof *cells->rows)))
+        return error_no_memory(err);
     for (bool gap = false; *s.at; s.line++) {
         size_t length = strcspn(s.at, "\n");
         struct row row = {s.line, .after_gap = gap, .is_comment = is_comment(s.at)};
