@@ -1,7 +1,8 @@
 """How a model's inputs and outputs nest, as those of a pushed module may.
 
 The daemon knows only flat lists of tensors. The ONNX file's metadata says how they nest, as the
-JSON object {"inputs": {argument: layout}, "outputs": layout}. A layout is one of:
+JSON object {"inputs": {argument: layout}, "outputs": layout}. If it also has "flat", a call gives
+its arrays as one flat tuple. A layout is one of:
 
 - a number, which is the position of an input or an output;
 - null, for what is not a tensor;
