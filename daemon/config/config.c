@@ -33,13 +33,7 @@ static gpud_status refuse_word(const struct parsed_word *found, gpud_error *err)
         return error_set(err, GPUD_INVALID,
                          "unexpected argument '%s'; to serve a folder, use --models DIR",
                          found->word);
-    const char *name = found->word + strspn(found->word, "-");
-    for (size_t i = 0, length = strcspn(name, "="); i < OPTION_COUNT; i++) {
-        const struct option_def *def = &option_defs[i];
-        if (!def->argument && strlen(def->name) == length && strncmp(name, def->name, length) == 0)
-            return error_set(err, GPUD_INVALID, "'%s' is not a flag but a key of the --config file",
-                             def->name);
-    }
+
     if (!found->nearest)
         return error_set(err, GPUD_INVALID, "unknown flag '%s'; gpud --help lists them",
                          found->word);
@@ -54,8 +48,7 @@ static gpud_status split_flags(int argc, char *const *argv, const char *values[F
     struct flag_parser parser = {argc, argv};
     for (size_t flag = 0; flag < FLAG_COUNT; flag++) {
         const struct option_def *def = flag_def(flag);
-        if (def->argument)
-            flags_add(&parser, def->name, def->argument[0] != '\0', flag);
+        flags_add(&parser, def->name, def->argument[0] != '\0', flag);
     }
     flags_add(&parser, "h", false, FLAG_HELP);
 
@@ -147,9 +140,8 @@ void config_show(enum config_action action, FILE *out)
           out);
     for (size_t flag = 0; flag < FLAG_COUNT; flag++) {
         const struct option_def *def = flag_def(flag);
-        if (def->argument)
-            fprintf(out, "  --%s %-*s %s\n", def->name, 18 - (int)strlen(def->name), def->argument,
-                    def->help);
+        fprintf(out, "  --%s %-*s %s\n", def->name, 23 - (int)strlen(def->name), def->argument,
+                def->help);
     }
     fputs("\nExample: gpud --models ./models --precision fp16\n", out);
 }

@@ -1,4 +1,4 @@
-/* options.h: the table of settings. A row is a key of the INI file, and most are also a flag. */
+/* options.h: the table of settings. A row is a key of the INI file, and also a flag. */
 #pragma once
 
 #include "config/config.h"
@@ -12,7 +12,7 @@ struct option_value {
 struct option_def {
     const char *name; /* The key, and the flag without its dashes. */
     const char *section;
-    const char *argument; /* What --help calls the value. NULL: only a key. */
+    const char *argument; /* What --help calls the value. */
     const char *help;
     gpud_status (*set)(struct config *config, struct option_value value, gpud_error *err);
 };

@@ -59,6 +59,13 @@ def test_two_daemons_are_apart_and_outlive_the_thread_that_started_them(
     assert capsys.readouterr().err == ""
 
 
+def test_any_key_of_the_configuration_is_a_setting():
+    with gpud.serve(device="cpu", client_memory_limit="2M", strict_readiness=True) as client:
+        client.device_tensor(2**18).close()
+        with pytest.raises(gpud.NoMemoryError):
+            client.device_tensor(2**20)
+
+
 @pytest.mark.parametrize(
     ("arguments", "kind", "message"),
     [

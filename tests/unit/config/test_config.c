@@ -114,7 +114,7 @@ static void flags_are_read_or_refused(void **state)
         {{"--h"}, "unknown flag '--h'"},
         {{"--", "--help"}, "unexpected argument '--help'"},
         {{"--frobnicate"}, "gpud --help lists them"},
-        {{"--queue-limit", "9"}, "not a flag but a key"},
+        {{"--queue-limit", "0"}, "--queue-limit: '0' is not a whole number"},
         {{"m"}, "unexpected argument 'm'"},
         {{"--models"}, "--models needs a value: DIR"},
         {{"--models", "--http", "h:1"}, "--models needs a value"},
@@ -277,7 +277,7 @@ static void the_sample_file_parses_and_lists_every_key(void **state)
     text_free(&enabled);
 }
 
-static void help_lists_flags_and_not_keys(void **state)
+static void help_lists_every_setting(void **state)
 {
     char help[4096] = "";
     FILE *out = fmemopen(help, sizeof help, "w");
@@ -286,7 +286,7 @@ static void help_lists_flags_and_not_keys(void **state)
     fclose(out);
     assert_non_null(strstr(help, "--memory-limit SIZE"));
     assert_non_null(strstr(help, "--config FILE"));
-    assert_null(strstr(help, "queue-limit"));
+    assert_non_null(strstr(help, "--queue-limit N"));
 }
 
 int main(void)
@@ -299,7 +299,7 @@ int main(void)
         cmocka_unit_test(flags_beat_the_file_whose_paths_start_at_its_folder),
         cmocka_unit_test(the_cache_follows_the_environment),
         cmocka_unit_test(the_sample_file_parses_and_lists_every_key),
-        cmocka_unit_test(help_lists_flags_and_not_keys),
+        cmocka_unit_test(help_lists_every_setting),
     };
     return cmocka_run_group_tests(tests, enter_folder, remove_folder);
 }
