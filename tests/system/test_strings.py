@@ -86,6 +86,17 @@ def test_the_cli_reads_and_writes_text(daemon, tmp_path):
     assert "low" in daemon.cli("infer", "net", table).stdout
 
 
+def test_text_in_another_encoding_is_never_misread(daemon, tmp_path):
+    table = tmp_path / "people.csv"
+    table.write_text("name,city,age\nZoë,Oslo,15\nB,São Paulo,15\n", encoding="cp1252")
+    assert "line 3, column 2 is not UTF-8" in daemon.cli("infer", "net", table, check=False).stderr
+    table.write_text("name,city,age\nZoë,Oslo,5\n", encoding="cp1252")
+    refusal = daemon.cli("infer", "net", table, "--id", "name", "--json", check=False)
+    assert "the id on line 2 is not UTF-8" in refusal.stderr
+    daemon.cli("infer", "net", table, "--id", "name", "-o", tmp_path / "out.csv")
+    assert (tmp_path / "out.csv").read_text(encoding="cp1252") == "name,label\nZoë,low\n"
+
+
 def test_json_over_http(daemon):
     inputs = [
         {"name": name, "datatype": datatype, "shape": [4, 1], "data": CALL[name].tolist()}

@@ -141,9 +141,18 @@ static gpud_status read_files(const struct invocation *call, struct infer_job *j
     job->results.table = job->files.with_ids;
     if (!typed)
         progress_end(&job->progress);
-    if (status == GPUD_OK)
-        inputs_warn(&job->files);
-    return status;
+    if (status != GPUD_OK)
+        return status;
+    inputs_warn(&job->files);
+    /* CSV keeps an id's bytes, whatever their encoding. */
+    size_t line = job->files.with_ids ? job->files.with_ids->table.non_utf8_line : 0;
+    if (line && call->json && !call->output)
+        return error_set(
+            err, GPUD_INVALID,
+            "the id on line %zu is not UTF-8, so JSON cannot hold it; save the file as "
+            "CSV UTF-8, or use --csv",
+            line);
+    return GPUD_OK;
 }
 
 gpud_status check_infer(struct invocation *call, gpud_error *err)

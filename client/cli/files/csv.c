@@ -106,6 +106,19 @@ static gpud_status read_cell(struct csv *csv, const struct row *row, size_t posi
     return csv->comma_line && csv->has_points ? refuse_comma(csv, err) : GPUD_OK;
 }
 
+/* In another encoding, a category would silently count as one that the model does not know. */
+static gpud_status read_string(const struct row *row, size_t position, struct numbers *numbers,
+                               gpud_error *err)
+{
+    const char *text = row->verbatim[position];
+    if (!text_is_utf8(text))
+        return error_set(err, GPUD_INVALID,
+                         "line %zu, column %zu is not UTF-8; save the file as CSV UTF-8", row->line,
+                         position + 1);
+    numbers_add_int(numbers, string_code(text, strlen(text)));
+    return GPUD_OK;
+}
+
 /* ---- Rows ---- */
 
 /* A line that starts with '#' is a row if it has all the table's cells and its first is not an
@@ -177,14 +190,18 @@ static gpud_status read_row(struct csv *csv, const struct row *row, struct numbe
     for (size_t i = 0; status == GPUD_OK && i < layout->inputs.count; i++) {
         const size_t at = layout->inputs.positions[i];
         if (table_has_strings(csv->options, layout->inputs.names[i]))
-            numbers_add_int(numbers, string_code(row->verbatim[at], strlen(row->verbatim[at])));
+            status = read_string(row, at, numbers, err);
         else
             status = read_cell(csv, row, at, numbers, err);
     }
     if (status != GPUD_OK)
         return status;
-    for (size_t i = 0; i < layout->ids.count; i++)
-        text_printf(ids, "%s%c", row->verbatim[layout->ids.positions[i]], '\0');
+    for (size_t i = 0; i < layout->ids.count; i++) {
+        const char *id = row->verbatim[layout->ids.positions[i]];
+        text_printf(ids, "%s%c", id, '\0');
+        if (!table->non_utf8_line && !text_is_utf8(id))
+            table->non_utf8_line = row->line;
+    }
     if (row->is_comment && !table->hash_line)
         table->hash_line = row->line;
     note_gap(csv, row);

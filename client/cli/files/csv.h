@@ -17,6 +17,7 @@ struct table {
     size_t skipped_line;  /* The first row of empty cells: a blank line, or pandas's row of NaN. */
     size_t counting_line; /* A first row that was read as data, and may be pandas's header. */
     size_t hash_line;     /* The first row that starts with '#', and was read as data. */
+    size_t non_utf8_line; /* The first row with an id that is not UTF-8. */
     const char *id_like;  /* The name of an input column that looks like an id, or NULL. */
 };
 
