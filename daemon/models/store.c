@@ -188,6 +188,17 @@ gpud_status store_write_record(const struct store *store, const char *name,
     return status;
 }
 
+gpud_status store_set_record_aside(const struct store *store, const char *name, gpud_error *err)
+{
+    char path[PATH_MAX], aside[PATH_MAX];
+    model_path(store, name, RECORD, path);
+    model_path(store, name, RECORD ".damaged", aside);
+    if (rename(path, aside) != 0)
+        return disk_error(err, "rename", path);
+    log_warning("%s is set aside as " RECORD ".damaged", path);
+    return GPUD_OK;
+}
+
 gpud_status store_write_version(const struct store *store, const char *name, uint64_t version,
                                 const void *data, size_t bytes, gpud_error *err)
 {

@@ -32,6 +32,9 @@ gpud_status store_read_record(const struct store *store, const char *name, struc
 gpud_status store_write_record(const struct store *store, const char *name,
                                const struct record *record, gpud_error *err);
 
+/* For a record whose reading gave GPUD_INVALID. It then counts as missing. */
+gpud_status store_set_record_aside(const struct store *store, const char *name, gpud_error *err);
+
 /* A version's file counts only once a record names it. */
 gpud_status store_write_version(const struct store *store, const char *name, uint64_t version,
                                 const void *data, size_t bytes, gpud_error *err);

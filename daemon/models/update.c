@@ -179,9 +179,16 @@ void update_insert(struct update *update, struct model_version *version)
 
 static gpud_status read_numbering(struct update *update)
 {
+    const struct store *store = &update->registry->store;
+    const char *name = update->entry->name;
     struct record record;
-    gpud_status status =
-        store_read_record(&update->registry->store, update->entry->name, &record, update->err);
+    gpud_status status = store_read_record(store, name, &record, update->err);
+    /* A client that replaces or unloads the model has no need of its damaged record. */
+    enum change_kind kind = update->change->kind;
+    if (status == GPUD_INVALID &&
+        (kind == CHANGE_LOAD || kind == CHANGE_SNAPSHOT || kind == CHANGE_UNLOAD) &&
+        (status = store_set_record_aside(store, name, update->err)) == GPUD_OK)
+        status = store_read_record(store, name, &record, update->err);
     update->has_numbering = status == GPUD_OK;
     if (update->has_numbering)
         update->numbering = record.numbering;

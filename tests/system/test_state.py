@@ -194,6 +194,23 @@ def test_versions_newer_than_the_record_are_set_aside(start, state, loss, remedy
     assert content in [path.read_bytes() for path in record.parent.glob("3.onnx*")]
 
 
+@pytest.mark.parametrize("unloads_first", [False, True])
+def test_a_model_whose_record_is_damaged_can_be_replaced(start, state, unloads_first):
+    daemon, record = start(), state / "versions/net/record.json"
+    daemon.client.load("net", network(1))
+    daemon.stop()
+    content = record.with_name("1.onnx").read_bytes()
+    record.write_text("{")
+    daemon.start()
+    if unloads_first:
+        daemon.client.unload("net")
+    daemon.client.load("net", network(2))
+    restart(daemon)
+    assert ask(daemon.model("net")) == (2, 2)
+    assert record.with_name("record.json.damaged").read_text() == "{"
+    assert [path.read_bytes() for path in record.parent.glob("1.onnx*")] == [content]
+
+
 def test_unloading_frees_space_without_a_write(start, state):
     daemon = start()
     for mark in (1, 2):
