@@ -20,6 +20,7 @@ import pytest
 from binding import gpud
 from harness import make_model, node, tensor
 from harness.programs import PATIENCE_S
+from onnx_text import parse
 from survival import wait_until
 
 X = np.arange(8, dtype=np.float32).reshape(2, 4)
@@ -335,6 +336,14 @@ def test_a_single_observation_needs_no_axis_of_rows(client):
     place = np.zeros(4, np.float32)
     assert double.infer({"x": X[1]}, {"y": place})["y"] is place
     assert place.tolist() == (2 * X[1]).tolist()
+
+
+def test_a_scalar_beside_a_batch_of_one_keeps_the_axis_of_rows(client):
+    scaled = parse(18, "(float[n, 4] x, float[1] scale) => (float[n, 4] y) { y = Mul(x, scale) }")
+    client.load("scaled", scaled.SerializeToString())
+    shapes = [client.model("scaled")(x, 2).shape for x in (X[:2], X[:1], X[0])]
+    client.unload("scaled")
+    assert shapes == [(2, 4), (1, 4), (4,)]
 
 
 def test_calls_keep_no_reference_to_their_arrays(client):

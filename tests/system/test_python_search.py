@@ -7,6 +7,7 @@ import pytest
 
 from binding import gpud
 from harness import assert_close
+from onnx_text import parse
 from test_carried_state import CARRIED, OnHost, recurrent, tokens
 from test_seeds import SAMPLER, rows
 
@@ -33,6 +34,28 @@ def test_a_state_is_called_like_its_model(client):
     assert client.status()["pool"]["tensor_bytes"] == 0
     with pytest.raises(gpud.InvalidError, match="closed"):
         state([1])
+
+
+def test_a_state_converts_an_input_that_comes_after_a_carried_one(client):
+    counter = """(float[n] total, int32[n] step) => (float[n] next, float[n] y) {
+        added = Cast<to = 1>(step) next = Add(total, added) y = Identity(next) }"""
+    client.load("counter", parse(18, counter).SerializeToString())
+    with client.model("counter").state({"next": "total"}) as state:
+        steps = [np.array([2], np.float32), np.array([3], np.int32)]
+        assert [state(step).tolist() for step in steps] == [[2], [5]]
+
+
+def test_a_state_gives_the_strings_of_a_newer_version(client):
+    def load(word):
+        speaker = f"""(float[n] h, int64[n] x) => (float[n] next, string[n] y) {{
+            next = Neg(h)
+            y = ai.onnx.ml.CategoryMapper<cats_int64s = [1], cats_strings = ["{word}"]>(x) }}"""
+        client.load("speaker", parse(18, speaker).SerializeToString())
+
+    load("old")
+    with client.model("speaker").state({"next": "h"}) as state:
+        load("new")
+        assert state([1]).tolist() == ["new"]
 
 
 def test_seeds(client):

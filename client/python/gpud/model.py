@@ -164,7 +164,7 @@ class Model:
         ports = tuple(_port(*port) for port in inputs), tuple(_port(*port) for port in outputs)
         if hasattr(self, "inputs") and _types(*ports) != _types(self.inputs, self.outputs):
             raise InvalidError(
-                f"model '{self.name}' has other inputs or outputs than when it was pickled; "
+                f"model '{self.name}' has other inputs or outputs than when it was opened; "
                 "open it again"
             )
         try:
@@ -233,7 +233,8 @@ class Model:
                 title = f"model '{self.name}': input '{port.name}'"
                 value = convert(value, self._input_codes[index], title)
             tensors.append(with_row_axis(value, port.shape))
-            is_single |= tensors[-1] is not value
+            # A scalar beside a batch, such as a temperature, does not make that one observation.
+            is_single |= tensors[-1] is not value and (port.shape != (1,) or len(inputs) == 1)
         return tuple(tensors), is_single
 
     def _array(self, name: str, result: _native.Result, is_single: bool) -> Array:

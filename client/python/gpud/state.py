@@ -32,6 +32,7 @@ class State(Model):
         self.outputs = tuple(port for port in model.outputs if port.name not in carried)
         self._input_names = [port.name for port in self.inputs]
         self._input_codes = [model._input_codes[i] for i in kept]
+        self._input_dtypes = [model._input_dtypes[i] for i in kept]
         self._output_codes = {port.name: model._output_codes[port.name] for port in self.outputs}
         self._all_outputs = (None,) * len(self.outputs)
 
@@ -62,6 +63,10 @@ class State(Model):
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("a state cannot be pickled, since it belongs to its connection")
+
+    def _open(self) -> None:
+        """For a newer version's strings. The state keeps its own, shorter lists of ports."""
+        self._opened = self._client.model(self.name, self._version or None)._handle()
 
     def _state_handle(self) -> _native.Handle:
         if (handle := self._state) is None:
