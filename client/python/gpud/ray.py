@@ -80,11 +80,15 @@ class _Owner:
             os._exit(1)
 
     def _load(self, name: str, entry: _Entry) -> None:
+        # After a GPU fault the daemon starts afresh in the same process, which Ray does not see. It
+        # then finds the weights only in its state directory.
+        file, settings = ray.get(entry.file), entry.settings.copy()
+        settings["persist"] = True
         try:
-            self._server.load(name, ray.get(entry.file), **entry.settings)
+            self._server.load(name, file, **settings)
         except UnavailableError:
             self._server.status()  # If the daemon is gone, this process ends, and Ray calls again.
-            self._server.load(name, ray.get(entry.file), **entry.settings)
+            self._server.load(name, file, **settings)
         self._stamps[name] = entry.stamp
 
     def load(self, name: str, entry: _Entry) -> None:
