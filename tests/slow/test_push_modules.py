@@ -173,6 +173,17 @@ def test_one_observation_will_do_as_the_example(client):
         assert_same(client.model("net")(x), net(x))
 
 
+def test_an_example_of_another_fixed_size_is_exported_again(client):
+    net = nn.Conv1d(2, 3, 3)
+    client.push("net", net, torch.zeros(2, 2, 8))
+    first = client._exports["net"]
+    client.push("net", net, torch.zeros(5, 2, 8))
+    assert client._exports["net"] is first
+    x = torch.randn(4, 2, 12)
+    client.push("net", net, x)
+    assert_same(client.model("net")(x), net(x))
+
+
 def test_weights_never_reach_another_clients_graph(client, monkeypatch):
     ours, theirs = (nn.Sequential(nn.Linear(4, 4), last()) for last in (nn.Tanh, nn.ReLU))
     x = 3 * torch.randn(8, 4)
@@ -230,6 +241,43 @@ def test_samples_follow_their_distributions(client):
     assert_drawn_from((got["uniform"][:, 0] - float(y[0])) * 2 % 4, torch.full((4,), 0.25))
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: dist.Beta(x, x.flip(1)),
+        lambda x: dist.Dirichlet(x),
+        lambda x: dist.Gamma(x, 2.0),
+        lambda x: dist.StudentT(x + 1),
+        lambda x: dist.Laplace(x, x),
+        lambda x: dist.Cauchy(x, x),
+    ],
+    ids=["beta", "dirichlet", "gamma", "student", "laplace", "cauchy"],
+)
+def test_draws_that_onnx_lacks_follow_pytorchs(client, make):
+    def sample(_, x):
+        choice = make(x)
+        action = choice.sample()
+        return action, choice.log_prob(action), choice.entropy()
+
+    x = torch.tensor([0.4, 1, 2.5, 30]).expand(DRAWS, 4)
+    client.push("net", Wrapped(sample), x[:2])
+    action, log_prob, entropy = map(torch.from_numpy, client.model("net")(x))
+    torch.testing.assert_close(log_prob, make(x).log_prob(action), rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(entropy, make(x).entropy(), rtol=1e-3, atol=1e-3)
+    deciles = make(x.repeat(10, 1)).sample().quantile(torch.arange(1, 10) / 10, dim=0)
+    for column in range(4):
+        tenths = torch.bucketize(action[:, column].contiguous(), deciles[:, column].contiguous())
+        assert_drawn_from(tenths.numpy(), torch.full((10,), 0.1))
+
+
+def test_the_gamma_functions_hold_for_any_argument(client):
+    net = Wrapped(lambda _, x: (x.lgamma(), x.digamma()))
+    x = torch.tensor([[-7.3, -0.5, 1e-6, 0.3, 1, 2, 5.5, 1e3, 1e9]])
+    client.push("net", net, x)
+    for got, expected in zip(client.model("net")(x), net(x), strict=True):
+        np.testing.assert_allclose(got, expected, rtol=1e-5, atol=1e-5)
+
+
 def test_a_multivariate_normal_has_its_covariance(client):
     def sample(module, x):
         choice = dist.MultivariateNormal(module.layer(x), module.root @ module.root.T)
@@ -263,8 +311,8 @@ def branch_on_size(_, x):
     return x if x.shape[0] < 40 else -x
 
 
-def draw_beta(_, x):
-    return dist.Beta(x.exp(), x.exp()).sample()
+def draw_count(_, x):
+    return dist.Poisson(x.exp()).sample()
 
 
 def draw_two(_, x):
@@ -280,13 +328,14 @@ def through_closure():
     ("make", "message"),
     [
         (lambda: Wrapped(branch_on_value), r"modules\.py:\d+ \(return x if x\.sum.*torch\.where"),
-        (lambda: Wrapped(draw_beta), r"modules\.py:\d+ \(return dist\.Beta.*ONNX lacks"),
+        (lambda: Wrapped(draw_count), "ONNX lacks"),
+        (lambda: torch.jit.script(nn.Linear(4, 2)), "TorchScript"),
         (lambda: Wrapped(draw_two), r"without replacement.*modules\.py:\d+"),
         (lambda: Wrapped(lambda _, x: dist.Normal(x, 1)), "returns a Normal"),
         (lambda: Wrapped(lambda _, x: x @ torch.ones(3, 3)), r"on the example at .*modules\.py"),
         (through_closure, "closure"),
     ],
-    ids=["value", "operator", "replacement", "object", "example", "closure"],
+    ids=["value", "operator", "script", "replacement", "object", "example", "closure"],
 )
 def test_a_refusal_names_the_line_and_a_remedy(client, make, message):
     with pytest.raises(gpud.Error, match=message):

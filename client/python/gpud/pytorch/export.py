@@ -19,9 +19,10 @@ from ..model import Model
 from ..structure import METADATA_KEY, Structure, layout_of
 from . import blame, graphs
 from .axes import Axes, Rows, automatic_axes, find_rows, named_axes, row_count
+from .draws import DRAWS
 from .example import Example, numbering, output_tensors, tensor_paths
-from .matrices import SmallMatrices
-from .sampling import run_pinned, without_validation
+from .functions import FUNCTIONS
+from .sampling import Substitutes, run_pinned, without_validation
 from .twins import shaken_twin_of, tensors_of
 
 # The graph gets an unused initializer with this name and its own digest. Each push of weights names
@@ -39,7 +40,7 @@ class _Flat(torch.nn.Module):
         self.example = example
 
     def forward(self, tensors: tuple[Any, ...]) -> tuple[Any, ...]:
-        with without_validation(), SmallMatrices():
+        with without_validation(), Substitutes(DRAWS | FUNCTIONS):
             return output_tensors(self.example.replaced(tensors).call(self.module))
 
 
@@ -188,7 +189,9 @@ class Export:
             return False
         if dynamic_shapes is not None and repr(dynamic_shapes) != self._dynamic_shapes:
             return False
-        return example is None or example.outline() == self.given.outline()
+        return example is None or (
+            example.outline() == self.given.outline() and self._takes_sizes_of(example)
+        )
 
     def weights(self, module: Any) -> dict[str, Array]:
         own = tensors_of(module)
@@ -203,6 +206,18 @@ class Export:
 
     def file(self, module: Any) -> bytes:
         return bytes(self.onnx(module).SerializeToString())
+
+    def _takes_sizes_of(self, example: Example) -> bool:
+        """Does it differ from the first example only on axes that vary?"""
+        for port, new, old in zip(
+            self.graph.input, example.tensors, self.given.tensors, strict=True
+        ):
+            axes = list(graphs.axes_of(port))
+            axes = axes[len(axes) - old.ndim :]  # One observation lacks the first.
+            sizes = zip(axes, new.shape, old.shape, strict=True)
+            if any(now != before and not axis.dim_param for axis, now, before in sizes):
+                return False
+        return True
 
     def _settle_axes(self, axes: Axes, rows: Rows | None) -> None:
         """Gives the rows one name in all inputs, and notes those that came out fixed."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -16,6 +16,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..errors import UnsupportedError
+from .draws import DRAWS
 from .example import Example
 from .graphs import graphs_in
 
@@ -23,13 +24,17 @@ from .graphs import graphs_in
 UNIFORM, NORMAL = 0.37, 0.61
 
 
-class _ChecksPass(torch.overrides.TorchFunctionMode):
-    """For a distribution that is made with validate_args=True."""
+class Substitutes(torch.overrides.TorchFunctionMode):
+    """Runs other functions in place of some of PyTorch's."""
+
+    def __init__(self, table: Mapping[Callable[..., Any], Callable[..., Any]]) -> None:
+        super().__init__()
+        self._table = table
 
     def __torch_function__(
         self, function: Callable[..., Any], _: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        return True if function is torch._is_all_true else function(*args, **(kwargs or {}))
+        return self._table.get(function, function)(*args, **(kwargs or {}))
 
 
 @contextlib.contextmanager
@@ -39,7 +44,8 @@ def without_validation() -> Iterator[None]:
     before = distribution._validate_args
     distribution.set_default_validate_args(False)
     try:
-        with _ChecksPass():
+        # This is for a distribution that is made with validate_args=True.
+        with Substitutes({torch._is_all_true: lambda _: True}):
             yield
     finally:
         distribution.set_default_validate_args(before)
@@ -87,7 +93,13 @@ class _PinnedDraws(TorchDispatchMode):
 
 def run_pinned(module: Any, example: Example) -> Any:
     """Leaves PyTorch's generator as it was, so that a push does not change a seeded run."""
-    with torch.no_grad(), torch.random.fork_rng(devices=[]), without_validation(), _PinnedDraws():
+    with (
+        torch.no_grad(),
+        torch.random.fork_rng(devices=[]),
+        without_validation(),
+        Substitutes(DRAWS),
+        _PinnedDraws(),
+    ):
         return example.call(module)
 
 

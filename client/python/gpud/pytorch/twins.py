@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..errors import InvalidError
+from ..errors import InvalidError, UnsupportedError
 
 
 def unwrap(module: Any) -> Any:
@@ -18,6 +18,11 @@ def unwrap(module: Any) -> Any:
         raise InvalidError(
             f"expected a torch.nn.Module, got {type(module).__name__}; for an algorithm of "
             "Stable-Baselines3, push its .policy"
+        )
+    if isinstance(module, torch.jit.ScriptModule):
+        raise UnsupportedError(
+            "PyTorch's exporter does not take TorchScript; push the module that it was made from, "
+            "or export with torch.onnx.export(dynamo=False) and load() the file"
         )
     if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
         return unwrap(module.module)
