@@ -11,6 +11,7 @@
 struct slot {
     size_t number;
     const struct tensor *initializer; /* Or NULL. */
+    const struct narrow_type *narrow; /* Or NULL. */
 
     /* The rest is for reading the file. */
     struct graph *owner;

@@ -9,6 +9,11 @@
 #include "onnx/formula.h"
 #include "onnx/operators.h"
 
+bool node_is(const struct node *node, const char *names)
+{
+    return word_position(names, node->op->name) >= 0;
+}
+
 struct value *node_lower_as(struct builder *b, const struct node *node, const char *name,
                             struct value **inputs, size_t count)
 {

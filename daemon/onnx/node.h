@@ -11,6 +11,7 @@
 #include <limits.h>
 
 #include "ir/builder.h"
+#include "onnx/narrow.h"
 
 /* ONNX's number for the type, and what its encoders give for an unknown key. */
 #define STRING_TYPE 8
@@ -21,8 +22,9 @@ struct tensor {
     gpud_dtype dtype;
     struct shape shape;
     const void *data;
-    bool is_weight; /* It is no small literal. */
-    bool is_string; /* Its elements are the codes of strings. */
+    bool is_weight;                   /* It is no small literal. */
+    bool is_string;                   /* Its elements are the codes of strings. */
+    const struct narrow_type *narrow; /* The file's type, if `dtype` only holds it; or NULL. */
 };
 
 /* The numbers are ONNX's. */
@@ -69,9 +71,11 @@ struct node {
     struct value **inputs;  /* NULL where one is left out. */
     struct value **outputs; /* Set through node_set_output(). */
 
-    unsigned unpacked_inputs; /* A bit for each that the file holds in under 8 bits an element. */
-    bool takes_strings;       /* An input holds the codes of strings. */
-    bool quantizes_operands;  /* Of an LSTM that stands for a DynamicQuantizeLSTM. */
+    /* The types of the first input and of the outputs, where they are narrow; or NULL. */
+    const struct narrow_type *narrow_input, *narrow_output;
+
+    bool takes_strings;      /* An input holds the codes of strings. */
+    bool quantizes_operands; /* Of an LSTM that stands for a DynamicQuantizeLSTM. */
 
     /* Inside a branch that runs whether it is taken or not: the bool scalar that says if it is. */
     struct value *taken;
@@ -95,7 +99,6 @@ struct op_def {
     struct value *(*lower)(struct builder *b, const struct node *node);
     enum map_op map; /* Like `variant`, it may also tell apart operators that share a lowering. */
     int variant;
-    bool takes_packed;     /* It takes initializers of 2 or 4 bits, which come as int8 or uint8. */
     bool takes_containers; /* Its inputs may be sequences or optional values; see container.h. */
 
     /* Optional. Called at load on a node that has attributes but no values yet. Returns what gpud
@@ -103,6 +106,9 @@ struct op_def {
     const char *(*lacks)(const struct node *node);
     const char *limits; /* For the manual's table; may be NULL. */
 };
+
+/* Is its operator one of `names`, which have spaces between them? */
+bool node_is(const struct node *node, const char *names);
 
 /* Lowers an operator of the default domain on other inputs, with the attributes of `node`. Further
  * outputs go to those of `node`. */

@@ -30,9 +30,14 @@ static void lower_once(const struct onnx_model *model, struct builder *b,
     lowering->slots = builder_alloc(b, model->slot_count, sizeof *lowering->slots);
     if (!lowering->slots)
         return;
-    for (size_t i = 0; i < graph->input_count; i++)
-        if (graph->inputs[i])
-            lowering->slots[graph->inputs[i]->number] = *inputs++;
+    for (size_t i = 0; i < graph->input_count; i++) {
+        const struct slot *slot = graph->inputs[i];
+        if (!slot)
+            continue;
+        struct value *x = *inputs++;
+        lowering->slots[slot->number] =
+            slot->narrow ? narrow_cast(b, x, slot->narrow, false, MAP_ROUND) : x;
+    }
     graph_lower(b, graph, lowering, NULL, outputs);
     for (size_t i = 0; lowering->requirements && i < graph->output_count; i++) {
         struct value *y = require_tensor(b, outputs[i]);
@@ -152,6 +157,8 @@ static gpud_status read_model(struct onnx_reader *r, const Pb__Model *proto)
         status = read_main_graph(r, proto);
     if (status == GPUD_OK)
         status = read_ports(r, proto->graph);
+    if (status == GPUD_OK)
+        status = read_narrow_types(r);
     if (status == GPUD_OK)
         status = read_strings(r);
     r->model->content_bytes += r->files.read_bytes;

@@ -119,7 +119,8 @@ struct value *by_column(struct builder *b, struct value *given)
 struct value *dequantize(struct builder *b, struct value *x, struct value *scale,
                          struct value *zero)
 {
-    const gpud_dtype exact = dtype_size(x->dtype) > 2 ? GPUD_INT32 : GPUD_FLOAT32;
+    const bool is_wide = !dtype_is_float(x->dtype) && dtype_size(x->dtype) > 2;
+    const gpud_dtype exact = is_wide ? GPUD_INT32 : GPUD_FLOAT32;
     x = ir_cast(b, x, exact);
     x = zero ? subtract(b, x, ir_cast(b, zero, exact)) : x;
     return multiply(b, ir_cast(b, x, GPUD_FLOAT32), ir_cast(b, scale, GPUD_FLOAT32));

@@ -268,13 +268,8 @@ static gpud_status read_operator(struct onnx_reader *r, const Pb__Node *proto, s
 {
     const char *lacks = lacks_operator(r, proto, scope, &n->node);
     gpud_status status = read_attributes(r, proto, scope, &n->node, &lacks);
-    for (size_t i = 0; !lacks && i < n->node.input_count; i++) {
-        const struct slot *input = n->inputs[i];
-        if (input && input->lacks && input->initializer && n->node.op->takes_packed)
-            n->node.unpacked_inputs |= 1U << min_size(i, CHAR_BIT);
-        else if (input)
-            lacks = input->lacks;
-    }
+    for (size_t i = 0; !lacks && i < n->node.input_count; i++)
+        lacks = n->inputs[i] ? n->inputs[i]->lacks : NULL;
     if (status == GPUD_OK && !lacks)
         status = check_counts(r, n);
     if (status == GPUD_OK && !lacks && n->node.op->lacks)
@@ -445,13 +440,13 @@ static gpud_status read_initializers(struct onnx_reader *r, const Pb__Graph *pro
             slot->lacks = is_sparse ? "a sparse tensor" : reader_lacks_dtype(tensor->data_type);
         if (status == GPUD_OK && !slot->lacks)
             status = read_tensor(r, tensor, true, &slot->initializer);
-        else if (status == GPUD_OK && !is_sparse)
-            status = read_packed_tensor(r, tensor, &slot->initializer);
-        if (status == GPUD_OK)
+        if (status == GPUD_OK) {
             slot->is_string = tensor->data_type == STRING_TYPE;
+            slot->narrow = narrow_find(tensor->data_type);
+        }
         if (status == GPUD_OK && !is_sparse && scope->graph == &r->model->graph)
             status = list_initializer(r, tensor->name,
-                                      slot->lacks || slot->is_string ? NULL : slot->initializer);
+                                      slot->narrow || slot->is_string ? NULL : slot->initializer);
         if (status != GPUD_OK) {
             error_prefix(r->err, "initializer '%.120s'", tensor->name);
             return status;

@@ -77,6 +77,8 @@ static gpud_status read_port(struct onnx_reader *r, const char *kind, const Pb__
         return reader_note_lack(r, subject, NULL, lacks);
     port->is_string = type->elem_type == STRING_TYPE;
     port->dtype = port->is_string ? GPUD_INT64 : (gpud_dtype)type->elem_type;
+    if (narrow_find(type->elem_type))
+        port->dtype = narrow_find(type->elem_type)->dtype;
     gpud_status status = type->shape ? read_shape(r, type->shape, port) : GPUD_OK;
     if (status != GPUD_OK)
         error_prefix(r->err, "%s", subject);
@@ -108,6 +110,8 @@ gpud_status read_ports(struct onnx_reader *r, const Pb__Graph *proto)
             continue;
         status = read_port(r, "input", proto->input[i], graph->inputs[i], ports);
         graph->inputs[i]->is_string = ports++->is_string;
+        if (status == GPUD_OK && proto->input[i]->type->tensor_type)
+            graph->inputs[i]->narrow = narrow_find(proto->input[i]->type->tensor_type->elem_type);
     }
     for (size_t i = 0; status == GPUD_OK && i < graph->output_count; i++)
         status = read_port(r, "output", proto->output[i], graph->outputs[i], ports++);

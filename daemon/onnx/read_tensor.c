@@ -13,13 +13,10 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "raw tensor data is us
 const char *reader_lacks_dtype(int64_t number)
 {
     static const char *const types[] = {
-        [14] = "the type complex64",    [15] = "the type complex128",
-        [17] = "the type float8e4m3fn", [18] = "the type float8e4m3fnuz",
-        [19] = "the type float8e5m2",   [20] = "the type float8e5m2fnuz",
-        [21] = "the type uint4",        [22] = "the type int4",
-        [23] = "the type float4e2m1",   [24] = "the type float8e8m0",
-        [25] = "the type uint2",        [26] = "the type int2",
-        [27] = "the type float6e2m3",   [28] = "the type float6e3m2",
+        [14] = "the type complex64",
+        [15] = "the type complex128",
+        [27] = "the type float6e2m3",
+        [28] = "the type float6e3m2",
     };
     if (number <= 0 || number >= (int64_t)ARRAY_LEN(types))
         return "an unknown element type";
@@ -131,41 +128,19 @@ static gpud_status begin_tensor(struct onnx_reader *r, const Pb__Tensor *proto, 
     return shape_bytes(&tensor->shape, dtype_size(dtype), bytes, r->err);
 }
 
-gpud_status read_packed_tensor(struct onnx_reader *r, const Pb__Tensor *proto,
-                               const struct tensor **out)
+static gpud_status read_narrow_elements(struct onnx_reader *r, const Pb__Tensor *proto,
+                                        const struct tensor *tensor, void **out)
 {
-    enum {
-        UINT4 = 21,
-        INT4,
-        UINT2 = 25,
-        INT2
-    };
-    const int type = proto->data_type;
-    if (type != UINT4 && type != INT4 && type != UINT2 && type != INT2)
-        return GPUD_OK;
-    const bool is_signed = type == INT4 || type == INT2;
-    const unsigned bits = type <= INT4 ? 4 : 2, each = CHAR_BIT / bits;
-    const unsigned sign = is_signed ? 1U << (bits - 1) : 0;
-    struct tensor *tensor;
-    size_t count;
+    const size_t count = (size_t)shape_count(&tensor->shape);
+    const size_t each = (size_t)(CHAR_BIT / tensor->narrow->bits);
     void *packed;
-    gpud_status status =
-        begin_tensor(r, proto, is_signed ? GPUD_INT8 : GPUD_UINT8, &tensor, &count);
-    if (status == GPUD_OK)
-        status = read_elements(r, proto, GPUD_UINT8, (count + each - 1) / each, &packed);
+    gpud_status status = read_elements(r, proto, GPUD_UINT8, (count + each - 1) / each, &packed);
     if (status != GPUD_OK)
         return status;
-    uint8_t *wide = region_alloc(&r->model->region, count, 1);
-    if (!wide)
+    *out = region_alloc(&r->model->region, count, dtype_size(tensor->dtype));
+    if (!*out)
         return error_no_memory(r->err);
-    for (size_t i = 0; i < count; i++) {
-        unsigned field =
-            (unsigned)((const uint8_t *)packed)[i / each] >> (i % each * bits) & ((1U << bits) - 1);
-        wide[i] = (uint8_t)((field ^ sign) - sign);
-    }
-    tensor->data = wide;
-    tensor->is_weight = count > MAX_LITERAL_BYTES;
-    *out = tensor;
+    narrow_unpack(tensor->narrow, packed, count, *out);
     return GPUD_OK;
 }
 
@@ -203,9 +178,14 @@ gpud_status read_tensor(struct onnx_reader *r, const Pb__Tensor *proto, bool is_
     struct tensor *tensor;
     size_t bytes;
     void *data;
-    gpud_status status = begin_tensor(r, proto, (gpud_dtype)proto->data_type, &tensor, &bytes);
-    if (status == GPUD_OK)
-        status = read_elements(r, proto, tensor->dtype, bytes, &data);
+    const struct narrow_type *narrow = narrow_find(proto->data_type);
+    gpud_status status = begin_tensor(
+        r, proto, narrow ? narrow->dtype : (gpud_dtype)proto->data_type, &tensor, &bytes);
+    if (status != GPUD_OK)
+        return status;
+    tensor->narrow = narrow;
+    status = narrow ? read_narrow_elements(r, proto, tensor, &data)
+                    : read_elements(r, proto, tensor->dtype, bytes, &data);
     if (status != GPUD_OK)
         return status;
     for (size_t i = 0; tensor->dtype == GPUD_BOOL && i < bytes; i++)

@@ -33,3 +33,25 @@ gpud_status reader_note_lack(struct onnx_reader *r, const char *subject, const c
     lacks[model->lack_count++] = lack;
     return GPUD_OK;
 }
+
+/* `within` is the origin of the node that holds the graph, or NULL. */
+static gpud_status follow_graph(struct onnx_reader *r, struct follower follower,
+                                const struct graph *graph, const char *within)
+{
+    gpud_status status = GPUD_OK;
+    for (size_t i = 0; status == GPUD_OK && i < graph->node_count; i++) {
+        struct graph_node *n = graph->nodes[i];
+        status = follower.node(r, n);
+        for (size_t k = 0; status == GPUD_OK && k < n->node.attribute_count; k++)
+            if (n->node.attributes[k].type == ATTR_GRAPH)
+                status = follow_graph(r, follower, n->node.attributes[k].graph, n->origin);
+    }
+    for (size_t i = 0; within && status == GPUD_OK && i < graph->output_count; i++)
+        status = follower.nested_output(r, graph->outputs[i], within);
+    return status;
+}
+
+gpud_status reader_follow(struct onnx_reader *r, struct follower follower)
+{
+    return r->model->lack_count ? GPUD_OK : follow_graph(r, follower, &r->model->graph, NULL);
+}

@@ -15,7 +15,7 @@
 
 struct initializer {
     const char *name;
-    const struct tensor *tensor; /* NULL if gpud lacks its type. */
+    const struct tensor *tensor; /* NULL unless it has the type that the file says. */
 };
 
 struct onnx_model {
@@ -60,6 +60,20 @@ const char *reader_format(struct region *region, const char *pattern, ...) PRINT
 gpud_status reader_note_lack(struct onnx_reader *r, const char *subject, const char *op,
                              const char *what);
 
+/* Their outputs have the type of their data, whatever it is. */
+#define MOVING_OPERATORS                                                                   \
+    "ArrayFeatureExtractor Compress Concat Expand Flatten Gather GatherElements GatherND " \
+    "Identity Reshape Slice Split Squeeze Tile Transpose Unsqueeze Where"
+
+/* Visits the nodes in order, each before its nested graphs, and the outputs of those graphs. Does
+ * nothing if gpud lacks a part of the model already. */
+struct follower {
+    gpud_status (*node)(struct onnx_reader *r, struct graph_node *n);
+    gpud_status (*nested_output)(struct onnx_reader *r, const struct slot *slot,
+                                 const char *origin);
+};
+gpud_status reader_follow(struct onnx_reader *r, struct follower follower);
+
 /* ---- onnx.c ---- */
 
 /* Gives the reader an empty model, with the budgets of a file this size. */
@@ -81,16 +95,12 @@ gpud_status read_main_graph(struct onnx_reader *r, const Pb__Model *proto);
 
 /* ---- read_tensor.c ---- */
 
-/* NULL if gpud has the element type; otherwise such as "the type float8e5m2". */
+/* NULL if gpud has the element type; otherwise such as "the type complex64". */
 const char *reader_lacks_dtype(int64_t number);
 
 /* For a type that gpud has. A float initializer is a weight, and so is any large tensor. */
 gpud_status read_tensor(struct onnx_reader *r, const Pb__Tensor *proto, bool is_initializer,
                         const struct tensor **out);
-
-/* Integers of 2 or 4 bits, widened to 8. Leaves `*out` alone for any other type. */
-gpud_status read_packed_tensor(struct onnx_reader *r, const Pb__Tensor *proto,
-                               const struct tensor **out);
 
 /* ---- read_attribute.c ---- */
 
@@ -111,6 +121,11 @@ gpud_status read_attribute(struct onnx_reader *r, const Pb__Attribute *proto,
 
 /* Fills in the model's signature, after its graph. */
 gpud_status read_ports(struct onnx_reader *r, const Pb__Graph *proto);
+
+/* ---- read_narrow.c ---- */
+
+/* Marks the slots and nodes that have narrow types, after the ports. */
+gpud_status read_narrow_types(struct onnx_reader *r);
 
 /* ---- strings.c ---- */
 

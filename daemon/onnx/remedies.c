@@ -25,7 +25,7 @@ static const struct {
      "strings may only be moved, compared and looked up; do the rest in the caller"},
     {NULL, "the type complex", "keep the real and the imaginary parts on a last axis of size 2"},
     {NULL, "the type ",
-     "export or quantize the model with types of 8 bits or more, and floats of 16 or more"},
+     "cast or dequantize it to a type of 16 bits or more first, or export the model with one"},
     {NULL, "a sequence", "give each tensor an input or an output of its own, or stack them"},
     {NULL, "a map", "give each key an input or an output of its own"},
     {NULL, "an optional value", "export the model with the value always there, or without it"},

@@ -4,11 +4,7 @@
 
 #include "onnx/reader.h"
 
-/* These give strings if they take them, and the rest give numbers unless an attribute says so. */
-#define MOVERS                                                                             \
-    "ArrayFeatureExtractor Compress Concat Expand Flatten Gather GatherElements GatherND " \
-    "Identity "                                                                            \
-    "Reshape Slice Split Squeeze Tile Transpose Unsqueeze Where"
+/* These take strings, and give numbers unless an attribute says otherwise. */
 #define READERS "CategoryMapper Equal LabelEncoder OneHotEncoder Shape Size"
 
 gpud_status reader_note_string(struct onnx_reader *r, const char *text)
@@ -32,15 +28,10 @@ static bool holds_strings(const struct attribute *a)
     return a && (a->type == ATTR_STRINGS || a->type == ATTR_STRING) && a->count > 0;
 }
 
-static bool is_operator(const struct node *node, const char *names)
-{
-    return word_position(names, node->op->name) >= 0;
-}
-
 static bool casts_to_string(const struct node *node)
 {
     const struct attribute *to = attr_find(node, "to");
-    return is_operator(node, "Cast") && to && to->type == ATTR_INT && to->ints[0] == STRING_TYPE;
+    return node_is(node, "Cast") && to && to->type == ATTR_INT && to->ints[0] == STRING_TYPE;
 }
 
 /* Notes the strings that the node's attributes can put in its first output. */
@@ -53,9 +44,9 @@ static gpud_status note_results(struct onnx_reader *r, const struct node *node, 
     for (const struct attribute *a = node->attributes; a < node->attributes + node->attribute_count;
          a++) {
         const bool is_table =
-            !takes_strings && (is_operator(node, "CategoryMapper LabelEncoder") &&
+            !takes_strings && (node_is(node, "CategoryMapper LabelEncoder") &&
                                word_position("cats_strings classes_strings", a->name) >= 0);
-        if (!holds_strings(a) || is_operator(node, "ZipMap") ||
+        if (!holds_strings(a) || node_is(node, "ZipMap") ||
             (!is_table && word_position(results, a->name) < 0))
             continue;
         *gives_strings = true;
@@ -63,21 +54,22 @@ static gpud_status note_results(struct onnx_reader *r, const struct node *node, 
             status = reader_note_string(r, a->strings[i]);
     }
     const struct attribute *fallback = attr_find(node, "default_string");
-    if (status == GPUD_OK && *gives_strings && is_operator(node, "CategoryMapper LabelEncoder"))
+    if (status == GPUD_OK && *gives_strings && node_is(node, "CategoryMapper LabelEncoder"))
         status = reader_note_string(
             r, fallback && fallback->type == ATTR_STRING ? fallback->strings[0] : UNUSED_STRING);
     return status;
 }
 
-static gpud_status follow_node(struct onnx_reader *r, const struct graph_node *n, struct node *node)
+static gpud_status follow_node(struct onnx_reader *r, struct graph_node *n)
 {
+    struct node *node = &n->node;
     bool takes = false, gives = false, captures = false;
     for (size_t i = 0; i < node->input_count; i++)
         takes |= n->inputs[i] && n->inputs[i]->is_string;
     for (size_t i = 0; i < n->capture_count; i++)
         captures |= n->captures[i]->is_string;
-    const bool moves = is_operator(node, MOVERS) || casts_to_string(node);
-    if (captures || (takes && !moves && !is_operator(node, READERS)))
+    const bool moves = node_is(node, MOVING_OPERATORS) || casts_to_string(node);
+    if (captures || (takes && !moves && !node_is(node, READERS)))
         return reader_note_lack(r, n->origin, node->op->name, "the type string");
     if (casts_to_string(node) && !takes)
         return reader_note_lack(r, n->origin, node->op->name, "turning numbers into strings");
@@ -89,28 +81,17 @@ static gpud_status follow_node(struct onnx_reader *r, const struct graph_node *n
     return status;
 }
 
-static gpud_status follow_graph(struct onnx_reader *r, const struct graph *graph,
-                                const char *within)
+static gpud_status check_nested_output(struct onnx_reader *r, const struct slot *slot,
+                                       const char *origin)
 {
-    gpud_status status = GPUD_OK;
-    for (size_t i = 0; status == GPUD_OK && i < graph->node_count; i++) {
-        struct graph_node *n = graph->nodes[i];
-        status = follow_node(r, n, &n->node);
-        for (size_t k = 0; status == GPUD_OK && k < n->node.attribute_count; k++)
-            if (n->node.attributes[k].type == ATTR_GRAPH)
-                status = follow_graph(r, n->node.attributes[k].graph, n->origin);
-    }
-    for (size_t i = 0; within && status == GPUD_OK && i < graph->output_count; i++)
-        if (graph->outputs[i]->is_string)
-            return reader_note_lack(r, within, NULL, "the type string");
-    return status;
+    return slot->is_string ? reader_note_lack(r, origin, NULL, "the type string") : GPUD_OK;
 }
 
 gpud_status read_strings(struct onnx_reader *r)
 {
     struct onnx_model *model = r->model;
     struct signature *signature = &model->source.signature;
-    gpud_status status = model->lack_count ? GPUD_OK : follow_graph(r, &model->graph, NULL);
+    gpud_status status = reader_follow(r, (struct follower){follow_node, check_nested_output});
     bool gives_strings = false;
     for (size_t i = 0; status == GPUD_OK && !model->lack_count && i < signature->output_count;
          i++) {

@@ -26,6 +26,12 @@ INSTALLED = Path(onnx.__file__).parent / "backend" / "test" / "data"
 # The tolerances of ONNX's runner, which no case of these suites overrides.
 RTOL, BFLOAT16_RTOL, ATOL = 1e-3, 2**-6, 1e-7
 
+SERVED_AS = {
+    ("float8", "float4"): "float32",
+    ("int4", "int2"): "int8",
+    ("uint4", "uint2"): "uint8",
+}
+
 Arrays = dict[str, NDArray[Any]]
 
 
@@ -50,6 +56,11 @@ class Case:
         """Its stored outputs are one draw of NumPy's generator."""
         return "bernoulli" in self.name
 
+    @property
+    def has_inexact_data(self) -> bool:
+        """Its stored result has 1.9e-7 where 0 is right, which is beyond ATOL."""
+        return "dft_inverse" in self.name
+
     def check(self, infer: Callable[[Arrays], Arrays]) -> None:
         graph = onnx.load(self.model).graph
         weights = {weight.name for weight in graph.initializer}
@@ -59,7 +70,7 @@ class Case:
         for folder in data_sets:
             actual = infer(read_tensors(folder, "input", inputs))
             expected = read_tensors(folder, "output", [port.name for port in graph.output])
-            if "dft_inverse" in self.name:
+            if self.has_inexact_data:
                 expected = exact_inverse_dft(read_tensors(folder, "input", inputs)["x"])
             for name, wanted in expected.items():
                 self.compare(actual[name], wanted)
@@ -78,14 +89,22 @@ class Case:
 
 
 def exact_inverse_dft(x: NDArray[Any]) -> Arrays:
-    """The stored result has 1.9e-7 where 0 is right, which is beyond ATOL."""
     y = np.fft.ifft(x[..., 0].astype(float) + 1j * x[..., 1], axis=1)
     return {"y": np.stack([y.real, y.imag], -1).astype(x.dtype)}
 
 
+def as_served(tensor: onnx.TensorProto) -> NDArray[Any]:
+    """A type that gpud serves in a wider one is widened, which changes no value."""
+    array = numpy_helper.to_array(tensor)
+    for prefixes, dtype in SERVED_AS.items():
+        if array.dtype.name.startswith(prefixes):
+            return array.astype(dtype)
+    return array
+
+
 def read_tensors(folder: Path, kind: str, names: list[str]) -> Arrays:
     paths = {name: folder / f"{kind}_{i}.pb" for i, name in enumerate(names)}
-    return coded({name: numpy_helper.to_array(onnx.load_tensor(p)) for name, p in paths.items()})
+    return coded({name: as_served(onnx.load_tensor(path)) for name, path in paths.items()})
 
 
 def find_cases(scratch: Path) -> list[Case]:

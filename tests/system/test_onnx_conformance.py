@@ -49,9 +49,11 @@ def test_enough_cases_pass(outcomes):
     suites = Counter(case.suite for case in outcomes)
     assert suites == {"node": 1678, "pytorch-converted": 82, "pytorch-operator": 35}
     passed = Counter(
-        case.suite for case, (kind, _) in outcomes.items() if kind == "passed" and not case.samples
+        case.suite
+        for case, (kind, _) in outcomes.items()
+        if kind == "passed" and not case.samples and not case.has_inexact_data
     )
-    assert passed["node"] >= 1425
+    assert passed["node"] >= 1587
     assert (passed["pytorch-converted"], passed["pytorch-operator"]) == (82, 35)
 
 

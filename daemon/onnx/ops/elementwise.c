@@ -136,16 +136,27 @@ static struct value *lower_where(struct builder *b, const struct node *node)
     return ir_where(b, node_input(b, node, 0), node_input(b, node, 1), node_input(b, node, 2));
 }
 
+static struct value *cast_to_narrow(struct builder *b, const struct node *node)
+{
+    static const enum map_op roundings[] = {MAP_CEIL, MAP_FLOOR, MAP_ROUND};
+    return narrow_cast(b, node->inputs[0], node->narrow_output, attr_int(b, node, "saturate", 1),
+                       roundings[attr_choice(b, node, "round_mode", "up down nearest")]);
+}
+
 static struct value *lower_cast(struct builder *b, const struct node *node)
 {
     attr_require(b, node, "to");
     if (node->takes_strings)
         return node_input(b, node, 0);
+    if (node->narrow_output)
+        return cast_to_narrow(b, node);
     return ir_cast(b, node_input(b, node, 0), attr_dtype(b, node, "to", GPUD_FLOAT32));
 }
 
 static struct value *lower_cast_like(struct builder *b, const struct node *node)
 {
+    if (node->narrow_output)
+        return cast_to_narrow(b, node);
     return ir_cast(b, node_input(b, node, 0), node_input(b, node, 1)->dtype);
 }
 

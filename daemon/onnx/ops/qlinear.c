@@ -160,7 +160,7 @@ static struct value *lower_gather_blocks(struct builder *b, const struct node *n
     const int64_t block = attr_int(b, node, "block_size", 128), bits = attr_int(b, node, "bits", 4);
     if (!require_rank(b, scale, "the scale", rank, rank))
         return data;
-    if (!(node->unpacked_inputs & 1)) {
+    if (!node->narrow_input) {
         data = unpack(b, data, bits, data->shape.dims[rank - 1] * CHAR_BIT / max_i64(bits, 1));
         if (builder_failed(b))
             return data;
@@ -208,8 +208,7 @@ const struct op_def qlinear_ops[] = {
      .lower = lower_dynamic_lstm},
     {"DynamicQuantizeMatMul", .inputs = {3, 5}, .lower = lower_dynamic_matmul},
     {"GatherBlockQuantized", .inputs = {3, 4},
-     .attributes = "bits block_size gather_axis quantize_axis", .lower = lower_gather_blocks,
-     .takes_packed = true},
+     .attributes = "bits block_size gather_axis quantize_axis", .lower = lower_gather_blocks},
     {"MatMulIntegerToFloat", .inputs = {4, 7}, .lower = lower_integer_to_float},
     {"MatMulNBits", .inputs = {3, 6}, .attributes = "K N accuracy_level bits block_size",
      .lower = lower_matmul_nbits},

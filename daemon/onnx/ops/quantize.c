@@ -28,6 +28,15 @@ static struct value *lower_quantize(struct builder *b, const struct node *node)
     gpud_dtype precision = optional_dtype(b, node, "precision", node_input(b, node, 1)->dtype);
     struct value *x = widened(b, ir_cast(b, node_input(b, node, 0), precision));
     x = ir_cast(b, divide(b, x, ir_cast(b, scale, x->dtype)), precision);
+    const struct narrow_type *narrow = node->narrow_output;
+    if (narrow && dtype_is_float(narrow->dtype)) {
+        x = zero ? add(b, ir_cast(b, x, zero->dtype), zero) : x;
+        return narrow_cast(b, x, narrow, attr_int(b, node, "saturate", 1), MAP_ROUND);
+    }
+    if (narrow) {
+        x = quantize(b, as_float(b, x), zero, narrow->dtype);
+        return clamp(b, x, like(b, x, narrow->least), like(b, x, narrow->greatest));
+    }
     return quantize(b, as_float(b, x), zero,
                     zero ? zero->dtype : optional_dtype(b, node, "output_dtype", GPUD_UINT8));
 }
@@ -73,7 +82,7 @@ static struct value *lower_qlinear_matmul(struct builder *b, const struct node *
 
 const struct op_def quantize_ops[] = {
     {"DequantizeLinear", .inputs = {2, 3}, .attributes = "axis block_size output_dtype",
-     .lower = lower_dequantize, .takes_packed = true},
+     .lower = lower_dequantize},
     {"DynamicQuantizeLinear", .inputs = {1, 1}, .outputs = 3, .lower = lower_dynamic_quantize},
     {"MatMulInteger", .inputs = {2, 4}, .lower = lower_matmul_integer},
     {"QLinearMatMul", .inputs = {8, 8}, .lower = lower_qlinear_matmul,
