@@ -83,28 +83,23 @@ DEVICE void scatter(const call_header &call, uint32 unit, uint32 thread, uint32 
         EACH update_atomically(at + v, x[v], op);
 }
 
-template <bool DESCENDING, class T> DEVICE bool sorts_before(const T *line, int64 i, int64 j)
+template <class T> DEVICE bool sorts_before(T x, T y, bool if_tied)
 {
-    Wide<T> x = widen(line[DESCENDING ? j : i]), y = widen(line[DESCENDING ? i : j]);
-    bool tied = x == y || (x != x && y != y);
-    return tied ? i < j : x < y || y != y;
+    return x == y || (x != x && y != y) ? if_tied : x < y || y != y;
 }
 
-// A block for each line. In this form of the bitonic network, every comparison puts the lesser
+// A block sorts a line. In this form of the bitonic network, every comparison puts the lesser
 // first, so the places past the line's end can simply be left out.
-template <int64 LENGTH, bool DESCENDING, class T>
-DEVICE void sort(int64 thread, const T *in, int64 *out)
+template <class IsBefore> DEVICE void sort_line(int64 *order, int64 length, IsBefore is_before)
 {
-    const T *line = in + thread / BLOCK_THREADS * LENGTH;
-    int64 *order = out + thread / BLOCK_THREADS * LENGTH;
-    for (int64 i = threadIdx.x; i < LENGTH; i += BLOCK_THREADS)
+    for (int64 i = threadIdx.x; i < length; i += BLOCK_THREADS)
         order[i] = i;
-    for (int64 span = 2; span / 2 < LENGTH; span *= 2) {
+    for (int64 span = 2; span / 2 < length; span *= 2) {
         for (int64 apart = span / 2; apart > 0; apart /= 2) {
             __syncthreads();
-            for (int64 i = threadIdx.x; i < LENGTH; i += BLOCK_THREADS) {
+            for (int64 i = threadIdx.x; i < length; i += BLOCK_THREADS) {
                 int64 j = i ^ (apart == span / 2 ? span - 1 : apart);
-                if (i < j && j < LENGTH && sorts_before<DESCENDING>(line, order[j], order[i])) {
+                if (i < j && j < length && is_before(order[j], order[i])) {
                     int64 first = order[j];
                     order[j] = order[i];
                     order[i] = first;
@@ -112,6 +107,16 @@ DEVICE void sort(int64 thread, const T *in, int64 *out)
             }
         }
     }
+}
+
+template <int64 LENGTH, bool DESCENDING, class T>
+DEVICE void sort(int64 thread, const T *in, int64 *out)
+{
+    const T *line = in + thread / BLOCK_THREADS * LENGTH;
+    sort_line(out + thread / BLOCK_THREADS * LENGTH, LENGTH, [&](int64 i, int64 j) {
+        return sorts_before(widen(line[DESCENDING ? j : i]), widen(line[DESCENDING ? i : j]),
+                            i < j);
+    });
 }
 
 // A warp for each line.

@@ -4,9 +4,6 @@
 
 #include "backend/cuda/source/writer.h"
 
-/* A thread takes up to this many updates in order. Longer scatters give each update a thread. */
-#define MAX_ORDERED_UPDATES 32
-
 static void scatter_call(const struct writer *w, const struct scatter *s, struct step_call *call)
 {
     const struct matrix *indices = &s->indices;

@@ -83,16 +83,16 @@ void product_end(const struct fused_product *p, struct generated *launch, struct
     writer_add_variant(p->w, p->node, launch);
 }
 
-/* Can both operands be read 16 bytes at a time along k? */
-static bool has_packets(const struct fused_product *p)
+bool product_has_packets(const struct program *program, const struct step *step)
 {
-    const struct product_numbers *n = &p->numbers;
-    const int *l = n->left_strides, *r = n->right_strides;
-    int64_t starts = operand_offset(p->step, false) | operand_offset(p->step, true) |
-                     n->channels.value | l[0] | l[1] | r[0] | r[1] | r[3];
-    starts |= p->step->kind == STEP_CONV ? n->pitch : l[2];
-    return starts % (16 / (int64_t)dtype_size(p->dtype)) == 0 && r[2] == 1 &&
-           (p->step->kind == STEP_CONV || l[3] == 1);
+    const struct product_numbers n = product_numbers_of(program, step);
+    const gpud_dtype dtype = program->buffers[step_operand(step, false)].dtype;
+    const int *l = n.left_strides, *r = n.right_strides;
+    int64_t starts = operand_offset(step, false) | operand_offset(step, true) | n.channels.value |
+                     l[0] | l[1] | r[0] | r[1] | r[3];
+    starts |= step->kind == STEP_CONV ? n.pitch : l[2];
+    return starts % (16 / (int64_t)dtype_size(dtype)) == 0 && r[2] == 1 &&
+           (step->kind == STEP_CONV || l[3] == 1);
 }
 
 static struct fused_product describe(struct writer *w, struct node *node, const struct step *step)
@@ -185,7 +185,8 @@ void write_plain_product(struct writer *w, struct node *node)
     text_printf(&body,
                 "    PlainProduct<%s, %s, %d>::run<%d>(call.header, p.product, call.pointers);\n",
                 stored_type(p.dtype), stored_type(writer_buffer(w, fixed->out)->dtype),
-                has_packets(&p) ? 16 / (int)dtype_size(p.dtype) : 1, p.step->kind == STEP_CONV);
+                product_has_packets(&w->plan->program, p.step) ? 16 / (int)dtype_size(p.dtype) : 1,
+                p.step->kind == STEP_CONV);
     writer_add_kernel(w, p.step->kind == STEP_CONV ? "conv_plain" : "matmul_plain", PRODUCT_CALL, 0,
                       &body, &node->own);
     if (p.step->kind == STEP_CONV &&
@@ -209,7 +210,7 @@ void write_product_variants(struct writer *w, struct node *node, const struct st
         return;
     if (product->kind == STEP_CONV && n->groups > 1 && n->channels.value == 1 && n->columns == 1) {
         write_depthwise(&p);
-    } else if (has_packets(&p)) {
+    } else if (product_has_packets(&w->plan->program, p.step)) {
         write_tiles(&p);
         write_halos(&p);
     }

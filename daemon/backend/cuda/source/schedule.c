@@ -1,5 +1,4 @@
 #include <inttypes.h>
-#include <search.h>
 #include <stdio.h>
 
 #include "backend/cuda/source/writer.h"
@@ -204,11 +203,6 @@ static void write_tail(struct writer *w, const struct step *start, size_t first_
     write_chains(w, s->tail);
 }
 
-static void keep(void *item)
-{
-    (void)item;
-}
-
 gpud_status schedule_make(const struct plan *plan, const struct gpu_traits *gpu,
                           struct schedule *out, gpud_error *err)
 {
@@ -233,9 +227,7 @@ gpud_status schedule_make(const struct plan *plan, const struct gpu_traits *gpu,
     out->exit_count = add_nodes(&w, exit, end, true);
     if (tail && !w.failed)
         write_tail(&w, tail, tail_start);
-    tdestroy(w.kernel_tree, keep);
-    text_free(&w.prelude);
-    return w.failed ? error_no_memory(err) : GPUD_OK;
+    return writer_close(&w, err);
 }
 
 void schedule_drop_sources(struct schedule *schedule)

@@ -126,3 +126,6 @@ int64_t generated_blocks(const struct generated *launch, int64_t units);
 
 /* The sizes of a product step, without those that depend on a kernel's tiles. */
 struct product_numbers product_numbers_of(const struct program *program, const struct step *step);
+
+/* Can both of a product's operands be read 16 bytes at a time along k? */
+bool product_has_packets(const struct program *program, const struct step *step);

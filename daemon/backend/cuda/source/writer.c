@@ -5,6 +5,18 @@
 #include <stdio.h>
 #include <string.h>
 
+static void keep(void *item)
+{
+    (void)item;
+}
+
+gpud_status writer_close(struct writer *w, gpud_error *err)
+{
+    tdestroy(w->kernel_tree, keep);
+    text_free(&w->prelude);
+    return w->failed ? error_no_memory(err) : GPUD_OK;
+}
+
 void *writer_alloc(struct writer *w, size_t count, size_t element_bytes)
 {
     void *memory = region_alloc(&w->schedule->memory, count, element_bytes);

@@ -7,6 +7,9 @@
 
 #include "backend/cuda/source/schedule.h"
 
+/* A thread takes up to this many updates in order. Longer scatters give each update a thread. */
+#define MAX_ORDERED_UPDATES 32
+
 struct writer {
     const struct plan *plan;
     const struct gpu_traits *gpu;
@@ -24,6 +27,9 @@ struct step_call {
     int pointer_count;
     struct pointer pointers[MAX_STEP_READS + MAX_STORES];
 };
+
+/* Frees what only the writing needed, and says whether memory ran out. */
+gpud_status writer_close(struct writer *w, gpud_error *err);
 
 /* Zeroed memory that lives as long as the schedule. NULL if there is none. */
 void *writer_alloc(struct writer *w, size_t count, size_t element_bytes);

@@ -1,0 +1,130 @@
+// quick_steps.cuh: the quick tier's products, scatters, sorts and scans. They are the plain
+// kernels, with their types and sizes as data.
+#pragma once
+
+#include "plain.cuh"
+#include "plain_product.cuh"
+#include "values.cuh"
+
+template <class T>
+DEVICE Value sum_of(const quick_product &q, void *const *pointers, uint32 unit, uint32 row,
+                    int column)
+{
+    const T *left = static_cast<T *>(pointers[0]), *right = static_cast<T *>(pointers[1]);
+    auto sum = [&](auto plain) {
+        return q.is_conv ? plain.convolve(q.numbers, left, right, unit, row, column)
+                         : plain.multiply(q.numbers, left, right, unit, row, column);
+    };
+    return bits_as<Value>(q.has_packets ? sum(PlainProduct<T, T, 16 / sizeof(T)>())
+                                        : sum(PlainProduct<T, T, 1>()));
+}
+
+// A block takes 32 rows of 8 columns at a time.
+DEVICE void run_product(const call_header &call, void *const *pointers, const quick_product &q)
+{
+    const product_numbers &p = q.numbers;
+    const uint64 rows = uint64(facts_of(call).units) * p.unit_rows.value;
+    const int columns = p.columns * p.groups, kind = q.operand_type.kind;
+    FOR_ITEMS(tile, (rows + 31) / 32 * p.column_tiles.value, BLOCK_THREADS)
+    {
+        uint32 unit = tile;
+        const int column = peel(unit, p.column_tiles) * 8 + threadIdx.x % 8;
+        unit = unit * 32 + threadIdx.x / 8;
+        if (unit >= rows || column >= columns)
+            continue;
+        const int64 at = int64(unit) * columns + column;
+        const uint32 row = peel(unit, p.unit_rows);
+        Value sum = kind == VALUE_FLOAT16    ? sum_of<float16>(q, pointers, unit, row, column)
+                    : kind == VALUE_BFLOAT16 ? sum_of<bfloat16>(q, pointers, unit, row, column)
+                    : kind == VALUE_FLOAT32  ? sum_of<float>(q, pointers, unit, row, column)
+                                             : sum_of<double>(q, pointers, unit, row, column);
+        const Value bias = pointers[2] ? load_value(q.type, pointers[2], column) : 0;
+        const Value addend = pointers[3] ? load_value(q.type, pointers[3], at) : 0;
+        auto finish = [&](auto zero) {
+            using Sum = decltype(zero);
+            const Sum x = bits_as<Sum>(sum) + bits_as<Sum>(bias) + bits_as<Sum>(addend);
+            if (kind == VALUE_FLOAT16 && call.overflow_fault && !isfinite(x))
+                report_fault(call, unit, call.overflow_fault);
+            return bits_as<Value>(p.relu ? op_relu(x) : x);
+        };
+        store_value(q.type, pointers[4], at,
+                    kind == VALUE_FLOAT64 ? finish(double()) : finish(float()));
+    }
+}
+
+DEVICE void scatter_value(const quick_scatter &s, void *out, int64 at, Value update)
+{
+    auto replace = [&](auto *element) {
+        update_atomically(element, 0, [&](auto old, auto) {
+            return decltype(old)(
+                bits_of(s.type, combine(s.op, s.type, value_of(s.type, old), update)));
+        });
+    };
+    if (s.op == MAP_none)
+        store_value(s.type, out, at, update);
+    else if (s.op == MAP_add && s.type.kind == VALUE_FLOAT32 && s.in_order == 1)
+        atomicAdd(static_cast<float *>(out) + at, bits_as<float>(update));
+    else if (s.type.bytes == 1)
+        replace(static_cast<uint8 *>(out) + at);
+    else if (s.type.bytes == 2)
+        replace(static_cast<uint16 *>(out) + at);
+    else if (s.type.bytes == 4)
+        replace(static_cast<uint32 *>(out) + at);
+    else
+        replace(static_cast<uint64 *>(out) + at);
+}
+
+DEVICE void run_scatter(const call_header &call, void *const *pointers, const quick_scatter &s)
+{
+    const uint64 each = s.outer * (s.count / s.in_order) * s.inner;
+    FOR_ITEMS(item, facts_of(call).units * each, 1)
+    {
+        const uint32 unit = item / each, own = item % each, inner = own % uint32(s.inner);
+        const uint32 first = own / uint32(s.inner) * s.in_order;
+#pragma unroll 1
+        for (uint32 line = first; line < first + s.in_order; line++) {
+            const quick_matrix &m = s.indices;
+            const uint32 outer = line / uint32(s.count);
+            int64 index = static_cast<const int64 *>(
+                pointers[0])[unit * m.unit_stride + outer * m.batch_stride +
+                             line % uint32(s.count) * m.row_stride + inner * m.column_stride];
+            if (resolve_index(call, unit, s.fault, index, s.size))
+                scatter_value(s, pointers[2],
+                              unit * s.out_unit_stride + (outer * s.size + index) * s.inner + inner,
+                              load_value(s.update_type, pointers[1],
+                                         unit * s.update_unit_stride + line * s.inner + inner));
+        }
+    }
+}
+
+// A block sorts a line, and a thread scans one.
+DEVICE void run_lines(const call_header &call, void *const *pointers, const quick_lines &l)
+{
+    FOR_ITEMS(line, facts_of(call).units * l.lines, l.is_sort ? BLOCK_THREADS : 1)
+    {
+        const int64 unit = line / l.lines, start = line % l.lines * l.length;
+        const int64 out = unit * l.out_unit_stride + start;
+        auto element = [&](int64 i) {
+            return load_value(l.type, pointers[0], unit * l.in_unit_stride + start + i);
+        };
+        auto is_before = [&](int64 i, int64 j) {
+            const Value x = element(l.descending ? j : i), y = element(l.descending ? i : j);
+            return with_type(l.type, [&](auto zero) {
+                return sorts_before(bits_as<decltype(zero)>(x), bits_as<decltype(zero)>(y), i < j);
+            });
+        };
+        if (l.is_sort) {
+            sort_line(static_cast<int64 *>(pointers[1]) + out, l.length, is_before);
+            continue;
+        }
+        // Sums of 32 are added up apart, so that a long line rounds no worse than in plain.cuh.
+        Value carried = 0, recent = 0;
+#pragma unroll 1
+        for (int64 i = 0; i < l.length; i++) {
+            recent = combine(MAP_add, l.type, i % 32 ? recent : 0, element(i));
+            const Value sum = combine(MAP_add, l.type, carried, recent);
+            store_value(l.type, pointers[1], out + i, sum);
+            carried = i % 32 == 31 ? sum : carried;
+        }
+    }
+}
