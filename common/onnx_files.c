@@ -94,7 +94,7 @@ gpud_status files_read_model(struct files *files, const char *path, uint8_t **da
     return find_folders(files, path, err);
 }
 
-static bool stays_below(const char *location)
+bool path_stays_below(const char *location)
 {
     for (const char *part = location; *part; part += strspn(part, "/")) {
         size_t length = strcspn(part, "/");
@@ -114,7 +114,7 @@ static bool is_inside(const char *folder, const char *path)
 static gpud_status resolve(const struct files *files, const char *location, char real[PATH_MAX],
                            gpud_error *err)
 {
-    bool found = false, allowed = stays_below(location);
+    bool found = false, allowed = path_stays_below(location);
     for (size_t i = 0; allowed && !found && i < ARRAY_LEN(files->folders); i++) {
         char path[PATH_MAX];
         if (snprintf(path, sizeof path, "%s/%s", files->folders[i], location) >= PATH_MAX)

@@ -31,4 +31,7 @@ gpud_status files_read_model(struct files *files, const char *path, uint8_t **da
 gpud_status files_read_data(struct files *files, const char *location, uint64_t offset,
                             size_t bytes, struct region *region, void **out, gpud_error *err);
 
+/* Is it relative, and without a part that is ".."? */
+bool path_stays_below(const char *location);
+
 void files_free(struct files *files);

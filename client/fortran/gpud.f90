@@ -78,7 +78,7 @@ contains
     call system_clock(start, ticks_per_second)
     do
       err%status = c_connect(address, options, client%handle, err)
-      if (err%status /= gpud_unavailable .or. .not. present(wait)) exit
+      if (all(err%status /= [gpud_unavailable, gpud_timeout]) .or. .not. present(wait)) exit
       call system_clock(now)
       if (real(now - start) >= wait*real(ticks_per_second)) exit
       if (c_usleep(50000) /= 0) cycle

@@ -18,13 +18,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
-from numpy.typing import NDArray
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "system"))
 
-from harness import Client, Daemon, GpudError, assert_close, make_model, node, tensor
+from harness import Client, Daemon, GpudError, assert_close, make_model, node, normal, tensor
 from harness.device import DeviceCall, DeviceTensor
 from harness.programs import PATIENCE_S
 from harness.state import State
@@ -49,11 +47,7 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def numbers(seed: int, *shape: int) -> NDArray[Any]:
-    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
-
-
-WEIGHTS = numbers(0, WIDTH, WIDTH)
+WEIGHTS = normal(0, WIDTH, WIDTH)
 
 
 def dense() -> onnx.ModelProto:
@@ -64,13 +58,13 @@ def dense() -> onnx.ModelProto:
 def convolution(seed: int) -> onnx.ModelProto:
     ports = [tensor("x", ["n", 8, "height", 8])], [tensor("y", ["n", 16, "height", 8])]
     layers = [node("Conv", "x w", "h", pads=[1] * 4), node("Relu", "h", "y")]
-    return make_model(layers, *ports, {"w": numbers(seed, 16, 8, 3, 3)})
+    return make_model(layers, *ports, {"w": normal(seed, 16, 8, 3, 3)})
 
 
 def session(server: Path, seed: int) -> None:
     """One connection's life. It leaves a tensor, a state, a buffer and some calls behind."""
     draw = random.Random(seed)
-    x = numbers(seed, draw.choice([1, 30, 5000]), WIDTH)
+    x = normal(seed, draw.choice([1, 30, 5000]), WIDTH)
     with Client(server, shared_memory=draw.random() < 0.7) as client:
         model, buffer = client.model("resident"), client.buffer(x.shape)
         buffer[:] = x
@@ -85,7 +79,7 @@ def session(server: Path, seed: int) -> None:
         state.step({})
         assert_close(state.read("x"), x @ WEIGHTS @ WEIGHTS)
         try:
-            images = {"x": numbers(seed, 2, 8, draw.choice([4, 6]), 8)}
+            images = {"x": normal(seed, 2, 8, draw.choice([4, 6]), 8)}
             for name in ("visitor", "snapshot", "snapshot"):
                 client.model(name).infer(images)
         except GpudError as error:
@@ -111,7 +105,7 @@ def run_round(daemon: Daemon, seed: int) -> None:
     daemon.client.snapshot("snapshot", "visitor", persist=False, result_cache=MIB)
     for client in clients:
         client.start()
-    daemon.client.load("visitor", {"w": numbers(seed + 1, 16, 8, 3, 3)}, persist=False)
+    daemon.client.load("visitor", {"w": normal(seed + 1, 16, 8, 3, 3)}, persist=False)
     victim.join(random.Random(seed).uniform(0, 0.1))
     victim.kill()
     daemon.client.unload("visitor")

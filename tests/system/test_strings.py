@@ -10,6 +10,7 @@ from onnx import TensorProto, helper
 from binding import gpud
 from harness import GpudError, make_model, node, reference, tensor
 from onnx_strings import code
+from triton_repository import write_model
 
 CITIES = ["Oslo", "São Paulo", '#1, "the" city']
 LABELS = ["low", "=high, très"]
@@ -119,6 +120,19 @@ def test_tritons_clients(daemon, protocol):
     with triton.InferenceServerClient(getattr(daemon, protocol)) as client:
         labels = client.infer("net", inputs).as_numpy("label")
     assert [label.decode() for label in labels] == EXPECTED
+
+
+def test_an_ensemble_takes_no_string_for_a_number(start_daemon, tmp_path):
+    maps = [f'input_map {{ key: "{name}" value: "{name}" }}' for name in ("city", "age")]
+    config = f"""platform: "ensemble" max_batch_size: 8
+        input {{ name: "city" data_type: TYPE_INT64 dims: 1 }}
+        input {{ name: "age" data_type: TYPE_FP32 dims: 1 }}
+        output {{ name: "age" data_type: TYPE_FP32 dims: 1 }}
+        ensemble_scheduling {{ step {{ model_name: "net" {" ".join(maps)} }} }}"""
+    write_model(tmp_path / "both", config, {"1": None})
+    daemon = start_daemon({"net": classifier(LABELS), "both": tmp_path / "both"})
+    with pytest.raises(GpudError, match="'city' is int64, and string is needed"):
+        daemon.model("both")
 
 
 def test_a_triton_config_may_declare_strings(start_daemon, tmp_path):

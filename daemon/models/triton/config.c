@@ -67,11 +67,7 @@ static gpud_status read_whole(const char *folder, const char *subfolder, const c
 
 static gpud_status check_path(const struct text_field *field, gpud_error *err)
 {
-    const char *path = field->text;
-    bool leaves = *path == '/';
-    for (const char *at = path; (at = strstr(at, "..")); at++)
-        leaves |= (at == path || at[-1] == '/') && (!at[2] || at[2] == '/');
-    if (leaves)
+    if (!path_stays_below(field->text))
         return triton_refuse(err, GPUD_INVALID, field, "%s leads out of the model's folder",
                              field->type->name);
     return GPUD_OK;

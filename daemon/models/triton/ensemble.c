@@ -21,7 +21,7 @@ struct ensemble_step {
 
 struct ensemble_tensor {
     const char *name;
-    gpud_dtype dtype;
+    const struct port *source; /* For its type. */
     json_t *labels;
 };
 
@@ -126,16 +126,18 @@ static gpud_status add_tensor(struct triton_model *model, const struct text_fiel
 }
 
 static gpud_status use_tensor(const struct ensemble *e, const struct text_field *field,
-                              const char *name, gpud_dtype dtype, size_t *out, gpud_error *err)
+                              const char *name, const struct port *user, size_t *out,
+                              gpud_error *err)
 {
     *out = find_tensor(e, name);
     if (*out == NO_TENSOR)
         return triton_refuse(err, GPUD_INVALID, field,
                              "the tensor '%.128s' comes from no input and no earlier step", name);
-    if (e->tensors[*out].dtype != dtype)
+    const struct port *source = e->tensors[*out].source;
+    if (source->dtype != user->dtype || source->is_string != user->is_string)
         return triton_refuse(err, GPUD_INVALID, field,
                              "the tensor '%.128s' is %s, and %s is needed", name,
-                             dtype_name(e->tensors[*out].dtype), dtype_name(dtype));
+                             port_type_name(source), port_type_name(user));
     return GPUD_OK;
 }
 
@@ -161,7 +163,7 @@ static gpud_status connect_step(struct triton_model *model, struct ensemble_step
         const struct port *port = &s->inputs[i];
         const struct text_field *entry = field_find(step->field, "input_map", "key", port->name);
         status =
-            entry ? use_tensor(model->ensemble, entry, field_text(entry, "value"), port->dtype,
+            entry ? use_tensor(model->ensemble, entry, field_text(entry, "value"), port,
                                &step->inputs[i], err)
                   : triton_refuse(err, GPUD_INVALID, step->field,
                                   "input_map lacks the input '%s' of '%s'", port->name, step->name);
@@ -169,7 +171,7 @@ static gpud_status connect_step(struct triton_model *model, struct ensemble_step
     for (size_t i = 0; status == GPUD_OK && i < s->output_count; i++) {
         const struct port *port = &s->outputs[i];
         const struct text_field *entry = field_find(step->field, "output_map", "key", port->name);
-        struct ensemble_tensor tensor = {field_text(entry, "value"), port->dtype,
+        struct ensemble_tensor tensor = {field_text(entry, "value"), port,
                                          step->triton ? step->triton->labels[i] : NULL};
         step->outputs[i] = entry ? model->ensemble->tensor_count : NO_TENSOR;
         status = entry ? add_tensor(model, entry, tensor, err) : GPUD_OK;
@@ -223,8 +225,8 @@ static gpud_status read_ports(struct triton_model *model, const char *side, cons
         struct port *port = &ports[(*count)++];
         *port = (struct port){field_text(tensor, "name"), triton_dtype(tensor)};
         if (port->dtype == GPUD_NO_DTYPE)
-            return triton_refuse(err, GPUD_INVALID, tensor, "'%.128s' needs a data_type",
-                                 port->name);
+            return triton_refuse(err, GPUD_INVALID, tensor,
+                                 "'%.128s' needs a data_type other than TYPE_STRING", port->name);
         if (field_get(tensor, "reshape"))
             return triton_refuse(err, GPUD_UNSUPPORTED, field_get(tensor, "reshape"),
                                  "reshape is unsupported on an ensemble's own tensors");
@@ -242,13 +244,13 @@ static gpud_status connect(struct triton_model *model, gpud_error *err)
     gpud_status status = GPUD_OK;
     for (const struct text_field *input = field_get(model->config->root, "input");
          status == GPUD_OK && input; input = field_next(input), port++)
-        status = add_tensor(model, input, (struct ensemble_tensor){port->name, port->dtype}, err);
+        status = add_tensor(model, input, (struct ensemble_tensor){port->name, port}, err);
     if (status == GPUD_OK)
         status = order_steps(model, err);
     const struct text_field *output = field_get(model->config->root, "output");
     for (size_t i = 0; status == GPUD_OK && output; i++, output = field_next(output)) {
         port = &model->source.signature.outputs[i];
-        status = use_tensor(e, output, port->name, port->dtype, &e->outputs[i], err);
+        status = use_tensor(e, output, port->name, port, &e->outputs[i], err);
         model->labels[i] = status == GPUD_OK ? e->tensors[e->outputs[i]].labels : NULL;
     }
     return status;
