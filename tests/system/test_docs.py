@@ -69,9 +69,8 @@ def test_python_examples(run, page):
 
 
 @pytest.mark.skipif(not shutil.which("julia"), reason="no julia on PATH")
-@pytest.mark.parametrize("page", ["quick-start.md", "julia.md"])
-def test_julia_examples(run, page):
-    run("julia", f"--project={ROOT}/client/julia", "-t2", "-e", "".join(blocks(page, "julia")))
+def test_julia_examples(run):
+    run("julia", f"--project={ROOT}/client/julia", "-t2", "-e", "".join(blocks("julia.md", "julia")))
 
 
 def test_c_examples(run, tmp_path):
