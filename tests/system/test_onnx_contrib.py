@@ -114,6 +114,17 @@ CASES = {
                       block_size=16),
     "four_bits_centered": case("MatMulNBits", f(3, 32), u8(5, 1, 16), scales(5), K=32, N=5, bits=4,
                                block_size=32),
+    "fp4": case("MatMulBnb4", f(3, 40), u8(100), scales(13), K=40, N=5, block_size=16, quant_type=0),
+    "nf4": case("MatMulBnb4", f(3, 32), u8(80), scales(5), K=32, N=5, block_size=32, quant_type=1),
+    "quantize_wide": case("QuantizeLinear", f(3, 4), scales(4) / 99, np.arange(4, dtype=np.int16)),
+    "dequantize_wide": case("DequantizeLinear", ids(9999, 3, 4).astype(np.uint16), S, np.uint16(7)),
+    "q_conv_channels_last": case("QLinearConv", u8(2, 7, 6, 4), S, Z, i8(6, 2, 3, 3), scales(6),
+                                 np.zeros(6, np.int8), *OUT, group=2, channels_last=1),
+    "q_max_pool": case("NhwcMaxPool", u8(2, 7, 6, 4), kernel_shape=[3, 2], strides=[2, 2]),
+    "transposed": case("TransposeMatMul", f(2, 4, 3), f(4, 5), transA=1, alpha=0.5),
+    "rotary": case("RotaryEmbedding", f(2, 3, 16), np.array([2]), f(9, 4), f(9, 4)),
+    "rotary_in_part": case("RotaryEmbedding", f(2, 2, 3, 8), ids(9, 2, 3).astype(int), f(9, 2),
+                           f(9, 2), interleaved=1, num_heads=2, rotary_embedding_dim=4),
     "q_conv": standard("QLinearConv", u8(2, 4, 7, 7), S, Z, i8(6, 2, 3, 3), scales(6),
                        np.zeros(6, np.int8), *OUT, ids(999, 6), group=2, strides=[2, 1],
                        pads=[1, 0, 2, 1]),
@@ -176,6 +187,14 @@ def test_the_largest_integer_sums_are_exact(start_daemon, device, precision):
     daemon = start_daemon(device=device, precision=precision)
     y = run(daemon, *standard("MatMulInteger", x, w), [np.int32])["y0"]
     np.testing.assert_array_equal(y, x.astype(int) @ w.astype(int))
+
+
+def test_a_convolution_with_channels_last_is_the_plain_one(daemon):
+    x, w, bias, options = f(2, 4, 7, 6), f(6, 2, 3, 2), f(6), {"group": 2, "pads": [1, 0, 2, 1]}
+    model, inputs = standard("Conv", x, w, bias, **options)
+    last = case("NhwcConv", np.moveaxis(x, 1, 3).copy(), np.moveaxis(w, 1, 3), bias, **options)
+    y = run(daemon, *last, [np.float32])["y0"]
+    assert_close(np.moveaxis(y, 3, 1), reference(model)(inputs)["y0"])
 
 
 def test_weights_of_four_bits_are_dequantized(daemon):

@@ -28,8 +28,8 @@ static struct value *plus_optional(struct builder *b, struct value *x, struct va
 static struct value *activate(struct builder *b, const struct node *node, struct value *x,
                               const struct attribute *parameters, size_t count)
 {
-    static const char known[] = "Clip Elu HardSigmoid LeakyRelu Relu Selu Sigmoid Softplus "
-                                "Softsign Tanh ThresholdedRelu";
+    static const char known[] = "Clip Elu HardSigmoid HardSwish LeakyRelu Relu Selu Sigmoid "
+                                "Softplus Softsign Tanh ThresholdedRelu";
     const char *name = attr_string(b, node, "activation", "");
     if (!*name)
         return x;
@@ -48,6 +48,18 @@ static struct value *lower_fused_conv(struct builder *b, const struct node *node
     struct value *y = node_lower_as(b, node, "Conv", node->inputs, min_size(node->input_count, 3));
     return activate(b, node, plus_optional(b, y, node_optional(node, 3)), parameters,
                     min_size(count, 2));
+}
+
+/* The filters have their channels last too. */
+static struct value *lower_nhwc_conv(struct builder *b, const struct node *node)
+{
+    struct value *filters = node->inputs[1];
+    struct node plain = *node;
+    plain.input_count = 3;
+    plain.inputs =
+        (struct value *[]){node->inputs[0], ir_move_axis(b, filters, filters->shape.rank - 1, 1),
+                           node_optional(node, 2)};
+    return lower_channels_last(b, &plain, "Conv");
 }
 
 static struct value *lower_fused_gemm(struct builder *b, const struct node *node)
@@ -199,10 +211,14 @@ const struct op_def fused_ops[] = {
     {"FusedMatMul", .inputs = {2, 2}, .attributes = "alpha transA transB transBatchA transBatchB",
      .lower = lower_fused_matmul},
     {"Gelu", .inputs = {1, 1}, .lower = lower_gelu},
+    {"NhwcConv", .inputs = {2, 3}, .attributes = WINDOW_ATTRIBUTES " group",
+     .lower = lower_nhwc_conv},
     {"QEmbedLayerNormalization", .inputs = {1, 18}, .outputs = 2, .attributes = "epsilon",
      .lower = lower_embed_norm, .variant = true},
     {"QuickGelu", .inputs = {1, 1}, .attributes = "alpha", .lower = lower_quick_gelu},
     {"SkipLayerNormalization", .inputs = {3, 5}, SKIP_NORM},
     {"SkipSimplifiedLayerNormalization", .inputs = {3, 4}, SKIP_NORM, .variant = true},
+    {"TransposeMatMul", .inputs = {2, 2}, .attributes = "alpha transA transB",
+     .lower = lower_fused_matmul},
     {0},
 };

@@ -158,6 +158,33 @@ static struct value *lower_multi_head(struct builder *b, const struct node *node
     return attend(b, node, parts, node_optional(node, 4), node_optional(node, 5));
 }
 
+/* One position stands for a run that starts there. */
+static struct value *lower_rotary(struct builder *b, const struct node *node)
+{
+    struct value *x = node->inputs[0], *at = node->inputs[1], *cosines = node->inputs[2];
+    if (!require_rank(b, x, "the input", 3, 4) || !require_rank(b, cosines, "a cache", 2, 2))
+        return x;
+    if (value_count(at) == 1)
+        at = add(b, ir_reshape(b, at, SHAPE(1, 1)), ir_iota(b, x->shape.dims[x->shape.rank - 2]));
+    const int64_t given = attr_int(b, node, "num_heads", 0);
+    const int64_t heads = given ? given : x->shape.dims[2] / max_i64(cosines->shape.dims[1], 1) / 2;
+    const int64_t turned = 2 * cosines->shape.dims[1];
+    const int64_t interleaved = attr_int(b, node, "interleaved", 0);
+    const struct attribute attributes[] = {{"num_heads", ATTR_INT, 1, .ints = &heads},
+                                           {"rotary_embedding_dim", ATTR_INT, 1, .ints = &turned},
+                                           {"interleaved", ATTR_INT, 1, .ints = &interleaved}};
+    struct node plain = *node;
+    plain.attributes = attributes;
+    plain.attribute_count = ARRAY_LEN(attributes);
+    return node_lower_as(b, &plain, node->op->name,
+                         (struct value *[]){x, cosines, node->inputs[3], at}, 4);
+}
+
+static const char *lacks_packed_rows(const struct node *node)
+{
+    return attr_is_set(node, "is_packed_batching") ? "is_packed_batching" : NULL;
+}
+
 static const char *lacks_decoding(const struct node *node)
 {
     if (attr_is_set(node, "do_rotary"))
@@ -176,5 +203,8 @@ const struct op_def fused_attention_ops[] = {
      .lower = lower_qattention, .lacks = lacks_decoding, .limits = "no rotation or shared cache"},
     {"MultiHeadAttention", .inputs = {1, 8}, .outputs = 3, .attributes = COMMON,
      .lower = lower_multi_head},
+    {"RotaryEmbedding", .inputs = {4, 4},
+     .attributes = "interleaved is_packed_batching num_heads rotary_embedding_dim scale",
+     .lower = lower_rotary, .lacks = lacks_packed_rows},
     {0},
 };

@@ -73,6 +73,25 @@ static struct value *lower_concat(struct builder *b, const struct node *node)
                       node_input(b, node, 2)->dtype);
 }
 
+/* ---- The standard operators, with more types or with channels last ---- */
+
+static struct value *lower_standard(struct builder *b, const struct node *node)
+{
+    return node_lower_as(b, node, node->op->name, node->inputs, node->input_count);
+}
+
+static struct value *lower_conv(struct builder *b, const struct node *node)
+{
+    if (!attr_int(b, node, "channels_last", 0))
+        return lower_standard(b, node);
+    return lower_channels_last(b, node, node->op->name);
+}
+
+static struct value *lower_max_pool(struct builder *b, const struct node *node)
+{
+    return lower_channels_last(b, node, "MaxPool");
+}
+
 /* ---- Products ---- */
 
 static struct value *lower_qgemm(struct builder *b, const struct node *node)
@@ -153,6 +172,35 @@ static struct value *lower_matmul_nbits(struct builder *b, const struct node *no
     return node_optional(node, 5) ? add(b, y, node->inputs[5]) : y;
 }
 
+static const char *lacks_prepacking(const struct node *node)
+{
+    return attr_is_set(node, "weight_prepacked") ? "weights that are packed for one GPU" : NULL;
+}
+
+/* The codes of bitsandbytes: FP4, and then NF4. The first of a byte is in its high bits. */
+static struct value *lower_matmul_bnb4(struct builder *b, const struct node *node)
+{
+    static const float levels[2][16] = {
+        {0, 1 / 192.0F, 2 / 3.0F, 1, 1 / 3.0F, 0.5F, 1 / 6.0F, 0.25F, 0, -1 / 192.0F, -2 / 3.0F, -1,
+         -1 / 3.0F, -0.5F, -1 / 6.0F, -0.25F},
+        {-1, -0.6961928F, -0.52507305F, -0.39491749F, -0.28444138F, -0.18477343F, -0.091050036F, 0,
+         0.0795803F, 0.1609302F, 0.2461123F, 0.33791524F, 0.44070983F, 0.562617F, 0.72295684F, 1},
+    };
+    const int64_t k = attr_int(b, node, "K", 0), n = attr_int(b, node, "N", 0);
+    const int64_t type = attr_int(b, node, "quant_type", -1);
+    if (min_i64(k, n) < 1 || max_i64(k, n) > INT32_MAX || type < 0 || type > 1)
+        return builder_fail(b, GPUD_INVALID, "attribute 'K', 'N' or 'quant_type' is out of range");
+    struct value *x = node->inputs[0], *bytes = node->inputs[1], *scale = node->inputs[2];
+    struct value *w = unpack(b, ir_reshape(b, bytes, SHAPE(value_count(bytes), 1)), 4, 2);
+    w = ir_slice(b, merge_axes(b, ir_slice(b, w, 1, 1, 2, -1), 0, 2), 0, 0, n * k, 1);
+    w = take(b, ir_constant(b, GPUD_FLOAT32, SHAPE(16), levels[type]), ir_cast(b, w, GPUD_INT32),
+             0);
+    scale = ir_reshape(b, scale, SHAPE(value_count(scale)));
+    w = dequantize(b, w, spread_blocks(b, scale, w, 0, attr_int(b, node, "block_size", 0)), NULL);
+    w = ir_reshape(b, ir_cast(b, w, x->dtype), SHAPE(n, k));
+    return matmul(b, x, attr_int(b, node, "transB", 1) ? ir_move_axis(b, w, 0, 1) : w);
+}
+
 static struct value *lower_gather_blocks(struct builder *b, const struct node *node)
 {
     struct value *data = node->inputs[0], *scale = node->inputs[2], *zero = node_optional(node, 3);
@@ -202,6 +250,7 @@ static struct value *lower_dynamic_lstm(struct builder *b, const struct node *no
 #define UNARY(names) .inputs = {2, 5}, .attributes = (names), .lower = lower_unary
 
 const struct op_def qlinear_ops[] = {
+    {"DequantizeLinear", .inputs = {2, 3}, .attributes = "axis", .lower = lower_standard},
     {"DynamicQuantizeLSTM", .inputs = {3, 12}, .outputs = 3,
      .attributes = "activation_alpha activation_beta activations clip direction hidden_size "
                    "input_forget",
@@ -209,13 +258,20 @@ const struct op_def qlinear_ops[] = {
     {"DynamicQuantizeMatMul", .inputs = {3, 5}, .lower = lower_dynamic_matmul},
     {"GatherBlockQuantized", .inputs = {3, 4},
      .attributes = "bits block_size gather_axis quantize_axis", .lower = lower_gather_blocks},
+    {"MatMulBnb4", .inputs = {3, 3}, .attributes = "K N block_size quant_type training_mode transB",
+     .lower = lower_matmul_bnb4},
     {"MatMulIntegerToFloat", .inputs = {4, 7}, .lower = lower_integer_to_float},
-    {"MatMulNBits", .inputs = {3, 6}, .attributes = "K N accuracy_level bits block_size",
-     .lower = lower_matmul_nbits},
+    {"MatMulNBits", .inputs = {3, 6},
+     .attributes = "K N accuracy_level bits block_size weight_prepacked",
+     .lower = lower_matmul_nbits, .lacks = lacks_prepacking},
+    {"NhwcMaxPool", .inputs = {1, 1}, .attributes = WINDOW_ATTRIBUTES " ceil_mode",
+     .lower = lower_max_pool},
     {"QGemm", .inputs = {2, 9}, .attributes = "alpha transA transB", .lower = lower_qgemm},
     {"QLinearAdd", .inputs = {2, 8}, .lower = lower_binary, .map = MAP_ADD},
     {"QLinearAveragePool", UNARY(WINDOW_ATTRIBUTES " ceil_mode channels_last count_include_pad")},
     {"QLinearConcat", .inputs = {4, VARIADIC}, .attributes = "axis", .lower = lower_concat},
+    {"QLinearConv", .inputs = {8, 9}, .attributes = WINDOW_ATTRIBUTES " channels_last group",
+     .lower = lower_conv},
     {"QLinearGlobalAveragePool", UNARY("channels_last")},
     {"QLinearLeakyRelu", UNARY("alpha")},
     {"QLinearMul", .inputs = {2, 8}, .lower = lower_binary, .map = MAP_MUL},
@@ -223,5 +279,6 @@ const struct op_def qlinear_ops[] = {
     {"QLinearSigmoid", UNARY(NULL)},
     {"QLinearSoftmax", .inputs = {2, 5}, .attributes = "axis opset", .lower = lower_softmax},
     {"QLinearWhere", .inputs = {3, 9}, .lower = lower_where},
+    {"QuantizeLinear", .inputs = {2, 3}, .attributes = "axis", .lower = lower_standard},
     {0},
 };

@@ -108,3 +108,12 @@ struct value *from_image(struct builder *b, struct value *image, int rank)
     image = squeeze(b, image, axis_range(FIRST_SPATIAL, FIRST_SPATIAL + 2 + CONV_AXES - rank));
     return ir_move_axis(b, image, rank - 1, 1);
 }
+
+struct value *lower_channels_last(struct builder *b, const struct node *node, const char *name)
+{
+    struct value **inputs = builder_alloc(b, node->input_count, sizeof *inputs);
+    const int last = node->inputs[0]->shape.rank - 1;
+    for (size_t i = 0; inputs && i < node->input_count; i++)
+        inputs[i] = i ? node->inputs[i] : ir_move_axis(b, node->inputs[0], last, 1);
+    return ir_move_axis(b, node_lower_as(b, node, name, inputs, node->input_count), 1, last);
+}

@@ -51,3 +51,7 @@ void window_pad_same(struct window *w);
 /* From ONNX's [N, C, ...] to [N, depth, height, width, C], and back to `rank` axes. */
 struct value *to_image(struct builder *b, struct value *x);
 struct value *from_image(struct builder *b, struct value *image, int rank);
+
+/* Lowers the standard operator `name` for a node whose first input and output have channels last.
+ */
+struct value *lower_channels_last(struct builder *b, const struct node *node, const char *name);
