@@ -45,6 +45,10 @@ struct target {
 struct device_call {
     void (*run)(void *self, void (*work)(void *argument), void *argument);
     void *self;
+
+    /* May be NULL. With true, it returns once no batch is in flight, and none starts until it is
+     * called with false, which should be soon. One thread at a time. */
+    void (*hold_batches)(void *self, bool holds);
 };
 
 /* The device memory that the device thread lends to an executable, aligned to ARENA_ALIGNMENT. */
@@ -55,6 +59,7 @@ struct binding {
     /* Only while prepare() or profile() runs, for trying kernels. */
     void *scratch; /* scratch_bytes(). */
     struct device_call on_device;
+    const struct compile_watch *watch; /* May be NULL. */
 };
 
 /* Memory for one batch: addresses from pin() or allocate(), aligned to LAUNCH_ALIGNMENT. The arrays
@@ -137,6 +142,14 @@ struct backend_ops {
     gpud_status (*prepare)(struct backend *self, const struct plan *plan,
                            const struct binding *binding, struct executable **out, gpud_error *err);
     void (*destroy)(struct backend *self, struct executable *executable);
+
+    /* Loader: the quick tier. Both may be NULL. The first says whether prepare() would have to
+     * compile or tune. The second is like prepare(), but takes milliseconds and no scratch memory,
+     * and its executable is slow. It may decline a plan. */
+    bool (*is_slow_to_prepare)(struct backend *self, const struct plan *plan);
+    gpud_status (*prepare_quick)(struct backend *self, const struct plan *plan,
+                                 const struct binding *binding, struct executable **out,
+                                 gpud_error *err);
 
     /* Loader: times each step of a batch alone, on made-up data, while the executable may go on
      * serving. Only the binding's `scratch` and `on_device` are used. */

@@ -94,6 +94,7 @@ static void begin_draining(struct task *task)
 {
     struct device *device = CONTAINER_OF(task, struct device, drain);
     device->draining = true;
+    tunings_cancel(device, NULL);
     alloc_queue_dismiss_all(&device->alloc_queue, &device_stopping);
     device->drained = device->drain_asker;
 }
@@ -142,7 +143,10 @@ static bool take_turn(struct device *device)
         requests_expire(device);
     /* A launch may take long, and refusals should not wait for it. */
     lanes_publish(device);
-    busy |= streams_launch(device);
+    if (!pause_holds_batches(device))
+        busy |= streams_launch(device);
+    /* Nothing would wake the thread when a pause begins or ends. */
+    busy |= device->open_requests > 0 && (device->pause.is_open || device->pause.waiter);
     if (device->backend->launch_blocks && device->running_batches > 0)
         admit_latecomers(device);
     lanes_publish(device);

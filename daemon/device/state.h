@@ -10,6 +10,7 @@
 #include "device/device.h"
 #include "device/memory/alloc_queue.h"
 #include "device/plans/cache.h"
+#include "device/plans/pause.h"
 #include "device/scheduling/request.h"
 #include "device/workers.h"
 
@@ -60,6 +61,7 @@ struct device {
     struct alloc_queue alloc_queue;
     uint64_t last_tensor; /* The newest handle. */
     struct list arenas;
+    struct pause pause;
     struct scheduler scheduler;
     struct plan_cache plans;
     struct list requests; /* The open ones. */

@@ -50,6 +50,8 @@ static const struct family model_families[] = {
      offsetof(struct model_stats, cache_misses)},
     {"gpud_compiles_total", "counter", "Plans that were compiled, or failed to be, by model.",
      offsetof(struct model_stats, compiles)},
+    {"gpud_tuning_plans", "gauge", "Plans that are still being tuned, and are slow meanwhile.",
+     offsetof(struct model_stats, tunings)},
     {"gpud_plan_evictions_total", "counter", "Idle plans that were freed to make room, by model.",
      offsetof(struct model_stats, evictions)},
     {"gpud_input_bytes_total", "counter", "Bytes of inputs that went to plans, with their padding.",

@@ -45,6 +45,9 @@ static void print_models(const json_t *report)
             output_field("max batch", "%.0f", report_number(model, "max_batch"));
         output_field("weights", "%s, %s", report_size(model, "weight_bytes").chars,
                      report_text(model, "precision"));
+        if (report_number(model, "tuning_plans") > 0)
+            output_field("tuning", "%.0f of its plans, which are slow until then",
+                         report_number(model, "tuning_plans"));
         print_work(model);
         if (report_number(model, "failed_requests") > 0)
             output_field("failures", "%.0f", report_number(model, "failed_requests"));

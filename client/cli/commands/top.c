@@ -46,11 +46,12 @@ static json_t *mean(double sum, double count)
 static json_t *plans_of(const json_t *before, const json_t *after)
 {
     return json_pack(
-        "{so sI sf sI}", "padding_percent",
+        "{so sI sf sI sI}", "padding_percent",
         mean(100 * growth(before, after, "padding_bytes"), growth(before, after, "input_bytes")),
         "compiles", (json_int_t)report_number(after, "compiles"), "compile_seconds",
         report_number(after, "compile_us") / 1e6, "evictions",
-        (json_int_t)report_number(after, "evictions"));
+        (json_int_t)report_number(after, "evictions"), "tuning_plans",
+        (json_int_t)report_number(after, "tuning_plans"));
 }
 
 static json_t *activity_of(const json_t *before, const json_t *after, double seconds)
@@ -121,7 +122,7 @@ static void print_view(const json_t *view)
         printf(" %8.0f %9.1f %7.0f", report_number(model, "compiles"),
                report_number(model, "compile_seconds"), report_number(model, "evictions"));
         print_mean(model, "cache_hit_percent");
-        printf("\n");
+        puts(report_number(model, "tuning_plans") > 0 ? "  tuning" : "");
     }
     output_clients(status);
 }

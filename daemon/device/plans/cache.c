@@ -19,6 +19,7 @@ gpud_status plan_cache_start(struct plan_cache *cache, const struct device_optio
 {
     pthread_mutex_init(&cache->eviction_lock, NULL);
     list_init(&cache->models);
+    list_init(&cache->tunings);
     cache->compiler_count = (int)max_i64(core_count(), 2);
     cache->host_limit_bytes = options->plan_host_limit_bytes ? options->plan_host_limit_bytes
                                                              : host_memory_bytes() / HOST_SHARE;
@@ -27,6 +28,8 @@ gpud_status plan_cache_start(struct plan_cache *cache, const struct device_optio
         NS_PER_MS;
     gpud_status status =
         workers_start("gpud-compiler", cache->compiler_count, &cache->compilers, err);
+    if (status == GPUD_OK)
+        status = workers_start("gpud-tuner", cache->compiler_count, &cache->tuners, err);
     if (status != GPUD_OK)
         return status;
     return workers_start("gpud-binder", (int)min_i64(cache->compiler_count, MAX_BINDERS),
@@ -37,6 +40,7 @@ void plan_cache_stop(struct plan_cache *cache)
 {
     workers_stop(cache->compilers);
     workers_stop(cache->binders);
+    workers_stop(cache->tuners);
 }
 
 static void enter(void *argument)
@@ -81,6 +85,7 @@ static void consider(struct eviction *e, const struct served_model *model, bool 
         bool is_kept = e->only_beyond_limits && model == e->model && link == model->runners.next;
         /* When room is short, a model's other plans go before the one that it used last. */
         is_kept |= !e->only_beyond_limits && !takes_any && link == model->runners.next;
+        is_kept |= runner->tuning.state == TUNING_RUNNING;
         e->others_are_busy |= runner->open_requests > 0 && model != e->model;
         if (runner->open_requests == 0 && runner->use.pending_bindings == 0 && !is_kept &&
             (takes_any || !runner->use.is_resident) &&
@@ -109,6 +114,7 @@ static void choose_victim(void *argument)
     if (!e->victim)
         return;
     list_remove(&e->victim->in_model);
+    tuning_cancel(e->victim);
     e->victim->model->plan_count--;
     e->victim->model->stats->evictions++;
 }

@@ -13,7 +13,7 @@
 
 struct plan_cache {
     /* Fixed once the device serves. Loads have threads of their own, so calls never delay them. */
-    struct workers *compilers, *binders;
+    struct workers *compilers, *binders, *tuners;
     int compiler_count;
     size_t host_limit_bytes;
     uint64_t compile_timeout_ns;
@@ -23,6 +23,10 @@ struct plan_cache {
 
     struct list models; /* Those that have started, and whose plans may be evicted. */
     int running_compiles;
+
+    struct list tunings; /* Those that run or are queued, the oldest first. */
+    int running_tunings;
+    uint64_t ended_tunings;
 };
 
 /* ---- cache.c ---- */
@@ -49,7 +53,8 @@ void plan_cache_trim(struct served_model *model);
 
 /* As runner_new(), for a plan that was compiled for `call`. Thread: any that may block. */
 gpud_status model_new_runner(struct served_model *model, struct plan *plan,
-                             const struct argument *call, struct runner **out, gpud_error *err);
+                             const struct argument *call, struct patience patience,
+                             struct runner **out, gpud_error *err);
 
 /* Frees a runner that is in no list, with its bindings. Thread: any that may block. */
 void model_free_runner(struct runner *runner);

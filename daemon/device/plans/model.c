@@ -39,7 +39,8 @@ void model_fit_plan(struct served_model *model, struct plan *plan)
 }
 
 gpud_status model_new_runner(struct served_model *model, struct plan *plan,
-                             const struct argument *call, struct runner **out, gpud_error *err)
+                             const struct argument *call, struct patience patience,
+                             struct runner **out, gpud_error *err)
 {
     const size_t count = plan_is_padded(plan) ? plan_input_count(plan) : 0;
     struct shape *shapes = count ? malloc(count * sizeof *shapes) : NULL;
@@ -49,7 +50,7 @@ gpud_status model_new_runner(struct served_model *model, struct plan *plan,
     }
     for (size_t i = 0; i < count; i++)
         shapes[i] = call[i].shape;
-    gpud_status status = runner_new(model, plan, out, err);
+    gpud_status status = runner_new(model, plan, patience, out, err);
     if (status != GPUD_OK) {
         free(shapes);
         return status;
@@ -79,7 +80,10 @@ void model_free_runner(struct runner *runner)
 /* By now, the device thread has opened every request that found the model by a handle. */
 static void drop_first_hold(struct task *task)
 {
-    model_drop(CONTAINER_OF(task, struct served_model, retire));
+    struct served_model *model = CONTAINER_OF(task, struct served_model, retire);
+    model->is_retired = true;
+    tunings_cancel(model->device, model);
+    model_drop(model);
 }
 
 void model_retire(struct served_model *model, struct task *released)

@@ -15,6 +15,7 @@
 #include "common/list.h"
 #include "compiler/compiler.h"
 #include "device/device.h"
+#include "device/plans/tuning.h"
 #include "device/scheduling/scheduler.h"
 
 #define MAX_PLANS 32 /* For each model. Beyond it, the idle ones go, least recently used first. */
@@ -79,7 +80,7 @@ struct served_model {
     size_t failure_count;
     uint64_t calls, runners_added;
     uint64_t unpadded_compiles; /* Those in a row that wanted a padded plan and got none. */
-    bool is_in_cache, has_many_shapes, has_logged_exact, has_overflowed;
+    bool is_in_cache, is_retired, has_many_shapes, has_logged_exact, has_overflowed;
     void *weights; /* A tree, by id. */
 };
 

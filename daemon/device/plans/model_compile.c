@@ -161,7 +161,8 @@ static gpud_status make_runner(struct compile_job *job, bool pads, gpud_error *e
     if (status == GPUD_OK)
         status = compile_watch_check(&job->watch, err);
     if (status == GPUD_OK)
-        return model_new_runner(job->model, plan, job->call, &job->runner, err);
+        return model_new_runner(job->model, plan, job->call, (struct patience){0, &job->watch},
+                                &job->runner, err);
     plan_free(plan);
     return status;
 }

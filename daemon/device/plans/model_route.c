@@ -1,7 +1,8 @@
 /* model_route.c: chooses the plan for each request, and which plans are worth compiling.
  *
  * While a model has had one shape, that gets an exact plan. Once it is called with others, they
- * share padded plans, and only a shape that keeps coming gets an exact one again.
+ * share padded plans, and only a shape that keeps coming gets an exact one again. A tuned plan
+ * serves before any that is still on the quick tier.
  */
 #include "device/plans/runner.h"
 #include "device/state.h"
@@ -29,6 +30,7 @@ struct choice_of_plan {
     struct shape_binding *binding; /* NULL if the shape is new to `padded`. */
     struct fit exact_fit, fit;
     int refusals;
+    bool awaits_tuning; /* A plan that would suit the call better is still on the quick tier. */
 };
 
 /* Sums over padding are ordered by the capacity, so a model that must be reproducible has none. */
@@ -67,13 +69,14 @@ static bool has_precision_for(const struct runner *runner, const struct request 
     return model_plan_has_more_range(runner->model, runner->plan) == request->needs_range;
 }
 
-static struct choice_of_plan choose_plan(const struct request *request)
+static struct choice_of_plan choose_among(const struct request *request, bool only_tuned)
 {
     struct choice_of_plan choice = {0};
     LIST_EACH (link, &request->model->runners) {
         struct runner *runner = CONTAINER_OF(link, struct runner, in_model);
         struct fit fit = {request->fit.units, request->fit.stacking};
-        if (!has_precision_for(runner, request) || runner->plan->growth != request->growth ||
+        if ((only_tuned && runner->tuning.is_quick) || !has_precision_for(runner, request) ||
+            runner->plan->growth != request->growth ||
             !plan_match(runner->plan, request->arguments, &fit))
             continue;
         if (!plan_is_padded(runner->plan)) {
@@ -93,6 +96,17 @@ static struct choice_of_plan choose_plan(const struct request *request)
         }
     }
     return choice;
+}
+
+static struct choice_of_plan choose_plan(const struct request *request)
+{
+    const struct choice_of_plan best = choose_among(request, false);
+    const struct runner *first = best.padded ? best.padded : best.exact;
+    if (!first || !first->tuning.is_quick)
+        return best;
+    struct choice_of_plan tuned = choose_among(request, true);
+    tuned.awaits_tuning = true;
+    return tuned.exact || tuned.padded ? tuned : best;
 }
 
 static bool differs_in_shape(const struct plan *plan, const struct argument *call)
@@ -168,6 +182,8 @@ static void enqueue(struct request *request, struct runner *runner, struct fit f
         list_move_to_end(model->runners.next, &runner->in_model);
     runner->use.used_ns = model->device->now_ns;
     model->calls++;
+    if (runner->tuning.is_quick)
+        tuning_note_call(runner);
     request->fit = fit;
     const uint64_t units = (uint64_t)fit.units, bytes = plan_input_bytes(runner->plan);
     counter_add(&model->stats->input_bytes, units * bytes);
@@ -192,7 +208,8 @@ void model_route(struct request *request)
         choice.padded = NULL;
     if (is_bound) {
         choice.fit.sizes = choice.binding->sizes;
-        ask_for_better_plans(request, choice);
+        if (!choice.awaits_tuning)
+            ask_for_better_plans(request, choice);
         enqueue(request, choice.padded, choice.fit);
     } else if (choice.exact) {
         if (choice.exact->use.is_provisional && ++choice.exact->use.calls >= FREQUENT_CALLS)

@@ -7,6 +7,9 @@
 /* The capacities that are tried for a first padded plan. Images start at the second. */
 static const int64_t first_capacities[] = {256, 128, 64};
 
+/* A load that has taken this long starts on the quick tier, so that it is ready within 3 s. */
+#define LOAD_PATIENCE_NS (2 * NS_PER_S)
+
 /* A plan to make, as a call that compiles to it. */
 struct wanted_plan {
     const struct argument *call;
@@ -28,6 +31,7 @@ struct start {
     struct served_model *spare_weights;
     struct inheritance inheritance;
     struct compile_watch watch;
+    uint64_t patience_ns;    /* Until when it waits for tuned plans. */
     int row_axes[MAX_PORTS]; /* Those of a trial with made-up sizes, if `has_lengths`. */
     bool has_lengths;
 };
@@ -71,7 +75,8 @@ static struct runner *take_from_spare(struct start *s, const struct plan *plan,
         return NULL;
     LIST_EACH (link, &s->spare_weights->runners) {
         struct runner *runner = CONTAINER_OF(link, struct runner, in_model);
-        if (digest_equal(runner->digest, digest) && runner_hand_over(runner, s->model, plan))
+        if (digest_equal(runner->digest, digest) && !runner->tuning.is_quick &&
+            runner_hand_over(runner, s->model, plan))
             return runner;
     }
     return NULL;
@@ -116,7 +121,9 @@ static gpud_status add_plan(struct start *s, struct plan *plan, struct wanted_pl
             model_clear(s->spare_weights);
             s->spare_weights = NULL;
         }
-        status = model_new_runner(model, plan, wanted.call, &runner, err);
+        /* New weights never slow a model down, and the version before serves meanwhile. */
+        const struct patience patience = {inherited ? NEVER : s->patience_ns};
+        status = model_new_runner(model, plan, wanted.call, patience, &runner, err);
     }
     model->stats->compile_ns += clock_now_ns() - start_ns;
     if (status != GPUD_OK)
@@ -268,7 +275,9 @@ gpud_status model_start(struct served_model *model, const struct model_origin *o
     list_init(&model->runners);
     list_init(&model->waiting);
     list_init(&model->failures);
-    struct start s = {model, origin->spare_weights};
+    struct start s = {model, origin->spare_weights,
+                      .patience_ns =
+                          origin->call_count > 0 ? NEVER : clock_now_ns() + LOAD_PATIENCE_NS};
     if (s.spare_weights)
         plan_cache_leave(s.spare_weights);
     gpud_status status = origin->is_lazy ? GPUD_OK : add_plans(&s, origin, err);

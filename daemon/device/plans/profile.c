@@ -17,18 +17,14 @@ static void end(struct task *task)
     model_drop(model);
 }
 
-static void call_device(void *device, void (*work)(void *argument), void *argument)
-{
-    device_call(device, work, argument);
-}
-
 static void time_steps(struct task *task)
 {
     struct profile *profile = CONTAINER_OF(task, struct profile, task);
     struct device *device = profile->model->device;
     const struct binding binding = {.scratch = profile->scratch->memory,
-                                    .on_device = {call_device, device}};
+                                    .on_device = device_call_of(device)};
     gpud_error err;
+    tuning_finish(profile->runner);
     if (device->backend->ops->profile(device->backend, profile->runner->executable, profile->units,
                                       &binding, &profile->sink, &err) != GPUD_OK)
         profile->error = err;

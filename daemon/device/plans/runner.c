@@ -218,27 +218,6 @@ static gpud_status take_staging(struct runner *runner, gpud_error *err)
     return status;
 }
 
-static void call_device(void *device, void (*work)(void *argument), void *argument)
-{
-    device_call(device, work, argument);
-}
-
-static gpud_status prepare(struct runner *runner, void *scratch, gpud_error *err)
-{
-    struct device *device = runner->model->device;
-    gpud_status status = runner_upload(runner, runner->plan, err);
-    plan_drop_graph(runner->plan);
-    if (status != GPUD_OK)
-        return status;
-    struct binding binding = {.weights = runner->weight_addresses,
-                              .scratch = scratch,
-                              .on_device = {call_device, device}};
-    for (int stream = 0; stream < device->backend->streams; stream++)
-        binding.arenas[stream] = runner->arena_block->arenas[stream]->memory;
-    return device->backend->ops->prepare(device->backend, runner->plan, &binding,
-                                         &runner->executable, err);
-}
-
 /* Evicting is no use to a plan that would not fit in an empty pool. */
 static bool could_fit(const struct runner *runner)
 {
@@ -251,7 +230,7 @@ static bool could_fit(const struct runner *runner)
            runner->unit_bytes <= device->pinned_limit_bytes / (size_t)device->backend->streams;
 }
 
-static gpud_status build(struct runner *runner, gpud_error *err)
+static gpud_status build(struct runner *runner, struct patience patience, gpud_error *err)
 {
     struct device *device = runner->model->device;
     runner->weights = calloc(runner->plan->weight_count + 1, sizeof *runner->weights);
@@ -264,15 +243,19 @@ static gpud_status build(struct runner *runner, gpud_error *err)
     do {
         device_call(device, lend, &loan);
         status = loan.status == GPUD_OK ? take_staging(runner, err) : loan.status;
-    } while (status == GPUD_NO_MEMORY && could_fit(runner) && plan_cache_evict(runner->model));
+    } while (status == GPUD_NO_MEMORY && could_fit(runner) &&
+             (plan_cache_evict(runner->model) || tunings_await_memory(device)));
     if (status == GPUD_OK)
-        status = prepare(runner, loan.scratch->memory, err);
+        status = runner_upload(runner, runner->plan, err);
+    plan_drop_graph(runner->plan);
+    if (status == GPUD_OK)
+        return tuning_prepare(runner, loan.scratch, patience, err);
     device_call(device, return_scratch, &loan);
     return status;
 }
 
-gpud_status runner_new(struct served_model *model, struct plan *plan, struct runner **out,
-                       gpud_error *err)
+gpud_status runner_new(struct served_model *model, struct plan *plan, struct patience patience,
+                       struct runner **out, gpud_error *err)
 {
     struct runner *runner = calloc(1, sizeof *runner);
     if (!runner) {
@@ -285,7 +268,7 @@ gpud_status runner_new(struct served_model *model, struct plan *plan, struct run
     init_queues(runner);
     gpud_status status = find_sampled_outputs(plan, runner->is_sampled, err);
     if (status == GPUD_OK)
-        status = build(runner, err);
+        status = build(runner, patience, err);
     if (status == GPUD_OK)
         *out = runner;
     else
@@ -298,6 +281,7 @@ void runner_free(struct runner *runner)
     if (!runner)
         return;
     struct device *device = runner->model->device;
+    tuning_stop(runner);
     if (runner->executable)
         device->backend->ops->destroy(device->backend, runner->executable);
     device_call(device, return_loan, runner);

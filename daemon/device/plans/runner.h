@@ -16,6 +16,7 @@ struct runner {
     struct plan *plan; /* Its own, without the graph, so it refers to no version's weights. */
     struct digest digest;
     struct executable *executable;
+    struct tuning tuning;
     bool is_sampled[MAX_PORTS]; /* Of each output: it depends on a random draw. */
     size_t unit_bytes;          /* Of all the ports together. */
 
@@ -36,8 +37,8 @@ struct runner {
 };
 
 /* Takes the plan, even on failure. */
-gpud_status runner_new(struct served_model *model, struct plan *plan, struct runner **out,
-                       gpud_error *err);
+gpud_status runner_new(struct served_model *model, struct plan *plan, struct patience patience,
+                       struct runner **out, gpud_error *err);
 
 /* Moves a runner from a spare to a model that is starting, to run a plan with the same digest. It
  * is then in no list, and needs runner_upload(). False if the spare's runners share their weights

@@ -99,7 +99,8 @@ static json_t *version_of(const struct model_version *version)
 
 static json_t *compiles_of(const struct model_stats *stats)
 {
-    return json_pack("{so so so so so}", "compiles", count_of(stats->compiles), "compile_us",
+    return json_pack("{so so so so so so}", "compiles", count_of(stats->compiles), "tuning_plans",
+                     count_of(stats->tunings), "compile_us",
                      count_of(stats->compile_ns / NS_PER_US), "evictions",
                      count_of(stats->evictions), "input_bytes", count_of(stats->input_bytes),
                      "padding_bytes", count_of(stats->padding_bytes));

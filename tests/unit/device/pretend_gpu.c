@@ -16,6 +16,7 @@ struct pretend_gpu gpu = {.allocations_left = -1};
 struct program_on_gpu {
     struct executable *on_cpu;
     const struct signature *signature;
+    bool is_quick;
 };
 
 static struct backend *cpu;
@@ -117,16 +118,14 @@ static void unpin(struct backend *self, void *host)
     gpu.pins--;
 }
 
-static gpud_status prepare(struct backend *self, const struct plan *plan,
-                           const struct binding *binding, struct executable **out, gpud_error *err)
+static gpud_status make_executable(const struct plan *plan, const struct binding *binding,
+                                   bool is_quick, struct executable **out, gpud_error *err)
 {
-    gpu.prepares++;
-    while (gpu.hold_prepares)
-        sched_yield();
     struct program_on_gpu *program = malloc(sizeof *program);
     if (!program)
         return error_no_memory(err);
     program->signature = plan->signature;
+    program->is_quick = is_quick;
     void *weights[WEIGHTS];
     if (plan->weight_count > WEIGHTS)
         abort();
@@ -141,8 +140,49 @@ static gpud_status prepare(struct backend *self, const struct plan *plan,
     return status;
 }
 
+static void make_trial(const struct device_call *device)
+{
+    device->hold_batches(device->self, true);
+    const long launches = gpu.launches;
+    gpu.trials++;
+    while (gpu.hold_trials)
+        sched_yield();
+    gpu.disturbed_trials += gpu.running_batches > 0 || gpu.launches != launches;
+    device->hold_batches(device->self, false);
+}
+
+static gpud_status prepare(struct backend *self, const struct plan *plan,
+                           const struct binding *binding, struct executable **out, gpud_error *err)
+{
+    gpu.prepares++;
+    while (gpu.hold_prepares) {
+        if (gpu.has_tiers && compile_watch_check(binding->watch, err) != GPUD_OK)
+            return err->status;
+        if (gpu.makes_trials)
+            make_trial(&binding->on_device);
+        sched_yield();
+    }
+    return make_executable(plan, binding, false, out, err);
+}
+
+static bool is_slow_to_prepare(struct backend *self, const struct plan *plan)
+{
+    return gpu.has_tiers;
+}
+
+static gpud_status prepare_quick(struct backend *self, const struct plan *plan,
+                                 const struct binding *binding, struct executable **out,
+                                 gpud_error *err)
+{
+    gpud_status status = gpu.declines_quick ? error_set(err, GPUD_UNSUPPORTED, "not that one")
+                                            : make_executable(plan, binding, true, out, err);
+    gpu.quick_executables += status == GPUD_OK;
+    return status;
+}
+
 static void destroy(struct backend *self, struct executable *executable)
 {
+    gpu.quick_executables -= ((struct program_on_gpu *)executable)->is_quick;
     cpu->ops->destroy(cpu, ((struct program_on_gpu *)executable)->on_cpu);
     free(executable);
 }
@@ -188,6 +228,8 @@ static gpud_status launch(struct backend *self, struct executable *executable, i
     gpu.last_units = work->units;
     gpu.last_input = streams[index].inputs[0];
     gpu.last_output = streams[index].outputs[0];
+    gpu.quick_launches += program->is_quick;
+    gpu.running_batches++;
     gpu.launches++;
     return GPUD_OK;
 }
@@ -205,6 +247,7 @@ static gpud_status poll_stream(struct backend *self, int index, bool *done, gpud
         return GPUD_OK;
     }
     streams[index].executable = NULL;
+    gpu.running_batches--;
     return cpu->ops->launch(cpu, executable, 0, &streams[index].launch, err);
 }
 
@@ -232,6 +275,8 @@ gpud_status pretend_gpu_open(const struct backend_options *options, struct backe
     ops.pin = pin;
     ops.unpin = unpin;
     ops.prepare = prepare;
+    ops.is_slow_to_prepare = is_slow_to_prepare;
+    ops.prepare_quick = prepare_quick;
     ops.destroy = destroy;
     ops.launch = launch;
     ops.poll = poll_stream;

@@ -15,10 +15,13 @@
 struct pretend_gpu {
     /* Commands. */
     atomic_bool hold_batches, hold_prepares, hold_copies, lost;
+    atomic_bool has_tiers, declines_quick;
+    atomic_bool makes_trials, hold_trials; /* It makes them while prepares are held. */
     atomic_long allocations_left; /* Of any kind of memory. The one at which it is 0 fails. */
 
     /* What has happened. */
     atomic_long allocations, launches, prepares, copies, pins;
+    atomic_long quick_executables, quick_launches, running_batches, trials, disturbed_trials;
     atomic_long last_units;
     _Atomic(char *) last_input, last_output; /* The first of each, as the host sees them. */
 };
