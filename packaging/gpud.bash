@@ -40,7 +40,7 @@ _gpud_cli() {
     COMPREPLY=()
     for ((i = 1; i < COMP_CWORD; i++)); do
         case ${COMP_WORDS[i]} in
-        --json | --csv | --empty-as-nan | --plan | --no-persist | --help | -h) ;;
+        --json | --csv | --empty-as-nan | --plan | --reproducible | --no-persist | --help | -h) ;;
         -?*)
             local option=${COMP_WORDS[i]} value=${COMP_WORDS[++i]}
             # Bash splits words at = and :.

@@ -26,6 +26,8 @@ enum option {
     PRIORITY,
     KEEP_VERSIONS,
     WARM_UP,
+    RESULT_CACHE,
+    REPRODUCIBLE,
     NO_PERSIST,
     PLAN,
     AFTER,
@@ -41,7 +43,7 @@ enum option {
 #define COMMON_OPTIONS (BIT(SERVER) | BIT(JSON) | BIT(HELP) | BIT(VERSION))
 #define LOAD_OPTIONS                                                                           \
     (BIT(PRECISION) | BIT(MAX_BATCH) | BIT(BATCH_DELAY) | BIT(PRIORITY) | BIT(KEEP_VERSIONS) | \
-     BIT(WARM_UP) | BIT(NO_PERSIST) | BIT(TIMEOUT))
+     BIT(WARM_UP) | BIT(RESULT_CACHE) | BIT(REPRODUCIBLE) | BIT(NO_PERSIST) | BIT(TIMEOUT))
 #define TABLE_OPTIONS (BIT(CSV) | BIT(COLUMNS) | BIT(ID) | BIT(HEADER) | BIT(EMPTY_AS_NAN))
 #define MANY SIZE_MAX
 #define AT(field) offsetof(struct invocation, field)
@@ -78,6 +80,10 @@ static const struct option_def options[] = {
                        "how many of the newest versions serve"},
     [WARM_UP] = {"--warm-up", OPTION_TEXT, AT(warm_up), 0, NULL, "SHAPES",
                  "calls to compile for now, such as 'ids=1x64, ids=1x128'"},
+    [RESULT_CACHE] = {"--result-cache", OPTION_SIZE, AT(result_cache_bytes), 0, NULL, "SIZE",
+                      "host memory for recent answers, such as 256M"},
+    [REPRODUCIBLE] = {"--reproducible", OPTION_FLAG, AT(reproducible), 0, NULL, NULL,
+                      "give the same bits in any batch"},
     [NO_PERSIST] = {"--no-persist", OPTION_FLAG, AT(no_persist), 0, NULL, NULL,
                     "be quicker, but lose this version at a restart"},
     [PLAN] = {"--plan", OPTION_FLAG, AT(plan), 0, NULL, NULL, "show the compiled steps"},

@@ -9,6 +9,7 @@
 #include <string.h>
 
 #include "common/flags.h"
+#include "common/size.h"
 #include "common/text.h"
 
 static gpud_status store_choice(const struct option_def *def, const char *value,
@@ -69,6 +70,15 @@ static gpud_status store_duration(const struct option_def *def, const char *valu
     return GPUD_OK;
 }
 
+static gpud_status store_size(const struct option_def *def, const char *value, size_t *bytes,
+                              gpud_error *err)
+{
+    gpud_status status = size_parse(value, bytes, err);
+    if (status != GPUD_OK)
+        error_prefix(err, "%s", def->name);
+    return status;
+}
+
 static gpud_status store_decimal(const struct option_def *def, const char *value, double *number,
                                  gpud_error *err)
 {
@@ -99,6 +109,8 @@ static gpud_status store(const struct option_def *def, const char *value, void *
         return store_counts(def, value, field, err);
     case OPTION_DURATION:
         return store_duration(def, value, field, err);
+    case OPTION_SIZE:
+        return store_size(def, value, field, err);
     case OPTION_DECIMAL:
         return store_decimal(def, value, field, err);
     default:

@@ -12,6 +12,7 @@ enum option_kind {
     OPTION_COUNT,    /* Sets an int64_t, from 1 to `limit`. */
     OPTION_COUNTS,   /* Sets a struct counts, from such numbers with commas between them. */
     OPTION_DURATION, /* Sets an int64_t, to microseconds from 1 to `limit`. It needs a unit. */
+    OPTION_SIZE,     /* Sets a size_t, to bytes from a size such as 512M. */
     OPTION_DECIMAL,  /* Sets a double, above 0 and up to `limit`. */
 };
 

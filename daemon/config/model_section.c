@@ -5,6 +5,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "common/size.h"
 #include "config/options.h"
 
 static gpud_status set_precision(struct model_settings *settings, const char *text, gpud_error *err)
@@ -68,7 +69,7 @@ static gpud_status set_result_cache(struct model_settings *settings, const char 
     settings->has_result_cache = true;
     if (strcmp(text, "0") == 0)
         return GPUD_OK;
-    return option_size((struct option_value){text}, &settings->result_cache_bytes, err);
+    return size_parse(text, &settings->result_cache_bytes, err);
 }
 
 static gpud_status set_reproducible(struct model_settings *settings, const char *text,

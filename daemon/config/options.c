@@ -1,12 +1,12 @@
 #include "config/options.h"
 
-#include <ctype.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 #include <sys/un.h>
 
+#include "common/size.h"
 #include "common/suggest.h"
 #include "common/text.h"
 
@@ -102,24 +102,6 @@ gpud_status option_choose(const char *text, const char *const *names, size_t cou
                  all.failed ? "the choices" : all.chars, nearest.best);
     text_free(&all);
     return GPUD_INVALID;
-}
-
-/* Returns 0 for anything but the likes of G, Gi, GiB (powers of 1024) and GB (of 1000). */
-static double unit_bytes(const char *unit)
-{
-    static const char prefixes[] = "KMGT";
-    if (!unit[0] || strcasecmp(unit, "B") == 0)
-        return 1;
-    const char *prefix = strchr(prefixes, toupper((unsigned char)unit[0]));
-    bool decimal = strcasecmp(unit + 1, "B") == 0;
-    bool binary = !unit[1] || strcasecmp(unit + 1, "i") == 0 || strcasecmp(unit + 1, "iB") == 0;
-    if (!prefix || (!decimal && !binary))
-        return 0;
-
-    double bytes = 1;
-    for (const char *p = prefixes; p <= prefix; p++)
-        bytes *= decimal ? 1000 : 1024;
-    return bytes;
 }
 
 static gpud_status set_models(struct config *config, struct option_value value, gpud_error *err)
@@ -303,58 +285,40 @@ static gpud_status set_precision(struct config *config, struct option_value valu
     return status;
 }
 
-gpud_status option_size(struct option_value value, size_t *out, gpud_error *err)
-{
-    char *end = NULL;
-    double number = strtod(value.text, &end);
-    double unit = unit_bytes(end + strspn(end, " "));
-    if (end == value.text || end != value.text + strspn(value.text, DIGITS ".") || unit == 0)
-        return error_set(err, GPUD_INVALID, "'%s' is not a size, such as 512M or 1.5G", value.text);
-
-    double bytes = number * unit;
-    if (bytes < (double)MIB)
-        return error_set(err, GPUD_INVALID, "'%s' is less than 1 MiB%s", value.text,
-                         *end ? "" : "; add a unit, as in 512M or 8G");
-    if (bytes >= (double)(SIZE_MAX / 2))
-        return error_set(err, GPUD_INVALID, "'%s' is too large", value.text);
-    *out = (size_t)bytes;
-    return GPUD_OK;
-}
-
 static gpud_status set_memory_limit(struct config *config, struct option_value value,
                                     gpud_error *err)
 {
-    return option_size(value, &config->memory_limit_bytes, err);
+    return size_parse(value.text, &config->memory_limit_bytes, err);
 }
 
 static gpud_status set_plan_host_limit(struct config *config, struct option_value value,
                                        gpud_error *err)
 {
-    return option_size(value, &config->plan_host_limit_bytes, err);
+    return size_parse(value.text, &config->plan_host_limit_bytes, err);
 }
 
 static gpud_status set_plan_reserve(struct config *config, struct option_value value,
                                     gpud_error *err)
 {
-    return option_size(value, &config->plan_reserve_bytes, err);
+    return size_parse(value.text, &config->plan_reserve_bytes, err);
 }
 
 static gpud_status set_client_memory_limit(struct config *config, struct option_value value,
                                            gpud_error *err)
 {
-    return option_size(value, &config->client_memory_limit_bytes, err);
+    return size_parse(value.text, &config->client_memory_limit_bytes, err);
 }
 
 static gpud_status set_client_pinned_limit(struct config *config, struct option_value value,
                                            gpud_error *err)
 {
-    return option_size(value, &config->client_pinned_limit_bytes, err);
+    return size_parse(value.text, &config->client_pinned_limit_bytes, err);
 }
 
 static gpud_status set_request_limit(struct config *config, struct option_value value,
                                      gpud_error *err)
 {
-    gpud_status status = option_size(value, &config->request_limit_bytes, err);
+    gpud_status status = size_parse(value.text, &config->request_limit_bytes, err);
     if (status == GPUD_OK && config->request_limit_bytes > GIB)
         return error_set(err, GPUD_INVALID, "'%s' is more than 1 GiB", value.text);
     return status;
@@ -363,7 +327,7 @@ static gpud_status set_request_limit(struct config *config, struct option_value 
 static gpud_status set_payload_limit(struct config *config, struct option_value value,
                                      gpud_error *err)
 {
-    return option_size(value, &config->payload_limit_bytes, err);
+    return size_parse(value.text, &config->payload_limit_bytes, err);
 }
 
 static gpud_status set_cache(struct config *config, struct option_value value, gpud_error *err)

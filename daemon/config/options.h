@@ -27,9 +27,6 @@ gpud_status option_keep(struct config *config, const char *head, const char *tai
 /* Reads a whole number from 1 to `limit`. */
 gpud_status option_count(const char *text, int limit, uint64_t *count, gpud_error *err);
 
-/* Reads a size of 1 MiB or more, such as 512M. */
-gpud_status option_size(struct option_value value, size_t *out, gpud_error *err);
-
 gpud_status option_yes_or_no(const char *text, bool *yes, gpud_error *err);
 
 /* Finds `text` among the names, in any case. */

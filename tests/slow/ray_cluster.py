@@ -29,6 +29,13 @@ class Caller:
         return self.model(X), self.client.status()["pid"]
 
 
+def assert_persisted(cluster: gpud.ray.Cluster) -> None:
+    """A daemon that restarts itself after a GPU fault has only its state directory."""
+    (daemon,) = cluster._own_daemons()
+    version = cluster.connect().models()[0]["version"]
+    assert (Path(daemon.address).resolve().parent / f"state/versions/net/{version}.onnx").exists()
+
+
 def check_restarts(nodes: list[Any]) -> None:
     """Each node has its own daemon, whose first answer after a kill is from the newest weights."""
     net = torch.nn.Linear(4, 2)
@@ -56,6 +63,7 @@ def check_restarts(nodes: list[Any]) -> None:
             net.bias.data += 1
             cluster.push("net", net, persist=False)
             before = daemons_that_match()
+            assert_persisted(cluster)
             os.kill(before[victim], signal.SIGKILL)
             if pushes_while_down:
                 net.bias.data += 1

@@ -11,6 +11,7 @@ import onnx
 import pytest
 
 from harness import find_program, make_model, node, run_cli, tensor
+from harness.programs import ROOT
 
 X, Y = tensor("x", ["batch", 2]), tensor("y", ["batch", 2])
 MODELS = {
@@ -290,3 +291,14 @@ def test_with_no_daemon_it_says_where_it_looked_and_what_to_do(daemon):
     assert done.returncode == 6
     assert str(nowhere) in done.stderr
     assert "gpud --" in done.stderr
+
+
+def test_load_sets_a_result_cache_and_reproducibility(start_daemon):
+    daemon, digits = start_daemon({}), ROOT / "client/examples/digits"
+    refusal = daemon.cli("load", "net", digits / "digits.onnx", "--result-cache=8", check=False)
+    assert (refusal.returncode, "--result-cache: '8' is less" in refusal.stderr) == (2, True)
+    daemon.cli("load", "net", digits / "digits.onnx", "--result-cache", "8M", "--reproducible")
+    for _ in range(2):
+        daemon.cli("infer", "net", digits / "images.csv")
+    report = daemon.model_report("net")
+    assert (report["cache_hits"], report["reproducible"]) == (360, True)

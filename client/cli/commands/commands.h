@@ -9,9 +9,10 @@ struct invocation {
     struct operands operands; /* After the command's name, and as many as its row allows. */
     const char *server, *output, *warm_up, *columns, *ids, *after;
     struct choice precision, priority, header, device;
-    bool json, help, version, no_persist, csv, plan, empty_as_nan;
+    bool json, help, version, no_persist, reproducible, csv, plan, empty_as_nan;
     struct counts threads;
     int64_t rows, max_batch, batch_delay_us, keep_versions;
+    size_t result_cache_bytes;
     double seconds, timeout_s;
     uint64_t model_version; /* From check_unload(). */
 };

@@ -110,13 +110,15 @@ gpud_status command_load(const struct invocation *call, gpud_error *err)
     struct change change = {
         .path = call->operands.words[1],
         .options = {.size = sizeof change.options,
-                    .flags = call->no_persist ? GPUD_LOAD_NO_PERSIST : 0,
+                    .flags = (call->no_persist ? GPUD_LOAD_NO_PERSIST : 0) |
+                             (call->reproducible ? GPUD_LOAD_REPRODUCIBLE : 0),
                     .precision = call->precision.name,
                     .max_batch = (uint64_t)call->max_batch,
                     .batch_delay_us = (uint64_t)call->batch_delay_us,
                     .priority = call->priority.name ? GPUD_PRIORITY_LOW + call->priority.index : 0,
                     .keep_versions = (uint32_t)call->keep_versions,
-                    .warm_up = call->warm_up},
+                    .warm_up = call->warm_up,
+                    .result_cache = call->result_cache_bytes},
     };
     return apply(call, &change, err);
 }
