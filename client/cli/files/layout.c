@@ -212,12 +212,27 @@ static void measure(struct search *s)
 
 /* ---- The columns ---- */
 
+/* For a model with strings, its inputs' names choose the columns, and may match in another case. */
+static const char *as_input_is_named(const struct signature *model, const char *name)
+{
+    const char *found = name;
+    for (size_t i = 0; model && i < model->input_count; i++) {
+        if (strcmp(model->inputs[i].name, name) == 0)
+            return name;
+        if (strcasecmp(model->inputs[i].name, name) == 0)
+            found = model->inputs[i].name;
+    }
+    return found;
+}
+
 static gpud_status add_column(const struct search *s, struct columns *columns, size_t position)
 {
     struct label number;
     snprintf(number.chars, sizeof number.chars, "%zu", position + 1);
-    const char *name =
-        region_strdup(s->memory, s->header ? name_in(s->header, position) : number.chars);
+    const char *name = s->header ? name_in(s->header, position) : number.chars;
+    if (columns == &s->layout->inputs)
+        name = as_input_is_named(s->options->string_model, name);
+    name = region_strdup(s->memory, name);
     columns->positions =
         region_grow(s->memory, columns->positions, columns->count, sizeof position);
     columns->names = region_grow(s->memory, columns->names, columns->count, sizeof name);
