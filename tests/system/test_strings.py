@@ -73,10 +73,19 @@ def test_python_sends_and_gets_str_even_from_a_newer_version(daemon):
             model(CALL["age"], CALL["age"])
 
 
+def test_a_model_may_have_more_labels_than_a_message_holds(daemon):
+    labels = [f"the label of class {i}" for i in range(20_000)]
+    names = node("LabelEncoder", "x", "y", keys_int64s=range(20_000), values_strings=labels, **ML)
+    index = helper.make_tensor_value_info("x", TensorProto.INT64, ["N"])
+    daemon.client.load("many", make_model([names], [index], [strings("y", ["N"])]))
+    with gpud.connect(str(daemon.socket)) as client:
+        assert client.model("many")([0, 19_999]).tolist() == [labels[0], labels[-1]]
+
+
 def test_the_cli_reads_and_writes_text(daemon, tmp_path):
     table, records = tmp_path / "people.csv", tmp_path / "people.json"
     table.write_text(
-        'name,city,age\nA,Oslo,15.5\nB,São Paulo,15\nC,"#1, ""the"" city",25\nD,elsewhere,1\n'
+        'name,City,AGE\nA,Oslo,15.5\nB,São Paulo,15\nC,"#1, ""the"" city",25\nD,elsewhere,1\n'
     )
     records.write_text(json.dumps({name: x.tolist() for name, x in CALL.items()}))
     for path in (table, records):

@@ -28,20 +28,23 @@ static gpud_status copy_ports(gpud_model *model, Gpud__Port *const *ports, size_
     return GPUD_OK;
 }
 
-static gpud_status learn_strings(gpud_model *model, const Gpud__Model *described, gpud_error *err)
+static gpud_status learn_strings(gpud_model *model, const struct frame *frame, gpud_error *err)
 {
-    const char **texts = region_alloc(&model->memory, described->n_strings, sizeof *texts);
-    if (!texts)
+    size_t bytes = frame->header.payload_bytes, count = 0;
+    const char *next = region_copy(&model->memory, frame->payload, bytes);
+    for (size_t i = 0; next && i < bytes; i++)
+        count += next[i] == '\0';
+    const char **texts = region_alloc(&model->memory, count, sizeof *texts);
+    if (!next || !texts)
         return error_no_memory(err);
-    for (size_t i = 0; i < described->n_strings; i++) {
-        if (!(texts[i] = region_strdup(&model->memory, described->strings[i])))
-            return error_no_memory(err);
-    }
-    return string_table_init(&model->strings, texts, described->n_strings, &model->memory, err);
+    for (size_t i = 0; i < count; i++, next += strlen(next) + 1)
+        texts[i] = next;
+    return string_table_init(&model->strings, texts, count, &model->memory, err);
 }
 
-static gpud_status learn_ports(gpud_model *model, const Gpud__Model *described, gpud_error *err)
+static gpud_status learn_ports(gpud_model *model, const struct pending *answer, gpud_error *err)
 {
+    const Gpud__Model *described = answer->reply->model;
     model->input_count = described->n_inputs;
     model->output_count = described->n_outputs;
     if (described->structure[0] &&
@@ -49,8 +52,8 @@ static gpud_status learn_ports(gpud_model *model, const Gpud__Model *described, 
         return error_no_memory(err);
     gpud_status status =
         copy_ports(model, described->inputs, described->n_inputs, &model->inputs, err);
-    if (status == GPUD_OK && described->n_strings > 0)
-        status = learn_strings(model, described, err);
+    if (status == GPUD_OK && answer->frame.header.payload_bytes > 0)
+        status = learn_strings(model, &answer->frame, err);
     if (status != GPUD_OK)
         return status;
     return copy_ports(model, described->outputs, described->n_outputs, &model->outputs, err);
@@ -98,7 +101,7 @@ gpud_status model_handle(gpud_model *model, struct link *link, uint64_t deadline
         status = bad_reply(err);
     if (status == GPUD_OK)
         status = model->inputs ? check_ports(model, answer.reply->model, err)
-                               : learn_ports(model, answer.reply->model, err);
+                               : learn_ports(model, &answer, err);
     if (status == GPUD_OK) {
         *handle = answer.reply->model->handle;
         model->answered[link->route] = 0;

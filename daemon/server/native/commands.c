@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "proto/lane.h"
 
@@ -50,6 +51,22 @@ static void describe_port(const struct port *port, Gpud__Port *out)
     out->shape = (int64_t *)port->shape.dims;
 }
 
+/* A classifier's labels can be more than a message may hold. */
+static gpud_status attach_strings(struct connection *connection, const struct string_table *strings,
+                                  struct attachment *out, gpud_error *err)
+{
+    if (strings->count == 0)
+        return GPUD_OK;
+    size_t bytes = 0;
+    for (size_t i = 0; i < strings->count; i++)
+        bytes += strlen(strings->texts[i]) + 1;
+    gpud_status status = connection_new_output(connection, bytes, out, err);
+    char *next = out->payload;
+    for (size_t i = 0; status == GPUD_OK && i < strings->count; i++)
+        next = stpcpy(next, strings->texts[i]) + 1;
+    return status;
+}
+
 static gpud_status command_open_model(struct connection *connection, const Gpud__Request *request,
                                       struct frame *frame, gpud_error *err)
 {
@@ -84,11 +101,13 @@ static gpud_status command_open_model(struct connection *connection, const Gpud_
     model.outputs = pointers + inputs;
     if (!version->triton) /* A config.pbtxt may change the ports. */
         model.structure = (char *)onnx_summarize(version->onnx).structure;
-    model.n_strings = signature->strings.count;
-    model.strings = (char **)signature->strings.texts;
+    struct attachment strings = NO_ATTACHMENT;
+    status = attach_strings(connection, &signature->strings, &strings, err);
+    if (status != GPUD_OK)
+        return status;
     Gpud__Reply reply = reply_to(request->id, GPUD__REPLY__RESULT_MODEL);
     reply.model = &model;
-    connection_reply(connection, &reply, NO_ATTACHMENT);
+    connection_reply(connection, &reply, strings);
     return GPUD_OK;
 }
 
