@@ -83,6 +83,11 @@ struct launch {
      * draws what it would as unit 0 of a batch with that seed, whatever its place in this one. */
     const uint64_t *unit_seeds;
 
+    /* Only for a plan that is_mixed: the addresses of all of the first unit's weights, then those
+     * of the second, and so on, in memory like the tables'. The binding's weights serve no batch.
+     */
+    void *const *unit_weights;
+
     /* When loops give up: see `struct loop`. On clock_now_ns()'s clock; 0 for never. */
     uint64_t deadline_ns;
 };

@@ -95,6 +95,7 @@ static void begin_draining(struct task *task)
     struct device *device = CONTAINER_OF(task, struct device, drain);
     device->draining = true;
     tunings_cancel(device, NULL);
+    plan_groups_cancel(&device->groups);
     alloc_queue_dismiss_all(&device->alloc_queue, &device_stopping);
     device->drained = device->drain_asker;
 }
@@ -265,6 +266,7 @@ static void init_memory(struct device *device)
               options->plan_reserve_bytes ? options->plan_reserve_bytes : reserve_bytes);
     size_t quota_bytes = options->client_memory_limit_bytes;
     alloc_queue_init(&device->alloc_queue, &device->pool, quota_bytes ? quota_bytes : SIZE_MAX);
+    device->alloc_queue.make_room = tensor_room_make;
 
     /* Handles count from a random place, so that they are not those of another daemon. */
     device->last_tensor = random_number() / 2;
@@ -332,6 +334,7 @@ static void init_device(struct device *device, const struct device_options *opti
     pthread_mutex_init(&device->staging_lock, NULL);
     list_init(&device->stagings);
     list_init(&device->arenas);
+    list_init(&device->groups.all);
     list_init(&device->lanes);
     list_init(&device->answered_lanes);
     list_init(&device->requests);
@@ -345,6 +348,7 @@ static void stop_workers(struct device *device)
 {
     plan_cache_stop(&device->plans);
     workers_stop(device->loaders);
+    workers_stop(device->groups.preparer);
     workers_stop(device->copiers);
     workers_stop(device->wakers);
     workers_stop(device->pinner);
@@ -377,6 +381,8 @@ gpud_status device_start(const struct device_options *options, struct stats *sta
         status = workers_start("gpud-loader", cores, &device->loaders, err);
     if (status == GPUD_OK)
         status = plan_cache_start(&device->plans, options, err);
+    if (status == GPUD_OK)
+        status = workers_start("gpud-mixer", 1, &device->groups.preparer, err);
     if (status == GPUD_OK)
         status = workers_start("gpud-pinner", 1, &device->pinner, err);
     if (status == GPUD_OK)

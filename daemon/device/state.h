@@ -11,14 +11,18 @@
 #include "device/memory/alloc_queue.h"
 #include "device/plans/cache.h"
 #include "device/plans/pause.h"
+#include "device/plans/tensor_room.h"
+#include "device/scheduling/plan_groups.h"
 #include "device/scheduling/request.h"
 #include "device/workers.h"
 
 struct stream {
-    struct runner *runner; /* NULL while it is free. */
+    struct runner *runner; /* That of the batch's first share. NULL while it is free. */
+    struct mixer *mixer;   /* NULL unless the batch is mixed. */
     uint64_t launched_ns;
     struct span staging;
     int64_t launched_units; /* Fewer than the batch's, if the result cache had some. */
+    int64_t launched_share_units[MAX_MIXED_UNITS];
     bool has_device_operands, uses_cache;
     bool staged_outputs[MAX_PORTS];
     struct batch batch;
@@ -59,11 +63,13 @@ struct device {
     alignas(CACHE_LINE) struct pool pool;
     uint64_t ageing_ns; /* When the pool is next aged. */
     struct alloc_queue alloc_queue;
+    struct tensor_room tensor_room;
     uint64_t last_tensor; /* The newest handle. */
     struct list arenas;
     struct pause pause;
     struct scheduler scheduler;
     struct plan_cache plans;
+    struct plan_groups groups;
     struct list requests; /* The open ones. */
     struct list
         arriving; /* Those of them that have a plan, and whose inputs are still being copied. */

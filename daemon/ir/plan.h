@@ -61,6 +61,7 @@ struct plan {
     enum precision precision;
     int growth;        /* Its target's. */
     bool reproducible; /* As in struct target. */
+    bool is_mixed;     /* Each unit of a batch has its own weights: see struct launch. */
     int64_t max_units; /* The most that a batch may hold. A larger call is split. */
     double unit_flops;
 

@@ -41,6 +41,9 @@ static const struct family daemon_families[] = {
 static const struct family model_families[] = {
     {"gpud_batches_total", "counter", "Batches that have run, by model.",
      offsetof(struct model_stats, batches)},
+    {"gpud_mixed_batches_total", "counter",
+     "Those of gpud_batches_total that were shared with other models or versions.",
+     offsetof(struct model_stats, mixed_batches)},
     {"gpud_fp16_overflows_total", "counter",
      "Requests that left the range of fp16, and were run again in tf32.",
      offsetof(struct model_stats, overflows)},

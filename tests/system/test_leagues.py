@@ -1,11 +1,14 @@
 """Snapshots, and more models than the device holds."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from harness import make_model, node, tensor
+from harness import GpudError, make_model, node, tensor
+from harness.device import DeviceTensor
+from harness.state import State
 from test_daemon import refusal
 
 WIDTH = 256
@@ -66,3 +69,34 @@ def test_five_times_as_many_opponents_play_as_fit(start_daemon, device):
     with ThreadPoolExecutor(64) as pool:
         assert list(pool.map(lambda number: number_of(opponents[number]), numbers)) == numbers
     assert sum(model["evictions"] for model in client.report("models")["models"]) > 0
+
+
+def test_idle_opponents_make_room_for_tensors_and_can_still_come_back(start_daemon):
+    device = "cpu"
+    count, limit = (60, 10 * 2**20) if device == "cpu" else (400, 200 * 2**20)
+    daemon = start_daemon(device=device, flags=["--memory-limit", limit])
+    client = daemon.client
+    client.load("learner", player(3), persist=False, max_batch=16)
+    opponents = []
+    for number in range(count):
+        client.snapshot(f"past{number}", "learner", persist=False)
+        opponents.append(client.model(f"past{number}"))
+        assert number_of(opponents[-1]) == 3
+
+    def plans():
+        return sum(model["plans"] for model in client.report("models")["models"])
+
+    before = plans()
+    assert refusal(DeviceTensor, client, limit).status == "no_memory"
+    assert plans() == before
+    with State(opponents[0], {"y": "x"}) as state:
+        state.step(X)
+        assert set(state.read("x").flat) == {3}
+    room = client.report("status")["pool"]["tensor_limit_bytes"]
+    with DeviceTensor(client, room + 2**20):
+        assert before // 4 < plans() < before
+    # These take all that they are given.
+    with contextlib.suppress(GpudError):
+        while True:
+            DeviceTensor(client, 2**18, timeout_s=0.2)
+    assert [number_of(model) for model in opponents[:10]] == [3] * 10

@@ -314,28 +314,48 @@ static void aim_at_unit(const struct plan_port *ports, size_t count, int64_t uni
     }
 }
 
-/* BLAS orders its sums by the size of the whole product, so each unit gets products of its own. */
-static void run_one_by_one(const struct executable *executable, const struct launch *launch)
+static void *const *weights_of(const struct executable *executable, const struct launch *launch,
+                               int64_t unit)
+{
+    return executable->plan->is_mixed
+               ? launch->unit_weights + (size_t)unit * executable->plan->weight_count
+               : executable->weights;
+}
+
+/* How many units from `first` on have the same weights. BLAS orders its sums by the size of the
+ * whole product, so in a reproducible plan each unit gets products of its own. */
+static int64_t run_length(const struct executable *executable, const struct launch *launch,
+                          int64_t first)
+{
+    int64_t end = first + 1;
+    while (end < launch->units && !executable->plan->reproducible &&
+           memcmp((const void *)weights_of(executable, launch, first),
+                  (const void *)weights_of(executable, launch, end),
+                  executable->plan->weight_count * sizeof(void *)) == 0)
+        end++;
+    return end - first;
+}
+
+static void run_in_parts(const struct executable *executable, const struct launch *launch)
 {
     const struct plan *plan = executable->plan;
     void *inputs[MAX_PORTS], *outputs[MAX_PORTS];
     void *const *unit_inputs[MAX_PORTS], *const *unit_outputs[MAX_PORTS];
-    for (int64_t unit = 0; unit < launch->units; unit++) {
+    struct launch part = *launch;
+    for (int64_t unit = 0; unit < launch->units; unit += part.units) {
         aim_at_unit(plan->inputs, plan->signature->input_count, unit, launch->inputs,
                     launch->unit_inputs, inputs, unit_inputs);
         aim_at_unit(plan->outputs, plan->signature->output_count, unit, launch->outputs,
                     launch->unit_outputs, outputs, unit_outputs);
-        struct launch one = *launch;
-        one.units = 1;
-        one.inputs = inputs;
-        one.outputs = outputs;
-        one.unit_inputs = unit_inputs;
-        one.unit_outputs = unit_outputs;
-        one.faults = launch->faults ? launch->faults + unit : NULL;
-        one.seed =
-            launch->unit_seeds ? launch->unit_seeds[unit] : splitmix(launch->seed) + (uint64_t)unit;
-        one.unit_seeds = NULL;
-        run_program(&plan->program, executable->weights, &one, executable->arena);
+        part.units = run_length(executable, launch, unit);
+        part.inputs = inputs;
+        part.outputs = outputs;
+        part.unit_inputs = unit_inputs;
+        part.unit_outputs = unit_outputs;
+        part.faults = launch->faults ? launch->faults + unit : NULL;
+        part.seed = splitmix(launch->seed) + (uint64_t)unit;
+        part.unit_seeds = launch->unit_seeds ? launch->unit_seeds + unit : NULL;
+        run_program(&plan->program, weights_of(executable, launch, unit), &part, executable->arena);
     }
 }
 
@@ -351,8 +371,8 @@ static gpud_status cpu_profile(struct backend *self, struct executable *executab
 static gpud_status cpu_launch(struct backend *self, struct executable *executable, int stream,
                               const struct launch *launch, gpud_error *err)
 {
-    if (executable->plan->reproducible)
-        run_one_by_one(executable, launch);
+    if (executable->plan->reproducible || executable->plan->is_mixed)
+        run_in_parts(executable, launch);
     else
         run_program(&executable->plan->program, executable->weights, launch, executable->arena);
     return GPUD_OK;

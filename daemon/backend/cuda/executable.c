@@ -49,6 +49,10 @@ static bool has_product(const struct program *program, gpud_dtype dtype)
 size_t gpu_arena_bytes(const struct backend *self, const struct plan *plan)
 {
     (void)self;
+    if (plan->is_mixed)
+        return lay_out_arena(plan, NULL, NULL) +
+               align_up((size_t)plan->max_units * plan->weight_count * sizeof(void *),
+                        ARENA_ALIGNMENT);
     return lay_out_arena(plan, NULL, NULL) +
            (has_product(&plan->program, GPUD_NO_DTYPE) ? WORKSPACE_BYTES : 0);
 }
@@ -92,11 +96,12 @@ static void list_buckets(struct executable *e)
 {
     const int64_t most = e->plan->max_units, only = e->gpu->switches.units;
     const size_t nodes = e->schedule.node_total;
-    for (int64_t units = 1, last = 0; last < most;) {
+    for (int64_t units = e->plan->is_mixed ? 8 : 1, last = 0; last < most;) {
         last = e->buckets[e->bucket_count].units =
             e->bucket_count + 1 == MAX_BUCKETS ? most : min_i64(units, most);
         e->bucket_count++;
         const bool little =
+            !e->plan->is_mixed &&
             e->plan->unit_flops * (double)min_i64(most, 8 * units) < LITTLE_FLOPS / 8;
         units *= nodes > VERY_MANY_NODES ? 64 : nodes > MANY_NODES || little ? 8 : 2;
         if (only)

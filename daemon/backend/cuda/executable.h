@@ -30,7 +30,7 @@ struct executable {
     char *arenas[MAX_STREAMS];
 
     /* An arena holds the activations, then a copy of each input and output, then the libraries'
-     * workspace. */
+     * workspace, or a mixed batch's table of weights. */
     size_t *input_offsets, *output_offsets, workspace_offset;
     size_t *input_read_bytes; /* For each unit, repeats included. */
 
@@ -59,6 +59,7 @@ struct launch_context {
 void *buffer_address(const struct launch_context *context, int buffer, int64_t offset);
 gpud_status launch_kernel(const struct launch_context *context, const struct generated *kernel,
                           gpud_error *err);
+bool can_launch_mixed(const struct gpu *gpu, const struct generated *kernel);
 
 /* `more` is the kernel's second argument, and the pointers end with the first NULL or the third. */
 gpud_status launch_service(const struct launch_context *context, enum service_kernel kernel,

@@ -1,4 +1,5 @@
 /* launch.c: starts batches, and sees them end. */
+#include <assert.h>
 #include <stdalign.h>
 #include <string.h>
 
@@ -40,13 +41,47 @@ struct kernel_arguments {
     void *pointers[MAX_POINTERS];
 };
 
+struct mixed_arguments {
+    struct call_header header;
+    struct weight_table weights;
+    struct unit_pointer pointers[MAX_POINTERS];
+};
+
+static void *weight_table_of(const struct launch_context *context)
+{
+    return context->arena + context->executable->workspace_offset;
+}
+
+/* A block keeps its unit's pointers in shared memory, before what the kernel asks for. That is
+ * aligned to as much as 1 KiB. */
+bool can_launch_mixed(const struct gpu *gpu, const struct generated *kernel)
+{
+    return !kernel->map_rows &&
+           kernel->shared_bytes + (size_t)kernel->pointer_count * sizeof(void *) + 2 * KIB <=
+               gpu->traits.shared_bytes;
+}
+
+static struct unit_pointer unit_pointer_of(const struct launch_context *context,
+                                           struct pointer pointer)
+{
+    if (pointer.buffer == NO_BUFFER)
+        return (struct unit_pointer){.weight = -1};
+    const struct buffer *b = &context->executable->plan->program.buffers[pointer.buffer];
+    const int64_t size = (int64_t)dtype_size(b->dtype);
+    /* A trial has made-up weights of its own, which all of its units share. */
+    if (b->storage == STORAGE_WEIGHT && context->weights == context->executable->weights)
+        return (struct unit_pointer){pointer.offset * size, .weight = (int)b->index};
+    return (struct unit_pointer){(intptr_t)buffer_address(context, pointer.buffer, pointer.offset),
+                                 buffer_unit_stride(b) * size, -1};
+}
+
 static gpud_status start_kernel(const struct launch_context *context,
-                                const struct generated *kernel, int64_t blocks, void **arguments,
-                                gpud_error *err)
+                                const struct generated *kernel, int64_t blocks, unsigned copies,
+                                void **arguments, gpud_error *err)
 {
     cudaLaunchAttribute attributes[2];
     cudaLaunchConfig_t config = {
-        .gridDim = {(unsigned)blocks, 1, 1},
+        .gridDim = {(unsigned)blocks, copies, 1},
         .blockDim = {(unsigned)kernel->block_threads, 1, 1},
         .dynamicSmemBytes = kernel->shared_bytes,
         .stream = context->stream,
@@ -64,9 +99,27 @@ static gpud_status start_kernel(const struct launch_context *context,
     return cuda_check(cudaLaunchKernelExC(&config, function, arguments), "launching a kernel", err);
 }
 
+/* Each unit gets the blocks of a batch of one. */
+static gpud_status launch_mixed(const struct launch_context *context,
+                                const struct generated *kernel, gpud_error *err)
+{
+    assert(!kernel->map_rows);
+    struct mixed_arguments call;
+    call.header = context->header;
+    call.weights = (struct weight_table){(char *const *)weight_table_of(context),
+                                         (unsigned)context->executable->plan->weight_count};
+    call.pointers[0] = (struct unit_pointer){.weight = -1}; /* A kernel has at least one. */
+    for (int i = 0; i < kernel->pointer_count; i++)
+        call.pointers[i] = unit_pointer_of(context, kernel->pointers[i]);
+    return start_kernel(context, kernel, generated_blocks(kernel, 1), context->header.facts.units,
+                        (void *[]){&call, (void *)kernel->product}, err);
+}
+
 gpud_status launch_kernel(const struct launch_context *context, const struct generated *kernel,
                           gpud_error *err)
 {
+    if (context->executable->plan->is_mixed)
+        return launch_mixed(context, kernel, err);
     struct kernel_arguments call;
     call.header = context->header;
     for (int i = 0; i < kernel->pointer_count; i++)
@@ -83,10 +136,10 @@ gpud_status launch_kernel(const struct launch_context *context, const struct gen
         faulty.product.depth -= 8;
         arguments[1] = &faulty;
     }
-    return status == GPUD_OK
-               ? start_kernel(context, kernel,
-                              generated_blocks(kernel, context->header.facts.units), arguments, err)
-               : status;
+    return status == GPUD_OK ? start_kernel(context, kernel,
+                                            generated_blocks(kernel, context->header.facts.units),
+                                            1, arguments, err)
+                             : status;
 }
 
 gpud_status launch_service(const struct launch_context *context, enum service_kernel kernel,
@@ -97,7 +150,7 @@ gpud_status launch_service(const struct launch_context *context, enum service_ke
     call.header = context->header;
     memcpy((void *)call.pointers, (const void *)pointers, 3 * sizeof(void *));
     return start_kernel(context, &(struct generated){kernel, .block_threads = BLOCK_THREADS},
-                        blocks, (void *[]){&call, (void *)more}, err);
+                        blocks, 1, (void *[]){&call, (void *)more}, err);
 }
 
 static void *const *table_of(void *const *const *tables, size_t port)
@@ -112,6 +165,16 @@ static gpud_status move_units(const struct launch_context *context, void *const 
     return launch_service(context, SERVICE_MOVE, context->header.facts.units,
                           (void *[3]){(void *)table, port, copy},
                           &(struct array_call){unit_bytes, .kind = outwards}, err);
+}
+
+/* Kernels read the table and the facts before they wait for the kernel ahead of them. That is safe
+ * because a batch's first kernel after this one does not overlap it. */
+static gpud_status send_weight_table(struct launch_context context, const struct launch *launch,
+                                     gpud_error *err)
+{
+    context.header.role = ROLE_SAVES_FACTS;
+    return move_units(&context, NULL, (void *)launch->unit_weights, weight_table_of(&context),
+                      context.executable->plan->weight_count * sizeof(void *), false, err);
 }
 
 /* An input is copied to the device first, unless reading it from the host costs less. */
@@ -231,7 +294,9 @@ gpud_status gpu_launch(struct backend *self, struct executable *e, int stream,
     };
     bool all_chained = bucket->tail && e->schedule.tail->children == e->schedule.nodes;
 
-    gpud_status status = route_inputs(&context, launch, inputs, err);
+    gpud_status status = e->plan->is_mixed ? send_weight_table(context, launch, err) : GPUD_OK;
+    if (status == GPUD_OK)
+        status = route_inputs(&context, launch, inputs, err);
     if (status == GPUD_OK && !all_chained)
         status = launch_start(&context, bucket->graphs[stream], err);
     if (status == GPUD_OK)

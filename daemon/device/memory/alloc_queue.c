@@ -68,12 +68,17 @@ static bool holds_place(struct alloc_queue *queue, const struct alloc_request *r
     return true;
 }
 
+static bool makes_room(struct alloc_queue *queue, const struct alloc_request *request)
+{
+    return queue->make_room && queue->make_room(queue, request->bytes);
+}
+
 /* Returns false if it must go on waiting. */
 static bool meet(struct alloc_queue *queue, struct alloc_request *request, bool passing)
 {
     gpud_error err;
     gpud_status status = pool_alloc_tensor(queue->pool, request->bytes, &request->block, &err);
-    if (status == GPUD_BUSY)
+    if ((status != GPUD_OK && makes_room(queue, request)) || status == GPUD_BUSY)
         return false;
     if (status == GPUD_OK) {
         request->account->held_bytes += request->bytes;
@@ -109,14 +114,15 @@ static void make_round(struct alloc_queue *queue, uint64_t now_ns)
     }
 }
 
-static gpud_status check(const struct alloc_queue *queue, const struct alloc_request *request,
+static gpud_status check(struct alloc_queue *queue, const struct alloc_request *request,
                          gpud_error *err)
 {
     if (request->bytes > queue->quota_bytes)
         return error_set(err, GPUD_NO_MEMORY,
                          "a device tensor of %s can never fit in a client's limit of %s",
                          bytes_label(request->bytes).chars, bytes_label(queue->quota_bytes).chars);
-    return pool_check_tensor(queue->pool, request->bytes, err);
+    gpud_status status = pool_check_tensor(queue->pool, request->bytes, err);
+    return status != GPUD_OK && makes_room(queue, request) ? GPUD_OK : status;
 }
 
 void alloc_queue_join(struct alloc_queue *queue, struct alloc_request *request, uint64_t now_ns)

@@ -44,6 +44,10 @@ struct alloc_queue {
     size_t quota_bytes;
     uint64_t wake_ns; /* When alloc_queue_serve() next has work, unless memory is freed first. */
 
+    /* May be NULL. Asked when a request does not fit: true if plans are giving way for it. It must
+     * not call the queue. */
+    bool (*make_room)(struct alloc_queue *self, size_t bytes);
+
     /* The queue's own. */
     struct list requests;
     uint64_t freed_ns, expiry_ns;

@@ -225,6 +225,16 @@ gpud_status pool_alloc_tensor(struct pool *pool, size_t bytes, struct pool_block
     return take(pool, &pool->tensors, bytes, out, err);
 }
 
+struct pool_range pool_slab_of(const struct pool_block *block)
+{
+    while (block->before)
+        block = block->before;
+    struct pool_range slab = {(uintptr_t)block->memory};
+    for (; block; block = block->after)
+        slab.bytes += block->bytes;
+    return slab;
+}
+
 static void absorb_next(struct pool_block *block)
 {
     struct pool_block *next = block->after;

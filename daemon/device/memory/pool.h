@@ -28,6 +28,11 @@ struct pool_block {
     bool unsplit, stale;
 };
 
+struct pool_range {
+    uintptr_t start;
+    size_t bytes;
+};
+
 struct heap {
     size_t reserved_bytes, empty_bytes;
     struct list classes[64]; /* Free blocks, by the logarithm of their size. */
@@ -56,6 +61,8 @@ gpud_status pool_check_tensor(const struct pool *pool, size_t bytes, gpud_error 
 /* GPUD_BUSY, with nothing in `err`, if it may fit once other tensors are freed. */
 gpud_status pool_alloc_tensor(struct pool *pool, size_t bytes, struct pool_block **out,
                               gpud_error *err);
+
+struct pool_range pool_slab_of(const struct pool_block *block);
 
 /* Never calls the backend. Accepts NULL. */
 void pool_free(struct pool *pool, struct pool_block *block);

@@ -70,6 +70,20 @@ void plan_cache_leave(struct served_model *model)
     model->is_in_cache = false;
 }
 
+bool plan_cache_may_evict(const struct runner *runner)
+{
+    return runner->open_requests == 0 && runner->use.pending_bindings == 0 &&
+           runner->tuning.state != TUNING_RUNNING;
+}
+
+void plan_cache_remove(struct runner *runner)
+{
+    list_remove(&runner->in_model);
+    tuning_cancel(runner);
+    runner->model->plan_count--;
+    runner->model->stats->evictions++;
+}
+
 struct eviction {
     struct served_model *model;
     bool only_beyond_limits;
@@ -85,10 +99,8 @@ static void consider(struct eviction *e, const struct served_model *model, bool 
         bool is_kept = e->only_beyond_limits && model == e->model && link == model->runners.next;
         /* When room is short, a model's other plans go before the one that it used last. */
         is_kept |= !e->only_beyond_limits && !takes_any && link == model->runners.next;
-        is_kept |= runner->tuning.state == TUNING_RUNNING;
         e->others_are_busy |= runner->open_requests > 0 && model != e->model;
-        if (runner->open_requests == 0 && runner->use.pending_bindings == 0 && !is_kept &&
-            (takes_any || !runner->use.is_resident) &&
+        if (plan_cache_may_evict(runner) && !is_kept && (takes_any || !runner->use.is_resident) &&
             (!e->victim || runner->use.used_ns <= e->victim->use.used_ns))
             e->victim = runner;
     }
@@ -111,12 +123,8 @@ static void choose_victim(void *argument)
             consider(e, CONTAINER_OF(link, struct served_model, in_cache), true);
         e->others_are_busy |= device->plans.running_compiles > (has_started ? 1 : 0);
     }
-    if (!e->victim)
-        return;
-    list_remove(&e->victim->in_model);
-    tuning_cancel(e->victim);
-    e->victim->model->plan_count--;
-    e->victim->model->stats->evictions++;
+    if (e->victim)
+        plan_cache_remove(e->victim);
 }
 
 static struct eviction evict(struct served_model *model, bool only_beyond_limits)

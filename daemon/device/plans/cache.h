@@ -46,6 +46,11 @@ void plan_cache_leave(struct served_model *model);
  * is false if there is none. Thread: any that may block. */
 bool plan_cache_evict(struct served_model *model);
 
+/* Is the runner idle? One that is can be taken from its model, and then freed by a thread that has
+ * held the eviction lock since before. */
+bool plan_cache_may_evict(const struct runner *runner);
+void plan_cache_remove(struct runner *runner);
+
 /* Evicts until the model has at most MAX_PLANS, and all plans fit the host's budget. Likewise. */
 void plan_cache_trim(struct served_model *model);
 

@@ -67,6 +67,7 @@ void model_add_runner(struct served_model *model, struct runner *runner)
     runner->use.serial = model->runners_added++;
     list_append(model->runners.next, &runner->in_model);
     model->plan_count++;
+    model->peak_bytes = max_size(model->peak_bytes, runner_peak_bytes(runner));
 }
 
 void model_free_runner(struct runner *runner)

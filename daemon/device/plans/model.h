@@ -79,6 +79,7 @@ struct served_model {
     struct list failures;        /* Of compiles, the oldest first. */
     size_t failure_count;
     uint64_t calls, runners_added;
+    size_t peak_bytes; /* The most device memory that making one of its plans has needed. */
     uint64_t unpadded_compiles; /* Those in a row that wanted a padded plan and got none. */
     bool is_in_cache, is_retired, has_many_shapes, has_logged_exact, has_overflowed;
     void *weights; /* A tree, by id. */

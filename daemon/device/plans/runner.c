@@ -76,10 +76,7 @@ static gpud_status lend_weights(struct runner *runner, gpud_error *err)
         if (status != GPUD_OK) {
             drop_weight(runner->weights[i]);
             runner->weights[i] = NULL;
-            size_t bytes = 0;
-            for (size_t j = 0; j < plan->weight_count; j++)
-                bytes += plan->weights[j].bytes;
-            error_prefix(err, "the weights need %s", bytes_label(bytes).chars);
+            error_prefix(err, "the weights need %s", bytes_label(runner->weight_bytes).chars);
             return status;
         }
         runner->weight_addresses[i] = runner->weights[i]->block->memory;
@@ -149,6 +146,7 @@ static void init_queues(struct runner *runner)
 {
     plan_queues_init(&runner->queues, runner->plan->max_units, runner->model->usage);
     plan_queues_delay(&runner->queues, runner->model->batch_delay_ns);
+    plan_queues_group(&runner->queues, plan_group_queues(runner));
 }
 
 static bool hand_over_weight(struct weight *weight, struct served_model *model, struct digest id)
@@ -210,7 +208,10 @@ static gpud_status take_staging(struct runner *runner, gpud_error *err)
     runner->seeds_offset =
         runner->faults_offset + align_up(units * sizeof(uint32_t), ARENA_ALIGNMENT);
     runner->tables_offset = runner->seeds_offset + units * sizeof(uint64_t);
-    size_t bytes = runner->tables_offset + (inputs + outputs) * units * sizeof(void *);
+    runner->unit_weights_offset =
+        runner->tables_offset + (inputs + outputs) * units * sizeof(void *);
+    size_t bytes = runner->unit_weights_offset +
+                   (size_t)runner_mixed_units(runner) * plan->weight_count * sizeof(void *);
     gpud_status status =
         blocks_take_staging(runner->model->device, bytes, &runner->staging_block, err);
     if (status == GPUD_OK)
@@ -224,9 +225,7 @@ static bool could_fit(const struct runner *runner)
     const struct device *device = runner->model->device;
     double bytes = (double)device->backend->ops->arena_bytes(device->backend, runner->plan) *
                    (device->backend->streams + 1);
-    for (size_t i = 0; i < runner->plan->weight_count; i++)
-        bytes += (double)runner->plan->weights[i].bytes;
-    return bytes <= (double)device->stats->pool_limit_bytes &&
+    return bytes + (double)runner->weight_bytes <= (double)device->stats->pool_limit_bytes &&
            runner->unit_bytes <= device->pinned_limit_bytes / (size_t)device->backend->streams;
 }
 
@@ -265,15 +264,31 @@ gpud_status runner_new(struct served_model *model, struct plan *plan, struct pat
     runner->model = model;
     runner->plan = plan;
     runner->digest = plan_digest(plan);
+    for (size_t i = 0; i < plan->weight_count; i++)
+        runner->weight_bytes += plan->weights[i].bytes;
     init_queues(runner);
     gpud_status status = find_sampled_outputs(plan, runner->is_sampled, err);
     if (status == GPUD_OK)
         status = build(runner, patience, err);
     if (status == GPUD_OK)
+        status = plan_group_join(runner, err);
+    if (status == GPUD_OK)
         *out = runner;
     else
         runner_free(runner);
     return status;
+}
+
+size_t runner_peak_bytes(const struct runner *runner)
+{
+    const struct backend *backend = runner->model->device->backend;
+    return runner->weight_bytes + backend_scratch_bytes(backend, runner->plan) +
+           backend->ops->arena_bytes(backend, runner->plan) * (size_t)backend->streams;
+}
+
+struct pool_range runner_slab(const struct runner *runner)
+{
+    return pool_slab_of(runner->weights[0]->block);
 }
 
 void runner_free(struct runner *runner)
@@ -282,6 +297,7 @@ void runner_free(struct runner *runner)
         return;
     struct device *device = runner->model->device;
     tuning_stop(runner);
+    plan_group_leave(runner);
     if (runner->executable)
         device->backend->ops->destroy(device->backend, runner->executable);
     device_call(device, return_loan, runner);

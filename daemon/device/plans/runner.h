@@ -8,6 +8,7 @@
  */
 #pragma once
 
+#include "device/memory/pool.h"
 #include "device/plans/model.h"
 #include "device/scheduling/request.h"
 
@@ -19,15 +20,18 @@ struct runner {
     struct tuning tuning;
     bool is_sampled[MAX_PORTS]; /* Of each output: it depends on a random draw. */
     size_t unit_bytes;          /* Of all the ports together. */
+    size_t weight_bytes;        /* With those that it shares. */
 
     /* Where a batch's ports and faults lie in its stream's staging. */
     const struct span *staging; /* One for each stream. */
     size_t *input_offsets, *output_offsets;
     size_t faults_offset, seeds_offset;
     size_t tables_offset; /* Of max_units addresses for each input, and then for each output. */
+    size_t unit_weights_offset;
 
     struct list in_model;
     struct plan_queues queues;
+    struct plan_group *group; /* NULL if its batches are never mixed. */
     size_t open_requests;
     struct runner_use use;
 
@@ -47,6 +51,12 @@ bool runner_hand_over(struct runner *runner, struct served_model *model, const s
 
 /* Computes those of the plan's weights that the runner does not have yet. */
 gpud_status runner_upload(struct runner *runner, const struct plan *plan, gpud_error *err);
+
+/* The device memory that making it again would need. */
+size_t runner_peak_bytes(const struct runner *runner);
+
+/* The slab of its first weight, which it must have. Thread: the device thread. */
+struct pool_range runner_slab(const struct runner *runner);
 
 /* Accepts NULL. */
 void runner_free(struct runner *runner);

@@ -138,7 +138,10 @@ bool cached_rows_answer(struct request *request)
 
 bool cached_rows_apply(const struct stream *stream)
 {
-    if (!stream->runner->model->result_cache || stream->runner->plan->signature->output_count == 0)
+    bool has_cache = false;
+    for (size_t i = 0; i < stream->batch.share_count; i++)
+        has_cache |= share_runner(&stream->batch.shares[i])->model->result_cache != NULL;
+    if (!has_cache || stream->runner->plan->signature->output_count == 0)
         return false;
     for (size_t i = 0; i < stream->batch.piece_count; i++) {
         if (!may_use_cache(piece_request(&stream->batch.pieces[i])))
@@ -195,10 +198,12 @@ static void swap_outputs(const struct stream *stream, int64_t a, int64_t b)
     }
 }
 
-static struct cached_row look_up(const struct stream *stream, uint64_t user, int32_t unit,
-                                 uint64_t batch_id)
+static struct cached_row look_up(const struct stream *stream, const struct request *request,
+                                 int32_t unit, uint64_t batch_id)
 {
-    const struct runner *runner = stream->runner;
+    const struct runner *runner = request->runner;
+    if (!runner->model->result_cache)
+        return (struct cached_row){0, unit, unit};
     const struct signature *signature = runner->plan->signature;
     const char *parts[MAX_PORTS];
     size_t part_bytes[MAX_PORTS], value_bytes = 0;
@@ -206,7 +211,8 @@ static struct cached_row look_up(const struct stream *stream, uint64_t user, int
         parts[i] = staged_input(stream, i, unit);
         part_bytes[i] = runner->plan->inputs[i].unit_bytes;
     }
-    struct result_key key = {user, runner->digest, signature->input_count, parts, part_bytes};
+    struct result_key key = {request->client->user, runner->digest, signature->input_count, parts,
+                             part_bytes};
     struct result_entry *entry = result_cache_find(runner->model->result_cache, &key, batch_id);
     if (entry && entry->batch)
         return (struct cached_row){.source = (int32_t)entry->unit};
@@ -224,17 +230,36 @@ static struct cached_row look_up(const struct stream *stream, uint64_t user, int
     return (struct cached_row){entry ? entry->position : 0, unit, unit};
 }
 
+/* Returns how many of its units, which start at `unit`, must be computed. */
+static int64_t look_up_share(const struct stream *stream, const struct share *share, int32_t unit,
+                             uint64_t batch_id)
+{
+    struct cached_row *rows = rows_of(stream);
+    int64_t computed = 0;
+    for (const struct piece *p = share->pieces; p < share->pieces + share->piece_count; p++) {
+        for (int64_t i = 0; i < p->count; i++, unit++) {
+            rows[unit] = look_up(stream, piece_request(p), unit, batch_id);
+            computed += rows[unit].source == unit;
+        }
+    }
+    const struct served_model *model = share_runner(share)->model;
+    if (model->result_cache) {
+        counter_add(&model->stats->cache_hits, (uint64_t)(share->units - computed));
+        counter_add(&model->stats->cache_misses, (uint64_t)computed);
+    }
+    return computed;
+}
+
 int64_t cached_rows_remove(struct stream *stream, uint64_t batch_id)
 {
     const struct batch *batch = &stream->batch;
     const struct plan *plan = stream->runner->plan;
     struct cached_row *rows = rows_of(stream);
     int32_t units = 0, computed = 0;
-    for (const struct piece *p = batch->pieces; p < batch->pieces + batch->piece_count; p++) {
-        for (int64_t i = 0; i < p->count; i++, units++) {
-            rows[units] = look_up(stream, piece_request(p)->client->user, units, batch_id);
-            computed += rows[units].source == units;
-        }
+    for (size_t i = 0; i < batch->share_count; i++) {
+        stream->launched_share_units[i] = look_up_share(stream, &batch->shares[i], units, batch_id);
+        computed += (int32_t)stream->launched_share_units[i];
+        units += (int32_t)batch->shares[i].units;
     }
     /* Each computed row at the back changes places with a row at the front that is not computed. */
     for (int32_t back = computed, front = 0; back < units; back++) {
@@ -245,11 +270,12 @@ int64_t cached_rows_remove(struct stream *stream, uint64_t batch_id)
         for (size_t i = 0; i < plan->signature->input_count; i++)
             memcpy(staged_input(stream, i, front), staged_input(stream, i, back),
                    plan->inputs[i].unit_bytes);
+        if (stream->mixer)
+            memcpy((void *)staged_weights(stream, front), (void *)staged_weights(stream, back),
+                   plan->weight_count * sizeof(void *));
         swap_outputs(stream, front, back);
         rows[back].place = front++;
     }
-    counter_add(&stream->runner->model->stats->cache_hits, (uint64_t)(units - computed));
-    counter_add(&stream->runner->model->stats->cache_misses, (uint64_t)computed);
     return computed;
 }
 
@@ -265,10 +291,13 @@ void cached_rows_restore(struct stream *stream)
         faults[unit] = faults[rows[unit].place];
         faults[rows[unit].place] = 0;
     }
-    for (int32_t unit = 0; unit < stream->batch.units; unit++) {
+    const struct share *share = stream->batch.shares;
+    for (int64_t unit = 0, share_end = share->units; unit < stream->batch.units; unit++) {
+        if (unit == share_end)
+            share_end += (++share)->units;
+        struct result_cache *cache = share_runner(share)->model->result_cache;
         int32_t source = rows[unit].source;
-        struct result_entry *entry =
-            result_cache_at(runner->model->result_cache, rows[unit].position);
+        struct result_entry *entry = cache ? result_cache_at(cache, rows[unit].position) : NULL;
         if (entry && (runner->plan->fault_count == 0 || faults[unit] == 0)) {
             copy_value(stream, unit, result_entry_value(entry), true);
             entry->batch = 0;

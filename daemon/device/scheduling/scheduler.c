@@ -40,6 +40,12 @@ void plan_queues_delay(struct plan_queues *queues, uint64_t delay_ns)
         queues->joined[level].delay_ns = delay_ns;
 }
 
+void plan_queues_group(struct plan_queues *queues, struct queue_group *group)
+{
+    for (int level = 0; level < PRIORITY_COUNT; level++)
+        queues->joined[level].group = group;
+}
+
 static uint64_t usage_now(const struct usage *usage, uint64_t now_ns)
 {
     uint64_t periods = (now_ns >> USAGE_PERIOD_BITS) - usage->period;
@@ -151,6 +157,18 @@ static bool is_due(const struct scheduler *s, const struct queue *queue, uint64_
            queue->waiting_units >= min_i64(queue->max_units, MAX_PIECES);
 }
 
+static bool may_mix(const struct queue *queue)
+{
+    return queue->group && queue->group->max_units > 0 &&
+           queue->waiting_units <= queue->group->small_units;
+}
+
+/* The small queues of a group count as one, so that their jobs gather. */
+static bool waits_for_group(const struct scheduler *s, const struct queue *queue)
+{
+    return may_mix(queue) && queue->group->running_batches[queue->level] >= s->eager_batches;
+}
+
 uint64_t scheduler_next_due_ns(const struct scheduler *s)
 {
     uint64_t due_ns = UINT64_MAX;
@@ -185,10 +203,16 @@ static uint64_t rank_of(const struct queue *queue, uint64_t now_ns)
 static struct queue *first_of_level(struct scheduler *s, int level, uint64_t now_ns)
 {
     struct queue *first = NULL;
+    uint64_t first_rank = 0;
     LIST_EACH (link, &s->levels[level].queues) {
         struct queue *queue = CONTAINER_OF(link, struct queue, in_scheduler);
-        if (is_due(s, queue, now_ns) && (!first || rank_of(queue, now_ns) < rank_of(first, now_ns)))
+        if (waits_for_group(s, queue) || !is_due(s, queue, now_ns))
+            continue;
+        const uint64_t rank = rank_of(queue, now_ns);
+        if (!first || rank < first_rank) {
             first = queue;
+            first_rank = rank;
+        }
     }
     return first;
 }
@@ -214,7 +238,7 @@ static void take_piece(struct batch *batch, struct flow *flow, struct job *job, 
     job->taken_units += count;
     job->running_pieces++;
 
-    struct queue *queue = batch->queue;
+    struct queue *queue = flow->queue;
     flow->turn_units += count;
     if (queue->alone || flow->turn_units >= queue->turn_units) {
         flow->turn_units = max_i64(flow->turn_units - queue->turn_units, 0);
@@ -226,12 +250,11 @@ static void take_piece(struct batch *batch, struct flow *flow, struct job *job, 
         list_move_to_end(&flow->jobs, &job->in_flow);
 }
 
+/* Adds a share, unless all of the queue's jobs are late. */
 static void fill(struct batch *batch, struct queue *queue, uint64_t now_ns, struct list *expired)
 {
-    batch->queue = queue;
-    batch->taken_ns = now_ns;
-    batch->units = 0;
-    batch->piece_count = 0;
+    const size_t first_piece = batch->piece_count;
+    const int64_t first_unit = batch->units;
     size_t max_pieces = queue->alone ? 1 : MAX_PIECES;
     while (queue->waiting_units > 0 && batch->piece_count < max_pieces) {
         struct flow *flow = next_flow(queue);
@@ -246,14 +269,41 @@ static void fill(struct batch *batch, struct queue *queue, uint64_t now_ns, stru
             break;
         }
     }
+    if (batch->piece_count > first_piece)
+        batch->shares[batch->share_count++] =
+            (struct share){queue, batch->pieces + first_piece, batch->piece_count - first_piece,
+                           batch->units - first_unit};
+}
+
+/* Adds the small queues of the first one's group, longest waiting first. Returns whether all fit.
+ */
+static bool mix(struct scheduler *s, struct batch *batch, uint64_t now_ns, struct list *expired)
+{
+    const struct queue *first = batch->shares[0].queue;
+    LIST_EACH (link, &s->levels[first->level].queues) {
+        struct queue *queue = CONTAINER_OF(link, struct queue, in_scheduler);
+        if (queue->group != first->group || !may_mix(queue) || !is_due(s, queue, now_ns))
+            continue;
+        if (batch->units + queue->waiting_units > first->group->max_units)
+            return false;
+        fill(batch, queue, now_ns, expired);
+    }
+    return true;
 }
 
 bool scheduler_take(struct scheduler *s, uint64_t now_ns, struct batch *out, struct list *expired)
 {
     for (struct queue *queue; (queue = choose_queue(s, now_ns));) {
+        const bool mixes = may_mix(queue);
+        out->taken_ns = now_ns;
+        out->units = 0;
+        out->piece_count = out->share_count = 0;
         fill(out, queue, now_ns, expired);
         if (out->piece_count == 0)
             continue;
+        out->counts_in_group = mixes && mix(s, out, now_ns, expired);
+        if (out->counts_in_group)
+            queue->group->running_batches[queue->level]++;
         queue->running_batches++;
         queue->since_ns = now_ns;
         if (queue->alone)
@@ -269,12 +319,15 @@ bool scheduler_take(struct scheduler *s, uint64_t now_ns, struct batch *out, str
 
 void scheduler_done(struct scheduler *s, const struct batch *batch, uint64_t now_ns)
 {
-    struct queue *queue = batch->queue;
+    struct queue *queue = batch->shares[0].queue;
     queue->running_batches--;
+    if (batch->counts_in_group)
+        queue->group->running_batches[queue->level]--;
     s->running_alone -= queue->alone;
-    uint64_t used_ns = now_ns - batch->taken_ns;
-    usage_add(queue->model, used_ns, now_ns);
-    double unit_ns = (double)used_ns / (double)batch->units;
+    const double unit_ns = (double)(now_ns - batch->taken_ns) / (double)batch->units;
+    for (const struct share *share = batch->shares; share < batch->shares + batch->share_count;
+         share++)
+        usage_add(share->queue->model, (uint64_t)(unit_ns * (double)share->units), now_ns);
     for (size_t i = 0; i < batch->piece_count; i++) {
         const struct piece *piece = &batch->pieces[i];
         piece->job->running_pieces--;

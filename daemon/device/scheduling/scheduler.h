@@ -3,7 +3,8 @@
  * Unless a model asks for a delay, a free stream takes what waits in one queue. That queue is of
  * the highest priority, unless a lower one has been passed over too often. Among equals, it is the
  * one whose model and next client have lately had the least of the device. Within a queue, clients
- * take turns.
+ * take turns. If that queue holds little and is in a group, the group's other small queues join the
+ * batch, which is then *mixed*.
  *
  * Thread: device thread only. Time arrives as an argument, so tests never sleep.
  * Ownership: the caller owns every struct here, and keeps it while it has jobs waiting or running.
@@ -15,6 +16,7 @@
 #include "gpud/gpud.h"
 
 #define MAX_PIECES 1024
+#define MAX_MIXED_UNITS 128
 
 /* So a priority that waits gets about one batch in 16 at the least. */
 #define MAX_TIMES_PASSED 15
@@ -40,6 +42,15 @@ struct job {
     int running_pieces;
 };
 
+/* The queues of the plans that differ only in their weights. */
+struct queue_group {
+    int64_t max_units; /* Of a mixed batch: up to MAX_MIXED_UNITS, or 0 while there can be none. */
+    int64_t small_units; /* Fewer than that. A queue with more waiting has a batch of its own. */
+
+    /* The scheduler's own: the batches of small queues that left none of them waiting. */
+    int running_batches[PRIORITY_COUNT];
+};
+
 /* The scheduler's own. */
 struct queue {
     struct usage *model;
@@ -48,6 +59,8 @@ struct queue {
     bool alone; /* Each batch holds one job, or a part of one. Otherwise jobs are never split. */
 
     uint64_t delay_ns; /* How long a batch that is not full waits to fill. */
+
+    struct queue_group *group; /* May be NULL. */
 
     struct list in_scheduler;
     struct list flows;
@@ -73,12 +86,21 @@ struct piece {
     int64_t first, count; /* Units. */
 };
 
-struct batch {
+/* Neighbouring pieces that come from one queue. */
+struct share {
     struct queue *queue;
+    const struct piece *pieces;
+    size_t piece_count;
+    int64_t units;
+};
+
+struct batch {
     uint64_t taken_ns;
     int64_t units;
-    size_t piece_count;
+    size_t piece_count, share_count; /* With several shares, the batch is mixed. */
+    bool counts_in_group;
     struct piece pieces[MAX_PIECES];
+    struct share shares[MAX_MIXED_UNITS];
 };
 
 struct scheduler {
@@ -102,6 +124,9 @@ void plan_queues_init(struct plan_queues *queues, int64_t max_units, struct usag
 
 /* Has the batches that join jobs wait this long for more, unless they are full. */
 void plan_queues_delay(struct plan_queues *queues, uint64_t delay_ns);
+
+/* Lets the batches that join jobs be mixed with others of the group, which may be NULL. */
+void plan_queues_group(struct plan_queues *queues, struct queue_group *group);
 
 /* `priority` is one of GPUD_PRIORITY_*. */
 static inline struct queue *plan_queue(struct plan_queues *queues, int priority, bool alone)
@@ -128,7 +153,7 @@ bool scheduler_take(struct scheduler *s, uint64_t now_ns, struct batch *out, str
 /* When the first queue that waits out a delay will be due; UINT64_MAX if none does. */
 uint64_t scheduler_next_due_ns(const struct scheduler *s);
 
-/* Charges the batch's time to its model and its clients. */
+/* Charges the batch's time to its models and its clients. */
 void scheduler_done(struct scheduler *s, const struct batch *batch, uint64_t now_ns);
 
 /* Has every unit either run or been withdrawn? */

@@ -135,6 +135,19 @@ static const uint64_t *fill_seeds(const struct stream *stream, uint64_t seed)
     return seeds;
 }
 
+static void *const *fill_weights(const struct stream *stream)
+{
+    const size_t bytes = stream->runner->plan->weight_count * sizeof(void *);
+    int64_t unit = 0;
+    for (size_t i = 0; i < stream->batch.share_count; i++) {
+        const struct share *share = &stream->batch.shares[i];
+        for (const int64_t end = unit + share->units; unit < end; unit++)
+            memcpy((void *)staged_weights(stream, unit),
+                   (const void *)share_runner(share)->weight_addresses, bytes);
+    }
+    return staged_weights(stream, 0);
+}
+
 void staging_fill(struct stream *stream, uint64_t seed, struct staged_launch *out)
 {
     const struct runner *runner = stream->runner;
@@ -152,6 +165,8 @@ void staging_fill(struct stream *stream, uint64_t seed, struct staged_launch *ou
         (i < plan_input_count(runner->plan) ? gather_input : gather_hidden_input)(stream, i, out);
     for (size_t i = 0; i < signature->output_count; i++)
         aim_output(stream, i, out);
+    if (stream->mixer)
+        out->work.unit_weights = fill_weights(stream);
     if (is_seeded)
         out->work.unit_seeds = fill_seeds(stream, seed);
     if (runner->plan->fault_count > 0 || out->work.unit_outputs)

@@ -22,6 +22,18 @@ static inline struct request *piece_request(const struct piece *piece)
     return CONTAINER_OF(piece->job, struct request, job);
 }
 
+static inline struct runner *share_runner(const struct share *share)
+{
+    return piece_request(share->pieces)->runner;
+}
+
+/* Where a unit of a mixed batch has the addresses of its weights. */
+static inline void **staged_weights(const struct stream *stream, int64_t unit)
+{
+    return (void **)(stream->staging.host + stream->runner->unit_weights_offset) +
+           (size_t)unit * stream->runner->plan->weight_count;
+}
+
 /* `seed` is for the requests that have none of their own. */
 void staging_fill(struct stream *stream, uint64_t seed, struct staged_launch *out);
 

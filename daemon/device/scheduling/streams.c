@@ -12,6 +12,8 @@
 static void end_batch(struct device *device, struct stream *stream, const gpud_error *failure)
 {
     stream->runner = NULL;
+    if (stream->mixer)
+        mixer_drop(stream->mixer);
     device->running_batches--;
     if (device->isolated == stream)
         device->isolated = NULL;
@@ -41,6 +43,8 @@ static gpud_status launch(struct device *device, struct stream *stream, gpud_err
     device->seed += SPLITMIX_STEP;
     stream->uses_cache = cached_rows_apply(stream);
     staging_fill(stream, device->seed, &staged);
+    for (size_t i = 0; i < stream->batch.share_count; i++)
+        stream->launched_share_units[i] = stream->batch.shares[i].units;
     if (stream->uses_cache)
         staged.work.units = cached_rows_remove(stream, ++device->batches_made);
     stream->launched_units = staged.work.units;
@@ -48,29 +52,42 @@ static gpud_status launch(struct device *device, struct stream *stream, gpud_err
         return GPUD_OK;
     if (stream->runner->plan->program.loop_fault)
         staged.work.deadline_ns = loop_deadline_ns(stream);
-    return device->backend->ops->launch(device->backend, stream->runner->executable,
+    struct executable *executable =
+        stream->mixer ? mixer_executable(stream->mixer) : stream->runner->executable;
+    return device->backend->ops->launch(device->backend, executable,
                                         (int)(stream - device->streams), &staged.work, err);
 }
 
-static void count_launch(const struct stream *stream)
+/* Each model counts its own share of a mixed batch as a batch. */
+static void count_share(const struct stream *stream, const struct share *share, int64_t units)
 {
-    struct model_stats *stats = stream->runner->model->stats;
-    if (stream->launched_units > 0) {
+    struct model_stats *stats = share_runner(share)->model->stats;
+    if (units > 0) {
         counter_add(&stats->batches, 1);
-        counter_add(&stats->units, (uint64_t)stream->launched_units);
-        histogram_add(&stats->batch_units, (uint64_t)stream->launched_units, 1);
+        counter_add(&stats->mixed_batches, stream->mixer != NULL);
+        counter_add(&stats->units, (uint64_t)units);
+        histogram_add(&stats->batch_units, (uint64_t)units, 1);
     }
-    for (size_t i = 0; i < stream->batch.piece_count; i++) {
-        const struct piece *piece = &stream->batch.pieces[i];
+    for (size_t i = 0; i < share->piece_count; i++) {
+        const struct piece *piece = &share->pieces[i];
         if (piece->first == 0 && !piece_request(piece)->needs_range)
             histogram_add(&stats->queue_time,
                           stream->launched_ns - piece_request(piece)->arrival_ns, NS_PER_US);
     }
 }
 
+static void count_launch(const struct stream *stream)
+{
+    for (size_t i = 0; i < stream->batch.share_count; i++)
+        count_share(stream, &stream->batch.shares[i], stream->launched_share_units[i]);
+    if (!stream->mixer)
+        plan_group_note_batch(stream->runner, stream->batch.units);
+}
+
 static void start_batch(struct device *device, struct stream *stream)
 {
-    stream->runner = piece_request(&stream->batch.pieces[0])->runner;
+    stream->runner = share_runner(&stream->batch.shares[0]);
+    stream->mixer = stream->batch.share_count > 1 ? mixer_hold(stream->runner) : NULL;
     stream->staging = stream->runner->staging[stream - device->streams];
     stream->launched_ns = device->now_ns;
     device->running_batches++;
@@ -120,14 +137,17 @@ bool streams_launch(struct device *device)
 
 static void finish_batch(struct device *device, struct stream *stream)
 {
-    const struct runner *runner = stream->runner;
     if (stream->uses_cache)
         cached_rows_restore(stream);
     staging_empty(stream);
     uint64_t run_ns = device->now_ns - stream->launched_ns;
-    if (stream->launched_units > 0)
-        histogram_add(&runner->model->stats->run_time, run_ns, NS_PER_US);
-    counter_add(&runner->model->stats->request_run_ns, run_ns * stream->batch.piece_count);
+    for (size_t i = 0; i < stream->batch.share_count; i++) {
+        const struct share *share = &stream->batch.shares[i];
+        struct model_stats *stats = share_runner(share)->model->stats;
+        if (stream->launched_share_units[i] > 0)
+            histogram_add(&stats->run_time, run_ns, NS_PER_US);
+        counter_add(&stats->request_run_ns, run_ns * share->piece_count);
+    }
     end_batch(device, stream, NULL);
 }
 

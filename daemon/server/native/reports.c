@@ -41,7 +41,8 @@ static json_t *batching_of(const struct batching_summary *summary)
 }
 
 struct totals {
-    uint64_t requests, failed_requests, batches, units, queue_ns, run_ns, cache_hits, cache_misses;
+    uint64_t requests, failed_requests, batches, mixed_batches, units, queue_ns, run_ns;
+    uint64_t cache_hits, cache_misses;
 };
 
 static void add_totals(struct totals *totals, const struct model_stats *stats)
@@ -52,6 +53,7 @@ static void add_totals(struct totals *totals, const struct model_stats *stats)
         totals->failed_requests += status == GPUD_OK ? 0 : count;
     }
     totals->batches += stats->batches;
+    totals->mixed_batches += stats->mixed_batches;
     totals->units += stats->units;
     totals->cache_hits += stats->cache_hits;
     totals->cache_misses += stats->cache_misses;
@@ -61,12 +63,12 @@ static void add_totals(struct totals *totals, const struct model_stats *stats)
 
 static json_t *counters_of(struct totals totals)
 {
-    return json_pack("{so so so so so so so so}", "requests", count_of(totals.requests),
-                     "failed_requests", count_of(totals.failed_requests), "batches",
-                     count_of(totals.batches), "units", count_of(totals.units), "queue_us",
-                     count_of(totals.queue_ns / NS_PER_US), "run_us",
-                     count_of(totals.run_ns / NS_PER_US), "cache_hits", count_of(totals.cache_hits),
-                     "cache_misses", count_of(totals.cache_misses));
+    return json_pack(
+        "{so so so so so so so so so}", "requests", count_of(totals.requests), "failed_requests",
+        count_of(totals.failed_requests), "batches", count_of(totals.batches), "mixed_batches",
+        count_of(totals.mixed_batches), "units", count_of(totals.units), "queue_us",
+        count_of(totals.queue_ns / NS_PER_US), "run_us", count_of(totals.run_ns / NS_PER_US),
+        "cache_hits", count_of(totals.cache_hits), "cache_misses", count_of(totals.cache_misses));
 }
 
 static const char *precision_of(const struct server *server)

@@ -17,6 +17,7 @@ struct program_on_gpu {
     struct executable *on_cpu;
     const struct signature *signature;
     bool is_quick;
+    size_t weight_count;
 };
 
 static struct backend *cpu;
@@ -126,6 +127,7 @@ static gpud_status make_executable(const struct plan *plan, const struct binding
         return error_no_memory(err);
     program->signature = plan->signature;
     program->is_quick = is_quick;
+    program->weight_count = plan->weight_count;
     void *weights[WEIGHTS];
     if (plan->weight_count > WEIGHTS)
         abort();
@@ -225,6 +227,11 @@ static gpud_status launch(struct backend *self, struct executable *executable, i
     streams[index].launch.unit_outputs =
         translate_tables(work->unit_outputs, program->signature->output_count, work->units,
                          streams[index].unit_outputs);
+    void *const *weights;
+    if (work->unit_weights)
+        translate_tables(&work->unit_weights, 1, work->units * (int64_t)program->weight_count,
+                         &weights);
+    streams[index].launch.unit_weights = work->unit_weights;
     gpu.last_units = work->units;
     gpu.last_input = streams[index].inputs[0];
     gpu.last_output = streams[index].outputs[0];

@@ -154,6 +154,50 @@ static void a_busy_queue_starts_only_full_batches(void **state)
     expect_start(w, 0, "f16+7");
 }
 
+static void small_queues_of_a_group_share_a_batch_and_its_cost(void **state)
+{
+    struct world *w = *state;
+    struct queue_group group = {.small_units = 3};
+    plan_queues_group(&w->plans[0], &group);
+    plan_queues_group(&w->plans[2], &group);
+    add(w, P, 0, 1);
+    add(w, Q, 0, 1);
+    expect_run(w, "a0+1"); /* The group is not ready. */
+    expect_run(w, "b0+1");
+
+    group.max_units = 5;
+    add(w, P, 0, 1);
+    add(w, OTHER, 0, 1);
+    add(w, LOW, 0, 1);
+    add(w, S, 0, 1);
+    add(w, Q, 1, 2);
+    add(w, Q, 2, 1);
+    expect_start(w, 0, "c0+1 g0+2 h0+1");
+    scheduler_done(&w->scheduler, &w->batch, 400);
+    assert_int_equal(w->models[0].recent_ns, 100);
+    assert_int_equal(w->models[1].recent_ns, 300);
+    expect_run(w, "d0+1");
+    expect_run(w, "f0+1");
+    expect_run(w, "e0+1");
+
+    add(w, P, 0, 3); /* These do not fit together. */
+    add(w, Q, 0, 3);
+    expect_run(w, "i0+3");
+    expect_run(w, "j0+3");
+    add(w, P, 0, 1); /* The second is not small. */
+    add(w, Q, 0, 4);
+    expect_run(w, "k0+1");
+    expect_run(w, "l0+4");
+
+    plan_queues_delay(&w->plans[2], 1000);
+    add(w, P, 0, 1);
+    add(w, Q, 0, 1);
+    expect_run(w, "m0+1");
+    expect_start(w, 1000, "n0+1");
+    scheduler_done(&w->scheduler, &w->batch, 1000);
+    assert_int_equal(group.running_batches[1], 0);
+}
+
 static void an_expired_job_never_launches(void **state)
 {
     struct world *w = *state;
@@ -197,7 +241,7 @@ static void a_higher_priority_goes_first_and_starves_nobody(void **state)
         add(w, queues[i % 3], 0, MAX_UNITS);
     for (int i = 0; i < 320; i++) {
         assert_true(scheduler_take(&w->scheduler, 0, &w->batch, &w->expired));
-        batches[w->batch.queue->level]++;
+        batches[w->batch.shares[0].queue->level]++;
         scheduler_done(&w->scheduler, &w->batch, 0);
     }
     assert_in_range(batches[1], 19, 21);
@@ -323,6 +367,7 @@ int main(void)
         TEST(clients_and_queues_take_turns),
         TEST(small_jobs_get_in_between_the_parts_of_a_large_one),
         TEST(a_busy_queue_starts_only_full_batches),
+        TEST(small_queues_of_a_group_share_a_batch_and_its_cost),
         TEST(an_expired_job_never_launches),
         TEST(a_client_of_small_jobs_gets_as_many_units_as_one_of_large_jobs),
         TEST(a_higher_priority_goes_first_and_starves_nobody),

@@ -16,6 +16,7 @@ struct generation {
     enum precision precision;
     int arch;
     int kind_words; /* Of a kernel's name. One of each kind is compiled; with 0, all are. */
+    bool is_mixed;
 };
 
 static size_t kind_length(const char *name, int words)
@@ -37,6 +38,7 @@ static void kernels_compile(void **state)
     for (const struct recipe *recipe = g->recipes; recipe->name; recipe++) {
         struct sample *s = sample_open(recipe, 3);
         struct plan *plan = sample_compile(s, target);
+        plan->is_mixed = g->is_mixed;
         struct schedule schedule;
         gpud_error err;
         assert_int_equal(schedule_make(plan, &gpu, &schedule, NULL), GPUD_OK);
@@ -81,6 +83,7 @@ int main(int argc, char **argv)
         {"turing", network_recipes, PRECISION_FP16, 75, 2},
         {"ampere", network_recipes, PRECISION_FP32, 80, 2},
         {"hopper", network_recipes, PRECISION_FP16, 90, 3},
+        {"mixed_batches", network_recipes, PRECISION_FP16, 90, 1, true},
         {"blackwell", network_recipes, PRECISION_BF16, 120, 2},
     };
     struct CMUnitTest tests[1 + ARRAY_LEN(generations)] = {

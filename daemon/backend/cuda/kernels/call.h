@@ -42,6 +42,18 @@ struct call_header {
     enum call_role role;
 };
 
+/* In a mixed batch, these two take the place of a kernel's pointers. See frame.cuh. */
+struct weight_table {
+    char *const *addresses; /* `count` for each unit, in device memory. */
+    unsigned count;
+};
+
+struct unit_pointer {
+    long long start;  /* An address; or, with a `weight`, an offset in it. */
+    long long stride; /* From unit to unit. Both are in bytes. */
+    int weight;       /* Its place in a unit's part of the table, or -1. */
+};
+
 /* Divides a number below 2^31 by `value`: (the high word of x * multiplier + x) >> shift. */
 struct divisor {
     unsigned value, multiplier, shift;

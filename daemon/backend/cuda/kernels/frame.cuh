@@ -6,7 +6,12 @@
 
 template <int POINTERS> struct Call {
     call_header header;
+#ifdef MIXED
+    weight_table weights;
+    unit_pointer pointers[POINTERS];
+#else
     void *pointers[POINTERS];
+#endif
 };
 
 DEVICE uint32 quotient(uint32 x, const divisor &d)
@@ -60,6 +65,43 @@ DEVICE batch_facts facts_of(const call_header &call)
             __ldcg(&saved->time_left_ns), (uint32 *)__ldcg((const uint64 *)&saved->faults),
             __ldcg(&saved->units)};
 }
+
+// Every kernel starts with ENTER(), which declares `call`. In a mixed batch, where each unit has
+// its own weights, blockIdx.y is the unit, and `call` describes a batch of that unit alone.
+#ifdef MIXED
+struct UnitCall {
+    call_header header;
+    void *const *pointers;
+    bool is_idle; // The unit only fills a graph's bucket.
+};
+
+template <int POINTERS> DEVICE UnitCall unit_call(const Call<POINTERS> &batch)
+{
+    __shared__ void *pointers[POINTERS];
+    const uint32 unit = blockIdx.y;
+    const batch_facts facts = facts_of(batch.header);
+    for (uint32 i = threadIdx.x; i < POINTERS; i += blockDim.x) {
+        const unit_pointer &p = batch.pointers[i];
+        const uint64 *table = (const uint64 *)batch.weights.addresses + unit * batch.weights.count;
+        pointers[i] =
+            (void *)(p.start + (p.weight < 0 ? unit * p.stride : __ldcg(table + p.weight)));
+    }
+    __syncthreads();
+    call_header header = batch.header;
+    header.facts = {facts.seed + unit, facts.unit_seeds ? facts.unit_seeds + unit : nullptr,
+                    facts.time_left_ns, facts.faults + unit, 1};
+    header.upcoming_bytes = 0;
+    header.role = ROLE_PLAIN;
+    return {header, pointers, unit >= facts.units};
+}
+
+#define ENTER(batch)                        \
+    const UnitCall call = unit_call(batch); \
+    if (call.is_idle)                       \
+    return
+#else
+#define ENTER(batch) const auto &call = batch
+#endif
 
 // The units that only fill a graph's bucket hold stale data, and their faults mean nothing.
 DEVICE void report_fault(const call_header &call, uint32 unit, uint32 fault)
@@ -126,6 +168,9 @@ DEVICE void end(const call_header &call, uint32 blocks)
     __syncthreads();
     if (threadIdx.x != 0)
         return;
+#ifdef MIXED
+    blocks *= gridDim.y;
+#endif
     if (blocks > 1) {
         __threadfence();
         if (atomicInc(&call.stream->finished_blocks, blocks - 1) != blocks - 1)

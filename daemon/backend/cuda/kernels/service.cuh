@@ -70,13 +70,14 @@ DEVICE void compare_arrays(const void *got, const void *expected, comparison *re
 }
 
 // A block copies one unit's `a.count` bytes between the batch and the unit's own address, or its
-// place in the port if it has none: inwards if `a.kind` is 0, and else outwards.
+// place in the port if it has none: inwards if `a.kind` is 0, and else outwards. `table` may be
+// null.
 DEVICE void move_unit(const call_header &call, char *const *table, char *port, char *batch,
                       const array_call &a)
 {
     if (a.count == 0)
         return;
-    char *own = table[blockIdx.x], *in_batch = batch + blockIdx.x * a.count;
+    char *own = table ? table[blockIdx.x] : nullptr, *in_batch = batch + blockIdx.x * a.count;
     if (a.kind && call.facts.faults && call.facts.faults[blockIdx.x])
         return;
     own = own ? own : port + blockIdx.x * a.count;

@@ -94,18 +94,22 @@ static size_t add_source(struct writer *w, struct label name, const char *text)
 void writer_add_kernel(struct writer *w, const char *job, const char *more, int least_blocks,
                        struct text *body, struct generated *launch)
 {
+    /* The service kernels work on whole batches. */
+    const bool is_mixed = w->plan->is_mixed && w->schedule->kernel_count >= SERVICE_KERNELS;
     struct text *text = &w->prelude;
     text_printf(text, "\nextern \"C\" __global__ void __launch_bounds__(%d", launch->block_threads);
     if (least_blocks)
         text_printf(text, ", %d", least_blocks);
-    text_printf(text, ") KERNEL(const __grid_constant__ Call<%d> call%s)\n{\n%s}\n",
+    text_printf(text,
+                ") KERNEL(const __grid_constant__ Call<%d> batch%s)\n{\n    ENTER(batch);\n%s}\n",
                 (int)max_i64(launch->pointer_count, 1), more, body->chars);
     w->failed |= body->failed || text->failed;
     struct label name = name_by_text(job, text);
     struct known_kernel *const *found = tfind(&name, &w->kernel_tree, compare_names);
     text_free(body);
     if (!found && !w->failed)
-        text_printf(body, "#define KERNEL %s\n%s", name.chars, text->chars);
+        text_printf(body, "%s#define KERNEL %s\n%s", is_mixed ? "#define MIXED\n" : "", name.chars,
+                    text->chars);
     w->failed |= body->failed;
     launch->kernel = found ? (*found)->number : w->failed ? 0 : add_source(w, name, body->chars);
     if (!w->failed) {

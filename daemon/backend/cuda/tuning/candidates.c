@@ -88,8 +88,25 @@ static struct candidates reproducible(const struct node *node, int64_t most_unit
     return c;
 }
 
+/* Libraries and tensor maps name one set of weights, and a tile cannot hold several units. */
+static struct candidates mixed(const struct executable *e, const struct node *node)
+{
+    struct candidates c = {.is_timed = true};
+    for (int i = 0; i < node->variant_count; i++) {
+        const struct generated *v = &node->variants[i];
+        const int64_t most_items = product_of(node) ? max_i64(64, 2 * v->tiling.unit_items) : 1;
+        if (can_launch_mixed(e->gpu, v) && (c.count == 0 || v->tiling.tile_items <= most_items))
+            add(&c, WAY_VARIANT, i);
+    }
+    if (node->children && (c.count == 0 || !product_of(node)))
+        add(&c, WAY_STEPS, 0);
+    return c;
+}
+
 struct candidates candidates_of(const struct executable *e, const struct node *node, int64_t units)
 {
+    if (e->plan->is_mixed)
+        return mixed(e, node);
     const struct switches *switches = &e->gpu->switches;
     struct candidates c = *switches->force ? forced(node, switches->force) : (struct candidates){0};
     if (c.count > 0 || (*switches->force && holds(node, switches->force)))

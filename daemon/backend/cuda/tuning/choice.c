@@ -47,6 +47,7 @@ static struct digest key_of(const struct executable *e, const struct node *node,
     const uint64_t words[] = {cublasLtGetVersion(), cudnnGetVersion(), (uint64_t)units,
                               e->plan->reproducible ? (uint64_t)e->plan->max_units : 0};
     digest_add(&key, words, sizeof words);
+    digest_add_word(&key, e->plan->is_mixed);
     return key;
 }
 
