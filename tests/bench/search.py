@@ -1,117 +1,191 @@
-"""What states, leagues, the result cache, reproducible models and ordinary arrays cost or gain.
+"""What states, leagues, the result cache and reproducible models gain or cost.
 
-Each line is a ratio of two rates of 128 callers from C, whose sampled answers must agree.
-
-PATH=build/bin:$PATH python3 tests/bench/search.py
+The rates are those of 128 blocking callers from C, and every answer is checked. A network is
+exported with PyTorch, unless --work holds it as NAME.onnx. build/bin must be on PATH.
 """
 
 import argparse
-import json
+import functools
 import statistics
 import subprocess
-import sys
 import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
+from onnx import numpy_helper
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "system"))
+from common import attempt, make_parser
+from harness import Arrays, Daemon, assert_outputs_close, find_program, make_model, node, tensor
+from harness.graphs import normal
+from throughput import find_model
 
-from harness import Daemon, assert_close, find_program, make_model, node, tensor
-
-RANDOM = np.random.default_rng(0)
-OPPONENTS = 64
-
-
-def stack(
-    x: list[int], width: int, layers: int, carries: bool = False, stride: int = 1
-) -> onnx.ModelProto:
-    """Dense layers, or convolutions of an image `x`. The first may add the carried last one."""
-    image = x[1:]
-    nodes, weights, last = [], {}, "x"
-    for i in range(layers):
-        shape = (width, width if i else x[0], *[3] * len(image))
-        weights[f"w{i}"] = RANDOM.normal(0, np.prod(shape[1:]) ** -0.5, shape).astype(np.float32)
-        strides = [1 if i else stride] * 2
-        attributes = {"pads": [1] * 4, "strides": strides} if image else {"transB": 1}
-        nodes.append(node("Conv" if image else "Gemm", f"{last} w{i}", f"p{i}", **attributes))
-        if carries and i == 0:
-            nodes.append(node("Add", "p0 h", "sum"))
-        last = "h_next" if i == layers - 1 else f"a{i}"
-        nodes.append(node("Tanh", "sum" if carries and i == 0 else f"p{i}", last))
-    nodes += [node("Flatten", last, "flat"), node("ReduceMax", "flat", "y", axes=[1])]
-    inputs, outputs = [tensor("x", ["n", *x])], [tensor("y", ["n", 1])]
-    if carries:
-        inputs.append(tensor("h", ["n", width, *image]))
-        outputs.append(tensor("h_next", ["n", width, *image]))
-    return make_model(nodes, inputs, outputs, weights)
+CALLERS = 128
+CARRIED = {"lstm-policy": 2, "dynamics": 1}  # How many of its last outputs feed its last inputs.
+LEAGUES = ("lstm-policy", "connect4")
+OPPONENTS, CROWD, CROWD_THAT_FITS = 64, 500, 100
 
 
-def median_ms(work: Callable[[], object], count: int) -> float:
-    times = []
-    for _ in range(count):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(times)
+def dynamics() -> onnx.ModelProto:
+    """Three convolutions from an action's plane and a latent of 128 KB to the next, and a value."""
+    weights = {f"w{i}": normal(i, 128, 128 if i else 1, 3, 3, scale=0.04) for i in range(4)}
+    weights["head"] = normal(4, 128, 16)
+    nodes = [node("Conv", "x w0", "action", pads=[1] * 4), node("Add", "action h", "a0")]
+    for i, result in enumerate(["a1", "a2", "h_next"], 1):
+        nodes += [node("Conv", f"a{i - 1} w{i}", f"p{i}", pads=[1] * 4)]
+        nodes += [node("Tanh", f"p{i}", result)]
+    nodes += [node("ReduceMax", "h_next", "most", axes=[2, 3], keepdims=0)]
+    nodes += [node("MatMul", "most head", "y")]
+    latent: list[int | str] = ["n", 128, 16, 16]
+    inputs = [tensor("x", ["n", 1, 16, 16]), tensor("h", latent)]
+    return make_model(nodes, inputs, [tensor("y", ["n", 16]), tensor("h_next", latent)], weights)
 
 
-def measure(daemon: Daemon, seconds: float, small: bool) -> None:
-    client = daemon.client
-
-    def compare(title: str, base: list[str], other: list[str]) -> None:
-        runs = []
-        for mode, *models in (base, other):
-            words = [find_program("gpud-search-callers"), daemon.socket, mode, seconds, *models]
-            runs.append(json.loads(subprocess.check_output([str(word) for word in words])))
-        assert_close(runs[1]["answers"], runs[0]["answers"], 5e-3, title)
-        before, after = (run["rate"] for run in runs)
-        print(f"{title}: {before} -> {after} calls/s, {after / max(before, 1):.2f} times")
-
-    client.load("recurrent", stack([64], 512, 2, carries=True))
-    compare("state of 2 KB", ["host", "recurrent"], ["state", "recurrent"])
-    client.load("dynamics", stack([1, 4, 4] if small else [1, 16, 16], 128, 3, carries=True))
-    compare("state of a dynamics network", ["host", "dynamics"], ["state", "dynamics"])
-
-    names = [f"past{i}" for i in range(OPPONENTS)]
-    left = list(names)
-    snapshot_ms = median_ms(lambda: client.snapshot(left.pop(), "recurrent"), OPPONENTS)
-    print(f"a snapshot: {snapshot_ms:.2f} ms")
-    inputs = {"x": np.zeros((1, 64), np.float32), "h": np.zeros((1, 512), np.float32)}
-    left = list(names)
-    first_ms = median_ms(lambda: client.model(left.pop()).infer(inputs), OPPONENTS)
-    print(f"its first call: {first_ms:.2f} ms")
-    compare(f"{OPPONENTS} opponents", ["host", "recurrent"], ["host", *names])
-
-    board = stack([17, 19, 19], *((8, 2) if small else (192, 12)))
-    client.load("board", board)
-    for mode, share in (("host", "none"), ("repeats", "half")):
-        client.load("cached", board, result_cache=2**28)
-        compare(f"cache, {share} repeated", [mode, "board"], [mode, "cached"])
-    client.load("exact", board, reproducible=True)
-    compare("reproducible", ["host", "board"], ["host", "exact"])
-
-    client.load("images", stack([3, 224, 224], *((8, 1) if small else (128, 8)), stride=4))
-    model, buffer = client.model("images"), client.buffer((64, 3, 224, 224))
-    array = np.ones_like(buffer)
-    buffer[:] = array
-    assert_close(model.infer({"x": array})["y"], model.infer({"x": buffer})["y"], 5e-3)
-    buffer_ms = median_ms(lambda: model.infer({"x": buffer}), 21)
-    array_ms = median_ms(lambda: model.infer({"x": array}), 21)
-    print(f"38 MB: {buffer_ms:.2f} ms from a buffer, {array_ms:.2f} ms from an ordinary array")
+def timed_ms(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return 1e3 * (time.perf_counter() - start)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda", help="on the CPU, the networks are smaller")
-    parser.add_argument("--seconds", type=float, default=0.5, help="of each measurement")
+class Bench:
+    def __init__(self, daemon: Daemon, options: argparse.Namespace) -> None:
+        self.daemon, self.client, self.options = daemon, daemon.client, options
+
+    def load(self, name: str, **settings: int) -> None:
+        """A name is a network's, and perhaps a dot and more."""
+        network = name.partition(".")[0]
+        source = dynamics() if network == "dynamics" else find_model(network, self.options.work)
+        self.client.load(name, source, persist=False, max_batch=CALLERS, **settings)
+
+    def load_all(self) -> None:
+        def load_with_twins(network: str) -> None:
+            self.load(network)
+            if network == "go":
+                self.load("go.cached", result_cache=2**28)
+
+        parts = self.options.parts
+        networks = {*LEAGUES, *["dynamics"] * ("state" in parts), *["go"] * ("cache" in parts)}
+        with ThreadPoolExecutor(8) as pool:
+            loads = [pool.submit(load_with_twins, network) for network in networks]
+            for network in LEAGUES if "reproducible" in parts else ():
+                loads.append(pool.submit(self.load, f"{network}.exact", reproducible=True))
+        for load in loads:
+            load.result()
+        while any(model["tuning_plans"] for model in self.client.report("models")["models"]):
+            time.sleep(0.05)
+
+    def rate(self, mode: str, names: Sequence[str]) -> float:
+        carried = CARRIED.get(names[0].partition(".")[0], 0)
+        words = [find_program("gpud-search-callers"), self.daemon.socket, mode, carried]
+        words += [self.options.seconds, *names]
+        return float(subprocess.check_output([str(word) for word in words]))
+
+    @functools.cache  # noqa: B019
+    def plain_rate(self, name: str) -> float:
+        return self.rate("host", [name])
+
+    def compare(self, title: str, network: str, mode: str, names: Sequence[str]) -> None:
+        before, after = self.plain_rate(network), self.rate(mode, names)
+        ratio = after / max(before, 1)
+        print(f"{network}, {title}: {before:,.0f} -> {after:,.0f} calls/s, {ratio:.2f}", flush=True)
+
+    def state(self) -> None:
+        for network in CARRIED:
+            self.compare("state on the daemon", network, "state", [network])
+
+    def cache(self) -> None:
+        self.compare("cache, half repeated", "go", "repeats", ["go.cached"])
+        self.compare("cache, none repeated", "go", "host", ["go.cached"])
+
+    def reproducible(self) -> None:
+        for network in LEAGUES:
+            self.compare("reproducible", network, "exact", [f"{network}.exact"])
+
+    def make_league(self, network: str, count: int, kinds: int) -> list[str]:
+        """Opponent i has the weights of kind i % kinds: the network's own, moved along."""
+        graph = onnx.load(find_model(network, self.options.work)).graph
+        floats = [t for t in graph.initializer if t.data_type == onnx.TensorProto.FLOAT]
+        weights = {t.name: numpy_helper.to_array(t) for t in floats}
+        learner, names = f"{network}.learner", [f"{network}.{i}" for i in range(count)]
+        self.load(learner)
+        times = []
+        for kind in range(kinds):
+            moved = {name: np.roll(weight, kind + 1) for name, weight in weights.items()}
+            self.client.load(learner, moved, persist=False)
+            for name in names[kind::kinds]:
+                snapshot = functools.partial(self.client.snapshot, name, learner, persist=False)
+                times.append(timed_ms(snapshot))
+        median, most = statistics.median(times), max(times)
+        print(f"{network}, a snapshot: {median:.2f} ms, at most {most:.2f}", flush=True)
+        return names
+
+    def row_for(self, name: str) -> Arrays:
+        ports = self.client.model(name).inputs
+        return {port.name: normal(0, *map(abs, port.shape or ())) for port in ports}
+
+    def start_league(self, network: str) -> list[str]:
+        names, row = self.make_league(network, OPPONENTS, OPPONENTS), self.row_for(network)
+        times = [timed_ms(functools.partial(self.client.model(n).infer, row)) for n in names]
+        print(f"{network}, its first call: {statistics.median(times):.1f} ms", flush=True)
+        return names
+
+    def league(self) -> None:
+        with ThreadPoolExecutor() as pool:
+            leagues = list(pool.map(self.start_league, LEAGUES))
+        for network, names in zip(LEAGUES, leagues, strict=True):
+            start = time.monotonic()
+            while not self.daemon.model_report(names[0])["mixed_batches"]:
+                self.rate("host", names[:16])
+                if time.monotonic() > start + self.options.patience:
+                    break
+            print(f"{network}, until batches mix: {time.monotonic() - start:.1f} s", flush=True)
+            for count in self.options.opponents:
+                self.compare(f"{count} opponents", network, "host", names[:count])
+
+    def crowd(self) -> None:
+        """The limit is what one model needs to load and run, and the weights of the others."""
+        network, kinds = LEAGUES[0], 10
+        with start_daemon(self.options) as probe:
+            Bench(probe, self.options).load(network)
+            limit = probe.client.report("status")["pool"]["used_bytes"] * 3 // 2
+            limit += CROWD_THAT_FITS * probe.model_report(network)["weight_bytes"]
+        with start_daemon(self.options, "--memory-limit", limit) as daemon:
+            bench = Bench(daemon, self.options)
+            names = bench.make_league(network, CROWD, kinds)
+            models, row = [daemon.client.model(name) for name in names], bench.row_for(names[0])
+            expected = [model.infer(row) for model in models[:kinds]]
+
+            def play(number: int) -> None:
+                assert_outputs_close(models[number].infer(row), expected[number % kinds], 1e-2)
+
+            draws = np.random.default_rng(0).permutation(CROWD).tolist()
+            with ThreadPoolExecutor(CALLERS) as pool:
+                seconds = timed_ms(lambda: list(pool.map(play, draws))) / 1e3
+            fit = sum(model["plans"] for model in daemon.client.report("models")["models"])
+            print(f"{network}, {CROWD} where {fit} fit: {CROWD / seconds:,.0f} calls/s", flush=True)
+
+
+def start_daemon(options: argparse.Namespace, *flags: object) -> Daemon:
+    precision = "fp32" if options.device == "cpu" else "fp16"
+    return Daemon(device=options.device, precision=precision, flags=flags)
+
+
+def main() -> int:
+    parts = ["state", "league", "cache", "reproducible", "crowd"]
+    parser = make_parser(__doc__)
+    add = parser.add_argument
+    add("--parts", nargs="+", choices=parts, default=parts)
+    add("--seconds", type=float, default=0.5, help="of each measurement (default: 0.5)")
+    add("--opponents", nargs="+", type=int, default=[4, 16, OPPONENTS], help="up to 64")
+    add("--patience", type=float, default=30, help="seconds to wait for mixing (default: 30)")
     options = parser.parse_args()
-    small = options.device == "cpu"
-    with Daemon(device=options.device, precision="fp32" if small else "fp16") as daemon:
-        measure(daemon, options.seconds, small)
+    with start_daemon(options) as daemon:
+        bench = Bench(daemon, options)
+        print(f"loaded in {timed_ms(bench.load_all) / 1e3:.1f} s", flush=True)
+        records = [attempt(part, getattr(bench, part)) for part in options.parts]
+    return any(records)
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

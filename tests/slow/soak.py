@@ -80,8 +80,9 @@ def session(server: Path, seed: int) -> None:
         assert_close(state.read("x"), x @ WEIGHTS @ WEIGHTS)
         try:
             images = {"x": normal(seed, 2, 8, draw.choice([4, 6]), 8)}
-            for name in ("visitor", "snapshot", "snapshot"):
-                client.model(name).infer(images)
+            client.model("visitor").infer(images)
+            computed, cached = (client.model("snapshot").infer(images)["y"] for _ in range(2))
+            assert_close(cached, computed)
         except GpudError as error:
             if error.status != "not_found":
                 raise

@@ -97,15 +97,19 @@ def kill_one_client(server: object, rows: int, delay_s: float) -> None:
 
 
 def kill_one_actor(daemon: Daemon, server: object, rows: int, delay_s: float) -> None:
-    """The same for a client that steps a state, and calls a snapshot that has a result cache."""
+    """The same for a client that steps a state, and makes and calls cached snapshots."""
 
     def act() -> None:
-        model = Client(server).model("past")
+        client = Client(server)
+        model = client.model("past")
         state, x = State(model, {"y": "x"}, rows), {"x": np.ones((rows, 1), np.float32)}
         started.set()
         while True:
             state.step(x)
             model.infer(x)
+            if server == daemon.socket:  # Only there may it change models.
+                client.snapshot("latest", "net", persist=False, result_cache=2**20)
+                client.model("latest").infer(x)
 
     fork = multiprocessing.get_context("fork")
     started, victim = fork.Event(), fork.Process(target=act, daemon=True)
@@ -129,6 +133,7 @@ def kill_clients(daemon: Daemon, servers: Sequence[object], count: int) -> Recor
     for name in ("net", "past"):
         daemon.model(name).infer({"x": np.ones((1, 1), np.float32)})
     before, checked = holdings(daemon), 0
+    daemon.client.snapshot("latest", "net", persist=False)
     # These fork, so they go before any thread is started.
     for victim in victims[: count // 5]:
         kill_one_actor(daemon, *victim)
@@ -139,5 +144,6 @@ def kill_clients(daemon: Daemon, servers: Sequence[object], count: int) -> Recor
             checked += sum(load.finish()["checked"] for load in loads)
         for kill in kills:
             kill.result()
+    daemon.client.unload("latest")
     wait_until(lambda: holdings(daemon) == before, 30)
     return {"before": before, "after": holdings(daemon), "answers checked": checked}
