@@ -2,6 +2,7 @@
 
 #include <math.h>
 #include <stdio.h>
+#include <unistd.h>
 
 #include "cli/callers.h"
 #include "cli/commands/remote.h"
@@ -10,10 +11,11 @@
 
 #define DEFAULT_SECONDS 3
 #define WARM_SHARE 0.1
+#define TUNING_LOOK_US 50000
 #define LONGEST_BAR "########################################"
 
 struct work {
-    double units, batches;
+    double units, batches, tuning_plans;
 };
 
 /* What the daemon has done so far with the model, for all of its clients. */
@@ -25,7 +27,8 @@ static gpud_status read_work(gpud_client *client, const char *name, struct work 
     if (status != GPUD_OK)
         return status;
     const json_t *model = remote_find_model(report, name);
-    *work = (struct work){report_number(model, "units"), report_number(model, "batches")};
+    *work = (struct work){report_number(model, "units"), report_number(model, "batches"),
+                          report_number(model, "tuning_plans")};
     json_decref(report);
     return GPUD_OK;
 }
@@ -107,12 +110,31 @@ static gpud_status measure(const char *name, const struct callers *callers, json
     return json_array_append_new(runs, report) == 0 ? GPUD_OK : error_no_memory(err);
 }
 
+/* A new shape is slow until its plan is tuned. Its second call may ask for a plan of its own. */
+static gpud_status await_tuning(const char *name, struct callers callers, gpud_error *err)
+{
+    struct timings ignored = {0};
+    struct progress progress;
+    callers.threads = 1;
+    callers.warm_seconds = callers.seconds = 0;
+    callers.least_calls = 2;
+    progress_begin(&progress, "Waiting for the model to be tuned");
+    gpud_status status = callers_run(&callers, &ignored, err);
+    for (struct work work; status == GPUD_OK; usleep(TUNING_LOOK_US)) {
+        status = read_work(callers.client, name, &work, err);
+        if (status != GPUD_OK || work.tuning_plans == 0)
+            break;
+    }
+    progress_end(&progress);
+    return status;
+}
+
 static gpud_status sweep(const struct invocation *call, struct callers callers, json_int_t rows,
                          gpud_error *err)
 {
     struct counts threads = call->threads.length > 0 ? call->threads : (struct counts){1, {1}};
     json_t *runs = json_array();
-    gpud_status status = GPUD_OK;
+    gpud_status status = await_tuning(call->operands.words[0], callers, err);
     for (size_t i = 0; status == GPUD_OK && i < threads.length; i++) {
         callers.threads = (size_t)threads.values[i];
         status = measure(call->operands.words[0], &callers, rows, runs, err);
