@@ -268,9 +268,10 @@ void fold_loose_ends(struct builder *b, struct value *const *outputs, size_t cou
             continue;
         v->counts_rows = operands_count_rows(v);
         builder_set_origin(b, v->origin);
-        /* A scalar that is made from a count is right only at this probe's. */
+        /* A scalar that is made from a count is right only at this probe's, unless it is only
+         * reshaped. */
         if (v->counts_rows || (!v->is_weight && value_count(v) == 1 && has_known_operands(v) &&
-                               builder_counts(b)->count == 0))
+                               (builder_counts(b)->count == 0 || v->prim == PRIM_RESHAPE)))
             evaluate(b, v);
     }
     builder_set_origin(b, NULL);

@@ -1,10 +1,13 @@
 #include "ir/counts.h"
 
+#include <string.h>
+
 #include "ir/graph.h"
 
-/* Lowering drops much of the work on an axis of size 1, so probes keep to larger sizes. */
-#define LEAST_SIZE 2
-#define LEAST_SPREAD 13
+#define SMALL_SPREAD 13
+
+/* So that a size is still over 1 after a stride or a slice, in the probes that must not fail. */
+#define LEAST_BOUND 8
 
 /* The first probes lie at the ends of the range, where a size that is clamped shows. */
 static int64_t choose_size(const struct counts *counts, int64_t bound)
@@ -12,16 +15,19 @@ static int64_t choose_size(const struct counts *counts, int64_t bound)
     const size_t index = counts->count;
     if (counts->forced == index + 1)
         return counts->forced_size;
+    bound = max_i64(bound, LEAST_BOUND);
     if (counts->probe == 0)
-        return max_i64(bound, LEAST_SIZE);
+        return bound;
+    if (counts->probe >= FIRST_CODED_PROBE)
+        return (index + 1) >> (counts->probe - FIRST_CODED_PROBE) & 1 ? LEAST_PROBED_SIZE : bound;
     if (counts->probe == 1)
-        return LEAST_SIZE;
-    if (counts->probe == 2)
-        return max_i64(bound - 1, LEAST_SIZE + 1);
+        return LEAST_PROBED_SIZE;
+    if (counts->probe == PROBE_BELOW_BOUND)
+        return bound - 1;
     struct digest draw = {0};
     digest_add_word(&draw, (uint64_t)counts->probe * MAX_COUNTS + index);
-    const int64_t spread = counts->probe % 3 ? max_i64(bound - 1, LEAST_SPREAD) : LEAST_SPREAD;
-    return LEAST_SIZE + (int64_t)(draw.high % (uint64_t)spread);
+    const int64_t spread = counts->probe % 3 ? bound - 1 : min_i64(bound - 1, SMALL_SPREAD);
+    return LEAST_PROBED_SIZE + (int64_t)(draw.high % (uint64_t)spread);
 }
 
 /* Unlike ir_pad() and ir_slice(), it adds the primitive even if that changes nothing, so that all
@@ -36,14 +42,35 @@ static struct value *resized(struct builder *b, enum prim prim, struct value *x,
     return graph_add(b, &sketch);
 }
 
+static const char *current_origin(struct builder *b)
+{
+    const char *origin = builder_set_origin(b, NULL);
+    builder_set_origin(b, origin);
+    return origin;
+}
+
+/* The open loop, if the count may change with its turns. It may do so through the size of an
+ * earlier count, which is a constant here. */
+static const struct value *loop_of(struct builder *b, const struct value *count)
+{
+    const struct counts *counts = builder_counts(b);
+    const struct value *open = *graph_open_loop(b);
+    const struct value *last = counts->count ? counts->turns[counts->count - 1] : NULL;
+    for (const struct value *turn = open; turn; turn = turn->operands[0])
+        if (turn == last)
+            return open;
+    return count->turn ? open : NULL;
+}
+
 struct value *ir_trim(struct builder *b, struct value *x, int axis, struct value *count)
 {
     if (!graph_has_axis(b, x, axis) || !graph_can_add(b, &count, 1))
         return graph_failure(b);
     if (builder_is_symbolic(b))
         return builder_fail(b, GPUD_UNSUPPORTED, "the size of its result depends on data");
-    if (count->turn)
-        return builder_fail(b, GPUD_UNSUPPORTED, "a size within a loop depends on data");
+    const struct value *turn = loop_of(b, count);
+    if (turn && turn->operands[0])
+        return builder_fail(b, GPUD_UNSUPPORTED, "a size within nested loops depends on data");
     const int64_t bound = x->shape.dims[axis];
     if (bound == 0)
         return x;
@@ -56,11 +83,40 @@ struct value *ir_trim(struct builder *b, struct value *x, int axis, struct value
     if (at == MAX_COUNTS)
         return builder_fail(b, GPUD_UNSUPPORTED, "more than %d sizes depend on data", MAX_COUNTS);
     if (at == counts->count) {
+        counts->turns[at] = turn;
         counts->sizes[at] = choose_size(counts, bound);
         counts->values[at] = count;
-        counts->origins[at] = builder_set_origin(b, NULL);
-        builder_set_origin(b, counts->origins[counts->count++]);
+        counts->origins[counts->count++] = current_origin(b);
     }
     x = resized(b, PRIM_PAD, x, axis, max_i64(bound, counts->sizes[at]));
     return resized(b, PRIM_SLICE, x, axis, counts->sizes[at]);
+}
+
+void counts_note(struct builder *b, struct shape shape)
+{
+    struct counts *counts = builder_counts(b);
+    if (counts->count == 0 || builder_failed(b))
+        return;
+    if (counts->note_count == counts->note_room) {
+        const size_t room = 2 * counts->note_room + MAX_COUNTS;
+        struct shape_note *notes = builder_alloc(b, room, sizeof *notes);
+        if (!notes)
+            return;
+        if (counts->note_count > 0)
+            memcpy(notes, counts->notes, counts->note_count * sizeof *notes);
+        counts->notes = notes;
+        counts->note_room = room;
+    }
+    counts->notes[counts->note_count++] =
+        (struct shape_note){current_origin(b), shape, counts->branches};
+}
+
+unsigned counts_deferred_axes(struct builder *b)
+{
+    const struct counts *counts = builder_counts(b);
+    const struct deferrals *all = counts->count ? counts->deferrals : NULL;
+    for (size_t i = 0; all && i < all->count; i++)
+        if (all->nodes[i].origin == current_origin(b))
+            return all->nodes[i].axes;
+    return 0;
 }

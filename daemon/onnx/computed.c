@@ -6,17 +6,57 @@
 #include "ir/counts.h"
 #include "ir/graph.h"
 #include "onnx/formula.h"
+#include "onnx/interval.h"
 
 /* How far the analyses look into a value. Beyond that they know nothing, which is always safe. */
 #define MAX_DEPTH 12
 #define MAX_TERMS 8
 
+/* Pad's amounts are the longest list of sizes. */
+#define MAX_LIST (INT64_C(2) * MAX_RANK)
+
 #define LEAST_GUESS 256
+#define LEAST_GUESS_IN_LOOP 64
 #define GUESS_PER_INPUT_ELEMENT 4
 
 static bool is_fixed(const struct value *v)
 {
     return !v->varies;
+}
+
+static bool is_index(const struct value *v)
+{
+    return v->dtype == GPUD_INT64 || v->dtype == GPUD_INT32;
+}
+
+static struct value *count_true(struct builder *b, struct value *mask)
+{
+    struct value *sum = ir_reduce(b, MAP_ADD, ir_cast(b, mask, GPUD_INT32), 1);
+    return ir_cast(b, ir_reshape(b, sum, SCALAR_SHAPE), GPUD_INT64);
+}
+
+/* The bool vector whose true elements this scalar counts, or NULL. */
+static struct value *counted_mask(struct builder *b, struct value *x)
+{
+    while (x->prim == PRIM_RESHAPE || (value_is_map(x, MAP_CAST) && is_index(x->operands[0])))
+        x = x->operands[0];
+    if (x->prim != PRIM_REDUCE || x->attr.op != MAP_ADD || !is_index(x))
+        return NULL;
+    x = x->operands[0];
+    if (!value_is_map(x, MAP_CAST) || x->operands[0]->dtype != GPUD_BOOL)
+        return NULL;
+    return ir_reshape(b, x->operands[0], SHAPE(value_count(x)));
+}
+
+/* A size that NonZero or Compress has made already, or -1. */
+static int64_t selected_size(struct builder *b, struct value *size)
+{
+    const struct counts *counts = builder_counts(b);
+    struct value *mask = counts->count ? counted_mask(b, size) : NULL;
+    for (size_t i = 0; mask && i < counts->count; i++)
+        if (counts->values[i] == count_true(b, mask))
+            return counts->sizes[i];
+    return -1;
 }
 
 /* Whatever follows a trimmed axis is computed too, and its count comes from a scan or a loop. */
@@ -27,7 +67,9 @@ bool is_computed(struct builder *b, struct value *v)
     struct walk walk = graph_walk(b, &v, 1, is_fixed);
     bool computed = false;
     for (size_t i = 0; i < walk.count; i++) {
-        const struct value *part = walk.values[i];
+        struct value *part = walk.values[i];
+        computed |=
+            part->prim == PRIM_REDUCE && value_count(part) == 1 && selected_size(b, part) >= 0;
         computed |= part->prim == PRIM_RANDOM || part->prim == PRIM_TURN ||
                     (part->prim == PRIM_SCAN && part->varies) ||
                     (part->prim == PRIM_INPUT && !part->offered);
@@ -39,6 +81,21 @@ bool is_computed(struct builder *b, struct value *v)
 /* ---- Elements ---- */
 
 static struct value *find_element(struct builder *b, struct value *v, int64_t index, int depth);
+
+/* The element of its operand that a slice or a permutation has at `index`. */
+static int64_t moved_from(const struct value *v, int64_t index)
+{
+    const struct shape *from = &v->operands[0]->shape;
+    int64_t source = 0;
+    for (int axis = v->shape.rank; axis-- > 0; index /= v->shape.dims[axis]) {
+        const int own = v->prim == PRIM_PERMUTE ? (uint8_t)v->attr.order[axis] : axis;
+        int64_t at = index % v->shape.dims[axis];
+        if (v->prim == PRIM_SLICE && axis == v->attr.axis)
+            at = v->attr.start + at * v->attr.step;
+        source += at * shape_span(from, own + 1, from->rank);
+    }
+    return source;
+}
 
 static struct value *mapped_element(struct builder *b, struct value *v, int64_t index, int depth)
 {
@@ -56,14 +113,18 @@ static struct value *find_element(struct builder *b, struct value *v, int64_t in
     if (x && v->varies && !v->data && depth-- > 0 && !builder_failed(b)) {
         if (v->prim == PRIM_RESHAPE || (v->prim == PRIM_EXPAND && value_count(x) == 1))
             return find_element(b, x, v->prim == PRIM_RESHAPE ? index : 0, depth);
-        if (v->prim == PRIM_SLICE && is_list)
-            return find_element(b, x, v->attr.start + index * v->attr.step, depth);
-        if (v->prim == PRIM_MAP && value_count(v) <= MAX_RANK)
+        if (v->prim == PRIM_SLICE || v->prim == PRIM_PERMUTE)
+            return find_element(b, x, moved_from(v, index), depth);
+        if (v->prim == PRIM_MAP && value_count(v) <= MAX_LIST)
             return mapped_element(b, v, index, depth);
         for (int i = 0; v->prim == PRIM_CONCAT && is_list; index -= value_count(v->operands[i++]))
             if (index < value_count(v->operands[i]))
                 return find_element(b, v->operands[i], index, depth);
     }
+    /* Whether a constant has been folded yet must not make two sizes of one. */
+    if (v->data && !v->varies && !v->counts_rows && !v->is_weight && index < value_count(v))
+        return ir_constant(b, v->dtype, SCALAR_SHAPE,
+                           (const char *)v->data + (size_t)index * dtype_size(v->dtype));
     v = ir_slice(b, ir_reshape(b, v, SHAPE(value_count(v))), 0, index, 1, 1);
     return ir_reshape(b, v, SCALAR_SHAPE);
 }
@@ -87,11 +148,6 @@ static uint64_t fixed_number(struct builder *b, struct value *v)
     int64_t number = 0;
     fold_ints(b, v, &number, 1);
     return (uint64_t)number;
-}
-
-static bool is_index(const struct value *v)
-{
-    return v->dtype == GPUD_INT64 || v->dtype == GPUD_INT32;
 }
 
 static void add_terms(struct builder *b, struct linear_form *form, struct value *v, uint64_t factor,
@@ -136,48 +192,7 @@ bool constant_difference(struct builder *b, struct value *x, struct value *y, in
 
 /* ---- Bounds ---- */
 
-/* No element should exceed this. It only sizes a plan, whose calls are checked all the same. */
-static double likely_limit(struct builder *b, struct value *v, int depth)
-{
-    if (v->dtype == GPUD_BOOL)
-        return 1;
-    if (v->prim == PRIM_IOTA)
-        return (double)value_count(v);
-    if (!v->varies && (value_count(v) == 1 || v->prim != PRIM_EXPAND)) {
-        struct value *most = ir_reduce(b, MAP_MAX, v, axis_range(0, v->shape.rank));
-        const void *data = fold_data(b, most);
-        return data ? element_get_float(most->dtype, data, 0) : INFINITY;
-    }
-    if (depth-- == 0 || v->operand_count == 0)
-        return INFINITY;
-    struct value *x = v->operands[0], *y = v->operands[v->operand_count - 1];
-    if (value_only_moves(v) || v->prim == PRIM_GATHER)
-        return likely_limit(b, x, depth);
-    if (v->prim != PRIM_MAP && v->prim != PRIM_REDUCE)
-        return INFINITY;
-    switch (v->attr.op) {
-    case MAP_CAST:
-    case MAP_RELU:
-    case MAP_FLOOR:
-    case MAP_CEIL:
-    case MAP_ROUND:
-        return ceil(likely_limit(b, x, depth));
-    case MAP_MIN:
-        return fmin(likely_limit(b, x, depth), x == y ? INFINITY : likely_limit(b, y, depth));
-    case MAP_MAX:
-        return fmax(likely_limit(b, x, depth), x == y ? -INFINITY : likely_limit(b, y, depth));
-    case MAP_WHERE:
-        return fmax(likely_limit(b, v->operands[1], depth), likely_limit(b, y, depth));
-    case MAP_ADD:
-        if (v->prim == PRIM_REDUCE)
-            return likely_limit(b, x, depth) * (double)value_count(x) / (double)value_count(v);
-        return likely_limit(b, x, depth) + likely_limit(b, y, depth);
-    default:
-        return INFINITY;
-    }
-}
-
-int64_t guess_bound(struct builder *b, struct value *v)
+static int64_t longest_input_axis(struct builder *b, struct value *v)
 {
     struct walk walk = graph_walk(b, &v, 1, is_fixed);
     int64_t longest = 0;
@@ -187,7 +202,20 @@ int64_t guess_bound(struct builder *b, struct value *v)
             longest = max_i64(longest, min_i64(part->shape.dims[axis], INT32_MAX));
     }
     walk_free(&walk);
-    return max_i64(GUESS_PER_INPUT_ELEMENT * longest, LEAST_GUESS) << 2 * builder_counts(b)->growth;
+    return longest;
+}
+
+int64_t guess_bound(struct builder *b, struct value *v)
+{
+    return max_i64(GUESS_PER_INPUT_ELEMENT * longest_input_axis(b, v), LEAST_GUESS)
+           << 2 * builder_counts(b)->growth;
+}
+
+/* Every turn of a loop pays for the bound, so the first guess there is closer. */
+static int64_t guess_bound_in_loop(struct builder *b, struct value *v)
+{
+    const int64_t longest = longest_input_axis(b, v);
+    return max_i64(longest + longest / 4, LEAST_GUESS_IN_LOOP) << 2 * builder_counts(b)->growth;
 }
 
 /* ---- Counts ---- */
@@ -217,6 +245,17 @@ struct value *keep_first(struct builder *b, struct value *x, int axis, struct va
     return ir_slice(b, x, axis, 0, (int64_t)fixed_number(b, count), 1);
 }
 
+struct value *with_size(struct builder *b, const struct node *node, struct value *x, int axis,
+                        int64_t size, const char *message)
+{
+    if (builder_counts(b)->count == 0 || builder_failed(b))
+        return x;
+    struct value *own = ir_int(b, GPUD_INT64, x->shape.dims[axis]);
+    x = checked(b, node, x, map2(b, MAP_EQ, own, ir_int(b, GPUD_INT64, size)), CHECK_VALID,
+                message);
+    return ir_slice(b, ir_pad(b, x, axis, 0, size, NULL), axis, 0, size, 1);
+}
+
 struct value *slice_front(struct builder *b, struct value *x, int axis, int64_t count)
 {
     struct value *y = ir_slice(b, x, axis, 0, count, 1);
@@ -233,6 +272,8 @@ int64_t computed_size(struct builder *b, const struct node *node, struct value *
     while (value_is_map(size, MAP_CAST) && is_index(size->operands[0]))
         size = size->operands[0];
     size = ir_cast(b, size, GPUD_INT64);
+    if (limit < 0 && selected_size(b, size) >= 0)
+        return selected_size(b, size);
     node->lowering->has_computed_sizes |= limit < 0;
     const int64_t pinned = node->lowering->pinned_size;
     if (limit < 0 && pinned) {
@@ -242,8 +283,9 @@ int64_t computed_size(struct builder *b, const struct node *node, struct value *
     }
     if (limit < 0) {
         /* One more than is needed, so that it does not fit another axis by chance. */
-        limit = 1 + (int64_t)fmax(
-                        fmin(likely_limit(b, size, MAX_DEPTH), (double)guess_bound(b, size)), 1);
+        const int64_t guess = size->turn ? guess_bound_in_loop(b, size) : guess_bound(b, size);
+        const double proved = size->varies ? interval_of(b, size).high : INFINITY;
+        limit = 1 + (int64_t)fmax(fmin(proved, (double)guess), 1);
         size = checked(b, node, size, map2(b, MAP_LE, size, ir_int(b, GPUD_INT64, limit)),
                        CHECK_BOUND, "a size that is computed from data is too large for the plan");
     }
@@ -256,7 +298,7 @@ struct value *true_positions(struct builder *b, struct value *mask, struct value
     const int64_t size = mask->shape.dims[0];
     builder_require_fixed(b, size);
     struct value *ones = ir_cast(b, mask, GPUD_INT32), *at = ir_iota(b, size);
-    *count = ir_cast(b, ir_reshape(b, ir_reduce(b, MAP_ADD, ones, 1), SCALAR_SHAPE), GPUD_INT64);
+    *count = count_true(b, mask);
 
     /* The false elements go after the true ones, so that no two go to one place. */
     struct value *before = ir_cast(b, subtract(b, ir_cumsum(b, ones), ones), GPUD_INT64);

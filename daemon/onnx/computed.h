@@ -31,6 +31,11 @@ struct value *keep_first(struct builder *b, struct value *x, int axis, struct va
  * is alike whichever size the count has. */
 struct value *slice_front(struct builder *b, struct value *x, int axis, int64_t count);
 
+/* Two counts may be equal for a reason that only the model's author knew. Once there are counts,
+ * this gives an axis the size `size`, in a call that fails with `message` unless it has it. */
+struct value *with_size(struct builder *b, const struct node *node, struct value *x, int axis,
+                        int64_t size, const char *message);
+
 /* The size that stands for a computed scalar, or for 0 if that is negative. `limit` is a known
  * bound, or -1. */
 int64_t computed_size(struct builder *b, const struct node *node, struct value *size,

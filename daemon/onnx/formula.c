@@ -2,6 +2,8 @@
 
 #include <inttypes.h>
 
+#include "ir/counts.h"
+
 int normal_axis(struct builder *b, int64_t axis, int rank)
 {
     if (axis >= -rank && axis < rank)
@@ -199,7 +201,11 @@ struct value *mean(struct builder *b, struct value *x, unsigned axes)
     if (!dtype_is_float(x->dtype) && dtype_size(x->dtype) < sizeof(int64_t))
         wide = ir_cast(b, x, GPUD_INT64);
     struct value *sum = ir_reduce(b, MAP_ADD, wide, axes);
-    return ir_cast(b, divide(b, sum, ir_int(b, sum->dtype, count)), x->dtype);
+    /* The mean of nothing is 0, as in ONNX Runtime. A size from data is 0 only at run time. */
+    struct value *terms = ir_int(b, sum->dtype, max_i64(count, 1));
+    if (builder_counts(b)->count > 0)
+        terms = map2(b, MAP_MAX, terms, like(b, terms, 1));
+    return ir_cast(b, divide(b, sum, terms), x->dtype);
 }
 
 struct value *arg_extreme(struct builder *b, enum map_op op, struct value *x, int axis, bool last)

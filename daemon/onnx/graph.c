@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "ir/counts.h"
 #include "onnx/container.h"
 
 /* A node needs its inputs and its captures. */
@@ -119,6 +120,7 @@ static void lower_node(struct builder *b, const struct graph_node *n,
     struct node node = n->node;
     node.lowering = lowering;
     node.taken = taken;
+    node.deferred_axes = counts_deferred_axes(b);
     node.inputs = builder_alloc(b, node.input_count + node.output_count, sizeof *node.inputs);
     if (!node.inputs)
         return;
@@ -137,6 +139,8 @@ static void lower_node(struct builder *b, const struct graph_node *n,
             builder_fail(b, GPUD_UNSUPPORTED, "output %zu is not supported", i);
         if (n->outputs[i])
             lowering->slots[n->outputs[i]->number] = node.outputs[i];
+        if (n->outputs[i] && node.outputs[i])
+            counts_note(b, node.outputs[i]->shape);
     }
 }
 

@@ -79,13 +79,13 @@ struct shape node_sizes(struct builder *b, const struct node *node, size_t index
 {
     struct shape shape = SCALAR_SHAPE;
     struct value *list = node_input(b, node, index);
-    if (value_count(list) > MAX_RANK || !is_computed(b, list)) {
+    if (value_count(list) > MAX_RANK || (!is_computed(b, list) && !node->deferred_axes)) {
         shape.rank = fold_sizes(b, list, shape.dims, MAX_RANK);
         return shape;
     }
     for (; shape.rank < value_count(list); shape.rank++) {
         struct value *size = element_of(b, list, shape.rank);
-        if (is_computed(b, size))
+        if (is_computed(b, size) || node->deferred_axes >> shape.rank & 1)
             shape.dims[shape.rank] = computed_size(b, node, size, -1);
         else
             fold_sizes(b, size, &shape.dims[shape.rank], 1);

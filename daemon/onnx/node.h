@@ -79,6 +79,7 @@ struct node {
 
     /* Inside a branch that runs whether it is taken or not: the bool scalar that says if it is. */
     struct value *taken;
+    unsigned deferred_axes; /* See ir/counts.h. */
     struct model_lowering *lowering;
 };
 

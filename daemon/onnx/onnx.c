@@ -66,7 +66,7 @@ static void pin_computed_sizes(const struct onnx_model *model, struct builder *b
                 continue;
             count++;
             builder_retract_error(b);
-            builder_counts(b)->count = 0;
+            builder_counts(b)->count = builder_counts(b)->note_count = 0;
             *graph_open_loop(b) = NULL;
             lower_once(model, b, &lowering, inputs, outputs);
             if (builder_status(b, NULL) != GPUD_INVALID)

@@ -9,13 +9,23 @@ from onnx_text import parse, random_inputs
 X = "(float[N,70] x) => (float[] y) "
 CONSTANTS = (
     "<int64 zero={0}, int64 one={1}, int64 three={3}, int64[1] first={0}, int64[1] second={1},"
-    " int64[1] two={2}, int64[1] last={-1}, bool go={1}, float half={0.5}, float far={90}> "
+    " int64[1] two={2}, int64[1] last={-1}, bool go={1}, float half={0.5}, float far={90},"
+    " int64 seventy={70}, int64[2] lead={0,1}, int64[2] ones={1,1}, float[0] nothing={},"
+    " float[3] triple={1,1,3}> "
 )
 BODY = "body = g (int64 i, bool on, float[] h)"
 COUNT = (
     "p = Greater(x, half) q = Cast<to=7>(p) n = ReduceSum<keepdims=0>(q) m = Unsqueeze(n, first) "
 )
 FLAT = COUNT + "f = Reshape(x, last) "
+FOUND = FLAT + "k = Reshape(p, last) v = Compress(f, k) "
+LINE = "w = Unsqueeze(v, lead) "
+
+# In each of 70 turns, `v` has the elements of a column that are over a half.
+COLUMNS = (
+    "Loop<body = g (int64 i, bool on, float[] h) => (bool more, float[] r{}) {{more = Identity(on)"
+    " c = Gather<axis=1>(x, i) p = Greater(c, half) v = Compress(c, p) {}}}>(seventy, go, {})"
+)
 
 # Each is compared with ONNX Runtime. Those in BY_ROWS must also be batched by rows.
 BY_ROWS = {
@@ -39,6 +49,8 @@ BY_ROWS = {
     "appending": "e = SequenceEmpty() a, s = Loop<body = g (int64 i, bool on, float[] h,"
     " seq(float) l) => (bool more, float[] r, seq(float) k) {more = Identity(on) r = Sin(h)"
     " k = SequenceInsert(l, r)}>(three, go, x, e) y = ConcatFromSequence<axis=1>(s)",
+    "joining": f"y = Loop<{BODY} => (bool more, float[] r) {{more = Identity(on) t = Cast<to=1>(i)"
+    " u = Add(x, t) r = Concat<axis=1>(h, u)}>(three, go, x)",
     "nested": f"y = Loop<{BODY} => (bool more, float[] r) {{more = Identity(on)"
     " r = Loop<body = k (int64 j, bool up, float[] v) => (bool again, float[] w)"
     " {again = Identity(up) w = Cos(v)}>(i, go, h)}>(three, go, x)",
@@ -70,6 +82,52 @@ FROM_DATA = {
     " y = Cast<to=1>(r)",
     "while": f"a, y = Loop<{BODY} => (bool more, float[] r, float[] o) {{r = Add(h, h)"
     ' o = ReduceMax<keepdims=0>(r) more = Less(o, far)}>("", go, x)',
+    "mean_of_nothing": FLAT + "k = Greater(f, far) v = Compress(f, k) y = ReduceMean(v)",
+    "strided": FOUND + LINE + "y = MaxPool<kernel_shape=[3], strides=[2], pads=[1,1]>(w)",
+    "assigned_prefix": FLAT + "i = NonZero(p) t = Transpose(i) s = Shape<end=1>(t)"
+    " u = Slice(f, first, s) y = ScatterND(x, t, u)",
+    "expanded_to_the_sum": FOUND + "y = Expand(v, m)",
+    "padded": FLAT + "s = Concat<axis=0>(m, last) y = Pad(f, s, half)",
+    "padded_with_edges": FLAT + 's = Concat<axis=0>(two, m) y = Pad<mode="edge">(f, s)',
+    "branches_of_two_shapes": "s = ReduceSum<keepdims=0>(x) c = Greater(s, half) y = If<then_branch"
+    " = t () => (float[] r) {r = Slice(x, first, two, last)}, else_branch = e () => (float[] r)"
+    " {r = Concat<axis=0>(x, x)}>(c)",
+    "resized_by_a_scale": FOUND + LINE + 'y = Resize<mode="linear">(w, "", triple)',
+    "resized_to_a_size": FOUND + LINE + 's = Concat<axis=0>(ones, two) y = Resize(w, "", "", s)',
+    "resized_to_a_count": COUNT + "w = Unsqueeze(x, first) h = Shape<end=2>(w)"
+    ' s = Concat<axis=0>(h, m) y = Resize<mode="linear", coordinate_transformation_mode='
+    '"align_corners">(w, "", "", s)',
+    "selected_in_each_turn": "a, y = "
+    + COLUMNS.format(", float[] o", "o = ReduceMean(v) r = Add(h, o)", "x"),
+    "filled_up_in_each_turn": "a = Slice(x, first, first, second) b = Transpose(a) y = "
+    + COLUMNS.format(
+        "",
+        "n = Shape(v) s = Shape(c) d = Sub(s, n) e = Concat<axis=0>(first, d) u = Pad(v, e)"
+        " w = Unsqueeze(u, first) r = Concat<axis=0>(h, w)",
+        "b",
+    ),
+    "branching_in_each_turn": "a, y = "
+    + COLUMNS.format(
+        ", float[] o",
+        "r = Identity(h) n = Size(v) e = Equal(n, zero) o = If<then_branch = t () => (float[] z)"
+        " {z = Identity(far)}, else_branch = u () => (float[] z) {z = Gather(v, zero)}>(e)",
+        "x",
+    ),
+    "stacked_alike": "a, y = "
+    + COLUMNS.format(
+        ", float[] o",
+        "r = Identity(h) q = Not(p) w = Compress(c, q) o = Concat<axis=0>(v, w)",
+        "x",
+    ),
+    "selected_until_done": f"y = Loop<{BODY} => (bool more, float[] r) {{p = Greater(h, half)"
+    " k = Reshape(p, last) f = Reshape(h, last) v = Compress(f, k) s = ReduceMean(v) r = Add(h, s)"
+    ' more = Less(s, far)}>("", go, x)',
+    "joined_ragged": f"y = Loop<{BODY} => (bool more, float[] r) {{more = Identity(on)"
+    " c = Gather<axis=1>(x, i) p = Less(c, half) v = Compress(c, p) r = Concat<axis=0>(h, v)}>"
+    "(three, go, nothing)",
+    "thinned_in_each_turn": FLAT
+    + f"y = Loop<{BODY} => (bool more, float[] r) {{more = Identity(on)"
+    " a = ReduceMean(h) k = Greater(h, a) r = Compress(h, k)}>(three, go, f)",
     "computed_position": "s = SplitToSequence<axis=1>(x) a = Reshape(x, last)"
     " b = ArgMax<keepdims=0>(a) c = Mod(b, three) y = SequenceAt(s, c)",
 }
@@ -93,6 +151,16 @@ DETECTOR = """(float[40,4] corners, float[40] scores, int64 trips) => (float[] b
 }"""
 GRAPHS |= {
     "detector": DETECTOR,
+    "ragged": X
+    + CONSTANTS
+    + "{a, y = "
+    + COLUMNS.format(", float[] o", "r = Identity(h) o = Identity(v)", "x")
+    + "}",
+    "first_of_each": X
+    + CONSTANTS
+    + "{a, y = "
+    + COLUMNS.format(", float[] o", "r = Identity(h) o = Gather(v, zero)", "x")
+    + "}",
     "doubling": "(float[1] x) => (float[1] y) <bool go={1}, float far={90}>"
     f" {{y = Loop<{BODY} => (bool more, float[] r)"
     ' {r = Add(h, h) more = Less(r, far)}>("", go, x)}',
@@ -162,3 +230,16 @@ def test_a_computed_width_must_fit_the_input(daemon):
     assert_outputs_close(daemon.model("mask").infer(inputs), expected)
     with pytest.raises(GpudError, match="does not fit the inputs' shapes"):
         daemon.model("mask").infer(inputs | {"lengths": np.arange(40) % 5})
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("ragged", "results of different shapes"), ("first_of_each", "it gave no elements")],
+)
+def test_one_turn_that_the_plan_is_not_right_for_fails_the_call(daemon, name, message):
+    x = np.tile(np.array([[3], [0], [2]], np.float32), 70)
+    expected = reference(parse(18, GRAPHS[name]))({"x": x})
+    assert_outputs_close(daemon.model(name).infer({"x": x}), expected)
+    x[:, 31] = 0
+    with pytest.raises(GpudError, match=message):
+        daemon.model(name).infer({"x": x})

@@ -43,9 +43,9 @@ UNSUPPORTED = {
         " {c = ConstantOfShape(n) s = CumSum(c, a) m = ReduceMax(s) y = Add(x, m)}",
         "computing a constant takes",
     ),
-    "branch_shapes": (
+    "branch_ranks": (
         "(float[1] x) => (float[] y) {c = IsNaN(x) y = If<then_branch = a () => (float[] r)"
-        " {r = Concat<axis=0>(x, x)}, else_branch = b () => (float[] r) {r = Neg(x)}>(c)}",
+        " {r = Squeeze(x)}, else_branch = b () => (float[] r) {r = Neg(x)}>(c)}",
         "(If): the condition depends on computed data",
     ),
 }

@@ -1,77 +1,139 @@
 /* counts.c: computes, on the device, the sizes that follow from counts. */
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 
-#include "compiler/lengths/layout.h"
-#include "compiler/lengths/probing.h"
-#include "compiler/rewrite.h"
+#include "compiler/lengths/formulas.h"
 
-#define COUNT_PROBES 12
 #define MAX_TABLE_ELEMENTS 64
 #define MAX_DIVISOR 32
 
-struct formulas {
-    int count_sizes[MAX_COUNTS], count;
-    int first_root; /* That of the first count. */
-    int node_limit; /* Only the nodes before this one are looked into for sums. */
-};
+/* Quotients that differ at all do so below this. */
+#define MAX_DOUBTED_SIZE 2048
 
 /* clamp((times * base + plus) / divisor, least, most) */
 struct formula {
     int64_t times, plus, divisor, least, most;
 };
 
+/* The values of a number, and of the size that it may follow from, in each probe. */
+struct samples {
+    const int64_t *base, *at;
+    int count;
+};
+
 /* Sets the formula's limits to those that the probes show. */
-static bool fits(const struct masking *m, const int64_t *base, const int64_t *at, struct formula *f)
+static bool fits(struct samples s, struct formula *f)
 {
     int64_t least = INT64_MAX, most = INT64_MIN;
-    for (int p = 0; p < m->t->probe_count; p++) {
-        least = min_i64(least, at[p]);
-        most = max_i64(most, at[p]);
+    for (int p = 0; p < s.count; p++) {
+        least = min_i64(least, s.at[p]);
+        most = max_i64(most, s.at[p]);
     }
     f->least = INT64_MIN;
     f->most = INT64_MAX;
     bool is_seen = false;
-    for (int p = 0; p < m->t->probe_count; p++) {
+    for (int p = 0; p < s.count; p++) {
         int64_t value;
-        if (__builtin_mul_overflow(f->times, base[p], &value) ||
+        if (__builtin_mul_overflow(f->times, s.base[p], &value) ||
             __builtin_add_overflow(value, f->plus, &value))
             return false;
         value /= f->divisor;
         f->least = value < least ? least : f->least;
         f->most = value > most ? most : f->most;
-        is_seen |= value == at[p];
-        if (min_i64(max_i64(value, least), most) != at[p])
+        is_seen |= value == s.at[p];
+        if (min_i64(max_i64(value, least), most) != s.at[p])
             return false;
     }
     /* With two limits, a steep enough line would pass for any step. */
     return is_seen && (f->least == INT64_MIN || f->most == INT64_MAX);
 }
 
-/* Prefers the formulas that need no limit. */
-static bool find_formula(const struct masking *m, const int64_t *base, const int64_t *at,
-                         bool may_clamp, struct formula *f)
+static bool is_clamped(struct formula f)
 {
-    const int probes = m->t->probe_count;
-    const int lines = probes * probes, quotients = MAX_DIVISOR * 2 * MAX_DIVISOR;
-    for (int i = -1; i < lines + quotients; i++) {
+    return f.least != INT64_MIN || f.most != INT64_MAX;
+}
+
+/* Finds the next formula that fits, among the lines and then the quotients. `*next` starts at 0. */
+static bool next_formula(struct samples s, int *next, struct formula *f)
+{
+    const int lines = s.count * s.count, quotients = MAX_DIVISOR * 2 * MAX_DIVISOR;
+    while (*next <= lines + quotients) {
+        const int i = (*next)++ - 1;
         *f = (struct formula){1, 0, 1};
         if (i >= lines) {
             f->divisor = 2 + (i - lines) / (2 * MAX_DIVISOR);
             f->plus = (i - lines) % (2 * MAX_DIVISOR) - MAX_DIVISOR;
         } else if (i >= 0) {
-            const int p = i / probes, q = i % probes;
-            if (base[p] >= base[q] || at[p] == at[q] || llabs(at[p]) > INT32_MAX ||
-                llabs(at[q]) > INT32_MAX)
+            const int p = i / s.count, q = i % s.count;
+            if (s.base[p] >= s.base[q] || s.at[p] == s.at[q] || llabs(s.at[p]) > INT32_MAX ||
+                llabs(s.at[q]) > INT32_MAX)
                 continue;
-            f->times = (at[q] - at[p]) / (base[q] - base[p]);
-            f->plus = at[p] - f->times * base[p];
+            /* If one of the two lies at a limit, a slope of 1 through the other may still fit. */
+            const int64_t rise = s.at[q] - s.at[p], run = s.base[q] - s.base[p];
+            f->times = rise / min_i64(llabs(rise), run);
+            f->plus = s.at[p] - f->times * s.base[p];
         }
-        if (fits(m, base, at, f) && (may_clamp || (f->least == INT64_MIN && f->most == INT64_MAX)))
+        if (fits(s, f))
             return true;
     }
     return false;
+}
+
+/* Prefers the formulas that need no limit. */
+static bool find_formula(const struct size_template *t, const int64_t *base, const int64_t *at,
+                         bool may_clamp, struct formula *f)
+{
+    for (int next = 0; next_formula((struct samples){base, at, t->probe_count}, &next, f);) {
+        if (may_clamp || !is_clamped(*f))
+            return true;
+    }
+    return false;
+}
+
+static int64_t evaluate(struct formula f, int64_t x)
+{
+    return min_i64(max_i64((f.times * x + f.plus) / f.divisor, f.least), f.most);
+}
+
+static bool is_monotonic(struct samples s)
+{
+    bool rises = false, falls = false;
+    for (int i = 0; i < s.count * s.count && !(rises && falls); i++) {
+        const int p = i / s.count, q = i % s.count;
+        rises |= s.base[p] <= s.base[q] && s.at[p] < s.at[q];
+        falls |= s.base[p] <= s.base[q] && s.at[p] > s.at[q];
+    }
+    return !(rises && falls);
+}
+
+int64_t counts_predict(const struct size_template *t, const int64_t *count, const int64_t *at,
+                       int64_t value)
+{
+    struct formula f;
+    if (!is_monotonic((struct samples){count, at, t->probe_count}) ||
+        (!find_formula(t, count, at, false, &f) && !find_formula(t, count, at, true, &f)))
+        return -1;
+    return max_i64(evaluate(f, value), 0);
+}
+
+int64_t counts_find_doubt(const struct size_template *t, const int64_t *count, uint32_t ignored)
+{
+    for (const struct size *size = t->sizes; size < t->sizes + t->size_count; size++) {
+        const struct samples s = {count, size->at, t->probe_count};
+        struct formula first, other;
+        int next = 0;
+        if (!size->varies || !is_monotonic(s) || !next_formula(s, &next, &first) ||
+            (first.divisor == 1 && !is_clamped(first)))
+            continue;
+        while (next_formula(s, &next, &other)) {
+            for (int64_t x = LEAST_PROBED_SIZE; x < min_i64(count[0], MAX_DOUBTED_SIZE); x++) {
+                if (evaluate(first, x) != evaluate(other, x) &&
+                    !(x < MAX_EDGE_SIZES && ignored >> x & 1))
+                    return x;
+            }
+        }
+    }
+    return -1;
 }
 
 static struct value *apply(struct builder *b, struct formula f, struct value *x)
@@ -104,7 +166,39 @@ static struct value *joined_size(struct masking *m, const struct template_node *
     return sum;
 }
 
-/* A number with these values in the probes, as a formula of a count or of a sum of sizes. */
+/* Is the number, in every probe, the sum of two sizes or their product, less `less`? */
+static bool combines(const struct size_template *t, const int64_t *at, enum map_op op, int less,
+                     const struct size *x, const struct size *y)
+{
+    bool is_fit = x->is_extent && y->is_extent && x->varies && y->varies &&
+                  max_i64(x->at[0], y->at[0]) < min_i64(at[0], INT32_MAX);
+    for (int p = 0; is_fit && p < t->probe_count; p++)
+        is_fit = at[p] + less == (op == MAP_ADD ? x->at[p] + y->at[p] : x->at[p] * y->at[p]);
+    return is_fit;
+}
+
+/* A number from two smaller sizes, such as a merged axis or its last index. NULL if it is none. */
+static struct value *fit_pair(struct masking *m, const int64_t *at)
+{
+    static const struct {
+        enum map_op op;
+        int less;
+    } forms[] = {{MAP_MUL, 0}, {MAP_MUL, 1}, {MAP_ADD, 0}};
+    for (size_t f = 0; f < ARRAY_LEN(forms); f++) {
+        for (int i = 0; i < m->t->size_count; i++) {
+            for (int k = i; k < m->t->size_count; k++) {
+                if (combines(m->t, at, forms[f].op, forms[f].less, &m->t->sizes[i],
+                             &m->t->sizes[k]))
+                    return apply(m->b, (struct formula){1, -forms[f].less, 1, INT64_MIN, INT64_MAX},
+                                 map2(m->b, forms[f].op, size_value(m, i), size_value(m, k)));
+            }
+        }
+    }
+    return NULL;
+}
+
+/* A number with these values in the probes, as a formula of a count or of a sum or a product of
+ * sizes. */
 static struct value *fit_number(struct masking *m, const int64_t *at)
 {
     const struct formulas *known = m->formulas;
@@ -112,21 +206,25 @@ static struct value *fit_number(struct masking *m, const int64_t *at)
     struct formula f;
     for (int may_clamp = 0; may_clamp < 2; may_clamp++) {
         for (int k = 0; k < known->count; k++) {
-            struct value *count = m->made[t->roots[known->first_root + k]].value;
-            if (count && find_formula(m, t->sizes[known->count_sizes[k]].at, at, may_clamp, &f))
+            struct value *count = known->was_right[k] ? NULL : count_value(m, k);
+            if (count && find_formula(t, t->sizes[known->count_sizes[k]].at, at, may_clamp, &f))
                 return apply(m->b, f, count);
+        }
+        for (int i = 0; i < known->stacked_count; i++) {
+            if (find_formula(t, t->sizes[known->stacked[i].size].at, at, may_clamp, &f))
+                return apply(m->b, f, known->stacked[i].value);
         }
         for (const struct template_node *n = t->nodes; n < t->nodes + known->node_limit; n++) {
             if (n->prim == PRIM_CONCAT && n->kind == NODE_PRIMITIVE &&
                 varies(m, n->dims[n->axis]) &&
-                find_formula(m, t->sizes[n->dims[n->axis]].at, at, may_clamp, &f))
+                find_formula(t, t->sizes[n->dims[n->axis]].at, at, may_clamp, &f))
                 return apply(m->b, f, joined_size(m, n));
         }
     }
-    return NULL;
+    return fit_pair(m, at);
 }
 
-static struct value *refuse(struct masking *m)
+struct value *counts_refuse(struct masking *m)
 {
     return builder_fail(
         m->b, GPUD_UNSUPPORTED,
@@ -142,7 +240,7 @@ struct value *counts_size(struct masking *m, int size)
             value = map2(m->b, MAP_MUL, size_value(m, e.outer), size_value(m, e.inner));
     }
     if (!value)
-        return refuse(m);
+        return counts_refuse(m);
     if (!m->t->sizes[size].is_extent)
         return value;
     return apply(m->b, (struct formula){1, 0, 1, 0, INT64_MAX}, value);
@@ -155,10 +253,10 @@ struct value *counts_table(struct masking *m, int node)
     for (int p = 0; p < m->t->probe_count; p++) {
         if (!shape_equal(&tables[p]->shape, &first->shape) ||
             value_count(first) > MAX_TABLE_ELEMENTS || first->dtype == GPUD_BOOL)
-            return refuse(m);
+            return counts_refuse(m);
     }
     for (size_t i = 0; i < (size_t)value_count(first); i++) {
-        int64_t at[MAX_PROBES];
+        int64_t at[MAX_PROBES] = {0};
         bool differs = false, is_whole = true;
         for (int p = 0; p < m->t->probe_count; p++) {
             const double number = element_get_float(first->dtype, tables[p]->data, i);
@@ -168,138 +266,24 @@ struct value *counts_table(struct masking *m, int node)
         }
         const void *own = (const char *)first->data + i * dtype_size(first->dtype);
         struct value *element = differs ? NULL : ir_constant(m->b, first->dtype, SHAPE(1), own);
-        element = differs && is_whole ? fit_number(m, at) : element;
+        if (differs && is_whole) {
+            /* The size of an axis stops at 0. */
+            const int size = template_size(m->t, at);
+            element = size != NO_INDEX && m->t->sizes[size].is_extent ? counts_size(m, size)
+                                                                      : fit_number(m, at);
+        }
         if (!element)
-            return refuse(m);
+            return counts_refuse(m);
         elements[i] = ir_reshape(m->b, ir_cast(m->b, element, first->dtype), SHAPE(1));
     }
     return ir_reshape(m->b, ir_concat(m->b, elements, (size_t)value_count(first), 0), first->shape);
 }
 
-/* Probes cannot have a count of 0 or 1. Does the model take the same branches there, and give
- * results of the same ranks? */
-static bool behaves_alike(struct lowering_request request, const struct lowering *bound,
-                          size_t count, int64_t size)
-{
-    request.forced_count = count + 1;
-    request.forced_size = size;
-    struct lowering edge;
-    bool alike = lower_call(&request, &edge, NULL) == GPUD_OK &&
-                 digest_equal(builder_counts(edge.builder)->branches,
-                              builder_counts(bound->builder)->branches);
-    for (size_t i = 0; alike && i < request.source->signature.output_count; i++)
-        alike = edge.outputs[i].shape.rank == bound->outputs[i].shape.rank;
-    lowering_free(&edge);
-    return alike;
-}
-
-/* An int64 1, whose computation fails the call at the counts that the plan is not right for. */
-static struct value *check_edges(struct masking *m, const struct lowering_request *request,
-                                 const struct lowering *bound)
+struct value *count_is_served(struct masking *m, int count)
 {
     struct builder *b = m->b;
-    struct value *all = ir_int(b, GPUD_BOOL, 1);
-    for (int k = 0; k < m->formulas->count; k++) {
-        for (int64_t size = 0; size < 2 && !builder_failed(b); size++) {
-            if (behaves_alike(*request, bound, (size_t)k, size))
-                continue;
-            struct value *count = m->made[m->t->roots[m->formulas->first_root + k]].value;
-            builder_set_origin(b, builder_counts(b)->origins[k]);
-            struct value *holds =
-                map1(b, MAP_NOT, map2(b, MAP_EQ, count, ir_int(b, GPUD_INT64, size)));
-            all = map2(b, MAP_AND, all,
-                       ir_check(b, holds, CHECK_VALID,
-                                size ? "it gave one element, for which the model fails, takes "
-                                       "another branch or changes an output's rank"
-                                     : "it gave no elements, for which the model fails, takes "
-                                       "another branch or changes an output's rank"));
-        }
-    }
-    builder_set_origin(b, NULL);
-    return ir_cast(b, all, GPUD_INT64);
-}
-
-/* The hidden output has the size of each padded axis of each output, and then the checks. */
-static void add_sizes_output(struct masking *m, struct lowering *lowering, struct value *checks)
-{
-    struct value **parts =
-        builder_alloc(m->b, lowering->result_count * MAX_RANK + 1, sizeof(struct value *));
-    size_t count = 0;
-    for (size_t i = 0; parts && i < lowering->result_count; i++) {
-        const struct template_node *node = &m->t->nodes[m->t->roots[i]];
-        builder_set_origin(m->b, node->sample->origin);
-        for (int axis = 0; axis < node->rank; axis++) {
-            if (lowering->outputs[i].padded_axes >> axis & 1)
-                parts[count++] = ir_reshape(m->b, size_value(m, node->dims[axis]), SHAPE(1));
-        }
-    }
-    builder_set_origin(m->b, NULL);
-    if (!parts)
-        return;
-    parts[count++] = ir_reshape(m->b, checks, SHAPE(1));
-    struct value *sizes = ir_concat(m->b, parts, count, 0);
-    lowering->results[lowering->result_count++] = sizes;
-    add_hidden_port(m, lowering, true, sizes);
-}
-
-static void name_counts(struct masking *m, const struct probing *p)
-{
-    const struct counts *counts = builder_counts(m->b);
-    for (; (size_t)m->formulas->count < counts->count; m->formulas->count++) {
-        const int k = m->formulas->count;
-        int64_t at[MAX_PROBES] = {0};
-        for (int i = 0; i < p->count; i++)
-            at[i] = builder_counts(p->probes[i].builder)->sizes[k];
-        m->formulas->count_sizes[k] = template_size(m->t, at);
-        if (m->formulas->count_sizes[k] == NO_INDEX)
-            builder_fail(m->b, GPUD_NO_MEMORY, "out of host memory");
-    }
-}
-
-static gpud_status resolve(const struct lowering_request *request, struct probing *p,
-                           gpud_error *err)
-{
-    struct lowering *bound = &p->probes[0];
-    struct builder *b = bound->builder;
-    struct lowering_request probe = *request;
-    /* Only the smallest probe may fail, as a model that takes the third element would. */
-    for (probe.probe = 1; probe.probe < COUNT_PROBES; probe.probe++) {
-        if (!probing_add(p, &probe) &&
-            (probe.probe == 2 || probe.probe - p->count >= COUNT_PROBES / 3))
-            return error_set(err, GPUD_UNSUPPORTED, "%s, and %s gives a size that depends on data",
-                             p->refusal.message, builder_counts(b)->origins[0]);
-        if (!digest_equal(builder_counts(p->probes[p->count - 1].builder)->branches,
-                          builder_counts(b)->branches))
-            return error_set(err, GPUD_UNSUPPORTED, "%s: the size of its result decides a branch",
-                             builder_counts(b)->origins[0]);
-    }
-    struct formulas formulas = {.first_root = (int)bound->signature->output_count,
-                                .node_limit = p->t->node_count};
-    struct masking m = {b, p->t, .formulas = &formulas};
-    name_counts(&m, p);
-    if (!builder_failed(b))
-        mask_lowering(&m, bound);
-    if (!builder_failed(b))
-        add_sizes_output(&m, bound, check_edges(&m, request, bound));
-
-    /* The scalars that were left unfolded for the probes' sake can be folded now. */
-    struct row_axis places[MAX_PORTS + 1];
-    builder_counts(b)->count = 0;
-    if (!builder_failed(b))
-        separate_rows(b, (struct outputs){bound->results, bound->result_count}, places);
-    return builder_status(b, err);
-}
-
-gpud_status lengths_resolve_counts(const struct lowering_request *request, struct lowering *bound,
-                                   gpud_error *err)
-{
-    struct probing *p = calloc(1, sizeof *p);
-    if (!p)
-        return error_no_memory(err);
-    p->probes[p->count++] = *bound;
-    gpud_status status = resolve(request, p, err);
-    probing_finish(p);
-    *bound = p->probes[0];
-    free(p);
-    return status;
+    struct value *bits = ir_int(b, GPUD_INT64, m->formulas->wrong_at[count]);
+    bits =
+        map2(b, MAP_AND, map2(b, MAP_SHR, bits, count_value(m, count)), ir_int(b, GPUD_INT64, 1));
+    return map2(b, MAP_EQ, bits, ir_int(b, GPUD_INT64, 0));
 }

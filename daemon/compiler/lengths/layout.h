@@ -73,6 +73,11 @@ struct value *size_value(struct masking *m, int size);
 struct value *counts_size(struct masking *m, int size);
 struct value *counts_table(struct masking *m, int node);
 
+/* count_loops.c: adds to the operands of a loop the carried values that take its own counts out of
+ * it. `is_live` is false in the turns that do not count, or is NULL. Returns the loop. */
+struct value *counts_end_loop(struct masking *m, const struct template_node *node,
+                              const struct padded *operands, struct value *is_live);
+
 /* A vector as an axis of `rank` axes, the others of size 1. */
 struct value *along(struct builder *b, struct value *vector, int axis, int rank);
 

@@ -13,7 +13,9 @@
  *    the plan computes what an exact one would, so the probes need only be good guesses.
  *
  * Sizes that depend on data (ir/counts.h) use steps 1 to 3, with each size computed from the counts
- * by the formula that fits all the probes (counts.c). Such a plan has exact input shapes.
+ * by the formula that fits all the probes (counts.c). Such a plan has exact input shapes. Where the
+ * model departs from the formulas (edges.h), the node at fault is deferred, or else the call fails
+ * (resolve.c).
  *
  * Thread: any. A template does not change once its plan is made.
  */

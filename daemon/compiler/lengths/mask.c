@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "compiler/lengths/formulas.h"
 #include "compiler/lengths/rules.h"
 
 /* The ports' names are left out, since the plan may outlive the model. */
@@ -66,6 +67,40 @@ static struct value *read_table(struct masking *m, int index)
     return ir_reshape(m->b, ir_cast(m->b, part, table->dtype), table->shape);
 }
 
+/* Can the size exceed its capacity, as that of the rest of a list does when a count shrinks? */
+static bool outgrows(const struct masking *m, int size)
+{
+    bool is_larger = false;
+    for (int p = 1; m->formulas && p < m->t->probe_count; p++)
+        is_larger |= m->t->sizes[size].at[p] > capacity(m, size);
+    return is_larger;
+}
+
+static bool has_outgrown_axis(const struct masking *m, int index, bool may_be_uniform)
+{
+    const struct template_node *node = &m->t->nodes[index];
+    for (int axis = 0; axis < node->rank; axis++) {
+        if (outgrows(m, node->dims[axis]) &&
+            !(may_be_uniform && m->made[index].axes[axis].is_uniform))
+            return true;
+    }
+    return false;
+}
+
+/* Such a size is harmless only for a filler, which is alike all along it, on its way to be joined.
+ */
+static void check_capacities(struct masking *m, int index)
+{
+    const struct template_node *node = &m->t->nodes[index];
+    const bool takes_fillers =
+        node->prim == PRIM_MAP || node->prim == PRIM_EXPAND || node->prim == PRIM_CONCAT;
+    bool fits = !has_outgrown_axis(m, index, true);
+    for (int i = 0; !takes_fillers && i < node->operand_count; i++)
+        fits &= node->operands[i] == NO_INDEX || !has_outgrown_axis(m, node->operands[i], false);
+    if (!fits)
+        counts_refuse(m);
+}
+
 static void write_node(struct masking *m, int index)
 {
     const struct template_node *node = &m->t->nodes[index];
@@ -89,17 +124,18 @@ static void write_node(struct masking *m, int index)
     }
     *made = mask_primitive(m, index, operands);
     free(operands);
+    check_capacities(m, index);
 }
 
-/* Writes what the roots [first, end) need. */
-static void write_roots(struct masking *m, int first, int end)
+/* Writes what these nodes need. */
+static void write_needed(struct masking *m, const int *nodes, int count)
 {
     const struct size_template *t = m->t;
     bool *needed = builder_alloc(m->b, (size_t)t->node_count, sizeof *needed);
     if (!needed)
         return;
-    for (int i = first; i < end; i++)
-        needed[t->roots[i]] = true;
+    for (int i = 0; i < count; i++)
+        needed[nodes[i]] = true;
     for (int i = t->node_count - 1; i >= 0; i--) {
         for (int k = 0; needed[i] && k < t->nodes[i].operand_count; k++) {
             if (t->nodes[i].operands[k] != NO_INDEX)
@@ -112,6 +148,28 @@ static void write_roots(struct masking *m, int first, int end)
     }
 }
 
+static void write_loop(struct masking *m, const struct value *turn)
+{
+    for (int i = 0; i < m->t->node_count; i++) {
+        const struct template_node *node = &m->t->nodes[i];
+        if (node->kind == NODE_PRIMITIVE && node->prim == PRIM_LOOP &&
+            m->made[node->operands[LOOP_TURN]].value == turn)
+            write_needed(m, &i, 1);
+    }
+}
+
+/* A count comes before all that is masked by it, and so does the end of its loop. */
+static void write_counts(struct masking *m, const int *nodes, int count)
+{
+    const struct value *const *loops = builder_counts(m->b)->turns;
+    for (int k = 0, first = 0; k < count && !builder_failed(m->b); k++) {
+        write_needed(m, &nodes[k], 1);
+        first = loops[k] == loops[first] ? first : k;
+        if (loops[k] && (k + 1 == count || loops[k + 1] != loops[k]) && !builder_failed(m->b))
+            write_loop(m, m->made[nodes[first]].value->turn);
+    }
+}
+
 void mask_lowering(struct masking *m, struct lowering *lowering)
 {
     const struct size_template *t = m->t;
@@ -120,15 +178,15 @@ void mask_lowering(struct masking *m, struct lowering *lowering)
     own_signature(m, lowering);
     if (!m->formulas)
         add_hidden_inputs(m, lowering);
-    /* A count comes before all that is masked by it. */
-    for (int i = outputs; i < t->root_count && !builder_failed(m->b); i++)
-        write_roots(m, i, i + 1);
+    write_counts(m, t->roots + outputs, t->root_count - outputs);
     if (!builder_failed(m->b))
-        write_roots(m, 0, outputs);
+        write_needed(m, t->roots, outputs);
     builder_set_origin(m->b, NULL);
 
     for (int i = 0; i < outputs && !builder_failed(m->b); i++) {
         struct padded result = m->made[t->roots[i]];
+        if (has_outgrown_axis(m, t->roots[i], false))
+            counts_refuse(m);
         for (int axis = 0; axis < result.value->shape.rank; axis++) {
             layout_compact(m, &result, axis);
             lowering->outputs[i].padded_axes |= (unsigned)is_padded(m, &result.axes[axis]) << axis;

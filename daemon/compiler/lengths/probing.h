@@ -8,10 +8,17 @@ struct probing {
     int count;
     struct size_template *t; /* Of all the probes, once there are two. */
     gpud_error refusal;      /* Why the last probe was not taken. */
+
+    /* Those of the latest probe, if it could be lowered, even if it did not match. */
+    bool has_branches;
+    struct digest branches;
 };
 
 /* Lowers the model, and keeps the result if it matches the probes so far. */
 bool probing_add(struct probing *p, const struct lowering_request *request);
+
+/* The size that each probe gave to a count. */
+void probing_sizes_of_count(const struct probing *p, size_t count, int64_t at[MAX_PROBES]);
 
 /* Frees the probes after the first, and gives that one the template. */
 void probing_finish(struct probing *p);

@@ -263,6 +263,9 @@ static void mask_concat(struct rule *r)
         end = map2(b, MAP_ADD, end, size_value(r->m, size));
         padded_end += capacity(r->m, size);
         struct value *skipped = map2(b, MAP_SUB, number(r, padded_end), end);
+        /* A filler may be longer than its capacity. */
+        if (r->m->formulas && r->x[i].axes[r->axis].is_uniform)
+            source = map2(b, MAP_MIN, source, number(r, padded_end - 1));
         source = ir_where(b, map2(b, MAP_LT, at, end), source, map2(b, MAP_ADD, at, skipped));
     }
     if (source != at)
@@ -324,7 +327,13 @@ static void mask_loop(struct rule *r)
         compact_all(r->m, &r->x[i]);
     for (int i = LOOP_FIRST_CARRIED; is_true && i < loop_first_stacked(&r->sketch); i += 2)
         r->x[i + 1].value = ir_where(r->b, is_true, r->x[i + 1].value, r->x[i].value);
-    emit(r);
+    struct value *active = r->x[LOOP_ACTIVE].value;
+    if (r->m->formulas)
+        r->y.value = counts_end_loop(r->m, r->node, r->x,
+                                     is_true && active ? map2(r->b, MAP_AND, is_true, active)
+                                                       : (active ? active : is_true));
+    else
+        emit(r);
 }
 
 static void mask_result(struct rule *r)
@@ -332,6 +341,10 @@ static void mask_result(struct rule *r)
     const bool reverses = r->sketch.attr.step < 0 && varies(r->m, r->node->dims[r->axis]);
     if (reverses)
         r->sketch.attr.step = 1;
+    /* The loop may carry more values than it did. */
+    const int first_stacked = loop_first_stacked(r->sketch.operands[0]);
+    if (r->sketch.attr.start >= first_stacked)
+        r->sketch.attr.start += loop_first_stacked(r->x->value) - first_stacked;
     emit(r);
     if (reverses)
         r->y.value = reversed(r, r->y.value, r->node->dims[r->axis]);

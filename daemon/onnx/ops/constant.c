@@ -75,7 +75,7 @@ static int64_t count_computed(struct builder *b, const struct node *node,
                               struct value *const bounds[3])
 {
     int64_t distance;
-    if (!dtype_is_float(bounds[0]->dtype) && !is_computed(b, bounds[2]) &&
+    if (!dtype_is_float(bounds[0]->dtype) && !is_computed(b, bounds[2]) && !node->deferred_axes &&
         constant_difference(b, element_of(b, bounds[1], 0), element_of(b, bounds[0], 0), &distance))
         return count_integers(0, distance, node_int(b, node, 2));
     struct value *steps = ir_cast(b, subtract(b, bounds[1], bounds[0]), GPUD_FLOAT64);
@@ -86,7 +86,8 @@ static int64_t count_computed(struct builder *b, const struct node *node,
 static int64_t count_steps(struct builder *b, const struct node *node,
                            struct value *const bounds[3])
 {
-    if (is_computed(b, bounds[0]) || is_computed(b, bounds[1]) || is_computed(b, bounds[2]))
+    if (node->deferred_axes || is_computed(b, bounds[0]) || is_computed(b, bounds[1]) ||
+        is_computed(b, bounds[2]))
         return count_computed(b, node, bounds);
     if (dtype_is_float(bounds[0]->dtype))
         return count_floats(b, bounds);
@@ -102,7 +103,7 @@ static struct value *lower_range(struct builder *b, const struct node *node)
     if (dtype == GPUD_INT64 && !is_computed(b, bounds[0]) && !is_computed(b, bounds[2]) &&
         node_int(b, node, 0) == 0 && node_int(b, node, 2) == 1) {
         int64_t limit = 0; /* It may count rows. */
-        if (is_computed(b, bounds[1]))
+        if (node->deferred_axes || is_computed(b, bounds[1]))
             limit = computed_size(b, node, bounds[1], -1);
         else
             fold_sizes(b, bounds[1], &limit, 1);

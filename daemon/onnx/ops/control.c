@@ -48,12 +48,37 @@ static struct value *within(struct builder *b, const struct node *node, struct v
     return node->taken ? map2(b, MAP_AND, node->taken, condition) : condition;
 }
 
+/* An axis whose size differs between the two gets a size from data, as do those in `axes`. */
+static struct value *choose_tensor(struct builder *b, struct value *condition, struct value *yes,
+                                   struct value *no, unsigned axes)
+{
+    const struct shape first = yes->shape, second = no->shape;
+    struct shape joint = first;
+    for (int axis = 0; axis < first.rank; axis++) {
+        joint.dims[axis] += second.dims[axis];
+        axes |= (unsigned)(first.dims[axis] != second.dims[axis]) << axis;
+        if (!(axes >> axis & 1))
+            continue;
+        yes = ir_pad(b, yes, axis, 0, second.dims[axis], NULL);
+        no = ir_pad(b, no, axis, 0, first.dims[axis], NULL);
+    }
+    struct value *y = ir_where(b, condition, yes, no);
+    counts_note(b, joint);
+    for (int axis = 0; axis < first.rank; axis++) {
+        if (axes >> axis & 1)
+            y = ir_trim(b, y, axis,
+                        ir_where(b, condition, ir_int(b, GPUD_INT64, first.dims[axis]),
+                                 ir_int(b, GPUD_INT64, second.dims[axis])));
+    }
+    return y;
+}
+
 static struct value *choose(struct builder *b, struct value *condition, struct value *yes,
                             struct value *no)
 {
     const struct container *first = as_container(yes), *second = as_container(no);
-    if (!first && !second && shape_equal(&yes->shape, &no->shape))
-        return ir_where(b, condition, yes, no);
+    if (!first && !second && yes->shape.rank == no->shape.rank)
+        return choose_tensor(b, condition, yes, no, counts_deferred_axes(b));
     if (!first && !second)
         return builder_fail(b, GPUD_UNSUPPORTED,
                             "the condition depends on computed data, and an output is %s in one "
@@ -101,7 +126,7 @@ static void excuse_empty_shortcut(struct builder *b, const struct node *node, bo
 static struct value *lower_if(struct builder *b, const struct node *node)
 {
     struct value *condition = ir_reshape(b, node_input(b, node, 0), SCALAR_SHAPE);
-    if (fold_is_decidable(b, condition) && !is_computed(b, condition)) {
+    if (!node->deferred_axes && fold_is_decidable(b, condition) && !is_computed(b, condition)) {
         const struct digest before = builder_counts(b)->branches;
         const bool taken = is_nonzero(b, condition);
         struct value **outputs = lower_branch(b, node, taken, node->taken);
@@ -124,6 +149,6 @@ const struct op_def control_ops[] = {
      .lower = lower_dropout, .limits = "not in training mode"},
     {"Identity", .inputs = {1, 1}, .takes_containers = true},
     {"If", .inputs = {1, 1}, .outputs = VARIADIC, .attributes = "then_branch else_branch",
-     .lower = lower_if, .limits = "on computed data, both branches run and must give equal shapes"},
+     .lower = lower_if, .limits = "on computed data, both branches run and must give equal ranks"},
     {0},
 };

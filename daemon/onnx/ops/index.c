@@ -1,6 +1,7 @@
 /* Operators that read or write elements by their positions. */
 #include <inttypes.h>
 
+#include "onnx/computed.h"
 #include "onnx/formula.h"
 #include "onnx/numbering.h"
 #include "onnx/operators.h"
@@ -111,6 +112,12 @@ static struct value *lower_gather(struct builder *b, const struct node *node)
     struct value *x = node_input(b, node, 0), *given = node_input(b, node, 1);
     struct value *indices = node_indices(b, node, 1);
     int axis = attr_axis(b, node, "axis", 0, x->shape.rank);
+    /* A branch that is not taken, or a loop of no turns, may index an empty axis. */
+    if (node->taken && x->shape.dims[axis] == 0)
+        return take(b, ir_pad(b, x, axis, 0, 1, NULL),
+                    checked(b, node, indices, ir_int(b, GPUD_BOOL, value_count(indices) == 0),
+                            CHECK_VALID, "an index is out of range"),
+                    axis);
     struct value *offsets = axis == 0 ? numbering_peel_flat(b, indices, x->shape.dims[0]) : NULL;
     if (offsets) {
         int64_t count = offsets->shape.dims[0];
@@ -144,6 +151,8 @@ static struct value *lower_scatter_nd(struct builder *b, const struct node *node
         merge_axes(b, flat_positions(b, x, indices, first, length), first, last + 1);
     struct value *lines = merge_axes(b, x, first, first + length);
     struct value *updates = merge_axes(b, node_input(b, node, 2), first, last);
+    updates = with_size(b, node, updates, first, flat->shape.dims[first],
+                        "there are not as many updates as indices");
     if (updates->shape.dims[first] != flat->shape.dims[first])
         return builder_fail(b, GPUD_INVALID,
                             "there are %" PRId64 " updates for %" PRId64 " indices",

@@ -6,6 +6,7 @@
 #include <inttypes.h>
 
 #include "compiler/fold.h"
+#include "ir/counts.h"
 #include "ir/graph.h"
 #include "onnx/computed.h"
 #include "onnx/container.h"
@@ -47,6 +48,7 @@ struct trace {
     struct loop_body body;
     struct value **carried, **next, **stacked;
     struct value *again; /* The body's own condition. */
+    bool has_counts;     /* Sizes within it depend on data. */
 };
 
 static const struct slot *behind_identities(const struct slot *slot)
@@ -76,6 +78,35 @@ static bool is_collected(const struct loop_node *l, size_t index)
            graph_use_count(l->body, list) == 1 && graph_use_count(l->body, longer) == 1;
 }
 
+static bool is_made_by(const struct slot *slot, const char *name)
+{
+    return slot && slot->producer && slot->producer->node.op == operators_find(ONNX_DOMAIN, name);
+}
+
+/* The Concat by which each turn appends to a carried tensor that it does not read, or NULL. */
+static const struct node *appender(const struct loop_node *l, size_t index)
+{
+    const struct slot *list = l->body->inputs[FIRST_CARRIED + index];
+    const struct slot *longer = l->body->outputs[1 + index];
+    for (; is_made_by(longer, "Identity"); longer = longer->producer->inputs[0])
+        if (graph_use_count(l->body, longer) != 1)
+            return NULL;
+    if (!is_made_by(longer, "Concat") || longer->producer->node.input_count != 2 ||
+        as_container(l->initial[index]))
+        return NULL;
+    const struct slot *first = longer->producer->inputs[0];
+    if (is_made_by(first, "Cast") && graph_use_count(l->body, first) == 1)
+        first = first->producer->inputs[0];
+    const bool is_private =
+        graph_use_count(l->body, list) == 1 && graph_use_count(l->body, longer) == 1;
+    return first == list && is_private ? &longer->producer->node : NULL;
+}
+
+static int appended_axis(struct builder *b, const struct node *concat, const struct value *x)
+{
+    return attr_axis(b, concat, "axis", 0, x->shape.rank);
+}
+
 static struct value *scalar(struct builder *b, struct value *x, gpud_dtype dtype)
 {
     return ir_cast(b, ir_reshape(b, require_tensor(b, x), SCALAR_SHAPE), dtype);
@@ -95,6 +126,13 @@ static void call_body(struct builder *b, const struct loop_node *l, struct value
 }
 
 /* ---- As a loop of the IR ---- */
+
+static void refuse_ragged(struct builder *b)
+{
+    builder_fail(b, GPUD_UNSUPPORTED,
+                 "it collects results whose sizes may depend on data, for a number of turns that "
+                 "does too");
+}
 
 /* Without `is_watched`, it makes exactly `trips` turns. False on failure. */
 static bool trace_body(struct builder *b, const struct loop_node *l, int64_t trips, bool is_watched,
@@ -120,6 +158,10 @@ static bool trace_body(struct builder *b, const struct loop_node *l, int64_t tri
     }
     for (size_t i = 0; i < l->carried_count; i++) {
         const bool stays = is_invariant(l->body, FIRST_CARRIED + i, 1 + i) || is_collected(l, i);
+        if (appender(l, i)) {
+            l->inputs[FIRST_CARRIED + i] = filled(b, l->initial[i]->dtype, SHAPE(0), 0);
+            continue;
+        }
         if (!stays && as_container(l->initial[i]))
             builder_fail(b, GPUD_UNSUPPORTED,
                          "the body changes a sequence, other than by appending "
@@ -130,16 +172,27 @@ static bool trace_body(struct builder *b, const struct loop_node *l, int64_t tri
     call_body(b, l, turns, taken);
 
     t->again = scalar(b, l->outputs[0], GPUD_BOOL);
+    const struct counts *counts = builder_counts(b);
+    t->has_counts = counts->count > 0 && counts->turns[counts->count - 1] == t->turn;
     if (is_watched) {
         t->next[OWN_TURNS] = add(b, turns, like(b, turns, 1));
         t->next[OWN_ACTIVE] = both(b, t->again, map2(b, MAP_LT, t->next[OWN_TURNS], l->limit));
     }
     for (size_t i = 0; i < l->carried_count + l->stacked_count && !builder_failed(b); i++) {
         struct value *y = l->outputs[1 + i];
-        if (i >= l->carried_count || is_collected(l, i)) {
+        if (i < l->carried_count && appender(l, i)) {
+            const int axis = appended_axis(b, appender(l, i), y);
+            if (t->has_counts && y->shape.dims[axis] != 1)
+                refuse_ragged(b);
+            t->stacked[t->body.stacked_count++] = unsqueeze(b, y, axis);
+        } else if (i >= l->carried_count || is_collected(l, i)) {
+            if (t->has_counts && i < l->carried_count)
+                refuse_ragged(b);
             y = i < l->carried_count ? as_container(y)->items[0] : require_tensor(b, y);
             t->stacked[t->body.stacked_count++] = unsqueeze(b, y, 0);
         } else if (l->inputs[FIRST_CARRIED + i] != l->initial[i]) {
+            if (t->has_counts && !shape_equal(&y->shape, &l->initial[i]->shape))
+                builder_fail(b, GPUD_UNSUPPORTED, "it carries a value whose size depends on data");
             t->carried[t->body.carried_count] = l->inputs[FIRST_CARRIED + i];
             t->next[t->body.carried_count++] = require_tensor(b, y);
         }
@@ -246,7 +299,13 @@ static void set_results(struct builder *b, const struct loop_node *l, const stru
         turns = checked(b, l->node, turns, has_ended, CHECK_BOUND, too_long);
     for (size_t i = 0; i < l->carried_count + l->stacked_count && !builder_failed(b); i++) {
         struct value *y;
-        if (i >= l->carried_count || is_collected(l, i)) {
+        if (i < l->carried_count && appender(l, i)) {
+            const int axis = appended_axis(b, appender(l, i), l->outputs[1 + i]);
+            y = ir_loop_stacked(b, loop, stacked++, axis, false);
+            y = merge_axes(b, turns ? keep_first(b, y, axis, turns) : y, axis, axis + 2);
+            if (value_count(l->initial[i]) > 0)
+                y = ir_concat(b, (struct value *[]){l->initial[i], y}, 2, axis);
+        } else if (i >= l->carried_count || is_collected(l, i)) {
             y = ir_loop_stacked(b, loop, stacked++, 0, false);
             y = turns ? keep_first(b, y, 0, turns) : y;
             y = i < l->carried_count ? as_sequence(b, y) : y;
@@ -262,13 +321,22 @@ static void set_results(struct builder *b, const struct loop_node *l, const stru
 
 static void lower_rolled(struct builder *b, const struct loop_node *l)
 {
+    /* The first trace only decides on the loop's form, which all probes must agree on. With
+     * sizes other than the second's, it also shows a carried value that fits a count by chance. */
     struct trace t;
-    if (!trace_body(b, l, INT32_MAX, true, &t))
+    const struct counts before = *builder_counts(b);
+    builder_counts(b)->forced = 0;
+    builder_counts(b)->probe = PROBE_BELOW_BOUND;
+    const bool traced = trace_body(b, l, INT32_MAX, true, &t);
+    *builder_counts(b) = before;
+    if (!traced)
         return;
     const bool stacks = t.body.stacked_count > 0;
     struct value *decider = t.next[OWN_ACTIVE];
     const int64_t known = count_trips(b, l, &t);
-    int64_t trips = known, limit = INT64_MAX;
+    int64_t trips = known, limit = INT64_MAX, flag;
+    if (t.has_counts && t.again->varies)
+        digest_add_word(&builder_counts(b)->branches, (uint64_t)known);
     if (!l->limit->varies)
         fold_ints(b, l->limit, &limit, 1);
     if (known < 0 || known > INT32_MAX)
@@ -276,6 +344,8 @@ static void lower_rolled(struct builder *b, const struct loop_node *l)
     const bool is_watched = trips != known || trips < 1 || needs_watching(b, trips);
     if (!trace_body(b, l, max_i64(trips, 1), is_watched, &t))
         return;
+    if (t.has_counts && !t.again->varies)
+        fold_ints(b, t.again, &flag, 1); /* A condition on such a size is a branch. */
 
     struct value *loop = ir_loop_end(b, t.turn, &t.body), *turns = NULL, *has_ended = NULL;
     if (trips != known)
@@ -361,11 +431,13 @@ static struct value *lower_loop(struct builder *b, const struct node *node)
         return graph_failure(b);
 
     struct value *outer = *graph_open_loop(b);
+    const struct counts before = *builder_counts(b);
     gpud_error first;
     lower_rolled(b, &l);
     *graph_open_loop(b) = outer;
     if (builder_status(b, &first) == GPUD_UNSUPPORTED) {
         builder_retract_error(b);
+        *builder_counts(b) = before;
         if (!lower_unrolled(b, &l)) {
             builder_set_origin(b, NULL); /* The message names its own node. */
             builder_fail(b, first.status, "%s", first.message);

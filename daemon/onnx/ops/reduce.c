@@ -68,10 +68,15 @@ static struct value *lower_arg_extreme(struct builder *b, const struct node *nod
     return attr_int(b, node, "keepdims", 1) ? y : squeeze(b, y, 1U << axis);
 }
 
+static bool has_computed_k(struct builder *b, const struct node *node)
+{
+    return node_optional(node, 1) && (is_computed(b, node->inputs[1]) || node->deferred_axes);
+}
+
 static int64_t top_count(struct builder *b, const struct node *node, int64_t size)
 {
     struct value *k = node_optional(node, 1);
-    if (!is_computed(b, k))
+    if (!has_computed_k(b, node))
         return attr_find(node, "k") ? attr_int(b, node, "k", 0) : node_int(b, node, 1);
     k = ir_cast(b, ir_reshape(b, k, SCALAR_SHAPE), GPUD_INT64);
     struct value *fits =
@@ -85,7 +90,8 @@ static struct value *lower_top_k(struct builder *b, const struct node *node)
     struct value *x = node_input(b, node, 0);
     int axis = attr_axis(b, node, "axis", -1, x->shape.rank), last = x->shape.rank - 1;
     int64_t k = top_count(b, node, x->shape.dims[axis]);
-    if (k < 0 || k > x->shape.dims[axis])
+    const bool is_checked = has_computed_k(b, node);
+    if (k < 0 || (k > x->shape.dims[axis] && !is_checked))
         return builder_fail(b, GPUD_INVALID, "k is %" PRId64 "; axis %d has %" PRId64 " elements",
                             k, axis, x->shape.dims[axis]);
 
@@ -95,6 +101,7 @@ static struct value *lower_top_k(struct builder *b, const struct node *node)
         best = arg_extreme(b, MAP_MAX, x, axis, false);
     } else {
         struct value *order = ir_argsort(b, ir_move_axis(b, x, axis, last), largest);
+        order = is_checked ? ir_pad(b, order, last, 0, k, NULL) : order;
         best = ir_move_axis(b, slice_front(b, order, last, k), last, axis);
     }
     node_set_output(node, 1, best);

@@ -1,5 +1,6 @@
 /* Operators that sample an image in regions or at offsets that are data, and Col2Im. */
 #include <inttypes.h>
+#include <math.h>
 
 #include "onnx/operators.h"
 #include "onnx/ops/spatial.h"
@@ -256,12 +257,65 @@ static struct value *lower_col2im(struct builder *b, const struct node *node)
     return y;
 }
 
+/* ---- MaxRoiPool ---- */
+
+/* As C's round(), which ONNX Runtime and torchvision use. */
+static struct value *rounded_away(struct builder *b, struct value *x)
+{
+    struct value *size = map1(b, MAP_FLOOR, add(b, map1(b, MAP_ABS, x), like(b, x, 0.5)));
+    return ir_where(b, map2(b, MAP_LT, x, like(b, x, 0)), map1(b, MAP_NEG, size), size);
+}
+
+/* Which positions of an axis lie in each bin, as [regions, bins, positions]. `edges` has each
+ * region's first and last position. */
+static struct value *bin_members(struct builder *b, struct value *edges, int64_t bins, int64_t size)
+{
+    struct value *first = unsqueeze(b, ir_slice(b, edges, 1, 0, 1, 1), 2), *one = like(b, edges, 1);
+    struct value *last = unsqueeze(b, ir_slice(b, edges, 1, 1, 1, 1), 2);
+    struct value *step = divide(b, clamp(b, add(b, subtract(b, last, first), one), one, NULL),
+                                like(b, edges, (double)bins));
+    struct value *bin = unsqueeze(b, ir_cast(b, ir_iota(b, bins), edges->dtype), 1);
+    struct value *at = subtract(b, ir_cast(b, ir_iota(b, size), edges->dtype), first);
+    return map2(b, MAP_AND, map2(b, MAP_LE, map1(b, MAP_FLOOR, multiply(b, bin, step)), at),
+                map2(b, MAP_LT, at, map1(b, MAP_CEIL, multiply(b, add(b, bin, one), step))));
+}
+
+static struct value *lower_max_roi_pool(struct builder *b, const struct node *node)
+{
+    struct value *x = node->inputs[0], *rois = ir_cast(b, node->inputs[1], GPUD_FLOAT32);
+    size_t count;
+    const int64_t *bins = attr_ints(b, node, "pooled_shape", &count);
+    if (count != 2 || bins[0] < 1 || bins[1] < 1)
+        return builder_fail(b, GPUD_INVALID, "attribute 'pooled_shape' needs two positive sizes");
+    if (!require_rank(b, x, "the input", 4, 4) || !require_rank(b, rois, "the regions", 2, 2))
+        return x;
+    struct value *image =
+        ir_cast(b, squeeze(b, ir_slice(b, rois, 1, 0, 1, 1), 1U << 1), GPUD_INT64);
+    image = node->taken ? ir_where(b, node->taken, image, like(b, image, 0)) : image;
+    rois = rounded_away(b, scaled(b, rois, attr_float(b, node, "spatial_scale", 1)));
+
+    /* One axis at a time: [regions, channels, other axis, bins, positions]. */
+    struct value *y = take(b, x, image, 0), *is_filled = ir_int(b, GPUD_BOOL, 1);
+    for (int a = 0; a < 2 && builder_require_fixed(b, x->shape.dims[2 + a]); a++) {
+        struct value *members =
+            bin_members(b, ir_slice(b, rois, 1, 2 - a, 2, 2), bins[a], x->shape.dims[2 + a]);
+        members = unsqueeze(b, unsqueeze(b, members, 1), 1);
+        y = ir_where(b, members, unsqueeze(b, ir_move_axis(b, y, 2, 3), 3), like(b, x, -INFINITY));
+        y = squeeze(b, ir_reduce(b, MAP_MAX, y, 1U << 4), 1U << 4);
+        struct value *any = squeeze(b, ir_reduce(b, MAP_MAX, members, 1U << 4), 1U << 4);
+        is_filled = map2(b, MAP_AND, is_filled, a ? any : ir_move_axis(b, any, 3, 2));
+    }
+    return ir_where(b, is_filled, y, like(b, x, 0));
+}
+
 const struct op_def regions_ops[] = {
     {"Col2Im", .inputs = {3, 3}, .attributes = "dilations pads strides", .lower = lower_col2im,
      .limits = "1 to 3 spatial axes"},
     {"DeformConv", .inputs = {3, 5},
      .attributes = "dilations group kernel_shape offset_group pads strides",
      .lower = lower_deform_conv, .limits = "2 spatial axes"},
+    {"MaxRoiPool", .inputs = {2, 2}, .attributes = "pooled_shape spatial_scale",
+     .lower = lower_max_roi_pool},
     {"RoiAlign", .inputs = {3, 3},
      .attributes = "coordinate_transformation_mode mode output_height output_width sampling_ratio "
                    "spatial_scale",

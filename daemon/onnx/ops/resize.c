@@ -1,8 +1,12 @@
-/* resize.c: Resize and Upsample, one axis at a time, from tables of indices and weights. */
+/* resize.c: Resize and Upsample, one axis at a time, from tables of indices and weights.
+ *
+ * The tables are formulas, so that a length may come from data. Otherwise they are folded. */
 #include <inttypes.h>
 #include <math.h>
 
 #include "compiler/fold.h"
+#include "ir/counts.h"
+#include "onnx/computed.h"
 #include "onnx/formula.h"
 #include "onnx/operators.h"
 
@@ -44,6 +48,8 @@ enum rounding {
 struct axis {
     int64_t from, to;
     float scale, start, end;
+    bool is_stretched; /* The scale is to / from. */
+    bool may_change;   /* Its lengths may come from data, and be equal only by chance. */
 };
 
 struct resize {
@@ -55,95 +61,145 @@ struct resize {
     struct axis axes[MAX_RANK];
 };
 
-/* Where output `i` lies in the input. */
-static float source(const struct resize *r, const struct axis *a, int64_t i)
+/* A table as a constant, unless a size may still change when the model runs. */
+static struct value *settled(struct builder *b, struct value *table)
 {
-    const float x = (float)i, from = (float)a->from, to = (float)a->to;
-    const float centred = (x + 0.5F) / a->scale - 0.5F;
+    void *data = builder_counts(b)->count == 0 && !builder_failed(b)
+                     ? builder_alloc(b, value_bytes(table), 1)
+                     : NULL;
+    if (!data)
+        return table;
+    fold_into(b, table, data);
+    return ir_constant(b, table->dtype, table->shape, data);
+}
+
+static struct value *row_of(struct builder *b, struct value *table, int64_t row)
+{
+    const int64_t length = table->shape.dims[1];
+    if (!table->data || builder_failed(b))
+        return squeeze(b, ir_slice(b, table, 0, row, 1, 1), 1);
+    const size_t skipped = (size_t)(row * length) * dtype_size(table->dtype);
+    return ir_constant(b, table->dtype, SHAPE(length), (const char *)table->data + skipped);
+}
+
+static struct value *plus(struct builder *b, struct value *x, double number)
+{
+    return add(b, x, like(b, x, number));
+}
+
+static struct value *length_of(struct builder *b, int64_t length)
+{
+    return ir_float(b, GPUD_FLOAT32, (double)length);
+}
+
+static struct value *scale_of(struct builder *b, const struct axis *a)
+{
+    if (a->is_stretched)
+        return divide(b, length_of(b, a->to), length_of(b, a->from));
+    return ir_float(b, GPUD_FLOAT32, a->scale);
+}
+
+/* Where each output lies in the input. */
+static struct value *sources(struct builder *b, const struct resize *r, const struct axis *a)
+{
+    struct value *x = ir_cast(b, ir_iota(b, a->to), GPUD_FLOAT32), *scale = scale_of(b, a);
+    struct value *from = length_of(b, a->from), *to = length_of(b, a->to);
+    struct value *last = plus(b, from, -1), *steps = plus(b, to, -1), *zero = like(b, x, 0);
+    struct value *is_long = map2(b, MAP_LT, zero, steps);
+    struct value *shifted = divide(b, plus(b, x, 0.5), scale), *centred = plus(b, shifted, -0.5);
     switch (r->mapping) {
-    case SYMMETRIC:
-        return from / 2 * (1 - to / (a->scale * from)) + centred;
+    case SYMMETRIC: {
+        struct value *lost = subtract(b, like(b, x, 1), divide(b, to, multiply(b, scale, from)));
+        return add(b, multiply(b, scaled(b, from, 0.5), lost), centred);
+    }
     case PYTORCH:
-        return a->to > 1 ? centred : 0;
+        return ir_where(b, is_long, centred, zero);
     case CORNERS:
-        return a->to > 1 ? x * (from - 1) / (to - 1) : 0;
+        return ir_where(b, is_long, divide(b, multiply(b, x, last), steps), zero);
     case ASYMMETRIC:
-        return x / a->scale;
+        return divide(b, x, scale);
     case TF_HALF_PIXEL:
-        return (x + 0.5F) / a->scale;
+        return shifted;
     case CROP:
-        return a->to > 1 ? a->start * (from - 1) + x * (a->end - a->start) * (from - 1) / (to - 1)
-                         : (a->start + a->end) * (from - 1) / 2;
+        x = divide(b, multiply(b, scaled(b, x, a->end - a->start), last), steps);
+        return ir_where(b, is_long, add(b, scaled(b, last, a->start), x),
+                        scaled(b, last, (a->start + a->end) / 2));
     default:
         return centred;
     }
 }
 
-/* The nearest index in range; also for a NaN. */
-static int32_t inside(const struct axis *a, double index)
+/* The nearest indices in range; also for a NaN. */
+static struct value *inside(struct builder *b, const struct axis *a, struct value *at)
 {
-    return (int32_t)fmin(fmax(index, 0), (double)(a->from - 1));
+    struct value *last = ir_cast(b, plus(b, length_of(b, a->from), -1), at->dtype);
+    return ir_cast(b, clamp(b, at, like(b, at, 0), last), GPUD_INT32);
 }
 
-static double round_source(enum rounding rounding, const struct axis *a, double x)
+static struct value *round_sources(struct builder *b, enum rounding rounding, const struct axis *a,
+                                   struct value *x)
 {
     if (rounding == HALF_DOWN || rounding == HALF_UP)
-        return rounding == HALF_DOWN ? ceil(x - 0.5) : floor(x + 0.5);
-    return rounding == UP || (rounding == BEFORE_OPSET_11 && a->scale < 1) ? ceil(x) : floor(x);
+        x = plus(b, ir_cast(b, x, GPUD_FLOAT64), rounding == HALF_DOWN ? -0.5 : 0.5);
+    const bool is_up =
+        rounding == HALF_DOWN || rounding == UP || (rounding == BEFORE_OPSET_11 && a->scale < 1);
+    return map1(b, is_up ? MAP_CEIL : MAP_FLOOR, x);
 }
 
 static struct value *resize_nearest(struct builder *b, const struct resize *r, struct value *x,
                                     int axis)
 {
     const struct axis *a = &r->axes[axis];
-    int32_t *indices = builder_alloc(b, (size_t)a->to, sizeof *indices);
-    if (!indices)
-        return x;
+    struct value *table =
+        settled(b, inside(b, a, round_sources(b, r->rounding, a, sources(b, r, a))));
+    const int32_t *indices = builder_failed(b) ? NULL : table->data;
     const int64_t times = a->to / a->from;
-    bool repeats = times > 0 && a->to % a->from == 0;
-    for (int64_t i = 0; i < a->to; i++) {
-        indices[i] = inside(a, round_source(r->rounding, a, source(r, a, i)));
-        repeats = repeats && indices[i] == i / times;
-    }
-    if (repeats)
-        return repeat_each(b, x, axis, times);
-    return take(b, x, ir_constant(b, GPUD_INT32, SHAPE(a->to), indices), axis);
+    bool repeats = indices && times > 0 && a->to % a->from == 0;
+    for (int64_t i = 0; repeats && i < a->to; i++)
+        repeats = indices[i] == i / times;
+    return repeats ? repeat_each(b, x, axis, times) : take(b, x, table, axis);
 }
 
-static double filter(const struct resize *r, double distance)
+static struct value *filter(struct builder *b, const struct resize *r, struct value *distance)
 {
-    const double d = fabs(distance), a = r->cubic_a;
+    struct value *d = map1(b, MAP_ABS, distance), *one = like(b, d, 1);
     if (r->mode == LINEAR)
-        return fmax(1 - d, 0);
-    if (d <= 1)
-        return ((a + 2) * d - (a + 3)) * d * d + 1;
-    return d < 2 ? a * (((d - 5) * d + 8) * d - 4) : 0;
+        return map1(b, MAP_RELU, subtract(b, one, d));
+    const double a = r->cubic_a;
+    struct value *near = multiply(b, multiply(b, plus(b, scaled(b, d, a + 2), -(a + 3)), d), d);
+    struct value *far = multiply(b, plus(b, multiply(b, plus(b, d, -5), d), 8), d);
+    far = ir_where(b, map2(b, MAP_LT, d, like(b, d, 2)), scaled(b, plus(b, far, -4), a),
+                   like(b, d, 0));
+    return ir_where(b, map2(b, MAP_LE, d, one), add(b, near, one), far);
 }
 
-/* Fills the taps of output `i` in tables that are [taps, outputs]. */
-static void fill_taps(const struct resize *r, const struct axis *a, int64_t i, int64_t reach,
-                      int32_t *indices, double *weights)
+/* Both are [taps, outputs], or one row of that. */
+struct taps {
+    struct value *indices, *weights;
+};
+
+static struct taps make_taps(struct builder *b, const struct resize *r, const struct axis *a,
+                             int64_t reach)
 {
-    const double x = source(r, a, i), shrink = r->antialias ? fmin(a->scale, 1) : 1;
-    double sum = 0;
-    for (int64_t tap = 0; tap < 2 * reach; tap++) {
-        const double at = floor(x) + (double)(tap + 1 - reach);
-        const int32_t index = inside(a, at);
-        const double weight = r->excludes_outside && index != at ? 0 : filter(r, (at - x) * shrink);
-        indices[tap * a->to + i] = index;
-        weights[tap * a->to + i] = weight;
-        sum += weight;
-    }
-    for (int64_t tap = 0; tap < 2 * reach && sum != 0; tap++)
-        weights[tap * a->to + i] /= sum;
+    struct value *x = ir_cast(b, sources(b, r, a), GPUD_FLOAT64);
+    struct value *offsets = plus(b, ir_cast(b, ir_iota(b, 2 * reach), x->dtype), 1 - (double)reach);
+    struct value *at = add(b, map1(b, MAP_FLOOR, x), unsqueeze(b, offsets, 1));
+    struct value *indices = inside(b, a, at), *distance = subtract(b, at, x);
+    if (r->antialias)
+        distance = multiply(b, distance,
+                            clamp(b, ir_cast(b, scale_of(b, a), x->dtype), NULL, like(b, x, 1)));
+    struct value *weights = filter(b, r, distance);
+    if (r->excludes_outside)
+        weights =
+            ir_where(b, map2(b, MAP_EQ, ir_cast(b, indices, x->dtype), at), weights, like(b, x, 0));
+    weights = divide_unless_zero(b, weights, ir_reduce(b, MAP_ADD, weights, 1));
+    return (struct taps){settled(b, indices), settled(b, weights)};
 }
 
-static struct value *weigh(struct builder *b, struct value *x, int axis, struct shape shape,
-                           const int32_t *indices, const double *weights)
+static struct value *weigh(struct builder *b, struct value *x, int axis, struct taps taps)
 {
-    x = take(b, x, ir_constant(b, GPUD_INT32, shape, indices), axis);
-    struct value *factors = ir_cast(b, ir_constant(b, GPUD_FLOAT64, shape, weights), x->dtype);
-    return multiply(b, x, along_axis(b, factors, axis, x->shape.rank));
+    x = take(b, x, taps.indices, axis);
+    return multiply(b, x, along_axis(b, ir_cast(b, taps.weights, x->dtype), axis, x->shape.rank));
 }
 
 static struct value *interpolate(struct builder *b, const struct resize *r, struct value *x,
@@ -155,27 +211,20 @@ static struct value *interpolate(struct builder *b, const struct resize *r, stru
     if (2 * reach * (double)a->to > MAX_TABLE)
         return builder_fail(b, GPUD_UNSUPPORTED, "axis %d needs more than %d weights", axis,
                             MAX_TABLE);
-    const int64_t taps = 2 * (int64_t)reach;
-    int32_t *indices = builder_alloc(b, (size_t)(taps * a->to), sizeof *indices);
-    double *weights = builder_alloc(b, (size_t)(taps * a->to), sizeof *weights);
-    if (!indices || !weights)
-        return x;
-    for (int64_t i = 0; i < a->to; i++)
-        fill_taps(r, a, i, taps / 2, indices, weights);
-
-    if (taps > MAX_UNROLLED_TAPS) {
-        x = weigh(b, x, axis, SHAPE(taps, a->to), indices, weights);
-        return squeeze(b, ir_reduce(b, MAP_ADD, x, 1U << axis), 1U << axis);
+    const struct taps all = make_taps(b, r, a, (int64_t)reach);
+    if (2 * reach > MAX_UNROLLED_TAPS)
+        return squeeze(b, ir_reduce(b, MAP_ADD, weigh(b, x, axis, all), 1U << axis), 1U << axis);
+    struct value *sum = NULL;
+    for (int64_t tap = 0; tap < 2 * (int64_t)reach; tap++) {
+        const struct taps one = {row_of(b, all.indices, tap), row_of(b, all.weights, tap)};
+        sum = sum ? add(b, sum, weigh(b, x, axis, one)) : weigh(b, x, axis, one);
     }
-    struct value *sum = weigh(b, x, axis, SHAPE(a->to), indices, weights);
-    for (int64_t first = a->to; first < taps * a->to; first += a->to)
-        sum = add(b, sum, weigh(b, x, axis, SHAPE(a->to), indices + first, weights + first));
     return sum;
 }
 
 static bool changes(const struct resize *r, const struct axis *a)
 {
-    return a->to != a->from || a->scale != 1 ||
+    return a->may_change || a->to != a->from || a->scale != 1 ||
            (r->mapping == CROP && (a->start != 0 || a->end != 1));
 }
 
@@ -184,12 +233,9 @@ static struct value *extrapolate(struct builder *b, const struct resize *r, stru
                                  int axis, double fill)
 {
     const struct axis *a = &r->axes[axis];
-    uint8_t *outside = builder_alloc(b, (size_t)a->to, 1);
-    if (!outside)
-        return x;
-    for (int64_t i = 0; i < a->to; i++)
-        outside[i] = source(r, a, i) < 0 || source(r, a, i) > (float)(a->from - 1);
-    struct value *mask = ir_constant(b, GPUD_BOOL, SHAPE(a->to), outside);
+    struct value *at = sources(b, r, a);
+    struct value *mask = settled(b, map2(b, MAP_OR, map2(b, MAP_LT, at, like(b, at, 0)),
+                                         map2(b, MAP_LT, plus(b, length_of(b, a->from), -1), at)));
     return ir_where(b, along_axis(b, mask, axis, x->shape.rank), like(b, x, fill), x);
 }
 
@@ -284,8 +330,7 @@ static void set_scales(struct builder *b, const struct chosen *c, const float *s
         set_scale(b, c->axes[i], scales[i], 0);
 }
 
-static void set_sizes(struct builder *b, const struct node *node, const struct chosen *c,
-                      struct value *input)
+static void set_sizes(struct builder *b, const struct node *node, const struct chosen *c)
 {
     enum {
         STRETCH,
@@ -294,15 +339,24 @@ static void set_sizes(struct builder *b, const struct node *node, const struct c
     };
     const int policy =
         attr_choice(b, node, "keep_aspect_ratio_policy", "stretch not_larger not_smaller");
-    int64_t sizes[MAX_RANK];
-    if (!check_count(b, "sizes", fold_sizes(b, input, sizes, MAX_RANK), c->count))
+    const struct shape list = node_sizes(b, node, 3);
+    const int64_t *sizes = list.dims;
+    if (!check_count(b, "sizes", list.rank, c->count))
         return;
+    const bool has_counts = builder_counts(b)->count > 0;
+    const int spatial = node->inputs[0]->shape.rank - 2;
     float common = NAN;
     for (int i = 0; i < c->count; i++) {
         struct axis *a = c->axes[i];
         const float scale = sizes[i] == a->from ? 1 : (float)sizes[i] / (float)a->from;
         if (policy == STRETCH)
-            *a = (struct axis){a->from, sizes[i], scale, a->start, a->end};
+            *a = (struct axis){a->from,
+                               sizes[i],
+                               scale,
+                               a->start,
+                               a->end,
+                               true,
+                               has_counts && i >= c->count - spatial};
         else if (builder_require_fixed(b, a->from) && builder_require_fixed(b, sizes[i]))
             common = policy == NOT_LARGER ? fminf(common, scale) : fmaxf(common, scale);
     }
@@ -368,7 +422,7 @@ static struct value *lower_resize(struct builder *b, const struct node *node)
         c.axes[i]->end = region[c.count + i];
     }
     if (given(node, 3)) {
-        set_sizes(b, node, &c, given(node, 3));
+        set_sizes(b, node, &c);
     } else {
         set_scales(b, &c, fold_floats(b, given(node, 2), "scales", c.count));
         if (r.mapping == CORNERS && node->opset >= 19 && given(node, 2) && given(node, 2)->varies)

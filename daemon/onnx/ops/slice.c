@@ -2,6 +2,7 @@
 #include <inttypes.h>
 
 #include "compiler/fold.h"
+#include "ir/counts.h"
 #include "onnx/computed.h"
 #include "onnx/formula.h"
 #include "onnx/operators.h"
@@ -35,14 +36,25 @@ static int listed_axes(struct builder *b, const struct node *node, size_t index,
     return count;
 }
 
+/* Where an empty slice starts does not matter, so its note has no axes. */
+static void note_start(struct builder *b, const struct value *x, int axis, int64_t start,
+                       int64_t count)
+{
+    struct shape note = {count > 0 ? x->shape.rank : 0};
+    note.dims[axis] = start;
+    counts_note(b, note);
+}
+
 /* Python's x[start:end:step] on one axis. */
 static struct value *slice_axis(struct builder *b, struct value *x, int axis, int64_t start,
                                 int64_t end, int64_t step)
 {
     int64_t size = x->shape.dims[axis];
     bool is_whole = end == size || end >= (builder_counts_rows(b, size) ? OPEN_END : size);
-    if (start == 0 && step == 1 && is_whole && (end == size || !builder_counts_rows(b, end)))
+    if (start == 0 && step == 1 && is_whole && (end == size || !builder_counts_rows(b, end))) {
+        note_start(b, x, axis, 0, size);
         return slice_front(b, x, axis, size);
+    }
     builder_require_fixed(b, size);
     builder_require_fixed(b, end);
     if (step == 0)
@@ -54,6 +66,7 @@ static struct value *slice_axis(struct builder *b, struct value *x, int axis, in
     end = min_i64(max_i64(end < 0 ? end + size : end, step > 0 ? 0 : -1), top);
     int64_t count = step > 0 ? ceil_div(max_i64(end - start, 0), step)
                              : ceil_div(max_i64(start - end, 0), -step);
+    note_start(b, x, axis, start, count);
     return ir_slice(b, x, axis, start, count, step);
 }
 
@@ -90,7 +103,8 @@ static struct value *slice_computed(struct builder *b, const struct node *node, 
         return step ? x : builder_fail(b, GPUD_INVALID, "a step is 0");
     step = min_i64(max_i64(step, -size), size);
     int64_t width;
-    if (step == 1 && is_zero(b, start) && is_a_length(end)) {
+    const bool is_deferred = node->deferred_axes >> axis & 1;
+    if (step == 1 && !is_deferred && is_zero(b, start) && is_a_length(end)) {
         struct value *last = ir_int(b, GPUD_INT64, size - 1), *length = ir_cast(b, end, GPUD_INT64);
         struct value *fits = map2(
             b, MAP_EQ, length, clamp(b, length, like(b, last, 0), add(b, last, like(b, last, 1))));
@@ -100,8 +114,8 @@ static struct value *slice_computed(struct builder *b, const struct node *node, 
             checked(b, node, at, fits, CHECK_VALID, "a computed length must lie within its axis"),
             axis);
     }
-    const bool is_window =
-        step > 0 && constant_difference(b, end, start, &width) && width > 0 && width <= size;
+    const bool is_window = step > 0 && !is_deferred && constant_difference(b, end, start, &width) &&
+                           width > 0 && width <= size;
     struct value *first = computed_edge(b, start, size, 0, top),
                  *stride = ir_int(b, GPUD_INT64, step);
     struct value *distance =
@@ -114,7 +128,8 @@ static struct value *slice_computed(struct builder *b, const struct node *node, 
     struct value *at = ir_iota(b, ceil_div(is_window ? width : size, step > 0 ? step : -step));
     if (!is_window) {
         distance = add(b, distance, ir_int(b, GPUD_INT64, step > 0 ? step - 1 : step + 1));
-        at = keep_first(b, at, 0, map1(b, MAP_RELU, divide(b, distance, stride)));
+        at = (is_deferred ? ir_trim : keep_first)(b, at, 0,
+                                                  map1(b, MAP_RELU, divide(b, distance, stride)));
     }
     at = add(b, first, multiply(b, at, stride));
     return take(b, x, clamp(b, at, like(b, at, 0), ir_int(b, GPUD_INT64, size - 1)), axis);
@@ -134,7 +149,7 @@ static struct value *lower_computed_slice(struct builder *b, const struct node *
     for (int i = 0; i < count && !builder_failed(b); i++) {
         struct value *start = element_of(b, starts, i), *end = element_of(b, ends, i);
         int64_t step = step_count ? steps[i] : 1, edges[2] = {0};
-        if (is_computed(b, start) || is_computed(b, end)) {
+        if (is_computed(b, start) || is_computed(b, end) || node->deferred_axes >> axes[i] & 1) {
             x = slice_computed(b, node, x, axes[i], start, end, step);
             continue;
         }
@@ -150,7 +165,8 @@ static struct value *lower_slice(struct builder *b, const struct node *node)
     struct value *x = node_input(b, node, 0), *sizes = node_optional(node, 2);
     if (!sizes || !node_optional(node, 1))
         attr_require(b, node, "starts");
-    if (is_computed(b, sizes) || is_computed(b, node_optional(node, 1)))
+    if ((sizes && node->deferred_axes) || is_computed(b, sizes) ||
+        is_computed(b, node_optional(node, 1)))
         return lower_computed_slice(b, node);
     int64_t starts[MAX_RANK], ends[MAX_RANK], steps[MAX_RANK];
     int axes[MAX_RANK];
@@ -167,11 +183,20 @@ static struct value *lower_slice(struct builder *b, const struct node *node)
     return x;
 }
 
+/* PyTorch lets a list start as an empty vector, whatever is then joined to it. */
 static struct value *lower_concat(struct builder *b, const struct node *node)
 {
     attr_require(b, node, "axis");
-    int axis = attr_axis(b, node, "axis", 0, node_input(b, node, 0)->shape.rank);
-    return ir_concat(b, node->inputs, node->input_count, axis);
+    struct value **parts = builder_alloc(b, node->input_count, sizeof *parts);
+    size_t count = 0;
+    for (size_t i = 0; parts && i < node->input_count; i++) {
+        struct value *x = node_input(b, node, i);
+        if (!shape_equal(&x->shape, &SHAPE(0)))
+            parts[count++] = x;
+    }
+    if (count == 0)
+        return node->inputs[0];
+    return ir_concat(b, parts, count, attr_axis(b, node, "axis", 0, parts[0]->shape.rank));
 }
 
 static struct value *lower_split(struct builder *b, const struct node *node)
@@ -228,6 +253,12 @@ static struct value *pad_axis(struct builder *b, struct value *x, int axis, int6
                             "cannot pad %" PRId64 " elements by %" PRId64 " and %" PRId64, size,
                             before, after);
     size += min_i64(before, 0) + min_i64(after, 0);
+    if (mode == PAD_CONSTANT && builder_counts(b)->count > 0) {
+        /* Where the probes crop, a smaller count may need the padding all the same. */
+        x = ir_pad(b, x, axis, max_i64(before, 0), after < 0 ? 1 : after, fill);
+        return ir_slice(b, x, axis, max_i64(-before, 0),
+                        size + max_i64(before, 0) + max_i64(after, 0), 1);
+    }
     x = ir_slice(b, x, axis, max_i64(-before, 0), size, 1);
     before = max_i64(before, 0);
     after = max_i64(after, 0);
@@ -238,17 +269,65 @@ static struct value *pad_axis(struct builder *b, struct value *x, int axis, int6
     return take(b, x, pad_sources(b, mode, size, before, after), axis);
 }
 
+/* The same for computed scalars. */
+static struct value *pad_computed(struct builder *b, const struct node *node, struct value *x,
+                                  int axis, struct value *before, struct value *after,
+                                  enum pad_mode mode, const void *fill)
+{
+    if (mode != PAD_CONSTANT && mode != PAD_EDGE)
+        return builder_fail(b, GPUD_UNSUPPORTED,
+                            "amounts from data need the mode constant or edge");
+    if (!builder_require_fixed(b, x->shape.dims[axis]))
+        return x;
+    struct value *size = ir_int(b, GPUD_INT64, x->shape.dims[axis]), *one = like(b, size, 1);
+    struct value *total = add(b, add(b, before, after), size);
+    int64_t length;
+    if (!constant_difference(b, total, like(b, size, 0), &length))
+        length = computed_size(b, node, total, -1);
+    struct value *at = subtract(b, ir_iota(b, length), before);
+    if (mode == PAD_EDGE)
+        return take(b, x, clamp(b, at, like(b, at, 0), subtract(b, size, one)), axis);
+    at = add(b, clamp(b, at, like(b, at, -1), size), one);
+    return take(b, ir_pad(b, x, axis, 1, 1, fill), at, axis);
+}
+
+static struct value *pad_by_data(struct builder *b, const struct node *node, struct value *x,
+                                 const int *axes, int count, enum pad_mode mode, const void *fill)
+{
+    struct value *pads = ir_cast(b, node->inputs[1], GPUD_INT64);
+    for (int i = 0; i < count && !builder_failed(b); i++) {
+        struct value *before = element_of(b, pads, i), *after = element_of(b, pads, count + i);
+        int64_t amounts[2] = {0};
+        if (is_computed(b, before) || is_computed(b, after) || node->deferred_axes >> axes[i] & 1) {
+            x = pad_computed(b, node, x, axes[i], before, after, mode, fill);
+            continue;
+        }
+        fold_ints(b, before, &amounts[0], 1);
+        fold_ints(b, after, &amounts[1], 1);
+        x = pad_axis(b, x, axes[i], amounts[0], amounts[1], mode, fill);
+    }
+    return x;
+}
+
 static struct value *pad(struct builder *b, const struct node *node, struct value *x,
                          enum pad_mode mode, const void *fill)
 {
     int axes[MAX_RANK];
     int64_t pads[2 * MAX_RANK];
     int count = listed_axes(b, node, 3, x->shape.rank, axes);
+    struct value *amounts = node_optional(node, 1);
+    if (amounts && (is_computed(b, amounts) || node->deferred_axes) &&
+        value_count(amounts) == 2 * (int64_t)count)
+        return pad_by_data(b, node, x, axes, count, mode, fill);
     int given = node_ints(b, node, "pads", 1, pads, 2 * MAX_RANK);
     if (given != 2 * count)
         return builder_fail(b, GPUD_INVALID, "there are %d pads; expected %d", given, 2 * count);
-    for (int i = 0; i < count && !builder_failed(b); i++)
+    struct shape fronts = {x->shape.rank};
+    for (int i = 0; i < count && !builder_failed(b); i++) {
         x = pad_axis(b, x, axes[i], pads[i], pads[count + i], mode, fill);
+        fronts.dims[axes[i]] = max_i64(pads[i], 0);
+    }
+    counts_note(b, fronts);
     return x;
 }
 

@@ -1,0 +1,21 @@
+/* edges.h: finds where a model departs from what its probes show.
+ *
+ * No probe has a count of 0 or 1, since lowering drops much of the work on such an axis. So the
+ * model is lowered at those *edges* too, and the shapes of its nodes are compared with the probes'.
+ */
+#pragma once
+
+#include "compiler/lengths/probing.h"
+
+/* Gives the template the sizes of the results that it lacks, of which only the shapes are used. */
+void edges_add_noted_sizes(const struct probing *p);
+
+/* A bit for each small value of a count at which the probes' template is not right. `unprobed` has
+ * a bit for each further value to try. Adds the nodes that depart from it to `suspects`. */
+uint32_t edges_check(struct lowering_request request, const struct probing *p, size_t count,
+                     uint32_t unprobed, struct deferrals *suspects);
+
+/* For a model that got no template: adds the first node whose branch changes, or whose result
+ * grows, as the counts shrink. */
+void edges_find_obstacle(struct lowering_request request, const struct lowering *bound,
+                         struct deferrals *suspects);

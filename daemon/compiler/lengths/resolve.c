@@ -1,0 +1,286 @@
+/* resolve.c: makes one plan for all the values of a model's counts. */
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "compiler/lengths/edges.h"
+#include "compiler/lengths/formulas.h"
+#include "compiler/rewrite.h"
+
+#define COUNT_PROBES 12
+#define MAX_ROUNDS 6
+
+/* A probe may fail only because the other counts happen to be small. */
+#define MAX_FAILURES 3
+
+/* A plan that is wrong for some results is worse than one that is wrong for empty ones. */
+#define FLAWS_OF_A_FULL_RESULT MAX_COUNTS
+
+/* A model, with some of its nodes deferred. */
+struct deferring_source {
+    struct source source;
+    const struct source *model;
+    struct deferrals deferrals;
+};
+
+struct resolution {
+    struct probing probing;
+    struct deferrals suspects;     /* Those that are deferred already, and more. */
+    int flaws;                     /* Weighs the values of the counts at which calls fail. */
+    uint32_t unprobed[MAX_COUNTS]; /* A bit for each small value in doubt. */
+};
+
+static const char *edge_message(uint32_t wrong_at)
+{
+#define WRONG_THEN ", for which the model fails, takes another branch or gives other shapes"
+    if (wrong_at == 1)
+        return "it gave no elements" WRONG_THEN;
+    return wrong_at == 2 ? "it gave one element" WRONG_THEN
+                         : "it gave very few elements" WRONG_THEN;
+}
+
+/* An int64 1, whose computation fails the call at the counts that the plan is not right for. */
+static struct value *check_counts(struct masking *m)
+{
+    struct builder *b = m->b;
+    const struct formulas *known = m->formulas;
+    struct value *all = ir_int(b, GPUD_BOOL, 1);
+    for (int k = 0; k < known->count; k++) {
+        if (!known->wrong_at[k])
+            continue;
+        builder_set_origin(b, builder_counts(b)->origins[k]);
+        struct value *holds = known->was_right[k] ? known->was_right[k] : count_is_served(m, k);
+        all = map2(b, MAP_AND, all,
+                   ir_check(b, holds, CHECK_VALID, edge_message(known->wrong_at[k])));
+    }
+    for (int i = 0; i < known->stacked_count; i++) {
+        builder_set_origin(b, known->stacked[i].origin);
+        all = map2(b, MAP_AND, all,
+                   ir_check(b, known->stacked[i].agrees, CHECK_VALID,
+                            "its turns give results of different shapes"));
+    }
+    builder_set_origin(b, NULL);
+    return ir_cast(b, all, GPUD_INT64);
+}
+
+/* The hidden output has the size of each padded axis of each output, and then the checks. */
+static void add_sizes_output(struct masking *m, struct lowering *lowering, struct value *checks)
+{
+    struct value **parts =
+        builder_alloc(m->b, lowering->result_count * MAX_RANK + 1, sizeof(struct value *));
+    size_t count = 0;
+    for (size_t i = 0; parts && i < lowering->result_count; i++) {
+        const struct template_node *node = &m->t->nodes[m->t->roots[i]];
+        builder_set_origin(m->b, node->sample->origin);
+        for (int axis = 0; axis < node->rank; axis++) {
+            if (lowering->outputs[i].padded_axes >> axis & 1)
+                parts[count++] = ir_reshape(m->b, size_value(m, node->dims[axis]), SHAPE(1));
+        }
+    }
+    builder_set_origin(m->b, NULL);
+    if (!parts)
+        return;
+    parts[count++] = ir_reshape(m->b, checks, SHAPE(1));
+    struct value *sizes = ir_concat(m->b, parts, count, 0);
+    lowering->results[lowering->result_count++] = sizes;
+    add_hidden_port(m, lowering, true, sizes);
+}
+
+static void name_counts(struct masking *m, const struct probing *p)
+{
+    const struct counts *counts = builder_counts(m->b);
+    for (; (size_t)m->formulas->count < counts->count; m->formulas->count++) {
+        const int k = m->formulas->count;
+        int64_t at[MAX_PROBES] = {0};
+        probing_sizes_of_count(p, (size_t)k, at);
+        m->formulas->count_sizes[k] = template_size(m->t, at);
+        if (m->formulas->count_sizes[k] == NO_INDEX)
+            builder_fail(m->b, GPUD_NO_MEMORY, "out of host memory");
+    }
+}
+
+static gpud_status add_probes(struct lowering_request probe, struct probing *p, gpud_error *err)
+{
+    const struct counts *bound = builder_counts(p->probes[0].builder);
+    /* A small probe may fail, as it does for a model that takes the third element. */
+    for (probe.probe = 1; probe.probe < COUNT_PROBES; probe.probe++) {
+        const bool is_added = probing_add(p, &probe);
+        if (p->has_branches && !digest_equal(p->branches, bound->branches))
+            return error_set(err, GPUD_UNSUPPORTED, "%s: the size of its result decides a branch",
+                             bound->origins[0]);
+        if (!is_added &&
+            (probe.probe == PROBE_BELOW_BOUND || probe.probe - p->count >= COUNT_PROBES / 3))
+            return error_set(err, GPUD_UNSUPPORTED, "%s, and %s gives a size that depends on data",
+                             p->refusal.message, bound->origins[0]);
+    }
+    return GPUD_OK;
+}
+
+static bool has_size_seen_once(const struct size_template *t)
+{
+    for (const struct size *size = t->sizes; size < t->sizes + t->size_count; size++) {
+        int others = 0;
+        for (int p = 1; p < t->probe_count; p++)
+            others += size->at[p] != size->at[0];
+        if (others == 1)
+            return true;
+    }
+    return false;
+}
+
+/* A size that shrinks only in the probe where all counts are small could follow from any. */
+static void tell_counts_apart(struct lowering_request probe, struct probing *p)
+{
+    const size_t counts = builder_counts(p->probes[0].builder)->count;
+    edges_add_noted_sizes(p);
+    if (counts == 1 || !has_size_seen_once(p->t))
+        return;
+    for (int bit = 0; counts >> bit; bit++) {
+        probe.probe = FIRST_CODED_PROBE + bit;
+        probing_add(p, &probe);
+    }
+}
+
+/* Adds probes where the formulas are in doubt. A small value that cannot be probed becomes an edge.
+ */
+static gpud_status settle_doubts(struct lowering_request probe, struct resolution *r,
+                                 gpud_error *err)
+{
+    struct probing *p = &r->probing;
+    const struct counts *bound = builder_counts(p->probes[0].builder);
+    tell_counts_apart(probe, p);
+    probe.probe = COUNT_PROBES;
+    edges_add_noted_sizes(p);
+    for (size_t k = 0, failures = 0; k < bound->count; probe.probe++) {
+        int64_t at[MAX_PROBES] = {0};
+        probing_sizes_of_count(p, k, at);
+        probe.forced_count = k + 1;
+        probe.forced_size = counts_find_doubt(p->t, at, r->unprobed[k]);
+        if (probe.forced_size < 0) {
+            k++;
+            failures = 0;
+        } else if (probing_add(p, &probe) && digest_equal(p->branches, bound->branches)) {
+            edges_add_noted_sizes(p);
+            failures = 0;
+        } else if (p->count == MAX_PROBES || !digest_equal(p->branches, bound->branches) ||
+                   (++failures == MAX_FAILURES && probe.forced_size >= MAX_EDGE_SIZES)) {
+            return error_set(err, GPUD_UNSUPPORTED,
+                             "%s: no formula was found for a size that follows from its result",
+                             bound->origins[k]);
+        } else if (probe.forced_size < MAX_EDGE_SIZES) {
+            r->unprobed[k] |= 1U << probe.forced_size;
+            failures = 0;
+        }
+    }
+    return GPUD_OK;
+}
+
+static gpud_status mask_counts(const struct lowering_request *request, struct resolution *r,
+                               gpud_error *err)
+{
+    struct probing *p = &r->probing;
+    struct lowering *bound = &p->probes[0];
+    struct builder *b = bound->builder;
+    struct formulas formulas = {.first_root = (int)bound->signature->output_count,
+                                .node_limit = p->t->node_count};
+    struct masking m = {b, p->t, .formulas = &formulas};
+    name_counts(&m, p);
+    for (int k = 0; k < formulas.count && !builder_failed(b); k++) {
+        const uint32_t wrong = formulas.wrong_at[k] =
+            edges_check(*request, p, (size_t)k, r->unprobed[k], &r->suspects);
+        r->flaws += (int)(wrong & 1) + FLAWS_OF_A_FULL_RESULT * __builtin_popcount(wrong >> 1);
+    }
+    if (!builder_failed(b))
+        mask_lowering(&m, bound);
+    if (!builder_failed(b))
+        add_sizes_output(&m, bound, check_counts(&m));
+    /* A loop that gives nothing but a size is never ended. */
+    for (size_t i = 0; i < bound->result_count && !builder_failed(b); i++) {
+        if (bound->results[i]->turn) {
+            builder_set_origin(b, bound->results[i]->turn->origin);
+            counts_refuse(&m);
+        }
+    }
+
+    /* The scalars that were left unfolded for the probes' sake can be folded now. */
+    struct row_axis places[MAX_PORTS + 1];
+    builder_counts(b)->count = 0;
+    if (!builder_failed(b))
+        separate_rows(b, (struct outputs){bound->results, bound->result_count}, places);
+    return builder_status(b, err);
+}
+
+static gpud_status resolve(const struct lowering_request *request, struct lowering *bound,
+                           struct resolution *r, gpud_error *err)
+{
+    struct probing *p = memset(&r->probing, 0, sizeof r->probing);
+    r->flaws = 0;
+    memset(r->unprobed, 0, sizeof r->unprobed);
+    p->probes[p->count++] = *bound;
+    gpud_status status = add_probes(*request, p, err);
+    if (status == GPUD_OK)
+        status = settle_doubts(*request, r, err);
+    if (status == GPUD_OK)
+        status = mask_counts(request, r, err);
+    probing_finish(p);
+    *bound = p->probes[0];
+    if (status == GPUD_UNSUPPORTED)
+        edges_find_obstacle(*request, bound, &r->suspects);
+    return status;
+}
+
+static void lower_deferring(const struct source *source, struct builder *b,
+                            struct value *const *inputs, struct value **outputs)
+{
+    const struct deferring_source *d = CONTAINER_OF(source, struct deferring_source, source);
+    builder_counts(b)->deferrals = &d->deferrals;
+    d->model->lower(d->model, b, inputs, outputs);
+    builder_counts(b)->deferrals = NULL;
+}
+
+static bool are_same(const struct deferrals *x, const struct deferrals *y)
+{
+    bool same = x->count == y->count;
+    for (size_t i = 0; same && i < x->count; i++)
+        same = x->nodes[i].axes == y->nodes[i].axes;
+    return same;
+}
+
+/* Each round defers the nodes that the last one found at fault. The best plan is kept. */
+gpud_status lengths_resolve_counts(const struct lowering_request *request, struct lowering *bound,
+                                   gpud_error *err)
+{
+    struct resolution *r = calloc(1, sizeof *r);
+    if (!r)
+        return error_no_memory(err);
+    gpud_status status = resolve(request, bound, r, err);
+    int flaws = status == GPUD_OK ? r->flaws : INT_MAX;
+
+    struct deferring_source d = {*request->source, request->source};
+    struct lowering_request again = *request;
+    d.source.lower = lower_deferring;
+    again.source = &d.source;
+    for (int round = 1; round < MAX_ROUNDS && flaws > 0; round++) {
+        const bool is_stuck = are_same(&d.deferrals, &r->suspects);
+        for (size_t i = 0; is_stuck && i < r->suspects.count; i++)
+            r->suspects.nodes[i].axes |= r->suspects.nodes[i].varying_axes;
+        if (are_same(&d.deferrals, &r->suspects))
+            break;
+        d.deferrals = r->suspects;
+        struct lowering other;
+        gpud_error failure;
+        gpud_status outcome = lower_call(&again, &other, &failure);
+        if (outcome == GPUD_OK)
+            outcome = resolve(&again, &other, r, &failure);
+        if (outcome == GPUD_OK && r->flaws < flaws) {
+            const struct lowering worse = *bound;
+            *bound = other;
+            other = worse;
+            flaws = r->flaws;
+            status = GPUD_OK;
+        }
+        lowering_free(&other);
+    }
+    free(r);
+    return status;
+}

@@ -1,0 +1,84 @@
+"""What follows a size from data is right for every such size, the smallest ones too."""
+
+import numpy as np
+import pytest
+
+from harness import GpudError, assert_outputs_close, reference
+from onnx_text import parse
+
+LENGTH = 80
+CONSTANTS = (
+    "<float zero={0}, int64[2] lead={0,1}, float[3] double={1,1,2}, int64[1] last={-1},"
+    " int64[1] end={99}, int64[1] start={-99}, "
+    + ", ".join(f"int64[1] k{i}={{{i}}}" for i in (0, 1, 2, 3, 5, 8))
+    + ">"
+)
+EITHER = (
+    "y = If<then_branch = t () => (float[] r) {{{}}}, else_branch = e () => (float[] r) {{{}}}>"
+)
+
+# `v` has the positive elements of `x`, and `n` is their number.
+SERVED = {
+    "first": "y = Slice(v, k0, k1)",
+    "first_two": "y = Slice(v, k0, k2)",
+    "last": "y = Slice(v, last, end)",
+    "middle": "y = Slice(v, k1, k3)",
+    "every_eighth": "y = Slice(v, k0, end, k0, k8)",
+    "last_reversed": "w = Slice(v, k3, end) y = Slice(w, last, start, k0, last)",
+    "length_of_the_tail": "w = Slice(v, k1, end) s = Shape(w) y = Cast<to=1>(s)",
+    "rest_of_the_input": "y = Slice(x, n, end)",
+    "rest_of_a_range": "a = Squeeze(n) b = Squeeze(end) c = Squeeze(k1) r = Range(a, b, c)"
+    " y = Cast<to=1>(r)",
+    "zeros_before": "d = Sub(end, n) z = ConstantOfShape(d) y = Concat<axis=0>(z, v)",
+    "zeros_after": "d = Sub(end, n) z = ConstantOfShape(d) y = Concat<axis=0>(v, z)",
+    "padded_to_two": "d = Sub(k2, n) s = Concat<axis=0>(k0, d) y = Pad(v, s)",
+    "padded_in_front": "d = Sub(k1, n) s = Concat<axis=0>(d, k0) y = Pad(v, s)",
+    "at_least_one": "m = Max(n, k1) y = ConstantOfShape(m)",
+    "best_two": "k = Min(n, k2) y, i = TopK(v, k)",
+    "doubled_and_cut": 'u = Unsqueeze(v, lead) r = Resize(u, "", double) f = Reshape(r, last)'
+    " y = Slice(f, k0, k5)",
+    "selected_again": "s = Sin(v) q = Greater(s, zero) w = Compress(v, q) y = Slice(w, k1, k3)",
+    "stand_in_for_nothing": "c = Equal(n, k0) "
+    + EITHER.format("r = Slice(x, k0, k1)", "r = Neg(v)")
+    + "(c)",
+    "branch_on_many": "c = Greater(n, k5) " + EITHER.format("r = Sin(v)", "r = Neg(v)") + "(c)",
+    "cut_if_many": "c = Greater(n, k5) "
+    + EITHER.format("r = Slice(v, k0, k5)", "r = Neg(v)")
+    + "(c)",
+    "a_turn_for_each": "s = Squeeze(n) go = Equal(s, s) y = Loop<body = g (int64 i, bool on,"
+    " float[] h) => (bool more, float[] r) {more = Identity(on) e = Gather(v, i) r = Add(h, e)}>"
+    "(s, go, x)",
+}
+GRAPHS = SERVED | {"sixth": "y = Gather(v, k5)"}
+
+
+def model(name):
+    nodes = "p = Greater(x, zero) v = Compress(x, p) n = Shape(v) " + GRAPHS[name]
+    return parse(18, f"(float[{LENGTH}] x) => (float[] y) {CONSTANTS} {{{nodes}}}")
+
+
+def with_positives(count):
+    random = np.random.default_rng(count)
+    signs = np.where(random.permutation(LENGTH) < count, 1, -1)
+    return {"x": (signs * random.uniform(1, 9, LENGTH)).astype(np.float32)}
+
+
+@pytest.fixture(scope="module")
+def daemon(start_module_daemon, device):
+    return start_module_daemon({name: model(name) for name in GRAPHS}, device=device)
+
+
+@pytest.mark.parametrize("name", SERVED)
+def test_every_count_gives_what_onnx_runtime_gives(daemon, name):
+    served, expected = daemon.model(name), reference(model(name))
+    for count in range(LENGTH + 1):
+        inputs = with_positives(count)
+        assert_outputs_close(served.infer(inputs), expected(inputs))
+
+
+def test_an_index_beyond_the_count_fails_the_call(daemon):
+    for count in range(6):
+        with pytest.raises(GpudError, match="very few elements"):
+            daemon.model("sixth").infer(with_positives(count))
+    inputs = with_positives(6)
+    assert_outputs_close(daemon.model("sixth").infer(inputs), reference(model("sixth"))(inputs))
