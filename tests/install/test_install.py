@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -246,6 +247,18 @@ def test_the_wheel_serves_with_only_its_own_libraries_and_the_c_runtime(home):
     run(home / "bin/pip", "install", "--only-binary=:all:", *CHECKOUT.glob("dist/gpud-*.whl"))
     foreign = {Path(path).name for path in assert_serves(home) if not path.startswith(str(home))}
     assert {name.partition(".")[0] for name in foreign if not name.startswith("ld-")} <= MANYLINUX
+
+
+def test_the_wheel_has_the_licence_of_every_library_in_it():
+    (path,) = CHECKOUT.glob("dist/gpud-*.whl")
+    root = zipfile.Path(path)
+    (licences,) = (item / "licenses" for item in root.iterdir() if item.suffix == ".dist-info")
+    rows = (line.split("\t") for line in (licences / "libraries.tsv").read_text().splitlines()[1:])
+    packages = {library: package for library, package, *_ in rows}
+    assert set(packages) == {"xxhash.h"} | {item.name for item in (root / "gpud.libs").iterdir()}
+    for package in packages.values():
+        assert "copyright" in (licences / package / "copyright").read_text().lower()
+    assert "LESSER GENERAL PUBLIC" in (licences / "common-licenses/LGPL-3").read_text()
 
 
 def test_the_git_url_gives_a_daemon_that_serves(home, url):
