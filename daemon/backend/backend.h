@@ -23,6 +23,9 @@ struct target {
     unsigned attention_dtypes;
     int64_t max_head_bytes;
 
+    /* A weight may lie anywhere in host memory, and a matrix either way round. */
+    bool reads_host;
+
     bool reports_overflow; /* A plan in fp16 gets an overflow_fault, so its caller must be able to
                               answer otherwise. */
 

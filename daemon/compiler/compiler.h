@@ -8,12 +8,20 @@
 #include "backend/backend.h"
 #include "compiler/fold.h"
 
+/* A plan with lent weights cannot be handed to the next version, so small ones are copied. */
+#define LEAST_LENT_BYTES MIB
+
 /* A model, in whatever format. lower() adds its graph to the builder and sets every output, or
  * leaves an error in the builder. It is called several times, from any threads. */
 struct source {
     struct signature signature;
     void (*lower)(const struct source *self, struct builder *b, struct value *const *inputs,
                   struct value **outputs);
+
+    /* Large weights that stay in place while the source lasts. A backend that computes in host
+     * memory reads them there, if a plan uses them as they are. */
+    size_t lent_count;
+    const void **lent;
 };
 
 /* Makes a plan that serves a call, which has passed signature_check(). */

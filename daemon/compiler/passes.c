@@ -71,6 +71,12 @@ static void *plan_alloc(struct compiled_plan *c, size_t count, size_t element_by
     return memory;
 }
 
+static struct plan_weight describe_weight(const struct value *v)
+{
+    const struct value *origin = v->prim == PRIM_RESHAPE ? v->operands[0] : v;
+    return (struct plan_weight){v->digest, value_bytes(v), origin->data};
+}
+
 gpud_status plan_stream_weight(const struct plan *plan, size_t index, fold_sink *sink,
                                void *context, gpud_error *err)
 {
@@ -241,7 +247,7 @@ static void adopt_program(struct compiled_plan *c, const struct fused *fused)
     plan->weights = plan_alloc(c, fused->weight_count, sizeof *plan->weights);
     c->weights = fused->weights;
     for (size_t i = 0; plan->weights && i < fused->weight_count; i++)
-        plan->weights[i] = (struct plan_weight){c->weights[i]->digest, value_bytes(c->weights[i])};
+        plan->weights[i] = describe_weight(c->weights[i]);
 
     for (size_t i = 0; i < plan->program.step_count && plan->precision == PRECISION_TF32; i++) {
         struct step *step = &plan->program.steps[i];

@@ -1,4 +1,5 @@
 /* steps.c: the steps that compute a stored value, and the buffers that they need. */
+#include "compiler/compiler.h"
 #include "compiler/fusion.h"
 
 /* Bounds the work of looking through movements, for each user of a chain of them. */
@@ -83,9 +84,12 @@ static struct matrix operand_matrix(struct fusion *f, struct value *v,
     return matrix_of(&view, buffer);
 }
 
-/* Tensor cores want both operands to run along k. */
+/* Tensor cores want both operands to run along k. A weight that may be lent stays as it is. */
 static struct matrix weight_matrix(struct fusion *f, struct value *v)
 {
+    const struct value *origin = v->prim == PRIM_RESHAPE ? v->operands[0] : v;
+    if (f->arrangement.target->reads_host && origin->data && value_bytes(v) >= LEAST_LENT_BYTES)
+        return operand_matrix(f, v, is_matrix);
     int *buffer = &f->demands[v->position].transposed_buffer;
     if (*buffer == NO_BUFFER)
         *buffer = fusion_add_weight(f, ir_move_axis(f->b, v, 2, 1));

@@ -35,8 +35,9 @@ struct plan_sizes {
 };
 
 struct plan_weight {
-    struct digest id; /* Plans of one model can share the weights whose ids are equal. */
-    size_t bytes;     /* Never 0. */
+    struct digest id;   /* Plans of one model can share the weights whose ids are equal. */
+    size_t bytes;       /* Never 0. */
+    const void *origin; /* Where the compiler found it as it is, or NULL. It may be freed by now. */
 };
 
 enum batching {

@@ -31,6 +31,18 @@ static bool parse_size(const char *text, uint64_t *out)
     return text[0] >= '0' && text[0] <= '9' && !*end && !errno;
 }
 
+static gpud_status lend(struct onnx_reader *r, const void *data)
+{
+    struct source *source = &r->model->source;
+    const void **lent =
+        region_grow(&r->model->region, source->lent, source->lent_count, sizeof data);
+    if (!lent)
+        return error_no_memory(r->err);
+    source->lent = lent;
+    lent[source->lent_count++] = data;
+    return GPUD_OK;
+}
+
 static gpud_status read_external(struct onnx_reader *r, const Pb__Tensor *proto, size_t bytes,
                                  void **out)
 {
@@ -50,7 +62,9 @@ static gpud_status read_external(struct onnx_reader *r, const Pb__Tensor *proto,
     if (length != bytes)
         return error_set(r->err, GPUD_INVALID,
                          "the external data has %" PRIu64 " bytes; expected %zu", length, bytes);
-    return files_read_data(&r->files, location, offset, bytes, &r->model->region, out, r->err);
+    gpud_status status =
+        files_read_data(&r->files, location, offset, bytes, &r->model->region, out, r->err);
+    return status == GPUD_OK && bytes >= LEAST_LENT_BYTES ? lend(r, *out) : status;
 }
 
 /* A repeated field that holds a tensor's elements. */

@@ -440,7 +440,7 @@ gpud_status cpu_backend_open(enum precision precision, struct backend **out, gpu
         .streams = 1,
         .launch_blocks = true,
         .memory_bytes = host_memory_bytes(),
-        .target = {.precision = precision, .batch_flops = BATCH_FLOPS},
+        .target = {.precision = precision, .batch_flops = BATCH_FLOPS, .reads_host = true},
     };
     read_processor_name(self->name, sizeof self->name);
     gemm_init();

@@ -9,7 +9,7 @@
 struct weight {
     struct digest id; /* First, so that a pointer to an id can be searched for. */
     struct served_model *owner;
-    struct pool_block *block;
+    struct pool_block *block; /* NULL if the model's source lends it. */
     size_t users;
     bool uploaded; /* Only the loader that is making a runner of the model looks at it. */
 };
@@ -43,6 +43,15 @@ static void drop_weight(struct weight *weight)
     free(weight);
 }
 
+static bool is_lent(const struct served_model *model, const struct plan_weight *wanted)
+{
+    for (size_t i = 0; model->target.reads_host && i < model->source->lent_count; i++) {
+        if (model->source->lent[i] == wanted->origin)
+            return true;
+    }
+    return false;
+}
+
 /* Even on failure, `*out` is NULL or must be dropped. */
 static gpud_status take_weight(struct served_model *model, const struct plan_weight *wanted,
                                struct weight **out, gpud_error *err)
@@ -59,6 +68,9 @@ static gpud_status take_weight(struct served_model *model, const struct plan_wei
     *weight = (struct weight){.id = wanted->id, .owner = model, .users = 1};
     if (!tsearch(weight, &model->weights, digest_compare))
         return error_no_memory(err);
+    weight->uploaded = is_lent(model, wanted);
+    if (weight->uploaded)
+        return GPUD_OK;
     gpud_status status = pool_alloc(&model->device->pool, wanted->bytes, &weight->block, err);
     if (status == GPUD_OK)
         model->weight_bytes += weight->block->bytes;
@@ -79,7 +91,8 @@ static gpud_status lend_weights(struct runner *runner, gpud_error *err)
             error_prefix(err, "the weights need %s", bytes_label(runner->weight_bytes).chars);
             return status;
         }
-        runner->weight_addresses[i] = runner->weights[i]->block->memory;
+        const struct pool_block *block = runner->weights[i]->block;
+        runner->weight_addresses[i] = block ? block->memory : (void *)plan->weights[i].origin;
     }
     return GPUD_OK;
 }
@@ -151,6 +164,8 @@ static void init_queues(struct runner *runner)
 
 static bool hand_over_weight(struct weight *weight, struct served_model *model, struct digest id)
 {
+    if (!weight->block)
+        return false;
     if (weight->owner == model)
         return digest_equal(weight->id, id);
     leave_owner(weight);
@@ -288,7 +303,11 @@ size_t runner_peak_bytes(const struct runner *runner)
 
 struct pool_range runner_slab(const struct runner *runner)
 {
-    return pool_slab_of(runner->weights[0]->block);
+    for (size_t i = 0; i < runner->plan->weight_count; i++) {
+        if (runner->weights[i]->block)
+            return pool_slab_of(runner->weights[i]->block);
+    }
+    return (struct pool_range){0};
 }
 
 void runner_free(struct runner *runner)

@@ -55,7 +55,7 @@ gpud_status runner_upload(struct runner *runner, const struct plan *plan, gpud_e
 /* The device memory that making it again would need. */
 size_t runner_peak_bytes(const struct runner *runner);
 
-/* The slab of its first weight, which it must have. Thread: the device thread. */
+/* The slab of its first weight in the pool; empty if it has none. Thread: the device thread. */
 struct pool_range runner_slab(const struct runner *runner);
 
 /* Accepts NULL. */

@@ -183,6 +183,10 @@ gpud_status triton_model_make(struct triton_config *config, const struct onnx_mo
     model->config = triton_config_hold(config);
     model->network = onnx ? onnx_source(onnx) : NULL;
     model->source.lower = onnx ? lower : ensemble_lower;
+    if (onnx) {
+        model->source.lent = onnx_source(onnx)->lent;
+        model->source.lent_count = onnx_source(onnx)->lent_count;
+    }
     gpud_status status = onnx ? map_ports(model, false, err) : ensemble_load(model, context, err);
     if (status == GPUD_OK && onnx)
         status = map_ports(model, true, err);
