@@ -71,8 +71,7 @@ def test_five_times_as_many_opponents_play_as_fit(start_daemon, device):
     assert sum(model["evictions"] for model in client.report("models")["models"]) > 0
 
 
-def test_idle_opponents_make_room_for_tensors_and_can_still_come_back(start_daemon):
-    device = "cpu"
+def test_idle_opponents_make_room_for_tensors_and_can_still_come_back(start_daemon, device):
     count, limit = (60, 10 * 2**20) if device == "cpu" else (400, 200 * 2**20)
     daemon = start_daemon(device=device, flags=["--memory-limit", limit])
     client = daemon.client

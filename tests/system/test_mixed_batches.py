@@ -141,8 +141,6 @@ class League:
 
 @pytest.fixture(scope="module")
 def daemon(start_module_daemon, device):
-    if device == "cuda":
-        pytest.skip("a GPU does not mix batches yet")
     return start_module_daemon(device=device, precision="fp16", http=True)
 
 

@@ -31,7 +31,7 @@ struct runner {
 
     struct list in_model;
     struct plan_queues queues;
-    struct plan_group *group; /* NULL if its batches are never mixed. */
+    struct plan_group *group; /* NULL if it has no weights. */
     size_t open_requests;
     struct runner_use use;
 

@@ -74,8 +74,6 @@ static int64_t small_units_of(const struct runner *runner)
 int64_t runner_mixed_units(const struct runner *runner)
 {
     const struct plan *plan = runner->plan;
-    if (!runner->model->device->backend->launch_blocks) /* Not yet on a GPU. */
-        return 0;
     if (plan->weight_count == 0 || plan->reproducible || plan->program.loop_fault ||
         small_units_of(runner) == 0)
         return 0;
@@ -257,6 +255,7 @@ static void join(void *argument)
         group = malloc(sizeof *group);
         if (!group)
             return;
+        /* Where batches cannot be mixed, no queue is small. */
         *group = (struct plan_group){
             .key = key,
             .queues.small_units = min_i64(small_units_of(runner), runner_mixed_units(runner) - 1)};
@@ -268,7 +267,7 @@ static void join(void *argument)
 
 gpud_status plan_group_join(struct runner *runner, gpud_error *err)
 {
-    if (runner_mixed_units(runner) == 0)
+    if (runner->weight_bytes == 0)
         return GPUD_OK;
     device_call(runner->model->device, join, runner);
     plan_queues_group(&runner->queues, plan_group_queues(runner));
