@@ -92,7 +92,11 @@ template <int POINTERS> DEVICE UnitCall unit_call(const Call<POINTERS> &batch)
                     facts.time_left_ns, facts.faults + unit, 1};
     header.upcoming_bytes = 0;
     header.role = ROLE_PLAIN;
-    return {header, pointers, unit >= facts.units};
+    // If the compiler knows that one of a struct's pointers is to shared memory, it may take the
+    // header's for such too.
+    void *const *opaque = pointers;
+    asm("" : "+l"(opaque));
+    return {header, opaque, unit >= facts.units};
 }
 
 #define ENTER(batch)                        \
