@@ -81,6 +81,7 @@ CHOICES = {
     "savetxt": ("# a,b\n1,2\n# c,d\n3,4\n", "--columns a", [[1], [3]]),
     "typography": ("id,a\u00a0\nx,\u22125\u00a0\n", "--columns a", [[-5]]),
     "empty cells": ("a,b,c\n,2,\n1,NA,3\n", "--empty-as-nan", [[NAN, 2, NAN], [1, NAN, 3]]),
+    "nulls in JSON": ("[[null, 2], [1, null]]", "--empty-as-nan", [[NAN, 2], [1, NAN]]),
     "empty rows": (",\n1,2\n\n,\n", "--empty-as-nan", [[NAN, NAN], [1, 2], [NAN, NAN]]),
     "empty columns": ("a,b,c\n,2,\n", "--empty-as-nan", [[NAN, 2, NAN]]),
     "empty in one column": ('a\n""\n1\n""\n', "--empty-as-nan", [[NAN], [1], [NAN]]),
@@ -112,11 +113,17 @@ def test_options_say_how_to_read_a_table(daemon, form):
         ("a,b\n1\n3,4\n", "--empty-as-nan --columns a,b", "line 2 ends at column 1"),
         ("a,b\n1,\n3,4\n", "", "line 2, column 2 is empty; write nan"),
         ("name,a\nann,1\n", "", "'ann' is not a number; infer's --id"),
+        ("[[1, null]]", "", "found null; write NaN, or use infer's --empty-as-nan"),
         ("[[1, 2]]", "--columns 1", "choose from a CSV file"),
     ],
 )
 def test_a_choice_that_does_not_fit_is_refused(daemon, content, words, message):
     assert message in refusal(daemon, "table", content, "-", *words.split())
+
+
+def test_a_flaw_at_the_start_of_json_lines_is_not_blamed_on_csv(daemon, tmp_path):
+    (tmp_path / "rows.jsonl").write_text("// rows\n[1, 2]\n")
+    assert "line 1: invalid token near '/'" in refusal(daemon, "table", "", tmp_path / "rows.jsonl")
 
 
 def test_chosen_columns_go_to_the_inputs_of_their_names(daemon):

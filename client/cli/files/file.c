@@ -47,7 +47,9 @@ static gpud_status parse(const char *path, const struct table_options *options, 
         return npz_read(store, &file->spools, err);
     if (utf16_has_mark(start, size) && (status = encoding_from_utf16(store, err)) != GPUD_OK)
         return status;
-    enum text_format format = has_extension(path, "json")  ? TEXT_JSON
+    const bool is_json = has_extension(path, "json") || has_extension(path, "jsonl") ||
+                         has_extension(path, "ndjson");
+    enum text_format format = is_json                      ? TEXT_JSON
                               : has_extension(path, "csv") ? TEXT_CSV
                                                            : TEXT_BY_CONTENT;
     return pieces_read(store, format, options, file, err);

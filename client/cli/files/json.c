@@ -15,7 +15,7 @@ struct walk {
     struct shape shape;
     struct shape position;
     struct numbers numbers;
-    bool has_strings;
+    bool has_strings, null_is_nan;
     gpud_error *err;
 };
 
@@ -83,9 +83,12 @@ static gpud_status visit_number(struct walk *walk, const json_t *value)
         numbers_add_int(&walk->numbers, json_is_true(value));
     else if (json_is_real(value))
         numbers_add_float(&walk->numbers, json_real_value(value));
+    else if (json_is_null(value) && walk->null_is_nan)
+        numbers_add_float(&walk->numbers, NAN);
     else if (!add_special(&walk->numbers, json_string_value(value)))
-        return error_set(walk->err, GPUD_INVALID, "expected a number at %s, but found %s",
-                         shape_label(&walk->position).chars, kind_of(value));
+        return error_set(walk->err, GPUD_INVALID, "expected a number at %s, but found %s%s",
+                         shape_label(&walk->position).chars, kind_of(value),
+                         json_is_null(value) ? "; write NaN, or use infer's --empty-as-nan" : "");
     return GPUD_OK;
 }
 
@@ -124,7 +127,9 @@ static gpud_status add_tensor(const json_t *value, const char *name,
                               const struct table_options *options, struct tensors *list,
                               gpud_error *err)
 {
-    struct walk walk = {.has_strings = table_has_strings(options, name), .err = err};
+    struct walk walk = {.has_strings = table_has_strings(options, name),
+                        .null_is_nan = options->empty_is_nan,
+                        .err = err};
     for (const json_t *first = value; json_is_array(first); first = json_array_get(first, 0)) {
         if (walk.shape.rank == GPUD_MAX_RANK)
             return error_set(err, GPUD_INVALID, "arrays are nested over %d deep", GPUD_MAX_RANK);
