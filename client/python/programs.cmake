@@ -8,7 +8,7 @@ add_dependencies(gpud_wheel gpud_python ${programs})
 
 # NVIDIA's wheels come first, through LD_LIBRARY_PATH, and then the toolkit of the build.
 if(TARGET gpud_cuda)
-  set_target_properties(gpud_cuda PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
-  install(TARGETS gpud_cuda DESTINATION gpud/lib/gpud COMPONENT python)
+  set_target_properties(gpud_cuda gpud-nvrtc PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  install(TARGETS gpud_cuda gpud-nvrtc DESTINATION gpud/lib/gpud COMPONENT python)
   add_dependencies(gpud_wheel gpud_cuda)
 endif()

@@ -33,7 +33,7 @@ struct model_stats {
     _Atomic uint64_t cache_hits, cache_misses; /* Units that the result cache spared, or did not. */
     _Atomic uint64_t request_run_ns;           /* Each batch's time, once for each request in it. */
     _Atomic uint64_t compiles, compile_ns, evictions;
-    _Atomic uint64_t tunings;                    /* Plans whose tuning runs, or is queued. */
+    _Atomic uint64_t tunings; /* Plans that are compiled ahead, or tuned, or queued for that. */
     _Atomic uint64_t input_bytes, padding_bytes; /* Of the batches' inputs; the first has both. */
     struct histogram queue_time;  /* Of each request, from its arrival to its first batch. */
     struct histogram run_time;    /* Of each batch. */

@@ -17,7 +17,7 @@ gpud_status gpu_fault(struct backend *backend, int stream, bool sticks, gpud_err
 {
     const struct gpu *gpu = gpu_of(backend);
     void *cubin;
-    gpud_status status = cubin_compile(source, gpu->arch, gpu->arch, gpu->cache, &cubin, err);
+    gpud_status status = cubin_compile(source, gpu->arch, gpu->arch, gpu->cache, NULL, &cubin, err);
     if (status != GPUD_OK)
         return status;
     cudaLibrary_t library;

@@ -42,12 +42,17 @@ add_custom_command(
   COMMAND ${CMAKE_COMMAND} -DFOLDER=${CMAKE_CURRENT_SOURCE_DIR}/kernels -DOUTPUT=kernel_files.c
           -P ${PROJECT_SOURCE_DIR}/cmake/embed_kernels.cmake
   DEPENDS ${kernels} ${PROJECT_SOURCE_DIR}/cmake/embed_kernels.cmake)
-add_library(gpud_cubin STATIC cubin.c kernel_files.c)
+add_executable(gpud-nvrtc nvrtc_main.c)
+set_target_properties(gpud-nvrtc PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/gpud)
+target_link_libraries(gpud-nvrtc PRIVATE gpud_options CUDA::nvrtc)
+add_library(gpud_cubin STATIC cubin.c kernel_files.c nvrtc_process.c)
+add_dependencies(gpud_cubin gpud-nvrtc)
 target_link_libraries(gpud_cubin PUBLIC gpud_cuda_reuse CUDA::nvrtc)
 
 file(GLOB parts CONFIGURE_DEPENDS libraries/*.c tuning/*.c)
 add_library(gpud_cuda MODULE
-  enqueue.c executable.c gpu.c kernel_set.c launch.c monitor.c switches.c tensor_maps.c ${parts})
+  enqueue.c executable.c gpu.c kernel_set.c launch.c monitor.c quick_tier.c switches.c
+  tensor_maps.c ${parts})
 set_target_properties(gpud_cuda PROPERTIES
   PREFIX "" OUTPUT_NAME cuda LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/gpud)
 target_include_directories(gpud_cuda SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR})

@@ -77,6 +77,15 @@ void *cache_read(const struct cache *cache, struct digest key, size_t *bytes)
     return data;
 }
 
+bool cache_has(const struct cache *cache, struct digest key)
+{
+    size_t bytes;
+    void *data = cache_read(cache, key, &bytes);
+    const bool found = data != NULL;
+    free(data);
+    return found;
+}
+
 struct entry {
     struct timespec used;
     size_t bytes;

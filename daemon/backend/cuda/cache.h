@@ -18,5 +18,7 @@ struct cache *cache_open(const char *folder, size_t limit_bytes);
 /* The entry's bytes, for the caller to free; or NULL. */
 void *cache_read(const struct cache *cache, struct digest key, size_t *bytes);
 
+bool cache_has(const struct cache *cache, struct digest key);
+
 /* Now and then, it also removes the entries that were used longest ago. */
 void cache_write(struct cache *cache, struct digest key, const void *data, size_t bytes);

@@ -2,46 +2,24 @@
 
 #include <nvrtc.h>
 #include <pthread.h>
+#include <semaphore.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-static gpud_status explain(nvrtcProgram program, nvrtcResult result, gpud_error *err)
-{
-    size_t bytes = 0;
-    char *log = NULL;
-    if (program && nvrtcGetProgramLogSize(program, &bytes) == NVRTC_SUCCESS)
-        log = calloc(bytes + 1, 1);
-    if (log)
-        nvrtcGetProgramLog(program, log);
-    error_format(err, GPUD_INTERNAL, "cannot compile a kernel: %s: %s", nvrtcGetErrorString(result),
-                 log ? log : "");
-    free(log);
-    return GPUD_INTERNAL;
-}
+#include "backend/cuda/nvrtc_process.h"
+#include "common/thread.h"
 
-static gpud_status run_nvrtc(const char *source, const char *const *options, int option_count,
-                             void **cubin, size_t *bytes, gpud_error *err)
+static pthread_once_t once = PTHREAD_ONCE_INIT;
+static struct digest files_digest;
+static sem_t spare_cores;
+
+/* However many plans are compiled at once, a core is left for the device thread. */
+static void start(void)
 {
-    nvrtcProgram program = NULL;
-    nvrtcResult result = nvrtcCreateProgram(&program, source, "plan.cu", kernel_file_count,
-                                            kernel_file_texts, kernel_file_names);
-    if (result == NVRTC_SUCCESS)
-        result = nvrtcCompileProgram(program, option_count, options);
-    if (result == NVRTC_SUCCESS)
-        result = nvrtcGetCUBINSize(program, bytes);
-    if (result == NVRTC_SUCCESS) {
-        *cubin = malloc(*bytes);
-        result = *cubin ? nvrtcGetCUBIN(program, *cubin) : NVRTC_ERROR_OUT_OF_MEMORY;
-    }
-    gpud_status status = result == NVRTC_SUCCESS ? GPUD_OK : explain(program, result, err);
-    if (status != GPUD_OK) {
-        free(*cubin);
-        *cubin = NULL;
-    }
-    if (program)
-        nvrtcDestroyProgram(&program);
-    return status;
+    for (int i = 0; i < kernel_file_count; i++)
+        digest_add(&files_digest, kernel_file_texts[i], strlen(kernel_file_texts[i]));
+    sem_init(&spare_cores, 0, (unsigned)max_i64(core_count() - 1, 2));
 }
 
 gpud_status cubin_check_arch(int arch, gpud_error *err)
@@ -61,23 +39,14 @@ gpud_status cubin_check_arch(int arch, gpud_error *err)
                      major, minor, arch / 10, arch % 10);
 }
 
-static struct digest files_digest;
-
-static void digest_files(void)
-{
-    for (int i = 0; i < kernel_file_count; i++)
-        digest_add(&files_digest, kernel_file_texts[i], strlen(kernel_file_texts[i]));
-}
-
 struct digest kernel_files_digest(void)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, digest_files);
+    pthread_once(&once, start);
     return files_digest;
 }
 
 gpud_status cubin_compile(const char *source, int arch, int source_arch, struct cache *cache,
-                          void **cubin, gpud_error *err)
+                          const struct compile_watch *watch, void **cubin, gpud_error *err)
 {
     char target[40], level[24];
     snprintf(level, sizeof level, "-DARCH=%d", source_arch);
@@ -90,21 +59,29 @@ gpud_status cubin_compile(const char *source, int arch, int source_arch, struct 
                                    "--std=c++17",
                                    "--fmad=false",
                                    "--device-as-default-execution-space",
-                                   "--disable-warnings"};
+                                   "--disable-warnings",
+                                   "--no-cache"};
 
     int version[2] = {0};
     nvrtcVersion(&version[0], &version[1]);
+    /* From 12.9 on, NVRTC would start the driver, to use a cache that gpud's makes needless. */
+    const size_t option_count = ARRAY_LEN(options) - (100 * version[0] + version[1] < 1209);
     struct digest key = kernel_files_digest();
     digest_add(&key, version, sizeof version);
     digest_add(&key, source, strlen(source));
-    for (size_t i = 0; i < ARRAY_LEN(options); i++)
+    for (size_t i = 0; i < option_count; i++)
         digest_add(&key, options[i], strlen(options[i]));
 
     size_t bytes = 0;
     *cubin = cache_read(cache, key, &bytes);
     if (*cubin)
         return GPUD_OK;
-    gpud_status status = run_nvrtc(source, options, ARRAY_LEN(options), cubin, &bytes, err);
+    while (sem_wait(&spare_cores) != 0)
+        continue;
+    gpud_status status = compile_watch_check(watch, err);
+    if (status == GPUD_OK)
+        status = nvrtc_process_run(source, options, option_count, watch, cubin, &bytes, err);
+    sem_post(&spare_cores);
     if (status == GPUD_OK)
         cache_write(cache, key, *cubin, bytes);
     return status;

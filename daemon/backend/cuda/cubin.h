@@ -2,12 +2,12 @@
 #pragma once
 
 #include "backend/cuda/cache.h"
-#include "common/error.h"
+#include "ir/watch.h"
 
 /* Architectures are 90 for compute capability 9.0. The code is for `arch`, and uses no more than
- * `source_arch` has. The caller frees `*cubin`. */
+ * `source_arch` has. The caller frees `*cubin`. `watch` may be NULL. */
 gpud_status cubin_compile(const char *source, int arch, int source_arch, struct cache *cache,
-                          void **cubin, gpud_error *err);
+                          const struct compile_watch *watch, void **cubin, gpud_error *err);
 
 /* Refuses a GPU that this NVRTC does not know, and names the remedy. */
 gpud_status cubin_check_arch(int arch, gpud_error *err);

@@ -116,7 +116,7 @@ static gpud_status enqueue_loop(const struct launch_context *context, const stru
     const struct loop *loop = &node->steps->loop;
     struct launch_context inner = *context;
     inner.repeats = (context->repeats + 1) * loop->trips - 1;
-    if (loop->active != NO_BUFFER ||
+    if (loop->active != NO_BUFFER || context->executable->is_quick ||
         (inner.repeats + 1) * (int64_t)node->step_count > MAX_UNROLLED_STEPS)
         return enqueue_while(context, node, err);
     gpud_status status = GPUD_OK;

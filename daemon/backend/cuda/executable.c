@@ -1,6 +1,8 @@
 /* executable.c: lays out a plan's memory, has its ways chosen, and captures its graphs. */
 #include <stdlib.h>
 
+#include "backend/cuda/quick_tier.h"
+#include "backend/cuda/source/quick.h"
 #include "backend/cuda/tuning/trial.h"
 #include "common/clock.h"
 #include "common/log.h"
@@ -151,48 +153,89 @@ static gpud_status prepare_buckets(const struct preparation *p, gpud_error *err)
     e->kernels.wanted[SERVICE_FILL] = e->kernels.wanted[SERVICE_MOVE] = true;
     for (size_t i = 0; i < e->bucket_count; i++)
         choices_want_kernels(p, &e->buckets[i]);
-    gpud_status status = kernel_set_load(p->gpu, &e->kernels, err);
+    prefetch_start(p->prefetch);
+    gpud_status status = kernel_set_load(p->gpu, &e->kernels, p->binding->watch, err);
     const uint64_t loaded_ns = clock_now_ns();
     for (size_t i = 0; i < e->bucket_count && status == GPUD_OK; i++) {
         status = choices_make(p, &e->buckets[i], err);
         if (status == GPUD_OK)
             status = capture_graphs(p, &e->buckets[i], err);
     }
+    prefetch_stop(p->prefetch);
     log_debug("the kernels took %.1f ms, and tuning and graphs for %zu sizes of batch %.1f ms",
               (double)(loaded_ns - start_ns) / NS_PER_MS, e->bucket_count,
               (double)(clock_now_ns() - loaded_ns) / NS_PER_MS);
-    /* The graphs' uploads must be over before the scratch memory goes back. */
-    cudaError_t error = cudaStreamSynchronize(p->libraries->stream);
-    return status == GPUD_OK ? cuda_check_wait(error, "uploading graphs", err) : status;
+    return status;
+}
+
+static gpud_status prepare_quick_bucket(const struct preparation *p, gpud_error *err)
+{
+    struct executable *e = p->executable;
+    const uint64_t start_ns = clock_now_ns();
+    e->buckets[e->bucket_count++].units = e->plan->max_units;
+    e->kernels.wanted[SERVICE_FILL] = e->kernels.wanted[SERVICE_MOVE] = true;
+    choices_want_kernels(p, e->buckets);
+    gpud_status status = choices_make(p, e->buckets, err);
+    if (status == GPUD_OK)
+        status = capture_graphs(p, e->buckets, err);
+    log_debug("a quick plan took %.1f ms", (double)(clock_now_ns() - start_ns) / NS_PER_MS);
+    return status;
+}
+
+static gpud_status prepare(struct gpu *gpu, const struct plan *plan, const struct binding *binding,
+                           bool is_quick, struct executable **out, gpud_error *err)
+{
+    struct executable *e = calloc(1, sizeof *e);
+    if (!e)
+        return error_no_memory(err);
+    struct preparation p = {gpu, NULL, e, binding, &(struct prefetch){e}};
+    e->gpu = gpu;
+    e->plan = plan;
+    e->is_quick = is_quick;
+
+    gpud_status status = gpu_check_age(gpu, has_product(&plan->program, GPUD_BFLOAT16), err);
+    if (status == GPUD_OK)
+        status =
+            (is_quick ? schedule_make_quick : schedule_make)(plan, &gpu->traits, &e->schedule, err);
+    if (status == GPUD_OK)
+        status = bind(e, binding, err);
+    if (status == GPUD_OK)
+        status = library_context_take(gpu, FOR_GRAPHS, &p.libraries, err);
+    if (status == GPUD_OK)
+        status = (is_quick ? prepare_quick_bucket : prepare_buckets)(&p, err);
+    schedule_drop_sources(&e->schedule);
+    if (p.libraries) {
+        /* The graphs' uploads must be over before the scratch memory goes back. */
+        cudaError_t error = cudaStreamSynchronize(p.libraries->stream);
+        status = status == GPUD_OK ? cuda_check_wait(error, "uploading graphs", err) : status;
+        library_context_return(gpu, p.libraries);
+    }
+    if (status == GPUD_OK && !is_quick)
+        e->tuned_mark = quick_tier_mark_tuned(gpu, plan);
+    if (status == GPUD_OK)
+        *out = e;
+    else
+        gpu_destroy(&gpu->backend, e);
+    return status;
+}
+
+gpud_status gpu_prepare_quick(struct backend *self, const struct plan *plan,
+                              const struct binding *binding, struct executable **out,
+                              gpud_error *err)
+{
+    if (plan->reproducible || plan->is_mixed)
+        return error_set(err, GPUD_UNSUPPORTED, "it is reproducible, or mixes weights");
+    return prepare(gpu_of(self), plan, binding, true, out, err);
 }
 
 gpud_status gpu_prepare(struct backend *self, const struct plan *plan,
                         const struct binding *binding, struct executable **out, gpud_error *err)
 {
-    struct executable *e = calloc(1, sizeof *e);
-    if (!e)
-        return error_no_memory(err);
-    struct preparation p = {gpu_of(self), NULL, e, binding};
-    e->gpu = p.gpu;
-    e->plan = plan;
-
-    gpud_status status = gpu_check_age(p.gpu, has_product(&plan->program, GPUD_BFLOAT16), err);
-    if (status == GPUD_OK)
-        status = schedule_make(plan, &p.gpu->traits, &e->schedule, err);
-    if (status == GPUD_OK)
-        status = bind(e, binding, err);
-    if (status == GPUD_OK)
-        status = library_context_take(p.gpu, FOR_GRAPHS, &p.libraries, err);
-    if (status == GPUD_OK)
-        status = prepare_buckets(&p, err);
-    schedule_drop_sources(&e->schedule);
-    if (p.libraries)
-        library_context_return(p.gpu, p.libraries);
-    if (status == GPUD_OK)
-        *out = e;
-    else
-        gpu_destroy(self, e);
-    return status;
+    struct gpu *gpu = gpu_of(self);
+    gpud_status status = gpu->switches.tier == TIER_QUICK
+                             ? gpu_prepare_quick(self, plan, binding, out, err)
+                             : GPUD_UNSUPPORTED;
+    return status == GPUD_UNSUPPORTED ? prepare(gpu, plan, binding, false, out, err) : status;
 }
 
 void gpu_destroy(struct backend *self, struct executable *e)
@@ -205,6 +248,8 @@ void gpu_destroy(struct backend *self, struct executable *e)
         }
         choices_drop(e, &e->buckets[i]);
     }
+    if (e->tuned_mark)
+        shared_cache_drop(&e->gpu->choices, e->tuned_mark);
     kernel_set_drop(gpu_of(self), &e->kernels);
     schedule_free(&e->schedule);
     free(e);

@@ -25,6 +25,8 @@ struct executable {
     const struct plan *plan;
     struct schedule schedule;
     struct kernel_set kernels;
+    bool is_quick; /* It then has one bucket, and nothing to choose. */
+    struct shared_cache_item *tuned_mark;
     void **weights;
     bool streams_weights; /* They are too large to stay in L2 from one batch to the next. */
     char *arenas[MAX_STREAMS];

@@ -11,6 +11,7 @@
 #include "backend/cuda/cubin.h"
 #include "backend/cuda/libraries/library_context.h"
 #include "backend/cuda/monitor.h"
+#include "backend/cuda/quick_tier.h"
 #include "backend/module.h"
 
 #define OLDEST_ARCH 75
@@ -141,6 +142,7 @@ static void gpu_read_device(struct backend *self, struct device_readings *readin
 static void gpu_close(struct backend *self)
 {
     struct gpu *gpu = gpu_of(self);
+    quick_tier_close(gpu);
     for (int i = 0; i < MAX_STREAMS; i++) {
         struct gpu_stream *stream = &gpu->streams[i];
         if (stream->handle)
@@ -167,6 +169,8 @@ static const struct backend_ops gpu_ops = {
     .arena_bytes = gpu_arena_bytes,
     .scratch_bytes = gpu_scratch_bytes,
     .prepare = gpu_prepare,
+    .is_slow_to_prepare = gpu_is_slow_to_prepare,
+    .prepare_quick = gpu_prepare_quick,
     .profile = gpu_profile,
     .destroy = gpu_destroy,
     .launch = gpu_launch,
@@ -319,6 +323,8 @@ gpud_status gpud_cuda_open(const char *device, const struct backend_options *opt
         status = cuda_check(cudaSetDevice(ordinal), "opening the GPU", err);
     for (int i = 0; i < MAX_STREAMS && status == GPUD_OK; i++)
         status = cuda_check(open_stream(&gpu->streams[i]), "making a stream", err);
+    if (status == GPUD_OK)
+        status = quick_tier_open(gpu, err);
     if (status == GPUD_OK)
         *out = &gpu->backend;
     else

@@ -39,6 +39,7 @@ struct gpu {
     struct shared_cache kernels, choices;
     struct gpu_stream streams[MAX_STREAMS];
     struct monitor *monitor;
+    struct quick_tier *quick_tier;
 
     pthread_mutex_t idle_lock, timing_lock;
     struct library_context *idle_contexts[LIBRARY_CONTEXT_USES];
@@ -63,6 +64,9 @@ size_t gpu_arena_bytes(const struct backend *self, const struct plan *plan);
 size_t gpu_scratch_bytes(const struct backend *self, const struct plan *plan);
 gpud_status gpu_prepare(struct backend *self, const struct plan *plan,
                         const struct binding *binding, struct executable **out, gpud_error *err);
+gpud_status gpu_prepare_quick(struct backend *self, const struct plan *plan,
+                              const struct binding *binding, struct executable **out,
+                              gpud_error *err);
 void gpu_destroy(struct backend *self, struct executable *e);
 
 /* tuning/profile.c */

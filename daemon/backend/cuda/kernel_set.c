@@ -42,7 +42,9 @@ static gpud_status load(struct gpu *gpu, const struct kernel_source *source, con
     if (!loaded)
         return error_no_memory(err);
     loaded->shared = (struct shared_cache_item){key_of(source), 1, free_kernel};
-    cudaError_t error = cudaLibraryLoadData(&loaded->library, cubin, NULL, NULL, 0, NULL, NULL, 0);
+    cudaError_t error = cudaSetDevice(gpu->ordinal);
+    if (error == cudaSuccess)
+        error = cudaLibraryLoadData(&loaded->library, cubin, NULL, NULL, 0, NULL, NULL, 0);
     if (error == cudaSuccess)
         error = cudaLibraryGetKernel(&loaded->kernel, loaded->library, source->name);
     /* Asking loads the kernel now, rather than on the device thread at its first launch. */
@@ -65,7 +67,7 @@ static gpud_status load(struct gpu *gpu, const struct kernel_source *source, con
 struct compilation {
     struct gpu *gpu;
     const struct kernel_set *set;
-    void **cubins;
+    const struct compile_watch *watch;
     atomic_size_t next;
     atomic_bool failed;
     gpud_error error; /* The first. */
@@ -76,14 +78,40 @@ static bool is_missing(const struct kernel_set *set, size_t index)
     return set->wanted[index] && !set->loaded[index];
 }
 
+static bool take_loaded(struct gpu *gpu, const struct kernel_set *set, size_t index)
+{
+    struct shared_cache_item *found =
+        shared_cache_take(&gpu->kernels, key_of(&set->schedule->kernels[index]));
+    if (found)
+        set->loaded[index] = CONTAINER_OF(found, struct loaded_kernel, shared);
+    return found != NULL;
+}
+
+static gpud_status compile_and_load(const struct compilation *c, size_t index, gpud_error *err)
+{
+    struct gpu *gpu = c->gpu;
+    const struct kernel_source *source = &c->set->schedule->kernels[index];
+    const struct digest key = key_of(source);
+    gpud_status status = GPUD_OK;
+    shared_cache_reserve(&gpu->kernels, &key);
+    if (!take_loaded(gpu, c->set, index)) {
+        void *cubin = NULL;
+        status = cubin_compile(source->text, gpu->arch, gpu->traits.arch, gpu->cache, c->watch,
+                               &cubin, err);
+        if (status == GPUD_OK)
+            status = load(gpu, source, cubin, &c->set->loaded[index], err);
+        free(cubin);
+    }
+    shared_cache_release(&gpu->kernels, &key);
+    return status;
+}
+
 static void *compile_missing(void *argument)
 {
     struct compilation *c = argument;
     for (size_t i; !c->failed && (i = c->next++) < c->set->schedule->kernel_count;) {
         gpud_error error;
-        if (is_missing(c->set, i) &&
-            cubin_compile(c->set->schedule->kernels[i].text, c->gpu->arch, c->gpu->traits.arch,
-                          c->gpu->cache, &c->cubins[i], &error) != GPUD_OK &&
+        if (is_missing(c->set, i) && compile_and_load(c, i, &error) != GPUD_OK &&
             !atomic_exchange(&c->failed, true))
             c->error = error;
     }
@@ -103,31 +131,16 @@ static void compile_side_by_side(struct compilation *c, size_t missing)
         pthread_join(threads[--started], NULL);
 }
 
-gpud_status kernel_set_load(struct gpu *gpu, struct kernel_set *set, gpud_error *err)
+gpud_status kernel_set_load(struct gpu *gpu, struct kernel_set *set,
+                            const struct compile_watch *watch, gpud_error *err)
 {
-    const struct schedule *s = set->schedule;
     size_t missing = 0;
-    for (size_t i = 0; i < s->kernel_count; i++) {
-        struct shared_cache_item *found =
-            is_missing(set, i) ? shared_cache_take(&gpu->kernels, key_of(&s->kernels[i])) : NULL;
-        if (found)
-            set->loaded[i] = CONTAINER_OF(found, struct loaded_kernel, shared);
-        missing += is_missing(set, i);
-    }
-    if (missing == 0)
-        return GPUD_OK;
-    struct compilation c = {gpu, set, (void **)calloc(s->kernel_count, sizeof(void *))};
-    if (!c.cubins)
-        return error_no_memory(err);
-    compile_side_by_side(&c, missing);
-    gpud_status status = c.failed ? error_set(err, c.error.status, "%s", c.error.message) : GPUD_OK;
-    for (size_t i = 0; i < s->kernel_count; i++) {
-        if (c.cubins[i] && status == GPUD_OK)
-            status = load(gpu, &s->kernels[i], c.cubins[i], &set->loaded[i], err);
-        free(c.cubins[i]);
-    }
-    free((void *)c.cubins);
-    return status;
+    for (size_t i = 0; i < set->schedule->kernel_count; i++)
+        missing += is_missing(set, i) && !take_loaded(gpu, set, i);
+    struct compilation c = {gpu, set, watch};
+    if (missing > 0)
+        compile_side_by_side(&c, missing);
+    return c.failed ? error_set(err, c.error.status, "%s", c.error.message) : GPUD_OK;
 }
 
 void kernel_set_drop(struct gpu *gpu, struct kernel_set *set)

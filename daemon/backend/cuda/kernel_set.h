@@ -22,7 +22,8 @@ struct kernel_set {
 gpud_status kernel_set_init(struct kernel_set *set, struct schedule *schedule, gpud_error *err);
 
 /* Loads all that are wanted, and compiles those that are not cached on several cores. */
-gpud_status kernel_set_load(struct gpu *gpu, struct kernel_set *set, gpud_error *err);
+gpud_status kernel_set_load(struct gpu *gpu, struct kernel_set *set,
+                            const struct compile_watch *watch, gpud_error *err);
 
 /* Accepts a zeroed set. */
 void kernel_set_drop(struct gpu *gpu, struct kernel_set *set);

@@ -2,6 +2,24 @@
 
 #include <search.h>
 
+/* With no memory to note the key, the item may only be made twice. */
+void shared_cache_reserve(struct shared_cache *cache, const struct digest *key)
+{
+    pthread_mutex_lock(&cache->lock);
+    while (tfind(key, &cache->reserved, digest_compare))
+        pthread_cond_wait(&cache->released, &cache->lock);
+    tsearch(key, &cache->reserved, digest_compare);
+    pthread_mutex_unlock(&cache->lock);
+}
+
+void shared_cache_release(struct shared_cache *cache, const struct digest *key)
+{
+    pthread_mutex_lock(&cache->lock);
+    tdelete(key, &cache->reserved, digest_compare);
+    pthread_cond_broadcast(&cache->released);
+    pthread_mutex_unlock(&cache->lock);
+}
+
 struct shared_cache_item *shared_cache_take(struct shared_cache *cache, struct digest key)
 {
     pthread_mutex_lock(&cache->lock);

@@ -19,10 +19,17 @@ struct shared_cache_item {
 
 struct shared_cache {
     pthread_mutex_t lock;
-    void *items; /* A tree, by key. */
+    pthread_cond_t released;
+    void *items, *reserved; /* Trees, by key. */
 };
 
-#define EMPTY_SHARED_CACHE ((struct shared_cache){PTHREAD_MUTEX_INITIALIZER})
+#define EMPTY_SHARED_CACHE \
+    ((struct shared_cache){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER})
+
+/* Waits while another thread has reserved the key, so that an item is made once. `*key` must last
+ * until it is released. */
+void shared_cache_reserve(struct shared_cache *cache, const struct digest *key);
+void shared_cache_release(struct shared_cache *cache, const struct digest *key);
 
 /* Counts one more user of the item, or returns NULL if there is none. */
 struct shared_cache_item *shared_cache_take(struct shared_cache *cache, struct digest key);

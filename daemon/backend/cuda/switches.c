@@ -10,9 +10,12 @@ gpud_status switches_read(struct switches *out, gpud_error *err)
         FORCE,
         CHECK_ALL,
         PLANT,
-        UNITS
+        UNITS,
+        QUICK,
+        TUNED
     };
-    static char *const words[] = {"arch", "force", "check-all", "plant", "units", NULL};
+    static char *const words[] = {"arch",  "force", "check-all", "plant",
+                                  "units", "quick", "tuned",     NULL};
     const char *given = getenv("GPUD_CUDA_TEST");
     char text[256], *rest = text, *value;
     snprintf(text, sizeof text, "%s", given ? given : "");
@@ -21,6 +24,8 @@ gpud_status switches_read(struct switches *out, gpud_error *err)
         int word = getsubopt(&rest, words, &value);
         if (word == CHECK_ALL || word == PLANT)
             *(word == PLANT ? &out->plant : &out->check_all) = 1;
+        else if (word == QUICK || word == TUNED)
+            out->tier = word == QUICK ? TIER_QUICK : TIER_TUNED;
         else if (word < 0 || !value)
             return error_set(err, GPUD_INVALID,
                              "GPUD_CUDA_TEST has an unknown switch, or one without its value: %s",
@@ -30,5 +35,7 @@ gpud_status switches_read(struct switches *out, gpud_error *err)
         else
             *(word == ARCH ? &out->arch : &out->units) = (int)strtol(value, NULL, 10);
     }
+    if (out->tier == TIER_BOTH && (*out->force || out->check_all || out->plant))
+        out->tier = TIER_TUNED;
     return GPUD_OK;
 }

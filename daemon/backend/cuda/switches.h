@@ -4,6 +4,12 @@
 
 #include "common/error.h"
 
+enum tier {
+    TIER_BOTH,
+    TIER_QUICK,
+    TIER_TUNED,
+};
+
 struct switches {
     int arch;       /* arch=80: write the kernels for an older GPU than the one that runs them. */
     char force[32]; /* force=NAME: wherever a way's name starts so, only such ways are tried, on any
@@ -12,6 +18,10 @@ struct switches {
                       load. */
     int plant; /* plant: our product kernels drop their last terms, which the check must notice. */
     int units; /* units=N: the only buckets are those of 1, N and the largest batch. */
+
+    /* quick: every plan that the quick tier takes stays on it. tuned: there is no quick tier, as
+     * with any switch that steers tuning. */
+    enum tier tier;
 };
 
 gpud_status switches_read(struct switches *out, gpud_error *err);

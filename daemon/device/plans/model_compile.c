@@ -228,6 +228,7 @@ static void install(void *argument)
             request_fail(request, &job->error);
     }
     model_route_waiting(model, true);
+    model->stats->tunings -= job->is_ahead;
     model->compile = NULL;
     model->device->plans.running_compiles--;
     compiles_dispatch(model->device);
@@ -283,6 +284,7 @@ bool compile_ahead(const struct request *request, bool pads)
         return false;
     job->pads = pads;
     job->is_ahead = job->persists = true;
+    job->model->stats->tunings++;
     start(job);
     return true;
 }

@@ -7,13 +7,14 @@
 /* The capacities that are tried for a first padded plan. Images start at the second. */
 static const int64_t first_capacities[] = {256, 128, 64};
 
-/* A load that has taken this long starts on the quick tier, so that it is ready within 3 s. */
-#define LOAD_PATIENCE_NS (2 * NS_PER_S)
+/* About what a load has spent before it gets here, on reading, sending and parsing its file, for
+ * each byte of a plan's weights. */
+#define ARRIVAL_NS_PER_BYTE 10
 
 /* A plan to make, as a call that compiles to it. */
 struct wanted_plan {
     const struct argument *call;
-    bool needs_range, pads, is_resident, is_provisional;
+    bool needs_range, pads, is_resident, is_provisional, is_guess;
 };
 
 /* The plans of the version before. */
@@ -31,9 +32,8 @@ struct start {
     struct served_model *spare_weights;
     struct inheritance inheritance;
     struct compile_watch watch;
-    uint64_t patience_ns;    /* Until when it waits for tuned plans. */
-    int row_axes[MAX_PORTS]; /* Those of a trial with made-up sizes, if `has_lengths`. */
-    bool has_lengths;
+    uint64_t patience_ns; /* Until when it waits for tuned plans. */
+    struct plan *guess;   /* NULL, or a trial with made-up sizes and no key. */
 };
 
 static struct argument *call_of(const struct runner *runner, struct region *memory)
@@ -59,6 +59,8 @@ static void note_plans(void *argument)
         const struct runner *runner = CONTAINER_OF(link, struct runner, in_model);
         if (h->count == MAX_PLANS)
             return;
+        if (runner->tuning.is_quick && runner->tuning.state == TUNING_IDLE && !runner->tuning.calls)
+            continue;
         h->digests[h->count] = runner->digest;
         h->plans[h->count] = (struct wanted_plan){
             call_of(runner, &h->memory), model_plan_has_more_range(h->from, runner->plan),
@@ -94,6 +96,14 @@ static void hand_over_template(struct runner *runner, struct plan *plan,
         runner->use.call_shapes[i] = call[i].shape;
 }
 
+static uint64_t patience_for(const struct start *s, const struct plan *plan)
+{
+    uint64_t arrival_ns = 0;
+    for (size_t i = 0; s->patience_ns != NEVER && i < plan->weight_count; i++)
+        arrival_ns += plan->weights[i].bytes * ARRIVAL_NS_PER_BYTE;
+    return s->patience_ns - min_size(arrival_ns, s->patience_ns);
+}
+
 /* Takes the plan, even on failure. */
 static gpud_status add_plan(struct start *s, struct plan *plan, struct wanted_plan wanted,
                             gpud_error *err)
@@ -121,8 +131,8 @@ static gpud_status add_plan(struct start *s, struct plan *plan, struct wanted_pl
             model_clear(s->spare_weights);
             s->spare_weights = NULL;
         }
-        /* New weights never slow a model down, and the version before serves meanwhile. */
-        const struct patience patience = {inherited ? NEVER : s->patience_ns};
+        const struct patience patience = {wanted.is_guess ? 0 : patience_for(s, plan),
+                                          .is_unwanted = wanted.is_guess};
         status = model_new_runner(model, plan, wanted.call, patience, &runner, err);
     }
     model->stats->compile_ns += clock_now_ns() - start_ns;
@@ -152,12 +162,13 @@ static gpud_status add_trial(struct start *s, gpud_error *err)
     model_fit_plan(model, plan);
     if (!guessed)
         return add_plan(s, plan, (struct wanted_plan){.is_resident = true}, err);
-    s->has_lengths = true;
-    for (size_t i = 0; i < plan_input_count(plan); i++) {
-        s->row_axes[i] = plan->inputs[i].row_axis;
-        s->has_lengths &= !plan->inputs[i].key;
-    }
-    plan_free(plan);
+    bool has_key = false;
+    for (size_t i = 0; i < plan_input_count(plan); i++)
+        has_key |= plan->inputs[i].key != NULL;
+    if (has_key)
+        plan_free(plan);
+    else
+        s->guess = plan;
     return GPUD_OK;
 }
 
@@ -218,7 +229,7 @@ static int invent_call(const struct start *s, int64_t size, struct argument *cal
         for (int axis = shape.rank - 1; axis >= 0; axis--) {
             if (shape.dims[axis] >= 0)
                 continue;
-            const bool is_batch = axis == s->row_axes[i] || (axis == 0 && count > 0);
+            const bool is_batch = axis == s->guess->inputs[i].row_axis || (axis == 0 && count > 0);
             shape.dims[axis] = is_batch ? 1 : size;
             count += !is_batch;
         }
@@ -229,20 +240,38 @@ static int invent_call(const struct start *s, int64_t size, struct argument *cal
 }
 
 /* On a GPU, a model's first plan takes long, with all its weights to convert and upload. So a model
- * whose sizes only calls can tell starts with a roomy padded plan, if it can have one. */
+ * whose sizes only calls can tell starts with a roomy padded plan. If it can have none, the
+ * trial's plan does that work, on the quick tier. */
 static void add_roomy_plan(struct start *s)
 {
     const struct served_model *model = s->model;
-    if (!s->has_lengths || model->plan_count > 0 || model->target.reproducible ||
+    if (!s->guess || model->plan_count > 0 || model->target.reproducible ||
         model->device->backend->launch_blocks)
         return;
     struct argument *call =
         region_alloc(&s->inheritance.memory, model->source->signature.input_count, sizeof *call);
+    gpud_error ignored;
     for (size_t i = 0; call && i < ARRAY_LEN(first_capacities) && model->plan_count == 0; i++) {
-        gpud_error ignored;
         if (invent_call(s, first_capacities[i], call) <= (int)i + 1)
             add_call(s, (struct wanted_plan){call, .pads = true}, &ignored);
     }
+    if (model->plan_count == 0 && tuning_is_needed(model->device, s->guess)) {
+        add_plan(s, s->guess, (struct wanted_plan){.is_guess = true}, &ignored);
+        s->guess = NULL;
+    }
+}
+
+/* A version that takes the calls of the one before must not slow them down, and that one serves
+ * meanwhile. */
+static uint64_t first_patience_ns(const struct start *s, const struct model_origin *origin)
+{
+    bool waits = origin->call_count > 0;
+    for (size_t i = 0; i < s->inheritance.count && !waits; i++) {
+        struct fit fit;
+        waits = signature_check(&s->model->source->signature, s->inheritance.plans[i].call, &fit,
+                                NULL) == GPUD_OK;
+    }
+    return waits ? NEVER : clock_now_ns() + LOAD_PATIENCE_NS;
 }
 
 static gpud_status add_plans(struct start *s, const struct model_origin *origin, gpud_error *err)
@@ -254,6 +283,7 @@ static gpud_status add_plans(struct start *s, const struct model_origin *origin,
     if (s->inheritance.out_of_memory)
         return error_no_memory(err);
 
+    s->patience_ns = first_patience_ns(s, origin);
     gpud_status status = add_trial(s, err);
     for (size_t i = 0; status == GPUD_OK && i < origin->call_count; i++) {
         status = add_call(
@@ -275,13 +305,12 @@ gpud_status model_start(struct served_model *model, const struct model_origin *o
     list_init(&model->runners);
     list_init(&model->waiting);
     list_init(&model->failures);
-    struct start s = {model, origin->spare_weights,
-                      .patience_ns =
-                          origin->call_count > 0 ? NEVER : clock_now_ns() + LOAD_PATIENCE_NS};
+    struct start s = {model, origin->spare_weights};
     if (s.spare_weights)
         plan_cache_leave(s.spare_weights);
     gpud_status status = origin->is_lazy ? GPUD_OK : add_plans(&s, origin, err);
     region_free(&s.inheritance.memory);
+    plan_free(s.guess);
     if (s.spare_weights)
         model_clear(s.spare_weights);
     if (status == GPUD_OK) {

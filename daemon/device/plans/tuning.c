@@ -328,21 +328,25 @@ static bool prepare_quick(struct runner *runner, const struct compile_watch *wat
     return true;
 }
 
+bool tuning_is_needed(struct device *device, const struct plan *plan)
+{
+    const struct backend_ops *ops = device->backend->ops;
+    return ops->prepare_quick && ops->is_slow_to_prepare(device->backend, plan);
+}
+
 gpud_status tuning_prepare(struct runner *runner, struct pool_block *scratch,
                            struct patience patience, gpud_error *err)
 {
     struct device *device = runner->model->device;
-    const struct backend_ops *ops = device->backend->ops;
     struct tuning *t = &runner->tuning;
     t->scratch = scratch;
-    if (patience.until_ns == NEVER || !ops->prepare_quick ||
-        !ops->is_slow_to_prepare(device->backend, runner->plan))
+    if (patience.until_ns == NEVER || !tuning_is_needed(device, runner->plan))
         return prepare_tuned(runner, patience.watch, err);
 
     if (clock_now_ns() >= patience.until_ns) {
         if (!prepare_quick(runner, patience.watch))
             return prepare_tuned(runner, patience.watch, err);
-        device_call(device, start, runner);
+        device_call(device, patience.is_unwanted ? free_scratch : start, runner);
         return GPUD_OK;
     }
     t->awaited_ns = patience.until_ns;

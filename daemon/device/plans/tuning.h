@@ -10,10 +10,14 @@
 
 struct runner;
 
+/* A load that has taken this long starts on the quick tier, so that it is ready within 3 s. */
+#define LOAD_PATIENCE_NS (2 * NS_PER_S)
+
 /* How long whoever wants a runner waits for its tuned executable. */
 struct patience {
     uint64_t until_ns; /* On clock_now_ns()'s clock. With NEVER, there is no quick one. */
     const struct compile_watch *watch; /* Ends the wait with an error. May be NULL. */
+    bool is_unwanted;                  /* Its tuning is put off until it gets a call. */
 };
 
 /* A part of a runner. It is the device thread's, but for what a running tuner reads. */
@@ -33,6 +37,9 @@ struct tuning {
     struct pool_block *scratch;
     gpud_error error;
 };
+
+/* Would the plan start on the quick tier, if nobody waited? Thread: any that may block. */
+bool tuning_is_needed(struct device *device, const struct plan *plan);
 
 /* Gives a new runner, whose weights are in place, its first executable. Takes `scratch`.
  * Thread: the one that makes the runner. */

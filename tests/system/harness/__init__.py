@@ -4,6 +4,7 @@ These environment variables are read:
 
 GPUD_LIBRARY    libgpud.so; by default it is in ../lib beside the gpud on PATH
 GPUD_WRAPPER    a command prefix for the daemon, such as compute-sanitizer
+GPUD_CUDA_TEST  "tuned" by default; "quick" tests the other tier, and "" both, as users get them
 GPUD_SHARED     a folder whose models/ holds third-party models; by default ../shared
 """
 

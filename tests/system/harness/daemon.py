@@ -56,7 +56,8 @@ class Daemon:
         self.http = free_address() if http else None
         self.grpc = free_address() if grpc else None
         self.grpc_socket = self.folder / "grpc.sock"
-        self.env = {**os.environ, **(env or {})}
+        # A short test or a benchmark would otherwise meet only the quick tier.
+        self.env = {"GPUD_CUDA_TEST": "tuned", **os.environ, **(env or {})}
         self.flags = ["--socket", self.socket, "--models", self.models, "--device", device]
         self.flags += ["--precision", precision, *(["--http", self.http] if self.http else [])]
         self.flags += ["--grpc", self.grpc, "--grpc-socket", self.grpc_socket] if self.grpc else []
@@ -146,6 +147,11 @@ class Daemon:
 
     def model_report(self, name: str) -> Any:
         return next(m for m in self.client.report("models")["models"] if m["name"] == name)
+
+    def await_tuning(self) -> None:
+        """Returns once no plan is left on the quick tier to be tuned."""
+        while any(each.get("tuning_plans") for each in self.client.report("models")["models"]):
+            time.sleep(0.01)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

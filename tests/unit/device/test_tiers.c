@@ -1,4 +1,6 @@
 /* A plan serves on its quick executable while it is tuned, and tuning and batches take turns. */
+#include <unistd.h>
+
 #include "client.h"
 #include "device/plans/handles.h"
 #include "device/plans/runner.h"
@@ -116,6 +118,28 @@ static void a_load_that_is_slow_to_tune_starts_on_the_quick_tier(void **state)
     assert_false(ask(DOUBLER, CALL_ROWS));
 }
 
+static void *release_prepares_late(void *argument)
+{
+    usleep(LOAD_PATIENCE_NS / NS_PER_US + 100000);
+    gpu.hold_prepares = false;
+    return NULL;
+}
+
+static void a_new_version_of_a_serving_model_waits_until_it_is_tuned(void **state)
+{
+    const struct served_model *before = &rig.models[DOUBLER - 1];
+    struct served_model model = {rig.device, before->source,          before->stats, before->usage,
+                                 8,          .target = before->target};
+    pthread_t thread;
+    assert_int_equal(pthread_create(&thread, NULL, release_prepares_late, NULL), 0);
+    assert_int_equal(model_start(&model, &(struct model_origin){.previous = before}, NULL),
+                     GPUD_OK);
+    assert_false(gpu.hold_prepares);
+    assert_int_equal(gpu.quick_executables, 0);
+    pthread_join(thread, NULL);
+    model_clear(&model);
+}
+
 static void a_longer_tuned_plan_serves_while_a_shorter_one_is_tuned(void **state)
 {
     rig.pads = true;
@@ -128,7 +152,7 @@ static void a_longer_tuned_plan_serves_while_a_shorter_one_is_tuned(void **state
         assert_false(ask(SEQUENCES, 3));
     for (int i = 0; i < 100; i++)
         assert_false(ask(SEQUENCES, 3));
-    assert_int_equal(tunings(), 1);
+    AWAIT(tunings() == 1);
 
     gpu.hold_prepares = false;
     AWAIT(tunings() == 0);
@@ -163,6 +187,7 @@ int main(void)
         TIERS_TEST(a_plan_with_no_quick_tier_waits_for_the_tuned_one),
         TIERS_TEST(retiring_a_version_cancels_its_tunings),
         TIERS_TEST(a_load_that_is_slow_to_tune_starts_on_the_quick_tier),
+        TIERS_TEST(a_new_version_of_a_serving_model_waits_until_it_is_tuned),
         TIERS_TEST(a_longer_tuned_plan_serves_while_a_shorter_one_is_tuned),
         TIERS_TEST(trials_and_batches_take_turns),
         TIERS_TEST(a_trial_that_hangs_holds_no_call_for_ever),

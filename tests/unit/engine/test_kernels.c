@@ -54,7 +54,7 @@ static void kernels_compile(void **state)
             assert_true(kind_count < MOST_KINDS && k->shared_bytes <= gpu.shared_bytes);
             kinds[kind_count++] = kind;
             void *cubin = NULL;
-            if (cubin_compile(k->text, g->arch, g->arch, NULL, &cubin, &err) != GPUD_OK)
+            if (cubin_compile(k->text, g->arch, g->arch, NULL, NULL, &cubin, &err) != GPUD_OK)
                 fail_msg("%s, %s: %s", recipe->name, k->name, err.message);
             free(cubin);
         }

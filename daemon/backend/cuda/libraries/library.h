@@ -18,8 +18,8 @@ struct library {
                         const struct program *program, const struct step *step, int64_t units,
                         void **state, gpud_error *err);
 
-    /* Only while the context that opened it is held. False if the algorithm does not exist, does
-     * not apply, or is known to be faulty. */
+    /* Only while the context that opened it is held, unless the algorithm has been selected before.
+     * False if the algorithm does not exist, does not apply, or is known to be faulty. */
     bool (*select)(void *state, int algorithm);
     gpud_status (*enqueue)(void *state, const struct node *node,
                            const struct launch_context *context, gpud_error *err);

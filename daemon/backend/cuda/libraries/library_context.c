@@ -26,7 +26,9 @@ gpud_status library_context_take(struct gpu *gpu, enum library_context_use use,
         return error_no_memory(err);
     libraries->owner = pthread_self();
     libraries->use = use;
-    status = cuda_check(cudaStreamCreateWithFlags(&libraries->stream, cudaStreamNonBlocking),
+    /* A trial's many short kernels would otherwise each wait behind the batches' long ones. */
+    status = cuda_check(cudaStreamCreateWithPriority(&libraries->stream, cudaStreamNonBlocking,
+                                                     use == FOR_GRAPHS ? -1 : 0),
                         "making a stream", err);
     if (status == GPUD_OK)
         *out = libraries;

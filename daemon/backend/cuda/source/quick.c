@@ -279,7 +279,8 @@ static void write_program(struct quick_writer *q, const struct program *program)
 gpud_status schedule_make_quick(const struct plan *plan, const struct gpu_traits *gpu,
                                 struct schedule *out, gpud_error *err)
 {
-    struct quick_writer q = {{plan, gpu, out}};
+    static const struct plan no_plan;
+    struct quick_writer q = {{plan ? plan : &no_plan, gpu, out}};
     *out = (struct schedule){0};
     write_service_kernels(&q.w);
     write_quick_kernels(&q.w);

@@ -36,15 +36,22 @@ struct label way_label(const struct node *node, struct way way)
 
 /* ---- What is known already ---- */
 
+void choices_digest_gpu(const struct gpu *gpu, struct digest *key)
+{
+    const struct digest kernels = kernel_files_digest();
+    digest_add(key, GPUD_VERSION, sizeof GPUD_VERSION);
+    digest_add(key, &kernels, sizeof kernels);
+    digest_add(key, gpu->backend.name, strlen(gpu->backend.name));
+    digest_add(key, &gpu->switches, offsetof(struct switches, tier));
+    digest_add_word(key, cublasLtGetVersion());
+    digest_add_word(key, cudnnGetVersion());
+}
+
 static struct digest key_of(const struct executable *e, const struct node *node, int64_t units)
 {
-    const struct gpu *gpu = e->gpu;
-    struct digest key = node->digest, kernels = kernel_files_digest();
-    digest_add(&key, GPUD_VERSION, sizeof GPUD_VERSION);
-    digest_add(&key, &kernels, sizeof kernels);
-    digest_add(&key, gpu->backend.name, strlen(gpu->backend.name));
-    digest_add(&key, &gpu->switches, sizeof gpu->switches);
-    const uint64_t words[] = {cublasLtGetVersion(), cudnnGetVersion(), (uint64_t)units,
+    struct digest key = node->digest;
+    choices_digest_gpu(e->gpu, &key);
+    const uint64_t words[] = {(uint64_t)units,
                               e->plan->reproducible ? (uint64_t)e->plan->max_units : 0};
     digest_add(&key, words, sizeof words);
     digest_add_word(&key, e->plan->is_mixed);
@@ -62,13 +69,6 @@ static bool read_way(const struct gpu *gpu, const struct node *node, struct dige
         *out = *cached;
     free(cached);
     return found;
-}
-
-/* The entry that marks a way as having lost the device. */
-static struct digest ban_of(struct digest key, struct way way)
-{
-    digest_add(&key, &way, sizeof way);
-    return key;
 }
 
 /* ---- Kernels ---- */
@@ -109,9 +109,18 @@ static bool want_candidates(struct executable *e, const struct node *node,
     return has_steps;
 }
 
-/* Returns whether the node's children may run. */
-static bool want_own_kernels(struct executable *e, const struct node *node, int64_t units)
+static bool has_library(const struct candidates *c)
 {
+    bool found = false;
+    for (int i = 0; i < c->count; i++)
+        found |= c->ways[i].kind == WAY_LIBRARY;
+    return found;
+}
+
+/* Returns whether the node's children may run. */
+static bool want_own_kernels(const struct preparation *p, const struct node *node, int64_t units)
+{
+    struct executable *e = p->executable;
     e->kernels.wanted[SERVICE_STEER] |= node->kind == NODE_LOOP;
     if (node->kind == NODE_LAUNCH)
         want_plain(e, node);
@@ -125,18 +134,20 @@ static bool want_own_kernels(struct executable *e, const struct node *node, int6
         shared_cache_drop(&e->gpu->choices, shared);
     } else if (!read_way(e->gpu, node, key, &way)) {
         const struct candidates c = candidates_of(e, node, units);
+        if (has_library(&c))
+            prefetch_add(p->prefetch, key, node, units);
         return want_candidates(e, node, &c);
     }
     want_way(e, node, way);
     return way.kind == WAY_STEPS;
 }
 
-static void want_kernels(struct executable *e, const struct node *nodes, size_t count,
+static void want_kernels(const struct preparation *p, const struct node *nodes, size_t count,
                          int64_t units)
 {
     for (const struct node *node = nodes; node < nodes + count; node++) {
-        if (want_own_kernels(e, node, units) && node->children)
-            want_kernels(e, node->children, node->child_count, units);
+        if (want_own_kernels(p, node, units) && node->children)
+            want_kernels(p, node->children, node->child_count, units);
     }
 }
 
@@ -148,9 +159,9 @@ static size_t nodes_before_tail(const struct schedule *s)
 void choices_want_kernels(const struct preparation *p, const struct bucket *bucket)
 {
     const struct schedule *s = &p->executable->schedule;
-    want_kernels(p->executable, s->nodes, nodes_before_tail(s), bucket->units);
+    want_kernels(p, s->nodes, nodes_before_tail(s), bucket->units);
     if (s->tail)
-        want_kernels(p->executable, s->tail, 1, bucket->units);
+        want_kernels(p, s->tail, 1, bucket->units);
     for (size_t i = 0; i < p->executable->plan->program.step_count; i++)
         p->executable->kernels.wanted[SERVICE_STEER] |=
             p->executable->plan->program.steps[i].kind == STEP_LOOP;
@@ -164,6 +175,7 @@ struct tuning {
     struct choice *choice;
     struct candidates candidates;
     float us[MAX_CANDIDATES]; /* Infinite for those that are out. */
+    struct opened_library library;
     struct trial trial;
     const char *what;
     struct text account; /* For the log. */
@@ -172,24 +184,21 @@ struct tuning {
 static gpud_status choose_nodes(const struct preparation *p, struct bucket *bucket,
                                 const struct node *nodes, size_t count, gpud_error *err);
 
-static gpud_status open_library(const struct preparation *p, const struct node *node, int64_t units,
-                                struct choice *choice, gpud_error *err)
+/* The entry that marks a way as having lost the device. One of our kernels is then out for every
+ * size of batch, but a library numbers its algorithms anew for each. */
+static struct digest ban_of(const struct tuning *t, struct way way)
 {
-    if (choice->library)
-        return GPUD_OK;
-    choice->library = library_for(node->steps);
-    return choice->library->open(p->gpu, p->libraries, &p->executable->plan->program, node->steps,
-                                 units, &choice->state, err);
+    struct digest key =
+        way.kind == WAY_LIBRARY ? t->choice->shared.key : key_of(t->p->executable, t->node, 0);
+    digest_add(&key, &way, sizeof way);
+    return key;
 }
 
 static bool can_try(const struct tuning *t, struct way way)
 {
-    size_t bytes;
-    void *ban = cache_read(t->p->gpu->cache, ban_of(t->choice->shared.key, way), &bytes);
-    const bool is_banned = ban != NULL;
-    free(ban);
-    return !is_banned &&
-           (way.kind != WAY_LIBRARY || t->choice->library->select(t->choice->state, way.index));
+    return !cache_has(t->p->gpu->cache, ban_of(t, way)) &&
+           (way.kind != WAY_LIBRARY || (t->library.algorithms >> way.index & 1 &&
+                                        t->choice->library->select(t->choice->state, way.index)));
 }
 
 /* A way that cannot run is only left out, unless it has lost the device. */
@@ -202,7 +211,7 @@ static gpud_status note_failure(struct tuning *t, int index, const gpud_error *f
     if (failure->status == GPUD_UNAVAILABLE && t->trial.lost_device) {
         log_error("%s: %s lost the device, and will not be tried again", t->what,
                   way_label(t->node, way).chars);
-        cache_write(t->p->gpu->cache, ban_of(t->choice->shared.key, way), "lost", 4);
+        cache_write(t->p->gpu->cache, ban_of(t, way), "lost", 4);
     } else if (failure->status != GPUD_UNAVAILABLE &&
                (way.kind == WAY_LIBRARY || !t->p->gpu->switches.check_all)) {
         return GPUD_OK;
@@ -290,11 +299,13 @@ static gpud_status tune(const struct preparation *p, struct bucket *bucket, cons
     if (status == GPUD_OK && want_candidates(p->executable, node, &t.candidates))
         status = choose_nodes(p, bucket, node->children, node->child_count, err);
     if (status == GPUD_OK)
-        status = kernel_set_load(p->gpu, &p->executable->kernels, err);
-    for (int i = 0; i < t.candidates.count && status == GPUD_OK; i++)
-        status = t.candidates.ways[i].kind == WAY_LIBRARY
-                     ? open_library(p, node, bucket->units, choice, err)
-                     : GPUD_OK;
+        status = kernel_set_load(p->gpu, &p->executable->kernels, p->binding->watch, err);
+    if (status == GPUD_OK && has_library(&t.candidates)) {
+        status = prefetch_take(p->prefetch, choice->shared.key, node, bucket->units, p->libraries,
+                               &t.library, err);
+        choice->library = library_for(node->steps);
+        choice->state = t.library.state;
+    }
     if (status == GPUD_OK)
         status = trial_open(&t.trial, p, node, bucket, err);
     if (status == GPUD_OK)
@@ -341,11 +352,15 @@ static gpud_status make_choice(const struct preparation *p, struct bucket *bucke
     bool is_known = read_way(p->gpu, node, key, &choice->way);
     gpud_status status = GPUD_OK;
     if (is_known && choice->way.kind == WAY_LIBRARY) {
-        status = open_library(p, node, bucket->units, choice, err);
+        choice->library = library_for(node->steps);
+        status = choice->library->open(p->gpu, p->libraries, &p->executable->plan->program,
+                                       node->steps, bucket->units, &choice->state, err);
         is_known = status == GPUD_OK && choice->library->select(choice->state, choice->way.index);
     }
-    if (!is_known && status == GPUD_OK)
-        status = tune(p, bucket, node, choice, err);
+    if (!is_known) {
+        close_library(choice);
+        status = status == GPUD_OK ? tune(p, bucket, node, choice, err) : status;
+    }
     if (choice->way.kind != WAY_LIBRARY)
         close_library(choice);
     if (status == GPUD_OK)
@@ -360,8 +375,8 @@ static gpud_status choose(const struct preparation *p, struct bucket *bucket,
         want_plain(p->executable, node);
     if (node->kind == NODE_LAUNCH || node->kind == NODE_LOOP)
         return choose_nodes(p, bucket, node->children, node->child_count, err);
-    gpud_status status = GPUD_OK;
-    if (!bucket->choices[node->id]) {
+    gpud_status status = compile_watch_check(p->binding->watch, err);
+    if (status == GPUD_OK && !bucket->choices[node->id]) {
         const struct digest key = key_of(p->executable, node, bucket->units);
         struct shared_cache_item *shared = shared_cache_take(&p->gpu->choices, key);
         if (shared)
@@ -397,7 +412,9 @@ gpud_status choices_make(const struct preparation *p, struct bucket *bucket, gpu
         status = choose(p, bucket, s->tail, err);
     if (status == GPUD_OK && s->tail && bucket->choices[s->tail->id]->way.kind == WAY_VARIANT)
         bucket->tail = &s->tail->variants[bucket->choices[s->tail->id]->way.index];
-    return status == GPUD_OK ? kernel_set_load(p->gpu, &p->executable->kernels, err) : status;
+    return status == GPUD_OK
+               ? kernel_set_load(p->gpu, &p->executable->kernels, p->binding->watch, err)
+               : status;
 }
 
 void choices_drop(struct executable *e, struct bucket *bucket)

@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "backend/cuda/libraries/library.h"
+#include "backend/cuda/tuning/prefetch.h"
 
 enum way_kind {
     WAY_PLAIN,   /* The node's own kernel. */
@@ -41,9 +41,14 @@ struct preparation {
     struct library_context *libraries;
     struct executable *executable;
     const struct binding *binding;
+    struct prefetch *prefetch; /* Only while choices are made. */
 };
 
-/* Marks the kernels that choosing will need, so that they can be compiled together. */
+/* Adds all that a choice depends on beside its steps: the GPU, the libraries and gpud itself. */
+void choices_digest_gpu(const struct gpu *gpu, struct digest *key);
+
+/* Marks the kernels and the libraries that choosing will need, so that they can be made together.
+ */
 void choices_want_kernels(const struct preparation *p, const struct bucket *bucket);
 
 /* Fills in the bucket's choices and its tail, and loads their kernels. */

@@ -353,14 +353,20 @@ static gpud_status run(struct run *r, gpud_status (*enqueue)(void *argument, gpu
                        gpud_error *err)
 {
     const struct preparation *p = r->t->p;
+    const struct device_call *device = &p->binding->on_device;
     gpud_status status = library_context_capture(p->libraries, enqueue, r, &r->graph, err);
     if (status != GPUD_OK)
         return status;
     pthread_mutex_lock(&p->gpu->timing_lock);
+    const bool runs_alone = r->rounds && device->hold_batches;
+    if (runs_alone)
+        device->hold_batches(device->self, true);
     const bool was_lost = p->gpu->backend.ops->is_lost(&p->gpu->backend);
-    p->binding->on_device.run(p->binding->on_device.self, start, r);
+    device->run(device->self, start, r);
     status = cuda_check_wait(cudaStreamSynchronize(r->t->context.stream), "trying a kernel", err);
     r->t->lost_device = status != GPUD_OK && !was_lost;
+    if (runs_alone)
+        device->hold_batches(device->self, false);
     pthread_mutex_unlock(&p->gpu->timing_lock);
     cudaGraphExecDestroy(r->graph);
     return status == GPUD_OK ? cuda_check(r->error, "trying a kernel", err) : status;
