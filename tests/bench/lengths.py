@@ -2,13 +2,17 @@
 
 They are compared with callers that all send one size: the longest for the encoders, as if they had
 padded their texts, and the mean for the others. The networks have random weights, and are built
-here without PyTorch. gpud and gpud-mixed-callers must be on PATH.
+here without PyTorch; NAME=FILE.onnx sends NAME's calls to that file instead.
+gpud and gpud-mixed-callers must be on PATH.
 """
 
+import contextlib
 import json
 import subprocess
+import sys
 import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +24,7 @@ from harness import Arrays, Daemon, find_program, make_model, tensor
 
 RANDOM = np.random.default_rng(0)
 OUTPUT_BYTES = 1 << 20
+CALLS_FOR_EXACT_PLAN = 130
 
 
 def floats(*shape: int) -> Any:
@@ -54,7 +59,7 @@ class Graph:
         return make_model(self.nodes, inputs, [tensor(output, None)], self.weights, 21)
 
 
-def encoder(masked: bool) -> onnx.ModelProto:
+def encoder(masked: bool, can_pad: bool = True) -> onnx.ModelProto:
     g = Graph()
     places = g("Slice", floats(512, 384), [0], g("Shape", "ids", start=1))
     x = g.norm(g("Add", g("Gather", floats(30522, 384), "ids"), places), 384)
@@ -69,6 +74,11 @@ def encoder(masked: bool) -> onnx.ModelProto:
         mixed = g("Transpose", g("MatMul", g("Softmax", scores), v), perm=[0, 2, 1, 3])
         x = g.norm(g("Add", x, g.dense(g("Reshape", mixed, [0, 0, 384]), 384, 384)), 384)
         x = g.norm(g("Add", x, g.dense(g("Gelu", g.dense(x, 384, 1536)), 1536, 384)), 384)
+    if not can_pad:
+        # A filter that is as long as the text rules padding out.
+        line = g("Unsqueeze", g("Cast", "ids", to=onnx.TensorProto.FLOAT), [1])
+        zeros = g("ConstantOfShape", g("Concat", [1, 1], g("Shape", "ids", start=1), axis=0))
+        x = g("Add", x, g("Conv", line, zeros))
     inputs = [tensor(name, ["rows", "tokens"], np.int64) for name in ("ids", "mask")[: 1 + masked]]
     return g.model(g("ReduceMean", x, [1], keepdims=0), *inputs)
 
@@ -150,17 +160,57 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
 }
 
 
-def measure(model: onnx.ModelProto, calls: list[Arrays], arguments: Any) -> Record:
+@contextlib.contextmanager
+def cold_daemon(models: dict[str, onnx.ModelProto | Path], arguments: Any) -> Iterator[Daemon]:
+    """It has both tiers, and an empty kernel cache."""
+    with tempfile.TemporaryDirectory() as cache:
+        flags = ["--cache", cache, "--log-level", "debug"]
+        env = {"GPUD_CUDA_TEST": ""}
+        with Daemon(
+            models, device=arguments.device, precision="fp16", flags=flags, env=env
+        ) as gpud:
+            yield gpud
+            if arguments.log:
+                with arguments.log.open("a") as log:
+                    log.write(gpud.log())
+
+
+def follow(gpud: Daemon, callers: subprocess.Popen[bytes]) -> None:
+    """Prints a line for each second, until the callers end."""
+    start = last = time.monotonic()
+    answered = 0
+    while callers.poll() is None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            callers.wait(1)
+        report, now = gpud.model_report("net"), time.monotonic()
+        rate = (report["requests"] - answered) / (now - last)
+        plans = f"{report['compiles']} compiles, {report['tuning_plans']} being tuned"
+        print(f"{now - start:4.0f} s: {rate:7,.0f} calls/s, {plans}", file=sys.stderr, flush=True)
+        answered, last = report["requests"], now
+
+
+def measure(
+    model: onnx.ModelProto | Path, calls: list[Arrays], warm_s: float | None, arguments: Any
+) -> Record:
+    """With no `warm_s`, the rate is taken as soon as the calls' plan is tuned."""
     with tempfile.TemporaryDirectory() as folder:
+        graph = (onnx.load(model) if isinstance(model, Path) else model).graph
+        names = [each.name for each in graph.input]
+        calls = [dict(zip(names, call.values(), strict=True)) for call in calls]
         files = [Path(folder) / f"{i}.npz" for i in range(len(calls))]
         for file, call in zip(files, calls, strict=True):
             np.savez(file, allow_pickle=False, **call)
-        flags = ["--cache", Path(folder) / "cache"]
-        with Daemon({"net": model}, device=arguments.device, precision="fp16", flags=flags) as gpud:
-            words = [find_program("gpud-mixed-callers"), gpud.socket, "net", arguments.warm]
+        with cold_daemon({"net": model}, arguments) as gpud:
+            for _ in range(2 if warm_s is None else 0):
+                for _ in range(CALLS_FOR_EXACT_PLAN):
+                    gpud.model("net").infer(calls[0])
+                gpud.await_tuning()
+            words = [find_program("gpud-mixed-callers"), gpud.socket, "net", warm_s or 0.2]
             words += [arguments.seconds, OUTPUT_BYTES, *files]
-            done = subprocess.run(list(map(str, words)), stdout=subprocess.PIPE, check=True)
-            timings, report = json.loads(done.stdout), gpud.model_report("net")
+            with subprocess.Popen(list(map(str, words)), stdout=subprocess.PIPE) as callers:
+                follow(gpud, callers)
+                timings = json.loads(callers.communicate()[0])
+            report = gpud.model_report("net")
     return {
         "calls_per_second": timings["calls"] / arguments.seconds,
         "longest_ms": timings["longest_ns"] / 1e6,
@@ -175,17 +225,22 @@ def main() -> None:
     parser.add_argument(
         "networks", nargs="*", default=["masked-encoder"], help=", ".join(WORKLOADS)
     )
-    parser.add_argument("--warm", type=float, default=5, help="seconds before the rate is taken")
+    parser.add_argument("--warm", type=float, default=30, help="seconds before the rate is taken")
     parser.add_argument("--seconds", type=float, default=1)
+    parser.add_argument("--only", choices=["many", "one"], help="time only these sizes")
+    parser.add_argument("--log", type=Path, help="append the daemons' logs here")
     arguments = parser.parse_args()
     results = {}
-    for name in arguments.networks:
+    for name, _, file in (word.partition("=") for word in arguments.networks):
         model, mixed, single = WORKLOADS[name]()
-        results[f"{name}, many sizes"] = measure(model, mixed, arguments)
-        results[f"{name}, one size"] = measure(model, [single], arguments)
+        for sizes, calls, warm_s in (("many", mixed, arguments.warm), ("one", [single], None)):
+            if arguments.only in (None, sizes):
+                record = measure(Path(file) if file else model, calls, warm_s, arguments)
+                print(f"{name}, {sizes}: {record}", file=sys.stderr, flush=True)
+                results[f"{name}, {sizes}"] = record
     write_json(arguments.json, {"device": arguments.device, "results": results})
     rows = [[name, *(f"{value:,.1f}" for value in r.values())] for name, r in results.items()]
-    print_table([["", "calls/s", "longest ms", "compiles", "batch", "padding %"], *rows])
+    print_table([["sizes", "calls/s", "longest ms", "compiles", "batch", "padding %"], *rows])
 
 
 if __name__ == "__main__":
