@@ -48,6 +48,24 @@ def standard(operator, *inputs, **options):
     return case(operator, *inputs, domain="", **options)
 
 
+def grouped(count, past, lengths, *more, is_packed=False, **attributes):
+    """Four heads of queries share two of keys. `lengths` include the past."""
+    parts = [f(2, count, 128), None, None] if is_packed else [f(2, count, w) for w in (64, 32, 32)]
+    cache = [f(2, 2, past, 16) if past else None for _ in range(2)]
+    sizes = np.array(lengths, np.int32) - 1, np.array(max(lengths), np.int32)
+    return case(
+        "GroupQueryAttention",
+        *parts,
+        *cache,
+        *sizes,
+        *more,
+        outputs=3,
+        num_heads=4,
+        kv_num_heads=2,
+        **attributes,
+    )
+
+
 def svc(classes, kernel, **more):
     pairs = classes * (classes - 1) // 2
     lists = {"coefficients": f((classes - 1) * 2 * classes), "rho": f(pairs)}
@@ -123,6 +141,12 @@ CASES = {
                                  np.zeros(6, np.int8), *OUT, group=2, channels_last=1),
     "q_max_pool": case("NhwcMaxPool", u8(2, 7, 6, 4), kernel_shape=[3, 2], strides=[2, 2]),
     "transposed": case("TransposeMatMul", f(2, 4, 3), f(4, 5), transA=1, alpha=0.5),
+    "grouped_prompt": grouped(5, 0, [5, 5], f(9, 8), f(9, 8), do_rotary=1, is_packed=True),
+    "grouped_padded_prompt": grouped(5, 0, [5, 3]),
+    "grouped_step": grouped(1, 6, [7, 4], f(9, 8), f(9, 8), do_rotary=1, rotary_interleaved=1),
+    "grouped_window": grouped(1, 6, [7, 7], local_window_size=3, softcap=2.0, scale=0.5),
+    "grouped_placed": grouped(1, 6, [7, 7], f(9, 8), f(9, 8), np.array([[2], [8]]), f(2, 4, 1, 7),
+                              do_rotary=1),
     "rotary": case("RotaryEmbedding", f(2, 3, 16), np.array([2]), f(9, 4), f(9, 4)),
     "rotary_in_part": case("RotaryEmbedding", f(2, 2, 3, 8), ids(9, 2, 3).astype(int), f(9, 2),
                            f(9, 2), interleaved=1, num_heads=2, rotary_embedding_dim=4),
@@ -199,6 +223,13 @@ def test_a_convolution_with_channels_last_is_the_plain_one(daemon):
     last = case("NhwcConv", np.moveaxis(x, 1, 3).copy(), np.moveaxis(w, 1, 3), bias, **options)
     y = run(daemon, *last, [np.float32])["y0"]
     assert_close(np.moveaxis(y, 3, 1), reference(model)(inputs)["y0"])
+
+
+def test_a_product_with_a_gelu_is_its_two_parts(daemon):
+    x, w, bias = f(2, 3, 5), f(5, 4), f(4)
+    model, inputs = case("FastGelu", x @ w, bias)
+    y = run(daemon, *case("GemmFastGelu", x, w, bias), [np.float32])["y0"]
+    assert_close(y, reference(model)(inputs)["y0"])
 
 
 def test_weights_of_four_bits_are_dequantized(daemon):

@@ -114,6 +114,15 @@ static struct value *lower_gelu(struct builder *b, const struct node *node)
     return lower_with(b, node, "Gelu", &approximate, (size_t)node->op->variant, &x, 1);
 }
 
+static struct value *lower_gemm_gelu(struct builder *b, const struct node *node)
+{
+    struct node rest = *node;
+    rest.input_count = 2;
+    rest.inputs =
+        (struct value *[]){matmul(b, node->inputs[0], node->inputs[1]), node_optional(node, 2)};
+    return lower_gelu(b, &rest);
+}
+
 static struct value *lower_quick_gelu(struct builder *b, const struct node *node)
 {
     const float alpha = (float)attr_float(b, node, "alpha", 1.702F);
@@ -211,6 +220,7 @@ const struct op_def fused_ops[] = {
     {"FusedMatMul", .inputs = {2, 2}, .attributes = "alpha transA transB transBatchA transBatchB",
      .lower = lower_fused_matmul},
     {"Gelu", .inputs = {1, 1}, .lower = lower_gelu},
+    {"GemmFastGelu", .inputs = {2, 3}, .lower = lower_gemm_gelu, .variant = true},
     {"NhwcConv", .inputs = {2, 3}, .attributes = WINDOW_ATTRIBUTES " group",
      .lower = lower_nhwc_conv},
     {"QEmbedLayerNormalization", .inputs = {1, 18}, .outputs = 2, .attributes = "epsilon",
