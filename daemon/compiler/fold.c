@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "backend/cpu/cpu.h"
+#include "common/thread.h"
 #include "compiler/fuse.h"
 #include "ir/counts.h"
 
@@ -15,28 +16,90 @@
 #define PIECE_BYTES (16 * MIB)
 #define MAX_PIECES 16
 
+/* A piece is shared among threads, which each take at least this much. */
+#define PART_BYTES (256 * KIB)
+#define MAX_PARTS 8
+
+/* A value's program, which can run on another thread. */
+struct folding {
+    struct region memory;
+    struct fused fused;
+    void **weights, *host;
+    uint32_t fault;
+    gpud_error error;
+    pthread_t thread;
+    bool has_thread;
+};
+
+static void folding_begin(struct builder *b, struct value *v, void *host, struct folding *f)
+{
+    *f = (struct folding){.host = host};
+    fuse(b, &v, 1, NULL, &f->memory, &f->fused);
+    f->weights = region_alloc(&f->memory, f->fused.weight_count, sizeof(void *));
+    if (!f->weights)
+        builder_fail(b, GPUD_NO_MEMORY, "out of host memory");
+    for (size_t i = 0; f->weights && !builder_failed(b) && i < f->fused.weight_count; i++)
+        f->weights[i] = (void *)f->fused.weights[i]->data;
+}
+
+static void *folding_run(void *argument)
+{
+    struct folding *f = argument;
+    struct launch launch = {.units = 1, .outputs = &f->host, .faults = &f->fault};
+    f->error.status = cpu_run_program(&f->fused.program, f->weights, &launch, &f->error);
+    return NULL;
+}
+
+static void folding_end(struct builder *b, struct folding *f)
+{
+    if (f->has_thread)
+        pthread_join(f->thread, NULL);
+    if (f->error.status != GPUD_OK) {
+        builder_fail(b, f->error.status, "%s", f->error.message);
+    } else if (f->fault) {
+        builder_set_origin(b, NULL); /* The message names its own node. */
+        builder_fail(b, GPUD_INVALID, "%s", f->fused.faults[f->fault - 1]);
+    }
+    region_free(&f->memory);
+}
+
 void fold_into(struct builder *b, struct value *v, void *host)
 {
-    struct region memory = {0};
-    struct fused fused;
-    fuse(b, &v, 1, NULL, &memory, &fused);
-    void **weights = region_alloc(&memory, fused.weight_count, sizeof(void *));
-    if (!weights)
-        builder_fail(b, GPUD_NO_MEMORY, "out of host memory");
-    if (weights && !builder_failed(b)) {
-        for (size_t i = 0; i < fused.weight_count; i++)
-            weights[i] = (void *)fused.weights[i]->data;
-        uint32_t fault = 0;
-        struct launch launch = {.units = 1, .outputs = &host, .faults = &fault};
-        gpud_error err;
-        if (cpu_run_program(&fused.program, weights, &launch, &err) != GPUD_OK) {
-            builder_fail(b, err.status, "%s", err.message);
-        } else if (fault) {
-            builder_set_origin(b, NULL); /* The message names its own node. */
-            builder_fail(b, GPUD_INVALID, "%s", fused.faults[fault - 1]);
-        }
+    struct folding f;
+    folding_begin(b, v, host, &f);
+    if (!builder_failed(b))
+        folding_run(&f);
+    folding_end(b, &f);
+}
+
+/* Returns false, with nothing computed, if the parts would need much memory: each would then
+ * compute what all of them share. */
+static bool fold_in_parts(struct builder *b, struct value *v, int axis, char *host)
+{
+    const int64_t wanted =
+        min_i64(min_i64(core_count(), MAX_PARTS), (int64_t)(value_bytes(v) / PART_BYTES));
+    if (wanted < 2)
+        return false;
+    const int64_t size = v->shape.dims[axis], step = ceil_div(size, wanted);
+    const size_t line_bytes = value_bytes(v) / (size_t)size;
+    struct folding parts[MAX_PARTS];
+    int count = 0;
+    bool is_lean = true;
+    for (int64_t first = 0; first < size && is_lean && !builder_failed(b); first += step) {
+        struct folding *f = &parts[count++];
+        folding_begin(b, ir_slice(b, v, axis, first, min_i64(step, size - first), 1),
+                      host + (size_t)first * line_bytes, f);
+        is_lean = f->fused.program.arena_bytes <= 2 * (size_t)step * line_bytes;
     }
-    region_free(&memory);
+    for (struct folding *f = parts; f < parts + count && is_lean && !builder_failed(b); f++) {
+        f->has_thread =
+            f + 1 < parts + count && pthread_create(&f->thread, NULL, folding_run, f) == 0;
+        if (!f->has_thread)
+            folding_run(f);
+    }
+    for (int i = 0; i < count; i++)
+        folding_end(b, &parts[i]);
+    return is_lean;
 }
 
 gpud_status fold_in_pieces(struct builder *b, struct value *v, fold_sink *sink, void *context,
@@ -55,7 +118,9 @@ gpud_status fold_in_pieces(struct builder *b, struct value *v, fold_sink *sink, 
     gpud_status status = piece ? GPUD_OK : error_no_memory(err);
     for (int64_t first = 0; status == GPUD_OK && first < size; first += step) {
         const int64_t count = min_i64(step, size - first);
-        fold_into(b, count == size ? v : ir_slice(b, v, axis, first, count, 1), piece);
+        struct value *lines = count == size ? v : ir_slice(b, v, axis, first, count, 1);
+        if (!builder_failed(b) && !fold_in_parts(b, lines, axis, piece))
+            fold_into(b, lines, piece);
         status = builder_status(b, err);
         if (status == GPUD_OK)
             status =
