@@ -8,7 +8,7 @@
 
 #define COMPILE_TIMEOUT_MS 120000
 #define HOST_SHARE 16 /* Plans may hold one part in this many of the host's memory. */
-#define MAX_BINDERS 4
+#define MAX_BINDERS 8
 
 /* While all plans are busy, a compile that needs room looks this often, for a second. */
 #define LOOK_US 1000

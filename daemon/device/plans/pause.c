@@ -5,7 +5,7 @@
 
 /* A pause takes trials for twice as long as it waited for batches, within these bounds. */
 #define SHORTEST_PAUSE_NS (2 * NS_PER_MS)
-#define LONGEST_PAUSE_NS (60 * NS_PER_MS)
+#define LONGEST_PAUSE_NS (30 * NS_PER_MS)
 
 /* Batches then get as long, up to this. */
 #define LONGEST_TURN_NS (10 * NS_PER_MS)

@@ -8,7 +8,7 @@
 #include "device/state.h"
 
 /* A tuning compiles on all cores, but makes its trials on one. */
-#define CORES_PER_TUNING 4
+#define CORES_PER_TUNING 8
 
 #define RETRY_NS (2 * NS_PER_S)
 #define LOOK_US 2000

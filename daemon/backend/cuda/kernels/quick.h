@@ -81,7 +81,7 @@ struct quick_attention {
 /* Its pointers are those of a plain product. */
 struct quick_product {
     struct product_numbers numbers;
-    struct value_type operand_type, type;
+    struct value_type type; /* Of all but the operands. */
     unsigned char is_conv, has_packets;
 };
 

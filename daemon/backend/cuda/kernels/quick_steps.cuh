@@ -6,25 +6,22 @@
 #include "plain_product.cuh"
 #include "values.cuh"
 
-template <class T>
-DEVICE Value sum_of(const quick_product &q, void *const *pointers, uint32 unit, uint32 row,
-                    int column)
+template <class Plain, class T>
+DEVICE auto sum_of(const quick_product &q, const T *left, const T *right, uint32 unit, uint32 row,
+                   int column)
 {
-    const T *left = static_cast<T *>(pointers[0]), *right = static_cast<T *>(pointers[1]);
-    auto sum = [&](auto plain) {
-        return q.is_conv ? plain.convolve(q.numbers, left, right, unit, row, column)
-                         : plain.multiply(q.numbers, left, right, unit, row, column);
-    };
-    return bits_as<Value>(q.has_packets ? sum(PlainProduct<T, T, 16 / sizeof(T)>())
-                                        : sum(PlainProduct<T, T, 1>()));
+    return q.is_conv ? Plain::convolve(q.numbers, left, right, unit, row, column)
+                     : Plain::multiply(q.numbers, left, right, unit, row, column);
 }
 
-// A block takes 32 rows of 8 columns at a time.
+// A block takes 32 rows of 8 columns at a time. T is the operands' type.
+template <class T>
 DEVICE void run_product(const call_header &call, void *const *pointers, const quick_product &q)
 {
     const product_numbers &p = q.numbers;
     const uint64 rows = uint64(facts_of(call).units) * p.unit_rows.value;
-    const int columns = p.columns * p.groups, kind = q.operand_type.kind;
+    const int columns = p.columns * p.groups;
+    const T *left = static_cast<T *>(pointers[0]), *right = static_cast<T *>(pointers[1]);
     FOR_ITEMS(tile, (rows + 31) / 32 * p.column_tiles.value, BLOCK_THREADS)
     {
         uint32 unit = tile;
@@ -34,21 +31,15 @@ DEVICE void run_product(const call_header &call, void *const *pointers, const qu
             continue;
         const int64 at = int64(unit) * columns + column;
         const uint32 row = peel(unit, p.unit_rows);
-        Value sum = kind == VALUE_FLOAT16    ? sum_of<float16>(q, pointers, unit, row, column)
-                    : kind == VALUE_BFLOAT16 ? sum_of<bfloat16>(q, pointers, unit, row, column)
-                    : kind == VALUE_FLOAT32  ? sum_of<float>(q, pointers, unit, row, column)
-                                             : sum_of<double>(q, pointers, unit, row, column);
-        const Value bias = pointers[2] ? load_value(q.type, pointers[2], column) : 0;
-        const Value addend = pointers[3] ? load_value(q.type, pointers[3], at) : 0;
-        auto finish = [&](auto zero) {
-            using Sum = decltype(zero);
-            const Sum x = bits_as<Sum>(sum) + bits_as<Sum>(bias) + bits_as<Sum>(addend);
-            if (kind == VALUE_FLOAT16 && call.overflow_fault && !isfinite(x))
-                report_fault(call, unit, call.overflow_fault);
-            return bits_as<Value>(p.relu ? op_relu(x) : x);
-        };
-        store_value(q.type, pointers[4], at,
-                    kind == VALUE_FLOAT64 ? finish(double()) : finish(float()));
+        Wide<T> sum =
+            q.has_packets
+                ? sum_of<PlainProduct<T, T, 16 / sizeof(T)>>(q, left, right, unit, row, column)
+                : sum_of<PlainProduct<T, T, 1>>(q, left, right, unit, row, column);
+        sum += bits_as<Wide<T>>(pointers[2] ? load_value(q.type, pointers[2], column) : 0);
+        sum += bits_as<Wide<T>>(pointers[3] ? load_value(q.type, pointers[3], at) : 0);
+        if (is_same<T, float16> && call.overflow_fault && !isfinite(sum))
+            report_fault(call, unit, call.overflow_fault);
+        store_value(q.type, pointers[4], at, bits_as<Value>(p.relu ? op_relu(sum) : sum));
     }
 }
 

@@ -1,7 +1,8 @@
 // values.cuh: elements whose type, and operations whose choice, are known only at run time.
 //
 // The source that includes it defines MAPS(X), with X(number, name, operands, applies) for the
-// operations of ir/ops.h other than a cast and a choice, and MAP_name for all their numbers.
+// operations of ir/ops.h other than a cast and a choice, and MAP_name for all their numbers. It
+// may leave some out, and float64 too by its HAS_FLOAT64, to compile sooner.
 #pragma once
 
 #include "instructions.cuh"
@@ -58,10 +59,10 @@ DEVICE void store_value(value_type type, void *array, int64 i, Value x)
 // Gives work() a zero of the type that `type` computes as. Integers compute in 64 bits.
 template <class Work> DEVICE auto with_type(value_type type, Work work)
 {
-    return computes_as_float(type)      ? work(float())
-           : type.kind == VALUE_FLOAT64 ? work(double())
-           : type.kind == VALUE_SIGNED  ? work(int64())
-                                        : work(uint64());
+    return computes_as_float(type)                     ? work(float())
+           : HAS_FLOAT64 && type.kind == VALUE_FLOAT64 ? work(double())
+           : type.kind == VALUE_SIGNED                 ? work(int64())
+                                                       : work(uint64());
 }
 
 // An integer result wraps to its type's width.
@@ -90,7 +91,8 @@ enum MapClass {
     COMPARES
 };
 
-template <class T> DEVICE Value apply_as(int op, T x, T y)
+// Inlined in the interpreter's loop, it takes much longer to compile.
+template <class T> static __device__ __noinline__ Value apply_as(int op, T x, T y)
 {
 #define OPERANDS_1 x
 #define OPERANDS_2 x, y

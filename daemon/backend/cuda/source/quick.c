@@ -11,34 +11,50 @@
 /* An attention's four matrices, and its score's buffers. */
 #define QUICK_POINTERS (4 + MAX_STEP_BUFFERS)
 
+/* A first plan may have to wait for those that it needs, so each is kept small. */
 enum quick_kernel {
-    QUICK_KERNEL = SERVICE_KERNELS,
-    QUICK_ATTENTION,
-    QUICK_PRODUCT,
-    QUICK_SCATTER,
+    QUICK_ATTENTION = SERVICE_KERNELS,
+    QUICK_USUAL_KERNEL,
+    QUICK_ANY_KERNEL,
+    QUICK_PRODUCTS, /* One for each value_kind of floats. */
+    QUICK_SCATTER = QUICK_PRODUCTS + VALUE_FLOAT64 + 1,
     QUICK_LINES,
 };
 
 struct quick_writer {
     struct writer w;
-    bool is_too_large;
+    bool is_declined;
 };
 
 /* ---- The kernels ---- */
 
-static void define_maps(struct text *out)
+static bool is_usual_map(enum map_op op)
+{
+    return op < MAP_SIN || op > MAP_ATANH || op == MAP_TANH;
+}
+
+static bool is_usual(const struct kernel *kernel)
+{
+    bool usual = true;
+    for (const struct instruction *in = kernel->instructions;
+         in < kernel->instructions + kernel->instruction_count; in++)
+        usual &= in->dtype != GPUD_FLOAT64 && (in->kind != OP_MAP || is_usual_map(in->op));
+    return usual;
+}
+
+static void define_maps(struct text *out, bool only_usual)
 {
     static const char *const classes[] = {[ON_ANY] = "ON_ANY",
                                           [ON_NUMBERS] = "ON_NUMBERS",
                                           [ON_FLOATS] = "ON_FLOATS",
                                           [ON_BITS] = "ON_BITS",
                                           [COMPARES] = "COMPARES"};
-    text_printf(out, "enum { MAP_none");
+    text_printf(out, "#define HAS_FLOAT64 %d\nenum { MAP_none", !only_usual);
     for (int op = MAP_NONE + 1; op < MAP_OP_COUNT; op++)
         text_printf(out, ", MAP_%s", map_ops[op].name);
     text_printf(out, " };\n#define MAPS(X)");
     for (int op = MAP_NONE + 1; op < MAP_OP_COUNT; op++) {
-        if (op != MAP_CAST && op != MAP_WHERE)
+        if (op != MAP_CAST && op != MAP_WHERE && (!only_usual || is_usual_map((enum map_op)op)))
             text_printf(out, " X(%d, %s, %d, %s)", op, map_ops[op].name, map_ops[op].operands,
                         classes[map_ops[op].applies]);
     }
@@ -49,27 +65,32 @@ static void define_maps(struct text *out)
 static void write_quick_kernels(struct writer *w)
 {
     static const struct {
-        const char *function, *argument, *file;
+        const char *job, *function, *argument, *file;
+        bool only_usual;
     } kernels[] = {
-        {"interpret_kernel", "bytecode", "interpreter.cuh"},
-        {"interpret_attention", "quick_attention", "interpreter.cuh"},
-        {"run_product", "quick_product", "quick_steps.cuh"},
-        {"run_scatter", "quick_scatter", "quick_steps.cuh"},
-        {"run_lines", "quick_lines", "quick_steps.cuh"},
+        {"quick_attention", "interpret_attention", "quick_attention", "interpreter.cuh", true},
+        {"quick_usual", "interpret_kernel", "bytecode", "interpreter.cuh", true},
+        {"quick_any", "interpret_kernel", "bytecode", "interpreter.cuh"},
+        {"quick_product", "run_product<float32>", "quick_product", "quick_steps.cuh"},
+        {"quick_product", "run_product<float16>", "quick_product", "quick_steps.cuh"},
+        {"quick_product", "run_product<bfloat16>", "quick_product", "quick_steps.cuh"},
+        {"quick_product", "run_product<float64>", "quick_product", "quick_steps.cuh"},
+        {"quick_scatter", "run_scatter", "quick_scatter", "quick_steps.cuh"},
+        {"quick_lines", "run_lines", "quick_lines", "quick_steps.cuh"},
     };
     for (size_t i = 0; i < ARRAY_LEN(kernels); i++) {
         struct text body = {0};
         struct label more;
         snprintf(more.chars, sizeof more.chars, ", const __grid_constant__ %s step",
                  kernels[i].argument);
-        define_maps(&w->prelude);
+        define_maps(&w->prelude, kernels[i].only_usual);
         writer_include(w, kernels[i].file);
         text_printf(&body,
                     "    begin(call.header);\n    %s(call.header, call.pointers, step);\n"
                     "    end(call.header, gridDim.x);\n",
                     kernels[i].function);
         writer_add_kernel(
-            w, kernels[i].function, more.chars, 0, &body,
+            w, kernels[i].job, more.chars, 0, &body,
             &(struct generated){.pointer_count = QUICK_POINTERS, .block_threads = BLOCK_THREADS});
     }
 }
@@ -111,11 +132,13 @@ static struct quick_matrix add_matrix(struct writer *w, struct generated *launch
 static void write_fused(struct quick_writer *q, const struct kernel *kernel,
                         struct generated *launch)
 {
-    struct bytecode *code = begin_launch(&q->w, launch, QUICK_KERNEL, sizeof *code);
+    struct bytecode *code = begin_launch(
+        &q->w, launch, !kernel || is_usual(kernel) ? QUICK_USUAL_KERNEL : QUICK_ANY_KERNEL,
+        sizeof *code);
     if (!code)
         return;
     code->lanes = 1;
-    q->is_too_large |= kernel && !bytecode_of_kernel(&q->w, kernel, launch, code);
+    q->is_declined |= kernel && !bytecode_of_kernel(&q->w, kernel, launch, code);
     launch->tiling.unit_items = max_i64((int64_t)code->rows * code->lanes, 1);
 }
 
@@ -132,8 +155,8 @@ static void write_quick_attention(struct quick_writer *q, const struct attention
     const struct matrix *const matrices[] = {&a->query, &a->key, &a->value, &a->out};
     for (size_t i = 0; i < ARRAY_LEN(matrices); i++)
         call->matrices[i] = add_matrix(&q->w, launch, matrices[i]);
-    q->is_too_large |=
-        a->width > MAX_HEAD_WIDTH || !bytecode_of_score(&q->w, a, launch, &call->score);
+    q->is_declined |= a->width > MAX_HEAD_WIDTH || !is_usual(&a->softmax) ||
+                      !bytecode_of_score(&q->w, a, launch, &call->score);
     launch->tiling.unit_items = a->heads * a->queries * 32;
 }
 
@@ -142,11 +165,11 @@ static void write_product(struct writer *w, const struct step *step, struct gene
     const struct program *program = &w->plan->program;
     const struct epilogue *fixed = step_epilogue(step);
     const bool is_conv = step->kind == STEP_CONV;
-    struct quick_product *call = begin_launch(w, launch, QUICK_PRODUCT, sizeof *call);
+    struct quick_product *call = begin_launch(
+        w, launch, QUICK_PRODUCTS + type_of(w, step_operand(step, false)).kind, sizeof *call);
     if (!call)
         return;
-    *call = (struct quick_product){product_numbers_of(program, step),
-                                   type_of(w, step_operand(step, false)), type_of(w, fixed->out),
+    *call = (struct quick_product){product_numbers_of(program, step), type_of(w, fixed->out),
                                    is_conv, product_has_packets(program, step)};
     add_buffer(w, launch, step_operand(step, false), is_conv ? 0 : step->matmul.left.offset);
     add_buffer(w, launch, step_operand(step, true), is_conv ? 0 : step->matmul.right.offset);
@@ -225,7 +248,7 @@ static void write_node(struct quick_writer *q, const struct step *step, struct n
         write_quick_attention(q, step->region.attention, &node->own);
         break;
     }
-    q->is_too_large |= node->own.pointer_count > QUICK_POINTERS;
+    q->is_declined |= node->own.pointer_count > QUICK_POINTERS;
 }
 
 /* A region runs as its steps, unless it is an attention, whose scores have no memory. Returns how
@@ -288,7 +311,6 @@ gpud_status schedule_make_quick(const struct plan *plan, const struct gpu_traits
         write_program(&q, &plan->program);
     if (writer_close(&q.w, err) != GPUD_OK)
         return GPUD_NO_MEMORY;
-    return q.is_too_large
-               ? error_set(err, GPUD_UNSUPPORTED, "a step is too large for the interpreter")
-               : GPUD_OK;
+    return q.is_declined ? error_set(err, GPUD_UNSUPPORTED, "a step is beyond the interpreter")
+                         : GPUD_OK;
 }

@@ -6,7 +6,7 @@
 
 #include "backend/cuda/source/schedule.h"
 
-/* As schedule_make(), with only launches and loops for nodes. GPUD_UNSUPPORTED if a step is too
- * large for the interpreter. With no plan, the schedule has just the kernels. */
+/* As schedule_make(), with only launches and loops for nodes. GPUD_UNSUPPORTED if a step is
+ * beyond the interpreter. With no plan, the schedule has just the kernels. */
 gpud_status schedule_make_quick(const struct plan *plan, const struct gpu_traits *gpu,
                                 struct schedule *out, gpud_error *err);
