@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from spec import Network
+from variations import VARIATIONS
 from zoo import HEADS, ZOO
 
 
@@ -125,6 +126,7 @@ NETWORKS = {
         (1, 64, 1024),
     ),
     **ZOO,
+    **VARIATIONS,
 }
 
 

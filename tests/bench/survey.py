@@ -34,9 +34,14 @@ from networks import NETWORKS
 from peer_process import PeerProcess
 from peers import time_warm
 from rig import side_by_side
+from variations import VARIATIONS
 from zoo import ZOO
 
-GROUPS = {"zoo": list(ZOO), "first": ["surrogate", "dense-tower", "connect4", "resnet50", "minilm"]}
+GROUPS = {
+    "zoo": list(ZOO),
+    "first": ["surrogate", "dense-tower", "connect4", "resnet50", "minilm"],
+    "variations": list(VARIATIONS),
+}
 RIVALS = {"fp16": ("graph-fp16", "compiled"), "tf32": ("graph-tf32",), "fp32": ("graph-fp32",)}
 STARTED = time.monotonic()
 
