@@ -81,6 +81,11 @@ struct product_numbers {
     /* Only for a depthwise convolution: a block's threads across channels, and a line's strips. An
      * image's halo patches are `strips` down and `column_tiles` across. */
     struct divisor channel_threads, strips;
+
+    /* Only for images that lie on a line, as in tile_feed.cuh: the positions of a padded row and
+     * of an image, and those that a tile's windows reach. */
+    struct divisor line_row, line_image;
+    int line_reach;
 };
 
 #define MAX_INDEX_NUMBERS 96

@@ -4,22 +4,10 @@
 // its share of a wide layer's columns and writes it to all, and repeats the cheap steps for itself.
 #pragma once
 
-#include "instructions.cuh"
+#include "barriers.cuh"
 #include "mma.cuh"
 
 extern __shared__ __align__(16) char chain_memory[];
-
-template <int BLOCKS> DEVICE void cluster_arrive()
-{
-    if constexpr (BLOCKS > 1)
-        asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
-}
-
-template <int BLOCKS> DEVICE void cluster_wait()
-{
-    if constexpr (BLOCKS > 1)
-        asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
-}
 
 template <int BLOCKS> DEVICE void store_in_all_blocks(void *local, uint4 bytes)
 {

@@ -5,6 +5,7 @@
 // place. A matmul is one long line of pixels. The weight's rows are permuted as in tile_mma.cuh.
 #pragma once
 
+#include "finish.cuh"
 #include "mma.cuh"
 
 extern __shared__ __align__(16) char halo_memory[];
@@ -81,9 +82,8 @@ template <class T, int CHANNELS, int COLUMNS, class Down, class Across> struct H
 
     template <class Epilogue>
     DEVICE void finish(const call_header &call, const product_numbers &p, const Epilogue &epilogue,
-                       int rows, Patch patch, const float (&sums)[M][N][4])
+                       int rows, Patch patch, const float (&sums)[M][N * 4])
     {
-        constexpr int V = Epilogue::V, PAIRS = V / 2;
         const int height = IS_CONV ? p.axes[1].out.value : 1;
         const int width = IS_CONV ? p.axes[2].out.value : rows, lane = threadIdx.x % 32;
         int own_rows[2 * M];
@@ -95,28 +95,7 @@ template <class T, int CHANNELS, int COLUMNS, class Down, class Across> struct H
             inside[i] = y < height && x < width;
             own_rows[i] = inside[i] ? (patch.image * height + y) * width + x : 0;
         }
-        Faults checks[2 * M];
-        UNROLL for (int j = 0; j < N / PAIRS; j++)
-        {
-            const int own = (j * 4 + lane % 4) * V, column = min(own, p.columns - V);
-            typename Epilogue::Operands operands[2 * M];
-            UNROLL for (int i = 0; i < 2 * M; i++) operands[i] =
-                epilogue.fetch(own_rows[i], column);
-            UNROLL for (int i = 0; i < 2 * M; i++)
-            {
-                float x[V];
-                EACH x[v] = sums[i / 2][j * PAIRS + v / 2][i % 2 * 2 + v % 2];
-                if (is_same<T, float16> && j == 0)
-                    checks[i].add(x[0]);
-                epilogue.finish(own_rows[i], column, inside[i] && own < p.columns, operands[i], x,
-                                checks[i]);
-            }
-        }
-        UNROLL for (int i = 0; i < 2 * M; i++)
-        {
-            if (inside[i])
-                checks[i].report(call, quotient(own_rows[i], p.unit_rows));
-        }
+        finish_rows<T>(call, p, epilogue, own_rows, inside, sums);
     }
 
     template <class Epilogue>
@@ -156,7 +135,7 @@ template <class T, int CHANNELS, int COLUMNS, class Down, class Across> struct H
         for (uint32 number = blockIdx.x; number < patches; number += gridDim.x) {
             await_copies<0>();
             __syncthreads();
-            float sums[M][N][4] = {};
+            float sums[M][N * 4] = {};
             UNROLL for (int k = 0; k < STEPS; k++)
             {
                 uint4 a[M];
@@ -175,8 +154,8 @@ template <class T, int CHANNELS, int COLUMNS, class Down, class Across> struct H
                     UNROLL for (int i = 0; i < M; i++)
                     {
                         const uint2 upper = {a[i].x, a[i].z}, lower = {a[i].y, a[i].w};
-                        mma<T>(sums[i][j], upper, lower, uint2{b.x, b.y});
-                        mma<T>(sums[i][j + 1], upper, lower, uint2{b.z, b.w});
+                        mma<T>(sums[i] + 4 * j, upper, lower, uint2{b.x, b.y});
+                        mma<T>(sums[i] + 4 * j + 4, upper, lower, uint2{b.z, b.w});
                     }
                 }
             }

@@ -20,14 +20,15 @@ DEVICE uint2 round_to_tf32(uint2 x)
     return {round_to_tf32(x.x), round_to_tf32(x.y)};
 }
 
-// A float as two tf32 numbers, whose sum has 21 or more of its bits. The first is never infinite
+// A float as two tf32 numbers, whose sum has 22 or more of its bits. The first is never infinite
 // and the second then is, so that an infinity meets no zero that is only a remainder.
 struct Split {
     uint2 high, low;
 
     DEVICE void part(uint32 bits, uint32 &high, uint32 &low)
     {
-        high = __float_as_uint(fminf(fmaxf(__uint_as_float(bits), -3e38f), 3e38f)) & 0xffffe000;
+        const float finite = fminf(fmaxf(__uint_as_float(bits), -3e38f), 3e38f);
+        high = (__float_as_uint(finite) + 0x1000) & 0xffffe000;
         low = __float_as_uint(__uint_as_float(bits) - __uint_as_float(high));
     }
 
@@ -80,10 +81,13 @@ DEVICE void mma(float *sums, uint2 upper, uint2 lower, uint2 column)
 }
 
 // Twice as much along k, from 16 bytes of each row and column.
-template <class T> DEVICE void mma(float *sums, uint4 upper, uint4 lower, uint4 column)
+template <class T, bool EXACT = false>
+DEVICE void mma(float *sums, uint4 upper, uint4 lower, uint4 column)
 {
-    mma<T>(sums, uint2{upper.x, upper.y}, uint2{lower.x, lower.y}, uint2{column.x, column.y});
-    mma<T>(sums, uint2{upper.z, upper.w}, uint2{lower.z, lower.w}, uint2{column.z, column.w});
+    mma<T, EXACT>(sums, uint2{upper.x, upper.y}, uint2{lower.x, lower.y},
+                  uint2{column.x, column.y});
+    mma<T, EXACT>(sums, uint2{upper.z, upper.w}, uint2{lower.z, lower.w},
+                  uint2{column.z, column.w});
 }
 
 // Four 8 x 16-byte matrices from shared memory. Lane i gives the address of row i % 8 of matrix i

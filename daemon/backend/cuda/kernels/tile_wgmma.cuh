@@ -1,200 +1,203 @@
 // tile_wgmma.cuh: a matmul or a convolution by a weight, with any epilogue, on wgmma (sm_90 only).
 //
-// A block stays on its multiprocessor and takes tile after tile. One thread feeds a ring of stages
-// through the copy engine, which also gathers a convolution's windows, and permutes the weight's
-// rows as in tile_mma.cuh. Two warpgroups multiply. Either they share each tile, or they take
-// turns, so that one's epilogue runs beside the other's products.
+// A block stays on its multiprocessor and takes tile after tile. One thread feeds a ring of stages,
+// and two warpgroups multiply. Either they share each tile, or they take turns, so that one's
+// epilogue runs beside the other's products.
+//
+// For EXACT floats, the warpgroups split the next stage into high and low parts, as in mma.cuh,
+// while they multiply this one.
 #pragma once
 
+#include "mma.cuh"
+#include "tile_feed.cuh"
 #include "wgmma.cuh"
 
 extern __shared__ __align__(1024) char ring_memory[];
 
-struct alignas(64) TensorMap {
-    char bytes[128];
-};
-
-struct TensorMaps {
-    TensorMap left, right;
-};
-
-DEVICE void barrier_init(uint32 barrier, int count)
-{
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(count) : "memory");
-}
-
-DEVICE void barrier_arrive(uint32 barrier)
-{
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
-}
-
-DEVICE void barrier_expect(uint32 barrier, int bytes)
-{
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
-                 : "memory");
-}
-
-DEVICE void barrier_wait(uint32 barrier, int parity)
-{
-    asm volatile(
-        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
-        "  @!done bra again; }" ::"r"(barrier),
-        "r"(parity)
-        : "memory");
-}
-
 // PRODUCT(sums, left, right, adds) is a wgmma that is COLUMNS wide. A warpgroup has M times 64
-// rows.
-template <class T, auto &PRODUCT, bool IS_CONV, int M, int COLUMNS, bool TAKES_TURNS, int STAGES>
+// rows. The channels come in panels of 128 bytes, the last of which has LAST_STEPS times 32.
+template <class T, bool EXACT, auto &PRODUCT, LeftOperand LEFT, bool IS_3D, int M, int COLUMNS,
+          bool TAKES_TURNS, int STAGES, int LAST_STEPS, bool RAGGED>
 struct WgmmaTile {
-    static constexpr int ROWS = 64 * M * (TAKES_TURNS ? 1 : 2), DEPTH = 64;
-    static constexpr int STAGE_BYTES = (ROWS + COLUMNS) * 128;
+    static constexpr int ROWS = 64 * M * (TAKES_TURNS ? 1 : 2);
+    using Feed = TileFeed<T, LEFT, IS_3D, ROWS, COLUMNS, STAGES, RAGGED>;
+    static constexpr bool IS_LINE = Feed::IS_LINE;
+    static constexpr int DEPTH = Feed::DEPTH, LEFT_BYTES = Feed::LEFT_BYTES,
+                         STAGE_BYTES = Feed::STAGE_BYTES;
 
-    // A place in the ring, and the barriers after it.
-    struct Ring {
-        uint32 memory, stage = 0, parity = 0;
-
-        __device__ uint32 left() const
-        {
-            return memory + stage * STAGE_BYTES;
-        }
-        __device__ uint32 right() const
-        {
-            return left() + ROWS * 128;
-        }
-        __device__ uint32 full(uint32 at) const
-        {
-            return memory + STAGES * STAGE_BYTES + 8 * at;
-        }
-        __device__ uint32 empty(uint32 at) const
-        {
-            return full(STAGES + at);
-        }
-        __device__ uint32 turn(uint32 warpgroup) const
-        {
-            return full(2 * STAGES + warpgroup);
-        }
-
-        __device__ void advance()
-        {
-            parity ^= ++stage == STAGES;
-            stage = stage == STAGES ? 0 : stage;
-        }
-
-        __device__ void skip(uint32 count)
-        {
-            parity ^= (stage + count) / STAGES & 1;
-            stage = (stage + count) % STAGES;
-        }
+    struct Rings {
+        Ring<STAGES> stages;
+        Ring<2> stretches;
+        uint32 turns;  // A barrier for each warpgroup.
+        uint32 splits; // A barrier for each stage.
     };
 
-    DEVICE void feed(const product_numbers &p, const TensorMaps &maps, Ring ring, int tiles)
+    DEVICE void split(const Ring<STAGES> &ring, uint32 splits)
     {
-        const conv_axis &down = p.axes[1], &across = p.axes[2];
-        for (int at = blockIdx.x; at < tiles; at += gridDim.x) {
-            uint32 tile = at;
-            const int column_group = peel(tile, p.column_tiles) * (COLUMNS / 32), row = tile * ROWS;
-            uint32 image = row;
-            const int x = IS_CONV ? peel(image, across.out) * across.stride - across.pad : 0;
-            const int y = IS_CONV ? peel(image, down.out) * down.stride - down.pad : 0;
-            for (int k = 0, tap = 0; k < p.depth; k += p.channels.value, tap++) {
-                uint32 tap_y = tap;
-                const uint32 tap_x = IS_CONV ? peel(tap_y, across.filter) : 0;
-                for (int channel = 0; channel < p.channels.value;
-                     channel += DEPTH, ring.advance()) {
-                    const uint32 full = ring.full(ring.stage);
-                    barrier_wait(ring.empty(ring.stage), ring.parity ^ 1);
-                    barrier_expect(full, STAGE_BYTES);
-                    if constexpr (IS_CONV)
-                        asm volatile(
-                            "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::"
-                            "complete_tx::bytes"
-                            " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};" ::"r"(ring.left()),
-                            "l"(&maps.left), "r"(full), "r"(channel), "r"(x), "r"(y), "r"(image),
-                            "h"(uint16(tap_x * across.dilation)), "h"(uint16(tap_y * down.dilation))
-                            : "memory");
-                    else
-                        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::"
-                                     "complete_tx::bytes"
-                                     " [%0], [%1, {%3, %4}], [%2];" ::"r"(ring.left()),
-                                     "l"(&maps.left), "r"(full), "r"(channel), "r"(row)
-                                     : "memory");
-                    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::"
-                                 "complete_tx::bytes"
-                                 " [%0], [%1, {%3, %4, %4, %4, %5}], [%2];" ::"r"(ring.right()),
-                                 "l"(&maps.right), "r"(full), "r"(k + channel), "r"(0),
-                                 "r"(column_group)
-                                 : "memory");
-                }
-            }
+        constexpr int PACKETS = STAGE_BYTES / 16 / 256;
+        uint4 *high = static_cast<uint4 *>(__cvta_shared_to_generic(ring.address())) + threadIdx.x,
+              x[PACKETS];
+        barrier_wait(ring.full(), ring.parity);
+        UNROLL for (int i = 0; i < PACKETS; i++) x[i] = high[256 * i];
+        UNROLL for (int i = 0; i < PACKETS; i++)
+        {
+            const Split a({x[i].x, x[i].y}), b({x[i].z, x[i].w});
+            high[256 * i] = {a.high.x, a.high.y, b.high.x, b.high.y};
+            high[256 * (PACKETS + i)] = {a.low.x, a.low.y, b.low.x, b.low.y};
+        }
+        fence_for_async_reads();
+        barrier_arrive(splits + 8 * ring.slot);
+    }
+
+    // Tensor cores truncate their sums, so those of each stage are added up outside them.
+    DEVICE void multiply_exactly(float (&sums)[M][COLUMNS / 2], Rings &rings, int warpgroup,
+                                 int rounds)
+    {
+        constexpr int LOW = STAGE_BYTES / 16;
+        UNROLL for (float &sum : sums[0]) sum = 0;
+        split(rings.stages, rings.splits);
+#pragma unroll 1
+        for (int round = 0; round < rounds; round++, rings.stages.advance()) {
+            const uint64 left = describe_swizzled(rings.stages.address() + warpgroup * 64 * 128),
+                         right = describe_swizzled(rings.stages.address() + LEFT_BYTES);
+            float part[COLUMNS / 2];
+            barrier_wait(rings.splits + 8 * rings.stages.slot, rings.stages.parity);
+            keep_in_registers(part);
+            wgmma_fence();
+            UNROLL for (int i = 0; i < 12; i++)
+                PRODUCT(part, left + (i / 4 == 0) * LOW + i % 4 * 2,
+                        right + (i / 4 == 1) * LOW + i % 4 * 2, i > 0);
+            wgmma_commit();
+            Ring<STAGES> next = rings.stages;
+            next.advance();
+            if (round + 1 < rounds)
+                split(next, rings.splits);
+            wgmma_wait<0>();
+            keep_in_registers(part);
+            if (threadIdx.x % 32 == 0)
+                barrier_arrive(rings.stages.empty());
+            UNROLL for (int i = 0; i < COLUMNS / 2; i++) sums[0][i] += part[i];
         }
     }
 
-    DEVICE void multiply(float (&sums)[M][COLUMNS / 2], Ring &ring, int warpgroup, int rounds)
+    // The barriers of the slots that the products in flight read, or 0.
+    struct Reading {
+        uint32 stage, stretch;
+
+        __device__ __forceinline__ void release() const
+        {
+            if (stage && threadIdx.x % 32 == 0)
+                barrier_arrive(stage);
+            if (IS_LINE && stretch && threadIdx.x % 32 == 0)
+                barrier_arrive(stretch);
+        }
+    };
+
+    template <int STEPS>
+    DEVICE void multiply_panel(float (&sums)[M][COLUMNS / 2], const product_numbers &p,
+                               Rings &rings, Reading &reading, int warpgroup, int taps)
     {
-        const bool signals = threadIdx.x % 32 == 0;
-        uint32 last = 0;
+        const uint32 own = TAKES_TURNS ? 0 : warpgroup * M * 64 * 128;
+        if (IS_LINE)
+            barrier_wait(rings.stretches.full(), rings.stretches.parity);
 #pragma unroll 1
-        for (int round = 0; round < rounds; round++, ring.advance()) {
-            barrier_wait(ring.full(ring.stage), ring.parity);
-            const uint64 left =
-                describe_swizzled(ring.left() + (TAKES_TURNS ? 0 : warpgroup * M * 64 * 128));
-            const uint64 right = describe_swizzled(ring.right());
+        for (int tap = 0; tap < (LEFT == LEFT_ROWS ? 1 : taps); tap++, rings.stages.advance()) {
+            uint32 start = rings.stages.address();
+            if constexpr (IS_LINE) {
+                // The swizzle goes by the address, so a matrix may start at any row.
+                const auto shift = Feed::tap_at(p, tap);
+                start = rings.stretches.address() + 128 * (shift.y * p.line_row.value + shift.x);
+            }
+            const uint64 left = describe_swizzled(start + own),
+                         right = describe_swizzled(rings.stages.address() + LEFT_BYTES);
+            barrier_wait(rings.stages.full(), rings.stages.parity);
             UNROLL for (int i = 0; i < M; i++) keep_in_registers(sums[i]);
             wgmma_fence();
-            UNROLL for (int k = 0; k < DEPTH / 16; k++)
+            UNROLL for (int k = 0; k < STEPS; k++)
             {
-                UNROLL for (int i = 0; i < M; i++) PRODUCT(
-                    sums[i], left + i * (64 * 128 / 16) + 2 * k, right + 2 * k, k > 0 || round > 0);
+                UNROLL for (int i = 0; i < M; i++)
+                    PRODUCT(sums[i], left + i * (64 * 128 / 16) + 2 * k, right + 2 * k,
+                            k > 0 || reading.stage);
             }
             wgmma_commit();
             wgmma_wait<1>();
             UNROLL for (int i = 0; i < M; i++) keep_in_registers(sums[i]);
-            if (round > 0 && signals)
-                barrier_arrive(ring.empty(last));
-            last = ring.stage;
+            reading.release();
+            reading = {rings.stages.empty(), tap + 1 == taps ? rings.stretches.empty() : 0};
         }
-        if (TAKES_TURNS && signals)
-            barrier_arrive(ring.turn(1 - warpgroup));
+        rings.stretches.advance();
+    }
+
+    DEVICE void multiply(float (&sums)[M][COLUMNS / 2], const product_numbers &p, Rings &rings,
+                         int warpgroup, int panels, int taps)
+    {
+        Reading reading = {};
+#pragma unroll 1
+        for (int panel = LAST_STEPS < 4 ? Feed::slices_of(p) : 0; panel < panels; panel++)
+            multiply_panel<4>(sums, p, rings, reading, warpgroup, taps);
+#pragma unroll 1
+        for (int slice = 0; LAST_STEPS < 4 && slice < Feed::slices_of(p); slice++)
+            multiply_panel<LAST_STEPS>(sums, p, rings, reading, warpgroup, taps);
+        if (TAKES_TURNS && threadIdx.x % 32 == 0)
+            barrier_arrive(rings.turns + 8 * (1 - warpgroup));
         wgmma_wait<0>();
         UNROLL for (int i = 0; i < M; i++) keep_in_registers(sums[i]);
-        if (signals)
-            barrier_arrive(ring.empty(last));
+        reading.release();
+    }
+
+    // The result's row at a tile's position, or one past them all.
+    DEVICE int row_at(const product_numbers &p, uint32 position, int rows)
+    {
+        if (!IS_LINE)
+            return position;
+        const uint32 height = p.axes[1].out.value, width = p.axes[2].out.value;
+        uint32 y = peel(position, p.line_image);
+        const uint32 x = peel(y, p.line_row);
+        return y < height && x < width ? (position * height + y) * width + x : rows;
     }
 
     template <class Epilogue>
     DEVICE void consume(const call_header &call, const product_numbers &p, const Epilogue &epilogue,
-                        Ring ring, int tiles)
+                        Rings rings, int tiles)
     {
-        constexpr int V = 8, PACKETS = COLUMNS / 32,
-                      AHEAD = Epilogue::FETCHED_BYTES * 2 * M > 256                    ? 1
-                              : M == 1 && PACKETS > 3 && Epilogue::FETCHED_BYTES <= 32 ? 3
-                                                                                       : 2;
+        // As many packets' operands are on their way as the registers beside the sums hold.
+        constexpr int V = 8, PACKETS = COLUMNS / 32;
+        constexpr int FETCHED = (2 * M * Epilogue::ROW_BYTES + Epilogue::COLUMN_BYTES) / 4;
+        constexpr int AHEAD = FETCHED > 40 ? 1 : PACKETS > 3 && FETCHED <= 16 ? 3 : 2;
         const int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0), lane = threadIdx.x % 32;
         const int rows = call.facts.units * p.unit_rows.value;
-        const int rounds = quotient(p.depth, p.channels) * ((p.channels.value + DEPTH - 1) / DEPTH);
+        const int taps = quotient(p.depth, p.channels) / Feed::slices_of(p),
+                  panels = (p.channels.value + DEPTH - 1) / DEPTH * Feed::slices_of(p);
         const int skipped = TAKES_TURNS ? warpgroup : 0, stride = (TAKES_TURNS ? 2 : 1) * gridDim.x;
-        ring.skip(skipped * rounds);
+        auto skip_tiles = [&](int count) {
+            rings.stages.skip(count * panels * taps);
+            rings.stretches.skip(count * panels);
+        };
+        skip_tiles(skipped);
         for (int at = blockIdx.x + skipped * gridDim.x, parity = 1 - warpgroup; at < tiles;
              at += stride, parity ^= 1) {
             uint32 tile = at;
             const int column = peel(tile, p.column_tiles) * COLUMNS + lane % 4 * V;
-            const int row = tile * ROWS + (TAKES_TURNS ? 0 : warpgroup * M * 64) +
-                            threadIdx.x % 128 / 32 * 16 + lane / 4;
-            auto row_of = [&](int i) { return row + i / 2 * 64 + i % 2 * 8; };
+            const int first = tile * ROWS + (TAKES_TURNS ? 0 : warpgroup * M * 64) +
+                              threadIdx.x % 128 / 32 * 16 + lane / 4;
+            int own[2 * M];
+            UNROLL for (int i = 0; i < 2 * M; i++) own[i] =
+                row_at(p, first + i / 2 * 64 + i % 2 * 8, rows);
             typename Epilogue::Operands operands[AHEAD][2 * M];
             auto fetch = [&](int j) {
                 UNROLL for (int i = 0; i < 2 * M; i++) operands[j % AHEAD][i] =
-                    epilogue.fetch(min(row_of(i), rows - 1), min(column + 32 * j, p.columns - V));
+                    epilogue.fetch(min(own[i], rows - 1), min(column + 32 * j, p.columns - V));
             };
             UNROLL for (int j = 0; j < AHEAD - 1 && j < PACKETS; j++) fetch(j);
 
             float sums[M][COLUMNS / 2];
             if (TAKES_TURNS)
-                barrier_wait(ring.turn(warpgroup), parity);
-            multiply(sums, ring, warpgroup, rounds);
-            if (TAKES_TURNS)
-                ring.skip(rounds);
+                barrier_wait(rings.turns + 8 * warpgroup, parity);
+            if constexpr (EXACT)
+                multiply_exactly(sums, rings, warpgroup, panels * taps);
+            else
+                multiply(sums, p, rings, warpgroup, panels, taps);
+            skip_tiles(TAKES_TURNS);
 
             Faults checks[2 * M];
             UNROLL for (int j = 0; j < PACKETS; j++)
@@ -207,16 +210,16 @@ struct WgmmaTile {
                     EACH x[v] = sums[i / 2][j * 16 + v / 2 * 4 + i % 2 * 2 + v % 2];
                     if (is_same<T, float16> && j == 0)
                         checks[i].add(x[0]);
-                    epilogue.finish(min(row_of(i), rows - 1), min(column + 32 * j, p.columns - V),
-                                    row_of(i) < rows && column + 32 * j < p.columns,
+                    epilogue.finish(min(own[i], rows - 1), min(column + 32 * j, p.columns - V),
+                                    own[i] < rows && column + 32 * j < p.columns,
                                     operands[j % AHEAD][i], x, checks[i]);
                 }
             }
             // The rows past the end hold zeros or another image's windows, and are not checked.
             UNROLL for (int i = 0; i < 2 * M; i++)
             {
-                if (row_of(i) < rows)
-                    checks[i].report(call, quotient(row_of(i), p.unit_rows));
+                if (own[i] < rows)
+                    checks[i].report(call, quotient(own[i], p.unit_rows));
             }
         }
     }
@@ -225,18 +228,30 @@ struct WgmmaTile {
     DEVICE void run(const call_header &call, const product_numbers &p, const TensorMaps &maps,
                     const Epilogue &epilogue)
     {
-        const Ring ring = {(shared_address(ring_memory) + 1023) & ~1023u};
-        const int tiles =
-            (call.facts.units * p.unit_rows.value + ROWS - 1) / ROWS * p.column_tiles.value;
+        const uint32 memory = (shared_address(ring_memory) + 1023) & ~1023u;
+        const uint32 slot_bytes = (1 + EXACT) * STAGE_BYTES,
+                     stretches = memory + STAGES * slot_bytes,
+                     stretch_bytes = IS_LINE ? (p.line_reach + 7) / 8 * 1024 : 0,
+                     barriers = stretches + 2 * stretch_bytes;
+        const Rings rings = {{memory, slot_bytes, barriers},
+                             {stretches, stretch_bytes, barriers + 16 * STAGES},
+                             barriers + 16 * (STAGES + 2),
+                             barriers + 16 * (STAGES + 3)};
+        uint32 positions = call.facts.units * p.unit_rows.value;
+        if (IS_LINE)
+            positions =
+                quotient(quotient(positions, p.axes[2].out), p.axes[1].out) * p.line_image.value;
+        const int tiles = (positions + ROWS - 1) / ROWS * p.column_tiles.value;
         if (threadIdx.x == 256) {
             asm volatile("prefetch.tensormap [%0];" ::"l"(&maps.left) : "memory");
             asm volatile("prefetch.tensormap [%0];" ::"l"(&maps.right) : "memory");
-            for (int stage = 0; stage < STAGES; stage++) {
-                barrier_init(ring.full(stage), 1);
-                barrier_init(ring.empty(stage), TAKES_TURNS ? 4 : 8);
-            }
-            barrier_init(ring.turn(0), 4);
-            barrier_init(ring.turn(1), 4);
+            rings.stages.initialize(TAKES_TURNS ? 4 : 8);
+            if (IS_LINE)
+                rings.stretches.initialize(TAKES_TURNS ? 4 : 8);
+            for (int stage = 0; EXACT && stage < STAGES; stage++)
+                barrier_init(rings.splits + 8 * stage, 256);
+            barrier_init(rings.turns, 4);
+            barrier_init(rings.turns + 8, 4);
             fence_for_async_reads();
         }
         __syncthreads();
@@ -244,10 +259,13 @@ struct WgmmaTile {
         if (threadIdx.x >= 256) {
             asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
             if (threadIdx.x == 256)
-                feed(p, maps, ring, tiles);
+                Feed::feed(p, maps, rings.stages, tiles);
+            else if (IS_LINE && threadIdx.x == 288)
+                Feed::feed_stretches(p, maps, rings.stretches, tiles);
+
         } else {
             asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-            consume(call, p, epilogue, ring, tiles);
+            consume(call, p, epilogue, rings, tiles);
         }
     }
 };

@@ -11,8 +11,7 @@ static void write_variant(const struct fused_product *p, int width, int strip, i
 {
     const struct product_numbers *n = &p->numbers;
     const struct conv_axis *across = &n->axes[2];
-    const int64_t span = (int64_t)(strip - 1) * across->stride +
-                         ((int64_t)across->filter.value - 1) * across->dilation + 1;
+    const int64_t span = inputs_along(across, strip);
     while (width > 1 && (n->groups % width != 0 || span * width > MAX_HELD_INPUTS))
         width /= 2;
     const int most_threads =
@@ -42,13 +41,12 @@ static void write_variant(const struct fused_product *p, int width, int strip, i
     call->product.column_tiles = divisor_of(channel_tiles);
     call->product.channel_threads = divisor_of(threads);
     call->product.strips = divisor_of(strips);
-    const char *type = stored_type(p->dtype);
+
     struct text run = {0};
     writer_include(p->w, "depthwise.cuh");
-    text_printf(&run,
-                "    Depthwise<%s, %u, %d, %d, %d>::run(call.header, p.product, (%s "
-                "*)call.pointers[0], (%s *)call.pointers[1]",
-                type, across->filter.value, across->stride, across->dilation, strip, type, type);
+    text_printf(&run, "    Depthwise<%s, %u, %d, %d, %d", stored_type(p->dtype),
+                across->filter.value, across->stride, across->dilation, strip);
+    product_operands(p, &run);
     product_end(p, &launch, &run, width, 0);
 }
 

@@ -153,21 +153,38 @@ static void write_pointer(struct writer *w, struct text *out, const struct instr
     text_printf(out, ";\n");
 }
 
+static bool depends_on_row(const struct epilogue_writer *ew, const struct instruction *in)
+{
+    struct term terms[MAX_TERMS];
+    bool depends = in->kind == OP_GATHER;
+    for (int i = find_terms(in->access, &in->access->at,
+                            buffer_unit_stride(&ew->e.program->buffers[in->buffer]),
+                            ew->job->columns, terms);
+         i-- > 0;)
+        depends |= terms[i].of_row && terms[i].stride != 0;
+    return depends;
+}
+
 static void write_fetch(struct writer *w, struct epilogue_writer *ew, const bool *needed,
                         struct generated *launch)
 {
     struct expression *e = &ew->e;
     const struct instruction *list = e->kernel->instructions;
     text_printf(&e->body, "struct Operands {\n    uint32 bad_index;\n");
+    size_t bytes[2] = {0}; /* Those that all rows share, and the others. */
     for (int i = 0; i < e->kernel->instruction_count; i++) {
-        if (needed[i] && is_fetched(ew->job, &list[i]))
-            text_printf(&e->body, "    Packet<%s, %d> l%d;\n", stored_type(list[i].dtype),
-                        packet_width(e, &list[i]), i);
+        if (!needed[i] || !is_fetched(ew->job, &list[i]))
+            continue;
+        text_printf(&e->body, "    Packet<%s, %d> l%d;\n", stored_type(list[i].dtype),
+                    packet_width(e, &list[i]), i);
+        bytes[depends_on_row(ew, &list[i])] +=
+            dtype_size(list[i].dtype) * (size_t)packet_width(e, &list[i]);
     }
     text_printf(&e->body,
-                "};\nstatic constexpr int FETCHED_BYTES = sizeof(Operands) - alignof(Operands);\n"
-                "__device__ __forceinline__ Operands fetch(uint32 row, uint32 column) const\n{\n   "
-                " Operands o;\n    Faults check;\n");
+                "};\nstatic constexpr int COLUMN_BYTES = %zu, ROW_BYTES = %zu;\n"
+                "__device__ __forceinline__ Operands fetch(uint32 row, uint32 column) const\n{\n"
+                "    Operands o;\n    Faults check;\n",
+                bytes[0], bytes[1]);
     for (int i = 0; i < e->kernel->instruction_count; i++) {
         if (!needed[i] || !is_fetched(ew->job, &list[i]))
             continue;

@@ -9,12 +9,6 @@
 #define MAX_MATMUL_DEPTH 96
 #define LEAST_FILL 0.6
 
-static int64_t inputs_along(const struct conv_axis *axis, int results)
-{
-    return (int64_t)(results - 1) * axis->stride +
-           ((int64_t)axis->filter.value - 1) * axis->dilation + 1;
-}
-
 static void write_axis(struct text *out, const struct conv_axis *axis, int results)
 {
     text_printf(out, ", PatchAxis<%d, %u, %d, %d>", results, axis->filter.value, axis->stride,
@@ -66,15 +60,13 @@ static void write_variant(const struct fused_product *p, int height, int width)
         return;
     call->product.column_tiles = divisor_of(tiles);
     call->product.strips = divisor_of(strips);
-    const char *type = stored_type(p->dtype);
+
     struct text run = {0};
     writer_include(p->w, "halo.cuh");
-    text_printf(&run, "    Halo<%s, %u, %d", type, n->channels.value, columns);
+    text_printf(&run, "    Halo<%s, %u, %d", stored_type(p->dtype), n->channels.value, columns);
     write_axis(&run, down, height);
     write_axis(&run, across, width);
-    text_printf(&run,
-                ">::run(call.header, p.product, (%s *)call.pointers[0], (%s *)call.pointers[1]",
-                type, type);
+    product_operands(p, &run);
     product_end(p, &launch, &run, packet, (int)blocks);
 }
 

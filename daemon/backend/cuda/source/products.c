@@ -67,6 +67,14 @@ struct product_call *product_begin(const struct fused_product *p, struct generat
     return call;
 }
 
+void product_operands(const struct fused_product *p, struct text *run)
+{
+    const char *type = stored_type(p->dtype);
+    text_printf(run,
+                ">::run(call.header, p.product, (%s *)call.pointers[0], (%s *)call.pointers[1]",
+                type, type);
+}
+
 void product_end(const struct fused_product *p, struct generated *launch, struct text *run,
                  int width, int least_blocks)
 {

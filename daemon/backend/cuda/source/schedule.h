@@ -12,7 +12,6 @@
 /* A kernel's arguments must fit in 4 KiB. */
 #define MAX_POINTERS 400
 #define MAX_PARTS 16
-#define MAX_VARIANTS 16
 
 struct gpu_traits {
     int arch; /* 90 for compute capability 9.0. Tests may set it lower than the GPU's. */
@@ -42,6 +41,7 @@ struct generated {
     /* Unless 0, the third argument is tensor maps of the first two pointers, for tiles of this
      * size. */
     int map_rows, map_columns;
+    bool map_rounds; /* Floats are rounded to tf32 on their way. */
 
     /* Either parts, each with some threads for every unit; or some blocks for every tile. */
     int part_count;
@@ -129,3 +129,9 @@ struct product_numbers product_numbers_of(const struct program *program, const s
 
 /* Can both of a product's operands be read 16 bytes at a time along k? */
 bool product_has_packets(const struct program *program, const struct step *step);
+
+/* The opposite of conv_is_flat(), and false for a matmul. */
+static inline bool product_is_3d(const struct product_numbers *p)
+{
+    return p->axes[0].in > 1 || p->axes[0].filter.value > 1 || p->axes[0].pad > 0;
+}

@@ -41,11 +41,33 @@ static const struct wgmma_shape {
     {1, 256, false, {50, NEVER_TOO_MANY}},
 };
 
+/* Exact floats take twice the shared memory, and a second set of sums. */
+static const struct wgmma_shape exact_shapes[] = {
+    {1, 64, false, {20, NEVER_TOO_MANY}},
+    {1, 96, false, {40, NEVER_TOO_MANY}},
+    {1, 128, false, {40, NEVER_TOO_MANY}},
+};
+
+/* The copy engine takes at most this many pixels at once. */
+#define MAX_LINE_REACH 1024
+
+/* Shapes for images on a line. Narrow tiles can be longer, and then copy less twice. */
+static const struct wgmma_shape line_shapes[] = {
+    {2, 32, true, {30, 800}},
+    {4, 32, true, {100, NEVER_TOO_MANY}},
+    {1, 64, true, {30, 400}},
+    {2, 64, true, {60, NEVER_TOO_MANY}},
+    {2, 96, true, {60, NEVER_TOO_MANY}},
+    {1, 128, false, {40, 150}},
+    {2, 128, true, {100, NEVER_TOO_MANY}},
+    {1, 192, false, {50, NEVER_TOO_MANY}},
+    {1, 256, false, {50, NEVER_TOO_MANY}},
+};
+
 static struct generated tile_launch(const struct fused_product *p, const char *kind, int rows,
-                                    int columns, struct tile_range range)
+                                    int columns, struct tile_range range, int64_t unit_rows)
 {
-    const int64_t across = ceil_div(p->numbers.columns, columns) * p->numbers.groups,
-                  unit_rows = p->numbers.unit_rows.value;
+    const int64_t across = ceil_div(p->numbers.columns, columns) * p->numbers.groups;
     const int64_t multiprocessors = p->w->gpu->multiprocessors;
     struct generated launch = {
         .tiling = {unit_rows, rows, across},
@@ -55,6 +77,16 @@ static struct generated tile_launch(const struct fused_product *p, const char *k
     };
     snprintf(launch.name, sizeof launch.name, "%s_%dx%d", kind, rows, columns);
     return launch;
+}
+
+static int channel_bytes(const struct fused_product *p)
+{
+    return (int)(p->numbers.channels.value * dtype_size(p->dtype));
+}
+
+static bool is_exact(const struct fused_product *p)
+{
+    return p->dtype == GPUD_FLOAT32 && !step_epilogue(p->step)->tf32;
 }
 
 /* The share of a tile's columns that are real. */
@@ -83,80 +115,131 @@ static void write_mma(const struct fused_product *p, const struct mma_shape *s)
     const int stages = (int)min_size((size_t)s->stages, p->w->gpu->shared_bytes / stage_bytes);
     if (!can_write_epilogue(&job) || p->numbers.columns % width != 0 || !suits_columns(p, s))
         return;
-    struct generated launch = tile_launch(p, "mma", s->rows, s->columns, s->range);
+    struct generated launch =
+        tile_launch(p, "mma", s->rows, s->columns, s->range, p->numbers.unit_rows.value);
     launch.block_threads = 32 * s->row_warps * s->column_warps * s->splits;
     launch.shared_bytes = (size_t)stages * stage_bytes;
     struct product_call *call = product_begin(p, &launch);
     if (!call)
         return;
     call->product.column_tiles = divisor_of(ceil_div(p->numbers.columns, s->columns));
-    const char *type = stored_type(p->dtype);
+
     const int axes = p->step->kind == STEP_MATMUL ? 0 : conv_is_flat(&p->step->conv) ? 2 : 3;
     struct text run = {0};
     writer_include(p->w, "tile_mma.cuh");
-    text_printf(&run,
-                "    MmaTile<%s, %d, %d, %d, %d, %d, %d, %d, %d, %d>::run(call.header, p.product, "
-                "(%s *)call.pointers[0], (%s *)call.pointers[1]",
-                type, p->dtype == GPUD_FLOAT32 && !step_epilogue(p->step)->tf32, axes, s->rows,
-                s->columns, s->row_warps, s->column_warps, s->splits, s->depth_bytes, stages, type,
-                type);
+    text_printf(&run, "    MmaTile<%s, %d, %d, %d, %d, %d, %d, %d, %d, %d", stored_type(p->dtype),
+                is_exact(p), axes, s->rows, s->columns, s->row_warps, s->column_warps, s->splits,
+                s->depth_bytes, stages);
+    product_operands(p, &run);
     product_end(p, &launch, &run, width, 0);
 }
 
-/* The copy engine gathers windows over two axes, within these limits. */
+/* The copy engine gathers windows within these limits. */
 static bool can_use_wgmma(const struct fused_product *p)
 {
     const struct product_numbers *n = &p->numbers;
     const struct epilogue_job job = product_epilogue(p, 8);
-    if (p->w->gpu->arch != 90 || !dtype_is_half(p->dtype) || n->groups > 1 ||
-        n->columns % 32 != 0 || n->channels.value < 64 || !can_write_epilogue(&job))
+    if (p->w->gpu->arch != 90 || n->groups > 1 || (n->columns < 32 && !product_is_3d(n)) ||
+        channel_bytes(p) < 64 || !can_write_epilogue(&job))
         return false;
-    for (int a = 1; p->step->kind == STEP_CONV && a < CONV_AXES; a++) {
+    const int most = product_is_3d(n) ? 15 : 127;
+    for (int a = !product_is_3d(n); p->step->kind == STEP_CONV && a < CONV_AXES; a++) {
         const struct conv_axis *axis = &n->axes[a];
-        if (!conv_is_flat(&p->step->conv) || axis->stride > 8 || axis->pad > 127 ||
-            ((int64_t)axis->filter.value - 1) * axis->dilation > 127)
+        if (axis->stride > 8 || axis->pad > most || inputs_along(axis, 1) - 1 > most)
             return false;
     }
     return true;
 }
 
-static void write_wgmma_tile(const struct fused_product *p, const struct wgmma_shape *s)
+static bool suits_wgmma_columns(const struct fused_product *p, const struct wgmma_shape *s)
 {
-    const int rows = 64 * s->strips * (s->takes_turns ? 1 : 2), columns = p->numbers.columns;
-    const bool is_narrow = s->strips == 2 && s->columns < 128;
-    if (s->columns == 64
-            ? is_narrow && columns > 64 && fill_of(p, 128) > 0.8
-            : fill_of(p, s->columns) < 0.74 || (is_narrow && fill_of(p, 128) >= fill_of(p, 96)))
-        return;
-    /* The ring is aligned to 1 KiB, and its barriers follow it. */
-    const size_t stage_bytes = (size_t)(rows + s->columns) * 128, spare_bytes = KIB + 256;
-    const int stages = (int)min_size(rows + s->columns <= 128 ? 6 : 8,
-                                     (p->w->gpu->shared_bytes - spare_bytes) / stage_bytes);
+    const bool is_narrow = s->strips == 2 ? s->columns < 128 : s->columns == 96;
+    if (s->columns == 32)
+        return p->numbers.columns <= 32;
+    if (s->columns == 64)
+        return !(is_narrow &&
+                 (p->numbers.columns <= 32 || (p->numbers.columns > 64 && fill_of(p, 128) > 0.8)));
+    return fill_of(p, s->columns) >= 0.74 && !(is_narrow && fill_of(p, 128) >= fill_of(p, 96));
+}
+
+/* Lays the images on a line. Each starts a tile of its own where that takes no more of them. False
+ * if the taps are not offsets along it, or too much of it would be padding or copied twice. */
+static bool lay_out_line(struct product_numbers *n, int rows)
+{
+    const struct conv_axis *down = &n->axes[1], *across = &n->axes[2];
+    const int64_t row = across->in + across->pad, image = (down->in + down->pad) * row;
+    const int64_t used = (down->out.value - 1) * row + across->out.value,
+                  reach = rows + (inputs_along(down, 1) - 1) * row + inputs_along(across, 1) - 1;
+    for (const struct conv_axis *axis = down; axis <= across; axis++) {
+        if (axis->stride != 1 || axis->pad >= inputs_along(axis, 1))
+            return false;
+    }
+    if (reach > MAX_LINE_REACH ||
+        2 * reach > (int64_t)rows * down->filter.value * across->filter.value ||
+        image > INT64_C(3) * down->out.value * across->out.value / 2)
+        return false;
+    n->line_row = divisor_of(row);
+    n->line_image = divisor_of(min_i64(image, ceil_div(used, rows) * rows));
+    n->line_reach = (int)reach;
+    return true;
+}
+
+/* Returns whether the shape applies. */
+static bool write_wgmma_tile(const struct fused_product *p, const struct wgmma_shape *s,
+                             bool on_line)
+{
+    const int rows = 64 * s->strips * (s->takes_turns ? 1 : 2);
+    struct product_numbers n = p->numbers;
+    if (!suits_wgmma_columns(p, s) || (on_line && !lay_out_line(&n, rows)))
+        return false;
+    /* The rings are aligned to 1 KiB, and their barriers follow them. */
+    const size_t stage_bytes =
+                     (size_t)((on_line ? 0 : rows) + s->columns) * (is_exact(p) ? 256 : 128),
+                 other_bytes = 2 * align_up((size_t)n.line_reach * 128, KIB) + KIB + 256;
+    if (other_bytes + (on_line ? 4 : 3) * stage_bytes > p->w->gpu->shared_bytes)
+        return false;
+    const int stages = (int)min_size(on_line                    ? 9
+                                     : rows + s->columns <= 128 ? 6
+                                                                : 8,
+                                     (p->w->gpu->shared_bytes - other_bytes) / stage_bytes);
+    const char *const kinds[2][2] = {{"wgmma", "wgmma_turns"}, {"line", "line_turns"}};
     struct generated launch =
-        tile_launch(p, s->takes_turns ? "wgmma_turns" : "wgmma", rows, s->columns, s->range);
+        tile_launch(p, kinds[on_line][s->takes_turns], rows, s->columns, s->range,
+                    on_line ? p->step->conv.images * n.axes[0].out.value * n.line_image.value
+                            : n.unit_rows.value);
     launch.block_threads = 3 * 128;
-    launch.shared_bytes = (size_t)stages * stage_bytes + spare_bytes;
+    launch.shared_bytes = (size_t)stages * stage_bytes + other_bytes;
     launch.max_blocks = p->w->gpu->multiprocessors;
     launch.map_rows = rows;
     launch.map_columns = s->columns;
+    launch.map_rounds = !is_exact(p);
     struct product_call *call = product_begin(p, &launch);
     if (!call)
-        return;
-    call->product.column_tiles = divisor_of(ceil_div(columns, s->columns));
+        return false;
+    n.column_tiles = divisor_of(ceil_div(n.columns, s->columns));
+    call->product = n;
     struct text run = {0};
     writer_include(p->w, "tile_wgmma.cuh");
-    text_printf(&run, "    WgmmaTile<%s, %s, %d, %d, %d, %d, %d>::run(call.header, p.product, maps",
-                stored_type(p->dtype),
+    text_printf(&run,
+                "    WgmmaTile<%s, %d, %s, LEFT_%s, %d, %d, %d, %d, %d, %d, %d>::run(call.header, "
+                "p.product, maps",
+                stored_type(p->dtype), is_exact(p),
                 write_wgmma(p->w, p->dtype, s->columns, WGMMA_LEFT_IN_SHARED_MEMORY).chars,
-                p->step->kind == STEP_CONV, s->strips, s->columns, s->takes_turns, stages);
+                on_line                      ? "LINE"
+                : p->step->kind == STEP_CONV ? "WINDOWS"
+                                             : "ROWS",
+                product_is_3d(&n), s->strips, s->columns, s->takes_turns, stages,
+                (channel_bytes(p) - 1) % 128 / 32 + 1, n.columns % 32 != 0);
     product_end(p, &launch, &run, 8, 1);
+    return true;
 }
 
 void write_tiles(const struct fused_product *p)
 {
     if (p->w->gpu->arch < 80 && p->dtype != GPUD_FLOAT16)
         return;
-    const bool has_wgmma = can_use_wgmma(p);
+    const bool has_line = can_use_wgmma(p) && p->step->kind == STEP_CONV && !is_exact(p);
+    const bool has_wgmma = can_use_wgmma(p) && channel_bytes(p) >= 128;
     for (const struct mma_shape *s = mma_shapes; s < mma_shapes + ARRAY_LEN(mma_shapes); s++) {
         struct mma_shape shape = *s;
         /* wgmma wins once there is much arithmetic. */
@@ -167,6 +250,9 @@ void write_tiles(const struct fused_product *p)
             shape.range.most = 400;
         write_mma(p, &shape);
     }
-    for (size_t i = 0; has_wgmma && i < ARRAY_LEN(wgmma_shapes); i++)
-        write_wgmma_tile(p, &wgmma_shapes[i]);
+    const size_t count = is_exact(p) ? ARRAY_LEN(exact_shapes) : ARRAY_LEN(wgmma_shapes);
+    for (size_t i = 0; has_wgmma && i < count; i++)
+        write_wgmma_tile(p, is_exact(p) ? &exact_shapes[i] : &wgmma_shapes[i], false);
+    for (size_t i = 0; has_line && i < ARRAY_LEN(line_shapes); i++)
+        write_wgmma_tile(p, &line_shapes[i], true);
 }

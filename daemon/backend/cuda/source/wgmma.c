@@ -4,15 +4,17 @@
 
 struct label write_wgmma(struct writer *w, gpud_dtype dtype, int columns, enum wgmma_form form)
 {
-    const char *type = dtype == GPUD_FLOAT16 ? "f16" : "bf16";
+    const bool is_half = dtype_is_half(dtype);
+    const char *type = dtype == GPUD_FLOAT16 ? "f16" : is_half ? "bf16" : "tf32";
     const bool in_registers = form != WGMMA_LEFT_IN_SHARED_MEMORY;
     const int count = columns / 2;
     struct text body = {0};
     text_printf(&body,
                 "(float (&s)[%d], %s a, uint64 b, bool adds)\n{\n"
                 "    asm volatile(\"{ .reg .pred p; setp.ne.b32 p, %%%d, 0; "
-                "wgmma.mma_async.sync.aligned.m64n%dk16.f32.%s.%s {",
-                count, in_registers ? "uint4" : "uint64", count, columns, type, type);
+                "wgmma.mma_async.sync.aligned.m64n%dk%d.f32.%s.%s {",
+                count, in_registers ? "uint4" : "uint64", count, columns, is_half ? 16 : 8, type,
+                type);
     for (int i = 0; i < count; i++)
         text_printf(&body, "%s%%%d", i ? ", " : "", i);
     if (in_registers)
@@ -20,7 +22,8 @@ struct label write_wgmma(struct writer *w, gpud_dtype dtype, int columns, enum w
                     "}, {%%%d, %%%d, %%%d, %%%d}, %%%d, p, 1, 1, %d; }\"\n        :", count + 2,
                     count + 3, count + 4, count + 5, count + 1, form == WGMMA_RIGHT_TRANSPOSED);
     else
-        text_printf(&body, "}, %%%d, %%%d, p, 1, 1, 0, 0; }\"\n        :", count + 2, count + 1);
+        text_printf(&body, "}, %%%d, %%%d, p, 1, 1%s; }\"\n        :", count + 2, count + 1,
+                    is_half ? ", 0, 0" : "");
     for (int i = 0; i < count; i++)
         text_printf(&body, "%s \"+f\"(s[%d])", i ? "," : "", i);
     text_printf(&body, "\n        : \"r\"(int(adds)), \"l\"(b), %s);\n}\n",

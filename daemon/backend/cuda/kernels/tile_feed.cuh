@@ -1,0 +1,130 @@
+// tile_feed.cuh: has the copy engine fill the stages that tile_wgmma.cuh multiplies (sm_90 only).
+//
+// It also gathers a convolution's windows, and permutes the weight's rows as in tile_mma.cuh.
+//
+// Gathering every window is slower than multiplying it. So with stride 1, all the images can lie on
+// one *line* of positions, with their padding between rows and between images. A tile's stretch of
+// the line is then copied once, into a ring of its own, and a tap is only an offset along it. A
+// volume's planes are images, with a stretch for each slice of the filter.
+#pragma once
+
+#include "barriers.cuh"
+#include "frame.cuh"
+
+struct alignas(64) TensorMap {
+    char bytes[128];
+};
+
+struct TensorMaps {
+    TensorMap left, right;
+};
+
+enum LeftOperand {
+    LEFT_ROWS,
+    LEFT_WINDOWS,
+    LEFT_LINE
+};
+
+// The result is RAGGED if its columns are not a multiple of 32.
+template <class T, LeftOperand LEFT, bool IS_3D, int ROWS, int COLUMNS, int STAGES, bool RAGGED>
+struct TileFeed {
+    static constexpr bool IS_LINE = LEFT == LEFT_LINE;
+    static constexpr int DEPTH = 128 / sizeof(T), LEFT_BYTES = IS_LINE ? 0 : ROWS * 128,
+                         STAGE_BYTES = LEFT_BYTES + COLUMNS * 128;
+
+    // A pixel's coordinates, or a tap's.
+    struct Point {
+        int z, y, x, image;
+    };
+
+    DEVICE void copy_pixels(uint32 to, uint32 full, const TensorMap &map, int channel, Point at,
+                            Point tap)
+    {
+        if constexpr (IS_3D)
+            asm volatile(
+                "cp.async.bulk.tensor.5d.shared::cluster.global.im2col.mbarrier::"
+                "complete_tx::bytes [%0], [%1, {%3, %4, %5, %6, %7}], [%2], {%8, %9, %10};" ::"r"(
+                    to),
+                "l"(&map), "r"(full), "r"(channel), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.image),
+                "h"(uint16(tap.x)), "h"(uint16(tap.y)), "h"(uint16(tap.z))
+                : "memory");
+        else
+            asm volatile(
+                "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::"
+                "complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};" ::"r"(to),
+                "l"(&map), "r"(full), "r"(channel), "r"(at.x), "r"(at.y), "r"(at.image),
+                "h"(uint16(tap.x)), "h"(uint16(tap.y))
+                : "memory");
+    }
+
+    DEVICE void copy_weights(uint32 to, uint32 full, const TensorMap &map, int k, int column)
+    {
+        UNROLL for (int i = 0; i < (RAGGED ? COLUMNS : 32); i += 32) asm volatile(
+            "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+            " [%0], [%1, {%3, %4, %5, %4, %6}], [%2];" ::"r"(to + i * 128),
+            "l"(&map), "r"(full), "r"(k), "r"(0), "r"(RAGGED ? (column + i) / 8 : 0),
+            "r"(RAGGED ? 0 : column / 32) : "memory");
+    }
+
+    // Where the window of a tile's first row starts.
+    DEVICE Point corner_of(const product_numbers &p, uint32 row)
+    {
+        auto along = [&](int a) { return int(peel(row, p.axes[a].out)) * p.axes[a].stride; };
+        uint32 y = IS_LINE ? peel(row, p.line_image) : 0;
+        const int x = IS_LINE ? peel(y, p.line_row) : along(2);
+        y = IS_LINE ? y : along(1);
+        const int z = IS_3D ? along(0) : 0;
+        return {z - p.axes[0].pad, int(y) - p.axes[1].pad, x - p.axes[2].pad, int(row)};
+    }
+
+    DEVICE Point tap_at(const product_numbers &p, uint32 tap)
+    {
+        const int x = peel(tap, p.axes[2].filter), y = IS_3D ? peel(tap, p.axes[1].filter) : tap;
+        return {int(tap) * p.axes[0].dilation, y * p.axes[1].dilation, x * p.axes[2].dilation};
+    }
+
+    DEVICE int slices_of(const product_numbers &p)
+    {
+        return IS_LINE && IS_3D ? p.axes[0].filter.value : 1;
+    }
+
+    DEVICE void feed_stretches(const product_numbers &p, const TensorMaps &maps, Ring<2> ring,
+                               int tiles)
+    {
+        for (int at = blockIdx.x; at < tiles; at += gridDim.x) {
+            const Point corner = corner_of(p, quotient(at, p.column_tiles) * ROWS);
+            for (int channel = 0; channel < p.channels.value; channel += DEPTH) {
+                for (int slice = 0; slice < slices_of(p); slice++, ring.advance()) {
+                    ring.claim(p.line_reach * 128);
+                    copy_pixels(ring.address(), ring.full(), maps.left, channel, corner,
+                                {slice * p.axes[0].dilation});
+                }
+            }
+        }
+    }
+
+    DEVICE void feed(const product_numbers &p, const TensorMaps &maps, Ring<STAGES> ring, int tiles)
+    {
+        for (int at = blockIdx.x; at < tiles; at += gridDim.x) {
+            uint32 tile = at;
+            const int column = peel(tile, p.column_tiles) * COLUMNS, row = tile * ROWS;
+            const Point corner = LEFT == LEFT_WINDOWS ? corner_of(p, row) : Point{};
+            for (int channel = 0; channel < p.channels.value; channel += DEPTH) {
+                for (int k = channel, tap = 0; k < p.depth;
+                     k += p.channels.value, tap++, ring.advance()) {
+                    ring.claim(STAGE_BYTES);
+                    if constexpr (LEFT == LEFT_WINDOWS)
+                        copy_pixels(ring.address(), ring.full(), maps.left, channel, corner,
+                                    tap_at(p, tap));
+                    else if constexpr (LEFT == LEFT_ROWS)
+                        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::"
+                                     "complete_tx::bytes"
+                                     " [%0], [%1, {%3, %4}], [%2];" ::"r"(ring.address()),
+                                     "l"(&maps.left), "r"(ring.full()), "r"(channel), "r"(row)
+                                     : "memory");
+                    copy_weights(ring.address() + LEFT_BYTES, ring.full(), maps.right, k, column);
+                }
+            }
+        }
+    }
+};
