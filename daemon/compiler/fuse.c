@@ -136,6 +136,8 @@ static void visit(struct fusion *f, struct value *v)
     f->turn = v->turn;
     if (demand->is_needed)
         loop_compute(f, v);
+    if (demand->transposed_buffer != NO_BUFFER && v->varies)
+        steps_transpose(f, v, demand->transposed_buffer);
     if (demand->buffer == NO_BUFFER)
         kernel_inline(f, v);
     if (demand->requests)
@@ -158,6 +160,10 @@ static bool writes_output(const struct fusion *f, const struct draft *draft)
 static void visit_input(struct fusion *f, struct value *v)
 {
     struct demand *demand = &f->demands[v->position];
+    f->origin = NULL;
+    f->turn = NULL;
+    if (demand->transposed_buffer != NO_BUFFER)
+        steps_transpose(f, v, demand->transposed_buffer);
     int input = fusion_add_buffer(f, STORAGE_INPUT, v, (size_t)v->attr.index);
     for (struct request *r = demand->requests; r && !builder_failed(f->b); r = r->next) {
         bool at_an_end = !r->kernel->reads_arena || writes_output(f, r->kernel);
@@ -168,8 +174,6 @@ static void visit_input(struct fusion *f, struct value *v)
     if (demand->buffer == NO_BUFFER || builder_failed(f->b))
         return;
     demand->requests = NULL;
-    f->origin = NULL;
-    f->turn = NULL;
     kernel_copy(f, v, demand->buffer, access_identity(value_count(v)));
     if (demand->requests)
         kernel_load(f, demand->requests, input);

@@ -43,7 +43,7 @@ struct request {
 struct demand {
     struct request *requests;
     int buffer;            /* NO_BUFFER until the value is to be stored. */
-    int transposed_buffer; /* Of a weight on the right of a matmul. */
+    int transposed_buffer; /* Of a weight or of keys on the right of a matmul. */
 
     /* Of a loop: whether any result is used, and the list of the stacked ones that are. */
     bool is_needed;
@@ -76,6 +76,9 @@ int fusion_store(struct fusion *f, struct value *v);
 /* kernels.c: a new kernel that writes the value to `buffer`, at `store`. */
 struct draft *kernel_copy(struct fusion *f, struct value *v, int buffer, struct access store);
 
+/* Likewise, but it fills the buffer with the elements that `order` visits. */
+void kernel_copy_in_order(struct fusion *f, struct value *v, int buffer, struct access order);
+
 /* Likewise, between two buffers that are like the value. */
 void kernel_copy_buffer(struct fusion *f, const struct value *like, int from, int to);
 
@@ -94,6 +97,9 @@ void kernel_finish(struct fusion *f, struct draft *draft);
 
 /* steps.c: adds the steps that compute a value into its buffer. */
 void steps_compute(struct fusion *f, struct value *v, int buffer);
+
+/* Adds a kernel that stores a stack of matrices with each one transposed. */
+void steps_transpose(struct fusion *f, struct value *v, int buffer);
 
 /* The value as a strided view of some buffer, which it returns. Nothing is copied if the movements
  * before it allow that and `accept`, unless NULL, likes the result. */

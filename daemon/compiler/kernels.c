@@ -269,6 +269,13 @@ struct draft *kernel_copy(struct fusion *f, struct value *v, int buffer, struct 
     return kernel;
 }
 
+void kernel_copy_in_order(struct fusion *f, struct value *v, int buffer, struct access order)
+{
+    struct draft *kernel = add_kernel(f, v, buffer, access_identity(value_count(v)));
+    if (kernel)
+        ask(f, v, kernel, &order, &kernel->root);
+}
+
 void kernel_copy_buffer(struct fusion *f, const struct value *like, int from, int to)
 {
     struct access all = access_identity(value_count(like));

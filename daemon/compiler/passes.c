@@ -19,6 +19,7 @@
 
 /* A batch with this many units and this much memory already keeps a GPU busy. */
 #define AMPLE_UNITS 64
+#define AMPLE_GPU_UNITS 128
 #define AMPLE_ARENA_BYTES (32 * MIB)
 #define AMPLE_GPU_ARENA_BYTES (96 * MIB)
 
@@ -183,14 +184,11 @@ static const struct {
     void (*run)(struct builder *b, struct outputs outputs, const struct target *target);
     bool needs_tensor_cores;
 } rewrites[] = {
-    {"patches", deepen_convolutions, true},
-    {"gathers", commute_gathers},
-    {"layout", sink_movements},
-    {"reductions", split_reductions, true},
-    {"epilogue", fuse_epilogues},
-    {"siblings", merge_siblings, true},
-    {"precision", narrow_products},
-    {"padding", pad_products, true},
+    {"patches", deepen_convolutions, true}, {"gathers", commute_gathers},
+    {"groups", group_products, true},       {"layout", sink_movements},
+    {"heads", ready_heads, true},           {"reductions", split_reductions, true},
+    {"epilogue", fuse_epilogues},           {"siblings", merge_siblings, true},
+    {"precision", narrow_products},         {"padding", pad_products, true},
 };
 
 static void optimize(struct builder *b, struct outputs outputs, const struct target *target)
@@ -206,7 +204,9 @@ static bool is_too_many(const struct plan *plan, const struct target *target, si
                         size_t units)
 {
     const size_t ample_bytes = target->tensor_cores ? AMPLE_GPU_ARENA_BYTES : AMPLE_ARENA_BYTES;
-    const size_t arena_bytes = units > AMPLE_UNITS ? ample_bytes : MAX_BATCH_ARENA_BYTES;
+    const size_t arena_bytes = units > (target->tensor_cores ? AMPLE_GPU_UNITS : AMPLE_UNITS)
+                                   ? ample_bytes
+                                   : MAX_BATCH_ARENA_BYTES;
     size_t piece_bytes = PIECE_BYTES + PIECE_BYTES_PER_STEP * plan->program.step_count;
     for (size_t i = 0; i < plan->weight_count; i++)
         piece_bytes += plan->weights[i].bytes / 8;

@@ -92,6 +92,15 @@ static struct value *on_halves(struct builder *b, const struct value *old, struc
     return ir_cast(b, graph_copy(b, &sketch, operands), GPUD_FLOAT32);
 }
 
+static bool are_halves(const struct narrowing *n, struct value *const *values, int count)
+{
+    for (int i = 0; i < count; i++) {
+        if (!value_is_widened(values[i]) || values[i]->operands[0]->dtype != n->half)
+            return false;
+    }
+    return true;
+}
+
 /* Every value keeps its type, so a narrow one appears as a half type widened. Users that want the
  * half type cast it back, which cancels. */
 static struct value *narrow(void *context, struct builder *b, const struct value *old,
@@ -99,14 +108,14 @@ static struct value *narrow(void *context, struct builder *b, const struct value
 {
     const struct narrowing *n = context;
     const bool marked = is_stored_narrow(n, old);
-    if (is_narrowed_product(n, old) || (marked && old->prim == PRIM_CONCAT))
+    if (is_narrowed_product(n, old) ||
+        (old->prim == PRIM_CONCAT && (marked || are_halves(n, operands, old->operand_count))))
         return on_halves(b, old, operands, n->half);
     const bool adds_numbers = old->prim == PRIM_PAD && old->attr.fill != 0;
-    const struct value *source = value_only_moves(old) || old->prim == PRIM_GATHER ? operands[0]
-                                 : old->prim == PRIM_AT_TURN                       ? operands[1]
-                                                                                   : NULL;
-    if (source && value_is_widened(source) && source->operands[0]->dtype == n->half &&
-        (marked || !adds_numbers))
+    struct value *source = value_only_moves(old) || old->prim == PRIM_GATHER ? operands[0]
+                           : old->prim == PRIM_AT_TURN                       ? operands[1]
+                                                                             : NULL;
+    if (source && are_halves(n, &source, 1) && (marked || !adds_numbers))
         return on_halves(b, old, operands, n->half);
     struct value *copy = graph_copy(b, old, operands);
     if (marked && !value_only_moves(old) && old->prim != PRIM_INPUT && old->prim != PRIM_CARRIED)

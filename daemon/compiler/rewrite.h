@@ -37,8 +37,14 @@ void separate_rows(struct builder *b, struct outputs outputs, struct row_axis *p
 /* patches.c: gives strided convolutions over few channels more channels and no stride. */
 void deepen_convolutions(struct builder *b, struct outputs outputs, const struct target *target);
 
+/* groups.c: makes grouped convolutions of batched products by weights. */
+void group_products(struct builder *b, struct outputs outputs, const struct target *target);
+
 /* layout.c: moves permutes and reshapes after the work that ignores them, where they cancel. */
 void sink_movements(struct builder *b, struct outputs outputs, const struct target *target);
+
+/* heads.c: marks and pads the products of attentions. */
+void ready_heads(struct builder *b, struct outputs outputs, const struct target *target);
 
 /* epilogue.c: folds scales, biases, residuals and ReLU into the products before them. */
 void fuse_epilogues(struct builder *b, struct outputs outputs, const struct target *target);

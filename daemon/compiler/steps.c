@@ -76,6 +76,43 @@ static bool is_stack_of_rows(const struct view *view, int64_t buffer_count)
            (rows == 1 || view->shape.dims[0] > 1 || m.row_stride * rows == buffer_count);
 }
 
+static bool is_by_rows(const struct view *view, int64_t buffer_count)
+{
+    const struct matrix m = matrix_of(view, NO_BUFFER);
+    return is_matrix(view, buffer_count) && m.column_stride == 1 &&
+           (m.offset | m.batch_stride | m.row_stride) % 8 == 0;
+}
+
+static struct view transposed(const struct view *view)
+{
+    const int64_t *dims = view->shape.dims, *strides = view->strides;
+    return (struct view){
+        SHAPE(dims[0], dims[2], dims[1]), {strides[0], strides[2], strides[1]}, view->offset};
+}
+
+/* An attention's keys are the columns of their operand, and each must be contiguous. */
+static struct matrix key_matrix(struct fusion *f, struct value *v)
+{
+    struct view view = {v->shape};
+    struct value *source = find_view(f, v, &view);
+    struct view keys = transposed(&view);
+    if (source && is_by_rows(&keys, value_count(source)))
+        return matrix_of(&view, fusion_store(f, source));
+    /* The copy is made when the value's turn comes, which is after its product's. */
+    int *buffer = &f->demands[v->position].transposed_buffer;
+    if (*buffer == NO_BUFFER)
+        *buffer = fusion_add_buffer(f, STORAGE_ARENA, v, 0);
+    keys = view_dense(&keys.shape);
+    view = transposed(&keys);
+    return matrix_of(&view, *buffer);
+}
+
+void steps_transpose(struct fusion *f, struct value *v, int buffer)
+{
+    const struct view dense = view_dense(&v->shape), view = transposed(&dense);
+    kernel_copy_in_order(f, v, buffer, access_of_view(&view));
+}
+
 static struct matrix operand_matrix(struct fusion *f, struct value *v,
                                     bool (*accept)(const struct view *view, int64_t buffer_count))
 {
@@ -118,8 +155,15 @@ static void compute_matmul(struct fusion *f, const struct value *v, int out)
         .n = v->shape.dims[2],
         .k = left->shape.dims[2],
     };
-    matmul.left = operand_matrix(f, left, by_weight ? is_stack_of_rows : is_matrix);
-    matmul.right = by_weight ? weight_matrix(f, right) : operand_matrix(f, right, is_matrix);
+    if (v->attr.role != PRODUCT_ALONE) {
+        matmul.left =
+            operand_matrix(f, left, v->attr.role == PRODUCT_SCORES ? is_by_rows : is_matrix);
+        matmul.right = v->attr.role == PRODUCT_SCORES ? key_matrix(f, right)
+                                                      : operand_matrix(f, right, is_by_rows);
+    } else {
+        matmul.left = operand_matrix(f, left, by_weight ? is_stack_of_rows : is_matrix);
+        matmul.right = by_weight ? weight_matrix(f, right) : operand_matrix(f, right, is_matrix);
+    }
     matmul.epilogue = epilogue_of(f, v, out);
     fusion_add_step(f, (struct step){STEP_MATMUL, .matmul = matmul});
 }

@@ -197,6 +197,7 @@ static void add_attributes(struct digest *d, const struct value *v)
     case PRIM_REDUCE:
     case PRIM_GATHER:
     case PRIM_SORT:
+    case PRIM_MATMUL:
     case PRIM_LOOP:
         bytes = sizeof(int64_t);
         break;

@@ -75,6 +75,13 @@ static struct value *multiply(struct builder *b, struct value *x, struct value *
     int64_t batches = shape_count(&leading);
     bool one_x = shape_count(&x_leading) == 1, one_y = shape_count(&y_leading) == 1;
 
+    /* Weights that share their other operand stand side by side. */
+    if (one_x && !one_y && x->varies && !y->varies) {
+        struct value *beside = ir_move_axis(b, ir_reshape(b, y, SHAPE(batches, k, n)), 0, 1);
+        struct value *all = batched_product(b, x, beside, dtype, 1, m, k, batches * n);
+        return ir_reshape(b, ir_move_axis(b, ir_reshape(b, all, SHAPE(m, batches, n)), 1, 0),
+                          with_matrix(leading, m, n));
+    }
     /* A matrix that serves all batches goes on the right, where they merge into its rows. */
     if (one_x && (!one_y || (!x->varies && y->varies))) {
         struct value *flipped =

@@ -58,6 +58,10 @@ struct epilogue {
 struct matrix {
     int buffer;
     int64_t offset, batch_stride, row_stride, column_stride;
+
+    /* Only in an attention. Unless 0, `group` batches are `batch_stride` apart, and such groups
+     * `group_stride`. That serves windows, and heads that share their keys. */
+    int64_t group, group_stride;
 };
 
 /* out[batch] = left[batch] (m by k) times right[batch] (k by n); `out` is dense. */
@@ -130,8 +134,11 @@ enum region_kind {
     /* 3 x 3 convolutions that keep the shape of one small image. Each reads the one before and may
      * add that one's input, and only the last one's result is used outside. */
     REGION_TOWER,
-    /* Dense layers of one row, small kernels, and loops of those. It either lies in the middle of
-     * the program or runs to its end. */
+    /* Narrow dense layers and kernels, which all work on the same rows. What one writes for another
+     * is written once and read in the same order, and rows are whole packets of 16 bytes. */
+    REGION_ROWS,
+    /* Dense layers of one row and small kernels, or one or two loops of those. It either lies in
+     * the middle of the program or runs to its end. */
     REGION_CHAIN,
 };
 
@@ -139,6 +146,7 @@ enum region_kind {
 struct step_region {
     enum region_kind kind;
     const struct attention *attention; /* Only of REGION_ATTENTION. */
+    int64_t rows;                      /* Only of REGION_ROWS. */
 };
 
 /* Runs its body `trips` times, or until no unit's bool in `active` is true. A carried value is a

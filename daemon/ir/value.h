@@ -58,6 +58,13 @@ enum {
     PRODUCT_OPERANDS,
 };
 
+/* What the compiler has found a PRIM_MATMUL to do in an attention. */
+enum product_role {
+    PRODUCT_ALONE,
+    PRODUCT_SCORES,
+    PRODUCT_MIXES,
+};
+
 /* Fields that a primitive does not use are zero. */
 struct attributes {
     enum map_op op; /* MAP, REDUCE, SCATTER; and the activation of MATMUL and CONV. */
@@ -67,6 +74,7 @@ struct attributes {
         int64_t index; /* INPUT: its position. RANDOM: which draw it is. LOOP: how many values it
                           carries. */
         int64_t axes;  /* REDUCE: a bit for each. */
+        int64_t role;  /* MATMUL: an enum product_role. */
         int64_t descending;     /* SORT */
         int8_t order[MAX_RANK]; /* PERMUTE */
         struct {

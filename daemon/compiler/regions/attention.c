@@ -52,10 +52,23 @@ static const struct instruction *copy_in(const struct item *item)
     return load->kind == OP_LOAD && load->turn_stride == 0 ? load : NULL;
 }
 
-static struct matrix matrix_at(int buffer, const struct view *view)
+/* Finds the heads of this shape that the access visits, in one group or in several. */
+static bool find_heads(const struct access *a, int buffer, struct shape shape, struct matrix *out)
 {
-    return (struct matrix){buffer, view->offset, view->strides[0], view->strides[1],
-                           view->strides[2]};
+    const int64_t heads = shape.dims[0];
+    struct view view = {shape};
+    if (access_as_view(a, &view)) {
+        *out =
+            (struct matrix){buffer, view.offset, view.strides[0], view.strides[1], view.strides[2]};
+        return true;
+    }
+    const int64_t groups = a->sizes[0];
+    view.shape = SHAPE(groups, heads / groups, shape.dims[1], shape.dims[2]);
+    if (heads % groups != 0 || !access_as_view(a, &view))
+        return false;
+    *out = (struct matrix){buffer,          view.offset,    view.strides[1], view.strides[2],
+                           view.strides[3], heads / groups, view.strides[0]};
+    return true;
 }
 
 static struct matrix transposed(struct matrix m)
@@ -65,44 +78,40 @@ static struct matrix transposed(struct matrix m)
 
 static bool is_aligned(const struct search *s, struct matrix m)
 {
-    return m.column_stride == 1 &&
-           (m.offset | m.batch_stride | m.row_stride | s->a->program->buffers[m.buffer].count) %
-                   8 ==
-               0;
+    return m.column_stride == 1 && (m.offset | m.batch_stride | m.row_stride | m.group_stride |
+                                    s->a->program->buffers[m.buffer].count) %
+                                           8 ==
+                                       0;
 }
 
 /* An operand where it lies, before the copy that BLAS would need. */
-static struct matrix find_source(struct search *s, struct matrix m, struct shape shape,
-                                 bool transposes)
+static struct matrix find_source(struct search *s, struct matrix m, struct shape shape)
 {
     struct item *copy = partner(s, m.buffer, true, STEP_KERNEL);
     const struct instruction *load = copy_in(copy);
-    struct view view = {shape};
-    if (load && is_dense(s, &m, shape) && access_as_view(load->access, &view)) {
-        struct matrix source = matrix_at(load->buffer, &view);
-        if (is_aligned(s, transposes ? transposed(source) : source)) {
-            s->members[s->member_count++] = copy;
-            m = source;
-        }
-    }
-    return transposes ? transposed(m) : m;
+    struct matrix source;
+    if (!load || !is_dense(s, &m, shape) ||
+        !find_heads(load->access, load->buffer, shape, &source) || !is_aligned(s, source))
+        return m;
+    s->members[s->member_count++] = copy;
+    return source;
 }
 
 /* Where the result goes after the copy that puts its heads side by side. */
 static struct matrix find_destination(struct search *s, int out, struct shape shape)
 {
-    struct view view = view_dense(&shape);
-    const struct matrix dense = matrix_at(out, &view);
+    const struct matrix dense = {out, 0, shape.dims[1] * shape.dims[2], shape.dims[2], 1};
+    struct matrix destination;
     struct item *copy = partner(s, out, false, STEP_KERNEL);
     const struct instruction *load = copy_in(copy);
     struct access inverse;
     if (!load || copy->step.kernel.iterations != shape_count(&shape) ||
         s->a->uses[load[1].buffer].writers != 1 || load->access->loop_dims > MAX_RANK ||
-        !access_invert(load->access, &inverse) || !access_as_view(&inverse, &view) ||
-        !is_aligned(s, matrix_at(load[1].buffer, &view)))
+        !access_invert(load->access, &inverse) ||
+        !find_heads(&inverse, load[1].buffer, shape, &destination) || !is_aligned(s, destination))
         return dense;
     s->members[s->member_count++] = copy;
-    return matrix_at(load[1].buffer, &view);
+    return destination;
 }
 
 /* ---- The softmax, in a kernel's instructions. NONE matches nothing. ---- */
@@ -255,11 +264,13 @@ static const char *match(struct search *s, struct item *mixer, struct item *soft
         return "the weights are not a softmax";
     /* A copy that holds two operands stays, since only one of them could be read before it. */
     bool apart = score->left.buffer != score->right.buffer;
-    a->query = apart ? find_source(s, score->left, SHAPE(a->heads, a->queries, a->depth), false)
-                     : score->left;
-    a->key = apart ? find_source(s, score->right, SHAPE(a->heads, a->depth, a->keys), true)
-                   : transposed(score->right);
-    a->value = find_source(s, mix->right, SHAPE(a->heads, a->keys, a->width), false);
+    a->query = score->left;
+    a->key = transposed(score->right);
+    if (apart) {
+        a->query = find_source(s, a->query, SHAPE(a->heads, a->queries, a->depth));
+        a->key = find_source(s, a->key, SHAPE(a->heads, a->keys, a->depth));
+    }
+    a->value = find_source(s, mix->right, SHAPE(a->heads, a->keys, a->width));
     s->members[s->member_count++] = scorer;
     s->members[s->member_count++] = softmax;
     s->members[s->member_count++] = mixer;

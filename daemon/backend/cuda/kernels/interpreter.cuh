@@ -161,7 +161,8 @@ DEVICE void interpret_attention(const call_header &call, void *const *pointers,
         auto row_of = [&](int matrix, uint32 line) {
             const quick_matrix &m = a.matrices[matrix];
             return static_cast<char *>(pointers[matrix]) +
-                   (unit * m.unit_stride + head * m.batch_stride + line * m.row_stride) *
+                   (unit * m.unit_stride + head / m.group * m.group_stride +
+                    head % m.group * m.batch_stride + line * m.row_stride) *
                        a.type.bytes;
         };
         Interpreter interpreter = {call, pointers, a.score, unit};

@@ -65,7 +65,8 @@ struct bytecode {
 };
 
 struct quick_matrix {
-    long long unit_stride, batch_stride, row_stride, column_stride;
+    long long unit_stride, batch_stride, row_stride, column_stride, group_stride;
+    unsigned group;
 };
 
 /* Its pointers are the query, the key, the value and the result, and then those of `score`, whose

@@ -14,12 +14,17 @@ static const struct attention_shape {
     {64, 128, true}, {128, 64, true}, {128, 128, true},
 };
 
-static void write_rows(struct writer *w, struct text *out, struct generated *launch,
-                       const struct matrix *m)
+static void write_heads(struct writer *w, struct text *out, struct generated *launch,
+                        const struct matrix *m)
 {
     text_printf(out, ", {");
     writer_pointer(w, out, launch, (struct pointer){m->buffer, m->offset}, GPUD_NO_DTYPE);
-    text_printf(out, " + a.head * %" PRId64 "ll, %" PRId64 "}", m->batch_stride, m->row_stride);
+    if (m->group)
+        text_printf(out, " + a.head / %d * %" PRId64 "ll + a.head %% %d", (int)m->group,
+                    m->group_stride, (int)m->group);
+    else
+        text_printf(out, " + a.head");
+    text_printf(out, " * %" PRId64 "ll, %" PRId64 "}", m->batch_stride, m->row_stride);
 }
 
 /* `run` names the member function, with its template's arguments. */
@@ -40,7 +45,7 @@ static void write_kernel(struct writer *w, const struct attention *a, const char
                 (int)a->keys, (int)a->depth, (int)a->width, zeroings[a->zeroing], rows, run);
     const struct matrix *const matrices[] = {&a->query, &a->key, &a->value, &a->out};
     for (size_t i = 0; i < ARRAY_LEN(matrices); i++)
-        write_rows(w, &body, launch, matrices[i]);
+        write_heads(w, &body, launch, matrices[i]);
     text_printf(&body, ", %s);\n", write_epilogue(w, &score, launch).chars);
     char job[48];
     snprintf(job, sizeof job, "attention_%s", launch->name);

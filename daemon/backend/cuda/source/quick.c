@@ -124,8 +124,12 @@ static int64_t add_buffer(struct writer *w, struct generated *launch, int buffer
 static struct quick_matrix add_matrix(struct writer *w, struct generated *launch,
                                       const struct matrix *m)
 {
-    return (struct quick_matrix){add_buffer(w, launch, m->buffer, m->offset), m->batch_stride,
-                                 m->row_stride, m->column_stride};
+    return (struct quick_matrix){add_buffer(w, launch, m->buffer, m->offset),
+                                 m->batch_stride,
+                                 m->row_stride,
+                                 m->column_stride,
+                                 m->group_stride,
+                                 m->group ? (unsigned)m->group : INT32_MAX};
 }
 
 /* With no kernel, the launch only does what every kernel does as it starts and ends. */
