@@ -400,6 +400,14 @@ bool access_equal(const struct access *a, const struct access *b)
            memcmp(a->guards, b->guards, (size_t)a->guard_count * sizeof(struct guard)) == 0;
 }
 
+bool access_is_identity_but_for_guards(const struct access *a)
+{
+    int64_t place = 1;
+    for (int d = a->loop_dims - 1; d >= 0 && a->at.strides[d] == place; d--)
+        place *= a->sizes[d];
+    return a->at.offset == 0 && place == access_iterations(a);
+}
+
 bool access_as_view(const struct access *a, struct view *view)
 {
     int d = a->loop_dims - 1;

@@ -48,6 +48,9 @@ int64_t access_repeats(const struct access *a);
 int64_t access_iterations(const struct access *a);
 bool access_equal(const struct access *a, const struct access *b);
 
+/* Such guards only mark a padded product's extra columns, whose values a select drops. */
+bool access_is_identity_but_for_guards(const struct access *a);
+
 /* Sets the strides and offset of `view` so that it visits what the access does, if it can. */
 bool access_as_view(const struct access *a, struct view *view);
 

@@ -12,6 +12,9 @@
 #define SHORT_ROW 32768
 #define ROW_PIECE 4096
 
+/* A group norm's group of up to this size, in whole packets, stays with one block. */
+#define SMALL_GROUP 8192
+
 /* Fewer neighbours than this do not fill a warp's reads. */
 #define FEW_NEIGHBOURS 64
 
@@ -129,7 +132,8 @@ static bool find_split(const struct shape *shape, unsigned axes, struct split *s
         s->piece = piece_length(dims[last], ROW_PIECE);
         return is_long;
     }
-    if (s->axis < 0 || dims[s->axis] <= (ends_reduced ? COLUMN_PIECE : SHORT_COLUMN))
+    if (s->axis < 0 || dims[s->axis] <= (ends_reduced ? COLUMN_PIECE : SHORT_COLUMN) ||
+        (ends_reduced && dims[last] % 8 == 0 && dims[last] * dims[s->axis] <= SMALL_GROUP))
         return false;
     s->piece = piece_length(dims[s->axis], COLUMN_PIECE);
     return true;

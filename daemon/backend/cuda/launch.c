@@ -10,6 +10,9 @@
 #define MAX_DIRECT_READ_BYTES (256 * KIB)
 #define MAX_DIRECT_WRITE_BYTES (1 * MIB)
 
+/* A kernel that waits for the bus keeps other batches from the multiprocessors. */
+#define MAX_DIRECT_WRITE_BYTES_IF_BUSY (256 * KIB)
+
 /* A lost device never sets its flag, so a batch that takes long is also asked about. */
 #define POLLS_PER_CLOCK_READ 64
 #define QUERY_INTERVAL_NS (10 * NS_PER_MS)
@@ -234,6 +237,14 @@ static gpud_status send_output(const struct launch_context *context, const struc
     return launch_service(context, SERVICE_MOVE, 1, (void *[3]){0}, &(struct array_call){0}, err);
 }
 
+static bool is_busy(const struct gpu *gpu)
+{
+    bool busy = false;
+    for (const struct gpu_stream *s = gpu->streams; s < gpu->streams + gpu->backend.streams; s++)
+        busy |= __atomic_load_n(s->done, __ATOMIC_RELAXED) != s->sequence;
+    return busy;
+}
+
 /* The last kernel of all sets `done`. */
 static gpud_status launch_end(struct launch_context *context, const struct launch *launch,
                               void **outputs, unsigned *done, gpud_error *err)
@@ -245,9 +256,9 @@ static gpud_status launch_end(struct launch_context *context, const struct launc
     const size_t count = e->plan->signature->output_count;
     size_t left = kernels;
     for (size_t i = 0; i < count; i++) {
-        const bool moves =
-            table_of(launch->unit_outputs, i) ||
-            e->plan->outputs[i].unit_bytes * (size_t)launch->units > MAX_DIRECT_WRITE_BYTES;
+        const size_t bytes = e->plan->outputs[i].unit_bytes * (size_t)launch->units;
+        const bool moves = table_of(launch->unit_outputs, i) || bytes > MAX_DIRECT_WRITE_BYTES ||
+                           (bytes > MAX_DIRECT_WRITE_BYTES_IF_BUSY && is_busy(e->gpu));
         outputs[i] = moves ? context->arena + e->output_offsets[i] : launch->outputs[i];
         left += moves;
     }

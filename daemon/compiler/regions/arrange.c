@@ -110,6 +110,32 @@ void mark_per_row(struct instruction *list, int count, int64_t row_length)
     }
 }
 
+bool kernel_reorder(struct arrangement *a, struct kernel *kernel, const struct access *order)
+{
+    size_t count = (size_t)kernel->instruction_count;
+    struct instruction *list = arrange_alloc(a, a->memory, count, sizeof *list);
+    for (size_t i = 0; list && i < count; i++) {
+        const struct access *old = (list[i] = kernel->instructions[i]).access;
+        if (!old)
+            continue;
+        struct access *access = arrange_alloc(a, a->memory, 1, sizeof *access);
+        if (!access || old->guard_count > 0 || old->loop_dims > MAX_RANK)
+            return false;
+        struct view view = {.shape.rank = old->loop_dims, .offset = old->at.offset};
+        for (int d = 0; d < old->loop_dims; d++) {
+            view.shape.dims[d] = old->sizes[d];
+            view.strides[d] = old->at.strides[d];
+        }
+        *access = *order;
+        if (!access_through(access, &view))
+            return false;
+        list[i].access = access;
+    }
+    if (list)
+        kernel->instructions = list;
+    return list != NULL;
+}
+
 static size_t count_uses(struct arrangement *a, struct list *block)
 {
     size_t items = 0;
@@ -198,6 +224,7 @@ void arrange(struct arrangement *a)
     if (has_regions) {
         run_pass(a, find_epilogues);
         run_pass(a, find_towers);
+        find_rows(a, &a->stages[STAGE_MIDDLE]);
         find_chains(a);
     }
     program->steps = arrange_alloc(a, a->memory, recount(a), sizeof(struct step));

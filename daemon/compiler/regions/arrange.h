@@ -68,6 +68,9 @@ void step_add_nodes(struct arrangement *a, struct step *step, const char *more);
 /* Fills in which instructions are the same along a row. */
 void mark_per_row(struct instruction *list, int count, int64_t row_length);
 
+/* Makes the kernel visit its iterations in the given order. False, and no change, if it cannot. */
+bool kernel_reorder(struct arrangement *a, struct kernel *kernel, const struct access *order);
+
 /* Runs the passes, and sets the program's steps. */
 void arrange(struct arrangement *a);
 
@@ -77,4 +80,5 @@ void drop_unread_stores(struct arrangement *a, struct list *block);
 void find_attentions(struct arrangement *a, struct list *block);
 void find_epilogues(struct arrangement *a, struct list *block);
 void find_towers(struct arrangement *a, struct list *block);
-void find_chains(struct arrangement *a); /* On the middle, with the exit. */
+void find_rows(struct arrangement *a, struct list *block); /* Not in loops. */
+void find_chains(struct arrangement *a);                   /* On the middle, with the exit. */

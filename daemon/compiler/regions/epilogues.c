@@ -19,42 +19,6 @@ static const struct access *sole_access(const struct kernel *kernel, int buffer)
     return found;
 }
 
-/* Its guards only mark a padded product's extra columns, whose values a select drops. */
-static bool is_identity_but_for_guards(const struct access *a)
-{
-    int64_t place = 1;
-    for (int d = a->loop_dims - 1; d >= 0 && a->at.strides[d] == place; d--)
-        place *= a->sizes[d];
-    return a->at.offset == 0 && place == access_iterations(a);
-}
-
-/* Makes the kernel visit its iterations in the given order, as when it transposes the product. */
-static bool reorder(struct arrangement *a, struct kernel *kernel, const struct access *order)
-{
-    size_t count = (size_t)kernel->instruction_count;
-    struct instruction *list = arrange_alloc(a, a->memory, count, sizeof *list);
-    for (size_t i = 0; list && i < count; i++) {
-        const struct access *old = (list[i] = kernel->instructions[i]).access;
-        if (!old)
-            continue;
-        struct access *access = arrange_alloc(a, a->memory, 1, sizeof *access);
-        if (!access || old->guard_count > 0 || old->loop_dims > MAX_RANK)
-            return false;
-        struct view view = {.shape.rank = old->loop_dims, .offset = old->at.offset};
-        for (int d = 0; d < old->loop_dims; d++) {
-            view.shape.dims[d] = old->sizes[d];
-            view.strides[d] = old->at.strides[d];
-        }
-        *access = *order;
-        if (!access_through(access, &view))
-            return false;
-        list[i].access = access;
-    }
-    if (list)
-        kernel->instructions = list;
-    return list != NULL;
-}
-
 /* Stores that scatter a row's neighbours would cost more than the launch that is saved. */
 static bool stores_along_rows(const struct kernel *kernel)
 {
@@ -79,9 +43,9 @@ static const char *attach(struct arrangement *a, struct item *product, struct it
         return "the next kernel reduces";
     if (!access || kernel.iterations != a->program->buffers[out].count)
         return "the next kernel does not read each element once";
-    if (!is_identity_but_for_guards(access) &&
+    if (!access_is_identity_but_for_guards(access) &&
         (access->loop_dims > MAX_RANK || !access_invert(access, &inverse) ||
-         !reorder(a, &kernel, &inverse) || !stores_along_rows(&kernel)))
+         !kernel_reorder(a, &kernel, &inverse) || !stores_along_rows(&kernel)))
         return "the next kernel reads in another order";
     if (!items_bring_together(product, reader))
         return "other steps must run in between";

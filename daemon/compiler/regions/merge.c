@@ -10,7 +10,10 @@
 #define MAX_ITEMS_RESHAPED 4
 
 /* Elementwise work would lose too many threads by joining a longer row. */
-#define MAX_JOINED_ROW 4096
+#define MAX_JOINED_ROW 8192
+
+/* Fewer neighbours in memory than this do not make a packet. */
+#define LEAST_RUN 8
 
 static bool is_same_place(const struct instruction *x, const struct instruction *y)
 {
@@ -170,6 +173,45 @@ static struct kernel along_rows_of(struct arrangement *a, const struct kernel *r
                                                   kernel.instruction_count, list};
 }
 
+/* The access by which `rows` visits a whole buffer in another order than `other` does; or NULL. */
+static const struct access *order_of_rows(const struct kernel *rows, const struct kernel *other)
+{
+    if (rows->row_length == 1 || other->row_length > 1 || rows->iterations != other->iterations)
+        return NULL;
+    for (const struct instruction *x = rows->instructions;
+         x < rows->instructions + rows->instruction_count; x++) {
+        struct access inverse;
+        const struct access *order = x->access;
+        if (x->kind != OP_LOAD || order->loop_dims == 1 || order->loop_dims > MAX_RANK ||
+            order->at.strides[order->loop_dims - 1] != 1 ||
+            order->sizes[order->loop_dims - 1] < LEAST_RUN || !access_invert(order, &inverse))
+            continue;
+        /* `other` reads that buffer too, or what `rows` has made of it. */
+        for (const struct instruction *y = other->instructions;
+             y < other->instructions + other->instruction_count; y++) {
+            if (y->kind == OP_LOAD && access_is_identity(y->access) && y->buffer == x->buffer)
+                return order;
+            for (int i = kernel_first_store(rows);
+                 y->kind == OP_LOAD && i < rows->instruction_count; i++) {
+                if (rows->instructions[i].buffer == y->buffer)
+                    return order;
+            }
+        }
+    }
+    return NULL;
+}
+
+/* The kernel in the form in which it is most likely to merge with `first`. A group norm, for one,
+ * is applied in the order of its groups. */
+static struct kernel fitted_to(struct arrangement *a, const struct kernel *first,
+                               struct kernel kernel)
+{
+    const struct access *order = order_of_rows(first, &kernel);
+    if (order && !is_worth_merging(a, first, &kernel))
+        kernel_reorder(a, &kernel, order);
+    return along_rows_of(a, first, kernel);
+}
+
 static bool merge_with_earlier(struct arrangement *a, struct item *second)
 {
     struct list *link = second->in_block.previous;
@@ -178,7 +220,7 @@ static bool merge_with_earlier(struct arrangement *a, struct item *second)
         if (first->step.kind != STEP_KERNEL)
             continue;
         struct kernel kernel = i < MAX_ITEMS_RESHAPED
-                                   ? along_rows_of(a, &first->step.kernel, second->step.kernel)
+                                   ? fitted_to(a, &first->step.kernel, second->step.kernel)
                                    : second->step.kernel;
         if (!is_worth_merging(a, &first->step.kernel, &kernel) ||
             !items_bring_together(first, second))

@@ -1,5 +1,6 @@
 /* recipes.c: models that between them reach every primitive, type and fast path, on odd shapes. */
 #include <math.h>
+#include <string.h>
 
 #include "sample.h"
 
@@ -210,6 +211,39 @@ static void attention(struct canvas *c)
     attend(c, 1, 40, NULL);
 }
 
+/* The keys are computed after their product, and two queries share each. Then windows of tokens. */
+static void shared_heads(struct canvas *c)
+{
+    struct builder *b = c->b;
+    struct value *x = c->in[0], *parts[3];
+    const int64_t rows = x->shape.dims[0], tokens = x->shape.dims[1];
+    for (int i = 0; i < 2; i++) {
+        struct value *own = heads(c, x, 3, 24);
+        own = i ? own : map2(b, MAP_MUL, own, weights(c, 1, SHAPE(tokens, 24)));
+        own = ir_expand(b, ir_reshape(b, own, SHAPE(rows, 3, 1, tokens, 24)),
+                        SHAPE(rows, 3, 2, tokens, 24));
+        parts[i] = ir_reshape(b, own, SHAPE(rows, 6, tokens, 24));
+    }
+    struct value *scores = ir_matmul(b, heads(c, x, 6, 24), ir_move_axis(b, parts[0], 2, 3));
+    give(c, ir_matmul(b, softmax(c, scores), parts[1]));
+
+    const struct shape windows = SHAPE(rows, 3, tokens / 3, 2, 16);
+    for (int i = 0; i < 3; i++)
+        parts[i] = ir_move_axis(b, ir_reshape(b, dense_layer(c, x, 32), windows), 3, 2);
+    scores = ir_matmul(b, parts[0], ir_move_axis(b, parts[1], 3, 4));
+    struct value *mixed = ir_move_axis(b, ir_matmul(b, softmax(c, scores), parts[2]), 2, 3);
+    give(c, dense_layer(c, ir_reshape(b, mixed, SHAPE(rows, tokens, 32)), 8));
+}
+
+static void ensemble(struct canvas *c)
+{
+    struct builder *b = c->b;
+    struct value *h = map1(b, MAP_TANH, ir_matmul(b, c->in[0], weights(c, 11, SHAPE(5, 11, 36))));
+    h = map2(b, MAP_ADD, ir_matmul(b, h, weights(c, 36, SHAPE(5, 36, 40))),
+             weights(c, 9, SHAPE(5, 1, 40)));
+    give(c, ir_matmul(b, map1(b, MAP_RELU, h), weights(c, 40, SHAPE(5, 40, 3))));
+}
+
 static void constant_operands(struct canvas *c)
 {
     give(c, ir_matmul(c->b, weights(c, 5, SHAPE(7, 5)), c->in[0]));
@@ -239,6 +273,21 @@ static struct value *swish(struct canvas *c, struct value *x)
     return map2(c->b, MAP_MUL, x, map1(c->b, MAP_SIGMOID, x));
 }
 
+/* A graph network's messages: gathers, narrow layers, a norm and a residual. */
+static void messages(struct canvas *c)
+{
+    struct builder *b = c->b;
+    struct value *edges = swish(c, dense_layer(c, c->in[0], 128));
+    struct value *ends = ir_gather(b, dense_layer(c, c->in[1], 128), c->in[2], 1);
+    struct value *h = dense_layer(c, ir_concat(b, (struct value *[]){edges, ends}, 2, 2), 88);
+    h = dense_layer(c, map1(b, MAP_RELU, h), 128);
+    h = map2(b, MAP_ADD, edges, map2(b, MAP_SUB, h, ir_reduce(b, MAP_MAX, h, 1 << 2)));
+    give(c, h);
+    for (int i = 0; i < 3; i++)
+        h = map1(b, MAP_TANH, dense_layer(c, h, 37));
+    give(c, h);
+}
+
 static void inverted_bottleneck(struct canvas *c)
 {
     struct builder *b = c->b;
@@ -250,6 +299,23 @@ static void inverted_bottleneck(struct canvas *c)
     give(c,
          swish(c, conv(c, h, 128, 3, (struct conv_geometry){1, {1, 2, 1}, {1, 1, 2}, {0, 1, 2}})));
     give(c, conv(c, swish(c, conv(c, x, 32, 3, same)), 64, 3, valid));
+}
+
+/* Stride 1 with widths that no tower has, and with uneven filters and padding. */
+static void board_layers(struct canvas *c)
+{
+    struct value *x = conv(c, c->in[0], 48, 3, same), *h = swish(c, conv(c, x, 96, 3, same));
+    h = swish(c, map2(c->b, MAP_ADD, x, conv(c, h, 48, 3, same)));
+    h = conv(c, h, 32, 4, (struct conv_geometry){1, {1, 1, 1}, {1, 1, 2}, {0, 1, 4}});
+    give(c, conv(c, h, 24, 3, valid));
+}
+
+static void volume_layers(struct canvas *c)
+{
+    const struct conv_geometry padded = {1, {1, 1, 1}, {2, 1, 1}, {1, 1, 1}};
+    struct value *h = swish(c, conv(c, swish(c, conv(c, c->in[0], 40, 3, padded)), 72, 3, padded));
+    give(c, conv(c, h, 40, 3, (struct conv_geometry){1, {2, 1, 2}, {1, 1, 1}, {1, 0, 1}}));
+    give(c, conv(c, h, 40, 3, (struct conv_geometry){1, {2, 1, 1}, {1, 1, 1}, {0, 1, 1}}));
 }
 
 static void group_norm(struct canvas *c)
@@ -267,10 +333,11 @@ static void group_norm(struct canvas *c)
     give(c, conv(c, swish(c, h), 3, 3, same));
 }
 
-static void recur(struct canvas *c, int64_t width, bool reversed)
+static void recur(struct canvas *c, struct value *x, bool reversed)
 {
     struct builder *b = c->b;
-    struct value *x = dense_layer(c, c->in[0], width), *start = ir_slice(b, x, 1, 0, 1, 1);
+    const int64_t width = x->shape.dims[2];
+    struct value *start = ir_slice(b, x, 1, 0, 1, 1);
     struct value *turn = ir_loop_begin(b, x->shape.dims[1]), *state = ir_carried(b, turn, start);
     struct value *fed =
         map2(b, MAP_MUL, dense_layer(c, state, width), ir_float(b, GPUD_FLOAT32, 0.5));
@@ -283,8 +350,48 @@ static void recur(struct canvas *c, int64_t width, bool reversed)
 
 static void recurrence(struct canvas *c)
 {
-    recur(c, 20, false);
-    recur(c, 264, true);
+    recur(c, dense_layer(c, c->in[0], 20), false);
+    recur(c, dense_layer(c, c->in[0], 264), true);
+}
+
+static void two_directions(struct canvas *c)
+{
+    struct value *x = dense_layer(c, c->in[0], 72);
+    recur(c, x, false);
+    recur(c, x, true);
+}
+
+/* A cell with two states and any number of gates, which stops early in some rows. */
+static struct value *gate(struct canvas *c, int64_t width, int count)
+{
+    struct builder *b = c->b;
+    struct value *x = dense_layer(c, c->in[0], count * width), *gates[4];
+    struct value *start = ir_slice(b, ir_slice(b, x, 1, 0, 1, 1), 2, 0, width, 1);
+    struct value *turn = ir_loop_begin(b, x->shape.dims[1]);
+    struct value *states[] = {ir_carried(b, turn, map1(b, MAP_TANH, start)),
+                              ir_carried(b, turn, start)};
+    struct value *sums = map2(b, MAP_ADD, dense_layer(c, states[0], count * width),
+                              ir_at_turn(b, turn, x, 1, false));
+    for (int i = 0; i < 4; i++)
+        gates[i] = map1(b, MAP_SIGMOID, ir_slice(b, sums, 2, i % count * width, width, 1));
+    struct value *kept = map2(b, MAP_SUB, map2(b, MAP_MUL, gates[0], states[1]),
+                              map2(b, MAP_MUL, gates[1], gates[2]));
+    struct value *goes_on = map2(b, MAP_LT, ir_float(b, GPUD_FLOAT32, -0.5),
+                                 ir_at_turn(b, turn, ir_slice(b, c->in[0], 2, 0, 1, 1), 1, false));
+    struct value *next[] = {
+        ir_where(b, goes_on, map2(b, MAP_MUL, gates[3], map1(b, MAP_TANH, kept)), states[0]),
+        ir_where(b, goes_on, kept, states[1])};
+    struct value *loop = ir_loop_end(b, turn, &(struct loop_body){2, 1, states, next, next});
+    give(c, ir_loop_final(b, loop, 1));
+    return ir_loop_stacked(b, loop, 0, 1, false);
+}
+
+static void gated_recurrence(struct canvas *c)
+{
+    give(c, gate(c, 50, 3));
+    give(c, gate(c, 128, 4));
+    give(c, gate(c, 200, 2));
+    give(c, gate(c, 376, 4));
 }
 
 /* Doubles the input until it is large. */
@@ -322,12 +429,31 @@ const struct recipe network_recipes[] = {
     {"even attention", attention, {{3, {ROWS, 48, 16}}, {4, {ROWS, 1, 48, 48}}}},
     {"short attention", attention, {{3, {ROWS, 3, 16}}, {4, {ROWS, 1, 1, 3}}}},
     {"long attention", attention, {{3, {ROWS, 333, 16}}, {4, {ROWS, 1, 1, 333}}}},
+    {"shared attention", shared_heads, {{3, {ROWS, 39, 16}}}},
+    {"ensemble", ensemble, {{2, {ROWS, 11}}}},
+    {"messages",
+     messages,
+     {{3, {ROWS, 53, 5}}, {3, {ROWS, 6, 7}}, {3, {ROWS, 53, 1}}},
+     {GPUD_FLOAT32, GPUD_FLOAT32, GPUD_INT32}},
     {"token layers", token_layers, {{3, {ROWS, 45, 72}}}},
     {"inverted bottleneck", inverted_bottleneck, {{5, {ROWS, 1, 23, 19, 3}}}},
+    {"board layers", board_layers, {{5, {ROWS, 1, 11, 10, 4}}}},
+    {"volume layers", volume_layers, {{5, {ROWS, 5, 9, 7, 3}}}},
     {"group norm", group_norm, {{5, {ROWS, 1, 48, 40, 4}}}},
+    {"small group norm", group_norm, {{5, {ROWS, 1, 7, 9, 4}}}},
+    {"gated recurrence", gated_recurrence, {{3, {ROWS, 7, 6}}}},
     {"recurrence", recurrence, {{3, {ROWS, 9, 6}}}},
+    {"two directions", two_directions, {{3, {ROWS, 9, 6}}}},
     {"while loop", while_loop, {{2, {ROWS, 5}}}},
     {"constant operands", constant_operands, {{4, {ROWS, 3, 5, 9}}}},
     {"mixed rows", mixed_rows, {{2, {ROWS, 11}}}},
     {0},
 };
+
+const struct recipe *recipe_named(const char *name)
+{
+    const struct recipe *recipe = network_recipes;
+    while (strcmp(recipe->name, name) != 0)
+        recipe++;
+    return recipe;
+}

@@ -163,6 +163,9 @@ static double root_mean_square(gpud_dtype dtype, const void *data, size_t count)
     return sqrt(sum / (double)max_size(count, 1));
 }
 
+/* Single elements of a network in bf16 can be far off, but not many of them. */
+#define MOST_MEAN_ERROR 2e-2
+
 const char *answer_mismatch(const struct answer *got, const struct answer *expected,
                             double tolerance)
 {
@@ -173,6 +176,7 @@ const char *answer_mismatch(const struct answer *got, const struct answer *expec
             return "the types or sizes differ";
         double scale = root_mean_square(dtype, expected->data[o], expected->elements[o]);
         double allowed = fmax(tolerance, dtype_is_half(dtype) ? 0x1p-7 : 0);
+        double squares = 0;
         for (size_t i = 0; i < expected->elements[o]; i++) {
             double x = element_get_float(dtype, got->data[o], i);
             double y = element_get_float(dtype, expected->data[o], i);
@@ -185,6 +189,12 @@ const char *answer_mismatch(const struct answer *got, const struct answer *expec
                 snprintf(why, sizeof why, "output %zu, element %zu: %.9g, not %.9g", o, i, x, y);
                 return why;
             }
+            squares += isfinite(y) && x != y ? (x - y) * (x - y) : 0;
+        }
+        const double error = sqrt(squares / (double)expected->elements[o]) / scale;
+        if (error > MOST_MEAN_ERROR) {
+            snprintf(why, sizeof why, "output %zu is off by %.3g of its norm", o, error);
+            return why;
         }
     }
     return NULL;

@@ -64,3 +64,4 @@ const char *answer_mismatch(const struct answer *got, const struct answer *expec
 
 /* recipes.c */
 extern const struct recipe type_recipes[], network_recipes[];
+const struct recipe *recipe_named(const char *name);

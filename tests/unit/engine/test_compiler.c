@@ -170,22 +170,23 @@ static void steps_are_as_few_as_the_patterns_allow(void **state)
     }
 }
 
-static const struct recipe *recipe_named(const char *name)
-{
-    const struct recipe *recipe = network_recipes;
-    while (strcmp(recipe->name, name) != 0)
-        recipe++;
-    return recipe;
-}
-
 static void towers_and_attentions_are_found(void **state)
 {
     struct census tower = take_census(recipe_named("tower of 64"));
     assert_int_equal(tower.convs, 5);
     assert_int_equal(tower.tower_length, 4);
     assert_int_equal(take_census(recipe_named("odd convolutions")).tower_length, 0);
-    assert_int_equal(take_census(recipe_named("attention")).attentions,
-                     3); /* The fourth has heads of 5. */
+    assert_int_equal(take_census(recipe_named("attention")).attentions, 4);
+    assert_int_equal(take_census(recipe_named("shared attention")).attentions, 2);
+}
+
+static void small_groups_and_ensembles_take_few_steps(void **state)
+{
+    /* One kernel pads the input, one is the norm, and one cuts the output. */
+    assert_int_equal(take_census(recipe_named("small group norm")).kernels, 3);
+    struct census ensemble = take_census(recipe_named("ensemble"));
+    assert_int_equal(ensemble.matmuls, 1);
+    assert_int_equal(ensemble.convs, 2);
 }
 
 static void masks_and_scales(struct canvas *c)
@@ -233,6 +234,7 @@ int main(void)
         cmocka_unit_test(rows_are_the_unit_only_when_proved_independent),
         cmocka_unit_test(steps_are_as_few_as_the_patterns_allow),
         cmocka_unit_test(towers_and_attentions_are_found),
+        cmocka_unit_test(small_groups_and_ensembles_take_few_steps),
         cmocka_unit_test(numbers_beyond_float16_stay_wide),
         cmocka_unit_test(a_builder_takes_bounded_memory),
     };

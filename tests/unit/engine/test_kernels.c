@@ -64,6 +64,49 @@ static void kernels_compile(void **state)
     }
 }
 
+static int count_variants(const struct node *nodes, size_t count, const char *name)
+{
+    int found = 0;
+    for (const struct node *node = nodes; node < nodes + count; node++) {
+        bool has_one = false;
+        for (int i = 0; i < node->variant_count; i++)
+            has_one |= strncmp(node->variants[i].name, name, strlen(name)) == 0;
+        found += has_one + count_variants(node->children, node->child_count, name);
+    }
+    return found;
+}
+
+/* A kernel that is not offered is not checked either, and only a benchmark would miss it. */
+static void fast_kernels_are_offered(void **state)
+{
+    static const struct {
+        const char *recipe, *variant;
+        enum precision precision;
+        int nodes;
+    } cases[] = {
+        {"gated recurrence", "recurrence", PRECISION_FP16, 4},
+        {"gated recurrence", "recurrence", PRECISION_FP32, 4},
+        {"two directions", "recurrence", PRECISION_FP16, 1},
+        {"messages", "rows", PRECISION_FP16, 2},
+        {"board layers", "line", PRECISION_FP16, 3},
+        {"volume layers", "line", PRECISION_FP16, 2},
+        {"volume layers", "wgmma", PRECISION_FP32, 3},
+    };
+    const struct gpu_traits gpu = gpu_traits_like(90, 132);
+    for (size_t i = 0; i < ARRAY_LEN(cases); i++) {
+        struct sample *s = sample_open(recipe_named(cases[i].recipe), 3);
+        struct plan *plan = sample_compile(s, gpu_target(&gpu, cases[i].precision));
+        struct schedule schedule;
+        assert_int_equal(schedule_make(plan, &gpu, &schedule, NULL), GPUD_OK);
+        const int found = count_variants(schedule.nodes, schedule.node_count, cases[i].variant);
+        if (found != cases[i].nodes)
+            fail_msg("%s: %d nodes have %s", cases[i].recipe, found, cases[i].variant);
+        schedule_free(&schedule);
+        plan_free(plan);
+        sample_close(s);
+    }
+}
+
 static void known_faults_are_excluded_only_where_they_occur(void **state)
 {
     const struct library_versions hopper = {90, 130100, 91300}, blackwell = {100, 130100, 91600};
@@ -86,10 +129,11 @@ int main(int argc, char **argv)
         {"mixed_batches", network_recipes, PRECISION_FP16, 90, 1, true},
         {"blackwell", network_recipes, PRECISION_BF16, 120, 2},
     };
-    struct CMUnitTest tests[1 + ARRAY_LEN(generations)] = {
+    struct CMUnitTest tests[2 + ARRAY_LEN(generations)] = {
+        cmocka_unit_test(fast_kernels_are_offered),
         cmocka_unit_test(known_faults_are_excluded_only_where_they_occur)};
     for (size_t i = 0; i < ARRAY_LEN(generations); i++)
-        tests[1 + i] = (struct CMUnitTest){generations[i].name, kernels_compile,
+        tests[2 + i] = (struct CMUnitTest){generations[i].name, kernels_compile,
                                            .initial_state = &generations[i]};
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);

@@ -127,7 +127,8 @@ struct Faults {
 
     __device__ __forceinline__ void add_pair(uint32 pair)
     {
-        asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(bits) : "r"(pair), "r"(0));
+        // Volatile, or all the pairs might be kept until the report.
+        asm volatile("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(bits) : "r"(pair), "r"(0));
     }
 
     __device__ __forceinline__ void add(float x)

@@ -51,6 +51,20 @@ template <int V, class T> DEVICE void store_packet(T *at, const Wide<T> (&values
     }
 }
 
+// Keeps the values in registers as memory would, or zeros.
+template <int V, class T>
+DEVICE void hold(Packet<T, V> &held, const Wide<T> (&values)[V], bool inside)
+{
+    if constexpr (is_half<T> && V % 2 == 0) {
+        Packet<uint32, V / 2> pairs;
+        UNROLL for (int i = 0; i < V / 2; i++) pairs.elements[i] =
+            inside ? narrow_pair<T>(values[2 * i], values[2 * i + 1]) : 0;
+        held = bits_as<Packet<T, V>>(pairs);
+    } else {
+        EACH held.elements[v] = inside ? narrow<T>(values[v]) : T{};
+    }
+}
+
 template <class T> DEVICE T read(const T *at, bool inside)
 {
     return inside ? *at : T{};

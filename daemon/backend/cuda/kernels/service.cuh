@@ -8,17 +8,19 @@
     for (uint64 i = uint64(blockIdx.x) * BLOCK_THREADS + threadIdx.x; i < (count); \
          i += gridDim.x * BLOCK_THREADS)
 
-// Floats get a random sign, so that sums of products are exact. Integers get 0 or 1.
+// Floats get a random sign, so that sums of products are exact. Integers get 0 or 1, or
+// anything below a larger scale.
 DEVICE void fill_array(void *array, const array_call &a)
 {
     FOR_ELEMENTS(i, a.count)
     {
-        const uint64 bit = scramble(i * 0x9e3779b97f4a7c15 + a.seed) >> 63;
+        const uint64 random = scramble(i * 0x9e3779b97f4a7c15 + a.seed), bit = random >> 63;
         const float x = bit ? a.scale : -a.scale;
         const uint64 bits = a.kind == ARRAY_FLOAT16    ? narrow<float16>(x).bits
                             : a.kind == ARRAY_BFLOAT16 ? narrow<bfloat16>(x).bits
                             : a.kind == ARRAY_FLOAT32  ? __float_as_uint(x)
                             : a.kind == ARRAY_FLOAT64  ? bits_as<uint64>(double(x))
+                            : a.scale > 2              ? uint32(random) % uint32(a.scale)
                                                        : bit;
         if (a.element_bytes == 1)
             static_cast<uint8 *>(array)[i] = bits;

@@ -22,19 +22,12 @@
 #define MAX_TOUCHED_BYTES (16 * KIB)
 #define WARPS (CHAIN_THREADS / 32)
 
-/* What a chain does with a buffer. */
-struct chained_buffer {
-    bool is_read, is_written, is_by_layer;
-    bool is_local;       /* It lies in shared memory. */
-    bool enters, leaves; /* It is copied there at the start, or from there at the end. */
-};
-
 struct chain {
     struct writer *w;
     const struct program *program;
     const struct step *steps, *end;
-    struct chained_buffer *buffers;
-    struct lifetime *places; /* In a unit's shared memory. */
+    struct buffer_flow *flows; /* The inner buffers lie in shared memory. */
+    struct lifetime *places;   /* In a unit's shared memory. */
     int pitch, cluster_blocks, loop_layers;
     bool tensor_cores, has_loop;
 
@@ -57,34 +50,19 @@ static bool ends_program(const struct chain *c)
 
 /* ---- Layout ---- */
 
-static void note_uses(struct chain *c)
-{
-    for (const struct step *step = c->steps; step < c->end; step++) {
-        int ids[MAX_STEP_READS];
-        for (int i = step_reads(step, ids); i-- > 0;)
-            c->buffers[ids[i]].is_read = true;
-        for (int i = step_writes(step, ids); i-- > 0;) {
-            c->buffers[ids[i]].is_written = true;
-            c->buffers[ids[i]].is_by_layer |= step->kind == STEP_MATMUL;
-        }
-    }
-}
-
-/* What the chain both writes and reads is local, and so are a layer's results. */
+/* A layer's results go to shared memory even if nothing reads them there. */
 static bool lay_out(struct chain *c)
 {
-    const size_t first = (size_t)(c->steps - c->program->steps) + 1,
-                 count = (size_t)(c->end - c->steps);
-    note_uses(c);
+    const size_t count = (size_t)(c->end - c->steps);
+    for (const struct step *step = c->steps; step < c->end; step++) {
+        if (step->kind == STEP_MATMUL)
+            c->flows[step->matmul.epilogue.out].is_inner = true;
+    }
     lifetimes_find(c->steps, count, false, c->places);
     for (size_t i = 0; i < c->program->buffer_count; i++) {
-        struct chained_buffer *b = &c->buffers[i];
-        const struct lifetime *life = &c->w->schedule->lives[i];
-        b->is_local = b->is_written && (b->is_read || b->is_by_layer);
-        if (!b->is_local)
+        const struct buffer_flow *b = &c->flows[i];
+        if (!b->is_inner)
             continue;
-        b->enters = life->first < first;
-        b->leaves = life->last >= first + count;
         c->places[i].first = b->enters ? 1 : c->places[i].first;
         c->places[i].last = b->leaves ? count : c->places[i].last;
         c->places[i].bytes = align_up(buffer_bytes(&c->program->buffers[i]), 128);
@@ -123,7 +101,7 @@ static bool size_cluster(struct chain *c)
 
 static void write_pointer(struct chain *c, struct pointer pointer, gpud_dtype dtype_if_null)
 {
-    if (pointer.buffer == NO_BUFFER || !c->buffers[pointer.buffer].is_local) {
+    if (pointer.buffer == NO_BUFFER || !c->flows[pointer.buffer].is_inner) {
         writer_pointer(c->w, &c->body, &c->launch, pointer, dtype_if_null);
         return;
     }
@@ -207,7 +185,7 @@ static void write_touches(struct chain *c, const struct kernel *kernel)
 {
     for (const struct instruction *in = kernel->instructions;
          in < kernel->instructions + kernel->instruction_count; in++) {
-        if (in->kind != OP_LOAD || !in->turn_stride || c->buffers[in->buffer].is_local ||
+        if (in->kind != OP_LOAD || !in->turn_stride || c->flows[in->buffer].is_inner ||
             in->access->loop_dims > 1 || in->access->at.strides[0] != 1)
             continue;
         size_t bytes = (size_t)kernel->iterations * dtype_size(in->dtype);
@@ -297,7 +275,7 @@ static const struct step *write_entry(struct chain *c)
 static void write_transfers(struct chain *c, bool inwards)
 {
     for (int i = 0; i < (int)c->program->buffer_count; i++) {
-        if (!(inwards ? c->buffers[i].enters : c->buffers[i].leaves))
+        if (!c->flows[i].is_inner || !(inwards ? c->flows[i].enters : c->flows[i].leaves))
             continue;
         text_printf(&c->body, "    transfer<%" PRId64 ">(tile", c->program->buffers[i].count);
         write_by_unit(c, (struct pointer){i}, GPUD_NO_DTYPE, !inwards);
@@ -339,15 +317,7 @@ static int64_t write_chain(struct chain *c, struct node *node, int tile_units, i
     text_printf(&c->body, "    end(call.header, gridDim.x / tile.CLUSTER);\n");
 
     c->launch.shared_bytes = (size_t)tile_units * ((size_t)c->pitch + c->sums_bytes);
-    if (c->launch.shared_bytes > c->w->gpu->shared_bytes ||
-        c->launch.pointer_count > MAX_POINTERS) {
-        text_free(&c->body);
-        text_free(&c->w->prelude);
-        return 0;
-    }
-    writer_add_kernel(c->w, c->launch.name, "", 0, &c->body, &c->launch);
-    writer_add_variant(c->w, node, &c->launch);
-    return wave;
+    return writer_end_variant(c->w, node, 0, &c->body, &c->launch) ? wave : 0;
 }
 
 void write_chains(struct writer *w, struct node *node)
@@ -357,9 +327,9 @@ void write_chains(struct writer *w, struct node *node)
                       program,
                       node->steps,
                       node->steps + node->step_count,
-                      calloc(program->buffer_count, sizeof *c.buffers),
+                      find_flows(w, node),
                       calloc(program->buffer_count, sizeof *c.places)};
-    w->failed |= !c.buffers || !c.places || !lay_out(&c);
+    w->failed |= !c.flows || !c.places || !lay_out(&c);
     if (!w->failed && w->gpu->arch >= 80 && size_cluster(&c)) {
         int64_t wave = write_chain(&c, node, 2, 1);
         if (wave)
@@ -367,6 +337,6 @@ void write_chains(struct writer *w, struct node *node)
         if (wave && c.tensor_cores && !write_chain(&c, node, 32, wave + 1))
             write_chain(&c, node, 16, wave + 1);
     }
-    free(c.buffers);
+    free(c.flows);
     free(c.places);
 }

@@ -190,18 +190,25 @@ static bool computes_as_float(gpud_dtype dtype)
     return dtype == GPUD_FLOAT32 || dtype_is_half(dtype);
 }
 
+int stored_value(const struct kernel *kernel, int store)
+{
+    const struct instruction *list = kernel->instructions, *value = &list[list[store].operands[0]];
+    const bool only_rounds = value->kind == OP_MAP && value->op == MAP_CAST &&
+                             dtype_is_half(value->dtype) &&
+                             computes_as_float(list[value->operands[0]].dtype);
+    return only_rounds ? value->operands[0] : list[store].operands[0];
+}
+
 void write_store(struct expression *e, int number, bool once)
 {
-    const struct instruction *list = e->kernel->instructions,
-                             *value = &list[list[number].operands[0]];
-    /* The store rounds anyway. */
-    if (value->kind == OP_MAP && value->op == MAP_CAST && dtype_is_half(value->dtype) &&
-        computes_as_float(list[value->operands[0]].dtype))
-        value = &list[value->operands[0]];
+    const struct instruction *list = e->kernel->instructions;
     const bool packet = !once && is_packet(e, &list[number]);
     text_printf(&e->body, "%s(", packet ? "store_packet" : once ? "store" : "EACH store");
     write_address(e, number, !packet && !once);
-    text_printf(&e->body, ", r%td%s);\n", value - list, packet ? "" : once ? "[0]" : "[v]");
+    text_printf(&e->body, ", r%d%s);\n", stored_value(e->kernel, number),
+                packet ? ""
+                : once ? "[0]"
+                       : "[v]");
 }
 
 /* ---- Arithmetic ---- */

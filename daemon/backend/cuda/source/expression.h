@@ -45,6 +45,9 @@ void write_read(struct expression *e, int number, const char *packet);
  * reduction gets its identity. */
 void write_instruction(struct expression *e, int number, const char *packet);
 
+/* The instruction whose value a store takes, before any cast that the store does anyway. */
+int stored_value(const struct kernel *kernel, int store);
+
 /* With `once`, all V iterations have one index. */
 void write_store(struct expression *e, int number, bool once);
 

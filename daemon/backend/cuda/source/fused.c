@@ -11,6 +11,7 @@
 #include "backend/cuda/source/expression.h"
 
 #define MAX_UNROLLED 8
+#define FEW_ROWS 32
 #define MANY_ELEMENTS 64 /* For one thread. */
 
 /* Threads share a kernel's iterations in one of two ways. Along: `lanes` neighbouring threads share
@@ -19,6 +20,7 @@
 struct fused_writer {
     struct expression e;
     int lanes, spacing;
+    const char *places; /* NULL, or as in `struct holding`. */
     int *
         passes; /* By instruction: how many passes along the row must be over before it is known. */
 };
@@ -40,9 +42,11 @@ static bool reads_input_badly(const struct expression *e)
     return false;
 }
 
-static int lanes_for(int64_t packets, bool within_warp)
+static int lanes_for(int64_t packets, int64_t rows, bool within_warp)
 {
-    if (packets > 32 * 2 * MAX_UNROLLED && !within_warp)
+    /* A unit's few rows would leave a small batch waiting for a few warps. */
+    if (packets > (rows <= FEW_ROWS ? BLOCK_THREADS * 3 / 4 : 32 * 2 * MAX_UNROLLED) &&
+        !within_warp)
         return BLOCK_THREADS;
     int lanes = 1;
     while (lanes < 32 && lanes < packets)
@@ -96,7 +100,9 @@ static void choose_split(struct fused_writer *f, int tile_units)
     while (e->width > 1 && (!kernel_allows(kernel, e->apart, e->width) ||
                             (along && kernel->row_length % e->width) || reads_input_badly(e)))
         e->width /= 2;
-    f->lanes = along ? lanes_for(kernel->row_length / e->width, tile_units > 0) : 1;
+    f->lanes = along ? lanes_for(kernel->row_length / e->width,
+                                 kernel->iterations / kernel->row_length, tile_units > 0)
+                     : 1;
     f->spacing = 1;
     if (along)
         return;
@@ -130,6 +136,29 @@ static void write_sum(struct expression *e, const struct access *a, const struct
     }
 }
 
+static enum place place_of(const struct fused_writer *f, int number)
+{
+    return f->places ? (enum place)f->places[number] : IN_MEMORY;
+}
+
+static void write_value(struct fused_writer *f, int number)
+{
+    char packet[24];
+    snprintf(packet, sizeof packet, "h%d[at]", number);
+    write_instruction(&f->e, number, place_of(f, number) == IN_MEMORY ? NULL : packet);
+}
+
+static void write_result(struct fused_writer *f, int number, const char *condition, bool once)
+{
+    if (place_of(f, number) != IN_MEMORY)
+        text_printf(&f->e.body, "    hold(h%d[at], r%d, %s);\n", number,
+                    stored_value(f->e.kernel, number), condition);
+    if (place_of(f, number) == IN_REGISTERS)
+        return;
+    text_printf(&f->e.body, "    if (%s) ", condition);
+    write_store(&f->e, number, once);
+}
+
 static bool is_in_pass(const struct fused_writer *f, int number, int pass)
 {
     return f->e.kernel->instructions[number].kind == OP_REDUCE && f->passes[number] == pass;
@@ -152,7 +181,8 @@ static void open_row_loop(struct fused_writer *f, int pass)
     text_printf(&e->body,
                 "#pragma unroll %d\n    for (uint32 at = 0; at < %" PRId64 "u; at++) {\n"
                 "    const uint32 place = at * %" PRId64 "u + lane * %d;\n",
-                turns <= 2 * MAX_UNROLLED ? (int)turns : MAX_UNROLLED, turns, stride, each);
+                turns <= 2 * MAX_UNROLLED || f->places ? (int)turns : MAX_UNROLLED, turns, stride,
+                each);
     /* Threads past the end repeat the last place, since a branch would keep the loads apart. */
     if (length % stride != 0)
         text_printf(&e->body,
@@ -172,7 +202,7 @@ static void open_row_loop(struct fused_writer *f, int pass)
     }
     for (int i = 0; needed && i < count; i++) {
         if (needed[i])
-            write_instruction(e, i, NULL);
+            write_value(f, i);
     }
     free(needed);
 }
@@ -221,7 +251,7 @@ static void write_passes(struct fused_writer *f)
         for (int i = 0; i < kernel_first_store(kernel); i++) {
             if (kernel->instructions[i].per_row && kernel->instructions[i].kind != OP_REDUCE &&
                 f->passes[i] == pass)
-                write_instruction(&f->e, i, NULL);
+                write_value(f, i);
         }
     }
 }
@@ -232,19 +262,15 @@ static void write_stores(struct fused_writer *f)
     bool loops = false;
     for (int i = kernel_first_store(kernel); i < kernel->instruction_count; i++) {
         loops |= loops_for(&kernel->instructions[i]);
-        if (loops_for(&kernel->instructions[i]))
-            continue;
-        text_printf(&f->e.body, "    if (lane == 0) ");
-        write_store(&f->e, i, runs_along(f));
+        if (!loops_for(&kernel->instructions[i]))
+            write_result(f, i, "lane == 0", runs_along(f));
     }
     if (!loops)
         return;
     open_row_loop(f, 0);
     for (int i = kernel_first_store(kernel); i < kernel->instruction_count; i++) {
-        if (!loops_for(&kernel->instructions[i]))
-            continue;
-        text_printf(&f->e.body, "    if (inside) ");
-        write_store(&f->e, i, false);
+        if (loops_for(&kernel->instructions[i]))
+            write_result(f, i, "inside", false);
     }
     text_printf(&f->e.body, "    }\n");
 }
@@ -260,21 +286,14 @@ static bool is_updated_in_place(const struct kernel *kernel, int buffer)
     return reads && stores;
 }
 
-void fused_call(struct writer *w, const struct kernel *kernel, int tile_units,
-                struct step_call *call)
+static void write_parameters(struct fused_writer *f, struct step_call *call)
 {
-    struct fused_writer f = {
-        {{0}, &w->plan->program, kernel, accuracy_of(w->plan, kernel), .write_sum = write_sum}};
-    struct text *out = &f.e.body;
-    choose_split(&f, tile_units);
-    int64_t rows_each = runs_along(&f) ? 1 : f.e.width;
-    *call = (struct step_call){.threads =
-                                   kernel->iterations / kernel->row_length / rows_each * f.lanes};
-
+    const struct kernel *kernel = f->e.kernel;
+    struct text *out = &f->e.body;
     text_printf(out, "(const call_header &call, uint32 unit, uint32 thread");
     for (int i = 0; i < kernel->instruction_count; i++) {
         const struct instruction *in = &kernel->instructions[i];
-        if (!instruction_reads(in) && in->kind != OP_STORE)
+        if ((!instruction_reads(in) && in->kind != OP_STORE) || place_of(f, i) == IN_REGISTERS)
             continue;
         text_printf(out, ", %s%s *%sm%d", in->kind == OP_STORE ? "" : "const ",
                     stored_type(in->dtype),
@@ -282,22 +301,74 @@ void fused_call(struct writer *w, const struct kernel *kernel, int tile_units,
         call->pointers[call->pointer_count++] =
             (struct pointer){in->buffer, in->access->at.offset, in->turn_stride};
     }
+    for (int i = 0; i < kernel->instruction_count; i++) {
+        if (place_of(f, i) != IN_MEMORY)
+            text_printf(out, ", Packet<%s, %d> *h%d", stored_type(kernel->instructions[i].dtype),
+                        f->e.width, i);
+    }
+    text_printf(out, f->places ? ", Faults &check)\n{\n" : ")\n{\n    Faults check;\n");
+}
+
+static void write_function(struct writer *w, struct fused_writer *f, struct step_call *call)
+{
+    const struct kernel *kernel = f->e.kernel;
+    struct text *out = &f->e.body;
+    const int64_t rows_each = runs_along(f) ? 1 : f->e.width;
+    *call = (struct step_call){.threads =
+                                   kernel->iterations / kernel->row_length / rows_each * f->lanes};
+    write_parameters(f, call);
     text_printf(out,
-                ")\n{\n    constexpr int V = %d;\n    Faults check;\n"
+                "    constexpr int V = %d, at = 0;\n"
                 "    const uint32 lane = thread / %d %% %d, j = 0, row = (thread / %d * %d + "
                 "thread %% %d) * %" PRId64 "u;\n",
-                f.e.width, f.spacing, f.lanes, f.lanes * f.spacing, f.spacing, f.spacing,
+                f->e.width, f->spacing, f->lanes, f->lanes * f->spacing, f->spacing, f->spacing,
                 rows_each * kernel->row_length);
 
-    f.passes = calloc((size_t)kernel->instruction_count, sizeof *f.passes);
-    out->failed |= !f.passes;
-    if (f.passes) {
-        write_passes(&f);
-        write_stores(&f);
+    f->passes = calloc((size_t)kernel->instruction_count, sizeof *f->passes);
+    out->failed |= !f->passes;
+    if (f->passes) {
+        write_passes(f);
+        write_stores(f);
     }
-    free(f.passes);
-    text_printf(out, "    check.report(call, unit);\n}\n");
+    free(f->passes);
+    text_printf(out, f->places ? "}\n" : "    check.report(call, unit);\n}\n");
     writer_include(w, "instructions.cuh");
     snprintf(call->head, sizeof call->head, "%s(call.header, unit, thread",
              writer_define(w, "DEVICE void", out).chars);
+}
+
+static struct fused_writer start_writing(const struct writer *w, const struct kernel *kernel)
+{
+    return (struct fused_writer){
+        {{0}, &w->plan->program, kernel, accuracy_of(w->plan, kernel), .write_sum = write_sum}};
+}
+
+void fused_call(struct writer *w, const struct kernel *kernel, int tile_units,
+                struct step_call *call)
+{
+    struct fused_writer f = start_writing(w, kernel);
+    choose_split(&f, tile_units);
+    write_function(w, &f, call);
+}
+
+void fused_call_holding(struct writer *w, const struct kernel *kernel,
+                        const struct holding *holding, struct step_call *call)
+{
+    struct kernel in_rows = *kernel;
+    if (holding->row_length != kernel->row_length) {
+        struct instruction *list = region_copy(&w->schedule->sources, kernel->instructions,
+                                               (size_t)kernel->instruction_count * sizeof *list);
+        w->failed |= !list;
+        for (int i = 0; list && i < kernel->instruction_count; i++)
+            list[i].per_row = false;
+        if (list)
+            in_rows = (struct kernel){kernel->iterations, holding->row_length,
+                                      kernel->instruction_count, list};
+    }
+    struct fused_writer f = start_writing(w, &in_rows);
+    f.e.width = holding->width;
+    f.e.apart = f.spacing = 1;
+    f.lanes = holding->lanes;
+    f.places = holding->places;
+    write_function(w, &f, call);
 }

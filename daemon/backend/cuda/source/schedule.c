@@ -27,12 +27,9 @@ static void add_part(struct writer *w, struct parts *parts, const struct step_ca
     const char *index = call->threads * w->plan->max_units <= INT32_MAX ? "uint32" : "uint64";
     text_printf(&parts->body,
                 "    run_part<%s, %" PRId64 ">(call.header, block, [&](uint32 unit, %s thread) {\n"
-                "        %s",
-                index, call->threads, index, call->head);
-    for (int i = 0; i < call->pointer_count; i++) {
-        text_printf(&parts->body, ", ");
-        writer_pointer(w, &parts->body, parts->launch, call->pointers[i], GPUD_NO_DTYPE);
-    }
+                "        ",
+                index, call->threads, index);
+    writer_call(w, &parts->body, parts->launch, call);
     text_printf(&parts->body, ");\n    });\n");
     parts->launch->part_threads[parts->launch->part_count++] = call->threads;
 }
@@ -120,8 +117,13 @@ static void write_region(struct writer *w, struct node *node)
     case REGION_TOWER:
         write_towers(w, node);
         break;
+    case REGION_ROWS:
+        write_rows(w, node);
+        break;
     case REGION_CHAIN:
-        write_chains(w, node);
+        write_recurrences(w, node);
+        if (node->variant_count == 0)
+            write_chains(w, node);
         break;
     }
     write_children(w, node, true);

@@ -133,6 +133,19 @@ void writer_add_variant(struct writer *w, struct node *node, const struct genera
     digest_add(&node->digest, name, strlen(name));
 }
 
+bool writer_end_variant(struct writer *w, struct node *node, int least_blocks, struct text *body,
+                        struct generated *launch)
+{
+    if (launch->shared_bytes > w->gpu->shared_bytes || launch->pointer_count > MAX_POINTERS) {
+        text_free(body);
+        text_free(&w->prelude);
+        return false;
+    }
+    writer_add_kernel(w, launch->name, "", least_blocks, body, launch);
+    writer_add_variant(w, node, launch);
+    return true;
+}
+
 int writer_add_pointer(struct writer *w, struct generated *launch, struct pointer pointer)
 {
     struct pointer *pointers = region_grow(&w->schedule->memory, launch->pointers,
@@ -159,6 +172,16 @@ void writer_pointer(struct writer *w, struct text *out, struct generated *launch
         text_printf(out, " + unit * %" PRId64 "ll", buffer_unit_stride(buffer));
     if (pointer.turn_stride)
         text_printf(out, " + %s * %" PRId64 "ll", w->turn, pointer.turn_stride);
+}
+
+void writer_call(struct writer *w, struct text *out, struct generated *launch,
+                 const struct step_call *call)
+{
+    text_printf(out, "%s", call->head);
+    for (int i = 0; i < call->pointer_count; i++) {
+        text_printf(out, ", ");
+        writer_pointer(w, out, launch, call->pointers[i], GPUD_NO_DTYPE);
+    }
 }
 
 struct label operations_label(const struct kernel *kernel)

@@ -59,6 +59,11 @@ void writer_add_kernel(struct writer *w, const char *job, const char *more, int 
 /* Keeps a copy of the launch as one of the node's variants. */
 void writer_add_variant(struct writer *w, struct node *node, const struct generated *launch);
 
+/* Ends a kernel that is named like its launch, and keeps that as a variant. It is dropped if it
+ * needs more shared memory or pointers than there are. Returns whether it was kept. */
+bool writer_end_variant(struct writer *w, struct node *node, int least_blocks, struct text *body,
+                        struct generated *launch);
+
 /* Returns the pointer's number in the launch. */
 int writer_add_pointer(struct writer *w, struct generated *launch, struct pointer pointer);
 
@@ -67,12 +72,47 @@ int writer_add_pointer(struct writer *w, struct generated *launch, struct pointe
 void writer_pointer(struct writer *w, struct text *out, struct generated *launch,
                     struct pointer pointer, gpud_dtype dtype_if_null);
 
+/* Writes the call up to its last pointer. */
+void writer_call(struct writer *w, struct text *out, struct generated *launch,
+                 const struct step_call *call);
+
 /* Words for a kernel's name, such as "_add_relu". */
 struct label operations_label(const struct kernel *kernel);
 
 /* fused.c. With `tile_units`, the call is for a chain, whose block takes that many units. */
 void fused_call(struct writer *w, const struct kernel *kernel, int tile_units,
                 struct step_call *call);
+
+/* Where a load or a store finds its elements. */
+enum place {
+    IN_MEMORY,
+    IN_REGISTERS,
+    IN_BOTH, /* Only for a store. */
+};
+
+/* How threads that hold values in registers share a kernel's rows. */
+struct holding {
+    int width, lanes; /* Of a packet; and the threads for a row. */
+    int64_t row_length;
+    char *places; /* By instruction. */
+};
+
+/* After its pointers, this call takes the thread's packets for each instruction that has some,
+ * and then the Faults to add to. */
+void fused_call_holding(struct writer *w, const struct kernel *kernel,
+                        const struct holding *holding, struct step_call *call);
+
+/* flows.c: what a node's steps do with a buffer. */
+struct buffer_flow {
+    bool is_read, is_written;
+    bool is_inner;       /* Both: it passes between the steps. */
+    bool enters, leaves; /* It is used before them, or after them. */
+    int number;          /* In the order of first use, so that like nodes get the same text. */
+    int first, last;     /* The steps that use it, from the node's first. */
+};
+
+/* By buffer, for the caller to free. NULL if out of memory. */
+struct buffer_flow *find_flows(struct writer *w, const struct node *node);
 
 /* schedule.c */
 void write_kernel_alone(struct writer *w, const struct kernel *kernel, struct generated *launch);
@@ -93,6 +133,8 @@ void write_product_variants(struct writer *w, struct node *node, const struct st
 void write_attention(struct writer *w, struct node *node);
 void write_towers(struct writer *w, struct node *node);
 void write_chains(struct writer *w, struct node *node);
+void write_recurrences(struct writer *w, struct node *node);
+void write_rows(struct writer *w, struct node *node);
 
 /* wgmma.c: defines `void NAME(sums, left, right, adds)`, which multiplies 64 rows by `columns`. */
 enum wgmma_form {

@@ -74,6 +74,9 @@ size_t trial_bytes(const struct plan *plan)
 
 static float scale_for(const struct program *program, const struct step *step, int buffer)
 {
+    /* Updates that all met in two places would be far slower than real ones. */
+    if (step->kind == STEP_SCATTER && buffer == step->scatter.indices.buffer)
+        return (float)min_i64(step->scatter.size, 1 << 24);
     if (step_epilogue(step) && buffer == step_operand(step, true))
         return exp2f(-ceilf(log2f((float)product_numbers_of(program, step).depth) / 2));
     return step_epilogue(step) && buffer == step_operand(step, false) ? 1 : 0.5F;
