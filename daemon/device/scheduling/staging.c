@@ -180,11 +180,15 @@ static void note_faults(const struct stream *stream)
         (const uint32_t *)(stream->staging.host + stream->runner->faults_offset);
     for (size_t i = 0; i < stream->batch.piece_count; i++) {
         const struct piece *piece = &stream->batch.pieces[i];
-        int64_t unit = 0;
-        while (unit < piece->count && faults[unit] == 0)
-            unit++;
-        if (unit < piece->count)
-            request_fault(piece_request(piece), faults[unit]);
+        /* Looking at narrow rows one by one would take longer than the GPU took for them. */
+        const size_t bytes = (size_t)piece->count * sizeof *faults;
+        if (bytes > 0 &&
+            (faults[0] != 0 || memcmp(faults, faults + 1, bytes - sizeof *faults) != 0)) {
+            const uint32_t *first = faults;
+            while (*first == 0)
+                first++;
+            request_fault(piece_request(piece), *first);
+        }
         faults += piece->count;
     }
 }
