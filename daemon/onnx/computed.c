@@ -242,7 +242,13 @@ struct value *keep_first(struct builder *b, struct value *x, int axis, struct va
 {
     if (count->varies)
         return ir_trim(b, x, axis, count);
-    return ir_slice(b, x, axis, 0, (int64_t)fixed_number(b, count), 1);
+    /* What it is made of stays unfolded, since that may follow from another count. */
+    int64_t known = 0;
+    if (builder_counts(b)->count == 0)
+        known = (int64_t)fixed_number(b, count);
+    else
+        fold_into(b, ir_cast(b, count, GPUD_INT64), &known);
+    return ir_slice(b, x, axis, 0, known, 1);
 }
 
 struct value *with_size(struct builder *b, const struct node *node, struct value *x, int axis,

@@ -32,8 +32,13 @@ SERVED = {
     "zeros_before": "d = Sub(end, n) z = ConstantOfShape(d) y = Concat<axis=0>(z, v)",
     "zeros_after": "d = Sub(end, n) z = ConstantOfShape(d) y = Concat<axis=0>(v, z)",
     "padded_to_two": "d = Sub(k2, n) s = Concat<axis=0>(k0, d) y = Pad(v, s)",
+    "cut_and_padded": "w = Slice(v, k0, last) s = Shape(w) d = Sub(k1, s)"
+    " e = Concat<axis=0>(k0, d) y = Pad(w, e)",
     "padded_in_front": "d = Sub(k1, n) s = Concat<axis=0>(d, k0) y = Pad(v, s)",
     "at_least_one": "m = Max(n, k1) y = ConstantOfShape(m)",
+    "at_least_one_pair": "u = Unsqueeze(v, k1) w = Mul(u, v) f = Reshape(w, last) s = Shape(f)"
+    " m = Max(s, k1) y = ConstantOfShape(m)",
+    "whether_any": "g = Greater(n, k0) f = Cast<to=1>(g) y = Unique(f)",
     "best_two": "k = Min(n, k2) y, i = TopK(v, k)",
     "doubled_and_cut": 'u = Unsqueeze(v, lead) r = Resize(u, "", double) f = Reshape(r, last)'
     " y = Slice(f, k0, k5)",

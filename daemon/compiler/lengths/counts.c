@@ -4,7 +4,6 @@
 
 #include "compiler/lengths/formulas.h"
 
-#define MAX_TABLE_ELEMENTS 64
 #define MAX_DIVISOR 32
 
 /* Quotients that differ at all do so below this. */
@@ -114,6 +113,21 @@ int64_t counts_predict(const struct size_template *t, const int64_t *count, cons
         (!find_formula(t, count, at, false, &f) && !find_formula(t, count, at, true, &f)))
         return -1;
     return max_i64(evaluate(f, value), 0);
+}
+
+uint32_t counts_find_steep_lines(const struct size_template *t, const int64_t *count)
+{
+    uint32_t values = 0;
+    for (const struct size *size = t->sizes; size < t->sizes + t->size_count; size++) {
+        const struct samples s = {count, size->at, t->probe_count};
+        struct formula f;
+        if (!size->varies || !is_monotonic(s) || !next_formula(s, &(int){0}, &f) ||
+            !is_clamped(f) || llabs(f.times) == 1)
+            continue;
+        for (int x = 0; x < min_i64(count[0], MAX_EDGE_SIZES); x++)
+            values |= (uint32_t)(evaluate(f, x) == f.times * x + f.plus) << x;
+    }
+    return values;
 }
 
 int64_t counts_find_doubt(const struct size_template *t, const int64_t *count, uint32_t ignored)
@@ -249,10 +263,10 @@ struct value *counts_size(struct masking *m, int size)
 struct value *counts_table(struct masking *m, int node)
 {
     const struct value *const *tables = m->t->nodes[node].tables, *first = tables[0];
-    struct value *elements[MAX_TABLE_ELEMENTS];
+    struct value *elements[MAX_FITTED_ELEMENTS];
     for (int p = 0; p < m->t->probe_count; p++) {
         if (!shape_equal(&tables[p]->shape, &first->shape) ||
-            value_count(first) > MAX_TABLE_ELEMENTS || first->dtype == GPUD_BOOL)
+            value_count(first) > MAX_FITTED_ELEMENTS || first->dtype == GPUD_BOOL)
             return counts_refuse(m);
     }
     for (size_t i = 0; i < (size_t)value_count(first); i++) {

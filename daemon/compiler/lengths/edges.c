@@ -49,8 +49,27 @@ static bool noted_size(const struct probing *p, size_t note, int axis, int64_t a
     return varies;
 }
 
+/* A table's elements get formulas too, so they must be probed as well as sizes are. */
+static void add_table_elements(struct size_template *t, const struct value *const *tables)
+{
+    for (int p = 0; p < t->probe_count; p++) {
+        if (value_count(tables[p]) != value_count(tables[0]))
+            return;
+    }
+    for (int64_t i = 0; i < min_i64(value_count(tables[0]), MAX_FITTED_ELEMENTS); i++) {
+        int64_t at[MAX_PROBES] = {0};
+        for (int p = 0; p < t->probe_count; p++)
+            at[p] = element_get_int(tables[p]->dtype, tables[p]->data, (size_t)i);
+        template_size(t, at);
+    }
+}
+
 void edges_add_noted_sizes(const struct probing *p)
 {
+    for (int i = 0; i < p->t->node_count; i++) {
+        if (p->t->nodes[i].kind == NODE_TABLE)
+            add_table_elements(p->t, p->t->nodes[i].tables);
+    }
     const struct counts *first = builder_counts(p->probes[0].builder);
     for (size_t note = 0; note < first->note_count; note++) {
         for (int axis = 0; axis < first->notes[note].shape.rank; axis++) {
@@ -62,28 +81,37 @@ void edges_add_noted_sizes(const struct probing *p)
     }
 }
 
-/* What the probes say of one axis of a note where a count is `size`, or -1. */
-static int64_t predict(const struct probing *p, size_t note, int axis, size_t count, int64_t size)
+/* What the probes say of one axis of a note at an edge, or -1. Axes that have one size in the
+ * probes must have one there too, so `seen` keeps 1 more than the first value of each size. */
+static int64_t predict(const struct probing *p, const struct counts *edge, size_t note, int axis,
+                       int64_t actual, int64_t seen[MAX_SIZES])
 {
     int64_t at[MAX_PROBES] = {0}, sizes[MAX_PROBES];
     if (!noted_size(p, note, axis, at))
         return at[0];
-    probing_sizes_of_count(p, count, sizes);
-    return counts_predict(p->t, sizes, at, size);
+    const int size = template_size(p->t, at);
+    if (size != NO_INDEX && seen[size])
+        return seen[size] - 1;
+    if (size != NO_INDEX)
+        seen[size] = actual + 1;
+    probing_sizes_of_count(p, edge->forced - 1, sizes);
+    return counts_predict(p->t, sizes, at, edge->forced_size);
 }
 
-static bool has_predicted_shapes(const struct probing *p, const struct counts *edge, size_t count,
+static bool has_predicted_shapes(const struct probing *p, const struct counts *edge,
                                  struct deferrals *suspects)
 {
     const struct counts *bound = builder_counts(p->probes[0].builder);
+    int64_t seen[MAX_SIZES] = {0};
     size_t at = 0;
-    for (const struct shape_note *n = edge->notes; n < edge->notes + edge->note_count; n++) {
+    for (size_t i = 0; i < edge->note_count; i++) {
+        const struct shape_note *n = &edge->notes[i];
         if (!find_twin(bound, n, &at))
             continue;
         const struct shape_note *twin = &bound->notes[at];
         unsigned axes = 0;
         for (int axis = 0; n->shape.rank == twin->shape.rank && axis < n->shape.rank; axis++) {
-            const int64_t expected = predict(p, at, axis, count, edge->forced_size);
+            const int64_t expected = predict(p, edge, at, axis, n->shape.dims[axis], seen);
             axes |= (unsigned)(expected >= 0 && expected != n->shape.dims[axis]) << axis;
         }
         at++;
@@ -100,8 +128,7 @@ static bool is_right(const struct lowering_request *request, const struct probin
     struct lowering edge;
     bool alike = lower_call(request, &edge, NULL) == GPUD_OK;
     if (edge.builder)
-        alike &= has_predicted_shapes(p, builder_counts(edge.builder), request->forced_count - 1,
-                                      suspects);
+        alike &= has_predicted_shapes(p, builder_counts(edge.builder), suspects);
     alike = alike && digest_equal(builder_counts(edge.builder)->branches,
                                   builder_counts(bound->builder)->branches);
     for (size_t i = 0; alike && i < request->source->signature.output_count; i++)
@@ -130,7 +157,8 @@ static bool find_growth(const struct counts *bound, const struct counts *small,
                         struct deferrals *suspects)
 {
     size_t at = 0;
-    for (const struct shape_note *n = small->notes; n < small->notes + small->note_count; n++) {
+    for (size_t i = 0; i < small->note_count; i++) {
+        const struct shape_note *n = &small->notes[i];
         if (!find_twin(bound, n, &at))
             continue;
         const struct shape_note *twin = &bound->notes[at++];

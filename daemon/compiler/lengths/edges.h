@@ -7,7 +7,8 @@
 
 #include "compiler/lengths/probing.h"
 
-/* Gives the template the sizes of the results that it lacks, of which only the shapes are used. */
+/* Gives the template the sizes that it lacks: the elements of its tables, and the sizes of results
+ * of which only the shapes are used. */
 void edges_add_noted_sizes(const struct probing *p);
 
 /* A bit for each small value of a count at which the probes' template is not right. `unprobed` has

@@ -5,6 +5,7 @@
 
 #define MAX_STACKED_SIZES 16
 #define MAX_EDGE_SIZES 32
+#define MAX_FITTED_ELEMENTS 64 /* Of a table. */
 
 /* A size of what a loop stacks, which follows from a count within the loop. */
 struct stacked_size {
@@ -42,6 +43,10 @@ struct value *count_is_served(struct masking *m, int count);
  * follow from that count alone. */
 int64_t counts_predict(const struct size_template *t, const int64_t *count, const int64_t *at,
                        int64_t value);
+
+/* A bit for each small value of a count at which a size is taken to follow a steep line up to a
+ * limit. A curve may pass for one. */
+uint32_t counts_find_steep_lines(const struct size_template *t, const int64_t *count);
 
 /* A value of a count at which two formulas that both fit a size's probes disagree, or -1. `count`
  * has its value in each probe, and `ignored` a bit for each small value that is not to be given. */

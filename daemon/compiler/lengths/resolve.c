@@ -157,7 +157,7 @@ static gpud_status settle_doubts(struct lowering_request probe, struct resolutio
         probe.forced_count = k + 1;
         probe.forced_size = counts_find_doubt(p->t, at, r->unprobed[k]);
         if (probe.forced_size < 0) {
-            k++;
+            r->unprobed[k++] |= counts_find_steep_lines(p->t, at);
             failures = 0;
         } else if (probing_add(p, &probe) && digest_equal(p->branches, bound->branches)) {
             edges_add_noted_sizes(p);

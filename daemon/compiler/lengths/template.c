@@ -6,7 +6,6 @@
 
 /* Every unit of a batch carries the tables. */
 #define MAX_TABLE_ELEMENTS 16384
-#define MAX_SIZES 4096
 
 /* Room for the sizes that masking derives. */
 #define SPARE_SLOTS 8

@@ -9,6 +9,7 @@
 #include "ir/graph.h"
 
 #define MAX_PROBES 24
+#define MAX_SIZES 4096
 #define NO_INDEX (-1)
 
 struct size {

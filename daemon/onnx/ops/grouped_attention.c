@@ -95,7 +95,8 @@ static struct value *causal_bias(struct builder *b, const struct node *node, str
 
 static struct value *lower_grouped(struct builder *b, const struct node *node)
 {
-    struct value *parts[3] = {0}, *past = node_optional(node, IN_PAST_KEY);
+    struct value *query = node->inputs[IN_QUERY], *parts[] = {query, query, query};
+    struct value *past = node_optional(node, IN_PAST_KEY);
     for (size_t i = IN_COUNT; i < node->input_count; i++)
         if (node->inputs[i])
             return builder_fail(b, GPUD_UNSUPPORTED, "input %zu is not supported", i);

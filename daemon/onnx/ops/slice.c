@@ -246,16 +246,18 @@ static struct value *pad_axis(struct builder *b, struct value *x, int axis, int6
                               int64_t after, enum pad_mode mode, const void *fill)
 {
     int64_t size = x->shape.dims[axis];
-    if ((before == 0 && after == 0) || !builder_require_fixed(b, size))
+    /* An amount may follow from a count. Where the probes crop, a smaller count may then need
+     * padding, so all of them both pad and slice. */
+    const bool may_vary = mode == PAD_CONSTANT && builder_counts(b)->count > 0;
+    if ((before == 0 && after == 0 && !may_vary) || !builder_require_fixed(b, size))
         return x;
     if (min_i64(before, after) < -size || max_i64(before, after) > MAX_AMOUNT)
         return builder_fail(b, GPUD_INVALID,
                             "cannot pad %" PRId64 " elements by %" PRId64 " and %" PRId64, size,
                             before, after);
     size += min_i64(before, 0) + min_i64(after, 0);
-    if (mode == PAD_CONSTANT && builder_counts(b)->count > 0) {
-        /* Where the probes crop, a smaller count may need the padding all the same. */
-        x = ir_pad(b, x, axis, max_i64(before, 0), after < 0 ? 1 : after, fill);
+    if (may_vary) {
+        x = ir_pad(b, x, axis, max_i64(before, 0), max_i64(after, 0) + 1, fill);
         return ir_slice(b, x, axis, max_i64(-before, 0),
                         size + max_i64(before, 0) + max_i64(after, 0), 1);
     }
