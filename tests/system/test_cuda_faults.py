@@ -16,14 +16,13 @@ pytestmark = pytest.mark.skipif(not MOCK.exists(), reason="built without the CUD
 @pytest.fixture
 def start_on_mock(start_daemon, tmp_path_factory):
     def start(models, switches, cache=None, **failures):
-        env = {"LD_PRELOAD": str(MOCK), "ASAN_OPTIONS": "verify_asan_link_order=0"}
         cache = cache or tmp_path_factory.getbasetemp() / "mock-kernels"
         return start_daemon(
             models,
             device="cuda",
             precision="fp16",
             flags=["--log-level", "debug", "--cache", cache],
-            env=env | failures | {"GPUD_CUDA_TEST": switches},
+            env={"LD_PRELOAD": str(MOCK), "GPUD_CUDA_TEST": switches, **failures},
         )
 
     return start

@@ -4,7 +4,7 @@
 
 #include "backend/cuda/cubin.h"
 #include "backend/cuda/libraries/known_faults.h"
-#include "backend/cuda/source/schedule.h"
+#include "backend/cuda/source/quick.h"
 #include "sample.h"
 #include "tests/unit/unit.h"
 
@@ -107,6 +107,47 @@ static void fast_kernels_are_offered(void **state)
     }
 }
 
+static void the_quick_tier_takes_every_recipe_and_compiles_for_turing(void **state)
+{
+    const struct gpu_traits gpu = gpu_traits_like(75, 40);
+    const struct recipe *const lists[] = {type_recipes, network_recipes};
+    struct schedule schedule;
+    gpud_error err;
+    for (size_t i = 0; i < ARRAY_LEN(lists); i++) {
+        for (const struct recipe *recipe = lists[i]; recipe->name; recipe++) {
+            struct sample *s = sample_open(recipe, 3);
+            struct plan *plan = sample_compile(s, gpu_target(&gpu, PRECISION_FP16));
+            if (schedule_make_quick(plan, &gpu, &schedule, &err) != GPUD_OK)
+                fail_msg("%s: %s", recipe->name, err.message);
+            schedule_free(&schedule);
+            plan_free(plan);
+            sample_close(s);
+        }
+    }
+    assert_int_equal(schedule_make_quick(NULL, &gpu, &schedule, NULL), GPUD_OK);
+    for (size_t i = SERVICE_KERNELS; i < schedule.kernel_count; i++) {
+        void *cubin = NULL;
+        if (cubin_compile(schedule.kernels[i].text, 75, 75, NULL, NULL, &cubin, &err) != GPUD_OK)
+            fail_msg("%s: %s", schedule.kernels[i].name, err.message);
+        free(cubin);
+    }
+    schedule_free(&schedule);
+}
+
+static void a_compile_that_fails_or_is_cancelled_says_so(void **state)
+{
+    void *cubin = NULL;
+    gpud_error err;
+    assert_int_equal(cubin_compile("no_such_type x;", 80, 80, NULL, NULL, &cubin, &err),
+                     GPUD_INTERNAL);
+    assert_non_null(strstr(err.message, "no_such_type"));
+    const struct compile_watch cancelled = {true, NEVER},
+                               late = {false, clock_now_ns() + NS_PER_MS};
+    assert_int_equal(cubin_compile("", 80, 80, NULL, &late, &cubin, &err), GPUD_UNSUPPORTED);
+    assert_int_equal(cubin_compile("", 80, 80, NULL, &cancelled, &cubin, &err), GPUD_CANCELLED);
+    assert_null(cubin);
+}
+
 static void known_faults_are_excluded_only_where_they_occur(void **state)
 {
     const struct library_versions hopper = {90, 130100, 91300}, blackwell = {100, 130100, 91600};
@@ -129,11 +170,13 @@ int main(int argc, char **argv)
         {"mixed_batches", network_recipes, PRECISION_FP16, 90, 1, true},
         {"blackwell", network_recipes, PRECISION_BF16, 120, 2},
     };
-    struct CMUnitTest tests[2 + ARRAY_LEN(generations)] = {
+    struct CMUnitTest tests[4 + ARRAY_LEN(generations)] = {
+        cmocka_unit_test(the_quick_tier_takes_every_recipe_and_compiles_for_turing),
+        cmocka_unit_test(a_compile_that_fails_or_is_cancelled_says_so),
         cmocka_unit_test(fast_kernels_are_offered),
         cmocka_unit_test(known_faults_are_excluded_only_where_they_occur)};
     for (size_t i = 0; i < ARRAY_LEN(generations); i++)
-        tests[2 + i] = (struct CMUnitTest){generations[i].name, kernels_compile,
+        tests[4 + i] = (struct CMUnitTest){generations[i].name, kernels_compile,
                                            .initial_state = &generations[i]};
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);
