@@ -1,4 +1,4 @@
-"""On a GPU, a way to run a step serves only once it has matched a plain reference."""
+"""On a GPU, a candidate for a step serves only once it has matched a plain reference."""
 
 import re
 
@@ -27,7 +27,7 @@ def start(start_daemon, model, switches):
     )
 
 
-def ways_run(daemon):
+def candidates_run(daemon):
     return set(re.findall(r"matmul [^:]*: runs as (\w+)", daemon.log()))
 
 
@@ -50,13 +50,15 @@ def check_dense_layer(start_daemon, switches):
     return daemon
 
 
-@pytest.mark.parametrize("way", ["mma_16x16", "mma_32x32", "mma_64x32", "mma_64x64", "cublas"])
-def test_cuda_runs_the_way_that_is_forced(start_daemon, way):
-    ways = ways_run(check_dense_layer(start_daemon, f"force={way}"))
-    assert ways and all(name.startswith(way) for name in ways)
+@pytest.mark.parametrize(
+    "candidate", ["mma_16x16", "mma_32x32", "mma_64x32", "mma_64x64", "cublas"]
+)
+def test_cuda_runs_the_candidate_that_is_forced(start_daemon, candidate):
+    candidates = candidates_run(check_dense_layer(start_daemon, f"force={candidate}"))
+    assert candidates and all(name.startswith(candidate) for name in candidates)
 
 
 def test_cuda_rejects_a_candidate_that_drops_eight_terms(start_daemon):
     daemon = check_dense_layer(start_daemon, "plant,force=mma")
     assert re.search(r"mma\w+ gives wrong results, and is not used", daemon.log())
-    assert not any(name.startswith("mma") for name in ways_run(daemon))
+    assert not any(name.startswith("mma") for name in candidates_run(daemon))

@@ -1,5 +1,4 @@
-/* enqueue.c: puts nodes on a stream that is being captured, each in the way that was chosen for it.
- */
+/* enqueue.c: puts nodes on a stream that is being captured, each as was chosen for it. */
 #include "backend/cuda/tuning/choice.h"
 
 /* CUDA 13 gave these forms the plain names. */
@@ -14,15 +13,15 @@
 
 #define MAX_PREFETCH_BYTES (8 * MIB)
 
-gpud_status enqueue_way(const struct launch_context *context, const struct node *node,
-                        struct way way, void *state, gpud_error *err)
+gpud_status enqueue_candidate(const struct launch_context *context, const struct node *node,
+                              struct candidate candidate, void *state, gpud_error *err)
 {
-    switch (way.kind) {
-    case WAY_VARIANT:
-        return launch_kernel(context, &node->variants[way.index], err);
-    case WAY_LIBRARY:
+    switch (candidate.kind) {
+    case CANDIDATE_VARIANT:
+        return launch_kernel(context, &node->variants[candidate.index], err);
+    case CANDIDATE_LIBRARY:
         return library_for(node->steps)->enqueue(state, node, context, err);
-    case WAY_STEPS:
+    case CANDIDATE_STEPS:
         return enqueue_nodes(context, node->children, node->child_count, err);
     default:
         return launch_kernel(context, &node->own, err);
@@ -133,12 +132,12 @@ static gpud_status enqueue_node(const struct launch_context *context, const stru
     if (node->kind == NODE_LOOP)
         return enqueue_loop(context, node, err);
     if (node->kind == NODE_LAUNCH || context->runs_plainly)
-        return enqueue_way(context, node, plain_way(node), NULL, err);
+        return enqueue_candidate(context, node, plain_candidate(node), NULL, err);
     struct choice *choice = context->bucket->choices[node->id];
-    if (choice->way.kind != WAY_LIBRARY)
-        return enqueue_way(context, node, choice->way, NULL, err);
+    if (choice->candidate.kind != CANDIDATE_LIBRARY)
+        return enqueue_candidate(context, node, choice->candidate, NULL, err);
     pthread_mutex_lock(&choice->lock);
-    gpud_status status = enqueue_way(context, node, choice->way, choice->state, err);
+    gpud_status status = enqueue_candidate(context, node, choice->candidate, choice->state, err);
     pthread_mutex_unlock(&choice->lock);
     return status;
 }

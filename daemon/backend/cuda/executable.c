@@ -1,4 +1,4 @@
-/* executable.c: lays out a plan's memory, has its ways chosen, and captures its graphs. */
+/* executable.c: lays out a plan's memory, has it tuned, and captures its graphs. */
 #include <stdlib.h>
 
 #include "backend/cuda/quick_tier.h"

@@ -12,8 +12,8 @@ enum tier {
 
 struct switches {
     int arch;       /* arch=80: write the kernels for an older GPU than the one that runs them. */
-    char force[32]; /* force=NAME: wherever a way's name starts so, only such ways are tried, on any
-                       batch. */
+    char force[32]; /* force=NAME: wherever a candidate's name starts so, only such candidates are
+                       tried, on any batch. */
     int check_all; /* check-all: every candidate is checked, and one of ours that is wrong fails the
                       load. */
     int plant; /* plant: our product kernels drop their last terms, which the check must notice. */

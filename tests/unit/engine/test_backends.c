@@ -10,7 +10,7 @@
 #define MOST_ELEMENTS 200000
 
 /* Against fp32 these cover what rounding does to a whole network, which is much in bf16. So each
- * way to run a step is also checked alone, on numbers whose sums are exact: see main(). */
+ * candidate for a step is also checked alone, on numbers whose sums are exact: see main(). */
 static const double tolerances[PRECISION_COUNT] = {1e-4, 2e-2, 2e-2, 2e-1};
 
 static const char *wanted_recipe = "";

@@ -171,16 +171,16 @@ struct Dense {
         constexpr int GROUPS = TENSOR_CORES ? (Tile::UNITS + 7) / 8 : Tile::UNITS;
         int group = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
         // A product waits for the one before it in the same sums, so a lone group has several.
-        constexpr int WAYS = TENSOR_CORES && GROUPS == 1 && FIRST ? STREAMED : 1;
-        float ways[WAYS][GROUPS][4] = {}, (&totals)[GROUPS][4] = ways[0];
-        auto add = [&](const uint4(&rows)[2], int k, int way) {
+        constexpr int SETS = TENSOR_CORES && GROUPS == 1 && FIRST ? STREAMED : 1;
+        float sets[SETS][GROUPS][4] = {}, (&totals)[GROUPS][4] = sets[0];
+        auto add = [&](const uint4(&rows)[2], int k, int set) {
             UNROLL for (int i = 0; i < GROUPS; i++)
             {
                 uint32 unit = TENSOR_CORES ? 8 * i + group : i;
                 uint4 x =
                     load_or_zero<uint4>(left(tile.first + unit) + k, k < K && unit < tile.count);
                 if constexpr (TENSOR_CORES) {
-                    mma<T>(ways[way % WAYS][i], rows[0], rows[1], x);
+                    mma<T>(sets[set % SETS][i], rows[0], rows[1], x);
                 } else if (unit < tile.count) {
                     totals[i][0] = dot(bits_as<float4>(rows[0]), bits_as<float4>(x), totals[i][0]);
                     totals[i][2] = dot(bits_as<float4>(rows[1]), bits_as<float4>(x), totals[i][2]);
@@ -203,7 +203,7 @@ struct Dense {
             UNROLL for (int j = 0; j < 4; j += TENSOR_CORES ? 1 : 2)
             {
                 float total = totals[i][j];
-                UNROLL for (int way = 1; way < WAYS; way++) total += ways[way][i][j];
+                UNROLL for (int set = 1; set < SETS; set++) total += sets[set][i][j];
                 if constexpr (!TENSOR_CORES) {
                     total += __shfl_xor_sync(~0u, total, 1);
                     total += __shfl_xor_sync(~0u, total, 2);

@@ -65,16 +65,17 @@ enum node_kind {
     NODE_LOOP,
 };
 
-/* Some steps, and all the ways to run them. The autotuner chooses among a product's variants and a
- * library, and among a region's variants and its children one by one. */
+/* Some steps, and all the candidates for running them. The autotuner chooses among a product's
+ * variants and a library, and among a region's variants and its children one by one. */
 struct node {
     enum node_kind kind;
     size_t id; /* From 0 to the schedule's `node_total`. */
     const struct step *steps;
     size_t step_count;
-    struct digest digest; /* Equal for nodes among whose ways the same choice holds. */
+    struct digest digest; /* Equal for nodes among whose candidates the same choice holds. */
 
-    /* Of a product or an attention: the plain kernel, which is the reference for all other ways. */
+    /* Of a product or an attention: the plain kernel, which is the reference for all other
+     * candidates. */
     struct generated own;
     struct generated
         *finish; /* A convolution's bias, addend and ReLU alone, in place. May be NULL. */

@@ -2,17 +2,17 @@
 
 #include <string.h>
 
-/* In a small model, the ways of a small product differ too little to be worth a slower load. */
+/* In a small model, a small product's candidates differ too little to be worth a slower load. */
 #define SMALL_MODEL_FLOPS 4e6
 #define SMALL_PRODUCT_FLOPS 2e8
 
 /* cuDNN takes long to start and to plan, and our tiles win below this much work. */
 #define LEAST_DNN_FLOPS 1e9
 
-static void add(struct candidates *c, enum way_kind kind, int index)
+static void add(struct candidates *c, enum candidate_kind kind, int index)
 {
     if (c->count < MAX_CANDIDATES)
-        c->ways[c->count++] = (struct way){kind, index};
+        c->list[c->count++] = (struct candidate){kind, index};
 }
 
 /* How far the batch is from those that suit the variant: 1 if it is among them. */
@@ -38,34 +38,34 @@ static void add_variants(struct candidates *c, const struct node *node, int64_t 
     int nearest = 0;
     for (int i = 0; i < node->variant_count; i++) {
         if (distance(&node->variants[i], units) == 1)
-            add(c, WAY_VARIANT, i);
+            add(c, CANDIDATE_VARIANT, i);
         if (distance(&node->variants[i], units) < distance(&node->variants[nearest], units))
             nearest = i;
     }
     if (c->count == 0 && node->variant_count > 0 && product_of(node))
-        add(c, WAY_VARIANT, nearest);
+        add(c, CANDIDATE_VARIANT, nearest);
 }
 
 static void add_others(struct candidates *c, const struct node *node)
 {
     if (node->children)
-        add(c, WAY_STEPS, 0);
+        add(c, CANDIDATE_STEPS, 0);
     for (int i = 0;
          node->kind == NODE_PRODUCT && node->steps && i < library_for(node->steps)->algorithms; i++)
-        add(c, WAY_LIBRARY, i);
+        add(c, CANDIDATE_LIBRARY, i);
 }
 
 static struct candidates forced(const struct node *node, const char *name)
 {
     struct candidates all = {0}, kept = {.is_timed = true};
     for (int i = 0; i < node->variant_count; i++)
-        add(&all, WAY_VARIANT, i);
+        add(&all, CANDIDATE_VARIANT, i);
     add_others(&all, node);
     if (!node->children)
-        add(&all, WAY_PLAIN, 0);
+        add(&all, CANDIDATE_PLAIN, 0);
     for (int i = 0; i < all.count; i++) {
-        if (strncmp(way_label(node, all.ways[i]).chars, name, strlen(name)) == 0)
-            add(&kept, all.ways[i].kind, all.ways[i].index);
+        if (strncmp(candidate_label(node, all.list[i]).chars, name, strlen(name)) == 0)
+            add(&kept, all.list[i].kind, all.list[i].index);
     }
     return kept;
 }
@@ -96,10 +96,10 @@ static struct candidates mixed(const struct executable *e, const struct node *no
         const struct generated *v = &node->variants[i];
         const int64_t most_items = product_of(node) ? max_i64(64, 2 * v->tiling.unit_items) : 1;
         if (can_launch_mixed(e->gpu, v) && (c.count == 0 || v->tiling.tile_items <= most_items))
-            add(&c, WAY_VARIANT, i);
+            add(&c, CANDIDATE_VARIANT, i);
     }
     if (node->children && (c.count == 0 || !product_of(node)))
-        add(&c, WAY_STEPS, 0);
+        add(&c, CANDIDATE_STEPS, 0);
     return c;
 }
 
@@ -117,7 +117,7 @@ struct candidates candidates_of(const struct executable *e, const struct node *n
     const struct step *product = product_of(node);
     const double flops = step_flops(node->steps) * (double)units;
     add_variants(&c, node, units);
-    const struct generated *first = c.count > 0 ? &node->variants[c.ways[0].index] : NULL;
+    const struct generated *first = c.count > 0 ? &node->variants[c.list[0].index] : NULL;
     /* A whole batch as one launch of one wave cannot be beaten. */
     const bool is_one_wave = first && node == e->schedule.tail && first->cluster_blocks == 1 &&
                              generated_blocks(first, units) <= e->gpu->traits.multiprocessors;

@@ -1,4 +1,4 @@
-/* candidates.h: which of a node's ways are worth trying on a batch. */
+/* candidates.h: which of a node's candidates are worth trying on a batch. */
 #pragma once
 
 #include "backend/cuda/tuning/choice.h"
@@ -7,8 +7,8 @@
 
 struct candidates {
     int count;
-    struct way ways[MAX_CANDIDATES]; /* In order of preference. */
-    bool is_timed;                   /* Otherwise the first that runs and is right is taken. */
+    struct candidate list[MAX_CANDIDATES]; /* In order of preference. */
+    bool is_timed; /* Otherwise the first that runs and is right is taken. */
 };
 
 struct candidates candidates_of(const struct executable *e, const struct node *node, int64_t units);

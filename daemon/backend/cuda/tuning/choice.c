@@ -20,17 +20,17 @@
  * launch. */
 #define SEPARATE_LAUNCHES_US 4.0F
 
-struct label way_label(const struct node *node, struct way way)
+struct label candidate_label(const struct node *node, struct candidate candidate)
 {
     struct label label;
-    if (way.kind == WAY_LIBRARY)
+    if (candidate.kind == CANDIDATE_LIBRARY)
         snprintf(label.chars, sizeof label.chars, "%s_%d", library_for(node->steps)->name,
-                 way.index);
+                 candidate.index);
     else
         snprintf(label.chars, sizeof label.chars, "%s",
-                 way.kind == WAY_VARIANT ? node->variants[way.index].name
-                 : way.kind == WAY_STEPS ? "steps"
-                                         : "plain");
+                 candidate.kind == CANDIDATE_VARIANT ? node->variants[candidate.index].name
+                 : candidate.kind == CANDIDATE_STEPS ? "steps"
+                                                     : "plain");
     return label;
 }
 
@@ -58,13 +58,13 @@ static struct digest key_of(const struct executable *e, const struct node *node,
     return key;
 }
 
-static bool read_way(const struct gpu *gpu, const struct node *node, struct digest key,
-                     struct way *out)
+static bool read_candidate(const struct gpu *gpu, const struct node *node, struct digest key,
+                           struct candidate *out)
 {
     size_t bytes = 0;
-    struct way *cached = cache_read(gpu->cache, key, &bytes);
+    struct candidate *cached = cache_read(gpu->cache, key, &bytes);
     bool found = bytes == sizeof *cached &&
-                 (cached->kind != WAY_VARIANT || cached->index < node->variant_count);
+                 (cached->kind != CANDIDATE_VARIANT || cached->index < node->variant_count);
     if (found)
         *out = *cached;
     free(cached);
@@ -83,13 +83,14 @@ static void want_plain(struct executable *e, const struct node *node)
         want_plain(e, &node->children[i]);
 }
 
-static void want_way(struct executable *e, const struct node *node, struct way way)
+static void want_candidate(struct executable *e, const struct node *node,
+                           struct candidate candidate)
 {
-    if (way.kind == WAY_VARIANT)
-        e->kernels.wanted[node->variants[way.index].kernel] = true;
-    else if (way.kind == WAY_LIBRARY && node->finish)
+    if (candidate.kind == CANDIDATE_VARIANT)
+        e->kernels.wanted[node->variants[candidate.index].kernel] = true;
+    else if (candidate.kind == CANDIDATE_LIBRARY && node->finish)
         e->kernels.wanted[node->finish->kernel] = true;
-    else if (way.kind == WAY_PLAIN)
+    else if (candidate.kind == CANDIDATE_PLAIN)
         want_plain(e, node);
 }
 
@@ -99,8 +100,8 @@ static bool want_candidates(struct executable *e, const struct node *node,
 {
     bool has_steps = c->count == 0;
     for (int i = 0; i < c->count; i++) {
-        want_way(e, node, c->ways[i]);
-        has_steps |= c->ways[i].kind == WAY_STEPS;
+        want_candidate(e, node, c->list[i]);
+        has_steps |= c->list[i].kind == CANDIDATE_STEPS;
     }
     if (c->count > 1 || !has_steps || !node->children)
         want_plain(e, node);
@@ -113,7 +114,7 @@ static bool has_library(const struct candidates *c)
 {
     bool found = false;
     for (int i = 0; i < c->count; i++)
-        found |= c->ways[i].kind == WAY_LIBRARY;
+        found |= c->list[i].kind == CANDIDATE_LIBRARY;
     return found;
 }
 
@@ -126,20 +127,20 @@ static bool want_own_kernels(const struct preparation *p, const struct node *nod
         want_plain(e, node);
     if (node->kind == NODE_LAUNCH || node->kind == NODE_LOOP)
         return true;
-    struct way way;
+    struct candidate candidate;
     const struct digest key = key_of(e, node, units);
     struct shared_cache_item *shared = shared_cache_take(&e->gpu->choices, key);
     if (shared) {
-        way = CONTAINER_OF(shared, struct choice, shared)->way;
+        candidate = CONTAINER_OF(shared, struct choice, shared)->candidate;
         shared_cache_drop(&e->gpu->choices, shared);
-    } else if (!read_way(e->gpu, node, key, &way)) {
+    } else if (!read_candidate(e->gpu, node, key, &candidate)) {
         const struct candidates c = candidates_of(e, node, units);
         if (has_library(&c))
             prefetch_add(p->prefetch, key, node, units);
         return want_candidates(e, node, &c);
     }
-    want_way(e, node, way);
-    return way.kind == WAY_STEPS;
+    want_candidate(e, node, candidate);
+    return candidate.kind == CANDIDATE_STEPS;
 }
 
 static void want_kernels(const struct preparation *p, const struct node *nodes, size_t count,
@@ -184,39 +185,41 @@ struct tuning {
 static gpud_status choose_nodes(const struct preparation *p, struct bucket *bucket,
                                 const struct node *nodes, size_t count, gpud_error *err);
 
-/* The entry that marks a way as having lost the device. One of our kernels is then out for every
- * size of batch, but a library numbers its algorithms anew for each. */
-static struct digest ban_of(const struct tuning *t, struct way way)
+/* The entry that marks a candidate as having lost the device. One of our kernels is then out for
+ * every size of batch, but a library numbers its algorithms anew for each. */
+static struct digest ban_of(const struct tuning *t, struct candidate candidate)
 {
-    struct digest key =
-        way.kind == WAY_LIBRARY ? t->choice->shared.key : key_of(t->p->executable, t->node, 0);
-    digest_add(&key, &way, sizeof way);
+    struct digest key = candidate.kind == CANDIDATE_LIBRARY ? t->choice->shared.key
+                                                            : key_of(t->p->executable, t->node, 0);
+    digest_add(&key, &candidate, sizeof candidate);
     return key;
 }
 
-static bool can_try(const struct tuning *t, struct way way)
+static bool can_try(const struct tuning *t, struct candidate candidate)
 {
-    return !cache_has(t->p->gpu->cache, ban_of(t, way)) &&
-           (way.kind != WAY_LIBRARY || (t->library.algorithms >> way.index & 1 &&
-                                        t->choice->library->select(t->choice->state, way.index)));
+    return !cache_has(t->p->gpu->cache, ban_of(t, candidate)) &&
+           (candidate.kind != CANDIDATE_LIBRARY ||
+            (t->library.algorithms >> candidate.index & 1 &&
+             t->choice->library->select(t->choice->state, candidate.index)));
 }
 
-/* A way that cannot run is only left out, unless it has lost the device. */
+/* A candidate that cannot run is only left out, unless it has lost the device. */
 static gpud_status note_failure(struct tuning *t, int index, const gpud_error *failure,
                                 gpud_error *err)
 {
-    const struct way way = t->candidates.ways[index];
+    const struct candidate candidate = t->candidates.list[index];
     t->us[index] = INFINITY;
-    text_printf(&t->account, " %s: %s;", way_label(t->node, way).chars, failure->message);
+    text_printf(&t->account, " %s: %s;", candidate_label(t->node, candidate).chars,
+                failure->message);
     if (failure->status == GPUD_UNAVAILABLE && t->trial.lost_device) {
         log_error("%s: %s lost the device, and will not be tried again", t->what,
-                  way_label(t->node, way).chars);
-        cache_write(t->p->gpu->cache, ban_of(t, way), "lost", 4);
+                  candidate_label(t->node, candidate).chars);
+        cache_write(t->p->gpu->cache, ban_of(t, candidate), "lost", 4);
     } else if (failure->status != GPUD_UNAVAILABLE &&
-               (way.kind == WAY_LIBRARY || !t->p->gpu->switches.check_all)) {
+               (candidate.kind == CANDIDATE_LIBRARY || !t->p->gpu->switches.check_all)) {
         return GPUD_OK;
     }
-    return error_set(err, failure->status, "%s: %s", way_label(t->node, way).chars,
+    return error_set(err, failure->status, "%s: %s", candidate_label(t->node, candidate).chars,
                      failure->message);
 }
 
@@ -224,21 +227,23 @@ static gpud_status time_candidates(struct tuning *t, gpud_error *err)
 {
     gpud_status status = GPUD_OK;
     for (int i = 0; i < t->candidates.count && status == GPUD_OK; i++) {
-        const struct way way = t->candidates.ways[i];
+        const struct candidate candidate = t->candidates.list[i];
         gpud_error failure;
         t->us[i] = 0;
         if (!t->candidates.is_timed || t->candidates.count == 1)
             continue;
-        if (!can_try(t, way)) {
+        if (!can_try(t, candidate)) {
             t->us[i] = INFINITY;
-        } else if (trial_time(&t->trial, way, t->choice->state, &t->us[i], &failure) != GPUD_OK) {
+        } else if (trial_time(&t->trial, candidate, t->choice->state, &t->us[i], &failure) !=
+                   GPUD_OK) {
             status = note_failure(t, i, &failure, err);
         } else {
-            text_printf(&t->account, " %s %.1f", way_label(t->node, way).chars, (double)t->us[i]);
-            t->us[i] +=
-                way.kind == WAY_STEPS && t->node->children == t->p->executable->schedule.nodes
-                    ? SEPARATE_LAUNCHES_US
-                    : 0;
+            text_printf(&t->account, " %s %.1f", candidate_label(t->node, candidate).chars,
+                        (double)t->us[i]);
+            t->us[i] += candidate.kind == CANDIDATE_STEPS &&
+                                t->node->children == t->p->executable->schedule.nodes
+                            ? SEPARATE_LAUNCHES_US
+                            : 0;
         }
     }
     return status;
@@ -256,27 +261,27 @@ static int take_fastest(struct tuning *t)
     return best;
 }
 
-/* Leaves the choice's way alone if no candidate is right. */
+/* Leaves the choice alone if no candidate is right. */
 static gpud_status check_candidates(struct tuning *t, gpud_error *err)
 {
     const bool checks_all = t->p->gpu->switches.check_all;
     gpud_status status = GPUD_OK;
     bool is_chosen = false;
     for (int i; status == GPUD_OK && (checks_all || !is_chosen) && (i = take_fastest(t)) >= 0;) {
-        const struct way way = t->candidates.ways[i];
+        const struct candidate candidate = t->candidates.list[i];
         gpud_error failure;
-        bool is_right = way.kind == WAY_STEPS || way.kind == WAY_PLAIN;
-        if (!is_right && !can_try(t, way))
+        bool is_right = candidate.kind == CANDIDATE_STEPS || candidate.kind == CANDIDATE_PLAIN;
+        if (!is_right && !can_try(t, candidate))
             continue;
         if (!is_right &&
-            trial_check(&t->trial, way, t->choice->state, &is_right, &failure) != GPUD_OK) {
+            trial_check(&t->trial, candidate, t->choice->state, &is_right, &failure) != GPUD_OK) {
             status = note_failure(t, i, &failure, err);
         } else if (!is_right) {
             log_warning("%s: %s gives wrong results, and is not used", t->what,
-                        way_label(t->node, way).chars);
+                        candidate_label(t->node, candidate).chars);
             status = note_failure(t, i, &(gpud_error){GPUD_INTERNAL, "its results are wrong"}, err);
         } else if (!is_chosen) {
-            t->choice->way = way;
+            t->choice->candidate = candidate;
             is_chosen = true;
         }
     }
@@ -294,7 +299,7 @@ static gpud_status tune(const struct preparation *p, struct bucket *bucket, cons
         step_print(&node->steps[i], &what);
     }
     t.what = what.chars;
-    choice->way = plain_way(node);
+    choice->candidate = plain_candidate(node);
     gpud_status status = what.failed ? error_no_memory(err) : GPUD_OK;
     if (status == GPUD_OK && want_candidates(p->executable, node, &t.candidates))
         status = choose_nodes(p, bucket, node->children, node->child_count, err);
@@ -313,14 +318,16 @@ static gpud_status tune(const struct preparation *p, struct bucket *bucket, cons
     if (status == GPUD_OK)
         status = check_candidates(&t, err);
     if (status == GPUD_OK)
-        log_debug("%s: runs as %s; in us:%s", what.chars, way_label(node, choice->way).chars,
+        log_debug("%s: runs as %s; in us:%s", what.chars,
+                  candidate_label(node, choice->candidate).chars,
                   t.account.chars ? t.account.chars : " untimed");
     else if (!what.failed)
         error_prefix(err, "%s", what.chars);
-    if (status == GPUD_OK && choice->way.kind == WAY_LIBRARY)
-        choice->library->select(choice->state, choice->way.index);
+    if (status == GPUD_OK && choice->candidate.kind == CANDIDATE_LIBRARY)
+        choice->library->select(choice->state, choice->candidate.index);
     if (status == GPUD_OK)
-        cache_write(p->gpu->cache, choice->shared.key, &choice->way, sizeof choice->way);
+        cache_write(p->gpu->cache, choice->shared.key, &choice->candidate,
+                    sizeof choice->candidate);
     trial_close(&t.trial);
     text_free(&t.account);
     text_free(&what);
@@ -349,19 +356,20 @@ static gpud_status make_choice(const struct preparation *p, struct bucket *bucke
     if (!choice)
         return error_no_memory(err);
     *choice = (struct choice){{key, 1, free_choice}, .lock = PTHREAD_MUTEX_INITIALIZER};
-    bool is_known = read_way(p->gpu, node, key, &choice->way);
+    bool is_known = read_candidate(p->gpu, node, key, &choice->candidate);
     gpud_status status = GPUD_OK;
-    if (is_known && choice->way.kind == WAY_LIBRARY) {
+    if (is_known && choice->candidate.kind == CANDIDATE_LIBRARY) {
         choice->library = library_for(node->steps);
         status = choice->library->open(p->gpu, p->libraries, &p->executable->plan->program,
                                        node->steps, bucket->units, &choice->state, err);
-        is_known = status == GPUD_OK && choice->library->select(choice->state, choice->way.index);
+        is_known =
+            status == GPUD_OK && choice->library->select(choice->state, choice->candidate.index);
     }
     if (!is_known) {
         close_library(choice);
         status = status == GPUD_OK ? tune(p, bucket, node, choice, err) : status;
     }
-    if (choice->way.kind != WAY_LIBRARY)
+    if (choice->candidate.kind != CANDIDATE_LIBRARY)
         close_library(choice);
     if (status == GPUD_OK)
         shared_cache_offer(&p->gpu->choices, &choice->shared);
@@ -386,10 +394,11 @@ static gpud_status choose(const struct preparation *p, struct bucket *bucket,
     }
     if (status != GPUD_OK)
         return status;
-    const struct way way = bucket->choices[node->id]->way;
-    want_way(p->executable, node, way);
-    return way.kind == WAY_STEPS ? choose_nodes(p, bucket, node->children, node->child_count, err)
-                                 : GPUD_OK;
+    const struct candidate candidate = bucket->choices[node->id]->candidate;
+    want_candidate(p->executable, node, candidate);
+    return candidate.kind == CANDIDATE_STEPS
+               ? choose_nodes(p, bucket, node->children, node->child_count, err)
+               : GPUD_OK;
 }
 
 static gpud_status choose_nodes(const struct preparation *p, struct bucket *bucket,
@@ -410,8 +419,9 @@ gpud_status choices_make(const struct preparation *p, struct bucket *bucket, gpu
                              : error_no_memory(err);
     if (status == GPUD_OK && s->tail)
         status = choose(p, bucket, s->tail, err);
-    if (status == GPUD_OK && s->tail && bucket->choices[s->tail->id]->way.kind == WAY_VARIANT)
-        bucket->tail = &s->tail->variants[bucket->choices[s->tail->id]->way.index];
+    if (status == GPUD_OK && s->tail &&
+        bucket->choices[s->tail->id]->candidate.kind == CANDIDATE_VARIANT)
+        bucket->tail = &s->tail->variants[bucket->choices[s->tail->id]->candidate.index];
     return status == GPUD_OK
                ? kernel_set_load(p->gpu, &p->executable->kernels, p->binding->watch, err)
                : status;

@@ -1,5 +1,5 @@
-/* choice.h: autotuning. For each node and bucket, it finds the fastest way that gives the right
- * result.
+/* choice.h: autotuning. For each node and bucket, it finds the fastest candidate that gives the
+ * right result.
  *
  * Thread: the loader that holds the library context. It only captures graphs; the device thread
  * launches them. Ownership: executables share choices, so a choice refers to no plan. Each is also
@@ -9,27 +9,27 @@
 
 #include "backend/cuda/tuning/prefetch.h"
 
-enum way_kind {
-    WAY_PLAIN,   /* The node's own kernel. */
-    WAY_STEPS,   /* Its children, each as chosen for it. */
-    WAY_VARIANT, /* One of its variants. */
-    WAY_LIBRARY, /* One of the library's algorithms. */
+enum candidate_kind {
+    CANDIDATE_PLAIN,   /* The node's own kernel. */
+    CANDIDATE_STEPS,   /* Its children, each as chosen for it. */
+    CANDIDATE_VARIANT, /* One of its variants. */
+    CANDIDATE_LIBRARY, /* One of the library's algorithms. */
 };
 
-struct way {
-    enum way_kind kind;
+struct candidate {
+    enum candidate_kind kind;
     int index;
 };
 
-/* The way that needs no check. For children, that holds because each has been checked. */
-static inline struct way plain_way(const struct node *node)
+/* The candidate that needs no check. For children, that holds because each has been checked. */
+static inline struct candidate plain_candidate(const struct node *node)
 {
-    return (struct way){node->children ? WAY_STEPS : WAY_PLAIN};
+    return (struct candidate){node->children ? CANDIDATE_STEPS : CANDIDATE_PLAIN};
 }
 
 struct choice {
     struct shared_cache_item shared;
-    struct way way;
+    struct candidate candidate;
     const struct library *library;
     void *state;          /* The library's. */
     pthread_mutex_t lock; /* Enqueueing writes to the state. */
@@ -56,8 +56,8 @@ gpud_status choices_make(const struct preparation *p, struct bucket *bucket, gpu
 void choices_drop(struct executable *e, struct bucket *bucket);
 
 /* Such as "mma_64x32" or "cublas_2". */
-struct label way_label(const struct node *node, struct way way);
+struct label candidate_label(const struct node *node, struct candidate candidate);
 
-/* enqueue.c. `state` is the library's, with the way's algorithm selected. */
-gpud_status enqueue_way(const struct launch_context *context, const struct node *node,
-                        struct way way, void *state, gpud_error *err);
+/* enqueue.c. `state` is the library's, with the candidate's algorithm selected. */
+gpud_status enqueue_candidate(const struct launch_context *context, const struct node *node,
+                              struct candidate candidate, void *state, gpud_error *err);

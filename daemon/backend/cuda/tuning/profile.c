@@ -14,9 +14,9 @@ static gpud_status profile_node(const struct profiling *pr, const struct node *n
 {
     const struct executable *e = pr->p.executable;
     struct choice *choice = pr->bucket->choices[node->id];
-    const struct way way = choice ? choice->way : plain_way(node);
+    const struct candidate candidate = choice ? choice->candidate : plain_candidate(node);
     gpud_status status = GPUD_OK;
-    if (way.kind == WAY_STEPS) {
+    if (candidate.kind == CANDIDATE_STEPS) {
         trips *= node->kind == NODE_LOOP && node->steps->loop.active == NO_BUFFER
                      ? node->steps->loop.trips
                      : 1;
@@ -32,17 +32,17 @@ static gpud_status profile_node(const struct profiling *pr, const struct node *n
     if (choice)
         pthread_mutex_lock(&choice->lock);
     if (status == GPUD_OK)
-        status = trial_time(&trial, way, choice ? choice->state : NULL, &us, err);
+        status = trial_time(&trial, candidate, choice ? choice->state : NULL, &us, err);
     if (choice)
         pthread_mutex_unlock(&choice->lock);
     trial_close(&trial);
-    const struct label library = way_label(node, way);
+    const struct label library = candidate_label(node, candidate);
     const struct generated *launch =
-        way.kind == WAY_VARIANT ? &node->variants[way.index] : &node->own;
+        candidate.kind == CANDIDATE_VARIANT ? &node->variants[candidate.index] : &node->own;
     if (status == GPUD_OK)
         pr->sink->add(pr->sink->self,
                       &(struct step_time){node->steps, node->step_count, pr->bucket->units, trips,
-                                          way.kind == WAY_LIBRARY
+                                          candidate.kind == CANDIDATE_LIBRARY
                                               ? library.chars
                                               : e->schedule.kernels[launch->kernel].name,
                                           us});

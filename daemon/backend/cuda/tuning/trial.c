@@ -264,7 +264,7 @@ static gpud_status enqueue_fills(const struct trial *t, gpud_error *err)
 
 struct run {
     struct trial *t;
-    struct way way;
+    struct candidate candidate;
     void *state;
     int repeats, rounds;
     cudaGraphExec_t graph;
@@ -283,8 +283,8 @@ static gpud_status enqueue_repeats(void *argument, gpud_error *err)
     struct launch_context context = r->t->context;
     gpud_status status = GPUD_OK;
     for (int i = 0; i < r->repeats && status == GPUD_OK; i++) {
-        status = enqueue_way(&context, r->t->node, r->way, r->state, err);
-        context.overlaps = r->way.kind != WAY_STEPS ||
+        status = enqueue_candidate(&context, r->t->node, r->candidate, r->state, err);
+        context.overlaps = r->candidate.kind != CANDIDATE_STEPS ||
                            r->t->node->children[r->t->node->child_count - 1].kind != NODE_LOOP;
     }
     return status;
@@ -325,7 +325,7 @@ static gpud_status enqueue_check(void *argument, gpud_error *err)
     const struct trial *t = r->t;
     gpud_status status = enqueue_fills(t, err);
     if (status == GPUD_OK)
-        status = enqueue_way(&t->context, t->node, r->way, r->state, err);
+        status = enqueue_candidate(&t->context, t->node, r->candidate, r->state, err);
     for (size_t i = 0; i < t->buffer_count && status == GPUD_OK; i++) {
         const struct trial_buffer *own = &t->buffers[i];
         if (own->expected)
@@ -375,13 +375,14 @@ static gpud_status run(struct run *r, gpud_status (*enqueue)(void *argument, gpu
     return status == GPUD_OK ? cuda_check(r->error, "trying a kernel", err) : status;
 }
 
-gpud_status trial_time(struct trial *t, struct way way, void *state, float *us, gpud_error *err)
+gpud_status trial_time(struct trial *t, struct candidate candidate, void *state, float *us,
+                       gpud_error *err)
 {
     gpud_status status = t->is_filled ? GPUD_OK : run(&(struct run){t}, enqueue_data, err);
     t->is_filled |= status == GPUD_OK;
     bool is_short = step_flops(t->node->steps) * (double)t->context.bucket->units < SHORT_FLOPS &&
                     t->node->step_count <= 3;
-    struct run r = {t, way, state, is_short ? SHORT_REPEATS : LONG_REPEATS, TIMED_ROUNDS};
+    struct run r = {t, candidate, state, is_short ? SHORT_REPEATS : LONG_REPEATS, TIMED_ROUNDS};
     for (int i = 0; i <= TIMED_ROUNDS && status == GPUD_OK; i++)
         status = cuda_check(cudaEventCreate(&r.marks[i]), "timing a kernel", err);
     if (status == GPUD_OK)
@@ -398,7 +399,7 @@ gpud_status trial_time(struct trial *t, struct way way, void *state, float *us, 
     return status;
 }
 
-gpud_status trial_check(struct trial *t, struct way way, void *state, bool *is_right,
+gpud_status trial_check(struct trial *t, struct candidate candidate, void *state, bool *is_right,
                         gpud_error *err)
 {
     struct comparison results[MAX_TRIAL_BUFFERS];
@@ -406,7 +407,7 @@ gpud_status trial_check(struct trial *t, struct way way, void *state, bool *is_r
     t->has_reference = status == GPUD_OK;
     t->is_filled |= t->has_reference;
     if (status == GPUD_OK)
-        status = run(&(struct run){t, way, state}, enqueue_check, err);
+        status = run(&(struct run){t, candidate, state}, enqueue_check, err);
     if (status == GPUD_OK)
         status = t->p->gpu->backend.ops->download(&t->p->gpu->backend, results, t->comparisons,
                                                   t->buffer_count * sizeof *results, err);

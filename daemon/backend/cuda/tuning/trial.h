@@ -1,5 +1,5 @@
-/* trial.h: runs one node on made-up data in the scratch memory, to time its ways and check their
- * results.
+/* trial.h: runs one node on made-up data in the scratch memory, to time its candidates and check
+ * their results.
  *
  * The data are random signs times powers of two. A product's sums are then exact in any order, so
  * that one dropped term shows, however long the sum. Results start as NaN, so that an element which
@@ -39,7 +39,8 @@ gpud_status trial_open(struct trial *t, const struct preparation *p, const struc
                        const struct bucket *bucket, gpud_error *err);
 void trial_close(struct trial *t);
 
-/* `state` is as for enqueue_way(). */
-gpud_status trial_time(struct trial *t, struct way way, void *state, float *us, gpud_error *err);
-gpud_status trial_check(struct trial *t, struct way way, void *state, bool *is_right,
+/* `state` is as for enqueue_candidate(). */
+gpud_status trial_time(struct trial *t, struct candidate candidate, void *state, float *us,
+                       gpud_error *err);
+gpud_status trial_check(struct trial *t, struct candidate candidate, void *state, bool *is_right,
                         gpud_error *err);
