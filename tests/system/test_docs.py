@@ -70,7 +70,9 @@ def test_python_examples(run, page):
 
 @pytest.mark.skipif(not shutil.which("julia"), reason="no julia on PATH")
 def test_julia_examples(run):
-    run("julia", f"--project={ROOT}/client/julia", "-t2", "-e", "".join(blocks("julia.md", "julia")))
+    run(
+        "julia", f"--project={ROOT}/client/julia", "-t2", "-e", "".join(blocks("julia.md", "julia"))
+    )
 
 
 def test_c_examples(run, tmp_path):
