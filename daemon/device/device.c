@@ -350,6 +350,7 @@ static void stop_workers(struct device *device)
     workers_stop(device->loaders);
     workers_stop(device->groups.preparer);
     workers_stop(device->copiers);
+    workers_stop(device->cache_helpers);
     workers_stop(device->wakers);
     workers_stop(device->pinner);
 }
@@ -390,6 +391,9 @@ gpud_status device_start(const struct device_options *options, struct stats *sta
                                &device->wakers, err);
     if (status == GPUD_OK)
         status = workers_start("gpud-copier", COPIERS, &device->copiers, err);
+    if (status == GPUD_OK)
+        status = workers_start("gpud-cache", (int)min_i64(1 + cores / CORES_PER_WAKER, 4),
+                               &device->cache_helpers, err);
     if (status == GPUD_OK)
         status = start_device_thread(device, err);
     if (status != GPUD_OK) {

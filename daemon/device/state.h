@@ -38,7 +38,7 @@ struct device {
     struct device_options options;
     struct backend *backend;
     struct stats *stats;
-    struct workers *loaders, *pinner, *wakers, *copiers;
+    struct workers *loaders, *pinner, *wakers, *copiers, *cache_helpers;
     struct handle_slot *handles; /* MAX_HANDLES of them. */
     size_t pinned_limit_bytes;
     uint64_t batch_timeout_ns;

@@ -62,7 +62,7 @@ class Bench:
         def load_with_twins(network: str) -> None:
             self.load(network)
             if network == "go":
-                self.load("go.cached", result_cache=2**28)
+                self.load("go.cached", result_cache=2**26)
 
         parts = self.options.parts
         networks = {*LEAGUES, *["dynamics"] * ("state" in parts), *["go"] * ("cache" in parts)}

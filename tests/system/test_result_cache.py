@@ -85,6 +85,42 @@ def test_equal_rows_that_wait_together_are_computed_once_and_a_failure_is_not_ke
     assert refusal(net.model.infer, bad).status == "invalid"
 
 
+def check_exactly(net, inputs):
+    assert np.array_equal(net.model.infer(inputs)["z"], inputs["x"] + inputs["i"][:, None])
+
+
+@pytest.mark.threaded
+@pytest.mark.parametrize("kinds", [12, 100])
+def test_many_callers_of_large_rows_get_right_answers(daemon, kinds):
+    """Helpers look such rows up, and the cache holds 28 of them."""
+    net = Cached(daemon, f"large{kinds}", network(width=3000))
+    draws = [RANDOM.integers(0, kinds, RANDOM.integers(1, 5)) for _ in range(400)]
+    bad = positions(7, width=3000) | {"i": np.int64([9])}
+
+    def call(numbers):
+        check_exactly(net, positions(*numbers, width=3000))
+        if numbers[0] == 0:
+            assert refusal(net.model.infer, bad).status == "invalid"
+
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(call, draws))
+    rows, (hits, _) = sum(map(len, draws)), net.counts()
+    assert hits > (0.8 * rows if kinds == 12 else 0)
+
+
+def test_a_caller_that_rewrites_its_input_meanwhile_misleads_no_other(daemon):
+    net, width = Cached(daemon, "rewritten", network(width=3000)), 3000
+    x = daemon.client.buffer((1, width))
+    with daemon.client.queue() as queue:
+        for number in range(0, 400, 4):
+            for _ in range(4):
+                queue.submit(net.model, {"x": x, "i": np.int64([0])})
+                x[:] = positions(number, width=width)["x"]
+                x[0, -1] += 4
+            queue.collect_all()
+            check_exactly(net, positions(number, number + 4, width=width))
+
+
 def test_top_shows_the_share_of_hits(daemon):
     net = Cached(daemon, "watched", network())
     net.check(positions(1))

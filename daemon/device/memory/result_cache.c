@@ -1,6 +1,6 @@
 #include "device/memory/result_cache.h"
 
-#include <stdatomic.h>
+#include <sched.h>
 #include <string.h>
 #include <sys/mman.h>
 
@@ -17,9 +17,13 @@
 struct result_cache {
     size_t mapped_bytes, ring_bytes, bucket_count;
     uint64_t seed;
-    uint64_t end; /* The position after the newest entry. */
     char *ring;
-    uint64_t buckets[]; /* The position of the newest entry of each. */
+
+    pthread_mutex_t lock;
+    uint64_t end; /* The position after the newest entry. */
+    struct list pins;
+    uint64_t pinned_from; /* No pin has an older entry. */
+    uint64_t buckets[];   /* The position of the newest entry of each. */
 };
 
 static atomic_size_t total_bytes;
@@ -38,14 +42,20 @@ gpud_status result_cache_new(size_t bytes, struct result_cache **out, gpud_error
                          bytes_label(bytes).chars, bytes_label(others_bytes).chars,
                          bytes_label(limit_bytes).chars);
     }
-    /* Each page is first touched by the device thread. */
+    /* The device thread may be the first to touch a page. */
     madvise(cache, bytes, MADV_HUGEPAGE);
     size_t bucket_count = bytes / BYTES_PER_BUCKET;
     size_t head_bytes = align_up(sizeof *cache + bucket_count * sizeof(uint64_t), CACHE_LINE);
     size_t ring_bytes = (bytes - head_bytes) / CACHE_LINE * CACHE_LINE;
     /* The log starts a whole ring in, so the position 0 counts as overwritten. */
-    *cache = (struct result_cache){bytes,          ring_bytes,     bucket_count,
-                                   clock_now_ns(), 2 * ring_bytes, (char *)cache + head_bytes};
+    *cache = (struct result_cache){bytes,
+                                   ring_bytes,
+                                   bucket_count,
+                                   clock_now_ns(),
+                                   (char *)cache + head_bytes,
+                                   .lock = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP,
+                                   .end = 2 * ring_bytes};
+    list_init(&cache->pins);
     *out = cache;
     return GPUD_OK;
 }
@@ -55,21 +65,97 @@ void result_cache_free(struct result_cache *cache)
     if (!cache)
         return;
     total_bytes -= cache->mapped_bytes;
+    pthread_mutex_destroy(&cache->lock);
     munmap(cache, cache->mapped_bytes);
 }
 
-struct result_entry *result_cache_at(const struct result_cache *cache, uint64_t position)
+size_t result_cache_pin_bytes(const struct result_cache *cache)
+{
+    return cache->ring_bytes / 4;
+}
+
+/* ---- Under the lock ---- */
+
+static struct result_entry *entry_at(const struct result_cache *cache, uint64_t position)
 {
     if (position + cache->ring_bytes < cache->end)
         return NULL;
     return (struct result_entry *)(cache->ring + position % cache->ring_bytes);
 }
 
-static bool has_key(const struct result_entry *entry, const struct result_key *key)
+static void add_to_pin(struct result_cache *cache, const struct result_entry *entry,
+                       struct result_pin *pin)
 {
-    if (entry->hash != key->hash || entry->user != key->user ||
-        !digest_equal(entry->plan, key->plan))
-        return false;
+    if (!entry)
+        return;
+    if (!pin->position)
+        list_append(&cache->pins, &pin->in_cache);
+    pin->position = pin->position ? min_size(pin->position, entry->position) : entry->position;
+    cache->pinned_from = min_size(cache->pinned_from, entry->position);
+}
+
+static bool may_end_at(struct result_cache *cache, uint64_t end)
+{
+    if (end - cache->ring_bytes <= cache->pinned_from)
+        return true;
+    cache->pinned_from = UINT64_MAX;
+    LIST_EACH (link, &cache->pins) {
+        cache->pinned_from =
+            min_size(cache->pinned_from, CONTAINER_OF(link, struct result_pin, in_cache)->position);
+    }
+    return end - cache->ring_bytes <= cache->pinned_from;
+}
+
+/* The newest entry that is likely to have the key. */
+static struct result_entry *search(const struct result_cache *cache, const struct result_key *key,
+                                   uint64_t hash)
+{
+    struct result_entry *entry = entry_at(cache, cache->buckets[hash % cache->bucket_count]);
+    for (int i = 0; entry && i < LONGEST_SEARCH; i++, entry = entry_at(cache, entry->older)) {
+        if (entry->hash == hash && entry->user == key->user && digest_equal(entry->plan, key->plan))
+            return entry;
+    }
+    return NULL;
+}
+
+/* An entry that has yet to get its key. */
+static struct result_entry *append(struct result_cache *cache, const struct result_key *key,
+                                   uint64_t hash, size_t value_bytes)
+{
+    size_t key_bytes = 0;
+    for (size_t i = 0; i < key->part_count; i++)
+        key_bytes += key->part_bytes[i];
+    size_t bytes = align_up(sizeof(struct result_entry) + key_bytes + value_bytes, CACHE_LINE);
+    size_t left_bytes = cache->ring_bytes - cache->end % cache->ring_bytes;
+    uint64_t position = cache->end + (bytes > left_bytes ? left_bytes : 0);
+    if (bytes > cache->ring_bytes || !may_end_at(cache, position + bytes))
+        return NULL;
+    cache->end = position + bytes;
+
+    uint64_t *bucket = &cache->buckets[hash % cache->bucket_count];
+    struct result_entry *entry = entry_at(cache, position);
+    *entry =
+        (struct result_entry){position, .older = *bucket, hash, key->user, key->plan, key_bytes};
+    *bucket = position;
+    return entry;
+}
+
+/* ---- Outside it ---- */
+
+static uint64_t hash_of(const struct result_cache *cache, const struct result_key *key)
+{
+    uint64_t hash = cache->seed ^ key->user ^ key->plan.low;
+    for (size_t i = 0; i < key->part_count; i++)
+        hash = XXH3_64bits_withSeed(key->parts[i], key->part_bytes[i], hash);
+    return hash;
+}
+
+/* Equal rows that arrive together must find one entry, so this waits for a copy that is under way.
+ */
+static bool has_same_key(const struct result_entry *entry, const struct result_key *key)
+{
+    while (!entry->has_key)
+        sched_yield();
     const char *kept = entry->bytes;
     for (size_t i = 0; i < key->part_count; kept += key->part_bytes[i++]) {
         if (key->part_bytes[i] > 0 && memcmp(kept, key->parts[i], key->part_bytes[i]) != 0)
@@ -78,42 +164,59 @@ static bool has_key(const struct result_entry *entry, const struct result_key *k
     return true;
 }
 
-struct result_entry *result_cache_find(const struct result_cache *cache, struct result_key *key,
-                                       uint64_t batch)
+struct result_entry *result_cache_find(struct result_cache *cache, const struct result_key *key,
+                                       struct result_pin *pin)
 {
-    key->hash = cache->seed ^ key->user ^ key->plan.low;
-    for (size_t i = 0; i < key->part_count; i++)
-        key->hash = XXH3_64bits_withSeed(key->parts[i], key->part_bytes[i], key->hash);
-    struct result_entry *entry =
-        result_cache_at(cache, cache->buckets[key->hash % cache->bucket_count]);
-    for (int i = 0; entry && i < LONGEST_SEARCH; i++) {
-        if ((entry->batch == 0 || entry->batch == batch) && has_key(entry, key))
-            return entry;
-        entry = result_cache_at(cache, entry->older);
-    }
-    return NULL;
+    const uint64_t hash = hash_of(cache, key);
+    pthread_mutex_lock(&cache->lock);
+    struct result_entry *entry = search(cache, key, hash);
+    add_to_pin(cache, entry, pin);
+    pthread_mutex_unlock(&cache->lock);
+    return entry && has_same_key(entry, key) ? entry : NULL;
 }
 
-struct result_entry *result_cache_add(struct result_cache *cache, const struct result_key *key,
-                                      size_t value_bytes)
+struct result_entry *result_cache_find_or_add(struct result_cache *cache,
+                                              const struct result_key *key, size_t value_bytes,
+                                              struct result_pin *pin)
 {
-    size_t key_bytes = 0;
-    for (size_t i = 0; i < key->part_count; i++)
-        key_bytes += key->part_bytes[i];
-    size_t bytes = align_up(sizeof(struct result_entry) + key_bytes + value_bytes, CACHE_LINE);
-    if (bytes > cache->ring_bytes)
+    const uint64_t hash = hash_of(cache, key);
+    pthread_mutex_lock(&cache->lock);
+    struct result_entry *entry = search(cache, key, hash);
+    if (entry) {
+        add_to_pin(cache, entry, pin);
+        pthread_mutex_unlock(&cache->lock);
+        if (has_same_key(entry, key))
+            return entry;
+        pthread_mutex_lock(&cache->lock);
+    }
+    entry = append(cache, key, hash, value_bytes);
+    add_to_pin(cache, entry, pin);
+    pthread_mutex_unlock(&cache->lock);
+    if (!entry)
         return NULL;
-    size_t left_bytes = cache->ring_bytes - cache->end % cache->ring_bytes;
-    uint64_t position = cache->end + (bytes > left_bytes ? left_bytes : 0);
-    cache->end = position + bytes;
-
-    uint64_t *bucket = &cache->buckets[key->hash % cache->bucket_count];
-    struct result_entry *entry = result_cache_at(cache, position);
-    *entry = (struct result_entry){position,  .older = *bucket, key->hash,
-                                   key->user, key->plan,        key_bytes};
-    *bucket = position;
     char *next = entry->bytes;
     for (size_t i = 0; i < key->part_count; i++)
         next = mempcpy(next, key->parts[i], key->part_bytes[i]);
+    atomic_store_explicit(&entry->has_key, true, memory_order_release);
     return entry;
+}
+
+struct result_entry *result_cache_at(struct result_cache *cache, uint64_t position,
+                                     struct result_pin *pin)
+{
+    pthread_mutex_lock(&cache->lock);
+    struct result_entry *entry = entry_at(cache, position);
+    add_to_pin(cache, entry, pin);
+    pthread_mutex_unlock(&cache->lock);
+    return entry;
+}
+
+void result_cache_unpin(struct result_cache *cache, struct result_pin *pin)
+{
+    if (!pin->position)
+        return;
+    pthread_mutex_lock(&cache->lock);
+    list_remove(&pin->in_cache);
+    pin->position = 0;
+    pthread_mutex_unlock(&cache->lock);
 }

@@ -4,35 +4,49 @@
  * named by its position in the endless log that the ring holds the end of, so nothing is ever
  * unlinked, and nothing is allocated after result_cache_new().
  *
- * Thread: any makes and frees one. In between, it is the device thread's.
+ * Thread: any. Keys are hashed, compared and copied outside the cache's lock, under a pin.
  */
 #pragma once
 
+#include <stdatomic.h>
+
 #include "common/digest.h"
 #include "common/error.h"
+#include "common/list.h"
 
 struct result_cache;
 
-/* A row's inputs, each of which is compared whole. */
+/* A row's inputs, each of which is compared whole. If they change meanwhile, an entry may become
+ * impossible to find, so its value must be computed from its own copy or from bytes that cannot. */
 struct result_key {
     uint64_t user;
     struct digest plan;
     size_t part_count;
     const char *const *parts;
     const size_t *part_bytes;
-    uint64_t hash; /* Set by result_cache_find(). */
 };
 
 struct result_entry {
     uint64_t position;
-    uint64_t batch; /* The one that is computing it, or 0 once it has its value. */
-    int64_t unit;   /* In that batch. */
+    atomic_bool has_value; /* Only the device thread writes a value, once, and then sets this. */
+
+    /* The device thread's: the latest batch to compute it, or 0, and its unit there. */
+    uint64_t batch;
+    int64_t unit;
 
     /* The cache's own. */
+    atomic_bool has_key;
     uint64_t older, hash, user;
     struct digest plan;
     size_t key_bytes;
     char bytes[];
+};
+
+/* Keeps entries from being overwritten, for a short time: a ring that reaches one takes no more.
+ * A zeroed struct keeps none. */
+struct result_pin {
+    struct list in_cache;
+    uint64_t position; /* Of its oldest. */
 };
 
 /* All caches together may have half of the host's memory. */
@@ -41,17 +55,25 @@ gpud_status result_cache_new(size_t bytes, struct result_cache **out, gpud_error
 /* Accepts NULL. */
 void result_cache_free(struct result_cache *cache);
 
-/* The newest entry for the key that has its value, or that `batch` is computing; or NULL. */
-struct result_entry *result_cache_find(const struct result_cache *cache, struct result_key *key,
-                                       uint64_t batch);
+/* The most that one pin should keep, so that others can still add. */
+size_t result_cache_pin_bytes(const struct result_cache *cache);
 
-/* After a search for the key: adds an entry with room for a value. NULL if it is too large. Any
- * other entry may be overwritten. */
-struct result_entry *result_cache_add(struct result_cache *cache, const struct result_key *key,
-                                      size_t value_bytes);
+/* Each of these adds the entry that it returns to `pin`. */
+
+/* NULL if there is none. */
+struct result_entry *result_cache_find(struct result_cache *cache, const struct result_key *key,
+                                       struct result_pin *pin);
+
+/* Adds one with room for a value if there is none. NULL if that does not fit. */
+struct result_entry *result_cache_find_or_add(struct result_cache *cache,
+                                              const struct result_key *key, size_t value_bytes,
+                                              struct result_pin *pin);
 
 /* NULL if it has been overwritten, or for the position 0. */
-struct result_entry *result_cache_at(const struct result_cache *cache, uint64_t position);
+struct result_entry *result_cache_at(struct result_cache *cache, uint64_t position,
+                                     struct result_pin *pin);
+
+void result_cache_unpin(struct result_cache *cache, struct result_pin *pin);
 
 static inline char *result_entry_value(struct result_entry *entry)
 {

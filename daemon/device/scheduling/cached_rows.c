@@ -7,9 +7,6 @@
 #include "device/memory/result_cache.h"
 #include "device/scheduling/staging.h"
 
-/* A larger call is looked up a batch at a time, in its turn. */
-#define MAX_ANSWERED_UNITS 64
-
 /* What becomes of one unit of a batch. The array lies where the unused tables would. */
 struct cached_row {
     uint64_t position; /* Of the entry that a computed row is to fill, or 0. */
@@ -70,70 +67,6 @@ gpud_status find_sampled_outputs(const struct plan *plan, bool *is_sampled, gpud
     return GPUD_OK;
 }
 
-static bool may_use_cache(const struct request *request)
-{
-    const struct runner *runner = request->runner;
-    const struct signature *signature = request_signature(request);
-    for (size_t i = 0; i < runner->plan->signature->output_count; i++) {
-        /* An output past the model's own holds the sizes of the others. */
-        if (runner->is_sampled[i] && (i >= signature->output_count || request->outputs_by_port[i]))
-            return false;
-    }
-    return request->device_operand_count == 0 && signature->input_count > 0;
-}
-
-/* ---- A call that needs no batch ---- */
-
-/* Does each unit of the call lie in its tensors as it would in a batch? */
-static bool is_laid_out_as_staged(const struct request *request)
-{
-    const struct plan *plan = request->runner->plan;
-    const struct signature *signature = request_signature(request);
-    for (size_t i = 0; request->fit.units > 1 && i < signature->input_count; i++) {
-        if (!plan_port_is_dense(&plan->inputs[i]) && !plan->inputs[i].shared)
-            return false;
-    }
-    return plan->signature->input_count == signature->input_count &&
-           plan->signature->output_count == signature->output_count;
-}
-
-static void give_value(const struct request *request, int64_t unit, const char *value)
-{
-    const struct plan *plan = request->runner->plan;
-    for (size_t i = 0; i < plan->signature->output_count; i++) {
-        if (request->outputs_by_port[i])
-            plan_port_unpack(&plan->outputs[i], value, request->fit.units, unit, 1,
-                             request->outputs_by_port[i]->span.host);
-        value += request->runner->is_sampled[i] ? 0 : plan->outputs[i].unit_bytes;
-    }
-}
-
-/* This only reads the cache, so a client that changes its inputs meanwhile misleads only itself. */
-bool cached_rows_answer(struct request *request)
-{
-    const struct plan *plan = request->runner->plan;
-    if (request->fit.units > MAX_ANSWERED_UNITS || !may_use_cache(request) ||
-        !is_laid_out_as_staged(request))
-        return false;
-    const char *parts[MAX_PORTS];
-    size_t part_bytes[MAX_PORTS];
-    struct result_key key = {request->client->user, request->runner->digest,
-                             plan->signature->input_count, parts, part_bytes};
-    for (int64_t unit = 0; unit < request->fit.units; unit++) {
-        for (size_t i = 0; i < key.part_count; i++) {
-            part_bytes[i] = plan->inputs[i].unit_bytes;
-            parts[i] = request->inputs[i].host +
-                       (plan->inputs[i].shared ? 0 : (size_t)unit * part_bytes[i]);
-        }
-        struct result_entry *entry = result_cache_find(request->model->result_cache, &key, 0);
-        if (!entry)
-            return false;
-        give_value(request, unit, result_entry_value(entry));
-    }
-    counter_add(&request->model->stats->cache_hits, (uint64_t)request->fit.units);
-    return true;
-}
-
 /* ---- Batches ---- */
 
 bool cached_rows_apply(const struct stream *stream)
@@ -144,7 +77,7 @@ bool cached_rows_apply(const struct stream *stream)
     if (!has_cache || stream->runner->plan->signature->output_count == 0)
         return false;
     for (size_t i = 0; i < stream->batch.piece_count; i++) {
-        if (!may_use_cache(piece_request(&stream->batch.pieces[i])))
+        if (!request_may_use_cache(piece_request(&stream->batch.pieces[i])))
             return false;
     }
     return true;
@@ -168,18 +101,13 @@ static char *staged_output(const struct stream *stream, size_t port, int64_t uni
            (size_t)unit * stream->runner->plan->outputs[port].unit_bytes;
 }
 
-/* The bytes of an output that the cache keeps. */
-static size_t kept_bytes(const struct runner *runner, size_t port)
-{
-    return runner->is_sampled[port] ? 0 : runner->plan->outputs[port].unit_bytes;
-}
-
 static void copy_value(const struct stream *stream, int64_t unit, char *value, bool keeps)
 {
     for (size_t i = 0; i < stream->runner->plan->signature->output_count; i++) {
         char *staged = staged_output(stream, i, unit);
-        memcpy(keeps ? value : staged, keeps ? staged : value, kept_bytes(stream->runner, i));
-        value += kept_bytes(stream->runner, i);
+        memcpy(keeps ? value : staged, keeps ? staged : value,
+               cached_output_bytes(stream->runner, i));
+        value += cached_output_bytes(stream->runner, i);
     }
 }
 
@@ -189,7 +117,7 @@ static void swap_outputs(const struct stream *stream, int64_t a, int64_t b)
         char *restrict ours = staged_output(stream, i, a), *restrict theirs =
                                                                staged_output(stream, i, b);
         char spare[512];
-        for (size_t left = kept_bytes(stream->runner, i), bytes; left > 0; left -= bytes) {
+        for (size_t left = cached_output_bytes(stream->runner, i), bytes; left > 0; left -= bytes) {
             bytes = min_size(left, sizeof spare);
             memcpy(spare, ours + left - bytes, bytes);
             memcpy(ours + left - bytes, theirs + left - bytes, bytes);
@@ -198,36 +126,73 @@ static void swap_outputs(const struct stream *stream, int64_t a, int64_t b)
     }
 }
 
+/* What becomes of a unit whose row has this entry, which may be NULL. */
+static struct cached_row use_entry(const struct stream *stream, struct result_entry *entry,
+                                   int32_t unit, uint64_t batch_id)
+{
+    if (!entry)
+        return (struct cached_row){0, unit, unit};
+    if (entry->has_value) {
+        copy_value(stream, unit, result_entry_value(entry), false);
+        return (struct cached_row){.source = FROM_CACHE};
+    }
+    if (entry->batch == batch_id)
+        return (struct cached_row){.source = (int32_t)entry->unit};
+    entry->batch = batch_id;
+    entry->unit = unit;
+    return (struct cached_row){entry->position, unit, unit};
+}
+
 static struct cached_row look_up(const struct stream *stream, const struct request *request,
                                  int32_t unit, uint64_t batch_id)
 {
     const struct runner *runner = request->runner;
-    if (!runner->model->result_cache)
-        return (struct cached_row){0, unit, unit};
-    const struct signature *signature = runner->plan->signature;
+    struct result_cache *cache = runner->model->result_cache;
+    if (!cache)
+        return use_entry(stream, NULL, unit, batch_id);
     const char *parts[MAX_PORTS];
-    size_t part_bytes[MAX_PORTS], value_bytes = 0;
-    for (size_t i = 0; i < signature->input_count; i++) {
+    size_t part_bytes[MAX_PORTS];
+    const struct result_key key = {request->client->user, runner->digest,
+                                   runner->plan->signature->input_count, parts, part_bytes};
+    for (size_t i = 0; i < key.part_count; i++) {
         parts[i] = staged_input(stream, i, unit);
         part_bytes[i] = runner->plan->inputs[i].unit_bytes;
     }
-    struct result_key key = {request->client->user, runner->digest, signature->input_count, parts,
-                             part_bytes};
-    struct result_entry *entry = result_cache_find(runner->model->result_cache, &key, batch_id);
-    if (entry && entry->batch)
-        return (struct cached_row){.source = (int32_t)entry->unit};
-    if (entry) {
-        copy_value(stream, unit, result_entry_value(entry), false);
-        return (struct cached_row){.source = FROM_CACHE};
+    struct result_pin pin = {0};
+    const struct cached_row row =
+        use_entry(stream, result_cache_find_or_add(cache, &key, cached_value_bytes(runner), &pin),
+                  unit, batch_id);
+    result_cache_unpin(cache, &pin);
+    return row;
+}
+
+/* For a request that was looked up before: its unit `own` is staged only if it is to be computed.
+ */
+static struct cached_row stage_entry(const struct stream *stream, const struct request *request,
+                                     int64_t own, int32_t unit, uint64_t batch_id)
+{
+    const struct plan *plan = request->runner->plan;
+    struct result_entry *entry = request->lookup.entries[own];
+    const struct cached_row row = use_entry(stream, entry, unit, batch_id);
+    for (size_t i = 0, offset = 0; row.source == unit && i < plan->signature->input_count;
+         offset += plan->inputs[i++].unit_bytes) {
+        if (plan->inputs[i].unit_bytes > 0)
+            memcpy(staged_input(stream, i, unit),
+                   entry ? entry->bytes + offset : request_unit_input(request, i, own),
+                   plan->inputs[i].unit_bytes);
     }
-    for (size_t i = 0; i < signature->output_count; i++)
-        value_bytes += kept_bytes(runner, i);
-    entry = result_cache_add(runner->model->result_cache, &key, value_bytes);
-    if (entry) {
-        entry->batch = batch_id;
-        entry->unit = unit;
+    return row;
+}
+
+static void keep_value(const struct stream *stream, struct result_cache *cache, int64_t unit)
+{
+    struct result_pin pin = {0};
+    struct result_entry *entry = result_cache_at(cache, rows_of(stream)[unit].position, &pin);
+    if (entry && !entry->has_value) {
+        copy_value(stream, unit, result_entry_value(entry), true);
+        atomic_store_explicit(&entry->has_value, true, memory_order_release);
     }
-    return (struct cached_row){entry ? entry->position : 0, unit, unit};
+    result_cache_unpin(cache, &pin);
 }
 
 /* Returns how many of its units, which start at `unit`, must be computed. */
@@ -238,7 +203,10 @@ static int64_t look_up_share(const struct stream *stream, const struct share *sh
     int64_t computed = 0;
     for (const struct piece *p = share->pieces; p < share->pieces + share->piece_count; p++) {
         for (int64_t i = 0; i < p->count; i++, unit++) {
-            rows[unit] = look_up(stream, piece_request(p), unit, batch_id);
+            const struct request *request = piece_request(p);
+            rows[unit] = request->lookup.has_entries
+                             ? stage_entry(stream, request, p->first + i, unit, batch_id)
+                             : look_up(stream, request, unit, batch_id);
             computed += rows[unit].source == unit;
         }
     }
@@ -295,17 +263,14 @@ void cached_rows_restore(struct stream *stream)
     for (int64_t unit = 0, share_end = share->units; unit < stream->batch.units; unit++) {
         if (unit == share_end)
             share_end += (++share)->units;
-        struct result_cache *cache = share_runner(share)->model->result_cache;
-        int32_t source = rows[unit].source;
-        struct result_entry *entry = cache ? result_cache_at(cache, rows[unit].position) : NULL;
-        if (entry && (runner->plan->fault_count == 0 || faults[unit] == 0)) {
-            copy_value(stream, unit, result_entry_value(entry), true);
-            entry->batch = 0;
+        const int32_t source = rows[unit].source;
+        if (rows[unit].position && (runner->plan->fault_count == 0 || faults[unit] == 0)) {
+            keep_value(stream, share_runner(share)->model->result_cache, unit);
         } else if (source != unit && source != FROM_CACHE) {
             faults[unit] = faults[source];
             for (size_t i = 0; i < runner->plan->signature->output_count; i++)
                 memcpy(staged_output(stream, i, unit), staged_output(stream, i, source),
-                       kept_bytes(runner, i));
+                       cached_output_bytes(runner, i));
         }
     }
 }

@@ -1,8 +1,8 @@
 /* cached_rows.h: spares the device the rows that a model's result cache knows, and the repeats
  * within a batch.
  *
- * What enters the cache is read from the staging, where no client can change it. A batch goes
- * without the cache if it has device tensors, or a call that wants a sampled output.
+ * A row that enters the cache here is read from the staging, where no client can change it. A batch
+ * goes without the cache if it has device tensors, or a call that wants a sampled output.
  *
  * Thread: the device thread, unless a function says otherwise.
  */
@@ -14,13 +14,10 @@
 /* Sets `is_sampled` for each output that depends on a random draw. Thread: any. */
 gpud_status find_sampled_outputs(const struct plan *plan, bool *is_sampled, gpud_error *err);
 
-/* For a placed request whose model has a cache. If that has all its rows, it gets its outputs. */
-bool cached_rows_answer(struct request *request);
-
 bool cached_rows_apply(const struct stream *stream);
 
-/* Once all the inputs are in the staging: moves the units that must be computed to its front, and
- * returns how many they are. That may be 0. */
+/* Once the inputs are in the staging, but for those of requests with entries: moves the units that
+ * must be computed to its front, and returns how many they are. That may be 0. */
 int64_t cached_rows_remove(struct stream *stream, uint64_t batch_id);
 
 /* Once those have run: keeps their outputs, and gives every unit its outputs and fault in its own

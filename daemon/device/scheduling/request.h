@@ -8,6 +8,7 @@
 
 #include "common/signature.h"
 #include "device/clients/tensors.h"
+#include "device/scheduling/cached_calls.h"
 #include "device/scheduling/scheduler.h"
 #include "device/task.h"
 
@@ -94,7 +95,7 @@ struct request {
     struct fit fit;
     int64_t units; /* Those that it runs. */
     struct job job;
-    int copies;       /* Those for its device tensors that are under way. */
+    int copies;       /* Those under way, for its device tensors or the result cache. */
     bool overflowed;  /* In its present run, a value left the range of fp16. */
     bool needs_range; /* So it is in its second run, on a plan with fp32's range. */
     bool awaits_compile;
@@ -103,6 +104,7 @@ struct request {
     uint64_t arrival_ns;
 
     gpud_error error;
+    struct lookup lookup;
 };
 
 /* For a request that has a model. */

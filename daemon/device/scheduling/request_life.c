@@ -6,7 +6,6 @@
 #include "device/clients/client.h"
 #include "device/clients/device_operands.h"
 #include "device/plans/runner.h"
-#include "device/scheduling/cached_rows.h"
 #include "device/state.h"
 
 /* A request in pinned memory that is at least this large runs alone, where it lies. Copying it
@@ -72,6 +71,7 @@ static void close_request(struct device *device, struct request *request)
     struct device_client *client = request->client;
     struct served_model *model = request->model;
     device_operands_drop(request);
+    cached_call_release(request);
     list_remove(&request->in_device);
     list_remove(&request->in_client);
     device->busy_clients -= --client->open_requests == 0;
@@ -212,7 +212,11 @@ void request_schedule(struct request *request)
         list_append(&device->arriving, &request->in_arriving);
         return;
     }
-    if (request->model->result_cache && cached_rows_answer(request)) {
+    const enum lookup_outcome outcome =
+        request->model->result_cache ? cached_call_look_up(request) : LOOKUP_MISSED;
+    if (outcome == LOOKUP_STARTED)
+        return;
+    if (outcome == LOOKUP_ANSWERED) {
         histogram_add(&request->model->stats->queue_time, 0, NS_PER_US);
         request_settle(request);
         return;
@@ -303,6 +307,7 @@ static void run_again(struct request *request)
     else
         note_overflow(request);
     device_operands_unplace(request);
+    cached_call_release(request);
     request->runner->open_requests--;
     request->runner = NULL;
     request->job = (struct job){.deadline_ns = request->job.deadline_ns};

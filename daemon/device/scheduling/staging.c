@@ -77,7 +77,8 @@ static void gather_input(const struct stream *stream, size_t index, struct stage
             plan_port_pack_padded(port, &request->fit.sizes->inputs[index],
                                   request->inputs[index].host, request->units, piece->first,
                                   piece->count, next);
-        else if (request->inputs[index].host)
+        else if (request->inputs[index].host &&
+                 !(stream->uses_cache && request->lookup.has_entries))
             plan_port_pack(port, request->inputs[index].host, request->units, piece->first,
                            piece->count, next);
         next += (size_t)piece->count * port->unit_bytes;
