@@ -60,7 +60,7 @@ struct binding {
     void *arenas[MAX_STREAMS]; /* arena_bytes() each. Other plans use them between batches. */
 
     /* Only while prepare() or profile() runs, for trying kernels. */
-    void *scratch; /* scratch_bytes(). */
+    void *scratch; /* scratch_bytes(). If it is NULL, a trial fails as GPUD_NO_MEMORY. */
     struct device_call on_device;
     const struct compile_watch *watch; /* May be NULL. */
 };

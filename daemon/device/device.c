@@ -34,7 +34,8 @@
 #define GPU_BATCH_TIMEOUT_MS 30000
 
 #define CORES_PER_WAKER 6
-#define COPIERS 2 /* One for each direction of the bus. */
+#define CORES_PER_ROW_HELPER 4 /* They look large rows up, and copy them. */
+#define COPIERS 2              /* One for each direction of the bus. */
 
 struct backend *device_backend(const struct device *device)
 {
@@ -144,6 +145,7 @@ static bool take_turn(struct device *device)
         requests_expire(device);
     /* A launch may take long, and refusals should not wait for it. */
     lanes_publish(device);
+    busy |= streams_advance_copies(device);
     if (!pause_holds_batches(device))
         busy |= streams_launch(device);
     /* Nothing would wake the thread when a pause begins or ends. */
@@ -350,7 +352,7 @@ static void stop_workers(struct device *device)
     workers_stop(device->loaders);
     workers_stop(device->groups.preparer);
     workers_stop(device->copiers);
-    workers_stop(device->cache_helpers);
+    workers_stop(device->row_helpers);
     workers_stop(device->wakers);
     workers_stop(device->pinner);
 }
@@ -392,8 +394,8 @@ gpud_status device_start(const struct device_options *options, struct stats *sta
     if (status == GPUD_OK)
         status = workers_start("gpud-copier", COPIERS, &device->copiers, err);
     if (status == GPUD_OK)
-        status = workers_start("gpud-cache", (int)min_i64(1 + cores / CORES_PER_WAKER, 4),
-                               &device->cache_helpers, err);
+        status = workers_start("gpud-rows", (int)min_i64(1 + cores / CORES_PER_ROW_HELPER, 6),
+                               &device->row_helpers, err);
     if (status == GPUD_OK)
         status = start_device_thread(device, err);
     if (status != GPUD_OK) {

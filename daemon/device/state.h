@@ -12,9 +12,17 @@
 #include "device/plans/cache.h"
 #include "device/plans/pause.h"
 #include "device/plans/tensor_room.h"
+#include "device/scheduling/copy_list.h"
 #include "device/scheduling/plan_groups.h"
 #include "device/scheduling/request.h"
 #include "device/workers.h"
+
+/* A launch, with the arrays that it points to. */
+struct staged_launch {
+    struct launch work;
+    void *inputs[MAX_PORTS], *outputs[MAX_PORTS];
+    void *const *unit_inputs[MAX_PORTS], *const *unit_outputs[MAX_PORTS];
+};
 
 struct stream {
     struct runner *runner; /* That of the batch's first share. NULL while it is free. */
@@ -25,7 +33,10 @@ struct stream {
     int64_t launched_share_units[MAX_MIXED_UNITS];
     bool has_device_operands, uses_cache;
     bool staged_outputs[MAX_PORTS];
+    bool is_copying; /* Its inputs are still on their way to the staging. */
     struct batch batch;
+    struct staged_launch staged;
+    struct copy_list copies;
 };
 
 struct watch {
@@ -38,7 +49,7 @@ struct device {
     struct device_options options;
     struct backend *backend;
     struct stats *stats;
-    struct workers *loaders, *pinner, *wakers, *copiers, *cache_helpers;
+    struct workers *loaders, *pinner, *wakers, *copiers, *row_helpers;
     struct handle_slot *handles; /* MAX_HANDLES of them. */
     size_t pinned_limit_bytes;
     uint64_t batch_timeout_ns;
@@ -141,6 +152,7 @@ bool arrivals_poll(struct device *device);
 
 /* Each returns whether it did anything. */
 bool streams_launch(struct device *device);
+bool streams_advance_copies(struct device *device);
 bool streams_poll(struct device *device);
 
 /* Gives the device up. What it was running fails as GPUD_INTERNAL, and all that comes after as

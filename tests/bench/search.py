@@ -48,6 +48,11 @@ def timed_ms(work: Callable[[], object]) -> float:
     return 1e3 * (time.perf_counter() - start)
 
 
+def await_tuning(daemon: Daemon) -> None:
+    while any(model.get("tuning_plans") for model in daemon.client.report("models")["models"]):
+        time.sleep(0.05)
+
+
 class Bench:
     def __init__(self, daemon: Daemon, options: argparse.Namespace) -> None:
         self.daemon, self.client, self.options = daemon, daemon.client, options
@@ -61,6 +66,7 @@ class Bench:
     def load_all(self) -> None:
         def load_with_twins(network: str) -> None:
             self.load(network)
+            await_tuning(self.daemon)
             if network == "go":
                 self.load("go.cached", result_cache=2**26)
 
@@ -72,8 +78,7 @@ class Bench:
                 loads.append(pool.submit(self.load, f"{network}.exact", reproducible=True))
         for load in loads:
             load.result()
-        while any(model["tuning_plans"] for model in self.client.report("models")["models"]):
-            time.sleep(0.05)
+        await_tuning(self.daemon)
 
     def rate(self, mode: str, names: Sequence[str]) -> float:
         carried = CARRIED.get(names[0].partition(".")[0], 0)
@@ -148,6 +153,7 @@ class Bench:
         network, kinds = LEAGUES[0], 10
         with start_daemon(self.options) as probe:
             Bench(probe, self.options).load(network)
+            await_tuning(probe)
             limit = probe.client.report("status")["pool"]["used_bytes"] * 3 // 2
             limit += CROWD_THAT_FITS * probe.model_report(network)["weight_bytes"]
         with start_daemon(self.options, "--memory-limit", limit) as daemon:

@@ -1,5 +1,6 @@
 """Large calls from ordinary memory, which run while the library is still copying them."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -51,3 +52,20 @@ def test_one_that_fails_or_is_submitted_ends_like_any_other(daemon):
     with daemon.client.queue() as queue:
         queue.submit(model, inputs)
         assert np.array_equal(queue.collect_all()[0]["y"], inputs["a"] + inputs["b"])
+
+
+@pytest.mark.threaded
+@pytest.mark.parametrize("cache_bytes", [0, 2**23])
+def test_large_rows_of_many_calls_are_copied_to_their_own_places(daemon, cache_bytes):
+    """Helpers share these copies. With a cache, a third of the rows are left out."""
+    name, width = f"medium{cache_bytes}", 5000
+    daemon.client.load(name, adder(["n", width]), result_cache=cache_bytes)
+    model, random = daemon.model(name), np.random.default_rng(0)
+    with daemon.client.queue() as queue:
+        for round_number in range(4):
+            rows = random.random((16, 2, 1, width), np.float32)[random.permutation(24) % 16]
+            # The first round asks the daemon for shared memory.
+            with daemon.paused() if round_number else contextlib.nullcontext():
+                for a, b in rows:
+                    queue.submit(model, {"a": a, "b": b, "i": np.zeros(1, np.int64)})
+            assert np.array_equal([answer["y"] for answer in queue.collect_all()], rows.sum(1))

@@ -13,6 +13,7 @@
 
 #define BYTES_PER_BUCKET 256
 #define LONGEST_SEARCH 16
+#define MAX_PINS 1024
 
 struct result_cache {
     size_t mapped_bytes, ring_bytes, bucket_count;
@@ -21,9 +22,10 @@ struct result_cache {
 
     pthread_mutex_t lock;
     uint64_t end; /* The position after the newest entry. */
-    struct list pins;
-    uint64_t pinned_from; /* No pin has an older entry. */
-    uint64_t buckets[];   /* The position of the newest entry of each. */
+    size_t next_pin;
+    _Atomic uint64_t pins[MAX_PINS]; /* 0 where it is free. */
+    uint64_t pinned_from;            /* No pin has an older entry. */
+    uint64_t buckets[];              /* The position of the newest entry of each. */
 };
 
 static atomic_size_t total_bytes;
@@ -55,7 +57,6 @@ gpud_status result_cache_new(size_t bytes, struct result_cache **out, gpud_error
                                    (char *)cache + head_bytes,
                                    .lock = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP,
                                    .end = 2 * ring_bytes};
-    list_init(&cache->pins);
     *out = cache;
     return GPUD_OK;
 }
@@ -83,15 +84,28 @@ static struct result_entry *entry_at(const struct result_cache *cache, uint64_t 
     return (struct result_entry *)(cache->ring + position % cache->ring_bytes);
 }
 
-static void add_to_pin(struct result_cache *cache, const struct result_entry *entry,
-                       struct result_pin *pin)
+static bool take_word(struct result_cache *cache, struct result_pin *pin)
 {
-    if (!entry)
-        return;
-    if (!pin->position)
-        list_append(&cache->pins, &pin->in_cache);
-    pin->position = pin->position ? min_size(pin->position, entry->position) : entry->position;
+    for (size_t tries = 0; !pin->oldest && tries < MAX_PINS; tries++) {
+        _Atomic uint64_t *word = &cache->pins[cache->next_pin++ % MAX_PINS];
+        if (*word == 0) {
+            atomic_store_explicit(word, UINT64_MAX, memory_order_relaxed);
+            pin->oldest = word;
+        }
+    }
+    return pin->oldest != NULL;
+}
+
+/* Returns the entry, or NULL if the cache has no word left for a new pin. */
+static struct result_entry *add_to_pin(struct result_cache *cache, struct result_entry *entry,
+                                       struct result_pin *pin)
+{
+    if (!entry || !take_word(cache, pin))
+        return NULL;
+    if (entry->position < *pin->oldest)
+        atomic_store_explicit(pin->oldest, entry->position, memory_order_relaxed);
     cache->pinned_from = min_size(cache->pinned_from, entry->position);
+    return entry;
 }
 
 static bool may_end_at(struct result_cache *cache, uint64_t end)
@@ -99,9 +113,9 @@ static bool may_end_at(struct result_cache *cache, uint64_t end)
     if (end - cache->ring_bytes <= cache->pinned_from)
         return true;
     cache->pinned_from = UINT64_MAX;
-    LIST_EACH (link, &cache->pins) {
-        cache->pinned_from =
-            min_size(cache->pinned_from, CONTAINER_OF(link, struct result_pin, in_cache)->position);
+    for (size_t i = 0; i < MAX_PINS; i++) {
+        const uint64_t position = cache->pins[i];
+        cache->pinned_from = position ? min_size(cache->pinned_from, position) : cache->pinned_from;
     }
     return end - cache->ring_bytes <= cache->pinned_from;
 }
@@ -169,8 +183,7 @@ struct result_entry *result_cache_find(struct result_cache *cache, const struct 
 {
     const uint64_t hash = hash_of(cache, key);
     pthread_mutex_lock(&cache->lock);
-    struct result_entry *entry = search(cache, key, hash);
-    add_to_pin(cache, entry, pin);
+    struct result_entry *entry = add_to_pin(cache, search(cache, key, hash), pin);
     pthread_mutex_unlock(&cache->lock);
     return entry && has_same_key(entry, key) ? entry : NULL;
 }
@@ -181,16 +194,16 @@ struct result_entry *result_cache_find_or_add(struct result_cache *cache,
 {
     const uint64_t hash = hash_of(cache, key);
     pthread_mutex_lock(&cache->lock);
-    struct result_entry *entry = search(cache, key, hash);
+    struct result_entry *entry = add_to_pin(cache, search(cache, key, hash), pin);
     if (entry) {
-        add_to_pin(cache, entry, pin);
         pthread_mutex_unlock(&cache->lock);
         if (has_same_key(entry, key))
             return entry;
         pthread_mutex_lock(&cache->lock);
     }
-    entry = append(cache, key, hash, value_bytes);
-    add_to_pin(cache, entry, pin);
+    /* An entry that nobody could pin would never get its key. */
+    entry = take_word(cache, pin) ? add_to_pin(cache, append(cache, key, hash, value_bytes), pin)
+                                  : NULL;
     pthread_mutex_unlock(&cache->lock);
     if (!entry)
         return NULL;
@@ -205,18 +218,14 @@ struct result_entry *result_cache_at(struct result_cache *cache, uint64_t positi
                                      struct result_pin *pin)
 {
     pthread_mutex_lock(&cache->lock);
-    struct result_entry *entry = entry_at(cache, position);
-    add_to_pin(cache, entry, pin);
+    struct result_entry *entry = add_to_pin(cache, entry_at(cache, position), pin);
     pthread_mutex_unlock(&cache->lock);
     return entry;
 }
 
-void result_cache_unpin(struct result_cache *cache, struct result_pin *pin)
+void result_pin_release(struct result_pin *pin)
 {
-    if (!pin->position)
-        return;
-    pthread_mutex_lock(&cache->lock);
-    list_remove(&pin->in_cache);
-    pin->position = 0;
-    pthread_mutex_unlock(&cache->lock);
+    if (pin->oldest)
+        atomic_store_explicit(pin->oldest, 0, memory_order_release);
+    pin->oldest = NULL;
 }

@@ -12,7 +12,6 @@
 
 #include "common/digest.h"
 #include "common/error.h"
-#include "common/list.h"
 
 struct result_cache;
 
@@ -45,8 +44,7 @@ struct result_entry {
 /* Keeps entries from being overwritten, for a short time: a ring that reaches one takes no more.
  * A zeroed struct keeps none. */
 struct result_pin {
-    struct list in_cache;
-    uint64_t position; /* Of its oldest. */
+    _Atomic uint64_t *oldest; /* A word of the cache's, with the position of its oldest entry. */
 };
 
 /* All caches together may have half of the host's memory. */
@@ -58,7 +56,8 @@ void result_cache_free(struct result_cache *cache);
 /* The most that one pin should keep, so that others can still add. */
 size_t result_cache_pin_bytes(const struct result_cache *cache);
 
-/* Each of these adds the entry that it returns to `pin`. */
+/* Each of these adds the entry that it returns to `pin`, and returns NULL if there are too many
+ * pins. */
 
 /* NULL if there is none. */
 struct result_entry *result_cache_find(struct result_cache *cache, const struct result_key *key,
@@ -73,7 +72,8 @@ struct result_entry *result_cache_find_or_add(struct result_cache *cache,
 struct result_entry *result_cache_at(struct result_cache *cache, uint64_t position,
                                      struct result_pin *pin);
 
-void result_cache_unpin(struct result_cache *cache, struct result_pin *pin);
+/* It takes no lock. */
+void result_pin_release(struct result_pin *pin);
 
 static inline char *result_entry_value(struct result_entry *entry)
 {

@@ -17,6 +17,7 @@ struct weight {
 /* What the device thread lends for a runner. */
 struct loan {
     struct runner *runner;
+    bool is_tuned; /* Then the scratch memory must only be there, for whoever may need it. */
     struct pool_block *scratch;
     gpud_status status;
     gpud_error *err;
@@ -116,6 +117,10 @@ static void lend(void *argument)
         loan->status =
             pool_alloc(&device->pool, backend_scratch_bytes(device->backend, runner->plan),
                        &loan->scratch, loan->err);
+    if (loan->is_tuned) {
+        pool_free(&device->pool, loan->scratch);
+        loan->scratch = NULL;
+    }
     if (loan->status != GPUD_OK)
         error_prefix(loan->err, "activations need %d times %s, or less with a lower max-batch",
                      device->backend->streams + 1, bytes_label(bytes).chars);
@@ -252,7 +257,10 @@ static gpud_status build(struct runner *runner, struct patience patience, gpud_e
     if (!runner->weights || !runner->weight_addresses)
         return error_no_memory(err);
 
-    struct loan loan = {runner, .err = err};
+    /* Opponents that come back side by side would evict all the others for their scratch memory. */
+    struct loan loan = {
+        runner, device->backend->ops->prepare_quick && !tuning_is_needed(device, runner->plan),
+        .err = err};
     gpud_status status;
     do {
         device_call(device, lend, &loan);

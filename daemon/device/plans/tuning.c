@@ -306,9 +306,20 @@ static gpud_status prepare_tuned(struct runner *runner, const struct compile_wat
                                  gpud_error *err)
 {
     struct device *device = runner->model->device;
-    const struct binding binding = binding_of(runner, runner->tuning.scratch, watch);
+    struct tuning *t = &runner->tuning;
+    struct binding binding = binding_of(runner, t->scratch, watch);
     gpud_status status = device->backend->ops->prepare(device->backend, runner->plan, &binding,
                                                        &runner->executable, err);
+    /* The plan seemed to need no trials, but a choice was missing from the cache. */
+    if (status == GPUD_NO_MEMORY && !t->scratch) {
+        do
+            device_call(device, take_scratch, runner);
+        while (!t->scratch && plan_cache_evict(runner->model));
+        binding = binding_of(runner, t->scratch, watch);
+        if (t->scratch)
+            status = device->backend->ops->prepare(device->backend, runner->plan, &binding,
+                                                   &runner->executable, err);
+    }
     device_call(device, free_scratch, runner);
     return status;
 }

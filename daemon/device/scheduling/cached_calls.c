@@ -90,7 +90,7 @@ static void look_up(struct request *request, bool adds)
     for (int64_t unit = 0; has_all && unit < request->fit.units; unit++)
         give_value(request, unit, result_entry_value(lookup->entries[unit]));
     if (has_all || !adds)
-        result_cache_unpin(cache, &lookup->pin);
+        result_pin_release(&lookup->pin);
     lookup->has_entries = adds;
     lookup->has_all_values = has_all;
 }
@@ -129,7 +129,7 @@ enum lookup_outcome cached_call_look_up(struct request *request)
         if (adds && device->open_requests > FEW_REQUESTS) {
             request->copies++;
             request->task.run = run_lookup;
-            workers_post(device->cache_helpers, &request->task);
+            workers_post(device->row_helpers, &request->task);
             return LOOKUP_STARTED;
         }
         look_up(request, adds);
@@ -142,7 +142,6 @@ enum lookup_outcome cached_call_look_up(struct request *request)
 
 void cached_call_release(struct request *request)
 {
-    if (request->lookup.has_entries)
-        result_cache_unpin(request->model->result_cache, &request->lookup.pin);
+    result_pin_release(&request->lookup.pin);
     request->lookup.has_entries = false;
 }

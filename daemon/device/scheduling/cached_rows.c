@@ -162,37 +162,49 @@ static struct cached_row look_up(const struct stream *stream, const struct reque
     const struct cached_row row =
         use_entry(stream, result_cache_find_or_add(cache, &key, cached_value_bytes(runner), &pin),
                   unit, batch_id);
-    result_cache_unpin(cache, &pin);
+    result_pin_release(&pin);
     return row;
 }
 
-/* For a request that was looked up before: its unit `own` is staged only if it is to be computed.
- */
-static struct cached_row stage_entry(const struct stream *stream, const struct request *request,
-                                     int64_t own, int32_t unit, uint64_t batch_id)
+/* Puts a computed row's inputs in its place. `own` is its unit in its request. */
+static void place_row(struct stream *stream, const struct request *request, int64_t own,
+                      int32_t unit)
 {
-    const struct plan *plan = request->runner->plan;
-    struct result_entry *entry = request->lookup.entries[own];
-    const struct cached_row row = use_entry(stream, entry, unit, batch_id);
-    for (size_t i = 0, offset = 0; row.source == unit && i < plan->signature->input_count;
+    const struct plan *plan = stream->runner->plan;
+    const int32_t place = rows_of(stream)[unit].place;
+    const struct result_entry *entry =
+        request->lookup.has_entries ? request->lookup.entries[own] : NULL;
+    for (size_t i = 0, offset = 0; i < plan->signature->input_count;
          offset += plan->inputs[i++].unit_bytes) {
-        if (plan->inputs[i].unit_bytes > 0)
-            memcpy(staged_input(stream, i, unit),
-                   entry ? entry->bytes + offset : request_unit_input(request, i, own),
-                   plan->inputs[i].unit_bytes);
+        const size_t bytes = plan->inputs[i].unit_bytes;
+        if (request->lookup.has_entries && bytes > 0)
+            copy_list_add(&stream->copies, staged_input(stream, i, place),
+                          entry ? entry->bytes + offset : request_unit_input(request, i, own),
+                          bytes);
+        else if (place != unit)
+            memcpy(staged_input(stream, i, place), staged_input(stream, i, unit), bytes);
     }
-    return row;
+    if (place == unit)
+        return;
+    if (stream->mixer)
+        memcpy((void *)staged_weights(stream, place), (void *)staged_weights(stream, unit),
+               plan->weight_count * sizeof(void *));
+    swap_outputs(stream, place, unit);
 }
 
-static void keep_value(const struct stream *stream, struct result_cache *cache, int64_t unit)
+static void keep_value(const struct stream *stream, const struct request *request, int64_t own,
+                       int64_t unit)
 {
+    struct result_cache *cache = request->model->result_cache;
     struct result_pin pin = {0};
-    struct result_entry *entry = result_cache_at(cache, rows_of(stream)[unit].position, &pin);
+    struct result_entry *entry = request->lookup.has_entries
+                                     ? request->lookup.entries[own]
+                                     : result_cache_at(cache, rows_of(stream)[unit].position, &pin);
     if (entry && !entry->has_value) {
         copy_value(stream, unit, result_entry_value(entry), true);
         atomic_store_explicit(&entry->has_value, true, memory_order_release);
     }
-    result_cache_unpin(cache, &pin);
+    result_pin_release(&pin);
 }
 
 /* Returns how many of its units, which start at `unit`, must be computed. */
@@ -204,9 +216,10 @@ static int64_t look_up_share(const struct stream *stream, const struct share *sh
     for (const struct piece *p = share->pieces; p < share->pieces + share->piece_count; p++) {
         for (int64_t i = 0; i < p->count; i++, unit++) {
             const struct request *request = piece_request(p);
-            rows[unit] = request->lookup.has_entries
-                             ? stage_entry(stream, request, p->first + i, unit, batch_id)
-                             : look_up(stream, request, unit, batch_id);
+            rows[unit] =
+                request->lookup.has_entries
+                    ? use_entry(stream, request->lookup.entries[p->first + i], unit, batch_id)
+                    : look_up(stream, request, unit, batch_id);
             computed += rows[unit].source == unit;
         }
     }
@@ -221,7 +234,6 @@ static int64_t look_up_share(const struct stream *stream, const struct share *sh
 int64_t cached_rows_remove(struct stream *stream, uint64_t batch_id)
 {
     const struct batch *batch = &stream->batch;
-    const struct plan *plan = stream->runner->plan;
     struct cached_row *rows = rows_of(stream);
     int32_t units = 0, computed = 0;
     for (size_t i = 0; i < batch->share_count; i++) {
@@ -230,19 +242,16 @@ int64_t cached_rows_remove(struct stream *stream, uint64_t batch_id)
         units += (int32_t)batch->shares[i].units;
     }
     /* Each computed row at the back changes places with a row at the front that is not computed. */
-    for (int32_t back = computed, front = 0; back < units; back++) {
-        if (rows[back].source != back)
-            continue;
-        while (rows[front].source == front)
-            front++;
-        for (size_t i = 0; i < plan->signature->input_count; i++)
-            memcpy(staged_input(stream, i, front), staged_input(stream, i, back),
-                   plan->inputs[i].unit_bytes);
-        if (stream->mixer)
-            memcpy((void *)staged_weights(stream, front), (void *)staged_weights(stream, back),
-                   plan->weight_count * sizeof(void *));
-        swap_outputs(stream, front, back);
-        rows[back].place = front++;
+    int32_t unit = 0, front = 0;
+    for (const struct piece *p = batch->pieces; p < batch->pieces + batch->piece_count; p++) {
+        for (int64_t own = p->first; own < p->first + p->count; own++, unit++) {
+            if (rows[unit].source != unit)
+                continue;
+            while (unit >= computed && rows[front].source == front)
+                front++;
+            rows[unit].place = unit >= computed ? front++ : unit;
+            place_row(stream, piece_request(p), own, unit);
+        }
     }
     return computed;
 }
@@ -259,13 +268,13 @@ void cached_rows_restore(struct stream *stream)
         faults[unit] = faults[rows[unit].place];
         faults[rows[unit].place] = 0;
     }
-    const struct share *share = stream->batch.shares;
-    for (int64_t unit = 0, share_end = share->units; unit < stream->batch.units; unit++) {
-        if (unit == share_end)
-            share_end += (++share)->units;
+    const struct piece *piece = stream->batch.pieces;
+    for (int64_t unit = 0, own = piece->first; unit < stream->batch.units; unit++, own++) {
+        if (own == piece->first + piece->count)
+            own = (++piece)->first;
         const int32_t source = rows[unit].source;
         if (rows[unit].position && (runner->plan->fault_count == 0 || faults[unit] == 0)) {
-            keep_value(stream, share_runner(share)->model->result_cache, unit);
+            keep_value(stream, piece_request(piece), own, unit);
         } else if (source != unit && source != FROM_CACHE) {
             faults[unit] = faults[source];
             for (size_t i = 0; i < runner->plan->signature->output_count; i++)

@@ -59,7 +59,24 @@ static void *const *fill_table(const struct stream *stream, bool is_output, size
     return table;
 }
 
-static void gather_input(const struct stream *stream, size_t index, struct staged_launch *out)
+static void pack_piece(struct stream *stream, const struct piece *piece, size_t index, char *to)
+{
+    const struct plan_port *port = &stream->runner->plan->inputs[index];
+    const struct request *request = piece_request(piece);
+    const char *from = request->inputs[index].host;
+    if (port->padded_axes)
+        plan_port_pack_padded(port, &request->fit.sizes->inputs[index], from, request->units,
+                              piece->first, piece->count, to);
+    else if (!from || (stream->uses_cache && request->lookup.has_entries))
+        return;
+    else if (stream->uses_cache || !plan_port_is_dense(port)) /* The cache reads the rows next. */
+        plan_port_pack(port, from, request->units, piece->first, piece->count, to);
+    else
+        copy_list_add(&stream->copies, to, from + (size_t)piece->first * port->unit_bytes,
+                      (size_t)piece->count * port->unit_bytes);
+}
+
+static void gather_input(struct stream *stream, size_t index, struct staged_launch *out)
 {
     const struct batch *batch = &stream->batch;
     const struct plan_port *port = &stream->runner->plan->inputs[index];
@@ -71,25 +88,15 @@ static void gather_input(const struct stream *stream, size_t index, struct stage
     size_t offset = stream->runner->input_offsets[index];
     char *next = stream->staging.host + offset;
     for (size_t i = 0; i < batch->piece_count; i++) {
-        const struct piece *piece = &batch->pieces[i];
-        const struct request *request = piece_request(piece);
-        if (port->padded_axes)
-            plan_port_pack_padded(port, &request->fit.sizes->inputs[index],
-                                  request->inputs[index].host, request->units, piece->first,
-                                  piece->count, next);
-        else if (request->inputs[index].host &&
-                 !(stream->uses_cache && request->lookup.has_entries))
-            plan_port_pack(port, request->inputs[index].host, request->units, piece->first,
-                           piece->count, next);
-        next += (size_t)piece->count * port->unit_bytes;
+        pack_piece(stream, &batch->pieces[i], index, next);
+        next += (size_t)batch->pieces[i].count * port->unit_bytes;
     }
     out->inputs[index] = stream->staging.device + offset;
     if (stream->has_device_operands && (out->unit_inputs[index] = fill_table(stream, false, index)))
         out->work.unit_inputs = out->unit_inputs;
 }
 
-static void gather_hidden_input(const struct stream *stream, size_t index,
-                                struct staged_launch *out)
+static void gather_hidden_input(struct stream *stream, size_t index, struct staged_launch *out)
 {
     const struct plan *plan = stream->runner->plan;
     size_t offset = stream->runner->input_offsets[index];

@@ -10,13 +10,6 @@
 #include "device/plans/runner.h"
 #include "device/state.h"
 
-/* A launch, with the arrays that it points to. */
-struct staged_launch {
-    struct launch work;
-    void *inputs[MAX_PORTS], *outputs[MAX_PORTS];
-    void *const *unit_inputs[MAX_PORTS], *const *unit_outputs[MAX_PORTS];
-};
-
 static inline struct request *piece_request(const struct piece *piece)
 {
     return CONTAINER_OF(piece->job, struct request, job);
@@ -34,7 +27,8 @@ static inline void **staged_weights(const struct stream *stream, int64_t unit)
            (size_t)unit * stream->runner->plan->weight_count;
 }
 
-/* `seed` is for the requests that have none of their own. */
+/* `seed` is for the requests that have none of their own. Large copies are left on the stream's
+ * list. */
 void staging_fill(struct stream *stream, uint64_t seed, struct staged_launch *out);
 
 /* Once the batch has ended: gives each request its outputs, or its fault. */

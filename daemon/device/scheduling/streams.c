@@ -11,6 +11,8 @@
 /* Frees the stream. A request is in at most one piece of a batch. */
 static void end_batch(struct device *device, struct stream *stream, const gpud_error *failure)
 {
+    while (stream->is_copying)
+        stream->is_copying = !copy_list_advance(&stream->copies);
     stream->runner = NULL;
     if (stream->mixer)
         mixer_drop(stream->mixer);
@@ -37,25 +39,29 @@ static uint64_t loop_deadline_ns(const struct stream *stream)
     return min_size(latest_ns, stream->launched_ns + MAX_LOOPING_NS);
 }
 
-static gpud_status launch(struct device *device, struct stream *stream, gpud_error *err)
+static void stage(struct device *device, struct stream *stream)
 {
-    struct staged_launch staged;
     device->seed += SPLITMIX_STEP;
     stream->uses_cache = cached_rows_apply(stream);
-    staging_fill(stream, device->seed, &staged);
+    staging_fill(stream, device->seed, &stream->staged);
     for (size_t i = 0; i < stream->batch.share_count; i++)
         stream->launched_share_units[i] = stream->batch.shares[i].units;
     if (stream->uses_cache)
-        staged.work.units = cached_rows_remove(stream, ++device->batches_made);
-    stream->launched_units = staged.work.units;
+        stream->staged.work.units = cached_rows_remove(stream, ++device->batches_made);
+    stream->launched_units = stream->staged.work.units;
+    stream->is_copying = copy_list_start(&stream->copies, device->row_helpers);
+}
+
+static gpud_status launch(struct device *device, struct stream *stream, gpud_error *err)
+{
     if (stream->launched_units == 0)
         return GPUD_OK;
     if (stream->runner->plan->program.loop_fault)
-        staged.work.deadline_ns = loop_deadline_ns(stream);
+        stream->staged.work.deadline_ns = loop_deadline_ns(stream);
     struct executable *executable =
         stream->mixer ? mixer_executable(stream->mixer) : stream->runner->executable;
     return device->backend->ops->launch(device->backend, executable,
-                                        (int)(stream - device->streams), &staged.work, err);
+                                        (int)(stream - device->streams), &stream->staged.work, err);
 }
 
 /* Each model counts its own share of a mixed batch as a batch. */
@@ -84,13 +90,8 @@ static void count_launch(const struct stream *stream)
         plan_group_note_batch(stream->runner, stream->batch.units);
 }
 
-static void start_batch(struct device *device, struct stream *stream)
+static void launch_batch(struct device *device, struct stream *stream)
 {
-    stream->runner = share_runner(&stream->batch.shares[0]);
-    stream->mixer = stream->batch.share_count > 1 ? mixer_hold(stream->runner) : NULL;
-    stream->staging = stream->runner->staging[stream - device->streams];
-    stream->launched_ns = device->now_ns;
-    device->running_batches++;
     gpud_error err;
     gpud_status status = device->lost ? GPUD_OK : launch(device, stream, &err);
     if (device->lost)
@@ -101,6 +102,34 @@ static void start_batch(struct device *device, struct stream *stream)
         end_batch(device, stream, &err);
     else
         count_launch(stream);
+}
+
+static void start_batch(struct device *device, struct stream *stream)
+{
+    stream->runner = share_runner(&stream->batch.shares[0]);
+    stream->mixer = stream->batch.share_count > 1 ? mixer_hold(stream->runner) : NULL;
+    stream->staging = stream->runner->staging[stream - device->streams];
+    stream->launched_ns = device->now_ns;
+    device->running_batches++;
+    if (!device->lost)
+        stage(device, stream);
+    if (!stream->is_copying)
+        launch_batch(device, stream);
+}
+
+bool streams_advance_copies(struct device *device)
+{
+    bool any = false;
+    for (struct stream *stream = device->streams; stream < device->streams + MAX_STREAMS;
+         stream++) {
+        if (!stream->is_copying)
+            continue;
+        any = true;
+        stream->is_copying = !copy_list_advance(&stream->copies);
+        if (!stream->is_copying)
+            launch_batch(device, stream);
+    }
+    return any;
 }
 
 /* The request runs alone, so if the device is lost now, it is the cause. */
@@ -187,7 +216,7 @@ bool streams_poll(struct device *device)
 {
     bool any = false;
     for (int i = 0; device->running_batches > 0 && i < device->backend->streams; i++) {
-        if (!device->streams[i].runner)
+        if (!device->streams[i].runner || device->streams[i].is_copying)
             continue;
         bool done = false;
         gpud_error err;

@@ -137,6 +137,8 @@ gpud_status trial_open(struct trial *t, const struct preparation *p, const struc
 {
     const struct executable *e = p->executable;
     const struct plan *plan = e->plan;
+    if (!p->binding->scratch)
+        return error_set(err, GPUD_NO_MEMORY, "there is no memory for trying kernels");
     char *scratch = p->binding->scratch, *free = scratch + gpu_arena_bytes(&p->gpu->backend, plan);
     struct trial_memory *own = (struct trial_memory *)free;
     *t = (struct trial){p, node, .comparisons = own->comparisons};

@@ -1,0 +1,71 @@
+#include "device/scheduling/copy_list.h"
+
+#include <string.h>
+
+#include "common/macros.h"
+
+#define LEAST_LISTED_BYTES (8 * KIB)
+
+/* Each helper must have about as much to do as its wake takes. */
+#define BYTES_PER_HELPER (192 * KIB)
+
+void copy_list_add(struct copy_list *list, void *to, const void *from, size_t bytes)
+{
+    if (bytes >= LEAST_LISTED_BYTES && list->count < MAX_LISTED_COPIES)
+        list->copies[list->count++] = (struct listed_copy){to, from, bytes};
+    else if (bytes > 0)
+        memcpy(to, from, bytes);
+}
+
+/* A helper that comes late may find a later batch's copies, which serves as well. Thread: any. */
+static bool make_copy(struct copy_list *list)
+{
+    size_t left = list->unclaimed;
+    while (left > 0 && !atomic_compare_exchange_weak(&list->unclaimed, &left, left - 1))
+        continue;
+    if (left == 0)
+        return false;
+    const struct listed_copy *copy = &list->copies[left - 1];
+    memcpy(copy->to, copy->from, copy->bytes);
+    list->unfinished--;
+    return true;
+}
+
+static void help(struct task *task)
+{
+    struct copy_helper *helper = CONTAINER_OF(task, struct copy_helper, task);
+    struct copy_list *list = helper->list;
+    helper->is_posted = false;
+    while (make_copy(list))
+        continue;
+}
+
+bool copy_list_start(struct copy_list *list, struct workers *helpers)
+{
+    const size_t count = list->count;
+    if (count == 0)
+        return false;
+    size_t bytes = 0;
+    for (size_t i = 0; i < count; i++)
+        bytes += list->copies[i].bytes;
+    list->count = 0;
+    list->unfinished = count;
+    list->unclaimed = count;
+    const size_t wanted = min_size(min_size(bytes / BYTES_PER_HELPER, count - 1), MAX_COPY_HELPERS);
+    for (struct copy_helper *helper = list->helpers; helper < list->helpers + wanted; helper++) {
+        if (atomic_exchange(&helper->is_posted, true))
+            continue;
+        helper->task.run = help;
+        helper->list = list;
+        workers_post(helpers, &helper->task);
+    }
+    while (wanted == 0 && !copy_list_advance(list))
+        continue;
+    return wanted > 0;
+}
+
+bool copy_list_advance(struct copy_list *list)
+{
+    make_copy(list);
+    return list->unfinished == 0;
+}

@@ -1,0 +1,41 @@
+/* copy_list.h: the large copies into one batch's staging, which helpers share with the device
+ * thread.
+ *
+ * One core copies a few GB a second, which is less than a GPU takes of rows as large as a Go board.
+ * The device thread makes one of the copies in each turn, so a batch never waits for a helper to
+ * wake.
+ *
+ * Thread: the device thread. A zeroed struct is empty, and must outlive the helpers.
+ */
+#pragma once
+
+#include "device/workers.h"
+
+#define MAX_LISTED_COPIES 256
+#define MAX_COPY_HELPERS 3
+
+struct copy_list {
+    struct listed_copy {
+        void *to;
+        const void *from;
+        size_t bytes;
+    } copies[MAX_LISTED_COPIES];
+    size_t count;
+
+    /* Shared with the helpers. */
+    atomic_size_t unclaimed, unfinished;
+    struct copy_helper {
+        struct task task;
+        struct copy_list *list;
+        atomic_bool is_posted;
+    } helpers[MAX_COPY_HELPERS];
+};
+
+/* A small copy, or one that does not fit in the list, is made at once. */
+void copy_list_add(struct copy_list *list, void *to, const void *from, size_t bytes);
+
+/* Returns whether copies are now under way. A few are made at once instead. */
+bool copy_list_start(struct copy_list *list, struct workers *helpers);
+
+/* Makes one of the copies if any is left, and returns whether all have ended. */
+bool copy_list_advance(struct copy_list *list);
