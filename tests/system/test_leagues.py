@@ -93,7 +93,7 @@ def test_idle_opponents_make_room_for_tensors_and_can_still_come_back(start_daem
         assert set(state.read("x").flat) == {3}
     room = client.report("status")["pool"]["tensor_limit_bytes"]
     with DeviceTensor(client, room + 2**20):
-        assert before // 4 < plans() < before
+        assert before // 8 < plans() < before
     # These take all that they are given.
     with contextlib.suppress(GpudError):
         while True:

@@ -17,7 +17,7 @@ struct weight {
 /* What the device thread lends for a runner. */
 struct loan {
     struct runner *runner;
-    bool is_tuned; /* Then the scratch memory must only be there, for whoever may need it. */
+    bool is_tuned; /* Then it needs no scratch memory. */
     struct pool_block *scratch;
     gpud_status status;
     gpud_error *err;
@@ -113,14 +113,10 @@ static void lend(void *argument)
         return;
     size_t bytes = device->backend->ops->arena_bytes(device->backend, runner->plan);
     loan->status = blocks_take_arenas(device, bytes, &runner->arena_block, loan->err);
-    if (loan->status == GPUD_OK)
+    if (loan->status == GPUD_OK && !loan->is_tuned)
         loan->status =
             pool_alloc(&device->pool, backend_scratch_bytes(device->backend, runner->plan),
                        &loan->scratch, loan->err);
-    if (loan->is_tuned) {
-        pool_free(&device->pool, loan->scratch);
-        loan->scratch = NULL;
-    }
     if (loan->status != GPUD_OK)
         error_prefix(loan->err, "activations need %d times %s, or less with a lower max-batch",
                      device->backend->streams + 1, bytes_label(bytes).chars);

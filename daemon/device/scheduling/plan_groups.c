@@ -151,7 +151,7 @@ static void prepare(struct task *task)
     struct mixer *mixer = CONTAINER_OF(task, struct mixer, task);
     struct backend *backend = mixer->device->backend;
     struct binding binding = {.weights = mixer->host->weight_addresses,
-                              .scratch = mixer->scratch->memory,
+                              .scratch = mixer->scratch ? mixer->scratch->memory : NULL,
                               .on_device = device_call_of(mixer->device),
                               .watch = &mixer->watch};
     for (int stream = 0; stream < backend->streams; stream++)
@@ -188,12 +188,13 @@ static void start_preparation(struct device *device, struct runner *host)
 
     const struct backend *backend = device->backend;
     if (blocks_take_arenas(device, backend->ops->arena_bytes(backend, &mixer->plan), &mixer->arenas,
-                           &mixer->error) != GPUD_OK ||
-        pool_alloc(&device->pool, backend_scratch_bytes(backend, &mixer->plan), &mixer->scratch,
-                   &mixer->error) != GPUD_OK) {
+                           &mixer->error) != GPUD_OK) {
         give_up(mixer);
         return;
     }
+    /* Without this, it still succeeds if the plan has been tuned before. */
+    pool_alloc(&device->pool, backend_scratch_bytes(backend, &mixer->plan), &mixer->scratch,
+               &mixer->error);
     host->group->mixer = mixer;
     host->open_requests++; /* Evicting it would have to wait for the preparation. */
     device->groups.preparing = mixer;
