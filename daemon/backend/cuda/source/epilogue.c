@@ -70,6 +70,15 @@ static bool takes_number(const struct epilogue_writer *ew, int64_t value)
            llabs(value) <= INT32_MAX;
 }
 
+static bool write_argument(struct expression *e, int64_t number)
+{
+    struct epilogue_writer *ew = CONTAINER_OF(e, struct epilogue_writer, e);
+    if (!takes_number(ew, number))
+        return false;
+    text_printf(&e->body, "n[%d]", add_numbers(ew, &(int){(int)number}, sizeof(int)));
+    return true;
+}
+
 static void write_division(struct epilogue_writer *ew, const char *function, char sign, int64_t by,
                            struct label *x)
 {
@@ -242,7 +251,8 @@ struct label write_epilogue(struct writer *w, const struct epilogue_job *job,
                                   accuracy_of(w->plan, job->kernel),
                                   job->width,
                                   1,
-                                  write_sum},
+                                  write_sum,
+                                  write_argument},
                                  job};
     bool *needed = find_needed(job);
     w->failed |= !needed;

@@ -147,6 +147,12 @@ static void write_guards(struct expression *e, const struct access *a, bool each
 
 /* ---- Memory ---- */
 
+static void write_number(struct expression *e, int64_t number)
+{
+    if (!e->write_argument || !e->write_argument(e, number))
+        text_printf(&e->body, "%" PRId64, number);
+}
+
 void write_read(struct expression *e, int number, const char *packet)
 {
     const struct instruction *in = &e->kernel->instructions[number];
@@ -155,12 +161,15 @@ void write_read(struct expression *e, int number, const char *packet)
                                : is_packet(e, in) || load_width(e, in) == 1;
     text_printf(&e->body, whole ? "%s = " : "EACH %s.elements[v] = ", packet);
     const int width = !whole ? 1 : packet_width(e, in);
-    if (gathers)
-        text_printf(&e->body, "gather<%d>(check, %" PRIu32 ", r%d[%s], %" PRId64 ", %" PRId64 ", ",
-                    width, in->gather.fault, in->operands[0], whole ? "0" : "v", in->gather.size,
-                    in->gather.stride);
-    else
+    if (gathers) {
+        text_printf(&e->body, "gather<%d>(check, ", width);
+        write_number(e, in->gather.fault);
+        text_printf(&e->body, ", r%d[%s], ", in->operands[0], whole ? "0" : "v");
+        write_number(e, in->gather.size);
+        text_printf(&e->body, ", %" PRId64 ", ", in->gather.stride);
+    } else {
         text_printf(&e->body, "read_packet<%d>(", width);
+    }
     write_address(e, number, !whole);
     text_printf(&e->body, ", ");
     write_guards(e, in->access, !whole);

@@ -25,6 +25,9 @@ struct expression {
      * `type`. Unsigned arithmetic wraps, which gives the right value wherever that is in range. */
     void (*write_sum)(struct expression *self, const struct access *a, const struct affine *sum,
                       int64_t unit_stride, const char *type);
+
+    /* May be NULL. Makes a number an argument, so that like kernels share their text. */
+    bool (*write_argument)(struct expression *self, int64_t number);
 };
 
 enum accuracy accuracy_of(const struct plan *plan, const struct kernel *kernel);
