@@ -43,7 +43,11 @@ static struct value *gather_product(struct builder *b, struct value *gather, str
     struct value *operands[] = {
         ir_reshape(b, ir_matmul(b, rows, weights), shape),
         ir_expand(b, ir_slice(b, gather->operands[1], last, 0, 1, 1), sketch.shape)};
-    return graph_copy(b, &sketch, operands);
+    /* A bad index is still reported as the gather's. */
+    const char *product_origin = builder_set_origin(b, gather->origin);
+    struct value *gathered = graph_copy(b, &sketch, operands);
+    builder_set_origin(b, product_origin);
+    return gathered;
 }
 
 static struct value *commute(void *context, struct builder *b, const struct value *old,

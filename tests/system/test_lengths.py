@@ -117,6 +117,18 @@ def test_an_index_is_checked_against_the_true_size(daemon):
                 daemon.model("messages").infer(call)
 
 
+def test_a_bad_index_names_its_gather_when_a_product_moves_before_that(start_daemon, device):
+    model = parse(
+        18,
+        "(float[n, 2] x, int64[e] from) => (float[e, 2] y) <float[2, 2] w = {1, 2, 3, 4}> "
+        "{ m = Gather(x, from)  y = MatMul(m, w) }",
+    )
+    served = start_daemon({"net": model}, device=device).model("net")
+    for nodes in (5, 14, 13):
+        with pytest.raises(GpudError, match=r"\(Gather\): an index is out of range"):
+            served.infer({"x": floats(nodes, 2), "from": np.full(9 * nodes, nodes)})
+
+
 def test_a_size_that_the_model_refuses_is_refused_within_the_capacity(daemon):
     make = CASES["cache-of-keys"][1]
     assert_right(daemon, "cache-of-keys", map(make, (20, 21)))
