@@ -14,7 +14,7 @@
 /* A unit is cheap if a batch may hold this many. Sharing a launch then matters more than padding.
  */
 #define CHEAP_UNITS 200
-#define CHEAP_ARENA_BYTES MIB
+#define CHEAP_ARENA_BYTES (256 * KIB)
 
 /* A tighter plan is compiled once a call is less than this share of the one that serves it. */
 #define LEAST_FILL 0.5
