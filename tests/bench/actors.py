@@ -125,6 +125,9 @@ def main() -> None:
         print("| Policy | gpud | Own CPU copy | TorchRL's server |\n|---|--:|--:|--:|")
         for name, actors in teams.items():
             client.push(name, actors.policy, actors.obs[None])
+            client.model(name)(actors.obs[None])
+            while any(model["tuning_plans"] for model in client.models()):
+                time.sleep(0.01)
             rates = [actors.rate("gpud", options.seconds, client.model(name))]
             rates.append(actors.rate("own copy", options.seconds))
             if HAS_TORCHRL:
