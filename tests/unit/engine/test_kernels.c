@@ -19,10 +19,13 @@ struct generation {
     bool is_mixed;
 };
 
+/* The last word of a name is a digest, which would make every kernel a kind of its own. */
 static size_t kind_length(const char *name, int words)
 {
+    if (words == 0)
+        return strlen(name);
     size_t length = 0;
-    for (int i = 0; name[length] && (i < words || words == 0); i++)
+    for (int i = 0; i < words && name + length < strrchr(name, '_'); i++)
         length += 1 + strcspn(name + length + 1, "_");
     return length;
 }
