@@ -47,7 +47,7 @@ static void write_kernel(struct writer *w, const struct attention *a, const char
     for (size_t i = 0; i < ARRAY_LEN(matrices); i++)
         write_heads(w, &body, launch, matrices[i]);
     text_printf(&body, ", %s);\n", write_epilogue(w, &score, launch).chars);
-    char job[48];
+    char job[sizeof "attention_" + sizeof launch->name];
     snprintf(job, sizeof job, "attention_%s", launch->name);
     writer_add_kernel(w, job, "", least_blocks, &body, launch);
 }

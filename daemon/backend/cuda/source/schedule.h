@@ -54,7 +54,7 @@ struct generated {
     size_t shared_bytes;
 
     /* Of a variant: its name, such as "mma_64x32", and the batches for which it is worth timing. */
-    char name[32];
+    char name[40];
     int64_t min_units, max_units;
 };
 
