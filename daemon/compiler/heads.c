@@ -10,16 +10,16 @@ struct head_note {
     enum product_role role;
 };
 
-static bool is_of_activations(const struct value *v)
+/* The queries may be weights, as in a Perceiver. */
+static bool is_by_activation(const struct value *v)
 {
-    return v->prim == PRIM_MATMUL && v->operands[PRODUCT_LEFT]->varies &&
-           v->operands[PRODUCT_RIGHT]->varies && v->dtype != GPUD_FLOAT64;
+    return v->prim == PRIM_MATMUL && v->operands[PRODUCT_RIGHT]->varies && v->dtype != GPUD_FLOAT64;
 }
 
 static void note_value(struct head_note *notes, const struct value *v)
 {
     struct head_note *own = &notes[v->position];
-    if (is_of_activations(v)) {
+    if (is_by_activation(v)) {
         const struct value *left = v->operands[PRODUCT_LEFT];
         const struct head_note *weights = &notes[left->position];
         if (weights->is_exponential && shape_equal(&weights->scorer->shape, &left->shape) &&

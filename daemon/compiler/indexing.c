@@ -13,6 +13,27 @@ struct view view_dense(const struct shape *shape)
     return view;
 }
 
+int axis_after_reshape(const struct shape *from, int axis, const struct shape *to)
+{
+    for (int i = 0; i < to->rank; i++) {
+        if (to->dims[i] == from->dims[axis] && shape_span(to, 0, i) == shape_span(from, 0, axis))
+            return i;
+    }
+    return -1;
+}
+
+struct view view_padded(const struct shape *source, const struct shape *shape, int axis,
+                        int64_t before)
+{
+    struct view view = view_dense(source);
+    view.shape = *shape;
+    view.offset = -before * view.strides[axis];
+    view.padded_axis = axis;
+    view.before = before;
+    view.inside = source->dims[axis];
+    return view;
+}
+
 struct view view_of_movement(const struct value *v)
 {
     const struct attributes *attr = &v->attr;
@@ -37,11 +58,7 @@ struct view view_of_movement(const struct value *v)
         view.strides[v->shape.rank - 1] = source.strides[attr->axis] * attr->dilation;
         break;
     case PRIM_PAD:
-        view.offset = -attr->before * source.strides[attr->axis];
-        view.padded_axis = attr->axis;
-        view.before = attr->before;
-        view.inside = source.shape.dims[attr->axis];
-        break;
+        return view_padded(&source.shape, &v->shape, attr->axis, attr->before);
     default:
         return view_dense(&v->shape);
     }
@@ -383,6 +400,13 @@ int64_t access_repeats(const struct access *a)
     for (int d = 0; d < a->loop_dims; d++)
         repeats *= is_ignored(a, d) ? a->sizes[d] : 1;
     return repeats;
+}
+
+int64_t access_repeats_despite_guards(const struct access *a)
+{
+    struct access unguarded = *a;
+    unguarded.guard_count = 0;
+    return access_repeats(&unguarded);
 }
 
 int64_t access_iterations(const struct access *a)

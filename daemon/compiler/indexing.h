@@ -20,6 +20,13 @@ struct view {
 
 struct view view_dense(const struct shape *shape);
 
+/* Where a reshape puts an axis, or -1 if it splits it or merges it with another. */
+int axis_after_reshape(const struct shape *from, int axis, const struct shape *to);
+
+/* Of `shape`, in which a dense source starts at position `before` of one axis. */
+struct view view_padded(const struct shape *source, const struct shape *shape, int axis,
+                        int64_t before);
+
 /* Of a value for which value_only_moves(). */
 struct view view_of_movement(const struct value *v);
 
@@ -44,6 +51,9 @@ int64_t access_run(const struct access *a);
 
 /* How many times over the access visits its elements, from broadcasting alone. */
 int64_t access_repeats(const struct access *a);
+
+/* Likewise, but also along the dimensions in which only its guards differ. */
+int64_t access_repeats_despite_guards(const struct access *a);
 
 int64_t access_iterations(const struct access *a);
 bool access_equal(const struct access *a, const struct access *b);

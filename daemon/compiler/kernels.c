@@ -9,6 +9,12 @@
 /* Up to this many iterations, computing a value many times costs less than another kernel. */
 #define FEW_ITERATIONS 4096
 
+/* A padded row may compute its reduction anew for each element, if it has no more than this. */
+#define MOST_GUARDED_REPEATS 8
+
+#define MAX_REARRANGED_PARTS 4
+#define MAX_VIEW_DEPTH 8
+
 static struct demand *demand_for(struct fusion *f, const struct value *v)
 {
     return &f->demands[v->position];
@@ -82,6 +88,18 @@ static void add_literal(struct fusion *f, struct draft *kernel, struct term **an
     add_term(f, kernel, answer, literal, NULL);
 }
 
+/* A choice by the access's guards. Its other two operands are still to be given. */
+static struct term *add_guarded_choice(struct fusion *f, struct draft *kernel, struct term **answer,
+                                       gpud_dtype dtype, const struct access *access)
+{
+    struct term *choice =
+        add_term(f, kernel, answer, (struct instruction){OP_MAP, dtype, MAP_WHERE}, NULL);
+    if (choice)
+        add_term(f, kernel, &choice->operands[0], (struct instruction){OP_GUARD, GPUD_BOOL},
+                 access);
+    return choice;
+}
+
 static bool inline_movement(struct fusion *f, struct value *v, const struct request *r)
 {
     struct view view = view_of_movement(v);
@@ -90,16 +108,41 @@ static bool inline_movement(struct fusion *f, struct value *v, const struct requ
         return false;
     struct term **answer = r->answer;
     if (v->prim == PRIM_PAD) {
-        struct term *choice =
-            add_term(f, r->kernel, answer, (struct instruction){OP_MAP, v->dtype, MAP_WHERE}, NULL);
+        struct term *choice = add_guarded_choice(f, r->kernel, answer, v->dtype, &access);
         if (!choice)
             return true;
-        add_term(f, r->kernel, &choice->operands[0], (struct instruction){OP_GUARD, GPUD_BOOL},
-                 &access);
         add_literal(f, r->kernel, &choice->operands[2], v->dtype, &v->attr.fill);
         answer = &choice->operands[1];
     }
     ask(f, v->operands[0], r->kernel, &access, answer);
+    return true;
+}
+
+/* Each part is read as if it were padded to the whole. */
+static bool inline_concat(struct fusion *f, struct value *v, const struct request *r)
+{
+    struct access accesses[MAX_REARRANGED_PARTS];
+    int64_t before = 0;
+    if (r->kernel->operations + v->operand_count > MAX_OPERATIONS)
+        return false;
+    for (int i = 0; i < v->operand_count; i++) {
+        const struct view view =
+            view_padded(&v->operands[i]->shape, &v->shape, v->attr.axis, before);
+        accesses[i] = r->access;
+        if (!access_through(&accesses[i], &view))
+            return false;
+        before += view.inside;
+    }
+    r->kernel->operations += v->operand_count;
+    struct term **answer = r->answer;
+    for (int i = 0; i + 1 < v->operand_count; i++) {
+        struct term *choice = add_guarded_choice(f, r->kernel, answer, v->dtype, &accesses[i]);
+        if (!choice)
+            return true;
+        ask(f, v->operands[i], r->kernel, &accesses[i], &choice->operands[1]);
+        answer = &choice->operands[2];
+    }
+    ask(f, v->operands[v->operand_count - 1], r->kernel, &accesses[v->operand_count - 1], answer);
     return true;
 }
 
@@ -159,7 +202,8 @@ static bool inline_reduction(struct fusion *f, struct value *v, const struct req
     struct kernel *kernel = &r->kernel->step.kernel;
     int64_t length = value_count(v->operands[0]) / value_count(v);
     struct access access = r->access;
-    bool grows = kernel->row_length == 1 && access_repeats(&access) == 1;
+    bool grows = kernel->row_length == 1 && access_repeats(&access) == 1 &&
+                 access_repeats_despite_guards(&access) <= MOST_GUARDED_REPEATS;
     if (grows && (kernel->iterations > INT32_MAX / length || !access_repeat(&access, length)))
         return false;
     if (access_run(&access) != length || access_repeats(&access) != length ||
@@ -177,6 +221,29 @@ static bool inline_reduction(struct fusion *f, struct value *v, const struct req
     return true;
 }
 
+/* What a part of a concatenation is a view of, perhaps with another sign or type. */
+static const struct value *viewed_by(const struct value *part)
+{
+    for (int i = 0;
+         i < MAX_VIEW_DEPTH && !part->data && part->prim != PRIM_EXPAND &&
+         (value_only_moves(part) || value_is_map(part, MAP_NEG) || value_is_map(part, MAP_CAST));
+         i++)
+        part = part->operands[0];
+    return part;
+}
+
+/* Does it only join a few views of one value, as a roll, a circular padding or a rotary embedding
+ * does? That value is stored anyway, so a kernel may as well read it there. */
+static bool is_rearrangement(const struct value *v)
+{
+    if (v->prim != PRIM_CONCAT || !v->varies || v->operand_count > MAX_REARRANGED_PARTS)
+        return false;
+    bool has_one_source = true;
+    for (int i = 1; i < v->operand_count; i++)
+        has_one_source &= viewed_by(v->operands[i]) == viewed_by(v->operands[0]);
+    return has_one_source;
+}
+
 /* Computes the value for one request. False if the request's indexing does not allow it. */
 static bool inline_value(struct fusion *f, struct value *v, const struct request *r)
 {
@@ -190,6 +257,8 @@ static bool inline_value(struct fusion *f, struct value *v, const struct request
         return true;
     case PRIM_MAP:
         return inline_map(f, v, r);
+    case PRIM_CONCAT:
+        return inline_concat(f, v, r);
     case PRIM_GATHER:
         return inline_gather(f, v, r);
     case PRIM_AT_TURN:
@@ -231,15 +300,16 @@ void kernel_inline(struct fusion *f, struct value *v)
             add_literal(f, (*link)->kernel, (*link)->answer, v->dtype, v->data);
     } else if (v->data) {
         return;
-    } else if (is_free(v)) {
+    } else if (is_free(v) || (is_rearrangement(v) && f->arrangement.target &&
+                              f->arrangement.target->tensor_cores)) {
         while (*link) {
             if (inline_value(f, v, *link))
                 *link = (*link)->next;
             else
                 link = &(*link)->next;
         }
-    } else if (*link && !fusion_is_weight(f, v) && is_worth_inlining(v, *link) &&
-               inline_value(f, v, *link)) {
+    } else if (*link && !fusion_is_weight(f, v) && v->prim != PRIM_CONCAT &&
+               is_worth_inlining(v, *link) && inline_value(f, v, *link)) {
         (*link)->kernel->operations++;
         step_add_nodes(&f->arrangement, &(*link)->kernel->step, v->origin);
         for (struct request *r = (*link)->next; r; r = r->next)

@@ -1,4 +1,4 @@
-/* patches.c: deepens a strided convolution over few channels, such as an image network's first.
+/* patches.c: deepens a strided convolution over few channels, such as a network's first.
  *
  * Tensor cores want many channels. So each patch of stride by stride pixels becomes one pixel, in
  * the image and in the filters alike, and the stride becomes 1.
@@ -7,58 +7,65 @@
 
 #define FEW_CHANNELS 4
 
-static bool has_patches(const struct value *v)
+/* Finds a patch's size on each axis, and returns whether it has more than one pixel. */
+static bool find_patch(const struct value *v, int64_t patch[CONV_AXES])
 {
     if (v->prim != PRIM_CONV || v->operands[PRODUCT_RIGHT]->varies)
         return false;
     const struct conv_geometry *g = &v->attr.conv;
-    const struct shape *in = &v->operands[PRODUCT_LEFT]->shape;
     const struct shape *filters = &v->operands[PRODUCT_RIGHT]->shape;
-    for (int axis = 1; axis < CONV_AXES; axis++) {
-        if (g->strides[axis] == 1 || g->dilations[axis] != 1 ||
-            g->strides[axis] > filters->dims[axis + 1])
-            return false;
+    int64_t pixels = 1;
+    for (int axis = 0; axis < CONV_AXES; axis++) {
+        const bool covers = g->dilations[axis] == 1 && g->strides[axis] <= filters->dims[axis + 1];
+        pixels *= patch[axis] = covers ? g->strides[axis] : 1;
     }
-    return g->groups == 1 && in->dims[1] == 1 && g->pads[0] == 0 && in->dims[4] <= FEW_CHANNELS;
+    return pixels > 1 && g->groups == 1 && filters->dims[CONV_AXES + 1] <= FEW_CHANNELS;
 }
 
-/* Pads or cuts the height and the width to hold `counts` patches, and folds those into channels. */
-static struct value *fold_patches(struct builder *b, struct value *x, const int64_t *strides,
+/* Pads or cuts each axis that has patches to hold `counts` of them, and folds those into channels.
+ */
+static struct value *fold_patches(struct builder *b, struct value *x, const int64_t *patch,
                                   const int64_t *pads, const int64_t *counts)
 {
-    for (int axis = 1; axis < CONV_AXES; axis++) {
-        int64_t size = counts[axis] * strides[axis];
+    int64_t n[CONV_AXES];
+    for (int axis = 0; axis < CONV_AXES; axis++) {
+        n[axis] = patch[axis] > 1 ? counts[axis] : x->shape.dims[axis + 1];
+        if (patch[axis] == 1)
+            continue;
+        int64_t size = counts[axis] * patch[axis];
         int64_t after = max_i64(size - pads[axis] - x->shape.dims[axis + 1], 0);
         x = ir_slice(b, ir_pad(b, x, axis + 1, pads[axis], after, NULL), axis + 1, 0, size, 1);
     }
     /* A patch's channels then come to a multiple of 8 whenever its pixels are even. */
     int64_t images = x->shape.dims[0], channels = x->shape.dims[4] == 3 ? 4 : x->shape.dims[4];
     x = ir_pad(b, x, 4, 0, channels - x->shape.dims[4], NULL);
-    x = ir_reshape(b, x, SHAPE(images, counts[1], strides[1], counts[2], strides[2] * channels));
-    return ir_reshape(b, ir_move_axis(b, x, 2, 3),
-                      SHAPE(images, 1, counts[1], counts[2], strides[1] * strides[2] * channels));
+    x = ir_reshape(b, x, SHAPE(images, n[0], patch[0], n[1], patch[1], n[2], patch[2] * channels));
+    x = ir_permute(b, x, (int[MAX_RANK]){0, 1, 3, 5, 2, 4, 6});
+    return ir_reshape(b, x,
+                      SHAPE(images, n[0], n[1], n[2], patch[0] * patch[1] * patch[2] * channels));
 }
 
 static struct value *deepen(void *context, struct builder *b, const struct value *old,
                             struct value **operands)
 {
     (void)context;
-    if (!has_patches(old))
+    int64_t patch[CONV_AXES], taps[CONV_AXES], pixels[CONV_AXES];
+    if (!find_patch(old, patch))
         return graph_copy(b, old, operands);
-    const struct conv_geometry *g = &old->attr.conv, plain = {1, {1, 1, 1}, {1, 1, 1}};
-    int64_t taps[CONV_AXES], pixels[CONV_AXES];
+    struct conv_geometry g = old->attr.conv;
     for (int axis = 0; axis < CONV_AXES; axis++) {
-        taps[axis] = ceil_div(operands[PRODUCT_RIGHT]->shape.dims[axis + 1], g->strides[axis]);
+        taps[axis] = ceil_div(operands[PRODUCT_RIGHT]->shape.dims[axis + 1], patch[axis]);
         pixels[axis] = old->shape.dims[axis + 1] + taps[axis] - 1;
+        g.strides[axis] /= patch[axis];
+        g.pads[axis] = patch[axis] > 1 ? 0 : g.pads[axis];
     }
-    return ir_conv(b, fold_patches(b, operands[PRODUCT_LEFT], g->strides, g->pads, pixels),
-                   fold_patches(b, operands[PRODUCT_RIGHT], g->strides, plain.pads, taps), &plain);
+    return ir_conv(b, fold_patches(b, operands[PRODUCT_LEFT], patch, old->attr.conv.pads, pixels),
+                   fold_patches(b, operands[PRODUCT_RIGHT], patch, (int64_t[CONV_AXES]){0}, taps),
+                   &g);
 }
 
 void deepen_convolutions(struct builder *b, struct outputs outputs, const struct target *target)
 {
     (void)target;
-    struct walk walk = graph_walk(b, outputs.values, outputs.count, value_is_known);
-    rewrite(b, &walk, outputs, deepen, NULL);
-    walk_free(&walk);
+    rewrite_all(b, outputs, deepen, NULL);
 }

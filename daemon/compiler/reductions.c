@@ -15,6 +15,9 @@
 /* A group norm's group of up to this size, in whole packets, stays with one block. */
 #define SMALL_GROUP 8192
 
+/* A block sums this many elements for one result at once, however they lie. */
+#define FEW_TERMS 1024
+
 /* Fewer neighbours than this do not fill a warp's reads. */
 #define FEW_NEIGHBOURS 64
 
@@ -133,9 +136,15 @@ static bool find_split(const struct shape *shape, unsigned axes, struct split *s
         return is_long;
     }
     if (s->axis < 0 || dims[s->axis] <= (ends_reduced ? COLUMN_PIECE : SHORT_COLUMN) ||
-        (ends_reduced && dims[last] % 8 == 0 && dims[last] * dims[s->axis] <= SMALL_GROUP))
+        (ends_reduced &&
+         dims[last] * dims[s->axis] <= (dims[last] % 8 == 0 ? SMALL_GROUP : FEW_TERMS)))
         return false;
-    s->piece = piece_length(dims[s->axis], COLUMN_PIECE);
+    /* Longer pieces spare a third stage. */
+    const int64_t longer = ceil_div(dims[s->axis], SHORT_COLUMN / 2);
+    s->piece = piece_length(dims[s->axis],
+                            dims[s->axis] > SHORT_COLUMN * COLUMN_PIECE && longer <= SHORT_COLUMN
+                                ? longer
+                                : COLUMN_PIECE);
     return true;
 }
 
@@ -185,6 +194,39 @@ static struct value *constant_along(struct builder *b, struct value *v, const st
     return v;
 }
 
+/* A shape that broadcasts to that of in_pieces(). */
+static struct shape along_pieces(const struct split *s, int64_t piece)
+{
+    struct shape shape = {.rank = s->whole.shape.rank + 1};
+    for (int axis = 0; axis < shape.rank; axis++)
+        shape.dims[axis] = 1;
+    shape.dims[s->axis] = ceil_div(s->whole.shape.dims[s->axis], s->piece);
+    shape.dims[s->axis + 1] = piece;
+    return shape;
+}
+
+static struct value *piece_lengths(struct builder *b, const struct split *s, gpud_dtype dtype)
+{
+    const int64_t size = s->whole.shape.dims[s->axis], whole = size / s->piece;
+    if (size % s->piece == 0)
+        return ir_int(b, dtype, s->piece);
+    struct value *parts[] = {ir_expand(b, ir_int(b, dtype, s->piece), SHAPE(whole)),
+                             ir_expand(b, ir_int(b, dtype, size % s->piece), SHAPE(1))};
+    return ir_reshape(b, ir_concat(b, parts, 2, 0), along_pieces(s, 1));
+}
+
+/* Zeroes what completes the last piece. */
+static struct value *within_axis(struct builder *b, struct value *pieces, const struct split *s)
+{
+    const int64_t size = s->whole.shape.dims[s->axis];
+    if (size % s->piece == 0)
+        return pieces;
+    struct value *inside = ir_pad(b, ir_expand(b, ir_int(b, GPUD_BOOL, 1), SHAPE(size)), 0, 0,
+                                  s->piece - size % s->piece, NULL);
+    return ir_where(b, ir_reshape(b, inside, along_pieces(s, s->piece)), pieces,
+                    ir_int(b, pieces->dtype, 0));
+}
+
 /* A variance's sum of (y - mean)^2, from sums that do not wait for the mean, so that y is read
  * once. Each piece is measured from its own first element, which keeps the sums from cancelling. */
 static struct value *sum_squares(struct builder *b, struct value *x, const struct split *s)
@@ -192,7 +234,7 @@ static struct value *sum_squares(struct builder *b, struct value *x, const struc
     x = x->prim == PRIM_RESHAPE ? x->operands[0] : x;
     if (!value_is_map(x, MAP_MUL) || x->operands[0] != x->operands[1] ||
         !value_is_map(x->operands[0], MAP_SUB) || !dtype_is_float(x->dtype) ||
-        dtype_is_half(x->dtype) || s->whole.shape.dims[s->axis] % s->piece != 0)
+        dtype_is_half(x->dtype))
         return NULL;
     struct value *mean = constant_along(b, x->operands[0]->operands[1], &s->whole);
     if (!mean)
@@ -201,15 +243,16 @@ static struct value *sum_squares(struct builder *b, struct value *x, const struc
     struct value *y = in_pieces(b, x->operands[0]->operands[0], s, NULL),
                  *pivot = ir_slice(b, y, s->axis + 1, 0, 1, 1);
     /* The two differences are not one value, which would be stored. */
-    struct value *sum = ir_reduce(b, MAP_ADD, map2(b, MAP_SUB, y, pivot), within),
-                 *reversed = map2(b, MAP_SUB, pivot, y);
+    struct value *sum =
+                     ir_reduce(b, MAP_ADD, within_axis(b, map2(b, MAP_SUB, y, pivot), s), within),
+                 *reversed = within_axis(b, map2(b, MAP_SUB, pivot, y), s);
     struct value *squares = ir_reduce(b, MAP_ADD, map2(b, MAP_MUL, reversed, reversed), within);
     struct shape of_mean = sum->shape;
     for (int axis = 0; axis < of_mean.rank; axis++)
         of_mean.dims[axis] = mean->shape.dims[axis - (axis > s->axis)];
     struct value *shift = map2(b, MAP_SUB, pivot, ir_reshape(b, mean, of_mean));
     struct value *cross = map2(b, MAP_ADD, map2(b, MAP_ADD, sum, sum),
-                               map2(b, MAP_MUL, shift, ir_int(b, x->dtype, s->piece)));
+                               map2(b, MAP_MUL, shift, piece_lengths(b, s, x->dtype)));
     return reduce_rest(b, MAP_ADD, map2(b, MAP_ADD, squares, map2(b, MAP_MUL, shift, cross)), s);
 }
 
@@ -247,7 +290,5 @@ static struct value *split(void *context, struct builder *b, const struct value 
 void split_reductions(struct builder *b, struct outputs outputs, const struct target *target)
 {
     (void)target;
-    struct walk walk = graph_walk(b, outputs.values, outputs.count, value_is_known);
-    rewrite(b, &walk, outputs, split, NULL);
-    walk_free(&walk);
+    rewrite_all(b, outputs, split, NULL);
 }

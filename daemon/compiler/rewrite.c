@@ -25,3 +25,10 @@ void rewrite(struct builder *b, const struct walk *walk, struct outputs outputs,
     for (size_t i = 0; made && i < outputs.count && !builder_failed(b); i++)
         outputs.values[i] = made[outputs.values[i]->position];
 }
+
+void rewrite_all(struct builder *b, struct outputs outputs, rewrite_rule *rule, void *context)
+{
+    struct walk walk = graph_walk(b, outputs.values, outputs.count, value_is_known);
+    rewrite(b, &walk, outputs, rule, context);
+    walk_free(&walk);
+}

@@ -20,6 +20,9 @@ typedef struct value *rewrite_rule(void *context, struct builder *b, const struc
 void rewrite(struct builder *b, const struct walk *walk, struct outputs outputs, rewrite_rule *rule,
              void *context);
 
+/* Likewise, with a walk of its own. */
+void rewrite_all(struct builder *b, struct outputs outputs, rewrite_rule *rule, void *context);
+
 /* A walk, and a zeroed note for each of its values, by position. NULL on failure. */
 void *rewrite_prepare(struct builder *b, struct outputs outputs, struct walk *walk,
                       size_t note_bytes);
@@ -49,16 +52,20 @@ void ready_heads(struct builder *b, struct outputs outputs, const struct target 
 /* epilogue.c: folds scales, biases, residuals and ReLU into the products before them. */
 void fuse_epilogues(struct builder *b, struct outputs outputs, const struct target *target);
 
-/* siblings.c: merges the products that share their left operand. */
+/* siblings.c: merges the products that share their left operand, but for the sides of a gate. */
 void merge_siblings(struct builder *b, struct outputs outputs, const struct target *target);
 
 /* precision.c: narrows the products' operands. */
 void narrow_products(struct builder *b, struct outputs outputs, const struct target *target);
 
-/* padding.c: pads their widths. */
+/* padding.c: pads their widths, and through columns.c, the work between them. */
 void pad_products(struct builder *b, struct outputs outputs, const struct target *target);
 
-/* gathers.c: moves products before the gathers that repeat their rows. */
+/* gathers.c: joins gathers along neighbouring axes. */
+void join_gathers(struct builder *b, struct outputs outputs, const struct target *target);
+
+/* repeats.c: moves products before the gathers, and the broadcasts, that repeat their rows. */
+void commute_broadcasts(struct builder *b, struct outputs outputs, const struct target *target);
 void commute_gathers(struct builder *b, struct outputs outputs, const struct target *target);
 
 /* reductions.c: splits long reductions, and through lines.c, long scans and TopK. */

@@ -26,7 +26,7 @@ enum prim {
     PRIM_SLICE,
     PRIM_WINDOW,
     PRIM_PAD,
-    /* These always write their result to memory. */
+    /* These write their result to memory, but for a concatenation of views of one value. */
     PRIM_CONCAT,
     PRIM_SCATTER,
     PRIM_SORT,

@@ -3,6 +3,11 @@ add_executable(gpud-faulty faulty_backend.c)
 target_link_libraries(gpud-faulty PRIVATE gpud_main)
 target_link_options(gpud-faulty PRIVATE LINKER:--wrap=backend_open)
 
+# The daemon, with a GPU's plans on the CPU.
+add_executable(gpud-gpu-plans gpu_plans.c)
+target_link_libraries(gpud-gpu-plans PRIVATE gpud_main)
+target_link_options(gpud-gpu-plans PRIVATE LINKER:--wrap=backend_open)
+
 if(TARGET gpud_cubin)
   find_package(CUDAToolkit REQUIRED)
   target_sources(gpud-faulty PRIVATE gpu_fault.c)

@@ -10,11 +10,18 @@ import harness
 from harness import Daemon
 
 
-@pytest.fixture(scope="module", params=["cpu", "cuda"])
-def device(request: pytest.FixtureRequest) -> str:
+def available_device(request: pytest.FixtureRequest) -> str:
     if request.param == "cuda" and not harness.has_gpu():
         pytest.skip("no NVIDIA GPU")
     return str(request.param)
+
+
+device = pytest.fixture(available_device, name="device", scope="module", params=["cpu", "cuda"])
+
+# For tests of the compiler. The second runs a GPU's plans on the CPU.
+target = pytest.fixture(
+    available_device, name="target", scope="module", params=["cpu", "gpu-plans", "cuda"]
+)
 
 
 def daemon_starter() -> Iterator[Callable[..., Daemon]]:

@@ -173,6 +173,21 @@ def test_the_padding_of_a_pool_does_not_overflow_fp16(start_daemon, device):
     assert daemon.metric("gpud_fp16_overflows_total") == 0
 
 
+def test_a_pool_by_axes_keeps_its_padded_plans_in_fp16(start_daemon, target):
+    model = parse(
+        18,
+        "(float[n, 1, h, w] x) => (float[n, 1, h, w] y) <float[1, 1, 1, 1] f = {0.5}> { "
+        "c = Conv(x, f)  p = MaxPool<kernel_shape=[5, 5], pads=[2, 2, 2, 2]>(c)  d = Conv(p, f) "
+        "y = AveragePool<kernel_shape=[7, 7], pads=[3, 3, 3, 3]>(d) }",
+    )
+    daemon = start_daemon({"net": model}, device=target, precision="fp16", http=True)
+    for height, width in [(9, 12), (13, 10), (10, 15), (16, 9), (11, 11)]:
+        call = {"x": floats(1, 1, height, width) - 3}
+        assert_outputs_close(daemon.model("net").infer(call), reference(model)(call), 5e-3)
+    assert daemon.metric("gpud_padding_bytes_total") > 0
+    assert daemon.metric("gpud_fp16_overflows_total") == 0
+
+
 def test_new_weights_keep_the_padded_plans(daemon):
     for table in ("1, 2, 4", "5, 6, 7", "9, 8, 3", "0, 1, 5"):
         model = parse(18, CASES["embedding"][0].replace("1, 2, 4", table))

@@ -58,6 +58,7 @@ def statistics(*shape):
 
 LINE, IMAGE, VOLUME = ["N", 4, 11], ["N", 4, 7, 10], ["N", 2, 5, 6, 7]
 UNEVEN = {"kernel_shape": [3, 2], "strides": [2, 3], "pads": [1, 0, 2, 1]}
+WIDE = {"kernel_shape": [8, 7], "strides": [2, 1], "pads": [3, 2, 1, 4]}
 SIZES = np.array([5, 17])
 
 MODELS = {
@@ -104,6 +105,9 @@ MODELS = {
     "average_pool_padding": layer(
         "AveragePool", 19, IMAGE, ceil_mode=1, count_include_pad=1, dilations=[1, 2], **UNEVEN
     ),
+    "max_pool_by_axes": layer("MaxPool", 12, IMAGE, ceil_mode=1, dilations=[1, 2], **WIDE),
+    "average_pool_by_axes": layer("AveragePool", 19, IMAGE, ceil_mode=1, **WIDE),
+    "max_pool_by_three_axes": layer("MaxPool", 12, VOLUME, kernel_shape=[3, 3, 3], pads=[1] * 6),
     "lp_pool": layer("LpPool", 11, IMAGE, p=3, **UNEVEN),
     "global_lp_pool": layer("GlobalLpPool", 7, VOLUME, p=1),
     "batch_norm_by_element": layer("BatchNormalization", 7, LINE, *statistics(4, 11), spatial=0),
@@ -228,9 +232,9 @@ REFUSED = {
 
 
 @pytest.fixture(scope="module")
-def daemon(start_module_daemon, device):
+def daemon(start_module_daemon, target):
     refused = {f"refused{i}": model for i, model in enumerate(REFUSED.values())}
-    return start_module_daemon(MODELS | MASKED | refused | {"indices": INDICES}, device=device)
+    return start_module_daemon(MODELS | MASKED | refused | {"indices": INDICES}, device=target)
 
 
 def check(daemon, name, model):

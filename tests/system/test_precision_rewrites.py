@@ -73,9 +73,9 @@ def precision(request):
 
 
 @pytest.fixture(scope="module")
-def daemon(start_module_daemon, device, precision):
+def daemon(start_module_daemon, target, precision):
     models = {name: case[0] for name, case in CASES.items()}
-    return start_module_daemon(models, device=device, precision=precision)
+    return start_module_daemon(models, device=target, precision=precision)
 
 
 def assert_right(daemon, name, model, inputs, precision):
@@ -97,10 +97,10 @@ def test_new_weights_decide_anew_whether_a_scale_is_folded(daemon, precision):
         assert_right(daemon, "pushed", model, inputs, precision)
 
 
-def test_an_infinity_meets_no_padding(start_daemon, device):
+def test_an_infinity_meets_no_padding(start_daemon, target):
     """Widths of 5 and 3 are padded on a GPU, and an infinity times a padding zero would be NaN."""
     nodes = [node("MatMul", "x w", "h"), node("MatMul", "h v", "y")]
     weights = {"w": np.ones((3, 5), np.float32), "v": np.ones((5, 3), np.float32)}
-    daemon = start_daemon({"m": rows_model(nodes, 3, 3, weights)}, device=device, precision="bf16")
+    daemon = start_daemon({"m": rows_model(nodes, 3, 3, weights)}, device=target, precision="bf16")
     y = daemon.model("m").infer({"x": np.float32([[np.inf, 1, 2], [1, 1, 2]])})["y"]
     assert y.tolist() == [[np.inf] * 3, [20] * 3]

@@ -29,10 +29,10 @@ def precision(request):
 
 
 @pytest.fixture(scope="module")
-def daemon(start_module_daemon, device, precision, graphs):
+def daemon(start_module_daemon, target, precision, graphs):
     models = {f"fused{seed}": graph.model(fused=True) for seed, graph in graphs.items()}
     models |= {f"unfused{seed}": graph.model(fused=False) for seed, graph in graphs.items()}
-    return start_module_daemon(models, device=device, precision=precision)
+    return start_module_daemon(models, device=target, precision=precision)
 
 
 def assert_agree(actual, expected, precision, title):

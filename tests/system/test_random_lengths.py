@@ -19,9 +19,9 @@ def graphs():
 
 
 @pytest.fixture(scope="module")
-def daemon(start_module_daemon, device, graphs):
+def daemon(start_module_daemon, target, graphs):
     models = {f"g{seed}": graph.model() for seed, graph in graphs.items()}
-    return start_module_daemon(models, device=device, env={"GPUD_POISON_PADDING": "1"})
+    return start_module_daemon(models, device=target, env={"GPUD_POISON_PADDING": "1"})
 
 
 def answer_together(daemon, seed, calls):

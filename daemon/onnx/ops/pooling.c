@@ -6,6 +6,9 @@
 /* The axes that windows() adds after an image's. */
 #define WINDOW_AXES axis_range(CHANNEL_AXIS + 1, CHANNEL_AXIS + 1 + CONV_AXES)
 
+/* A window of 5 x 5 with stride 1 gains this much, and one of 3 x 3 less. */
+#define LEAST_SEPARATION_GAIN 2.5
+
 struct pool {
     struct window w;
     int64_t overhang[CONV_AXES]; /* How far ceil_mode's last window goes beyond the padding. */
@@ -29,22 +32,57 @@ static bool pool_read(struct builder *b, const struct node *node, const struct v
     return true;
 }
 
+static struct value *pad_for_windows(struct builder *b, const struct pool *pool,
+                                     struct value *image, int a, const void *fill)
+{
+    return ir_pad(b, image, FIRST_SPATIAL + a, pool->w.before[a],
+                  pool->w.after[a] + pool->overhang[a], fill);
+}
+
 static struct value *windows(struct builder *b, const struct pool *pool, struct value *image,
                              const void *fill)
 {
     const struct window *w = &pool->w;
     for (int a = 0; a < CONV_AXES; a++)
-        image = ir_pad(b, image, FIRST_SPATIAL + a, w->before[a], w->after[a] + pool->overhang[a],
-                       fill);
+        image = pad_for_windows(b, pool, image, a, fill);
     for (int a = 0; a < CONV_AXES; a++)
         image = ir_window(b, image, FIRST_SPATIAL + a, w->sizes[a], w->strides[a], w->dilations[a]);
     return image;
 }
 
+/* Large windows that overlap are reduced one axis at a time, if that visits far fewer elements.
+ * Without padding, there may be only one window. The lengths have no say, so that all of them give
+ * graphs of one form. */
+static bool is_worth_separating(const struct window *w)
+{
+    double whole = 1, separate = 0;
+    for (int a = 0; a < CONV_AXES; a++) {
+        if (w->sizes[a] > 1 && w->before[a] + w->after[a] == 0)
+            return false;
+        whole *= (double)w->sizes[a];
+        separate = separate * (double)w->strides[a] + (w->sizes[a] > 1 ? (double)w->sizes[a] : 0);
+    }
+    return whole >= LEAST_SEPARATION_GAIN * separate && separate > 0;
+}
+
+static struct value *reduce_windows(struct builder *b, const struct pool *pool, enum map_op op,
+                                    struct value *image, const void *fill)
+{
+    const struct window *w = &pool->w;
+    if (!is_worth_separating(w))
+        return squeeze(b, ir_reduce(b, op, windows(b, pool, image, fill), WINDOW_AXES),
+                       WINDOW_AXES);
+    for (int a = 0; a < CONV_AXES; a++) {
+        image = ir_window(b, pad_for_windows(b, pool, image, a, fill), FIRST_SPATIAL + a,
+                          w->sizes[a], w->strides[a], w->dilations[a]);
+        image = squeeze(b, ir_reduce(b, op, image, 2U << CHANNEL_AXIS), 2U << CHANNEL_AXIS);
+    }
+    return image;
+}
+
 static struct value *window_sums(struct builder *b, const struct pool *pool, struct value *image)
 {
-    return squeeze(b, ir_reduce(b, MAP_ADD, windows(b, pool, image, NULL), WINDOW_AXES),
-                   WINDOW_AXES);
+    return reduce_windows(b, pool, MAP_ADD, image, NULL);
 }
 
 static struct shape one_channel(const int64_t lengths[CONV_AXES])
@@ -92,11 +130,13 @@ static struct value *lower_max_pool(struct builder *b, const struct node *node)
         return x;
     uint64_t least;
     element_set_extreme(x->dtype, &least, false);
+    if (node->output_count == 1)
+        return from_image(b, reduce_windows(b, &pool, MAP_MAX, to_image(b, x), &least),
+                          pool.w.rank);
     struct value *all = windows(b, &pool, to_image(b, x), &least);
     struct value *greatest = ir_reduce(b, MAP_MAX, all, WINDOW_AXES);
-    if (node->output_count > 1)
-        node_set_output(node, 1,
-                        from_image(b, max_indices(b, node, &pool, all, greatest), pool.w.rank));
+    node_set_output(node, 1,
+                    from_image(b, max_indices(b, node, &pool, all, greatest), pool.w.rank));
     return from_image(b, squeeze(b, greatest, WINDOW_AXES), pool.w.rank);
 }
 

@@ -33,7 +33,8 @@ def free_address() -> str:
 class Daemon:
     """Starts on entering a `with` block. Leaving it raises unless the daemon stops cleanly.
 
-    A model is a ModelProto, an .onnx file, or a folder that holds model.onnx.
+    A model is a ModelProto, an .onnx file, or a folder that holds model.onnx. The device
+    "gpu-plans" is the CPU, with the plans that a GPU would get.
     """
 
     def __init__(
@@ -48,6 +49,8 @@ class Daemon:
         env: Mapping[str, str] | None = None,
         program: str = "gpud",
     ) -> None:
+        if device == "gpu-plans":
+            device, program = "cpu", "gpud-gpu-plans"
         # Not pytest's tmp_path, which can be too long for a socket's address.
         self.folder = Path(tempfile.mkdtemp(prefix="gpud-"))
         self.socket = self.folder / "gpud.sock"

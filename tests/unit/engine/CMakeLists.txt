@@ -1,4 +1,4 @@
-add_library(engine_samples STATIC recipes.c runner.c sample.c)
+add_library(engine_samples STATIC recipes.c rewrite_recipes.c runner.c sample.c)
 target_link_libraries(engine_samples PUBLIC gpud_compiler gpud_backend PkgConfig::CMOCKA)
 target_compile_options(engine_samples PRIVATE -Wno-unused-parameter)
 

@@ -114,15 +114,6 @@ static void wide_layers(struct canvas *c)
     give(c, h);
 }
 
-static struct value *conv(struct canvas *c, struct value *x, int64_t filters, int64_t size,
-                          struct conv_geometry geometry)
-{
-    int64_t depth = x->shape.dims[4] / geometry.groups, slices = x->shape.dims[1] > 1 ? 2 : 1;
-    struct value *w =
-        weights(c, slices * size * size * depth, SHAPE(filters, slices, size, size, depth));
-    return map2(c->b, MAP_ADD, ir_conv(c->b, x, w, &geometry), weights(c, 16, SHAPE(filters)));
-}
-
 static const struct conv_geometry same = {1, {1, 1, 1}, {1, 1, 1}, {0, 1, 1}};
 static const struct conv_geometry valid = {1, {1, 1, 1}, {1, 1, 1}};
 
@@ -180,12 +171,6 @@ static void strided_stems(struct canvas *c)
     give(c, conv(c, image, 10, 7, (struct conv_geometry){1, {1, 2, 2}, {1, 1, 1}, {0, 3, 3}}));
     give(c, conv(c, image, 8, 4, (struct conv_geometry){1, {1, 4, 3}, {1, 1, 1}, {0, 0, 1}}));
     give(c, conv(c, image, 8, 4, (struct conv_geometry){1, {1, 4, 4}, {1, 1, 1}}));
-}
-
-static struct value *heads(struct canvas *c, struct value *x, int64_t count, int64_t size)
-{
-    struct shape split = SHAPE(x->shape.dims[0], x->shape.dims[1], count, size);
-    return ir_move_axis(c->b, ir_reshape(c->b, dense_layer(c, x, count * size), split), 2, 1);
 }
 
 static void attend(struct canvas *c, int64_t count, int64_t size, struct value *mask)
@@ -266,11 +251,6 @@ static void token_layers(struct canvas *c)
     h = map2(b, MAP_MUL, dense_layer(c, h, 72), ir_reduce(b, MAP_MAX, x, 1 << 2));
     give(c, map2(b, MAP_ADD, x, map2(b, MAP_MUL, h, weights(c, 1, SHAPE(72)))));
     give(c, ir_move_axis(b, map1(b, MAP_TANH, dense_layer(c, x, 96)), 1, 2));
-}
-
-static struct value *swish(struct canvas *c, struct value *x)
-{
-    return map2(c->b, MAP_MUL, x, map1(c->b, MAP_SIGMOID, x));
 }
 
 /* A graph network's messages: gathers, narrow layers, a norm and a residual. */
@@ -441,6 +421,7 @@ const struct recipe network_recipes[] = {
     {"volume layers", volume_layers, {{5, {ROWS, 5, 9, 7, 3}}}},
     {"group norm", group_norm, {{5, {ROWS, 1, 48, 40, 4}}}},
     {"small group norm", group_norm, {{5, {ROWS, 1, 7, 9, 4}}}},
+    {"ragged group norm", group_norm, {{5, {ROWS, 1, 1, 1031, 8}}}},
     {"gated recurrence", gated_recurrence, {{3, {ROWS, 7, 6}}}},
     {"recurrence", recurrence, {{3, {ROWS, 9, 6}}}},
     {"two directions", two_directions, {{3, {ROWS, 9, 6}}}},
@@ -454,6 +435,6 @@ const struct recipe *recipe_named(const char *name)
 {
     const struct recipe *recipe = network_recipes;
     while (strcmp(recipe->name, name) != 0)
-        recipe++;
+        recipe = recipe[1].name ? recipe + 1 : rewrite_recipes;
     return recipe;
 }

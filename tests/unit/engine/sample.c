@@ -56,6 +56,26 @@ struct value *softmax(struct canvas *c, struct value *x)
     return map2(c->b, MAP_DIV, e, ir_reduce(c->b, MAP_ADD, e, last));
 }
 
+struct value *conv(struct canvas *c, struct value *x, int64_t filters, int64_t size,
+                   struct conv_geometry geometry)
+{
+    int64_t depth = x->shape.dims[4] / geometry.groups, slices = x->shape.dims[1] > 1 ? 2 : 1;
+    struct value *w =
+        weights(c, slices * size * size * depth, SHAPE(filters, slices, size, size, depth));
+    return map2(c->b, MAP_ADD, ir_conv(c->b, x, w, &geometry), weights(c, 16, SHAPE(filters)));
+}
+
+struct value *swish(struct canvas *c, struct value *x)
+{
+    return map2(c->b, MAP_MUL, x, map1(c->b, MAP_SIGMOID, x));
+}
+
+struct value *heads(struct canvas *c, struct value *x, int64_t count, int64_t size)
+{
+    struct shape split = SHAPE(x->shape.dims[0], x->shape.dims[1], count, size);
+    return ir_move_axis(c->b, ir_reshape(c->b, dense_layer(c, x, count * size), split), 2, 1);
+}
+
 static size_t draw(struct sample *s, struct builder *b, struct value *const *inputs,
                    struct value **outputs)
 {

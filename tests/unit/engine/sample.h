@@ -30,6 +30,12 @@ void give(struct canvas *c, struct value *output);
 struct value *weights(struct canvas *c, int64_t terms, struct shape shape);
 struct value *dense_layer(struct canvas *c, struct value *x, int64_t width);
 struct value *softmax(struct canvas *c, struct value *x);
+struct value *swish(struct canvas *c, struct value *x);
+struct value *conv(struct canvas *c, struct value *x, int64_t filters, int64_t size,
+                   struct conv_geometry geometry);
+
+/* A dense layer over [rows, tokens, width], as [rows, count, tokens, size]. */
+struct value *heads(struct canvas *c, struct value *x, int64_t count, int64_t size);
 
 struct sample {
     struct source source;
@@ -62,6 +68,6 @@ gpud_status sample_run(struct sample *s, struct backend *backend, struct target 
 const char *answer_mismatch(const struct answer *got, const struct answer *expected,
                             double tolerance);
 
-/* recipes.c */
-extern const struct recipe type_recipes[], network_recipes[];
+/* recipes.c and rewrite_recipes.c */
+extern const struct recipe type_recipes[], network_recipes[], rewrite_recipes[];
 const struct recipe *recipe_named(const char *name);

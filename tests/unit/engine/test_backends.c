@@ -58,8 +58,9 @@ static void padding_and_narrowing_keep_results(void **state)
 {
     for (enum precision precision = 0; precision < PRECISION_COUNT; precision++) {
         struct backend *cpu = open_or_skip("cpu", precision);
-        assert_int_equal(compare(network_recipes, 3, cpu, (struct target){precision, true, 1e9}),
-                         0);
+        const struct target target = {precision, true, 1e9, .reports_overflow = true};
+        assert_int_equal(
+            compare(network_recipes, 3, cpu, target) + compare(rewrite_recipes, 3, cpu, target), 0);
         cpu->ops->close(cpu);
     }
 }
@@ -74,7 +75,9 @@ static void cuda_matches_cpu_on_every_type(void **state)
 static void cuda_matches_cpu_on_networks(void **state)
 {
     struct backend *gpu = open_or_skip("cuda", *(enum precision *)*state);
-    assert_int_equal(compare(network_recipes, 700, gpu, gpu->target), 0);
+    assert_int_equal(compare(network_recipes, 700, gpu, gpu->target) +
+                         compare(rewrite_recipes, 700, gpu, gpu->target),
+                     0);
     gpu->ops->close(gpu);
 }
 

@@ -130,6 +130,9 @@ static void three_heads(struct canvas *c)
 
 struct census {
     int kernels, matmuls, convs, attentions, tower_length;
+    int kernel_launches; /* Those that are no product's epilogue. */
+    int64_t most_iterations;
+    double flops;
 };
 
 static struct census take_census(const struct recipe *recipe)
@@ -137,11 +140,15 @@ static struct census take_census(const struct recipe *recipe)
     struct sample *s = sample_open(recipe, 2);
     struct plan *plan =
         sample_compile(s, (struct target){PRECISION_FP16, true, 1e11, 1U << GPUD_FLOAT16, 512});
-    struct census census = {0};
+    struct census census = {.flops = plan->unit_flops};
     for (size_t i = 0; i < plan->program.step_count; i++) {
         const struct step *step = &plan->program.steps[i];
         bool is_region = step->kind == STEP_REGION;
         census.kernels += step->kind == STEP_KERNEL;
+        census.kernel_launches += (step->kind == STEP_KERNEL && !step->joins_previous) -
+                                  (is_region && step->region.kind == REGION_EPILOGUE);
+        if (step->kind == STEP_KERNEL)
+            census.most_iterations = max_i64(census.most_iterations, step->kernel.iterations);
         census.matmuls += step->kind == STEP_MATMUL;
         census.convs += step->kind == STEP_CONV;
         census.attentions += is_region && step->region.kind == REGION_ATTENTION;
@@ -178,6 +185,7 @@ static void towers_and_attentions_are_found(void **state)
     assert_int_equal(take_census(recipe_named("odd convolutions")).tower_length, 0);
     assert_int_equal(take_census(recipe_named("attention")).attentions, 4);
     assert_int_equal(take_census(recipe_named("shared attention")).attentions, 2);
+    assert_int_equal(take_census(recipe_named("learned queries")).attentions, 1);
 }
 
 static void small_groups_and_ensembles_take_few_steps(void **state)
@@ -187,6 +195,31 @@ static void small_groups_and_ensembles_take_few_steps(void **state)
     struct census ensemble = take_census(recipe_named("ensemble"));
     assert_int_equal(ensemble.matmuls, 1);
     assert_int_equal(ensemble.convs, 2);
+}
+
+/* Each count includes a kernel for the input and one for the output. */
+static void rewrites_spare_passes_over_memory(void **state)
+{
+    static const struct {
+        const char *recipe;
+        int kernel_launches;
+    } cases[] = {
+        {"odd norms", 5},        {"odd depthwise", 2},         {"gates", 2},
+        {"rotary embedding", 2}, {"shifted windows", 3},       {"repeated edges", 3},
+        {"explicit zeros", 3},   {"latent for each point", 2}, {"ragged group norm", 5},
+        {"long columns", 2},
+    };
+    for (size_t i = 0; i < ARRAY_LEN(cases); i++) {
+        const int got = take_census(recipe_named(cases[i].recipe)).kernel_launches;
+        if (got != cases[i].kernel_launches)
+            fail_msg("%s: %d launches of kernels", cases[i].recipe, got);
+    }
+}
+
+static void no_work_is_repeated_for_each_column_or_point(void **state)
+{
+    assert_in_range(take_census(recipe_named("norm of an input")).most_iterations, 301, 304);
+    assert_true(take_census(recipe_named("latent for each point")).flops < 53 * 200 * 40);
 }
 
 static void masks_and_scales(struct canvas *c)
@@ -235,6 +268,8 @@ int main(void)
         cmocka_unit_test(steps_are_as_few_as_the_patterns_allow),
         cmocka_unit_test(towers_and_attentions_are_found),
         cmocka_unit_test(small_groups_and_ensembles_take_few_steps),
+        cmocka_unit_test(rewrites_spare_passes_over_memory),
+        cmocka_unit_test(no_work_is_repeated_for_each_column_or_point),
         cmocka_unit_test(numbers_beyond_float16_stay_wide),
         cmocka_unit_test(a_builder_takes_bounded_memory),
     };

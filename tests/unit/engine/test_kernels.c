@@ -113,7 +113,7 @@ static void fast_kernels_are_offered(void **state)
 static void the_quick_tier_takes_every_recipe_and_compiles_for_turing(void **state)
 {
     const struct gpu_traits gpu = gpu_traits_like(75, 40);
-    const struct recipe *const lists[] = {type_recipes, network_recipes};
+    const struct recipe *const lists[] = {type_recipes, network_recipes, rewrite_recipes};
     struct schedule schedule;
     gpud_error err;
     for (size_t i = 0; i < ARRAY_LEN(lists); i++) {
@@ -170,6 +170,7 @@ int main(int argc, char **argv)
         {"turing", network_recipes, PRECISION_FP16, 75, 2},
         {"ampere", network_recipes, PRECISION_FP32, 80, 2},
         {"hopper", network_recipes, PRECISION_FP16, 90, 3},
+        {"rewrites", rewrite_recipes, PRECISION_FP16, 90, 2},
         {"mixed_batches", network_recipes, PRECISION_FP16, 90, 1, true},
         {"blackwell", network_recipes, PRECISION_BF16, 120, 2},
     };
