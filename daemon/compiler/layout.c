@@ -12,6 +12,7 @@
 #define MAX_LIFTS 4
 
 #define MODEST_SCALE 32.0
+#define SCALE_TOLERANCE 1e-6
 
 static void order_of(const struct value *permute, int *order)
 {
@@ -98,28 +99,37 @@ static struct value *reshaped_source(struct value **operands, int count)
     return found && !shape_equal(&found->shape, &operands[0]->shape) ? found : NULL;
 }
 
-/* The number that a literal broadcasts, or NaN. */
-static double literal_of(const struct value *v)
+/* The one number that the value broadcasts, or NaN.
+ *
+ * It may be a weight, since exporters also store their constants as initializers. A plan that
+ * builds such a number in is lost when new weights change it, so that is done only for numbers that
+ * training would not give. */
+static double number_of(const struct value *v)
 {
     for (int i = 0; i < MAX_LIFTS && !v->data &&
                     (v->prim == PRIM_RESHAPE || v->prim == PRIM_PERMUTE || v->prim == PRIM_EXPAND);
          i++)
         v = v->operands[0];
-    return v->data && !v->is_weight && value_count(v) == 1 ? element_get_float(v->dtype, v->data, 0)
-                                                           : NAN;
+    return v->data && value_count(v) == 1 ? element_get_float(v->dtype, v->data, 0) : NAN;
 }
 
-static bool is_literal(const struct value *v, double number)
+/* Masks are recognised by their zeros and infinities. */
+static struct value *with_literal_fill(struct builder *b, struct value *x)
 {
-    return literal_of(v) == number;
+    const double number = x->is_weight && dtype_is_float(x->dtype) ? number_of(x) : NAN;
+    return number == 0 || isinf(number) ? ir_expand(b, ir_float(b, x->dtype, number), x->shape) : x;
 }
 
 static struct value *apply_map(struct builder *b, const struct value *old, struct value **operands)
 {
+    for (int i = 0; (old->attr.op == MAP_WHERE || old->attr.op == MAP_EQ) && i < old->operand_count;
+         i++)
+        operands[i] = with_literal_fill(b, operands[i]);
     struct value *x = operands[0];
-    if (old->attr.op == MAP_POW && (is_literal(operands[1], 2) || is_literal(operands[1], 3))) {
+    const double exponent = old->attr.op == MAP_POW ? number_of(operands[1]) : NAN;
+    if (exponent == 2 || exponent == 3) {
         struct value *square = map2(b, MAP_MUL, x, x);
-        return is_literal(operands[1], 2) ? square : map2(b, MAP_MUL, square, x);
+        return exponent == 2 ? square : map2(b, MAP_MUL, square, x);
     }
     struct value sketch = *old;
     sketch.shape = x->shape;
@@ -259,16 +269,29 @@ static void absorb_flatten(struct builder *b, struct value **operands)
         ir_reshape(b, ir_permute(b, ir_reshape(b, right, split), order), right->shape);
 }
 
-/* The value without the literal that scales it, by which `*factor` is multiplied. */
-static struct value *unscaled(struct builder *b, struct value *v, double *factor, int depth)
+/* Is it the scale that attention usually has for heads of this size, or the root of that? */
+static bool is_usual_scale(double scale, int64_t head_size)
+{
+    const double usual = 1 / sqrt((double)head_size);
+    return fabs(scale / usual - 1) < SCALE_TOLERANCE ||
+           fabs(scale * scale / usual - 1) < SCALE_TOLERANCE;
+}
+
+/* The value without the number that scales it, by which `*factor` is multiplied. */
+static struct value *unscaled(struct builder *b, struct value *v, int64_t head_size, double *factor,
+                              int depth)
 {
     if ((v->prim == PRIM_RESHAPE || v->prim == PRIM_PERMUTE) && depth > 0)
-        return graph_copy(b, v, (struct value *[]){unscaled(b, v->operands[0], factor, depth - 1)});
-    const double number =
-        value_is_map(v, MAP_MUL) || value_is_map(v, MAP_DIV) ? literal_of(v->operands[1]) : NAN;
-    if (!(fabs(number) >= 1 / MODEST_SCALE && fabs(number) <= MODEST_SCALE))
+        return graph_copy(
+            b, v, (struct value *[]){unscaled(b, v->operands[0], head_size, factor, depth - 1)});
+    if (!value_is_map(v, MAP_MUL) && !value_is_map(v, MAP_DIV))
         return v;
-    *factor *= v->attr.op == MAP_MUL ? number : 1 / number;
+    const double number = number_of(v->operands[1]),
+                 scale = v->attr.op == MAP_MUL ? number : 1 / number;
+    if (!(fabs(number) >= 1 / MODEST_SCALE && fabs(number) <= MODEST_SCALE) ||
+        (v->operands[1]->is_weight && !is_usual_scale(scale, head_size)))
+        return v;
+    *factor *= scale;
     return v->operands[0];
 }
 
@@ -280,7 +303,8 @@ static struct value *sink_scales(struct builder *b, const struct value *old,
     for (int i = PRODUCT_LEFT; i <= PRODUCT_RIGHT && operands[PRODUCT_LEFT]->varies &&
                                operands[PRODUCT_RIGHT]->varies && old->dtype == GPUD_FLOAT32;
          i++)
-        operands[i] = unscaled(b, operands[i], &factor, MAX_LIFTS);
+        operands[i] =
+            unscaled(b, operands[i], operands[PRODUCT_LEFT]->shape.dims[2], &factor, MAX_LIFTS);
     struct value *product = graph_copy(b, old, operands);
     return factor == 1 ? product : map2(b, MAP_MUL, product, ir_float(b, old->dtype, factor));
 }

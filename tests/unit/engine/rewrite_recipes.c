@@ -124,6 +124,22 @@ static void learned_queries(struct canvas *c)
     give(c, dense_layer(c, mixed, 8));
 }
 
+/* As PyTorch's exporter writes it, with its constants as initializers. */
+static void attention_with_stored_constants(struct canvas *c)
+{
+    static const float root_of_scale = 0.5F, zero = 0;
+    struct builder *b = c->b;
+    struct value *scale = ir_weight(b, GPUD_FLOAT32, SCALAR_SHAPE, &root_of_scale), *parts[3];
+    for (int i = 0; i < 3; i++)
+        parts[i] = heads(c, c->in[0], 2, 16);
+    struct value *shares =
+        softmax(c, ir_matmul(b, map2(b, MAP_MUL, parts[0], scale),
+                             map2(b, MAP_MUL, ir_move_axis(b, parts[1], 2, 3), scale)));
+    shares = ir_where(b, map1(b, MAP_NOT, map2(b, MAP_EQ, shares, shares)),
+                      ir_weight(b, GPUD_FLOAT32, SCALAR_SHAPE, &zero), shares);
+    give(c, dense_layer(c, ir_matmul(b, shares, parts[2]), 8));
+}
+
 static void long_columns(struct canvas *c)
 {
     give(c, ir_reduce(c->b, MAP_ADD, map1(c->b, MAP_ABS, c->in[0]), 1 << 1));
@@ -143,6 +159,7 @@ const struct recipe rewrite_recipes[] = {
     {"explicit zeros", explicit_zeros, {{5, {ROWS, 1, 5, 6, 8}}}},
     {"latent for each point", latent_for_each_point, {{3, {ROWS, 53, 3}}, {3, {ROWS, 1, 200}}}},
     {"learned queries", learned_queries, {{3, {ROWS, 77, 8}}}},
+    {"stored constants", attention_with_stored_constants, {{3, {ROWS, 19, 8}}}},
     {"long columns", long_columns, {{3, {ROWS, 70001, 2}}}},
     {0},
 };

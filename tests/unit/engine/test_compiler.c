@@ -186,6 +186,7 @@ static void towers_and_attentions_are_found(void **state)
     assert_int_equal(take_census(recipe_named("attention")).attentions, 4);
     assert_int_equal(take_census(recipe_named("shared attention")).attentions, 2);
     assert_int_equal(take_census(recipe_named("learned queries")).attentions, 1);
+    assert_int_equal(take_census(recipe_named("stored constants")).attentions, 1);
 }
 
 static void small_groups_and_ensembles_take_few_steps(void **state)
