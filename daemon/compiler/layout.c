@@ -3,16 +3,11 @@
  * Each convolution is lowered between two permutes. Sinking one until it meets the next cancels
  * both, so images stay channels-last, and a map comes to stand directly after its product.
  */
-#include <math.h>
-
 #include "compiler/indexing.h"
 #include "compiler/rewrite.h"
 
 /* How many movements one map is lifted over. */
 #define MAX_LIFTS 4
-
-#define MODEST_SCALE 32.0
-#define SCALE_TOLERANCE 1e-6
 
 static void order_of(const struct value *permute, int *order)
 {
@@ -99,43 +94,6 @@ static struct value *reshaped_source(struct value **operands, int count)
     return found && !shape_equal(&found->shape, &operands[0]->shape) ? found : NULL;
 }
 
-/* The one number that the value broadcasts, or NaN.
- *
- * It may be a weight, since exporters also store their constants as initializers. A plan that
- * builds such a number in is lost when new weights change it, so that is done only for numbers that
- * training would not give. */
-static double number_of(const struct value *v)
-{
-    for (int i = 0; i < MAX_LIFTS && !v->data &&
-                    (v->prim == PRIM_RESHAPE || v->prim == PRIM_PERMUTE || v->prim == PRIM_EXPAND);
-         i++)
-        v = v->operands[0];
-    return v->data && value_count(v) == 1 ? element_get_float(v->dtype, v->data, 0) : NAN;
-}
-
-/* Masks are recognised by their zeros and infinities. */
-static struct value *with_literal_fill(struct builder *b, struct value *x)
-{
-    const double number = x->is_weight && dtype_is_float(x->dtype) ? number_of(x) : NAN;
-    return number == 0 || isinf(number) ? ir_expand(b, ir_float(b, x->dtype, number), x->shape) : x;
-}
-
-static struct value *apply_map(struct builder *b, const struct value *old, struct value **operands)
-{
-    for (int i = 0; (old->attr.op == MAP_WHERE || old->attr.op == MAP_EQ) && i < old->operand_count;
-         i++)
-        operands[i] = with_literal_fill(b, operands[i]);
-    struct value *x = operands[0];
-    const double exponent = old->attr.op == MAP_POW ? number_of(operands[1]) : NAN;
-    if (exponent == 2 || exponent == 3) {
-        struct value *square = map2(b, MAP_MUL, x, x);
-        return exponent == 2 ? square : map2(b, MAP_MUL, square, x);
-    }
-    struct value sketch = *old;
-    sketch.shape = x->shape;
-    return graph_copy(b, &sketch, operands);
-}
-
 /* A map of broadcasts is a broadcast of a smaller map. NULL if it is no smaller. */
 static struct value *sink_expands(struct builder *b, const struct value *old,
                                   struct value **operands)
@@ -150,7 +108,7 @@ static struct value *sink_expands(struct builder *b, const struct value *old,
         return NULL;
     for (int i = 0; i < old->operand_count; i++)
         operands[i] = ir_expand(b, operands[i]->operands[0], joint);
-    return ir_expand(b, apply_map(b, old, operands), old->shape);
+    return ir_expand(b, simplified_map(b, old, operands), old->shape);
 }
 
 static struct value *sink_past_map(struct builder *b, const struct value *old,
@@ -172,7 +130,7 @@ static struct value *sink_past_map(struct builder *b, const struct value *old,
             operands[i] = permute ? undo_permute(b, operands[i], permute)
                                   : ir_reshape(b, operands[i], source->shape);
     }
-    struct value *result = apply_map(b, old, operands);
+    struct value *result = simplified_map(b, old, operands);
     while (lifts-- > 0)
         result = lifted[lifts].permute ? permute_like(b, result, lifted[lifts].permute)
                                        : ir_reshape(b, result, lifted[lifts].shape);
@@ -267,46 +225,6 @@ static void absorb_flatten(struct builder *b, struct value **operands)
     operands[PRODUCT_LEFT] = ir_reshape(b, permute->operands[0], left->shape);
     operands[PRODUCT_RIGHT] =
         ir_reshape(b, ir_permute(b, ir_reshape(b, right, split), order), right->shape);
-}
-
-/* Is it the scale that attention usually has for heads of this size, or the root of that? */
-static bool is_usual_scale(double scale, int64_t head_size)
-{
-    const double usual = 1 / sqrt((double)head_size);
-    return fabs(scale / usual - 1) < SCALE_TOLERANCE ||
-           fabs(scale * scale / usual - 1) < SCALE_TOLERANCE;
-}
-
-/* The value without the number that scales it, by which `*factor` is multiplied. */
-static struct value *unscaled(struct builder *b, struct value *v, int64_t head_size, double *factor,
-                              int depth)
-{
-    if ((v->prim == PRIM_RESHAPE || v->prim == PRIM_PERMUTE) && depth > 0)
-        return graph_copy(
-            b, v, (struct value *[]){unscaled(b, v->operands[0], head_size, factor, depth - 1)});
-    if (!value_is_map(v, MAP_MUL) && !value_is_map(v, MAP_DIV))
-        return v;
-    const double number = number_of(v->operands[1]),
-                 scale = v->attr.op == MAP_MUL ? number : 1 / number;
-    if (!(fabs(number) >= 1 / MODEST_SCALE && fabs(number) <= MODEST_SCALE) ||
-        (v->operands[1]->is_weight && !is_usual_scale(scale, head_size)))
-        return v;
-    *factor *= scale;
-    return v->operands[0];
-}
-
-/* An attention's scale goes to its scores, so that queries and keys are read where they lie. */
-static struct value *sink_scales(struct builder *b, const struct value *old,
-                                 struct value **operands)
-{
-    double factor = 1;
-    for (int i = PRODUCT_LEFT; i <= PRODUCT_RIGHT && operands[PRODUCT_LEFT]->varies &&
-                               operands[PRODUCT_RIGHT]->varies && old->dtype == GPUD_FLOAT32;
-         i++)
-        operands[i] =
-            unscaled(b, operands[i], operands[PRODUCT_LEFT]->shape.dims[2], &factor, MAX_LIFTS);
-    struct value *product = graph_copy(b, old, operands);
-    return factor == 1 ? product : map2(b, MAP_MUL, product, ir_float(b, old->dtype, factor));
 }
 
 static struct value *sink(void *context, struct builder *b, const struct value *old,

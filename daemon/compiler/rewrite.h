@@ -46,6 +46,13 @@ void group_products(struct builder *b, struct outputs outputs, const struct targ
 /* layout.c: moves permutes and reshapes after the work that ignores them, where they cancel. */
 void sink_movements(struct builder *b, struct outputs outputs, const struct target *target);
 
+/* scalars.c: the map `old` over operands of any one shape, which may be replaced. */
+struct value *simplified_map(struct builder *b, const struct value *old, struct value **operands);
+
+/* The matmul `old`. An attention's scale goes to its scores, so that queries and keys are read
+ * where they lie. */
+struct value *sink_scales(struct builder *b, const struct value *old, struct value **operands);
+
 /* heads.c: marks and pads the products of attentions. */
 void ready_heads(struct builder *b, struct outputs outputs, const struct target *target);
 

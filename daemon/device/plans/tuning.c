@@ -11,7 +11,7 @@
 #define CORES_PER_TUNING 8
 
 #define RETRY_NS (2 * NS_PER_S)
-#define LOOK_US 2000
+#define POLL_US 2000
 
 static struct runner *runner_of(struct tuning *tuning)
 {
@@ -136,7 +136,7 @@ static void cancel(void *runner)
     tuning_cancel(runner);
 }
 
-static void hasten(void *argument)
+static void begin_if_queued(void *argument)
 {
     struct tuning *t = argument;
     if (t->state == TUNING_QUEUED)
@@ -160,40 +160,40 @@ void tuning_note_call(struct runner *runner)
 }
 
 /* A change of executables. */
-struct takeover {
+struct replacement {
     struct runner *runner;
     struct executable *executable; /* The new one, and then the one that is left over, or NULL. */
     bool is_quick, is_in_use;
     uint64_t time_ns;
 };
 
-static void look_for_batches(void *argument)
+static void check_for_batches(void *argument)
 {
-    struct takeover *over = argument;
-    const struct stream *streams = over->runner->model->device->streams;
-    over->is_in_use = false;
+    struct replacement *change = argument;
+    const struct stream *streams = change->runner->model->device->streams;
+    change->is_in_use = false;
     for (int i = 0; i < MAX_STREAMS; i++)
-        over->is_in_use |=
-            streams[i].runner == over->runner && streams[i].launched_ns <= over->time_ns;
+        change->is_in_use |=
+            streams[i].runner == change->runner && streams[i].launched_ns <= change->time_ns;
 }
 
 /* A quick executable may come after the tuned one, and is then left over itself. */
-static void take_over(void *argument)
+static void replace_executable(void *argument)
 {
-    struct takeover *over = argument;
-    struct runner *runner = over->runner;
+    struct replacement *change = argument;
+    struct runner *runner = change->runner;
     struct executable *before = runner->executable;
-    if (before && over->is_quick)
+    if (before && change->is_quick)
         return;
-    runner->executable = over->executable;
-    runner->tuning.is_quick = over->is_quick;
-    over->executable = before;
-    over->time_ns = runner->model->device->now_ns;
-    look_for_batches(over);
+    runner->executable = change->executable;
+    runner->tuning.is_quick = change->is_quick;
+    change->executable = before;
+    change->time_ns = runner->model->device->now_ns;
+    check_for_batches(change);
 }
 
 /* What a thread that waits for tunings sees. */
-struct sighting {
+struct progress {
     struct device *device;
     const struct tuning *tuning; /* May be NULL. */
     bool is_idle;
@@ -201,9 +201,9 @@ struct sighting {
     uint64_t ended;
 };
 
-static void look(void *argument)
+static void read_progress(void *argument)
 {
-    struct sighting *s = argument;
+    struct progress *s = argument;
     s->is_idle = s->tuning && s->tuning->state == TUNING_IDLE;
     s->running = s->device->plans.running_tunings;
     s->ended = s->device->plans.ended_tunings;
@@ -223,22 +223,22 @@ static void take_scratch(void *argument)
 
 /* ---- On threads that may block ---- */
 
-static struct sighting sight(struct device *device, const struct tuning *tuning)
+static struct progress progress_of(struct device *device, const struct tuning *tuning)
 {
-    struct sighting s = {device, tuning};
-    device_call(device, look, &s);
+    struct progress s = {device, tuning};
+    device_call(device, read_progress, &s);
     return s;
 }
 
 static void install(struct runner *runner, struct executable *executable, bool is_quick)
 {
     struct device *device = runner->model->device;
-    struct takeover over = {runner, executable, is_quick};
-    for (device_call(device, take_over, &over); over.is_in_use;
-         device_call(device, look_for_batches, &over))
-        usleep(LOOK_US);
-    if (over.executable)
-        device->backend->ops->destroy(device->backend, over.executable);
+    struct replacement change = {runner, executable, is_quick};
+    for (device_call(device, replace_executable, &change); change.is_in_use;
+         device_call(device, check_for_batches, &change))
+        usleep(POLL_US);
+    if (change.executable)
+        device->backend->ops->destroy(device->backend, change.executable);
 }
 
 static void run_tuning(struct task *task)
@@ -271,18 +271,18 @@ static void run_tuning(struct task *task)
 /* False if the tuning still goes on when patience ends. */
 static bool await(struct runner *runner, struct patience patience)
 {
-    while (!sight(runner->model->device, &runner->tuning).is_idle) {
+    while (!progress_of(runner->model->device, &runner->tuning).is_idle) {
         if (clock_now_ns() >= patience.until_ns ||
             compile_watch_check(patience.watch, NULL) != GPUD_OK)
             return false;
-        usleep(LOOK_US);
+        usleep(POLL_US);
     }
     return true;
 }
 
 void tuning_finish(struct runner *runner)
 {
-    device_call(runner->model->device, hasten, &runner->tuning);
+    device_call(runner->model->device, begin_if_queued, &runner->tuning);
     await(runner, (struct patience){NEVER});
 }
 
@@ -296,9 +296,9 @@ void tuning_stop(struct runner *runner)
 
 bool tunings_await_memory(struct device *device)
 {
-    const struct sighting first = sight(device, NULL);
-    while (first.running > 0 && sight(device, NULL).ended == first.ended)
-        usleep(LOOK_US);
+    const struct progress first = progress_of(device, NULL);
+    while (first.running > 0 && progress_of(device, NULL).ended == first.ended)
+        usleep(POLL_US);
     return first.running > 0;
 }
 
@@ -363,7 +363,7 @@ gpud_status tuning_prepare(struct runner *runner, struct pool_block *scratch,
     t->awaited_ns = patience.until_ns;
     device_call(device, start, runner);
     if (!await(runner, patience) && prepare_quick(runner, patience.watch) &&
-        !sight(device, t).is_idle)
+        !progress_of(device, t).is_idle)
         return GPUD_OK;
     if (!await(runner, (struct patience){NEVER, patience.watch}))
         return compile_watch_check(patience.watch, err);

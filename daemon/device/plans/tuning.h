@@ -46,8 +46,8 @@ bool tuning_is_needed(struct device *device, const struct plan *plan);
 gpud_status tuning_prepare(struct runner *runner, struct pool_block *scratch,
                            struct patience patience, gpud_error *err);
 
-/* Each returns once the runner has no tuning: the first hastens it, and the second cancels it.
- * Thread: any that may block. */
+/* Each returns once the runner has no tuning: the first starts it now if it is queued, and the
+ * second cancels it. Thread: any that may block. */
 void tuning_finish(struct runner *runner);
 void tuning_stop(struct runner *runner);
 

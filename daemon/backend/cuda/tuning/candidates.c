@@ -131,7 +131,7 @@ struct candidates candidates_of(const struct executable *e, const struct node *n
     const bool may_hide_overflow = first && product && !node->children &&
                                    e->plan->program.overflow_fault &&
                                    step_epilogue(product)->activation == MAP_RELU;
-    /* Nor can a loop that keeps its weights in registers. */
+    /* A loop that keeps its weights in registers beats its steps one by one. */
     const bool is_recurrence = first && strncmp(first->name, "recurrence", 10) == 0;
     c.is_timed = switches->check_all || !(is_one_wave || is_small);
     if (!first || switches->check_all ||

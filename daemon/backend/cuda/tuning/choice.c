@@ -170,7 +170,7 @@ void choices_want_kernels(const struct preparation *p, const struct bucket *buck
 
 /* ---- Tuning ---- */
 
-struct tuning {
+struct autotune {
     const struct preparation *p;
     const struct node *node;
     struct choice *choice;
@@ -187,7 +187,7 @@ static gpud_status choose_nodes(const struct preparation *p, struct bucket *buck
 
 /* The entry that marks a candidate as having lost the device. One of our kernels is then out for
  * every size of batch, but a library numbers its algorithms anew for each. */
-static struct digest ban_of(const struct tuning *t, struct candidate candidate)
+static struct digest ban_of(const struct autotune *t, struct candidate candidate)
 {
     struct digest key = candidate.kind == CANDIDATE_LIBRARY ? t->choice->shared.key
                                                             : key_of(t->p->executable, t->node, 0);
@@ -195,7 +195,7 @@ static struct digest ban_of(const struct tuning *t, struct candidate candidate)
     return key;
 }
 
-static bool can_try(const struct tuning *t, struct candidate candidate)
+static bool can_try(const struct autotune *t, struct candidate candidate)
 {
     return !cache_has(t->p->gpu->cache, ban_of(t, candidate)) &&
            (candidate.kind != CANDIDATE_LIBRARY ||
@@ -204,7 +204,7 @@ static bool can_try(const struct tuning *t, struct candidate candidate)
 }
 
 /* A candidate that cannot run is only left out, unless it has lost the device. */
-static gpud_status note_failure(struct tuning *t, int index, const gpud_error *failure,
+static gpud_status note_failure(struct autotune *t, int index, const gpud_error *failure,
                                 gpud_error *err)
 {
     const struct candidate candidate = t->candidates.list[index];
@@ -223,7 +223,7 @@ static gpud_status note_failure(struct tuning *t, int index, const gpud_error *f
                      failure->message);
 }
 
-static gpud_status time_candidates(struct tuning *t, gpud_error *err)
+static gpud_status time_candidates(struct autotune *t, gpud_error *err)
 {
     gpud_status status = GPUD_OK;
     for (int i = 0; i < t->candidates.count && status == GPUD_OK; i++) {
@@ -249,7 +249,7 @@ static gpud_status time_candidates(struct tuning *t, gpud_error *err)
     return status;
 }
 
-static int take_fastest(struct tuning *t)
+static int take_fastest(struct autotune *t)
 {
     int best = -1;
     for (int i = 0; i < t->candidates.count; i++) {
@@ -262,7 +262,7 @@ static int take_fastest(struct tuning *t)
 }
 
 /* Leaves the choice alone if no candidate is right. */
-static gpud_status check_candidates(struct tuning *t, gpud_error *err)
+static gpud_status check_candidates(struct autotune *t, gpud_error *err)
 {
     const bool checks_all = t->p->gpu->switches.check_all;
     gpud_status status = GPUD_OK;
@@ -291,7 +291,7 @@ static gpud_status check_candidates(struct tuning *t, gpud_error *err)
 static gpud_status tune(const struct preparation *p, struct bucket *bucket, const struct node *node,
                         struct choice *choice, gpud_error *err)
 {
-    struct tuning t = {p, node, choice, candidates_of(p->executable, node, bucket->units)};
+    struct autotune t = {p, node, choice, candidates_of(p->executable, node, bucket->units)};
     struct text what = {0};
     text_printf(&what, "%" PRId64 " x", bucket->units);
     for (size_t i = 0; i < min_size(node->step_count, 3); i++) {
