@@ -246,6 +246,32 @@ class Ensemble(nn.Module):
         return x.mean(0)
 
 
+def odd_actor() -> nn.Module:
+    """No width is a multiple of 8."""
+    hidden = [
+        nn.Sequential(nn.Linear(a, b), nn.LayerNorm(b), nn.Mish())
+        for a, b in pairwise([111, 300, 150])
+    ]
+    return nn.Sequential(*hidden, nn.Linear(150, 17), nn.Tanh())
+
+
+def wrapped(c: int) -> nn.Module:
+    """A block for a board whose edges meet."""
+    return Residual(nn.Conv2d(c, c, 3, padding=1, padding_mode="circular"), nn.ReLU())
+
+
+class ShapeDecoder(nn.Module):
+    """Joins one code for a whole cloud to each of its points."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.encode, self.decode = mlp([3, 64, 256], nn.ReLU), mlp([259, 128, 128, 1], nn.ReLU)
+
+    def forward(self, x: Tensor) -> Tensor:
+        code = self.encode(x).amax(1, keepdim=True).expand(-1, x.shape[1], -1)
+        return self.decode(torch.cat([code, x], 2))
+
+
 def words(n: int) -> tuple[Tensor]:
     return (torch.randint(0, 4000, (n, 160)),)
 
@@ -272,6 +298,10 @@ VARIATIONS = {
     "hex": board(11, 96, preactivated, 8),
     "gomoku": board(15, 64, leaky, 8),
     "latent-board": board(6, 192, group_normed, 6),
+    "odd-board": board(13, 100, preactivated, 6),
+    "torus": board(9, 48, wrapped, 8),
+    "odd-actor": plain(odd_actor, (111,), 1, 4096),
+    "shape-decoder": plain(ShapeDecoder, (2000, 3), 1, 64),
     "pinn": plain(lambda: mlp([3, *[40] * 6, 2], nn.Tanh), (3,), 2048, 1 << 19),
     "radiance": plain(Radiance, (3,), 4096, 1 << 18),
     "graph-attention": replace(ZOO["mesh-graph"], make=GraphAttention, rows=(1000, 30000)),

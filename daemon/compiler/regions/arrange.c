@@ -215,7 +215,8 @@ void arrange(struct arrangement *a)
     bool has_regions = a->target && a->target->tensor_cores;
     if (has_regions)
         run_pass(a, find_attentions);
-    if (a->target) {
+    /* Stores that merging has made needless no longer count against a kernel's limit. */
+    for (int round = 0; a->target && round < 2; round++) {
         run_pass(a, merge_kernels);
         run_pass(a, drop_unread_stores);
     }

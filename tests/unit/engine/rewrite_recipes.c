@@ -88,6 +88,21 @@ static void shift_register(struct canvas *c)
     give(c, ir_loop_final(b, ir_loop_end(b, turn, &(struct loop_body){1, 0, &state, &next}), 0));
 }
 
+/* As an LSTM's, its turn stores two states and a result, after values that merging makes needless.
+ */
+static void two_states(struct canvas *c)
+{
+    struct builder *b = c->b;
+    struct value *start = ir_slice(b, c->in[0], 1, 0, 1, 1), *turn = ir_loop_begin(b, 5);
+    struct value *states[] = {ir_carried(b, turn, start), ir_carried(b, turn, start)};
+    struct value *sums = map2(b, MAP_ADD, dense_layer(c, states[0], 16), states[1]);
+    struct value *cell =
+        map2(b, MAP_MUL, map1(b, MAP_SIGMOID, sums), ir_at_turn(b, turn, c->in[0], 1, false));
+    struct value *next[] = {map2(b, MAP_MUL, sums, map1(b, MAP_TANH, cell)), cell};
+    struct value *loop = ir_loop_end(b, turn, &(struct loop_body){2, 1, states, next, next});
+    give(c, ir_loop_stacked(b, loop, 0, 1, false));
+}
+
 static void repeated_edges(struct canvas *c)
 {
     struct builder *b = c->b;
@@ -155,6 +170,7 @@ const struct recipe rewrite_recipes[] = {
     {"rotary embedding", rotary_embedding, {{3, {ROWS, 11, 8}}}},
     {"shifted windows", shifted_windows, {{4, {ROWS, 7, 5, 8}}}},
     {"shift register", shift_register, {{2, {ROWS, 1000}}}},
+    {"two states", two_states, {{3, {ROWS, 5, 16}}}},
     {"repeated edges", repeated_edges, {{5, {ROWS, 1, 5, 6, 8}}}},
     {"explicit zeros", explicit_zeros, {{5, {ROWS, 1, 5, 6, 8}}}},
     {"latent for each point", latent_for_each_point, {{3, {ROWS, 53, 3}}, {3, {ROWS, 1, 200}}}},
