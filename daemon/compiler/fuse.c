@@ -140,8 +140,8 @@ static void visit(struct fusion *f, struct value *v)
         steps_transpose(f, v, demand->transposed_buffer);
     if (demand->buffer == NO_BUFFER)
         kernel_inline(f, v);
-    if (demand->requests)
-        fusion_store(f, v);
+    if (demand->requests && fusion_store(f, v) != demand->buffer)
+        builder_fail(f->b, GPUD_INTERNAL, "a kernel reads a value that is stored nowhere");
     if (demand->buffer == NO_BUFFER || builder_failed(f->b))
         return;
     for (struct request *r = demand->requests; r; r = r->next)

@@ -104,7 +104,8 @@ static bool inline_movement(struct fusion *f, struct value *v, const struct requ
 {
     struct view view = view_of_movement(v);
     struct access access = r->access;
-    if (!access_through(&access, &view))
+    /* A reshape has no buffer of its own to be loaded from, so it must never be declined. */
+    if (v->prim != PRIM_RESHAPE && !access_through(&access, &view))
         return false;
     struct term **answer = r->answer;
     if (v->prim == PRIM_PAD) {

@@ -230,6 +230,17 @@ def concat(g: RandomGraph, x: Value) -> Value:
     return g.apply("Concat", x, *(g.pick(others) for _ in range(g.between(1, 3))), axis=axis)
 
 
+def rearrange(g: RandomGraph, x: Value) -> Value:
+    """Joins views of one value, as a roll or a rotary embedding does."""
+    axis = g.axis(x)
+    parts = []
+    for _ in range(g.between(2, 4)):
+        start = g.between(0, x.shape[axis] - 1)
+        part = sliced(g, x, axis, start, g.between(start + 1, x.shape[axis]))
+        parts.append(g.apply("Neg", part) if g.chance(0.3) else part)
+    return g.apply("Concat", *parts, axis=axis)
+
+
 def repeat(g: RandomGraph, x: Value) -> Value:
     require(x.shape)
     if g.chance(0.5):
@@ -288,8 +299,34 @@ def matmul(g: RandomGraph, x: Value) -> Value:
             require(g.mixes or not counts_rows(k))
             order = [*range(len(leading)), len(leading) + 1, len(leading)]
             return g.apply("MatMul", x, g.apply("Transpose", g.apply("Tanh", x), perm=order))
-    y = g.apply("MatMul", x, g.weight([k, n], k))
-    return g.apply("Add", y, g.weight([n])) if g.chance(0.6) else y
+    return dense(g, x, n)
+
+
+def dense(g: RandomGraph, x: Value, width: int) -> Value:
+    require(len(x.shape) > 1)
+    y = g.apply("MatMul", x, g.weight([x.shape[-1], width], x.shape[-1]))
+    return g.apply("Add", y, g.weight([width])) if g.chance(0.6) else y
+
+
+def gate(g: RandomGraph, x: Value) -> Value:
+    """Its sides are two products, or two parts of one."""
+    width = g.pick([64, 67])
+    if g.chance(0.5):
+        sides = [dense(g, x, width) for _ in range(2)]
+    else:
+        whole = dense(g, x, 2 * width)
+        sides = [sliced(g, whole, -1, start, start + width) for start in (0, g.pick([1, width]))]
+    return g.apply("Mul", sides[0], g.apply("Sigmoid", sides[1]))
+
+
+def join_summary(g: RandomGraph, x: Value) -> Value:
+    """Joins a summary of one axis to each place along it, for a dense layer."""
+    axis = g.axis(x)
+    summary = dense(g, g.apply("ReduceMax", x, g.constant([axis])), g.pick([32, 37]))
+    require(axis < len(x.shape) - 1)
+    repeats = [size if a == axis else 1 for a, size in enumerate(x.shape)]
+    parts = [x, g.apply(g.pick(["Expand", "Tile"]), summary, g.constant(repeats))]
+    return dense(g, g.apply("Concat", *parts[:: g.pick([1, -1])], axis=-1), g.pick(SIZES))
 
 
 def window(g: RandomGraph, x: Value) -> dict[str, list[int]]:
@@ -330,4 +367,5 @@ def residual(g: RandomGraph, x: Value) -> Value:
 OPERATIONS: list[Callable[[RandomGraph, Value], Value]] = [
     *(binary, reshape, transpose, slice_, pad, reduce, matmul, conv, residual) * 2,
     *(unary, binary, where, concat, repeat, along_axis, normalize, gather, pool),
+    *(rearrange, gate, join_summary),
 ]

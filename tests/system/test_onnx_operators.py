@@ -37,6 +37,12 @@ BY_ROWS = {
     "pad_reflect": (10, X + '{y = Pad<pads=[0,2,1,0,1,3], mode="reflect">(x)}'),
     "pad_edge_and_crop": (11, X + '<int64[6] p={0,-1,2,0,2,-1}> {y = Pad<mode="edge">(x, p)}'),
     "pad_wrap": (19, X + '<int64[2] p={3,2}, int64[1] a={-1}> {y = Pad<mode="wrap">(x, p,, a)}'),
+    "pad_one_element_and_reverse": (
+        18,
+        X + "<int64[2] a={1,2}, int64[4] p={0,1,0,2}, int64[1] last={-1}, int64[1] e={-9},"
+        " int64[2] s={-1,1}> {m = ReduceMax(x, a) r = Reshape(m, s) z = Pad(r, p)"
+        " y = Slice(z, last, e, last, last)}",
+    ),
     "pad_by_weight": (11, X + "<int64[6] p={0,1,-1,0,0,2}, float v={7}> {y = Pad(x, p, v)}"),
     "clip_attributes": (7, X + "{t = Clip<min=-0.5>(x) y = Clip<max=0.25>(t)}"),
     "squeeze_attributes": (11, X + "{t = Unsqueeze<axes=[-1,0,2]>(x) y = Squeeze<axes=[0,-1]>(t)}"),
