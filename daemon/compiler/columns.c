@@ -93,11 +93,10 @@ struct value *columns_widen(struct builder *b, struct value *x, int64_t width)
 
 struct value *columns_zero_extend(struct builder *b, struct value *x, int64_t width)
 {
-    struct value *wide = columns_uncut(x), *source = wide;
-    while (source && source->prim == PRIM_RESHAPE)
-        source = source->operands[0];
-    /* A mask would lie between a product and the guards by which its epilogue is found. */
-    if (!wide || width_of(wide) != width || value_is_product(source))
+    struct value *wide = columns_uncut(x);
+    /* A product's own result keeps the guards by which its epilogue is found. */
+    if (!wide || width_of(wide) != width ||
+        value_is_product(wide->prim == PRIM_RESHAPE ? wide->operands[0] : wide))
         return ir_pad(b, x, last_axis(x), 0, width - width_of(x), NULL);
     return is_zero_beyond(b, wide, width_of(x)) ? wide : masked(b, wide, width_of(x), 0);
 }

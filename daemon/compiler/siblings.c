@@ -25,9 +25,9 @@ struct sibling_info {
         *groups[2]; /* Of the products that it is the left of: without and with ReLU. */
     struct sibling_group *group; /* That it is a member of. */
 
-    /* The product, or the slice of one's columns, that it is made from element by element. */
+    /* The product, or the half of one, that it is made from element by element. */
     const struct value *side;
-    bool is_gated;    /* Of such a side: it meets another that has the same left operand. */
+    bool is_gated; /* Of such a side: it is multiplied by another that has the same left operand. */
     bool needs_whole; /* Some user is not a gated slice. */
 };
 
@@ -63,14 +63,17 @@ static bool is_by_weight(const struct value *v)
            !v->operands[PRODUCT_ADDEND] && v->dtype != GPUD_FLOAT64;
 }
 
-/* The product by a weight that the value is, or whose neighbouring columns it is; or NULL. */
+/* The product by a weight that the value is, or half of whose columns it is; or NULL. A recurrent
+ * cell's three or four parts are better off as one product. */
 static const struct value *product_behind(const struct value *v)
 {
     if (v->prim != PRIM_SLICE || v->attr.axis != v->shape.rank - 1 || v->attr.step != 1)
         return is_by_weight(v) ? v : NULL;
     const struct value *whole = v->operands[0],
                        *product = whole->prim == PRIM_RESHAPE ? whole->operands[0] : whole;
-    return is_by_weight(product) && product->shape.dims[2] == whole->shape.dims[v->attr.axis]
+    const int64_t columns = whole->shape.dims[v->attr.axis];
+    return is_by_weight(product) && product->shape.dims[2] == columns &&
+                   2 * v->shape.dims[v->attr.axis] == columns
                ? product
                : NULL;
 }
@@ -83,7 +86,7 @@ static void find_gates(const struct value *v, struct sibling_info *info)
         *own = v;
     for (int i = 0; (v->prim == PRIM_MAP || v->prim == PRIM_RESHAPE) && i < v->operand_count; i++) {
         const struct value *other = info[v->operands[i]->position].side;
-        if (*own && other && other != *own &&
+        if (value_is_map(v, MAP_MUL) && *own && other && other != *own &&
             product_behind(other)->operands[PRODUCT_LEFT] ==
                 product_behind(*own)->operands[PRODUCT_LEFT])
             info[other->position].is_gated = info[(*own)->position].is_gated = true;

@@ -54,6 +54,16 @@ static void gates(struct canvas *c)
     give(c, dense_layer(c, h, 8));
 }
 
+static void cell_for_each_token(struct canvas *c)
+{
+    struct builder *b = c->b;
+    struct value *h = dense_layer(c, c->in[0], 3 * INT64_C(64)),
+                 *result = ir_slice(b, h, 2, 0, 64, 1);
+    for (int64_t start = 64; start < h->shape.dims[2]; start += 64)
+        result = map2(b, MAP_MUL, result, map1(b, MAP_SIGMOID, ir_slice(b, h, 2, start, 64, 1)));
+    give(c, result);
+}
+
 static struct value *roll(struct builder *b, struct value *x, int axis, int64_t shift)
 {
     const int64_t rest = x->shape.dims[axis] - shift;
@@ -167,6 +177,7 @@ const struct recipe rewrite_recipes[] = {
     {"NaN in extra columns", nan_in_extra_columns, {{3, {ROWS, 9, 8}}}},
     {"odd depthwise", odd_depthwise, {{5, {ROWS, 1, 9, 7, 8}}}},
     {"gates", gates, {{3, {ROWS, 19, 24}}}},
+    {"cell for each token", cell_for_each_token, {{3, {ROWS, 19, 24}}}},
     {"rotary embedding", rotary_embedding, {{3, {ROWS, 11, 8}}}},
     {"shifted windows", shifted_windows, {{4, {ROWS, 7, 5, 8}}}},
     {"shift register", shift_register, {{2, {ROWS, 1000}}}},

@@ -196,6 +196,7 @@ static void small_groups_and_ensembles_take_few_steps(void **state)
     struct census ensemble = take_census(recipe_named("ensemble"));
     assert_int_equal(ensemble.matmuls, 1);
     assert_int_equal(ensemble.convs, 2);
+    assert_int_equal(take_census(recipe_named("cell for each token")).matmuls, 1);
 }
 
 /* Each count includes a kernel for the input and one for the output. */
