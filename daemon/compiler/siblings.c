@@ -94,6 +94,18 @@ static void find_gates(const struct value *v, struct sibling_info *info)
     }
 }
 
+static void note_whole_operands(const struct value *v, struct sibling_info *info)
+{
+    const struct sibling_info *own = &info[v->position];
+    if (v->data || (v->prim == PRIM_RESHAPE && !own->needs_whole) ||
+        (v->prim == PRIM_SLICE && own->is_gated))
+        return;
+    for (int i = 0; i < v->operand_count; i++) {
+        if (v->operands[i])
+            info[v->operands[i]->position].needs_whole = true;
+    }
+}
+
 /* `whole` is the slice's operand. */
 static struct value *split_off(struct builder *b, const struct value *slice, struct value *whole)
 {
@@ -156,17 +168,11 @@ void merge_siblings(struct builder *b, struct outputs outputs, const struct targ
         info[outputs.values[i]->position].needs_whole = true;
     for (size_t at = walk.count; info && at-- > 0;) {
         const struct value *v = walk.values[at];
-        const bool needs_whole = v->prim == PRIM_RESHAPE
-                                     ? info[at].needs_whole
-                                     : v->prim != PRIM_SLICE || !info[at].is_gated;
-        for (int i = 0; needs_whole && !v->data && i < v->operand_count; i++) {
-            if (v->operands[i])
-                info[v->operands[i]->position].needs_whole = true;
-        }
         if (v->prim == PRIM_CONV || (v->prim == PRIM_RESHAPE && info[at].needs_dense))
             info[v->operands[0]->position].needs_dense = true;
         if (value_is_product(v) && v->operands[PRODUCT_ADDEND])
             info[v->operands[PRODUCT_ADDEND]->position].needs_dense = true;
+        note_whole_operands(v, info);
         enrol(b, v, info);
     }
     if (info)
