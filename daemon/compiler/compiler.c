@@ -110,7 +110,7 @@ static gpud_status run_passes(struct attempt *a, const int *row_axes, struct pla
     if (status == GPUD_OK && a->pads) {
         status = lengths_widen(&request, &lowering, &a->padding);
         err = &a->padding;
-    } else if (status == GPUD_OK && builder_counts(lowering.builder)->count > 0) {
+    } else if (!a->pads && lengths_has_counts(&lowering)) {
         status = lengths_resolve_counts(&request, &lowering, err);
     }
     if (status == GPUD_OK)

@@ -307,14 +307,6 @@ int fold_sizes(struct builder *b, struct value *v, int64_t *out, int capacity)
     return (int)value_count(v);
 }
 
-int fold_ints(struct builder *b, struct value *v, int64_t *out, int capacity)
-{
-    int count = fold_sizes(b, v, out, capacity);
-    if (count > 0 && v->dtype == GPUD_BOOL)
-        digest_add(&builder_counts(b)->branches, out, (size_t)count * sizeof *out);
-    return fold_data(b, v) ? count : 0;
-}
-
 static bool has_known_operands(const struct value *v)
 {
     for (int i = 0; i < v->operand_count; i++) {
@@ -322,6 +314,55 @@ static bool has_known_operands(const struct value *v)
             return false;
     }
     return true;
+}
+
+/* The trend of element i of a map whose operands are known, or 0 if it has none. */
+static int64_t trend_of(const struct value *v, size_t i)
+{
+    const struct value *x = v->operands[0], *y = v->operands[v->operand_count - 1];
+    const double left = element_get_float(x->dtype, x->data, i);
+    const double right = v->operand_count == 1 ? 0 : element_get_float(y->dtype, y->data, i);
+    switch (v->attr.op) {
+    case MAP_CAST:
+        return v->dtype == GPUD_BOOL ? (left > 0) - (left < 0) : 0;
+    case MAP_EQ:
+        return (left > right) - (left < right);
+    case MAP_LT:
+    case MAP_LE:
+        return element_get_int(v->dtype, v->data, i) ? 2 : 3;
+    case MAP_DIV:
+    case MAP_REM:
+        return element_get_int(x->dtype, x->data, i);
+    default:
+        return 0;
+    }
+}
+
+/* A condition such as n == 3 or n % 16 == 0 may be false in every probe of a count. */
+static void note_trends(struct builder *b, struct value *condition)
+{
+    struct walk walk = graph_walk(b, &condition, 1, NULL);
+    for (size_t at = 0; at < walk.count; at++) {
+        const struct value *v = walk.values[at];
+        if (v->prim != PRIM_MAP || !v->data || !has_known_operands(v))
+            continue;
+        for (size_t i = 0; i < (size_t)value_count(v); i++) {
+            if (trend_of(v, i) != 0)
+                counts_note_trend(b, trend_of(v, i));
+        }
+    }
+    walk_free(&walk);
+}
+
+int fold_ints(struct builder *b, struct value *v, int64_t *out, int capacity)
+{
+    int count = fold_sizes(b, v, out, capacity);
+    if (count > 0 && v->dtype == GPUD_BOOL) {
+        digest_add(&builder_counts(b)->branches, out, (size_t)count * sizeof *out);
+        if (builder_counts(b)->count > 0)
+            note_trends(b, v);
+    }
+    return fold_data(b, v) ? count : 0;
 }
 
 void fold_loose_ends(struct builder *b, struct value *const *outputs, size_t count)

@@ -13,6 +13,7 @@ struct lowering_request {
     int probe;
     size_t forced_count;
     int64_t forced_size;
+    const struct counts *at_bound;
 };
 
 /* The graph of one unit, before it is optimized. Its arrays belong to the builder, and have room

@@ -6,28 +6,28 @@
 
 #define SMALL_SPREAD 13
 
-/* So that a size is still over 1 after a stride or a slice, in the probes that must not fail. */
-#define LEAST_BOUND 8
-
 /* The first probes lie at the ends of the range, where a size that is clamped shows. */
 static int64_t choose_size(const struct counts *counts, int64_t bound)
 {
     const size_t index = counts->count;
     if (counts->forced == index + 1)
         return counts->forced_size;
-    bound = max_i64(bound, LEAST_BOUND);
+    const bool is_coarse = counts->deferrals && counts->deferrals->is_coarse;
+    const int64_t least = is_coarse ? LEAST_COARSE_SIZE : LEAST_PROBED_SIZE;
+    bound = max_i64(bound, LEAST_BOUND / LEAST_PROBED_SIZE * least);
     if (counts->probe == 0)
         return bound;
     if (counts->probe >= FIRST_CODED_PROBE)
-        return (index + 1) >> (counts->probe - FIRST_CODED_PROBE) & 1 ? LEAST_PROBED_SIZE : bound;
-    if (counts->probe == 1)
-        return LEAST_PROBED_SIZE;
+        return (index + 1) >> (counts->probe - FIRST_CODED_PROBE) & 1 ? least : bound;
+    if (counts->probe == PROBE_OF_LEAST_SIZES)
+        return least;
     if (counts->probe == PROBE_BELOW_BOUND)
         return bound - 1;
     struct digest draw = {0};
     digest_add_word(&draw, (uint64_t)counts->probe * MAX_COUNTS + index);
-    const int64_t spread = counts->probe % 3 ? bound - 1 : min_i64(bound - 1, SMALL_SPREAD);
-    return LEAST_PROBED_SIZE + (int64_t)(draw.high % (uint64_t)spread);
+    const int64_t all = bound + 1 - least,
+                  spread = counts->probe % 3 ? all : min_i64(all, SMALL_SPREAD);
+    return least + (int64_t)(draw.high % (uint64_t)spread);
 }
 
 /* Unlike ir_pad() and ir_slice(), it adds the primitive even if that changes nothing, so that all
@@ -108,15 +108,53 @@ void counts_note(struct builder *b, struct shape shape)
         counts->note_room = room;
     }
     counts->notes[counts->note_count++] =
-        (struct shape_note){current_origin(b), shape, counts->branches};
+        (struct shape_note){current_origin(b), shape, counts->branches, counts->trends};
 }
 
-unsigned counts_deferred_axes(struct builder *b)
+void counts_note_both_branches(struct builder *b)
+{
+    struct counts *counts = builder_counts(b);
+    const size_t at = counts->note_count;
+    counts_note(b, SCALAR_SHAPE);
+    if (counts->note_count > at)
+        counts->notes[at].runs_both_branches = true;
+}
+
+bool counts_ran_both_branches(struct builder *b)
+{
+    const struct counts *bound = builder_counts(b)->at_bound;
+    for (size_t i = 0; bound && i < bound->note_count; i++)
+        if (bound->notes[i].runs_both_branches && bound->notes[i].origin == current_origin(b))
+            return true;
+    return false;
+}
+
+void counts_note_trend(struct builder *b, int64_t number)
+{
+    struct counts *counts = builder_counts(b);
+    if (counts->count > 0)
+        digest_add_word(&counts->trends, (uint64_t)number);
+}
+
+void counts_note_misfit(struct builder *b, int from_end, uint8_t leader)
+{
+    struct deferral *misfit = &builder_counts(b)->misfit;
+    misfit->origin = current_origin(b);
+    misfit->leaders[from_end] = (uint8_t)(leader + 1);
+}
+
+const struct deferral *counts_deferral(struct builder *b)
 {
     const struct counts *counts = builder_counts(b);
     const struct deferrals *all = counts->count ? counts->deferrals : NULL;
     for (size_t i = 0; all && i < all->count; i++)
         if (all->nodes[i].origin == current_origin(b))
-            return all->nodes[i].axes;
-    return 0;
+            return &all->nodes[i];
+    return NULL;
+}
+
+unsigned counts_deferred_axes(struct builder *b)
+{
+    const struct deferral *d = counts_deferral(b);
+    return d ? d->axes : 0;
 }

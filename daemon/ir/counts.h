@@ -15,6 +15,15 @@
 /* Lowering drops much of the work on an axis of size 1, so probes keep to larger sizes. */
 #define LEAST_PROBED_SIZE 2
 
+/* So that a size is still over 1 after a stride or a slice, in the probes that must not fail. */
+#define LEAST_BOUND 8
+
+/* For a model whose strides make 1 of several small sizes. */
+#define LEAST_COARSE_SIZE 16
+
+#define PROBE_OF_LEAST_SIZES 1
+#define PROBE_OF_MIXED_SIZES 4
+
 /* The probe that gives each count one less than its bound. A model must lower there. */
 #define PROBE_BELOW_BOUND 2
 
@@ -30,23 +39,30 @@ struct value *ir_trim(struct builder *b, struct value *x, int axis, struct value
 
 #define MAX_DEFERRALS 32
 #define DEFERRED_BRANCH (1U << MAX_RANK)
+#define DEFERRED_UNFITTED (2U << MAX_RANK) /* No formula gives the size of its result. */
 
 /* A *deferred* node takes a size or a branch that follows from a count as if it came from data,
  * where it would otherwise fold it. */
 struct deferrals {
     struct deferral {
         const char *origin;
-        unsigned axes;         /* Of its result, whose sizes are deferred; and DEFERRED_BRANCH. */
+        unsigned axes;         /* Of its result, whose sizes are deferred; and the flags above. */
         unsigned varying_axes; /* Of a branch's result. They are deferred as a last resort. */
+
+        /* For each axis from the last, 0 or 1 more than the input whose size the others must have.
+         */
+        uint8_t leaders[MAX_RANK];
     } nodes[MAX_DEFERRALS];
     size_t count;
+    bool is_coarse; /* Probes then start from LEAST_COARSE_SIZE, and all below it are edges. */
 };
 
 /* Sizes that a node arrived at, and the branches that had been decided by then. */
 struct shape_note {
     const char *origin;
     struct shape shape;
-    struct digest branches;
+    struct digest branches, trends;
+    bool runs_both_branches;
 };
 
 /* What a builder knows of its counts. */
@@ -58,6 +74,7 @@ struct counts {
     int64_t forced_size;
     int growth;                        /* The target's. */
     const struct deferrals *deferrals; /* Or NULL. */
+    const struct counts *at_bound;     /* At an edge, those of probe 0. Otherwise NULL. */
 
     size_t count;
     struct value *values[MAX_COUNTS]; /* int64 scalars. */
@@ -65,6 +82,12 @@ struct counts {
     const struct value *turns[MAX_COUNTS]; /* Of the loop that each belongs to, or NULL. */
     const char *origins[MAX_COUNTS];
     struct digest branches; /* Of every condition that folding has decided. */
+
+    /* Of what must be alike in all probes, if those decisions are to hold at the sizes between
+     * them: the side on which an equality fails, and what a remainder is taken of. */
+    struct digest trends;
+    struct deferral
+        misfit; /* Of the first node whose inputs failed to agree, if it has an origin. */
     struct shape_note *notes;
     size_t note_count, note_room;
 };
@@ -74,5 +97,17 @@ struct counts *builder_counts(struct builder *b);
 /* Once there are counts, notes sizes of the node at hand, for the compiler to compare. */
 void counts_note(struct builder *b, struct shape shape);
 
-/* The axes for which the node at hand is deferred. */
+/* Notes that the node at hand runs both of its branches. Where a count is 0, data can turn into a
+ * constant, so it then asks whether it did so at the bound. */
+void counts_note_both_branches(struct builder *b);
+bool counts_ran_both_branches(struct builder *b);
+
+/* Once there are counts, adds to the trends. */
+void counts_note_trend(struct builder *b, int64_t number);
+
+/* Notes that the node at hand has failed, and could be deferred with this leader. */
+void counts_note_misfit(struct builder *b, int from_end, uint8_t leader);
+
+/* How the node at hand is deferred, or NULL; and the axes for which it is. */
+const struct deferral *counts_deferral(struct builder *b);
 unsigned counts_deferred_axes(struct builder *b);

@@ -82,6 +82,13 @@ void builder_retract_error(struct builder *b)
     b->error.status = GPUD_OK;
 }
 
+bool builder_retract_refusal(struct builder *b)
+{
+    if (b->error.status == GPUD_INVALID || b->error.status == GPUD_UNSUPPORTED)
+        builder_retract_error(b);
+    return !builder_failed(b);
+}
+
 const char *builder_set_origin(struct builder *b, const char *origin)
 {
     const char *before = b->origin;
@@ -347,6 +354,15 @@ struct value **graph_open_loop(struct builder *b)
 int64_t graph_serial(const struct builder *b)
 {
     return (int64_t)b->value_count;
+}
+
+void graph_forget_folds(struct builder *b, int64_t serial)
+{
+    for (size_t i = 0; i < b->table_size && !b->symbolic; i++) {
+        struct value *v = b->table[i];
+        if (v && v->id >= (size_t)serial && v->prim != PRIM_CONSTANT)
+            v->data = NULL;
+    }
 }
 
 struct value *ir_random(struct builder *b, struct shape shape)

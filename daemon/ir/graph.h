@@ -19,11 +19,19 @@ bool graph_has_axis(struct builder *b, struct value *x, int axis);
 /* Forgets the error, so that a lowering can try another way. The values made before it stand. */
 void builder_retract_error(struct builder *b);
 
+/* The same, but only if the model is at fault. Returns whether the builder is now free of errors.
+ */
+bool builder_retract_refusal(struct builder *b);
+
 /* What functions return once the builder has failed. */
 struct value *graph_failure(struct builder *b);
 
 /* A number that differs at each call that adds a value, so that two values are not twins. */
 int64_t graph_serial(const struct builder *b);
+
+/* Forgets the elements that folding gave to the values made since graph_serial() was `serial`. A
+ * lowering that is discarded could otherwise fold, by chance, what one probe of a count uses. */
+void graph_forget_folds(struct builder *b, int64_t serial);
 
 /* Where the turn of the innermost loop that is being written is kept. */
 struct value **graph_open_loop(struct builder *b);

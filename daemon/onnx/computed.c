@@ -211,8 +211,7 @@ int64_t guess_bound(struct builder *b, struct value *v)
            << 2 * builder_counts(b)->growth;
 }
 
-/* Every turn of a loop pays for the bound, so the first guess there is closer. */
-static int64_t guess_bound_in_loop(struct builder *b, struct value *v)
+int64_t guess_bound_in_loop(struct builder *b, struct value *v)
 {
     const int64_t longest = longest_input_axis(b, v);
     return max_i64(longest + longest / 4, LEAST_GUESS_IN_LOOP) << 2 * builder_counts(b)->growth;
@@ -228,9 +227,8 @@ struct value *checked(struct builder *b, const struct node *node, struct value *
     return ir_where(b, ir_check(b, holds, kind, message), x, like(b, x, 0));
 }
 
-/* The same, where no value can carry the check. The model's outputs then do. */
-static void require(struct builder *b, const struct node *node, struct value *holds,
-                    const char *message)
+void require_of_call(struct builder *b, const struct node *node, struct value *holds,
+                     const char *message)
 {
     struct value **all = &node->lowering->requirements;
     if (holds->turn)
@@ -283,8 +281,8 @@ int64_t computed_size(struct builder *b, const struct node *node, struct value *
     node->lowering->has_computed_sizes |= limit < 0;
     const int64_t pinned = node->lowering->pinned_size;
     if (limit < 0 && pinned) {
-        require(b, node, map2(b, MAP_EQ, size, ir_int(b, GPUD_INT64, pinned)),
-                "a size that is computed from data does not fit the inputs' shapes");
+        require_of_call(b, node, map2(b, MAP_EQ, size, ir_int(b, GPUD_INT64, pinned)),
+                        "a size that is computed from data does not fit the inputs' shapes");
         return pinned;
     }
     if (limit < 0) {
@@ -310,4 +308,29 @@ struct value *true_positions(struct builder *b, struct value *mask, struct value
     struct value *before = ir_cast(b, subtract(b, ir_cumsum(b, ones), ones), GPUD_INT64);
     struct value *places = ir_where(b, mask, before, add(b, *count, subtract(b, at, before)));
     return ir_scatter(b, MAP_NONE, filled(b, GPUD_INT64, SHAPE(size), 0), places, at, 0);
+}
+
+void split_computed(struct builder *b, const struct node *node, struct value *x, int axis,
+                    struct value *sizes, struct value **parts)
+{
+    builder_require_fixed(b, x->shape.dims[axis]);
+    struct value *all = ir_cast(b, ir_reshape(b, sizes, SHAPE(value_count(sizes))), GPUD_INT64);
+    struct value *start = ir_int(b, GPUD_INT64, 0),
+                 *end = ir_int(b, GPUD_INT64, x->shape.dims[axis]);
+    struct value *fits = map2(b, MAP_AND, map2(b, MAP_LE, start, ir_reduce(b, MAP_MIN, all, 1)),
+                              map2(b, MAP_EQ, ir_reduce(b, MAP_ADD, all, 1), end));
+    start =
+        checked(b, node, start, fits, CHECK_VALID, "the parts do not add up to the axis's size");
+
+    /* The added element is there to be read by a call that fails. */
+    x = ir_pad(b, x, axis, 0, 1, NULL);
+    for (int64_t i = 0; i < value_count(sizes) && !builder_failed(b); i++) {
+        struct value *size = element_of(b, sizes, i);
+        const int64_t length = is_computed(b, size) || node->deferred_axes
+                                   ? computed_size(b, node, size, -1)
+                                   : (int64_t)fixed_number(b, size);
+        struct value *at = add(b, start, ir_iota(b, length));
+        parts[i] = take(b, x, clamp(b, at, like(b, at, 0), end), axis);
+        start = add(b, start, ir_cast(b, size, GPUD_INT64));
+    }
 }

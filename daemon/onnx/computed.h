@@ -19,10 +19,17 @@ bool constant_difference(struct builder *b, struct value *x, struct value *y, in
 /* A bound for a size that follows from `v`, in proportion to the inputs that it is made of. */
 int64_t guess_bound(struct builder *b, struct value *v);
 
+/* Every turn of a loop pays for the bound, so the first guess there is closer. */
+int64_t guess_bound_in_loop(struct builder *b, struct value *v);
+
 /* x, in a call that fails with `message` unless the bool scalar `holds`, or the node is in a branch
  * that is not taken. */
 struct value *checked(struct builder *b, const struct node *node, struct value *x,
                       struct value *holds, enum check kind, const char *message);
+
+/* The same, where no value can carry the check. The model's outputs then do. */
+void require_of_call(struct builder *b, const struct node *node, struct value *holds,
+                     const char *message);
 
 /* The first `count` elements of an axis. `count` is an integer scalar from 0 to its size. */
 struct value *keep_first(struct builder *b, struct value *x, int axis, struct value *count);
@@ -43,3 +50,7 @@ int64_t computed_size(struct builder *b, const struct node *node, struct value *
 
 /* The int64 positions of a bool vector's true elements, in order, and then of the rest. */
 struct value *true_positions(struct builder *b, struct value *mask, struct value **count);
+
+/* Cuts an axis into a part for each element of `sizes`, which may be computed. */
+void split_computed(struct builder *b, const struct node *node, struct value *x, int axis,
+                    struct value *sizes, struct value **parts);

@@ -31,3 +31,10 @@ const struct container *as_container(const struct value *v);
 
 /* Returns v, or fails if it is a container. */
 struct value *require_tensor(struct builder *b, struct value *v);
+
+/* A tensor whose first axis runs through the items. NULL, with no error, if `list` is NULL, has no
+ * items to take a shape from, or has items of different shapes. */
+struct value *container_stack(struct builder *b, const struct container *list);
+
+/* The handle of a sequence of the slices along a tensor's first axis. */
+struct value *container_unstack(struct builder *b, struct value *stack);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "ir/counts.h"
+#include "onnx/agreement.h"
 #include "onnx/container.h"
 
 /* A node needs its inputs and its captures. */
@@ -120,6 +121,7 @@ static void lower_node(struct builder *b, const struct graph_node *n,
     struct node node = n->node;
     node.lowering = lowering;
     node.taken = taken;
+    node.output_slots = n->outputs;
     node.deferred_axes = counts_deferred_axes(b);
     node.inputs = builder_alloc(b, node.input_count + node.output_count, sizeof *node.inputs);
     if (!node.inputs)
@@ -133,7 +135,9 @@ static void lower_node(struct builder *b, const struct graph_node *n,
     if (builder_failed(b))
         return;
 
+    agreement_enforce(b, &node);
     node_set_output(&node, 0, (node.op->lower ? node.op->lower : lower_map)(b, &node));
+    agreement_report(b, &node);
     for (size_t i = 0; i < node.output_count; i++) {
         if (n->outputs[i] && !node.outputs[i])
             builder_fail(b, GPUD_UNSUPPORTED, "output %zu is not supported", i);

@@ -53,12 +53,22 @@ struct attribute {
     };
 };
 
+/* The int64 number of the turn, in a Loop whose body is being lowered. */
+struct turn_counter {
+    const struct value *turn;
+    struct value *number;
+    const struct turn_counter *outer;
+};
+
 /* One lowering of a model. */
 struct model_lowering {
     struct value **slots; /* The values so far, by slot number. A nested graph may read them. */
     int64_t pinned_size;  /* If not 0, every computed size is taken to be this. See onnx.c. */
-    struct value *requirements; /* NULL, or a bool scalar whose computation checks that. */
+    struct value *requirements;         /* NULL, or a bool scalar whose computation checks that. */
+    const struct turn_counter *counter; /* Of the innermost Loop, or NULL. */
     bool has_computed_sizes;
+    bool has_counted_branches; /* An If was decided after a count. */
+    bool avoids_odd_branches;  /* See control.c. */
 };
 
 struct node {
@@ -68,8 +78,9 @@ struct node {
     const struct attribute *attributes;
 
     size_t input_count, output_count;
-    struct value **inputs;  /* NULL where one is left out. */
-    struct value **outputs; /* Set through node_set_output(). */
+    struct value **inputs;            /* NULL where one is left out. */
+    struct value **outputs;           /* Set through node_set_output(). */
+    struct slot *const *output_slots; /* See graph.h. */
 
     /* The types of the first input and of the outputs, where they are narrow; or NULL. */
     const struct narrow_type *narrow_input, *narrow_output;

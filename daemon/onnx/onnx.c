@@ -45,6 +45,29 @@ static void lower_once(const struct onnx_model *model, struct builder *b,
     }
 }
 
+static void start_again(struct builder *b)
+{
+    builder_retract_error(b);
+    builder_counts(b)->count = builder_counts(b)->note_count = 0;
+    builder_counts(b)->branches = builder_counts(b)->trends = (struct digest){0};
+    *graph_open_loop(b) = NULL;
+}
+
+/* Counts are lowered at their bounds, where a model may take a branch that few calls reach and that
+ * the rest of it cannot work with. The first error stands if avoiding such branches does not help.
+ */
+static void avoid_odd_branches(const struct onnx_model *model, struct builder *b,
+                               struct value *const *inputs, struct value **outputs)
+{
+    gpud_error first;
+    builder_status(b, &first);
+    start_again(b);
+    graph_forget_folds(b, 0);
+    lower_once(model, b, &(struct model_lowering){.avoids_odd_branches = true}, inputs, outputs);
+    if (builder_failed(b) && builder_retract_refusal(b))
+        builder_fail(b, first.status, "%s", first.message);
+}
+
 /* A computed size may have to equal an input's, as the greatest of some lengths must equal the
  * width of what it masks. So if the shapes do not fit, each of those sizes is tried in its place.
  */
@@ -65,9 +88,7 @@ static void pin_computed_sizes(const struct onnx_model *model, struct builder *b
             if (earlier < count || lowering.pinned_size < 2)
                 continue;
             count++;
-            builder_retract_error(b);
-            builder_counts(b)->count = builder_counts(b)->note_count = 0;
-            *graph_open_loop(b) = NULL;
+            start_again(b);
             lower_once(model, b, &lowering, inputs, outputs);
             if (builder_status(b, NULL) != GPUD_INVALID)
                 return;
@@ -94,6 +115,8 @@ static void lower(const struct source *source, struct builder *b, struct value *
     lower_once(model, b, &lowering, inputs, outputs);
     if (!lowering.slots)
         return;
+    if (lowering.has_counted_branches && builder_status(b, NULL) == GPUD_INVALID)
+        avoid_odd_branches(model, b, inputs, outputs);
     if (lowering.has_computed_sizes && builder_status(b, NULL) == GPUD_INVALID)
         pin_computed_sizes(model, b, inputs, outputs);
 

@@ -9,7 +9,8 @@ from onnx_text import parse
 LENGTH = 80
 CONSTANTS = (
     "<float zero={0}, int64[2] lead={0,1}, float[3] double={1,1,2}, int64[1] last={-1},"
-    " int64[1] end={99}, int64[1] start={-99}, "
+    " int64[1] end={99}, int64[1] start={-99}, int64[1] back={-2}, int64[1] near={-11},"
+    " int64[1] k47={47}, int64[2] column={-1,1}, int64[2] pair={1,2}, "
     + ", ".join(f"int64[1] k{i}={{{i}}}" for i in (0, 1, 2, 3, 5, 8))
     + ">"
 )
@@ -53,8 +54,35 @@ SERVED = {
     "a_turn_for_each": "s = Squeeze(n) go = Equal(s, s) y = Loop<body = g (int64 i, bool on,"
     " float[] h) => (bool more, float[] r) {more = Identity(on) e = Gather(v, i) r = Add(h, e)}>"
     "(s, go, x)",
+    "branch_on_one_count": "c = Equal(n, k47) " + EITHER.format("r = Sin(v)", "r = Neg(v)") + "(c)",
+    "branch_on_a_remainder": "m = Mod(n, k47) c = Equal(m, k8) "
+    + EITHER.format("r = Sin(v)", "r = Neg(v)")
+    + "(c)",
+    "branch_on_the_greatest": "m = ReduceMax(v) c = Greater(m, double) d = Gather(c, k2) "
+    + EITHER.format("r = Sin(x)", "r = Neg(x)")
+    + "(d)",
+    "backwards_from_the_front": "w = Slice(v, k5, end) y = Slice(w, k0, near, k0, back)",
+    "padded_to_a_multiple": "m = Neg(n) d = Mod(m, k8) s = Concat<axis=0>(k0, d) y = Pad(v, s)",
+    "pooled_by_eight": "w = Concat<axis=0>(v, double, double, double) u = Unsqueeze(w, lead)"
+    " y = MaxPool<kernel_shape=[8], strides=[8]>(u)",
+    "split_at_the_count": "l = Shape(x) d = Sub(l, n) s = Concat<axis=0>(n, d) a, y = Split(x, s)",
+    "split_at_a_sum": "f = Cast<to=7>(p) m = ReduceSum(f) l = Shape(x) d = Sub(l, m)"
+    " s = Concat<axis=0>(m, d) q = SplitToSequence(x, s) a = SequenceAt(q, k0)"
+    " b = SequenceAt(q, k1) w = Mul(a, v) y = Concat<axis=0>(b, w)",
+    "rows_assigned": "u = Reshape(x, column) t = Tile(u, pair) r = Compress<axis=0>(t, p)"
+    " q = Greater(t, zero) i = NonZero(q) j = Transpose(i) m = Shape<end=1>(j)"
+    " f = Reshape(r, last) g = Slice(f, k0, m) h = Sin(g) y = ScatterND(t, j, h)",
+    "selected_by_an_equal_mask": "m = Neg(x) q = Less(m, zero) w = Compress(m, q) y = Mul(v, w)",
 }
-GRAPHS = SERVED | {"sixth": "y = Gather(v, k5)"}
+GRAPHS = SERVED | {
+    "sixth": "y = Gather(v, k5)",
+    "added_to_three": "y = Add(v, double)",
+    "odd_branch": "c = Greater(n, k0) w = If<then_branch = t () => (float[] r)"
+    " {m = Neg(x) r = Unsqueeze(m, k0)}, else_branch = e () => (float[] r) {r = Sin(x)}>(c)"
+    " y = Concat<axis=0>(w, x)",
+    "padded_by_a_remainder": "u = Unsqueeze(v, lead) y = AveragePool<kernel_shape=[3], strides=[3],"
+    ' auto_pad="SAME_LOWER">(u)',
+}
 
 
 def model(name):
@@ -87,3 +115,22 @@ def test_an_index_beyond_the_count_fails_the_call(daemon):
             daemon.model("sixth").infer(with_positives(count))
     inputs = with_positives(6)
     assert_outputs_close(daemon.model("sixth").infer(inputs), reference(model("sixth"))(inputs))
+
+
+@pytest.mark.parametrize(
+    ("name", "served", "failed", "message"),
+    [
+        ("added_to_three", 3, 4, "its inputs differ in a size"),
+        ("odd_branch", 0, 5, "does not fit the results of the branch"),
+    ],
+)
+def test_a_model_that_works_at_one_count_is_served_there(daemon, name, served, failed, message):
+    inputs = with_positives(served)
+    assert_outputs_close(daemon.model(name).infer(inputs), reference(model(name))(inputs))
+    with pytest.raises(GpudError, match=message):
+        daemon.model(name).infer(with_positives(failed))
+
+
+def test_padding_that_follows_from_a_remainder_of_a_count_is_refused(daemon):
+    with pytest.raises(GpudError, match="an amount of padding"):
+        daemon.model("padded_by_a_remainder").infer(with_positives(6))

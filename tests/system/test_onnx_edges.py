@@ -54,6 +54,10 @@ GRAPHS = {
     "gather_nd": "(float[2,3] x, int64[N,2] i) => (float[] y) {y = GatherND(x, i)}",
     "scatter_nd": "(float[2,3] x, int64[N,2] i, float[N] u) => (float[] y)"
     " {y = ScatterND(x, i, u)}",
+    "sample_in_loops": "(float[N,1] x) => (float[] y) <int64 n={8}, bool go={1}>"
+    " {y = Loop<body = g (int64 i, bool on) => (bool more, float[] o) {more = Identity(on)"
+    " t = Constant<value = float[4] {0,0,0,0}>() o = Scan<num_scan_inputs=1, body = k (float[] e)"
+    " => (float[] r) {r = RandomUniformLike(x)}>(t)}>(n, go)}",
     "guarded": "(float[1] f) => (float[] y) <float[3] w={5,6,7}, float n={3}>"
     " {c = Less(f, n) y = If<then_branch = a () => (float[] r)"
     " {i = Cast<to=7>(f) r = Gather(w, i)},"
@@ -162,6 +166,15 @@ def test_samples_follow_their_distributions(daemon):
 
     columns = np.hstack([normal, uniform, pick, np.roll(normal, 1, axis=0)])
     np.testing.assert_allclose(np.corrcoef(columns.T), np.eye(columns.shape[1]), atol=0.04)
+
+
+def test_every_turn_of_a_loop_draws_anew(daemon):
+    """Each bound is over six standard errors."""
+    y = daemon.model("sample_in_loops").infer({"x": np.zeros((10_000, 1), np.float32)})["y"]
+    turns = y.reshape(32, -1)
+    assert 0 < y.min() < y.max() < 1
+    np.testing.assert_allclose(np.quantile(y, [0.1, 0.5, 0.9]), [0.1, 0.5, 0.9], atol=0.006)
+    np.testing.assert_allclose(np.corrcoef(turns), np.eye(32), atol=0.07)
 
 
 def test_every_stacked_unit_and_every_call_draws_anew(daemon):

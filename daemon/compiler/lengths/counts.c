@@ -253,8 +253,11 @@ struct value *counts_size(struct masking *m, int size)
         if (e.product == size && varies(m, e.inner))
             value = map2(m->b, MAP_MUL, size_value(m, e.outer), size_value(m, e.inner));
     }
-    if (!value)
+    if (!value) {
+        if (!builder_failed(m->b))
+            m->formulas->unfitted = size;
         return counts_refuse(m);
+    }
     if (!m->t->sizes[size].is_extent)
         return value;
     return apply(m->b, (struct formula){1, 0, 1, 0, INT64_MAX}, value);

@@ -4,20 +4,48 @@
 
 #define SMALL_PROBES 3
 
+/* What the lowerings of the sizes between the probes may add up to. */
+#define SURVEYED_VALUES 100000
+#define MAX_SURVEYED_SIZES 256
+
+/* The node's entry, which is added if there is room; or NULL. */
+static struct deferral *listed(struct deferrals *suspects, const char *origin)
+{
+    struct deferral *d = suspects->nodes;
+    while (d < suspects->nodes + suspects->count && d->origin != origin)
+        d++;
+    if (d == suspects->nodes + MAX_DEFERRALS)
+        return NULL;
+    if (d == suspects->nodes + suspects->count)
+        suspects->nodes[suspects->count++] = (struct deferral){origin};
+    return d;
+}
+
+bool edges_add_misfit(const struct lowering *l, struct deferrals *suspects)
+{
+    if (!l->builder || !builder_failed(l->builder))
+        return false;
+    const struct deferral *misfit = &builder_counts(l->builder)->misfit;
+    struct deferral *d = misfit->origin ? listed(suspects, misfit->origin) : NULL;
+    bool is_new = false;
+    for (int i = 0; d && i < MAX_RANK; i++) {
+        is_new |= misfit->leaders[i] && !d->leaders[i];
+        d->leaders[i] = d->leaders[i] ? d->leaders[i] : misfit->leaders[i];
+    }
+    return is_new;
+}
+
 /* Lists the node if it has axes at fault, or has taken another branch than at the bound. */
 static bool suspect(struct deferrals *suspects, const struct shape_note *note,
                     const struct shape_note *at_bound, unsigned axes)
 {
-    const bool branches = !digest_equal(note->branches, at_bound->branches);
+    const bool branches =
+        axes & DEFERRED_BRANCH || !digest_equal(note->branches, at_bound->branches);
     if (!axes && !branches)
         return false;
-    struct deferral *d = suspects->nodes;
-    while (d < suspects->nodes + suspects->count && d->origin != note->origin)
-        d++;
-    if (d == suspects->nodes + MAX_DEFERRALS)
+    struct deferral *d = listed(suspects, note->origin);
+    if (!d)
         return true;
-    if (d == suspects->nodes + suspects->count)
-        suspects->nodes[suspects->count++] = (struct deferral){note->origin};
     d->axes |= branches ? DEFERRED_BRANCH : axes;
     for (int axis = 0; branches && axis < note->shape.rank; axis++)
         d->varying_axes |= (unsigned)(note->shape.dims[axis] != at_bound->shape.dims[axis]) << axis;
@@ -121,20 +149,34 @@ static bool has_predicted_shapes(const struct probing *p, const struct counts *e
     return true;
 }
 
-static bool is_right(const struct lowering_request *request, const struct probing *p,
+/* With `may_fail`, a size at which the model cannot be lowered is not held against the template. */
+static bool is_right(struct lowering_request request, const struct probing *p, bool may_fail,
                      struct deferrals *suspects)
 {
     const struct lowering *bound = &p->probes[0];
     struct lowering edge;
-    bool alike = lower_call(request, &edge, NULL) == GPUD_OK;
+    request.at_bound = builder_counts(bound->builder);
+    bool alike = lower_call(&request, &edge, NULL) == GPUD_OK;
+    if (!alike && may_fail) {
+        lowering_free(&edge);
+        return true;
+    }
     if (edge.builder)
         alike &= has_predicted_shapes(p, builder_counts(edge.builder), suspects);
     alike = alike && digest_equal(builder_counts(edge.builder)->branches,
                                   builder_counts(bound->builder)->branches);
-    for (size_t i = 0; alike && i < request->source->signature.output_count; i++)
+    for (size_t i = 0; alike && i < request.source->signature.output_count; i++)
         alike = edge.outputs[i].shape.rank == bound->outputs[i].shape.rank;
     lowering_free(&edge);
     return alike;
+}
+
+/* How many sizes of a count are all tried, from 0 up. */
+static int64_t affordable_sizes(const struct probing *p, size_t count)
+{
+    const struct counts *counts = builder_counts(p->probes[0].builder);
+    const int64_t cost = graph_serial(p->probes[1].builder) * (int64_t)counts->count;
+    return min_i64(min_i64(SURVEYED_VALUES / cost, MAX_SURVEYED_SIZES), counts->sizes[count]);
 }
 
 /* The size after a wrong one is tried too, since all are wrong up to an index that the model takes.
@@ -143,14 +185,31 @@ uint32_t edges_check(struct lowering_request request, const struct probing *p, s
                      uint32_t unprobed, struct deferrals *suspects)
 {
     uint32_t wrong = 0;
-    unprobed |= (1U << LEAST_PROBED_SIZE) - 1;
+    int64_t probed[MAX_PROBES], least = MAX_EDGE_SIZES;
+    probing_sizes_of_count(p, count, probed);
+    for (int i = 0; i < p->count; i++)
+        least = min_i64(least, probed[i]);
+    least = max_i64(least, min_i64(affordable_sizes(p, count), MAX_EDGE_SIZES));
+    unprobed |= (uint32_t)((UINT64_C(1) << least) - 1);
     request.forced_count = count + 1;
     for (int size = 0; size < MAX_EDGE_SIZES; size++) {
         request.forced_size = size;
         if ((unprobed | wrong << 1) >> size & 1)
-            wrong |= (uint32_t)!is_right(&request, p, suspects) << size;
+            wrong |= (uint32_t)!is_right(request, p, false, suspects) << size;
     }
     return wrong;
+}
+
+bool edges_hold_beyond(struct lowering_request request, const struct probing *p, size_t count,
+                       struct deferrals *suspects)
+{
+    const int64_t end = affordable_sizes(p, count);
+    bool holds = true;
+    request.forced_count = count + 1;
+    for (request.forced_size = MAX_EDGE_SIZES; holds && request.forced_size < end;
+         request.forced_size++)
+        holds = is_right(request, p, true, suspects);
+    return holds;
 }
 
 static bool find_growth(const struct counts *bound, const struct counts *small,
@@ -162,7 +221,7 @@ static bool find_growth(const struct counts *bound, const struct counts *small,
         if (!find_twin(bound, n, &at))
             continue;
         const struct shape_note *twin = &bound->notes[at++];
-        unsigned axes = 0;
+        unsigned axes = digest_equal(n->trends, twin->trends) ? 0 : DEFERRED_BRANCH;
         for (int axis = 0; n->shape.rank == twin->shape.rank && axis < n->shape.rank; axis++)
             axes |= (unsigned)(n->shape.dims[axis] > twin->shape.dims[axis]) << axis;
         if (suspect(suspects, n, twin, axes))
@@ -180,6 +239,39 @@ void edges_find_obstacle(struct lowering_request request, const struct lowering 
         lower_call(&request, &small, NULL);
         found = small.builder && find_growth(builder_counts(bound->builder),
                                              builder_counts(small.builder), suspects);
+        found = found || edges_add_misfit(&small, suspects);
         lowering_free(&small);
+    }
+}
+
+/* Suspects the first note with the size; or, given an origin, that node's with any that varies. */
+static bool find_note(const struct probing *p, int size, const char *origin,
+                      struct deferrals *suspects)
+{
+    const struct counts *first = builder_counts(p->probes[0].builder);
+    for (size_t note = 0; note < first->note_count; note++) {
+        const struct shape_note *n = &first->notes[note];
+        unsigned axes = 0;
+        for (int axis = 0; axis < n->shape.rank; axis++) {
+            int64_t at[MAX_PROBES] = {0};
+            if (noted_size(p, note, axis, at) &&
+                (origin ? n->origin == origin : template_size(p->t, at) == size))
+                axes |= 1U << axis | DEFERRED_UNFITTED;
+        }
+        if (suspect(suspects, n, n, axes))
+            return true;
+    }
+    return false;
+}
+
+void edges_find_source(const struct probing *p, int size, struct deferrals *suspects)
+{
+    if (find_note(p, size, NULL, suspects))
+        return;
+    for (const struct template_node *n = p->t->nodes; n < p->t->nodes + p->t->node_count; n++) {
+        for (int axis = 0; axis < n->rank; axis++) {
+            if (n->dims[axis] == size && find_note(p, size, n->sample->origin, suspects))
+                return;
+        }
     }
 }

@@ -1,7 +1,9 @@
 /* edges.h: finds where a model departs from what its probes show.
  *
  * No probe has a count of 0 or 1, since lowering drops much of the work on such an axis. So the
- * model is lowered at those *edges* too, and the shapes of its nodes are compared with the probes'.
+ * model is lowered at those *edges* too, and at any other count below the least that was probed,
+ * and the shapes of its nodes are compared with the probes'. Slices and strides can combine into
+ * sizes that only pass for a formula, so a model that is quick to lower is tried at many more.
  */
 #pragma once
 
@@ -16,7 +18,18 @@ void edges_add_noted_sizes(const struct probing *p);
 uint32_t edges_check(struct lowering_request request, const struct probing *p, size_t count,
                      uint32_t unprobed, struct deferrals *suspects);
 
+/* Is the template right at the larger values that are tried? Adds to `suspects` likewise. */
+bool edges_hold_beyond(struct lowering_request request, const struct probing *p, size_t count,
+                       struct deferrals *suspects);
+
+/* Adds the node at which a lowering failed, if its inputs could be made to agree. Returns whether
+ * that is news. */
+bool edges_add_misfit(const struct lowering *l, struct deferrals *suspects);
+
 /* For a model that got no template: adds the first node whose branch changes, or whose result
  * grows, as the counts shrink. */
 void edges_find_obstacle(struct lowering_request request, const struct lowering *bound,
                          struct deferrals *suspects);
+
+/* For a size that no formula gives: adds the first node that has it. */
+void edges_find_source(const struct probing *p, int size, struct deferrals *suspects);

@@ -28,6 +28,8 @@ struct formulas {
 
     struct stacked_size stacked[MAX_STACKED_SIZES];
     int stacked_count;
+
+    int unfitted; /* The first size for which no formula was found, or NO_INDEX. */
 };
 
 /* NULL until it is written. */

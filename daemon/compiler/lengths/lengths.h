@@ -29,6 +29,9 @@
 gpud_status lengths_widen(const struct lowering_request *request, struct lowering *call,
                           gpud_error *err);
 
+/* Did the lowering end with counts, or fail only since one did not fit another size? */
+bool lengths_has_counts(const struct lowering *l);
+
 /* Masks a lowering that has counts, and adds the hidden output for them. */
 gpud_status lengths_resolve_counts(const struct lowering_request *request, struct lowering *bound,
                                    gpud_error *err);

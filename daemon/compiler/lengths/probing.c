@@ -7,8 +7,10 @@ bool probing_add(struct probing *p, const struct lowering_request *request)
     struct lowering *probe = &p->probes[p->count];
     struct size_template *t = NULL;
     p->has_branches = lower_call(request, probe, &p->refusal) == GPUD_OK;
-    if (p->has_branches)
+    if (p->has_branches) {
         p->branches = builder_counts(probe->builder)->branches;
+        p->trends = builder_counts(probe->builder)->trends;
+    }
     if (!p->has_branches ||
         (p->count > 0 && template_match(p->probes, p->count + 1, &t, &p->refusal) != GPUD_OK)) {
         lowering_free(probe);

@@ -11,7 +11,7 @@ struct probing {
 
     /* Those of the latest probe, if it could be lowered, even if it did not match. */
     bool has_branches;
-    struct digest branches;
+    struct digest branches, trends;
 };
 
 /* Lowers the model, and keeps the result if it matches the probes so far. */

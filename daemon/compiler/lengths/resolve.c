@@ -105,8 +105,10 @@ static gpud_status add_probes(struct lowering_request probe, struct probing *p, 
     /* A small probe may fail, as it does for a model that takes the third element. */
     for (probe.probe = 1; probe.probe < COUNT_PROBES; probe.probe++) {
         const bool is_added = probing_add(p, &probe);
-        if (p->has_branches && !digest_equal(p->branches, bound->branches))
-            return error_set(err, GPUD_UNSUPPORTED, "%s: the size of its result decides a branch",
+        if (p->has_branches &&
+            !(digest_equal(p->branches, bound->branches) && digest_equal(p->trends, bound->trends)))
+            return error_set(err, GPUD_UNSUPPORTED,
+                             "%s: the size of its result decides a branch or an amount of padding",
                              bound->origins[0]);
         if (!is_added &&
             (probe.probe == PROBE_BELOW_BOUND || probe.probe - p->count >= COUNT_PROBES / 3))
@@ -182,18 +184,26 @@ static gpud_status mask_counts(const struct lowering_request *request, struct re
     struct lowering *bound = &p->probes[0];
     struct builder *b = bound->builder;
     struct formulas formulas = {.first_root = (int)bound->signature->output_count,
-                                .node_limit = p->t->node_count};
+                                .node_limit = p->t->node_count,
+                                .unfitted = NO_INDEX};
     struct masking m = {b, p->t, .formulas = &formulas};
     name_counts(&m, p);
     for (int k = 0; k < formulas.count && !builder_failed(b); k++) {
         const uint32_t wrong = formulas.wrong_at[k] =
             edges_check(*request, p, (size_t)k, r->unprobed[k], &r->suspects);
         r->flaws += (int)(wrong & 1) + FLAWS_OF_A_FULL_RESULT * __builtin_popcount(wrong >> 1);
+        if (!edges_hold_beyond(*request, p, (size_t)k, &r->suspects)) {
+            builder_set_origin(b, builder_counts(b)->origins[k]);
+            builder_fail(b, GPUD_UNSUPPORTED,
+                         "no formula was found for a size that follows from its result");
+        }
     }
     if (!builder_failed(b))
         mask_lowering(&m, bound);
     if (!builder_failed(b))
         add_sizes_output(&m, bound, check_counts(&m));
+    if (formulas.unfitted != NO_INDEX)
+        edges_find_source(p, formulas.unfitted, &r->suspects);
     /* A loop that gives nothing but a size is never ended. */
     for (size_t i = 0; i < bound->result_count && !builder_failed(b); i++) {
         if (bound->results[i]->turn) {
@@ -240,10 +250,29 @@ static void lower_deferring(const struct source *source, struct builder *b,
 
 static bool are_same(const struct deferrals *x, const struct deferrals *y)
 {
-    bool same = x->count == y->count;
+    bool same = x->count == y->count && x->is_coarse == y->is_coarse;
     for (size_t i = 0; same && i < x->count; i++)
-        same = x->nodes[i].axes == y->nodes[i].axes;
+        same = x->nodes[i].axes == y->nodes[i].axes &&
+               memcmp(x->nodes[i].leaders, y->nodes[i].leaders, MAX_RANK) == 0;
     return same;
+}
+
+bool lengths_has_counts(const struct lowering *l)
+{
+    if (!l->builder)
+        return false;
+    const gpud_status status = builder_status(l->builder, NULL);
+    const struct counts *counts = builder_counts(l->builder);
+    return status == GPUD_OK ? counts->count > 0 : status == GPUD_INVALID && counts->misfit.origin;
+}
+
+static size_t count_misfits(const struct deferrals *all)
+{
+    static const uint8_t none[MAX_RANK];
+    size_t count = 0;
+    for (size_t i = 0; i < all->count; i++)
+        count += memcmp(all->nodes[i].leaders, none, MAX_RANK) != 0;
+    return count;
 }
 
 /* Each round defers the nodes that the last one found at fault. The best plan is kept. */
@@ -253,7 +282,8 @@ gpud_status lengths_resolve_counts(const struct lowering_request *request, struc
     struct resolution *r = calloc(1, sizeof *r);
     if (!r)
         return error_no_memory(err);
-    gpud_status status = resolve(request, bound, r, err);
+    gpud_status status = edges_add_misfit(bound, &r->suspects) ? builder_status(bound->builder, err)
+                                                               : resolve(request, bound, r, err);
     int flaws = status == GPUD_OK ? r->flaws : INT_MAX;
 
     struct deferring_source d = {*request->source, request->source};
@@ -264,14 +294,20 @@ gpud_status lengths_resolve_counts(const struct lowering_request *request, struc
         const bool is_stuck = are_same(&d.deferrals, &r->suspects);
         for (size_t i = 0; is_stuck && i < r->suspects.count; i++)
             r->suspects.nodes[i].axes |= r->suspects.nodes[i].varying_axes;
+        r->suspects.is_coarse |= status != GPUD_OK && are_same(&d.deferrals, &r->suspects);
         if (are_same(&d.deferrals, &r->suspects))
             break;
         d.deferrals = r->suspects;
         struct lowering other;
         gpud_error failure;
+        const size_t misfits = count_misfits(&r->suspects);
         gpud_status outcome = lower_call(&again, &other, &failure);
         if (outcome == GPUD_OK)
             outcome = resolve(&again, &other, r, &failure);
+        else
+            edges_add_misfit(&other, &r->suspects);
+        /* Each layer of a network may have one, and they are found one by one. */
+        round -= count_misfits(&r->suspects) > misfits;
         if (outcome == GPUD_OK && r->flaws < flaws) {
             const struct lowering worse = *bound;
             *bound = other;

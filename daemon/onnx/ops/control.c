@@ -73,6 +73,21 @@ static struct value *choose_tensor(struct builder *b, struct value *condition, s
     return y;
 }
 
+/* Gives two sequences as stacks, whose lengths may then differ. False if they have no such form. */
+static bool stack_both(struct builder *b, const struct container *first,
+                       const struct container *second, struct value *stacks[2])
+{
+    const struct container *lists[] = {first, second};
+    for (int i = 0; i < 2; i++)
+        stacks[i] = container_stack(b, lists[i]);
+    for (int i = 0; i < 2; i++) {
+        if (!stacks[i] && stacks[!i] && lists[i]->kind == CONTAINER_SEQUENCE &&
+            lists[i]->count == 0)
+            stacks[i] = ir_slice(b, stacks[!i], 0, 0, 0, 1);
+    }
+    return stacks[0] && stacks[1] && stacks[0]->shape.rank == stacks[1]->shape.rank;
+}
+
 static struct value *choose(struct builder *b, struct value *condition, struct value *yes,
                             struct value *no)
 {
@@ -84,10 +99,15 @@ static struct value *choose(struct builder *b, struct value *condition, struct v
                             "the condition depends on computed data, and an output is %s in one "
                             "branch and %s in the other",
                             shape_label(&yes->shape).chars, shape_label(&no->shape).chars);
+    struct value *stacks[2];
+    if (first && second && (first->count != second->count || first->stack || second->stack) &&
+        stack_both(b, first, second, stacks))
+        return container_unstack(
+            b, choose_tensor(b, condition, stacks[0], stacks[1], counts_deferred_axes(b)));
     if (!first || !second || first->kind != second->kind || first->count != second->count)
         return builder_fail(b, GPUD_UNSUPPORTED,
                             "the condition depends on computed data, and the branches give "
-                            "sequences of different lengths");
+                            "sequences that differ in their lengths and their shapes");
     struct container *chosen = container_create(b, first->kind, first->count);
     for (size_t i = 0; chosen && i < chosen->count; i++)
         chosen->items[i] = choose(b, condition, first->items[i], second->items[i]);
@@ -100,14 +120,19 @@ static bool is_same_nothing(const struct value *x, const struct value *y)
            shape_equal(&x->shape, &y->shape);
 }
 
+static bool is_shorter(struct builder *b, const struct node *node, bool which)
+{
+    const struct graph *yes = attr_graph(b, node, "then_branch"),
+                       *no = attr_graph(b, node, "else_branch");
+    return yes && no && (yes->node_count < no->node_count) == which;
+}
+
 /* Detectors skip their last steps if no box is left, and the compiler asks whether a count of 0
  * takes the usual branches. It may as well, if the longer branch gives the same empty results. */
 static void excuse_empty_shortcut(struct builder *b, const struct node *node, bool taken,
                                   struct value *const *outputs, struct digest before)
 {
-    const struct graph *yes = attr_graph(b, node, "then_branch"),
-                       *no = attr_graph(b, node, "else_branch");
-    bool is_alike = yes && no && (yes->node_count < no->node_count) == taken;
+    bool is_alike = is_shorter(b, node, taken);
     for (size_t i = 0; i < node->output_count; i++)
         is_alike &= is_same_nothing(outputs[i], outputs[i]);
     if (!is_alike)
@@ -123,13 +148,53 @@ static void excuse_empty_shortcut(struct builder *b, const struct node *node, bo
         *builder_counts(b) = saved;
 }
 
+/* Do the branches give tensors of different ranks? Leaves no trace of them. */
+static bool differ_in_rank(struct builder *b, const struct node *node)
+{
+    const struct counts saved = *builder_counts(b);
+    struct value *open = *graph_open_loop(b);
+    struct value **yes = lower_branch(b, node, true, node->taken);
+    struct value **no = lower_branch(b, node, false, node->taken);
+    bool differ = false;
+    for (size_t i = 0; yes && no && i < node->output_count; i++)
+        differ |= yes[i]->shape.rank != no[i]->shape.rank;
+    builder_retract_refusal(b);
+    *builder_counts(b) = saved;
+    *graph_open_loop(b) = open;
+    return differ;
+}
+
+/* Takes the shorter branch, in a call that fails if the model would take the other. */
+static void avoid_longer_branch(struct builder *b, const struct node *node, struct value *condition)
+{
+    const bool which = is_nonzero(b, ir_int(b, GPUD_BOOL, is_shorter(b, node, true)));
+    struct value **outputs = lower_branch(b, node, which, node->taken);
+    require_of_call(b, node, which ? condition : map1(b, MAP_NOT, condition),
+                    "the rest of the model does not fit the results of the branch that it takes");
+    for (size_t i = 0; outputs && i < node->output_count; i++)
+        node_set_output(node, i, outputs[i]);
+}
+
 static struct value *lower_if(struct builder *b, const struct node *node)
 {
     struct value *condition = ir_reshape(b, node_input(b, node, 0), SCALAR_SHAPE);
-    if (!node->deferred_axes && fold_is_decidable(b, condition) && !is_computed(b, condition)) {
+    const bool may_follow_count = builder_counts(b)->count > 0 && !condition->varies;
+    node->lowering->has_counted_branches |= may_follow_count;
+    if (may_follow_count && node->lowering->avoids_odd_branches && !*graph_open_loop(b) &&
+        differ_in_rank(b, node)) {
+        avoid_longer_branch(b, node, condition);
+        return node->outputs[0];
+    }
+    if (!node->deferred_axes && fold_is_decidable(b, condition) && !is_computed(b, condition) &&
+        (condition->varies || !counts_ran_both_branches(b))) {
         const struct digest before = builder_counts(b)->branches;
+        const struct digest earlier = builder_counts(b)->trends;
         const bool taken = is_nonzero(b, condition);
+        /* The first note to have the condition's trends must be this node's. */
+        const struct digest trends = builder_counts(b)->trends;
+        builder_counts(b)->trends = earlier;
         struct value **outputs = lower_branch(b, node, taken, node->taken);
+        digest_add(&builder_counts(b)->trends, &trends, sizeof trends);
         if (outputs && builder_counts(b)->forced && !condition->varies)
             excuse_empty_shortcut(b, node, taken, outputs, before);
         for (size_t i = 0; outputs && i < node->output_count; i++)
@@ -137,6 +202,7 @@ static struct value *lower_if(struct builder *b, const struct node *node)
         return node->outputs[0];
     }
 
+    counts_note_both_branches(b);
     struct value **yes = lower_branch(b, node, true, within(b, node, condition));
     struct value **no = lower_branch(b, node, false, within(b, node, map1(b, MAP_NOT, condition)));
     for (size_t i = 0; yes && no && i < node->output_count; i++)

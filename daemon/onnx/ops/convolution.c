@@ -13,7 +13,7 @@ static struct value *read_geometry(struct builder *b, const struct node *node, s
     *geometry = (struct conv_geometry){.groups = attr_int(b, node, "group", 1)};
     if (!window_read(b, node, x, filters, &w))
         return x;
-    window_pad_same(&w);
+    window_pad_same(b, &w);
 
     x = to_image(b, x);
     for (int a = 0; a < CONV_AXES; a++) {

@@ -1,7 +1,7 @@
 /* Loop and Scan.
  *
  * Each becomes a loop of the IR if its body lowers the same way in every turn. One whose shapes
- * change from turn to turn is unrolled instead, which needs a trip count that is known.
+ * change from turn to turn is unrolled if its trip count is known, and otherwise carries buffers.
  */
 #include <inttypes.h>
 
@@ -13,33 +13,18 @@
 #include "onnx/formula.h"
 #include "onnx/graph.h"
 #include "onnx/operators.h"
+#include "onnx/ops/loop_buffers.h"
 
 /* More turns than this, with those of the loops around them, must heed the deadline. */
 #define MAX_UNWATCHED_TRIPS 65536
 #define MAX_UNROLLED_TRIPS 16384
 #define FIRST_UNBATCHED_SCAN_OPSET 9
 
-/* The body's inputs before the carried ones, and Loop's own. */
-enum {
-    IN_TRIPS,
-    IN_CONDITION,
-    FIRST_CARRIED
-};
-
 /* The IR's loop carries these before the node's values. */
 enum {
     OWN_TURNS,
     OWN_ACTIVE,
     OWN_COUNT
-};
-
-struct loop_node {
-    const struct node *node;
-    const struct graph *body;
-    size_t carried_count, stacked_count;
-    struct value *const *initial;
-    struct value *limit, *condition;  /* Scalars. */
-    struct value **inputs, **outputs; /* Of the body, in its latest lowering. */
 };
 
 /* One lowering of the body as a loop of the IR. */
@@ -50,57 +35,6 @@ struct trace {
     struct value *again; /* The body's own condition. */
     bool has_counts;     /* Sizes within it depend on data. */
 };
-
-static const struct slot *behind_identities(const struct slot *slot)
-{
-    while (slot && slot->producer &&
-           slot->producer->node.op == operators_find(ONNX_DOMAIN, "Identity"))
-        slot = slot->producer->inputs[0];
-    return slot;
-}
-
-/* Does the body pass this input on as it is? */
-static bool is_invariant(const struct graph *body, size_t input, size_t output)
-{
-    return behind_identities(body->outputs[output]) == body->inputs[input];
-}
-
-/* Is a carried value an empty list to which each turn appends, and which it does not read? */
-static bool is_collected(const struct loop_node *l, size_t index)
-{
-    const struct container *start = as_container(l->initial[index]);
-    const struct slot *list = l->body->inputs[FIRST_CARRIED + index];
-    const struct slot *longer = behind_identities(l->body->outputs[1 + index]);
-    const struct graph_node *n = longer ? longer->producer : NULL;
-    return start && start->kind == CONTAINER_SEQUENCE && start->count == 0 && n &&
-           n->node.op == operators_find(ONNX_DOMAIN, "SequenceInsert") &&
-           n->node.input_count == 2 && n->inputs[0] == list &&
-           graph_use_count(l->body, list) == 1 && graph_use_count(l->body, longer) == 1;
-}
-
-static bool is_made_by(const struct slot *slot, const char *name)
-{
-    return slot && slot->producer && slot->producer->node.op == operators_find(ONNX_DOMAIN, name);
-}
-
-/* The Concat by which each turn appends to a carried tensor that it does not read, or NULL. */
-static const struct node *appender(const struct loop_node *l, size_t index)
-{
-    const struct slot *list = l->body->inputs[FIRST_CARRIED + index];
-    const struct slot *longer = l->body->outputs[1 + index];
-    for (; is_made_by(longer, "Identity"); longer = longer->producer->inputs[0])
-        if (graph_use_count(l->body, longer) != 1)
-            return NULL;
-    if (!is_made_by(longer, "Concat") || longer->producer->node.input_count != 2 ||
-        as_container(l->initial[index]))
-        return NULL;
-    const struct slot *first = longer->producer->inputs[0];
-    if (is_made_by(first, "Cast") && graph_use_count(l->body, first) == 1)
-        first = first->producer->inputs[0];
-    const bool is_private =
-        graph_use_count(l->body, list) == 1 && graph_use_count(l->body, longer) == 1;
-    return first == list && is_private ? &longer->producer->node : NULL;
-}
 
 static int appended_axis(struct builder *b, const struct node *concat, const struct value *x)
 {
@@ -122,7 +56,10 @@ static void call_body(struct builder *b, const struct loop_node *l, struct value
 {
     l->inputs[IN_TRIPS] = turns;
     l->inputs[IN_CONDITION] = ir_int(b, GPUD_BOOL, 1);
-    graph_call(b, l->body, l->node->lowering, taken, l->inputs, l->outputs);
+    if (l->buffers)
+        loop_buffers_call(b, l, taken);
+    else
+        graph_call(b, l->body, l->node->lowering, taken, l->inputs, l->outputs);
 }
 
 /* ---- As a loop of the IR ---- */
@@ -157,8 +94,8 @@ static bool trace_body(struct builder *b, const struct loop_node *l, int64_t tri
         turns = scalar(b, ir_at_turn(b, t->turn, ir_iota(b, trips), 0, false), GPUD_INT64);
     }
     for (size_t i = 0; i < l->carried_count; i++) {
-        const bool stays = is_invariant(l->body, FIRST_CARRIED + i, 1 + i) || is_collected(l, i);
-        if (appender(l, i)) {
+        const bool stays = loop_keeps(l, i) || loop_collects(l, i);
+        if (loop_appender(l, i)) {
             l->inputs[FIRST_CARRIED + i] = filled(b, l->initial[i]->dtype, SHAPE(0), 0);
             continue;
         }
@@ -169,7 +106,13 @@ static bool trace_body(struct builder *b, const struct loop_node *l, int64_t tri
         l->inputs[FIRST_CARRIED + i] =
             stays ? l->initial[i] : ir_carried(b, t->turn, l->initial[i]);
     }
+    struct model_lowering *lowering = l->node->lowering;
+    const struct turn_counter counter = {t->turn, turns, lowering->counter};
+    lowering->counter = &counter;
     call_body(b, l, turns, taken);
+    lowering->counter = counter.outer;
+    if (builder_failed(b))
+        return false;
 
     t->again = scalar(b, l->outputs[0], GPUD_BOOL);
     const struct counts *counts = builder_counts(b);
@@ -180,19 +123,21 @@ static bool trace_body(struct builder *b, const struct loop_node *l, int64_t tri
     }
     for (size_t i = 0; i < l->carried_count + l->stacked_count && !builder_failed(b); i++) {
         struct value *y = l->outputs[1 + i];
-        if (i < l->carried_count && appender(l, i)) {
-            const int axis = appended_axis(b, appender(l, i), y);
+        if (i < l->carried_count && loop_appender(l, i)) {
+            const int axis = appended_axis(b, loop_appender(l, i), y);
             if (t->has_counts && y->shape.dims[axis] != 1)
                 refuse_ragged(b);
             t->stacked[t->body.stacked_count++] = unsqueeze(b, y, axis);
-        } else if (i >= l->carried_count || is_collected(l, i)) {
+        } else if (i >= l->carried_count || loop_collects(l, i)) {
             if (t->has_counts && i < l->carried_count)
                 refuse_ragged(b);
             y = i < l->carried_count ? as_container(y)->items[0] : require_tensor(b, y);
             t->stacked[t->body.stacked_count++] = unsqueeze(b, y, 0);
-        } else if (l->inputs[FIRST_CARRIED + i] != l->initial[i]) {
-            if (t->has_counts && !shape_equal(&y->shape, &l->initial[i]->shape))
-                builder_fail(b, GPUD_UNSUPPORTED, "it carries a value whose size depends on data");
+        } else if (!loop_keeps(l, i)) {
+            if (!shape_equal(&y->shape, &l->initial[i]->shape))
+                builder_fail(b, GPUD_UNSUPPORTED, "it carries a value that is %s and then %s",
+                             shape_label(&l->initial[i]->shape).chars,
+                             shape_label(&y->shape).chars);
             t->carried[t->body.carried_count] = l->inputs[FIRST_CARRIED + i];
             t->next[t->body.carried_count++] = require_tensor(b, y);
         }
@@ -244,7 +189,7 @@ static int64_t count_trips(struct builder *b, const struct loop_node *l, struct 
 {
     int64_t flags[2] = {0}, trips = -1;
     *graph_open_loop(b) = t->turn->operands[0];
-    if (l->limit->varies || l->condition->varies)
+    if (l->limit->varies || l->condition->varies || l->buffers)
         return -1;
     if (!t->again->varies) {
         fold_ints(b, l->condition, &flags[0], 1);
@@ -279,16 +224,6 @@ static bool needs_watching(struct builder *b, int64_t trips)
     return total > MAX_UNWATCHED_TRIPS;
 }
 
-static struct value *as_sequence(struct builder *b, struct value *stack)
-{
-    struct container *c = container_create(b, CONTAINER_SEQUENCE, (size_t)stack->shape.dims[0]);
-    for (size_t i = 0; c && i < c->count; i++)
-        c->items[i] = squeeze(b, ir_slice(b, stack, 0, (int64_t)i, 1, 1), 1);
-    if (c)
-        c->stack = stack;
-    return container_handle(b, c);
-}
-
 /* `turns` is how many of the stacked rows count. */
 static void set_results(struct builder *b, const struct loop_node *l, const struct trace *t,
                         struct value *loop, struct value *turns, struct value *has_ended)
@@ -299,38 +234,41 @@ static void set_results(struct builder *b, const struct loop_node *l, const stru
         turns = checked(b, l->node, turns, has_ended, CHECK_BOUND, too_long);
     for (size_t i = 0; i < l->carried_count + l->stacked_count && !builder_failed(b); i++) {
         struct value *y;
-        if (i < l->carried_count && appender(l, i)) {
-            const int axis = appended_axis(b, appender(l, i), l->outputs[1 + i]);
+        if (i < l->carried_count && loop_appender(l, i)) {
+            const int axis = appended_axis(b, loop_appender(l, i), l->outputs[1 + i]);
             y = ir_loop_stacked(b, loop, stacked++, axis, false);
             y = merge_axes(b, turns ? keep_first(b, y, axis, turns) : y, axis, axis + 2);
             if (value_count(l->initial[i]) > 0)
                 y = ir_concat(b, (struct value *[]){l->initial[i], y}, 2, axis);
-        } else if (i >= l->carried_count || is_collected(l, i)) {
+        } else if (i >= l->carried_count || loop_collects(l, i)) {
             y = ir_loop_stacked(b, loop, stacked++, 0, false);
             y = turns ? keep_first(b, y, 0, turns) : y;
-            y = i < l->carried_count ? as_sequence(b, y) : y;
-        } else if (l->inputs[FIRST_CARRIED + i] == l->initial[i]) {
+            y = i < l->carried_count ? container_unstack(b, y) : y;
+        } else if (loop_keeps(l, i)) {
             y = l->initial[i];
         } else {
             y = ir_loop_final(b, loop, carried++);
             y = has_ended ? checked(b, l->node, y, has_ended, CHECK_BOUND, too_long) : y;
         }
-        node_set_output(l->node, i, y);
+        l->results[i] = y;
     }
 }
 
-static void lower_rolled(struct builder *b, const struct loop_node *l)
+static bool lower_rolled(struct builder *b, const struct loop_node *l)
 {
     /* The first trace only decides on the loop's form, which all probes must agree on. With
      * sizes other than the second's, it also shows a carried value that fits a count by chance. */
     struct trace t;
     const struct counts before = *builder_counts(b);
+    const int64_t serial = graph_serial(b);
     builder_counts(b)->forced = 0;
     builder_counts(b)->probe = PROBE_BELOW_BOUND;
     const bool traced = trace_body(b, l, INT32_MAX, true, &t);
     *builder_counts(b) = before;
+    if (l->buffers)
+        graph_forget_folds(b, serial);
     if (!traced)
-        return;
+        return false;
     const bool stacks = t.body.stacked_count > 0;
     struct value *decider = t.next[OWN_ACTIVE];
     const int64_t known = count_trips(b, l, &t);
@@ -343,7 +281,7 @@ static void lower_rolled(struct builder *b, const struct loop_node *l)
         trips = min_i64(limit, stacks ? guess_bound(b, decider) : INT32_MAX);
     const bool is_watched = trips != known || trips < 1 || needs_watching(b, trips);
     if (!trace_body(b, l, max_i64(trips, 1), is_watched, &t))
-        return;
+        return false;
     if (t.has_counts && !t.again->varies)
         fold_ints(b, t.again, &flag, 1); /* A condition on such a size is a branch. */
 
@@ -355,6 +293,15 @@ static void lower_rolled(struct builder *b, const struct loop_node *l)
     if (trips != known && trips < limit && stacks)
         has_ended = map1(b, MAP_NOT, ir_loop_final(b, loop, OWN_ACTIVE));
     set_results(b, l, &t, loop, turns, has_ended);
+    return !builder_failed(b);
+}
+
+static bool lower_buffered(struct builder *b, const struct loop_node *l)
+{
+    struct loop_node buffered;
+    if (loop_buffers_begin(b, l, &buffered) && lower_rolled(b, &buffered))
+        loop_buffers_end(b, &buffered);
+    return !builder_failed(b);
 }
 
 /* ---- Unrolled ---- */
@@ -367,7 +314,7 @@ static struct value *stack_turns(struct builder *b, struct value **all, size_t t
     return parts ? ir_concat(b, parts, turns, 0) : graph_failure(b);
 }
 
-/* False, with no error, if a condition depends on data. */
+/* False on failure; and, with no error, if a condition depends on data. */
 static bool lower_unrolled(struct builder *b, const struct loop_node *l)
 {
     struct value **kept = builder_alloc(b, MAX_UNROLLED_TRIPS * l->stacked_count, sizeof *kept);
@@ -399,11 +346,46 @@ static bool lower_unrolled(struct builder *b, const struct loop_node *l)
     if (turns == 0 && l->stacked_count > 0)
         return false;
     for (size_t i = 0; i < l->carried_count; i++)
-        node_set_output(l->node, i, l->inputs[FIRST_CARRIED + i]);
+        l->results[i] = l->inputs[FIRST_CARRIED + i];
     for (size_t i = 0; i < l->stacked_count && !builder_failed(b); i++)
-        node_set_output(l->node, l->carried_count + i,
-                        stack_turns(b, kept + i, (size_t)turns, l->stacked_count));
-    return true;
+        l->results[l->carried_count + i] =
+            stack_turns(b, kept + i, (size_t)turns, l->stacked_count);
+    return !builder_failed(b);
+}
+
+/* ---- Choosing the form ---- */
+
+/* Leaves no trace of a form that fails, but for its error. */
+static bool try_form(struct builder *b, const struct loop_node *l,
+                     bool (*lower)(struct builder *b, const struct loop_node *l))
+{
+    struct value *outer = *graph_open_loop(b);
+    const struct counts before = *builder_counts(b);
+    const int64_t serial = graph_serial(b);
+    if (lower(b, l))
+        return true;
+    *graph_open_loop(b) = outer;
+    *builder_counts(b) = before;
+    graph_forget_folds(b, serial);
+    return false;
+}
+
+/* `refusal` says why the plain form does not serve. */
+static void lower_changing(struct builder *b, const struct loop_node *l, gpud_error refusal)
+{
+    const bool prefers_buffers = l->node->deferred_axes || loop_ends_by_data(b, l);
+    if (prefers_buffers && try_form(b, l, lower_buffered))
+        return;
+    if ((prefers_buffers && builder_is_symbolic(b)) || !builder_retract_refusal(b) ||
+        try_form(b, l, lower_unrolled))
+        return;
+    if (builder_status(b, &refusal) == GPUD_INVALID || !builder_retract_refusal(b))
+        return;
+    if (!prefers_buffers && try_form(b, l, lower_buffered))
+        return;
+    builder_retract_refusal(b);
+    builder_set_origin(b, NULL); /* The message names its own node. */
+    builder_fail(b, refusal.status, "%s", refusal.message);
 }
 
 static struct value *lower_loop(struct builder *b, const struct node *node)
@@ -424,25 +406,20 @@ static struct value *lower_loop(struct builder *b, const struct node *node)
         .condition = condition ? scalar(b, condition, GPUD_BOOL) : ir_int(b, GPUD_BOOL, 1),
         .inputs = builder_alloc(b, FIRST_CARRIED + carried, sizeof(struct value *)),
         .outputs = builder_alloc(b, 1 + results, sizeof(struct value *)),
+        .results = builder_alloc(b, results, sizeof(struct value *)),
     };
     for (size_t i = 0; i < carried; i++)
         node_input(b, node, FIRST_CARRIED + i);
     if (builder_failed(b))
         return graph_failure(b);
 
-    struct value *outer = *graph_open_loop(b);
-    const struct counts before = *builder_counts(b);
-    gpud_error first;
-    lower_rolled(b, &l);
-    *graph_open_loop(b) = outer;
-    if (builder_status(b, &first) == GPUD_UNSUPPORTED) {
+    gpud_error refusal;
+    if (!try_form(b, &l, lower_rolled) && builder_status(b, &refusal) == GPUD_UNSUPPORTED) {
         builder_retract_error(b);
-        *builder_counts(b) = before;
-        if (!lower_unrolled(b, &l)) {
-            builder_set_origin(b, NULL); /* The message names its own node. */
-            builder_fail(b, first.status, "%s", first.message);
-        }
+        lower_changing(b, &l, refusal);
     }
+    for (size_t i = 0; i < results; i++)
+        node_set_output(node, i, l.results[i]);
     return node->outputs[0];
 }
 
@@ -475,7 +452,7 @@ static void scan(struct builder *b, const struct node *node, const struct graph 
         inputs[i] = squeeze(b, inputs[i], 1U << axis);
     }
     for (size_t i = 0; i < states && !builder_failed(b); i++)
-        if (!is_invariant(body, i, i))
+        if (!body_keeps(body, i, i))
             inputs[i] = carried[count++] = ir_carried(b, turn, inputs[i]);
     graph_call(b, body, node->lowering, node->taken, inputs, outputs);
     if (builder_failed(b))
@@ -485,14 +462,14 @@ static void scan(struct builder *b, const struct node *node, const struct graph 
         outputs[i] = require_tensor(b, outputs[i]);
         if (i >= states)
             outputs[i] = unsqueeze(b, outputs[i], 0);
-        else if (!is_invariant(body, i, i))
+        else if (!body_keeps(body, i, i))
             next[k++] = outputs[i];
     }
     struct value *loop = ir_loop_end(
         b, turn,
         &(struct loop_body){count, body->output_count - states, carried, next, outputs + states});
     for (size_t i = 0, k = 0; i < states; i++)
-        outputs[i] = is_invariant(body, i, i) ? inputs[i] : ir_loop_final(b, loop, k++);
+        outputs[i] = body_keeps(body, i, i) ? inputs[i] : ir_loop_final(b, loop, k++);
     for (size_t i = states; i < body->output_count; i++) {
         struct value *y = ir_loop_stacked(b, loop, i - states, 0,
                                           list_item(b, node, "scan_output_directions", i - states));
@@ -540,7 +517,7 @@ static struct value *lower_scan(struct builder *b, const struct node *node)
 const struct op_def loop_ops[] = {
     {"Loop", .inputs = {0, VARIADIC}, .outputs = VARIADIC, .attributes = "body",
      .lower = lower_loop, .takes_containers = true,
-     .limits = "shapes may change between turns only if their number is known"},
+     .limits = "ranks may change between turns only if their number is known"},
     {"Scan", .inputs = {0, VARIADIC}, .outputs = VARIADIC,
      .attributes = "body directions num_scan_inputs scan_input_axes scan_input_directions "
                    "scan_output_axes scan_output_directions",

@@ -20,7 +20,7 @@ static bool pool_read(struct builder *b, const struct node *node, const struct v
     struct window *w = &pool->w;
     if (!window_read(b, node, x, NULL, w))
         return false;
-    window_pad_same(w);
+    window_pad_same(b, w);
     const bool rounds_up = attr_int(b, node, "ceil_mode", 0) != 0;
     for (int a = 0; a < CONV_AXES; a++) {
         const int64_t stride = w->strides[a], input_end = w->before[a] + w->lengths[a];

@@ -2,6 +2,8 @@
 #include <inttypes.h>
 
 #include "compiler/fold.h"
+#include "ir/counts.h"
+#include "onnx/computed.h"
 #include "onnx/container.h"
 #include "onnx/formula.h"
 #include "onnx/graph.h"
@@ -67,6 +69,14 @@ static struct value *lower_at(struct builder *b, const struct node *node)
     return builder_failed(b) ? container_handle(b, NULL) : c->items[index];
 }
 
+static bool fits_stack(const struct value *stack, const struct value *item)
+{
+    bool fits = item->dtype == stack->dtype && item->shape.rank + 1 == stack->shape.rank;
+    for (int axis = 0; fits && axis < item->shape.rank; axis++)
+        fits = item->shape.dims[axis] == stack->shape.dims[axis + 1];
+    return fits;
+}
+
 static struct value *lower_insert(struct builder *b, const struct node *node)
 {
     const struct container *from = sequence_input(b, node);
@@ -75,6 +85,10 @@ static struct value *lower_insert(struct builder *b, const struct node *node)
     struct container *to = container_create(b, CONTAINER_SEQUENCE, from->count + 1);
     for (size_t i = 0; to && i < to->count; i++)
         to->items[i] = i == at ? item : from->items[i - (i > at)];
+
+    /* The number of items in a stack may depend on data, and the graph must not. */
+    if (to && from->stack && at == from->count && fits_stack(from->stack, item))
+        to->stack = ir_concat(b, (struct value *[]){from->stack, unsqueeze(b, item, 0)}, 2, 0);
     return container_handle(b, to);
 }
 
@@ -114,8 +128,12 @@ static struct value *lower_split(struct builder *b, const struct node *node)
     if (count > MAX_PARTS)
         return builder_fail(b, GPUD_UNSUPPORTED, "it has over %d parts", MAX_PARTS);
 
-    const int64_t *list = is_list ? fold_data(b, ir_cast(b, split, GPUD_INT64)) : NULL;
     struct container *c = container_create(b, CONTAINER_SEQUENCE, (size_t)count);
+    if (c && is_list && is_computed(b, split)) {
+        split_computed(b, node, x, axis, split, c->items);
+        return container_handle(b, c);
+    }
+    const int64_t *list = is_list ? fold_data(b, ir_cast(b, split, GPUD_INT64)) : NULL;
     int64_t start = 0;
     for (int64_t i = 0; c && i < count && !builder_failed(b); i++) {
         const int64_t part = list ? list[i] : min_i64(each, size - start);
@@ -123,6 +141,11 @@ static struct value *lower_split(struct builder *b, const struct node *node)
         if (!split && !attr_int(b, node, "keepdims", 1))
             c->items[i] = squeeze(b, c->items[i], 1U << axis);
         start += builder_failed(b) ? 0 : part;
+    }
+    /* Parts of size 1 are one stack, so their number may depend on data. */
+    if (c && !split && builder_counts(b)->count > 0) {
+        x = ir_move_axis(b, x, axis, 0);
+        c->stack = attr_int(b, node, "keepdims", 1) ? unsqueeze(b, x, axis + 1) : x;
     }
     if (start != size)
         return builder_fail(b, GPUD_INVALID, "the parts add up to %" PRId64 "; expected %" PRId64,

@@ -101,7 +101,7 @@ static struct value *slice_computed(struct builder *b, const struct node *node, 
     const int64_t size = x->shape.dims[axis], top = step > 0 ? size : size - 1;
     if (step == 0 || !builder_require_fixed(b, size) || size == 0)
         return step ? x : builder_fail(b, GPUD_INVALID, "a step is 0");
-    step = min_i64(max_i64(step, -size), size);
+    step = min_i64(max_i64(step, -INT32_MAX), INT32_MAX);
     int64_t width;
     const bool is_deferred = node->deferred_axes >> axis & 1;
     if (step == 1 && !is_deferred && is_zero(b, start) && is_a_length(end)) {
@@ -207,6 +207,11 @@ static struct value *lower_split(struct builder *b, const struct node *node)
     int64_t *parts = builder_alloc(b, node->output_count, sizeof *parts);
     if (!parts || !builder_require_fixed(b, size))
         return x;
+    struct value *sizes = node_optional(node, 1);
+    if (sizes && value_count(sizes) == count && (is_computed(b, sizes) || node->deferred_axes)) {
+        split_computed(b, node, x, axis, sizes, node->outputs);
+        return node->outputs[0];
+    }
     int given = node_ints(b, node, "split", 1, parts, count);
     if ((given ? given : attr_int(b, node, "num_outputs", count)) != count)
         return builder_fail(b, GPUD_INVALID, "the number of parts is not that of the %d outputs",
@@ -284,7 +289,8 @@ static struct value *pad_computed(struct builder *b, const struct node *node, st
     struct value *size = ir_int(b, GPUD_INT64, x->shape.dims[axis]), *one = like(b, size, 1);
     struct value *total = add(b, add(b, before, after), size);
     int64_t length;
-    if (!constant_difference(b, total, like(b, size, 0), &length))
+    if (node->deferred_axes & DEFERRED_UNFITTED ||
+        !constant_difference(b, total, like(b, size, 0), &length))
         length = computed_size(b, node, total, -1);
     struct value *at = subtract(b, ir_iota(b, length), before);
     if (mode == PAD_EDGE)

@@ -2,6 +2,8 @@
 
 #include <inttypes.h>
 
+#include "ir/counts.h"
+
 /* Keeps the products of a window's numbers from overflowing. */
 #define MAX_EXTENT (INT64_C(1) << 28)
 
@@ -86,10 +88,17 @@ void window_share_padding(struct window *w, int a, int64_t total)
     w->after[a] = total - w->before[a];
 }
 
-void window_pad_same(struct window *w)
+void window_pad_same(struct builder *b, struct window *w)
 {
     for (int a = 0; w->auto_pad >= PAD_SAME_UPPER && a < CONV_AXES; a++) {
         const int64_t last_start = (ceil_div(w->lengths[a], w->strides[a]) - 1) * w->strides[a];
+        /* What comes before may follow from a remainder, which a few probes would not show. */
+        window_share_padding(w, a, window_span(w, a) - 1);
+        const int64_t most = w->before[a];
+        window_share_padding(w, a, window_span(w, a) - w->strides[a]);
+        if (w->before[a] != most)
+            counts_note_trend(b, w->lengths[a] % w->strides[a]);
+
         window_share_padding(w, a, last_start + window_span(w, a) - w->lengths[a]);
     }
 }

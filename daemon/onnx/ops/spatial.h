@@ -46,7 +46,7 @@ static inline int64_t window_span(const struct window *w, int a)
 void window_share_padding(struct window *w, int a, int64_t total);
 
 /* If auto_pad asks for it, pads so that there is a window for each stride of the input. */
-void window_pad_same(struct window *w);
+void window_pad_same(struct builder *b, struct window *w);
 
 /* From ONNX's [N, C, ...] to [N, depth, height, width, C], and back to `rank` axes. */
 struct value *to_image(struct builder *b, struct value *x);
