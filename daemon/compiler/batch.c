@@ -75,7 +75,7 @@ static struct row_axis through_loop(struct builder *b, const struct value *loop,
 {
     for (int i = LOOP_FIRST_CARRIED; i < loop_first_stacked(loop); i += 2) {
         struct row_axis next = places[loop->operands[i + 1]->position];
-        if (next.inner && next.inner != places[loop->operands[i]->position].inner)
+        if (next.axis >= 0 && next.inner && next.inner != places[loop->operands[i]->position].inner)
             return mixes(b, "it pairs rows with each other");
     }
     return no_rows;

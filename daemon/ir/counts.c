@@ -6,12 +6,16 @@
 
 #define SMALL_SPREAD 13
 
-/* The first probes lie at the ends of the range, where a size that is clamped shows. */
-static int64_t choose_size(const struct counts *counts, int64_t bound)
+/* The first probes lie at the ends of the range, where a size that is clamped shows.
+ * `origin` is NULL within a loop. */
+static int64_t choose_size(const struct counts *counts, const char *origin, int64_t bound)
 {
     const size_t index = counts->count;
     if (counts->forced == index + 1)
         return counts->forced_size;
+    for (size_t i = 0; counts->emptied && i < counts->at_bound->count; i++)
+        if (counts->emptied >> i & 1 && counts->at_bound->origins[i] == origin)
+            return 0;
     const bool is_coarse = counts->deferrals && counts->deferrals->is_coarse;
     const int64_t least = is_coarse ? LEAST_COARSE_SIZE : LEAST_PROBED_SIZE;
     bound = max_i64(bound, LEAST_BOUND / LEAST_PROBED_SIZE * least);
@@ -84,7 +88,7 @@ struct value *ir_trim(struct builder *b, struct value *x, int axis, struct value
         return builder_fail(b, GPUD_UNSUPPORTED, "more than %d sizes depend on data", MAX_COUNTS);
     if (at == counts->count) {
         counts->turns[at] = turn;
-        counts->sizes[at] = choose_size(counts, bound);
+        counts->sizes[at] = choose_size(counts, turn ? NULL : current_origin(b), bound);
         counts->values[at] = count;
         counts->origins[counts->count++] = current_origin(b);
     }

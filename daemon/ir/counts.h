@@ -75,6 +75,7 @@ struct counts {
     int growth;                        /* The target's. */
     const struct deferrals *deferrals; /* Or NULL. */
     const struct counts *at_bound;     /* At an edge, those of probe 0. Otherwise NULL. */
+    uint64_t emptied;                  /* A bit for each of those whose node's count is 0 here. */
 
     size_t count;
     struct value *values[MAX_COUNTS]; /* int64 scalars. */

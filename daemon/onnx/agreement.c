@@ -64,7 +64,8 @@ void agreement_enforce(struct builder *b, const struct node *node)
         const int64_t size = size_to_agree(node, leader, from_end);
         for (size_t i = 0; i < node->input_count; i++) {
             struct value *x = node->inputs[i];
-            if (i != leader && size_to_agree(node, i, from_end) != 1)
+            if (i != leader && (size_to_agree(node, i, from_end) != 1 || node_is(node, "Concat")) &&
+                x && x->shape.rank > from_end)
                 node->inputs[i] = with_size(b, node, x, x->shape.rank - 1 - from_end, size,
                                             "its inputs differ in a size that depends on data");
         }

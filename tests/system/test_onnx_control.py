@@ -54,6 +54,9 @@ BY_ROWS = {
     "nested": f"y = Loop<{BODY} => (bool more, float[] r) {{more = Identity(on)"
     " r = Loop<body = k (int64 j, bool up, float[] v) => (bool again, float[] w)"
     " {again = Identity(up) w = Cos(v)}>(i, go, h)}>(three, go, x)",
+    "carried_and_never_read": "s = CumSum(x, one) t = Sin(s)"
+    f" a = Loop<{BODY} => (bool more, float[] r) {{more = Identity(on) r = Cos(x)}}>(three, go, t)"
+    " y = Concat<axis=1>(x, a)",
     "no_trips": f"y = Loop<{BODY} => (bool more, float[] r) {{more = Identity(on) r = Sin(h)}}>"
     "(zero, go, x)",
     "scan": "z = ReduceSum<keepdims=0>(x, second) a, y = Scan<num_scan_inputs=1,"
@@ -128,6 +131,8 @@ FROM_DATA = {
     "thinned_in_each_turn": FLAT
     + f"y = Loop<{BODY} => (bool more, float[] r) {{more = Identity(on)"
     " a = ReduceMean(h) k = Greater(h, a) r = Compress(h, k)}>(three, go, f)",
+    "replaced_by_an_input": f"s = Sin(x) a = Loop<{BODY} => (bool more, float[] r)"
+    " {more = Identity(on) r = Identity(x)}>(three, go, s) y = CumSum(a, zero)",
     "computed_position": "s = SplitToSequence<axis=1>(x) a = Reshape(x, last)"
     " b = ArgMax<keepdims=0>(a) c = Mod(b, three) y = SequenceAt(s, c)",
 }

@@ -7,16 +7,20 @@ from harness import GpudError, assert_outputs_close, reference
 from onnx_text import parse
 
 LENGTH = 80
+LONG = 5000
+ONE_AMONG_MANY = ["branch_on_one_count", "branch_on_a_remainder"]
 CONSTANTS = (
     "<float zero={0}, int64[2] lead={0,1}, float[3] double={1,1,2}, int64[1] last={-1},"
     " int64[1] end={99}, int64[1] start={-99}, int64[1] back={-2}, int64[1] near={-11},"
-    " int64[1] k47={47}, int64[2] column={-1,1}, int64[2] pair={1,2}, "
+    " int64[1] k301={301}, int64[2] column={-1,1}, int64[2] pair={1,2}, "
     + ", ".join(f"int64[1] k{i}={{{i}}}" for i in (0, 1, 2, 3, 5, 8))
     + ">"
 )
 EITHER = (
     "y = If<then_branch = t () => (float[] r) {{{}}}, else_branch = e () => (float[] r) {{{}}}>"
 )
+SIN_OR_NEG = EITHER.format("r = Sin(v)", "r = Neg(v)") + "(c)"
+AGAIN = "five = Cast<to=1>(k5) q = Greater(x, five) w = Compress(x, q) "
 
 # `v` has the positive elements of `x`, and `n` is their number.
 SERVED = {
@@ -47,24 +51,24 @@ SERVED = {
     "stand_in_for_nothing": "c = Equal(n, k0) "
     + EITHER.format("r = Slice(x, k0, k1)", "r = Neg(v)")
     + "(c)",
-    "branch_on_many": "c = Greater(n, k5) " + EITHER.format("r = Sin(v)", "r = Neg(v)") + "(c)",
+    "branch_on_many": "c = Greater(n, k5) " + SIN_OR_NEG,
     "cut_if_many": "c = Greater(n, k5) "
     + EITHER.format("r = Slice(v, k0, k5)", "r = Neg(v)")
     + "(c)",
     "a_turn_for_each": "s = Squeeze(n) go = Equal(s, s) y = Loop<body = g (int64 i, bool on,"
     " float[] h) => (bool more, float[] r) {more = Identity(on) e = Gather(v, i) r = Add(h, e)}>"
     "(s, go, x)",
-    "branch_on_one_count": "c = Equal(n, k47) " + EITHER.format("r = Sin(v)", "r = Neg(v)") + "(c)",
-    "branch_on_a_remainder": "m = Mod(n, k47) c = Equal(m, k8) "
-    + EITHER.format("r = Sin(v)", "r = Neg(v)")
-    + "(c)",
     "branch_on_the_greatest": "m = ReduceMax(v) c = Greater(m, double) d = Gather(c, k2) "
     + EITHER.format("r = Sin(x)", "r = Neg(x)")
     + "(d)",
     "backwards_from_the_front": "w = Slice(v, k5, end) y = Slice(w, k0, near, k0, back)",
     "padded_to_a_multiple": "m = Neg(n) d = Mod(m, k8) s = Concat<axis=0>(k0, d) y = Pad(v, s)",
-    "pooled_by_eight": "w = Concat<axis=0>(v, double, double, double) u = Unsqueeze(w, lead)"
-    " y = MaxPool<kernel_shape=[8], strides=[8]>(u)",
+    "pooled_by_sixteen": "w = Concat<axis=0>(v, double) u = Unsqueeze(w, lead)"
+    " y = MaxPool<kernel_shape=[16], strides=[16], pads=[15,0]>(u)",
+    "size_of_each_group": "r = Round(v) u, i, b, c = Unique(r) s = Gather(c, b) y = Cast<to=1>(s)",
+    "suppressed_in_each_class": "u = Reshape(v, column) t = Tile(u, pair) s = Sin(t)"
+    " c = Concat<axis=1>(s, t) b = Unsqueeze(c, k0) d = Transpose<perm=[0,2,1]>(b)"
+    " e = Cast<to=1>(k1) k = NonMaxSuppression(b, d, k3, e) y = Cast<to=1>(k)",
     "split_at_the_count": "l = Shape(x) d = Sub(l, n) s = Concat<axis=0>(n, d) a, y = Split(x, s)",
     "split_at_a_sum": "f = Cast<to=7>(p) m = ReduceSum(f) l = Shape(x) d = Sub(l, m)"
     " s = Concat<axis=0>(m, d) q = SplitToSequence(x, s) a = SequenceAt(q, k0)"
@@ -72,10 +76,17 @@ SERVED = {
     "rows_assigned": "u = Reshape(x, column) t = Tile(u, pair) r = Compress<axis=0>(t, p)"
     " q = Greater(t, zero) i = NonZero(q) j = Transpose(i) m = Shape<end=1>(j)"
     " f = Reshape(r, last) g = Slice(f, k0, m) h = Sin(g) y = ScatterND(t, j, h)",
+    "first_of_two_lists": AGAIN + "j = Concat<axis=0>(v, w) y = Slice(j, k0, k3)",
+    "branch_on_two_lists": AGAIN
+    + "j = Concat<axis=0>(v, w) m = Shape(j) c = Equal(m, k0) "
+    + EITHER.format("r = Sin(x)", "r = Neg(x)")
+    + "(c)",
     "selected_by_an_equal_mask": "m = Neg(x) q = Less(m, zero) w = Compress(m, q) y = Mul(v, w)",
 }
 GRAPHS = SERVED | {
     "sixth": "y = Gather(v, k5)",
+    "branch_on_one_count": "c = Equal(n, k301) " + SIN_OR_NEG,
+    "branch_on_a_remainder": "m = Mod(n, k301) c = Equal(m, k0) " + SIN_OR_NEG,
     "added_to_three": "y = Add(v, double)",
     "odd_branch": "c = Greater(n, k0) w = If<then_branch = t () => (float[] r)"
     " {m = Neg(x) r = Unsqueeze(m, k0)}, else_branch = e () => (float[] r) {r = Sin(x)}>(c)"
@@ -86,14 +97,15 @@ GRAPHS = SERVED | {
 
 
 def model(name):
+    length = LONG if name in ONE_AMONG_MANY else LENGTH
     nodes = "p = Greater(x, zero) v = Compress(x, p) n = Shape(v) " + GRAPHS[name]
-    return parse(18, f"(float[{LENGTH}] x) => (float[] y) {CONSTANTS} {{{nodes}}}")
+    return parse(18, f"(float[{length}] x) => (float[] y) {CONSTANTS} {{{nodes}}}")
 
 
-def with_positives(count):
+def with_positives(count, length=LENGTH):
     random = np.random.default_rng(count)
-    signs = np.where(random.permutation(LENGTH) < count, 1, -1)
-    return {"x": (signs * random.uniform(1, 9, LENGTH)).astype(np.float32)}
+    signs = np.where(random.permutation(length) < count, 1, -1)
+    return {"x": (signs * random.uniform(1, 9, length)).astype(np.float32)}
 
 
 @pytest.fixture(scope="module")
@@ -107,6 +119,13 @@ def test_every_count_gives_what_onnx_runtime_gives(daemon, name):
     for count in range(LENGTH + 1):
         inputs = with_positives(count)
         assert_outputs_close(served.infer(inputs), expected(inputs))
+
+
+@pytest.mark.parametrize("name", ONE_AMONG_MANY)
+def test_a_branch_is_taken_at_one_count_among_many(daemon, name):
+    for count in (300, 301, 302):
+        inputs = with_positives(count, LONG)
+        assert_outputs_close(daemon.model(name).infer(inputs), reference(model(name))(inputs))
 
 
 def test_an_index_beyond_the_count_fails_the_call(daemon):

@@ -30,6 +30,7 @@ def loop(carried, body, starts, results="y", kept=""):
 
 TENSOR, LIST = "float[]", "seq(float)"
 GROW = "m = ReduceMean(a, k0) n = Add(m, row) A = Concat<axis=0>(a, n) "
+SELECTED = "f = Gather<axis=1>(x, back) pos = Greater(f, zero) v = Compress<axis=0>(x, pos) "
 SOMETIMES = (
     "s = Sin(t) c = Greater(s, zero) A = If<then_branch = p () => ({0} r) {{r = {1}}},"
     " else_branch = q () => ({0} r) {{r = Identity(a)}}>(c)"
@@ -65,8 +66,10 @@ SERVED = {
     "stacks_too": loop([TENSOR], GROW + "o = Identity(n)", "x", "other, y", ", float[1,2] o"),
     "appends_sometimes": loop([TENSOR], SOMETIMES.format(TENSOR, "Concat<axis=0>(a, row)"), "x"),
     "shrinks": loop([TENSOR], "s = Slice(a, k1, end) A = Add(s, t)", "x"),
-    "after_a_count": "f = Gather<axis=1>(x, back) pos = Greater(f, zero) v = Compress<axis=0>(x, pos) "
-    + loop([TENSOR], GROW, "v"),
+    "after_a_count": SELECTED + loop([TENSOR], GROW, "v"),
+    "swapped_after_a_count": SELECTED
+    + loop([TENSOR] * 2, "A = Concat<axis=0>(b, row) B = Concat<axis=0>(a, row)", "v, x", "d, e")
+    + "y = Concat<axis=0>(d, e)",
     "list_with_a_start": "l = SequenceConstruct(x) "
     + loop([LIST], "p = SequenceAt(a, back) n = Sin(p) A = SequenceInsert(a, n)", "l", "all")
     + "y = ConcatFromSequence<axis=0, new_axis=1>(all)",

@@ -122,6 +122,8 @@ static int64_t predict(const struct probing *p, const struct counts *edge, size_
         return seen[size] - 1;
     if (size != NO_INDEX)
         seen[size] = actual + 1;
+    if (!edge->forced)
+        return -1;
     probing_sizes_of_count(p, edge->forced - 1, sizes);
     return counts_predict(p->t, sizes, at, edge->forced_size);
 }
@@ -198,6 +200,47 @@ uint32_t edges_check(struct lowering_request request, const struct probing *p, s
             wrong |= (uint32_t)!is_right(request, p, false, suspects) << size;
     }
     return wrong;
+}
+
+uint64_t edges_check_together(struct lowering_request request, const struct probing *p,
+                              uint64_t counts, struct deferrals *suspects)
+{
+    request.emptied = counts;
+    if (__builtin_popcountll(counts) < 2 || is_right(request, p, false, suspects))
+        return 0;
+    /* Those are involved that are enough, on their own, to put it right. */
+    uint64_t involved = 0;
+    struct deferrals ignored = {0};
+    for (int k = 0; k < MAX_COUNTS; k++) {
+        request.emptied = counts & ~(UINT64_C(1) << k);
+        if (request.emptied != counts && is_right(request, p, false, &ignored))
+            involved |= UINT64_C(1) << k;
+    }
+    return involved ? involved : counts;
+}
+
+static bool has_wrong_count(const struct counts *counts, const uint32_t *wrong_at)
+{
+    bool found = false;
+    for (size_t k = 0; k < counts->count; k++)
+        found |= counts->sizes[k] < MAX_EDGE_SIZES && wrong_at[k] >> counts->sizes[k] & 1;
+    return found;
+}
+
+bool edges_explain_unmatched(struct lowering_request request, const struct probing *p,
+                             const uint32_t *wrong_at, struct deferrals *suspects)
+{
+    bool explained = true;
+    for (request.probe = 1; explained && p->unmatched >> request.probe; request.probe++) {
+        if (!(p->unmatched >> request.probe & 1))
+            continue;
+        struct lowering other;
+        explained = lower_call(&request, &other, NULL) == GPUD_OK &&
+                    (has_wrong_count(builder_counts(other.builder), wrong_at) ||
+                     has_predicted_shapes(p, builder_counts(other.builder), suspects));
+        lowering_free(&other);
+    }
+    return explained;
 }
 
 bool edges_hold_beyond(struct lowering_request request, const struct probing *p, size_t count,

@@ -23,6 +23,9 @@ struct formulas {
     /* A bit for each small value of a count at which the plan does not give the model's answer. */
     uint32_t wrong_at[MAX_COUNTS];
 
+    /* A bit for each count of a set whose sum must be as large as it is in the least probe. */
+    uint64_t wrong_together;
+
     /* Set once a count's loop has ended: a bool scalar that says if no turn had such a value. */
     struct value *was_right[MAX_COUNTS];
 

@@ -16,6 +16,8 @@
 /* A plan that is wrong for some results is worse than one that is wrong for empty ones. */
 #define FLAWS_OF_A_FULL_RESULT MAX_COUNTS
 
+#define NO_FORMULA "no formula was found for a size that follows from its result"
+
 /* A model, with some of its nodes deferred. */
 struct deferring_source {
     struct source source;
@@ -30,13 +32,29 @@ struct resolution {
     uint32_t unprobed[MAX_COUNTS]; /* A bit for each small value in doubt. */
 };
 
+#define WRONG_THEN ", for which the model fails, takes another branch or gives other shapes"
+
 static const char *edge_message(uint32_t wrong_at)
 {
-#define WRONG_THEN ", for which the model fails, takes another branch or gives other shapes"
     if (wrong_at == 1)
         return "it gave no elements" WRONG_THEN;
     return wrong_at == 2 ? "it gave one element" WRONG_THEN
                          : "it gave very few elements" WRONG_THEN;
+}
+
+static struct value *check_sum_of_counts(struct masking *m)
+{
+    struct builder *b = m->b;
+    struct value *spare = ir_int(b, GPUD_INT64, 0),
+                 *least = ir_int(b, GPUD_INT64, LEAST_PROBED_SIZE);
+    for (int k = 0; k < m->formulas->count; k++) {
+        if (!(m->formulas->wrong_together >> k & 1))
+            continue;
+        builder_set_origin(b, builder_counts(b)->origins[k]);
+        spare = map2(b, MAP_ADD, spare, map2(b, MAP_SUB, count_value(m, k), least));
+    }
+    return ir_check(b, map2(b, MAP_LE, ir_int(b, GPUD_INT64, 0), spare), CHECK_VALID,
+                    "it and other nodes gave very few elements" WRONG_THEN);
 }
 
 /* An int64 1, whose computation fails the call at the counts that the plan is not right for. */
@@ -53,6 +71,8 @@ static struct value *check_counts(struct masking *m)
         all = map2(b, MAP_AND, all,
                    ir_check(b, holds, CHECK_VALID, edge_message(known->wrong_at[k])));
     }
+    if (known->wrong_together)
+        all = map2(b, MAP_AND, all, check_sum_of_counts(m));
     for (int i = 0; i < known->stacked_count; i++) {
         builder_set_origin(b, known->stacked[i].origin);
         all = map2(b, MAP_AND, all,
@@ -105,6 +125,7 @@ static gpud_status add_probes(struct lowering_request probe, struct probing *p, 
     /* A small probe may fail, as it does for a model that takes the third element. */
     for (probe.probe = 1; probe.probe < COUNT_PROBES; probe.probe++) {
         const bool is_added = probing_add(p, &probe);
+        p->unmatched |= (uint32_t)(!is_added && p->has_branches) << probe.probe;
         if (p->has_branches &&
             !(digest_equal(p->branches, bound->branches) && digest_equal(p->trends, bound->trends)))
             return error_set(err, GPUD_UNSUPPORTED,
@@ -166,15 +187,28 @@ static gpud_status settle_doubts(struct lowering_request probe, struct resolutio
             failures = 0;
         } else if (p->count == MAX_PROBES || !digest_equal(p->branches, bound->branches) ||
                    (++failures == MAX_FAILURES && probe.forced_size >= MAX_EDGE_SIZES)) {
-            return error_set(err, GPUD_UNSUPPORTED,
-                             "%s: no formula was found for a size that follows from its result",
-                             bound->origins[k]);
+            return error_set(err, GPUD_UNSUPPORTED, "%s: " NO_FORMULA, bound->origins[k]);
         } else if (probe.forced_size < MAX_EDGE_SIZES) {
             r->unprobed[k] |= 1U << probe.forced_size;
             failures = 0;
         }
     }
     return GPUD_OK;
+}
+
+static void refuse_count(struct builder *b, int count)
+{
+    builder_set_origin(b, builder_counts(b)->origins[count]);
+    builder_fail(b, GPUD_UNSUPPORTED, NO_FORMULA);
+}
+
+/* A bit for each count outside the loops at whose 0 the plan is right. */
+static uint64_t counts_served_empty(struct builder *b, const struct formulas *known)
+{
+    uint64_t set = 0;
+    for (int k = 0; k < known->count; k++)
+        set |= (uint64_t)(!(known->wrong_at[k] & 1) && !builder_counts(b)->turns[k]) << k;
+    return set;
 }
 
 static gpud_status mask_counts(const struct lowering_request *request, struct resolution *r,
@@ -192,14 +226,18 @@ static gpud_status mask_counts(const struct lowering_request *request, struct re
         const uint32_t wrong = formulas.wrong_at[k] =
             edges_check(*request, p, (size_t)k, r->unprobed[k], &r->suspects);
         r->flaws += (int)(wrong & 1) + FLAWS_OF_A_FULL_RESULT * __builtin_popcount(wrong >> 1);
-        if (!edges_hold_beyond(*request, p, (size_t)k, &r->suspects)) {
-            builder_set_origin(b, builder_counts(b)->origins[k]);
-            builder_fail(b, GPUD_UNSUPPORTED,
-                         "no formula was found for a size that follows from its result");
-        }
+        if (!edges_hold_beyond(*request, p, (size_t)k, &r->suspects))
+            refuse_count(b, k);
     }
-    if (!builder_failed(b))
+    if (!builder_failed(b) &&
+        !edges_explain_unmatched(*request, p, formulas.wrong_at, &r->suspects))
+        refuse_count(b, 0);
+    if (!builder_failed(b)) {
+        formulas.wrong_together =
+            edges_check_together(*request, p, counts_served_empty(b, &formulas), &r->suspects);
+        r->flaws += formulas.wrong_together != 0;
         mask_lowering(&m, bound);
+    }
     if (!builder_failed(b))
         add_sizes_output(&m, bound, check_counts(&m));
     if (formulas.unfitted != NO_INDEX)
@@ -302,7 +340,10 @@ gpud_status lengths_resolve_counts(const struct lowering_request *request, struc
         gpud_error failure;
         const size_t misfits = count_misfits(&r->suspects);
         gpud_status outcome = lower_call(&again, &other, &failure);
-        if (outcome == GPUD_OK)
+        /* Edges are tried one count at a time, which shows too little of several coarse ones. */
+        if (outcome == GPUD_OK && d.deferrals.is_coarse && builder_counts(other.builder)->count > 1)
+            outcome = GPUD_UNSUPPORTED;
+        else if (outcome == GPUD_OK)
             outcome = resolve(&again, &other, r, &failure);
         else
             edges_add_misfit(&other, &r->suspects);

@@ -60,14 +60,29 @@ static bool writes_what_is_read(const struct step *writer, const struct step *re
     return false;
 }
 
-/* Two steps that only write one buffer fill different parts of it, and so do not conflict. */
-static bool conflicts(const struct step *step, struct item *other)
+static bool write_one_buffer(const struct step *x, const struct step *y)
+{
+    int first[MAX_STORES], second[MAX_STORES];
+    const int second_count = step_writes(y, second);
+    for (int i = step_writes(x, first); i-- > 0;) {
+        for (int j = 0; j < second_count; j++) {
+            if (first[i] == second[j])
+                return true;
+        }
+    }
+    return false;
+}
+
+/* Two steps that only write one buffer fill different parts of it, and so do not conflict. But a
+ * loop's body replaces a carried value, even one that it never reads. */
+static bool conflicts(const struct step *step, struct item *other, bool is_in_loop)
 {
     LIST_EACH (link, &other->body) {
-        if (conflicts(step, item_at(link)))
+        if (conflicts(step, item_at(link), is_in_loop || other->step.kind == STEP_LOOP))
             return true;
     }
-    return writes_what_is_read(step, &other->step) || writes_what_is_read(&other->step, step);
+    return writes_what_is_read(step, &other->step) || writes_what_is_read(&other->step, step) ||
+           (is_in_loop && write_one_buffer(step, &other->step));
 }
 
 bool items_bring_together(struct item *first, struct item *second)
@@ -77,8 +92,8 @@ bool items_bring_together(struct item *first, struct item *second)
     for (struct list *link = first->in_block.next; link != &second->in_block; link = link->next) {
         if (link == first->block || ++passed > MAX_ITEMS_PASSED)
             return false;
-        first_may_move = first_may_move && !conflicts(&first->step, item_at(link));
-        second_may_move = second_may_move && !conflicts(&second->step, item_at(link));
+        first_may_move = first_may_move && !conflicts(&first->step, item_at(link), false);
+        second_may_move = second_may_move && !conflicts(&second->step, item_at(link), false);
         if (!first_may_move && !second_may_move)
             return false;
     }

@@ -1,6 +1,7 @@
 /* Operators that read or write elements by their positions. */
 #include <inttypes.h>
 
+#include "ir/counts.h"
 #include "onnx/computed.h"
 #include "onnx/formula.h"
 #include "onnx/numbering.h"
@@ -112,8 +113,10 @@ static struct value *lower_gather(struct builder *b, const struct node *node)
     struct value *x = node_input(b, node, 0), *given = node_input(b, node, 1);
     struct value *indices = node_indices(b, node, 1);
     int axis = attr_axis(b, node, "axis", 0, x->shape.rank);
-    /* A branch that is not taken, or a loop of no turns, may index an empty axis. */
-    if (node->taken && x->shape.dims[axis] == 0)
+    /* A branch that is not taken, or a loop of no turns, may index an empty axis. So may indices
+     * whose own count is not yet 0 at an edge, since the plan checks each that a call has. */
+    const bool is_at_edge = builder_counts(b)->at_bound && !is_literal(given);
+    if ((node->taken || is_at_edge) && x->shape.dims[axis] == 0)
         return take(b, ir_pad(b, x, axis, 0, 1, NULL),
                     checked(b, node, indices, ir_int(b, GPUD_BOOL, value_count(indices) == 0),
                             CHECK_VALID, "an index is out of range"),

@@ -50,6 +50,7 @@ struct loop_buffers {
     struct length *lengths;
     size_t length_count;
     bool has_counts;    /* A trial met a size from data. */
+    bool is_steady;     /* There are no counts in the loop or before it, so trials show the pace. */
     bool is_by_weights; /* A trial's condition followed from weights and data. */
     int64_t guess;      /* How many turns to make room for. */
 };
@@ -161,7 +162,7 @@ static bool run_trial(struct builder *b, struct loop_buffers *s, enum trial tria
     struct counts *counts = builder_counts(b);
     const struct counts saved = *counts;
     const int64_t serial = graph_serial(b);
-    counts->forced = 0;
+    counts->forced = counts->emptied = 0;
     counts->probe = probes[trial];
     struct value *outer = *graph_open_loop(b), *turn = ir_loop_begin(b, INT32_MAX);
     l->inputs[IN_TRIPS] = ir_carried(b, turn, number(b, 0));
@@ -178,6 +179,7 @@ static bool run_trial(struct builder *b, struct loop_buffers *s, enum trial tria
         s->guess = max_i64(s->guess, guess_bound_in_loop(b, tensors[i]));
     }
     s->has_counts |= counts->count > saved.count;
+    s->is_steady = !s->has_counts && saved.count == 0;
     s->is_by_weights |= l->outputs[0]->varies && l->outputs[0]->is_weight;
     *counts = saved;
     graph_forget_folds(b, serial);
@@ -241,7 +243,7 @@ static bool reaches(struct builder *b, struct loop_buffers *s, int64_t turns)
         struct shape *longest = &p->before[TRIAL_LONGEST];
         *longest = p->before[TRIAL_FIRST];
         for (int axis = 0; axis < longest->rank; axis++) {
-            const int64_t step = s->has_counts ? 1 : max_i64(change(p, axis, TRIAL_SECOND), 1);
+            const int64_t step = s->is_steady ? max_i64(change(p, axis, TRIAL_SECOND), 1) : 1;
             longest->dims[axis] += changes(p, axis) ? turns * min_i64(step, INT32_MAX) : 0;
         }
     }
@@ -261,22 +263,25 @@ static bool find_reach(struct builder *b, struct loop_buffers *s)
     return reaches(b, s, reached);
 }
 
-static bool changes_alike(const struct part *p, int axis, const struct length *length)
+/* After a count, which of two axes is the shorter could differ between its sizes. */
+static bool changes_alike(struct builder *b, const struct part *p, int axis,
+                          const struct length *length)
 {
-    bool alike = true;
+    bool alike =
+        builder_counts(b)->count == 0 || p->before[TRIAL_FIRST].dims[axis] == first_size(length);
     for (enum trial trial = 0; trial < TRIALS; trial++)
         alike &= change(p, axis, trial) == change(length->part, length->axis, trial);
     return alike;
 }
 
-static void share_lengths(struct loop_buffers *s)
+static void share_lengths(struct builder *b, struct loop_buffers *s)
 {
     for (struct part *p = s->parts; p < parts_end(s); p++) {
         for (int axis = 0; axis < p->before[TRIAL_FIRST].rank; axis++) {
             if (!changes(p, axis))
                 continue;
             struct length *length = s->lengths;
-            while (length < s->lengths + s->length_count && !changes_alike(p, axis, length))
+            while (length < s->lengths + s->length_count && !changes_alike(b, p, axis, length))
                 length++;
             s->length_count += !length->part;
             if (!length->part || p->before[TRIAL_FIRST].dims[axis] < first_size(length))
@@ -290,14 +295,15 @@ static void share_lengths(struct loop_buffers *s)
 static void set_bounds(struct builder *b, const struct loop_buffers *s, struct length *length)
 {
     const struct part *p = length->part;
-    bool only_grows = !s->has_counts && builder_counts(b)->count == 0;
+    bool only_grows = s->is_steady;
     for (enum trial trial = 0; trial < TRIALS; trial++)
         only_grows &= change(p, length->axis, trial) > 0;
     length->most = p->before[TRIAL_LONGEST].dims[length->axis];
     if (only_grows)
         length->least = max_i64(min_i64(first_size(length), length->most - LEAST_BOUND), 0);
     length->room = max_i64(length->most, LEAST_BOUND) +
-                   (s->has_counts ? 0 : max_i64(change(p, length->axis, TRIAL_LONGEST), 0));
+                   (s->is_steady ? max_i64(change(p, length->axis, TRIAL_LONGEST), 0) : 0);
+    counts_note(b, SHAPE(length->most, length->room));
 }
 
 /* ---- Buffers. The loop carries one for each part that is not kept, and then the lengths. ---- */
@@ -352,7 +358,7 @@ bool loop_buffers_begin(struct builder *b, const struct loop_node *l, struct loo
     }
     if (!run_trial(b, s, TRIAL_SECOND) || !find_reach(b, s))
         return false;
-    share_lengths(s);
+    share_lengths(b, s);
     for (size_t i = 0; i < s->length_count; i++)
         set_bounds(b, s, &s->lengths[i]);
 

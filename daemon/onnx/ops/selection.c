@@ -221,7 +221,7 @@ static struct value *lower_nms(struct builder *b, const struct node *node)
     struct value *at =
         true_positions(b, flattened(b, suppress(b, node, &boxes, candidates, limit)), &count);
     const int64_t most = limit->varies ? INT64_MAX : node_int(b, node, NMS_LIMIT);
-    if (most < dims[2] && dims[0] * dims[1] > 1)
+    if (most < dims[2] && dims[0] * dims[1] > 1 && !node->deferred_axes)
         at = ir_slice(b, at, 0, 0, dims[0] * dims[1] * max_i64(most, 1), 1);
     at = keep_first(b, at, 0, count);
 
