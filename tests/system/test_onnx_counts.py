@@ -19,7 +19,7 @@ CONSTANTS = (
 EITHER = (
     "y = If<then_branch = t () => (float[] r) {{{}}}, else_branch = e () => (float[] r) {{{}}}>"
 )
-SIN_OR_NEG = EITHER.format("r = Sin(v)", "r = Neg(v)") + "(c)"
+SIN_OR_NEG = EITHER.format("r = Sin(x)", "r = Neg(x)") + "(c)"
 AGAIN = "five = Cast<to=1>(k5) q = Greater(x, five) w = Compress(x, q) "
 
 # `v` has the positive elements of `x`, and `n` is their number.
@@ -51,7 +51,7 @@ SERVED = {
     "stand_in_for_nothing": "c = Equal(n, k0) "
     + EITHER.format("r = Slice(x, k0, k1)", "r = Neg(v)")
     + "(c)",
-    "branch_on_many": "c = Greater(n, k5) " + SIN_OR_NEG,
+    "branch_on_many": "c = Greater(n, k5) " + EITHER.format("r = Sin(v)", "r = Neg(v)") + "(c)",
     "cut_if_many": "c = Greater(n, k5) "
     + EITHER.format("r = Slice(v, k0, k5)", "r = Neg(v)")
     + "(c)",
@@ -63,8 +63,8 @@ SERVED = {
     + "(d)",
     "backwards_from_the_front": "w = Slice(v, k5, end) y = Slice(w, k0, near, k0, back)",
     "padded_to_a_multiple": "m = Neg(n) d = Mod(m, k8) s = Concat<axis=0>(k0, d) y = Pad(v, s)",
-    "pooled_by_sixteen": "w = Concat<axis=0>(v, double) u = Unsqueeze(w, lead)"
-    " y = MaxPool<kernel_shape=[16], strides=[16], pads=[15,0]>(u)",
+    "pooled_by_twenty": "w = Concat<axis=0>(v, double) u = Unsqueeze(w, lead)"
+    " c = Concat<axis=1>(u, u) y = MaxPool<kernel_shape=[20], strides=[20], pads=[19,0]>(c)",
     "size_of_each_group": "r = Round(v) u, i, b, c = Unique(r) s = Gather(c, b) y = Cast<to=1>(s)",
     "suppressed_in_each_class": "u = Reshape(v, column) t = Tile(u, pair) s = Sin(t)"
     " c = Concat<axis=1>(s, t) b = Unsqueeze(c, k0) d = Transpose<perm=[0,2,1]>(b)"
@@ -79,14 +79,13 @@ SERVED = {
     "first_of_two_lists": AGAIN + "j = Concat<axis=0>(v, w) y = Slice(j, k0, k3)",
     "branch_on_two_lists": AGAIN
     + "j = Concat<axis=0>(v, w) m = Shape(j) c = Equal(m, k0) "
-    + EITHER.format("r = Sin(x)", "r = Neg(x)")
-    + "(c)",
+    + SIN_OR_NEG,
     "selected_by_an_equal_mask": "m = Neg(x) q = Less(m, zero) w = Compress(m, q) y = Mul(v, w)",
 }
 GRAPHS = SERVED | {
     "sixth": "y = Gather(v, k5)",
     "branch_on_one_count": "c = Equal(n, k301) " + SIN_OR_NEG,
-    "branch_on_a_remainder": "m = Mod(n, k301) c = Equal(m, k0) " + SIN_OR_NEG,
+    "branch_on_a_remainder": "m = Mod(n, end) c = Equal(m, k3) " + SIN_OR_NEG,
     "added_to_three": "y = Add(v, double)",
     "odd_branch": "c = Greater(n, k0) w = If<then_branch = t () => (float[] r)"
     " {m = Neg(x) r = Unsqueeze(m, k0)}, else_branch = e () => (float[] r) {r = Sin(x)}>(c)"
@@ -123,7 +122,7 @@ def test_every_count_gives_what_onnx_runtime_gives(daemon, name):
 
 @pytest.mark.parametrize("name", ONE_AMONG_MANY)
 def test_a_branch_is_taken_at_one_count_among_many(daemon, name):
-    for count in (300, 301, 302):
+    for count in (300, 301, 302, 303):
         inputs = with_positives(count, LONG)
         assert_outputs_close(daemon.model(name).infer(inputs), reference(model(name))(inputs))
 
