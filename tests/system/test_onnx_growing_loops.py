@@ -39,7 +39,7 @@ SERVED = {
     "reads_what_it_has_made": loop([TENSOR], GROW, "x"),
     "starts_empty": loop(
         [TENSOR],
-        "s = ReduceSum(a, k0) m = Sin(s) n = Add(m, row) A = Concat<axis=0>(a, n)",
+        "s = ReduceSum(a, k0) m = Div(s, u) n = Add(m, row) A = Concat<axis=0>(a, n)",
         "no_rows",
     ),
     "empty_and_not_an_output": loop(
@@ -51,7 +51,7 @@ SERVED = {
     "two_of_one_length": "v = Slice(x, k1, end) "
     + loop(
         [TENSOR] * 2,
-        "B = Concat<axis=0>(b, row) p = Mul(a, B) m = ReduceMax(p, k0) n = Sin(m)"
+        "B = Concat<axis=0>(b, row) p = Mul(a, B) m = ReduceMax(p, k0) n = Div(m, u)"
         " A = Concat<axis=0>(a, n)",
         "x, v",
         "y, other",
@@ -106,8 +106,8 @@ def call(turns):
 
 
 @pytest.fixture(scope="module")
-def daemon(start_module_daemon, device):
-    return start_module_daemon({name: model(name) for name in GRAPHS}, device=device)
+def daemon(start_module_daemon, target):
+    return start_module_daemon({name: model(name) for name in GRAPHS}, device=target)
 
 
 @pytest.mark.parametrize("name", SERVED)
