@@ -329,7 +329,7 @@ def through_closure():
     [
         (lambda: Wrapped(branch_on_value), r"modules\.py:\d+ \(return x if x\.sum.*torch\.where"),
         (lambda: Wrapped(draw_count), "ONNX lacks"),
-        (lambda: torch.jit.script(nn.Linear(4, 2)), "TorchScript"),
+        (lambda: torch.jit._script.script(nn.Linear(4, 2)), "TorchScript"),
         (lambda: Wrapped(draw_two), r"without replacement.*modules\.py:\d+"),
         (lambda: Wrapped(lambda _, x: dist.Normal(x, 1)), "returns a Normal"),
         (lambda: Wrapped(lambda _, x: x @ torch.ones(3, 3)), r"on the example at .*modules\.py"),

@@ -37,6 +37,13 @@ class Substitutes(torch.overrides.TorchFunctionMode):
         return self._table.get(function, function)(*args, **(kwargs or {}))
 
 
+class _Passed:
+    """The result of a check. PyTorch tests its truth or, in newer releases, asserts its cpu()."""
+
+    def cpu(self) -> Any:
+        return torch.tensor(True)
+
+
 @contextlib.contextmanager
 def without_validation() -> Iterator[None]:
     """torch.distributions checks its arguments' values in Python, which no graph can do."""
@@ -45,7 +52,7 @@ def without_validation() -> Iterator[None]:
     distribution.set_default_validate_args(False)
     try:
         # This is for a distribution that is made with validate_args=True.
-        with Substitutes({torch._is_all_true: lambda _: True}):
+        with Substitutes({torch._is_all_true: lambda _: _Passed()}):
             yield
     finally:
         distribution.set_default_validate_args(before)
