@@ -229,7 +229,7 @@ static void the_plan_cache_is_bounded_and_its_plans_share_weights(void **state)
         expect_doubled(send_length(0, 0, 2));
     }
     assert_int_equal(gpu.prepares, prepares + 4 + MAX_PLANS); /* The one in use stayed. */
-    assert_int_equal(model->plan_count, MAX_PLANS);
+    AWAIT(model->plan_count == MAX_PLANS); /* A compiler trims after its call has been let go. */
     assert_int_equal(model->weight_bytes, weight_bytes);
 }
 
