@@ -17,12 +17,6 @@ static int64_t width_of(const struct value *v)
     return v->shape.rank > 0 ? v->shape.dims[last_axis(v)] : 1;
 }
 
-static struct shape resized(struct shape shape, int axis, int64_t size)
-{
-    shape.dims[axis] = size;
-    return shape;
-}
-
 /* Widening a value that is mostly padding would multiply its work. */
 struct value *columns_uncut(const struct value *x)
 {
@@ -37,15 +31,9 @@ struct value *columns_uncut(const struct value *x)
 
 /* ---- Masks ---- */
 
-static struct value *mask_of(struct builder *b, int64_t columns, struct shape shape)
-{
-    struct value *inside = ir_expand(b, ir_int(b, GPUD_BOOL, 1), SHAPE(columns));
-    return ir_expand(b, ir_pad(b, inside, 0, 0, shape.dims[shape.rank - 1] - columns, NULL), shape);
-}
-
 static struct value *masked(struct builder *b, struct value *wide, int64_t columns, uint64_t fill)
 {
-    return ir_where(b, mask_of(b, columns, wide->shape), wide,
+    return ir_where(b, ir_expand(b, ir_prefix_mask(b, columns, width_of(wide)), wide->shape), wide,
                     ir_constant(b, wide->dtype, SCALAR_SHAPE, &fill));
 }
 
@@ -62,7 +50,7 @@ static bool is_zero_beyond(struct builder *b, const struct value *wide, int64_t 
 static struct value *widen_axis(struct builder *b, struct value *x, int axis, int64_t size,
                                 int movements)
 {
-    const struct shape shape = resized(x->shape, axis, size);
+    const struct shape shape = shape_with_size(x->shape, axis, size);
     struct value *wide = axis == last_axis(x) ? columns_uncut(x) : NULL;
     if (wide && width_of(wide) == size)
         return wide;
@@ -76,7 +64,8 @@ static struct value *widen_axis(struct builder *b, struct value *x, int axis, in
         const int64_t extra = size - x->shape.dims[axis];
         if (x->varies)
             return ir_pad(b, x, axis, 0, extra, NULL);
-        struct value *zeros = ir_expand(b, ir_int(b, x->dtype, 0), resized(shape, axis, extra));
+        struct value *zeros =
+            ir_expand(b, ir_int(b, x->dtype, 0), shape_with_size(shape, axis, extra));
         return ir_concat(b, (struct value *[]){x, zeros}, 2, axis);
     }
     struct value *source = x->operands[0], sketch = *x;

@@ -221,8 +221,7 @@ static struct value *within_axis(struct builder *b, struct value *pieces, const 
     const int64_t size = s->whole.shape.dims[s->axis];
     if (size % s->piece == 0)
         return pieces;
-    struct value *inside = ir_pad(b, ir_expand(b, ir_int(b, GPUD_BOOL, 1), SHAPE(size)), 0, 0,
-                                  s->piece - size % s->piece, NULL);
+    struct value *inside = ir_prefix_mask(b, size, ceil_div(size, s->piece) * s->piece);
     return ir_where(b, ir_reshape(b, inside, along_pieces(s, s->piece)), pieces,
                     ir_int(b, pieces->dtype, 0));
 }

@@ -56,18 +56,12 @@ static bool check_indices(struct builder *b, struct value *x, struct value *indi
     return !builder_failed(b);
 }
 
-static struct shape with_size(struct shape shape, int axis, int64_t size)
-{
-    shape.dims[axis] = size;
-    return shape;
-}
-
 struct value *ir_gather(struct builder *b, struct value *x, struct value *indices, int axis)
 {
     if (!check_indices(b, x, indices, axis))
         return graph_failure(b);
-    struct shape shape = ir_broadcast(b, with_size(x->shape, axis, 1), indices->shape);
-    struct value *operands[] = {ir_expand(b, x, with_size(shape, axis, x->shape.dims[axis])),
+    struct shape shape = ir_broadcast(b, shape_with_size(x->shape, axis, 1), indices->shape);
+    struct value *operands[] = {ir_expand(b, x, shape_with_size(shape, axis, x->shape.dims[axis])),
                                 ir_expand(b, indices, shape)};
     return graph_add(b, &(struct value){.prim = PRIM_GATHER,
                                         .dtype = x->dtype,
@@ -104,7 +98,7 @@ struct value *ir_scatter(struct builder *b, enum map_op op, struct value *x, str
         return graph_failure(b);
     if (op != MAP_NONE && !is_combiner(op))
         return builder_fail(b, GPUD_INTERNAL, "cannot scatter with %s", map_ops[op].name);
-    struct shape expected = with_size(x->shape, axis, updates->shape.dims[axis]);
+    struct shape expected = shape_with_size(x->shape, axis, updates->shape.dims[axis]);
     if (updates->dtype != x->dtype || !shape_equal(&updates->shape, &expected))
         return builder_fail(b, GPUD_INVALID, "updates %s %s do not fit %s %s",
                             dtype_name(updates->dtype), shape_label(&updates->shape).chars,

@@ -82,6 +82,12 @@ struct value *ir_where(struct builder *b, struct value *condition, struct value 
                        struct value *y);
 struct value *ir_cast(struct builder *b, struct value *x, gpud_dtype dtype);
 
+/* The two conditions together. `x` may be NULL, for one that always holds. */
+static inline struct value *both(struct builder *b, struct value *x, struct value *y)
+{
+    return x ? map2(b, MAP_AND, x, y) : y;
+}
+
 /* The shape that two shapes broadcast to. */
 struct shape ir_broadcast(struct builder *b, struct shape x, struct shape y);
 
@@ -108,6 +114,9 @@ struct value *ir_window(struct builder *b, struct value *x, int axis, int64_t si
 /* Extends an axis with `fill`, one element of x's type; NULL is zero. Neither amount is < 0. */
 struct value *ir_pad(struct builder *b, struct value *x, int axis, int64_t before, int64_t after,
                      const void *fill);
+
+/* A bool vector of `size` elements, whose first `count` are true. It is a guard, and no weight. */
+struct value *ir_prefix_mask(struct builder *b, int64_t count, int64_t size);
 
 struct value *ir_concat(struct builder *b, struct value *const *parts, size_t count, int axis);
 

@@ -182,6 +182,11 @@ struct value *ir_pad(struct builder *b, struct value *x, int axis, int64_t befor
     return add_movement(b, PRIM_PAD, x, shape, attr);
 }
 
+struct value *ir_prefix_mask(struct builder *b, int64_t count, int64_t size)
+{
+    return ir_pad(b, ir_expand(b, ir_int(b, GPUD_BOOL, 1), SHAPE(count)), 0, 0, size - count, NULL);
+}
+
 struct value *ir_concat(struct builder *b, struct value *const *parts, size_t count, int axis)
 {
     if (count == 0 || count > INT32_MAX)

@@ -116,6 +116,12 @@ struct value {
     size_t visit, position;
 };
 
+static inline struct shape shape_with_size(struct shape shape, int axis, int64_t size)
+{
+    shape.dims[axis] = size;
+    return shape;
+}
+
 static inline int64_t value_count(const struct value *v)
 {
     return shape_count(&v->shape);

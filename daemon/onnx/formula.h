@@ -127,3 +127,8 @@ struct value *unit_norm(struct builder *b, struct value *x, unsigned axes, bool 
 
 /* The squared Euclidean distance of each row of the matrix x from each of y. */
 struct value *squared_distances(struct builder *b, struct value *x, struct value *y);
+
+static inline struct value *int64_of(struct builder *b, int64_t number)
+{
+    return ir_int(b, GPUD_INT64, number);
+}

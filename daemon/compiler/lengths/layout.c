@@ -73,11 +73,6 @@ struct value *take_clamped(struct builder *b, struct value *x, struct value *ind
     return ir_gather(b, x, along(b, indices, axis, x->shape.rank), axis);
 }
 
-static struct value *both(struct builder *b, struct value *x, struct value *y)
-{
-    return x ? map2(b, MAP_AND, x, y) : y;
-}
-
 static struct value *axis_mask(struct masking *m, const struct axis_layout *axis)
 {
     struct shape shape = {axis->count};

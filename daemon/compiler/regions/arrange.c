@@ -47,30 +47,28 @@ struct item *items_group(struct arrangement *a, struct item *first, struct item 
     return group;
 }
 
-static bool writes_what_is_read(const struct step *writer, const struct step *reader)
+static bool writes_any(const struct step *writer, const int *buffers, int count)
 {
-    int writes[MAX_STORES], reads[MAX_STEP_READS];
-    int read_count = step_reads(reader, reads);
+    int writes[MAX_STORES];
     for (int i = step_writes(writer, writes); i-- > 0;) {
-        for (int j = 0; j < read_count; j++) {
-            if (writes[i] == reads[j])
+        for (int j = 0; j < count; j++) {
+            if (writes[i] == buffers[j])
                 return true;
         }
     }
     return false;
 }
 
+static bool writes_what_is_read(const struct step *writer, const struct step *reader)
+{
+    int reads[MAX_STEP_READS];
+    return writes_any(writer, reads, step_reads(reader, reads));
+}
+
 static bool write_one_buffer(const struct step *x, const struct step *y)
 {
-    int first[MAX_STORES], second[MAX_STORES];
-    const int second_count = step_writes(y, second);
-    for (int i = step_writes(x, first); i-- > 0;) {
-        for (int j = 0; j < second_count; j++) {
-            if (first[i] == second[j])
-                return true;
-        }
-    }
-    return false;
+    int writes[MAX_STORES];
+    return writes_any(x, writes, step_writes(y, writes));
 }
 
 /* Two steps that only write one buffer fill different parts of it, and so do not conflict. But a

@@ -46,11 +46,6 @@ static struct value *scalar(struct builder *b, struct value *x, gpud_dtype dtype
     return ir_cast(b, ir_reshape(b, require_tensor(b, x), SCALAR_SHAPE), dtype);
 }
 
-static struct value *both(struct builder *b, struct value *x, struct value *y)
-{
-    return x ? map2(b, MAP_AND, x, y) : y;
-}
-
 static void call_body(struct builder *b, const struct loop_node *l, struct value *turns,
                       struct value *taken)
 {

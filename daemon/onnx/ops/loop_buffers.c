@@ -76,11 +76,6 @@ static int64_t excess(const struct part *p, int axis)
     return p->before[TRIAL_FIRST].dims[axis] - first_size(p->lengths[axis]);
 }
 
-static struct value *number(struct builder *b, int64_t value)
-{
-    return ir_int(b, GPUD_INT64, value);
-}
-
 /* ---- The body, over tensors ---- */
 
 static struct value *list_stack(struct builder *b, struct value *list)
@@ -165,7 +160,7 @@ static bool run_trial(struct builder *b, struct loop_buffers *s, enum trial tria
     counts->forced = counts->emptied = 0;
     counts->probe = probes[trial];
     struct value *outer = *graph_open_loop(b), *turn = ir_loop_begin(b, INT32_MAX);
-    l->inputs[IN_TRIPS] = ir_carried(b, turn, number(b, 0));
+    l->inputs[IN_TRIPS] = ir_carried(b, turn, int64_of(b, 0));
     l->inputs[IN_CONDITION] = ir_int(b, GPUD_BOOL, 1);
     for (size_t i = 0; i < l->carried_count; i++) {
         if (s->parts[i].start)
@@ -339,8 +334,8 @@ static struct value **from_buffers(struct builder *b, const struct loop_buffers 
 /* Makes a count of a scalar, which is clamped to the range from the length's least to `most`. */
 static void set_size(struct builder *b, struct length *length, struct value *size, int64_t most)
 {
-    struct value *least = number(b, length->least);
-    size = subtract(b, clamp(b, size, least, number(b, most)), least);
+    struct value *least = int64_of(b, length->least);
+    size = subtract(b, clamp(b, size, least, int64_of(b, most)), least);
     length->size =
         length->least + ir_trim(b, ir_iota(b, most - length->least), 0, size)->shape.dims[0];
 }
@@ -372,7 +367,7 @@ bool loop_buffers_begin(struct builder *b, const struct loop_node *l, struct loo
             initial[count++] = to_buffer(b, p, p->start);
     }
     for (size_t i = 0; i < s->length_count; i++)
-        initial[count++] = number(b, first_size(&s->lengths[i]));
+        initial[count++] = int64_of(b, first_size(&s->lengths[i]));
     *buffered = *l;
     buffered->buffers = s;
     buffered->carried_count = count;
@@ -381,11 +376,6 @@ bool loop_buffers_begin(struct builder *b, const struct loop_node *l, struct loo
     buffered->outputs = initial + 2 * most;
     buffered->results = initial + 3 * most;
     return !builder_failed(b);
-}
-
-static struct value *both(struct builder *b, struct value *x, struct value *y)
-{
-    return map2(b, MAP_AND, x, y);
 }
 
 /* Writes the next buffers and lengths. Returns whether the axes changed as the trials suggested,
@@ -403,17 +393,18 @@ static struct value *store(struct builder *b, const struct loop_buffers *s,
             if (!length)
                 continue;
             struct value *size =
-                number(b, tensors[length->part - s->parts]->shape.dims[length->axis]);
-            struct value *expected = add(b, size, number(b, excess(p, axis)));
-            agrees =
-                both(b, agrees, map2(b, MAP_EQ, number(b, tensors[i]->shape.dims[axis]), expected));
+                int64_of(b, tensors[length->part - s->parts]->shape.dims[length->axis]);
+            struct value *expected = add(b, size, int64_of(b, excess(p, axis)));
+            agrees = both(b, agrees,
+                          map2(b, MAP_EQ, int64_of(b, tensors[i]->shape.dims[axis]), expected));
         }
     }
     for (const struct length *length = s->lengths; length < s->lengths + s->length_count;
          length++) {
-        struct value *size = number(b, tensors[length->part - s->parts]->shape.dims[length->axis]);
-        agrees = both(b, agrees, map2(b, MAP_LE, number(b, length->least), size));
-        *fits = both(b, *fits, map2(b, MAP_LE, size, number(b, length->room)));
+        struct value *size =
+            int64_of(b, tensors[length->part - s->parts]->shape.dims[length->axis]);
+        agrees = both(b, agrees, map2(b, MAP_LE, int64_of(b, length->least), size));
+        *fits = both(b, *fits, map2(b, MAP_LE, size, int64_of(b, length->room)));
         *next++ = size;
     }
     return agrees;
@@ -428,7 +419,7 @@ void loop_buffers_call(struct builder *b, const struct loop_node *buffered, stru
     for (size_t i = 0; i < s->length_count; i++) {
         struct length *length = &s->lengths[i];
         struct value *size = carried[buffered->carried_count - s->length_count + i];
-        struct value *most = number(b, length->most);
+        struct value *most = int64_of(b, length->most);
         fits = both(b, fits, map2(b, MAP_LE, size, most));
         /* A turn that does not count has the bound, at which the body is known to work. */
         set_size(b, length, ir_where(b, taken, size, most), length->most);

@@ -11,19 +11,14 @@
 #define HASH_BITS 31
 #define DRAW_BITS 23
 
-static struct value *number(struct builder *b, int64_t value)
-{
-    return ir_int(b, GPUD_INT64, value);
-}
-
 static struct value *hash(struct builder *b, struct value *x)
 {
     static const int64_t factors[] = {0x7feb352d, 0x046ca68b, 0x2c1b3c6d};
-    struct value *mask = number(b, (INT64_C(1) << HASH_BITS) - 1);
+    struct value *mask = int64_of(b, (INT64_C(1) << HASH_BITS) - 1);
     x = map2(b, MAP_AND, x, mask);
     for (size_t i = 0; i < ARRAY_LEN(factors); i++) {
-        x = map2(b, MAP_XOR, x, map2(b, MAP_SHR, x, number(b, HASH_BITS / 2)));
-        x = map2(b, MAP_AND, multiply(b, x, number(b, factors[i])), mask);
+        x = map2(b, MAP_XOR, x, map2(b, MAP_SHR, x, int64_of(b, HASH_BITS / 2)));
+        x = map2(b, MAP_AND, multiply(b, x, int64_of(b, factors[i])), mask);
     }
     return x;
 }
@@ -39,13 +34,13 @@ static struct value *turn_number(struct builder *b, const struct node *node, str
 /* As ir_random(). That is the same in every turn, so within loops it is hashed with their turns. */
 static struct value *draw(struct builder *b, const struct node *node, struct shape shape)
 {
-    struct value *x = ir_random(b, shape), *key = number(b, 1);
+    struct value *x = ir_random(b, shape), *key = int64_of(b, 1);
     if (!*graph_open_loop(b) || builder_failed(b))
         return x;
     for (struct value *turn = *graph_open_loop(b); turn; turn = turn->operands[0])
         key = hash(b, add(b, key, turn_number(b, node, turn)));
     x = hash(b, map2(b, MAP_XOR, ir_cast(b, scaled(b, x, 1U << HASH_BITS), GPUD_INT64), key));
-    x = ir_cast(b, map2(b, MAP_SHR, x, number(b, HASH_BITS - DRAW_BITS)), GPUD_FLOAT32);
+    x = ir_cast(b, map2(b, MAP_SHR, x, int64_of(b, HASH_BITS - DRAW_BITS)), GPUD_FLOAT32);
     return scaled(b, add(b, x, like(b, x, 0.5)), 1.0 / (1 << DRAW_BITS));
 }
 
