@@ -163,10 +163,20 @@ class Daemon:
         self.send_signal(signal.SIGSTOP)
         resume.start()
         try:
+            # The signal only asks, and the device thread may take calls until it has stopped.
+            while resume.is_alive() and not self.is_stopped():
+                time.sleep(0.001)
             yield
         finally:
             resume.cancel()
             self.send_signal(signal.SIGCONT)
+
+    def is_stopped(self) -> bool:
+        for thread in Path(f"/proc/{self.pid}/task").iterdir():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                if (thread / "stat").read_text().rpartition(")")[2].split()[0] not in "TtZ":
+                    return False
+        return True
 
     def infer_together(self, name: str, calls: Sequence[Arrays]) -> list[Arrays]:
         """Makes calls that all wait at once, and raises unless some of them shared a batch."""
@@ -180,8 +190,7 @@ class Daemon:
             # A first round asks the daemon for the plans and the shared memory.
             submit_all()
             queue.collect_all()
-            # A plan for much larger calls may serve them one by one until theirs is compiled, and
-            # the pause may begin too late for the first of them.
+            # A plan for much larger calls may serve them one by one until theirs is compiled.
             deadline = time.monotonic() + PATIENCE_S
             while True:
                 before = self.model_report(name)["batches"]
