@@ -26,6 +26,7 @@ from common import (
     load_arrays,
     make_parser,
     print_table,
+    save_arrays,
     write_json,
 )
 from harness import Arrays, Daemon
@@ -155,6 +156,14 @@ class Gpud:
         outputs = {name: np.stack([answer[name] for answer in answers]) for name in answers[0]}
         return record | cases.check(outputs, self.precision)
 
+    def profile(self, cases: Cases, file: Path) -> Record:
+        inputs = cases.path("first")
+        save_arrays(inputs, cases.first())
+        steps = self.daemon.cli("profile", cases.network, inputs).stdout
+        with file.open("a") as profiles:
+            profiles.write(f"== {cases}\n{steps}")
+        return {}
+
     def close(self) -> None:
         self.closing.set()
         self.supervisor.join()
@@ -257,6 +266,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--no-peers", action="store_true", help="time only gpud")
     add("--peers-from", type=Path, metavar="JSON", help="take the peers' times from an earlier run")
     add("--pageable", action="store_true", help="also time gpud from ordinary NumPy arrays")
+    add("--profiles", type=Path, metavar="FILE", help="append the time of each row's steps here")
     add("--seconds", type=float, default=0.15, help="for each contestant and row, at least")
     add("--calls", type=int, default=8, help="for each contestant and row, at least")
     add("--loads", type=int, default=4, help="how many networks gpud loads at once")
@@ -313,6 +323,8 @@ def survey(arguments: argparse.Namespace, gpud: Gpud, torches: dict[str, Torch])
             measure(row, "gpud", partial(gpud.measure, cases, False))
             if arguments.pageable:
                 measure(row, "pageable", partial(gpud.measure, cases, True))
+            if arguments.profiles:
+                attempt(f"profiling {cases}", partial(gpud.profile, cases, arguments.profiles))
     return rows
 
 
