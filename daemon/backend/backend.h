@@ -23,6 +23,8 @@ struct target {
     unsigned attention_dtypes;
     int64_t max_head_bytes;
 
+    bool pads_evenly; /* It has no fast convolution that pads one side more than the other. */
+
     /* A weight may lie anywhere in host memory, and a matrix either way round. */
     bool reads_host;
 

@@ -153,32 +153,12 @@ static struct value *sink_past_axis(struct builder *b, const struct value *old,
     return permute_like(b, graph_copy(b, &sketch, operands), permute);
 }
 
-/* A convolution adds zeros itself, as far as they are on both sides. */
-static struct value *absorb_zeros(struct builder *b, struct value *x, struct conv_geometry *g,
-                                  int depth)
-{
-    const struct value *pad = x->prim == PRIM_RESHAPE ? x->operands[0] : x;
-    const int axis = pad->prim == PRIM_PAD && pad->attr.fill == 0 && depth > 0
-                         ? axis_after_reshape(&pad->shape, pad->attr.axis, &x->shape)
-                         : -1;
-    if (axis < 1 || axis > CONV_AXES)
-        return x;
-    struct shape inside = x->shape;
-    inside.dims[axis] = pad->operands[0]->shape.dims[pad->attr.axis];
-    const int64_t before = pad->attr.before,
-                  after = x->shape.dims[axis] - inside.dims[axis] - before,
-                  both = min_i64(before, after);
-    g->pads[axis - 1] += both;
-    x = absorb_zeros(b, ir_reshape(b, pad->operands[0], inside), g, depth - 1);
-    return ir_pad(b, x, axis, before - both, after - both, NULL);
-}
-
 static bool is_pointwise(const struct value *conv)
 {
     const struct conv_geometry *g = &conv->attr.conv;
     for (int i = 0; i < CONV_AXES; i++) {
         if (conv->operands[PRODUCT_RIGHT]->shape.dims[i + 1] != 1 || g->strides[i] != 1 ||
-            g->pads[i])
+            g->pads[i] || g->more_after[i])
             return false;
     }
     return g->groups == 1;
@@ -231,7 +211,7 @@ static struct value *sink(void *context, struct builder *b, const struct value *
                           struct value **operands)
 {
     (void)context;
-    struct value *sunk, sketch = *old;
+    struct value *sunk;
     switch (old->prim) {
     case PRIM_RESHAPE:
         return sink_into_reshape(b, operands[0], old->shape);
@@ -249,11 +229,7 @@ static struct value *sink(void *context, struct builder *b, const struct value *
     case PRIM_GATHER:
         return sink_past_axis(b, old, operands);
     case PRIM_CONV:
-        if (is_pointwise(old))
-            return conv_as_matmul(b, old, operands);
-        operands[PRODUCT_LEFT] =
-            absorb_zeros(b, operands[PRODUCT_LEFT], &sketch.attr.conv, CONV_AXES);
-        return graph_copy(b, &sketch, operands);
+        return is_pointwise(old) ? conv_as_matmul(b, old, operands) : graph_copy(b, old, operands);
     case PRIM_MATMUL:
         absorb_flatten(b, operands);
         return sink_scales(b, old, operands);

@@ -184,12 +184,19 @@ static const struct {
     void (*run)(struct builder *b, struct outputs outputs, const struct target *target);
     bool needs_tensor_cores;
 } rewrites[] = {
-    {"edges", join_gathers},        {"patches", deepen_convolutions, true},
-    {"gathers", commute_gathers},   {"groups", group_products, true},
-    {"layout", sink_movements},     {"broadcasts", commute_broadcasts},
-    {"heads", ready_heads, true},   {"reductions", split_reductions, true},
-    {"epilogue", fuse_epilogues},   {"siblings", merge_siblings, true},
-    {"precision", narrow_products}, {"padding", pad_products, true},
+    {"edges", join_gathers},
+    {"patches", deepen_convolutions, true},
+    {"gathers", commute_gathers},
+    {"groups", group_products, true},
+    {"layout", sink_movements},
+    {"broadcasts", commute_broadcasts},
+    {"heads", ready_heads, true},
+    {"reductions", split_reductions, true},
+    {"epilogue", fuse_epilogues},
+    {"borders", absorb_borders},
+    {"siblings", merge_siblings, true},
+    {"precision", narrow_products},
+    {"padding", pad_products, true},
 };
 
 static void optimize(struct builder *b, struct outputs outputs, const struct target *target)

@@ -5,9 +5,9 @@
 
 #define MAX_MOVEMENTS 8
 
-/* A thread's share of a column, and a block's of a row, that is worth no second kernel; and the
+/* A block's share of a column, and of a row, that is worth no second kernel; and the
  * pieces that longer ones are cut into. */
-#define SHORT_COLUMN 512
+#define SHORT_COLUMN 1024
 #define COLUMN_PIECE 128
 #define SHORT_ROW 32768
 #define ROW_PIECE 4096
@@ -140,11 +140,11 @@ static bool find_split(const struct shape *shape, unsigned axes, struct split *s
          dims[last] * dims[s->axis] <= (dims[last] % 8 == 0 ? SMALL_GROUP : FEW_TERMS)))
         return false;
     /* Longer pieces spare a third stage. */
-    const int64_t longer = ceil_div(dims[s->axis], SHORT_COLUMN / 2);
-    s->piece = piece_length(dims[s->axis],
-                            dims[s->axis] > SHORT_COLUMN * COLUMN_PIECE && longer <= SHORT_COLUMN
-                                ? longer
-                                : COLUMN_PIECE);
+    const int64_t longer = ceil_div(dims[s->axis], SHORT_COLUMN / 4);
+    s->piece = piece_length(dims[s->axis], dims[s->axis] > SHORT_COLUMN / 2 * COLUMN_PIECE &&
+                                                   longer <= SHORT_COLUMN
+                                               ? longer
+                                               : COLUMN_PIECE);
     return true;
 }
 

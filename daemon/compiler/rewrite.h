@@ -40,7 +40,7 @@ void separate_rows(struct builder *b, struct outputs outputs, struct row_axis *p
 /* patches.c: gives strided convolutions over few channels more channels and no stride. */
 void deepen_convolutions(struct builder *b, struct outputs outputs, const struct target *target);
 
-/* groups.c: makes grouped convolutions of batched products by weights. */
+/* groups.c: makes grouped convolutions of batched products by weights, and joins narrow groups. */
 void group_products(struct builder *b, struct outputs outputs, const struct target *target);
 
 /* layout.c: moves permutes and reshapes after the work that ignores them, where they cancel. */
@@ -58,6 +58,9 @@ void ready_heads(struct builder *b, struct outputs outputs, const struct target 
 
 /* epilogue.c: folds scales, biases, residuals and ReLU into the products before them. */
 void fuse_epilogues(struct builder *b, struct outputs outputs, const struct target *target);
+
+/* borders.c: makes the zeros before a convolution, and the slices after it, its own padding. */
+void absorb_borders(struct builder *b, struct outputs outputs, const struct target *target);
 
 /* siblings.c: merges the products that share their left operand, but for the sides of a gate. */
 void merge_siblings(struct builder *b, struct outputs outputs, const struct target *target);

@@ -90,5 +90,6 @@ uint64_t map_identity(enum map_op op, gpud_dtype dtype);
 struct conv_geometry {
     int64_t groups;
     int64_t strides[CONV_AXES], dilations[CONV_AXES];
-    int64_t pads[CONV_AXES]; /* Zeros on both sides. */
+    int64_t pads[CONV_AXES];       /* Zeros on both sides. */
+    int64_t more_after[CONV_AXES]; /* Further zeros after the image or, if negative, fewer. */
 };

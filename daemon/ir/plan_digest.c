@@ -83,7 +83,7 @@ static void add_conv(struct steps_hash *h, const struct conv *c)
     ADD(h->d, c->images, c->in_channels, c->out_channels, g->groups);
     for (int i = 0; i < CONV_AXES; i++)
         ADD(h->d, c->in_size[i], c->filter_size[i], c->out_size[i], g->strides[i], g->dilations[i],
-            g->pads[i]);
+            g->pads[i], g->more_after[i]);
 }
 
 static void add_step(struct steps_hash *h, const struct step *step)

@@ -130,7 +130,8 @@ struct value *ir_conv(struct builder *b, struct value *x, struct value *filters,
         if (min_i64(stride, min_i64(dilation, size)) < 1 || pad < 0 ||
             max_i64(max_i64(stride, dilation), max_i64(pad, size)) > INT32_MAX / 4)
             return builder_fail(b, GPUD_INVALID, "a stride, dilation, pad or size is out of range");
-        int64_t length = x->shape.dims[i + 1] + 2 * pad, reach = (size - 1) * dilation + 1;
+        int64_t length = x->shape.dims[i + 1] + 2 * pad + geometry->more_after[i],
+                reach = (size - 1) * dilation + 1;
         if (reach > length)
             return builder_fail(b, GPUD_INVALID,
                                 "a filter that spans %" PRId64

@@ -80,10 +80,17 @@ struct conv {
     struct epilogue epilogue;
 };
 
+static inline bool conv_pads_evenly(const struct conv *c)
+{
+    const int64_t *more = c->geometry.more_after;
+    return !more[0] && !more[1] && !more[2];
+}
+
 /* Has it only two spatial axes? */
 static inline bool conv_is_flat(const struct conv *c)
 {
-    return c->in_size[0] == 1 && c->filter_size[0] == 1 && c->geometry.pads[0] == 0;
+    return c->in_size[0] == 1 && c->filter_size[0] == 1 && c->out_size[0] == 1 &&
+           c->geometry.pads[0] == 0;
 }
 
 /* As ir_scatter(), in place: `out` is [outer, size, inner]; `updates` are

@@ -52,7 +52,7 @@ static bool is_pointwise(const struct conv *c)
     for (int a = 0; a < CONV_AXES; a++)
         if (c->filter_size[a] != 1 || c->geometry.pads[a] != 0 || c->in_size[a] != c->out_size[a])
             return false;
-    return true;
+    return conv_pads_evenly(c);
 }
 
 size_t conv_scratch_bytes(const struct conv *conv, const struct buffer *buffers)

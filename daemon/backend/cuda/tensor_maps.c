@@ -34,12 +34,22 @@ static CUresult encode_tiles(CUtensorMap *map, struct element element, void *dat
                         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
+static CUresult encode_rows(CUtensorMap *map, struct element element, void *data,
+                            const struct product_numbers *p, cuuint64_t rows, cuuint32_t tile_rows)
+{
+    const cuuint64_t depth = (cuuint64_t)p->depth;
+    return encode_tiles(
+        map, element, data, 3, (const cuuint64_t[]){depth, rows, (cuuint64_t)p->groups},
+        (const cuuint64_t[]){(cuuint64_t)p->pitch * element.bytes, depth * element.bytes},
+        (const cuuint32_t[]){PANEL_BYTES / element.bytes, tile_rows, 1});
+}
+
 static CUresult encode_windows(CUtensorMap *map, struct element element, void *data,
                                const struct product_numbers *p, cuuint64_t rows,
                                cuuint32_t tile_rows)
 {
-    const int axes = product_is_3d(p) ? 3 : 2;
-    cuuint64_t sizes[5] = {p->channels.value}, strides[4] = {sizes[0] * element.bytes};
+    const int axes = product_axes(p);
+    cuuint64_t sizes[5] = {(cuuint64_t)p->pitch}, strides[4] = {sizes[0] * element.bytes};
     cuuint32_t steps[5] = {1, 1, 1, 1, 1};
     int lower[3], upper[3];
     for (int i = 0; i < axes; i++) {
@@ -50,8 +60,7 @@ static CUresult encode_windows(CUtensorMap *map, struct element element, void *d
         rows /= axis->out.value;
         lower[i] = -axis->pad;
         /* A line has every pixel, and the padding before each row and image. */
-        upper[i] =
-            p->line_reach && i < 2 ? 0 : axis->pad - ((int)axis->filter.value - 1) * axis->dilation;
+        upper[i] = p->line_reach && i < 2 ? 0 : (int)last_window_start(axis);
     }
     sizes[axes + 1] = rows;
     CUresult result = encode.windows(
@@ -87,16 +96,12 @@ gpud_status tensor_maps_encode(const struct launch_context *context, const struc
     void *left = buffer_address(context, kernel->pointers[0].buffer, kernel->pointers[0].offset);
     void *right = buffer_address(context, kernel->pointers[1].buffer, kernel->pointers[1].offset);
     CUtensorMap *map = maps;
-    CUresult result =
-        p->axes[2].in ? encode_windows(map, element, left, p, rows, (cuuint32_t)kernel->map_rows)
-                      : encode_tiles(map, element, left, 2, (const cuuint64_t[]){depth, rows},
-                                     (const cuuint64_t[]){(cuuint64_t)p->pitch * element.bytes},
-                                     (const cuuint32_t[]){PANEL_BYTES / element.bytes,
-                                                          (cuuint32_t)kernel->map_rows});
+    CUresult result = (product_axes(p) ? encode_windows : encode_rows)(
+        map, element, left, p, rows, (cuuint32_t)kernel->map_rows);
     /* Of each 32 columns, shared memory gets 0, 1, 8, 9, 16, 17, 24, 25, 2, 3 and so on. Ragged
      * columns are copied 32 at a time, so that the engine knows where they end. */
-    const cuuint64_t columns = (cuuint64_t)p->columns;
-    const bool is_ragged = columns % 32 != 0;
+    const cuuint64_t columns = (cuuint64_t)p->columns * (cuuint64_t)p->groups;
+    const bool is_ragged = p->columns % 32 != 0;
     if (result == CUDA_SUCCESS)
         result = encode_tiles(
             map + 1, element, right, 5,

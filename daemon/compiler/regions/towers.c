@@ -16,7 +16,7 @@ static bool is_tower_layer(const struct program *program, const struct step *ste
             c->in_size[axis] > MAX_TOWER_SIDE)
             return false;
     }
-    return conv_is_flat(c) && c->images == 1 && c->geometry.groups == 1 &&
+    return conv_is_flat(c) && conv_pads_evenly(c) && c->images == 1 && c->geometry.groups == 1 &&
            c->in_channels == c->out_channels && program->buffers[c->in].storage == STORAGE_ARENA &&
            program->buffers[c->filters].storage == STORAGE_WEIGHT;
 }

@@ -298,6 +298,63 @@ static void volume_layers(struct canvas *c)
     give(c, conv(c, h, 40, 3, (struct conv_geometry){1, {2, 1, 1}, {1, 1, 1}, {0, 1, 1}}));
 }
 
+/* Groups that are joined, that fill a patch, and that are wide enough for the copy engine. */
+static void grouped_layers(struct canvas *c)
+{
+    struct conv_geometry g = same;
+    struct value *h = swish(c, conv(c, c->in[0], 144, 3, same));
+    static const int64_t groups[] = {36, 9, 3, 72};
+    for (size_t i = 0; i < ARRAY_LEN(groups); i++) {
+        g.groups = groups[i];
+        h = swish(c, conv(c, h, 144, 3, g));
+    }
+    g = (struct conv_geometry){2, {1, 1, 1}, {1, 1, 1}};
+    give(c, conv(c, h, 80, 1, g));
+}
+
+static void volume_groups(struct canvas *c)
+{
+    struct conv_geometry g = {1, {1, 1, 1}, {1, 1, 1}, {1, 1, 1}};
+    struct value *h = swish(c, conv(c, swish(c, conv(c, c->in[0], 16, 3, g)), 24, 3, g));
+    g.groups = 24;
+    g.dilations[2] = 5;
+    give(c, conv(c, h, 24, 3, g));
+}
+
+static struct value *along_line(struct canvas *c, struct value *x, int64_t groups, int64_t dilation,
+                                int64_t pad)
+{
+    const struct conv_geometry g = {groups, {1, 1, 1}, {1, 1, dilation}, {0, 0, pad}};
+    const int64_t depth = x->shape.dims[4] / groups;
+    return ir_conv(c->b, x, weights(c, 3 * depth, SHAPE(72, 1, 1, 3, depth)), &g);
+}
+
+/* Padded before the filter or cut after it, with taps that are near and far. */
+static void causal_layers(struct canvas *c)
+{
+    struct builder *b = c->b;
+    struct value *h = c->in[0];
+    for (int64_t dilation = 1; dilation <= 144; dilation *= 12) {
+        h = map1(b, MAP_TANH,
+                 along_line(c, ir_pad(b, h, 3, 2 * dilation, 0, NULL), 1, dilation, 0));
+        h = map1(b, MAP_TANH,
+                 ir_slice(b, along_line(c, h, dilation == 144 ? 72 : 1, dilation, 2 * dilation), 3,
+                          0, h->shape.dims[3], 1));
+    }
+    give(c, h);
+}
+
+/* Kernels that read or write across their rows, and columns that take several warps. */
+static void transpositions(struct canvas *c)
+{
+    struct builder *b = c->b;
+    struct value *x = dense_layer(c, c->in[0], 176), *turned = ir_move_axis(b, x, 1, 2);
+    struct value *mixed = ir_move_axis(b, dense_layer(c, turned, x->shape.dims[1]), 1, 2);
+    give(c, dense_layer(c, softmax(c, map2(b, MAP_ADD, x, mixed)), 8));
+    give(c, map1(b, MAP_TANH, ir_move_axis(b, c->in[0], 1, 2)));
+    give(c, map2(b, MAP_SUB, x, ir_reduce(b, MAP_MAX, x, 1 << 1)));
+}
+
 static void group_norm(struct canvas *c)
 {
     struct builder *b = c->b;
@@ -419,6 +476,11 @@ const struct recipe network_recipes[] = {
     {"inverted bottleneck", inverted_bottleneck, {{5, {ROWS, 1, 23, 19, 3}}}},
     {"board layers", board_layers, {{5, {ROWS, 1, 11, 10, 4}}}},
     {"volume layers", volume_layers, {{5, {ROWS, 5, 9, 7, 3}}}},
+    {"grouped layers", grouped_layers, {{5, {ROWS, 1, 14, 13, 3}}}},
+    {"volume groups", volume_groups, {{5, {ROWS, 6, 15, 14, 2}}}},
+    {"causal layers", causal_layers, {{5, {ROWS, 1, 1, 371, 5}}}},
+    {"transpositions", transpositions, {{3, {ROWS, 240, 40}}}},
+    {"odd transpositions", transpositions, {{3, {ROWS, 91, 24}}}},
     {"group norm", group_norm, {{5, {ROWS, 1, 48, 40, 4}}}},
     {"small group norm", group_norm, {{5, {ROWS, 1, 7, 9, 4}}}},
     {"ragged group norm", group_norm, {{5, {ROWS, 1, 1, 1031, 8}}}},

@@ -206,17 +206,10 @@ static void rewrites_spare_passes_over_memory(void **state)
         const char *recipe;
         int kernel_launches;
     } cases[] = {
-        {"odd norms", 5},
-        {"odd depthwise", 2},
-        {"gates", 2},
-        {"rotary embedding", 2},
-        {"shifted windows", 3},
-        {"repeated edges", 3},
-        {"explicit zeros", 3},
-        {"latent for each point", 2},
-        {"ragged group norm", 5},
-        {"long columns", 2},
-        {"two states", 3},
+        {"odd norms", 5},         {"odd depthwise", 2},   {"gates", 2},
+        {"rotary embedding", 2},  {"shifted windows", 3}, {"repeated edges", 3},
+        {"explicit zeros", 2},    {"causal layers", 2},   {"latent for each point", 2},
+        {"ragged group norm", 5}, {"long columns", 2},    {"two states", 3},
     };
     for (size_t i = 0; i < ARRAY_LEN(cases); i++) {
         const int got = take_census(recipe_named(cases[i].recipe)).kernel_launches;

@@ -94,11 +94,20 @@ static void fast_kernels_are_offered(void **state)
         {"board layers", "line", PRECISION_FP16, 3},
         {"volume layers", "line", PRECISION_FP16, 2},
         {"volume layers", "wgmma", PRECISION_FP32, 3},
+        {"grouped layers", "halo", PRECISION_FP16, 6},
+        {"grouped layers", "wgmma", PRECISION_FP16, 1},
+        {"volume groups", "halo", PRECISION_FP16, 2},
+        {"volume groups", "depthwise", PRECISION_FP16, 1},
+        {"causal layers", "wgmma", PRECISION_FP16, 4},
+        {"causal layers", "depthwise", PRECISION_FP16, 1},
+        {"long attention", "split", PRECISION_FP32, 4},
     };
     const struct gpu_traits gpu = gpu_traits_like(90, 132);
     for (size_t i = 0; i < ARRAY_LEN(cases); i++) {
         struct sample *s = sample_open(recipe_named(cases[i].recipe), 3);
-        struct plan *plan = sample_compile(s, gpu_target(&gpu, cases[i].precision));
+        struct target target = gpu_target(&gpu, cases[i].precision);
+        target.reports_overflow = true;
+        struct plan *plan = sample_compile(s, target);
         struct schedule schedule;
         assert_int_equal(schedule_make(plan, &gpu, &schedule, NULL), GPUD_OK);
         const int found = count_variants(schedule.nodes, schedule.node_count, cases[i].variant);

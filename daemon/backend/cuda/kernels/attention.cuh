@@ -3,7 +3,8 @@
 //
 // A warp takes 16 queries of one head through the keys, a tile at a time. It keeps each row's
 // greatest score so far, and rescales its sums when that grows. The score is a generated function,
-// so any mask, bias or cap will do.
+// so any mask, bias or cap will do. Where there are too few queries to fill the GPU, several warps
+// split each tile of keys for the same queries, and join their sums at the end.
 #pragma once
 
 #include "mma.cuh"
@@ -73,14 +74,14 @@ template <class T, bool EXACT> struct WarpProducts {
     static constexpr bool IS_ASYNC = false;
 
     template <class Queries, class Keys, int COUNT>
-    DEVICE void score(float (&sums)[COUNT], uint32 queries, uint32 keys)
+    DEVICE void score(float (&sums)[COUNT], uint32 queries, int own_rows, uint32 keys)
     {
         const uint32 lane = threadIdx.x % 32;
         UNROLL for (int i = 0; i < COUNT; i++) sums[i] = 0;
         UNROLL for (int k = 0; k < Keys::COUNT; k += 2)
         {
-            const uint4 q = load_matrices(
-                queries + Queries::at(threadIdx.x / 32 * 16 + lane % 16, k + lane / 16));
+            const uint4 q =
+                load_matrices(queries + Queries::at(own_rows + lane % 16, k + lane / 16));
             const uint32 own = keys + Keys::at(lane / 16 * 8 + lane % 8, k + lane / 8 % 2);
             UNROLL for (int j = 0; j < COUNT / 8; j++)
             {
@@ -140,9 +141,9 @@ template <class T, auto &SCORE, auto &MIX> struct WarpgroupProducts {
     static constexpr bool IS_ASYNC = true;
 
     template <class Queries, class Keys, int COUNT>
-    DEVICE void score(float (&sums)[COUNT], uint32 queries, uint32 keys)
+    DEVICE void score(float (&sums)[COUNT], uint32 queries, int own_rows, uint32 keys)
     {
-        queries += __shfl_sync(~0u, threadIdx.x / 128, 0) * 64 * Queries::SPAN;
+        queries += __shfl_sync(~0u, own_rows / 64, 0) * 64 * Queries::SPAN;
         wgmma_fence();
         UNROLL for (int k = 0; k < Keys::COUNT; k += 2)
             SCORE(sums, Queries::describe(queries, k), Keys::describe(keys, k), k > 0);
@@ -171,11 +172,14 @@ template <class T, auto &SCORE, auto &MIX> struct WarpgroupProducts {
 };
 
 template <class T, int HEADS, int QUERIES, int KEYS, int DEPTH, int WIDTH, Zeroing ZEROING,
-          int ROWS>
+          int ROWS, int SPLITS>
 struct Attention {
     static constexpr int TILES = (QUERIES + ROWS - 1) / ROWS;
     const uint32 unit = blockIdx.x / TILES / HEADS, head = blockIdx.x / TILES % HEADS;
     const int first = blockIdx.x % TILES * ROWS;
+    const int split = SPLITS > 1 ? threadIdx.x / (2 * ROWS) : 0, own_rows = (threadIdx.x -
+                                                                             split * 2 * ROWS) /
+                                                                            32 * 16;
 
     // The score function's row.
     __device__ __forceinline__ uint32 row_of(int query) const
@@ -193,8 +197,7 @@ struct Attention {
         key += threadIdx.x % 4 * 2;
         UNROLL for (int half = 0; half < 2; half++)
         {
-            const uint32 row =
-                row_of(first + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half);
+            const uint32 row = row_of(first + own_rows + threadIdx.x % 32 / 4 + 8 * half);
             float greatest = most[half];
             UNROLL for (int j = 0; j < COUNT / 2; j += V)
             {
@@ -222,7 +225,55 @@ struct Attention {
         }
     }
 
-    // A block has 2 * ROWS threads, and takes TILE keys at a time.
+    // Leaves the whole sums with the warps of the first split.
+    template <int SUMS>
+    __device__ __forceinline__ void join_splits(float4 *parts, const float (&most)[2],
+                                                float (&totals)[2], float (&sums)[SUMS]) const
+    {
+        constexpr int EACH_SPLIT = 2 * ROWS, PACKETS = SUMS / 4 + 1;
+        auto part = [&](int of, int i) -> float4 & {
+            return parts[((of - 1) * PACKETS + i) * EACH_SPLIT + threadIdx.x % EACH_SPLIT];
+        };
+        __syncthreads();
+        if (split > 0) {
+            part(split, 0) = {most[0], most[1], totals[0], totals[1]};
+            UNROLL for (int i = 0; i < SUMS; i += 4)
+                part(split, 1 + i / 4) = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+        }
+        __syncthreads();
+        if (split > 0)
+            return;
+        float base[2] = {most[0], most[1]};
+        UNROLL for (int of = 1; of < SPLITS; of++)
+        {
+            base[0] = fmaxf(base[0], part(of, 0).x);
+            base[1] = fmaxf(base[1], part(of, 0).y);
+        }
+        UNROLL for (int half = 0; half < 2; half++)
+        {
+            base[half] = base[half] == -INFINITE ? 0 : base[half];
+            const float scale = quick_exp(most[half] - base[half]);
+            totals[half] *= scale;
+            UNROLL for (int j = 0; j < SUMS / 2; j++) sums[j / 2 * 4 + half * 2 + j % 2] *= scale;
+        }
+        UNROLL for (int of = 1; of < SPLITS; of++)
+        {
+            const float4 head = part(of, 0);
+            const float upper = quick_exp(head.x - base[0]), lower = quick_exp(head.y - base[1]);
+            totals[0] = fmaf(head.z, upper, totals[0]);
+            totals[1] = fmaf(head.w, lower, totals[1]);
+            UNROLL for (int i = 0; i < SUMS; i += 4)
+            {
+                const float4 x = part(of, 1 + i / 4);
+                sums[i] = fmaf(x.x, upper, sums[i]);
+                sums[i + 1] = fmaf(x.y, upper, sums[i + 1]);
+                sums[i + 2] = fmaf(x.z, lower, sums[i + 2]);
+                sums[i + 3] = fmaf(x.w, lower, sums[i + 3]);
+            }
+        }
+    }
+
+    // A block has 2 * ROWS threads for each split, and takes TILE keys at a time.
     template <class Products, int TILE, class Score>
     __device__ __forceinline__ void run(const call_header &call, Rows<T> query, Rows<T> key,
                                         Rows<T> value, Rows<T> out, const Score &score) const
@@ -231,12 +282,15 @@ struct Attention {
         using Keys = Panels<T, TILE, DEPTH>;
         using Values = Panels<T, TILE, WIDTH>;
         using Results = Panels<T, ROWS, WIDTH>;
-        constexpr int THREADS = 2 * ROWS, PACKET = Keys::PACKET, LAST = (KEYS - 1) / TILE;
+        constexpr int THREADS = 2 * ROWS * SPLITS, PACKET = Keys::PACKET, LAST = (KEYS - 1) / TILE;
         const uint32 memory = shared_address(attention_memory);
-        const int lane = threadIdx.x % 32, own_rows = threadIdx.x / 32 * 16;
+        const int lane = threadIdx.x % 32, own_keys = split * (TILE / SPLITS);
         auto keys_at = [&](uint32 tile) {
             return memory + max(Queries::BYTES, Results::BYTES) +
                    tile % 2 * (Keys::BYTES + Values::BYTES);
+        };
+        auto own_values_at = [&](uint32 tile) {
+            return keys_at(tile) + Keys::BYTES + own_keys * Values::SPAN;
         };
         // The keys run a tile ahead, so that a tile's mixing and the next one's scores go together.
         auto copy_for = [&](int tile) {
@@ -258,27 +312,34 @@ struct Attention {
         await_copies<1>();
         share_copies();
 
-        float s[TILE / 2], sums[Values::COUNT * PACKET / 2] = {};
+        float s[TILE / SPLITS / 2], sums[Values::COUNT * PACKET / 2] = {};
         float most[2] = {-INFINITE, -INFINITE}, totals[2] = {};
         Faults check;
-        Products::template score<Queries, Keys>(s, memory, keys_at(0));
+        Products::template score<Queries, Keys>(s, memory, own_rows,
+                                                keys_at(0) + own_keys * Keys::SPAN);
         Products::await(s);
 #pragma unroll 1
         for (int tile = 0; tile < LAST; tile++) {
-            weigh<false>(score, tile * TILE, s, most, totals, sums, check);
+            weigh<false>(score, tile * TILE + own_keys, s, most, totals, sums, check);
             await_copies<0>();
             share_copies();
-            Products::template mix<Values>(sums, s, keys_at(tile) + Keys::BYTES);
-            Products::template score<Queries, Keys>(s, memory, keys_at(tile + 1));
+            Products::template mix<Values>(sums, s, own_values_at(tile));
+            Products::template score<Queries, Keys>(s, memory, own_rows,
+                                                    keys_at(tile + 1) + own_keys * Keys::SPAN);
             copy_for(tile + 1);
             Products::await(sums);
             Products::await(s);
         }
-        weigh<KEYS % TILE != 0>(score, LAST * TILE, s, most, totals, sums, check);
+        weigh<KEYS % TILE != 0>(score, LAST * TILE + own_keys, s, most, totals, sums, check);
         await_copies<0>();
         share_copies();
-        Products::template mix<Values>(sums, s, keys_at(LAST) + Keys::BYTES);
+        Products::template mix<Values>(sums, s, own_values_at(LAST));
         Products::await(sums);
+        if constexpr (SPLITS > 1)
+            join_splits(reinterpret_cast<float4 *>(attention_memory + (keys_at(0) - memory)), most,
+                        totals, sums);
+        if (split > 0)
+            return check.report(call, unit);
 
         // The results pass through the warp's own rows of the queries' memory, to leave in packets.
         UNROLL for (int half = 0; half < 2; half++)

@@ -58,15 +58,15 @@ template <int SLOTS> struct Ring {
         return full() + 8 * SLOTS;
     }
 
-    __device__ void initialize(int readers) const
+    __device__ void initialize(int writers, int readers) const
     {
         for (int i = 0; i < SLOTS; i++) {
-            barrier_init(full() + 8 * i, 1);
+            barrier_init(full() + 8 * i, writers);
             barrier_init(empty() + 8 * i, readers);
         }
     }
 
-    // Waits until the slot may be filled with so many bytes.
+    // Waits until a writer may add so many bytes to the slot.
     __device__ void claim(uint32 bytes) const
     {
         barrier_wait(empty(), parity ^ 1);

@@ -78,9 +78,9 @@ struct product_numbers {
     int batches, relu;
     int left_strides[4], right_strides[4]; /* By unit, batch, row and column. */
 
-    /* Only for a depthwise convolution: a block's threads across channels, and a line's strips. An
-     * image's halo patches are `strips` down and `column_tiles` across. */
-    struct divisor channel_threads, strips;
+    /* Only for a depthwise convolution: a block's threads across channels. For it and for halo
+     * patches: the strips or patches along each axis. */
+    struct divisor channel_threads, strips[3];
 
     /* Only for images that lie on a line, as in tile_feed.cuh: the positions of a padded row and
      * of an image, and those that a tile's windows reach. */

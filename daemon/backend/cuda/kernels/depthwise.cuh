@@ -1,5 +1,4 @@
-// depthwise.cuh: a convolution with one filter for each channel, over one or two axes, with any
-// epilogue.
+// depthwise.cuh: a convolution with one filter for each channel, with any epilogue.
 //
 // A thread computes a strip of STRIP neighbouring pixels for V channels, so that it reads each
 // input once for each line of the filter. A block's strips lie below each other, and share those in
@@ -10,16 +9,25 @@
 
 extern __shared__ __align__(16) float filter_memory[]; // [tap][channel of the block]
 
-template <class T, int WIDTH, int STRIDE, int DILATION, int STRIP> struct Depthwise {
-    static constexpr int SPAN = (STRIP - 1) * STRIDE + (WIDTH - 1) * DILATION + 1;
+template <class T, bool IS_3D, int WIDTH, int STRIDE, int DILATION, int STRIP> struct Depthwise {
+    // A thread holds SPAN inputs of a line. It leaves out the gaps between distant taps.
+    static constexpr int REACH = (STRIP - 1) * STRIDE + 1,
+                         APART = DILATION < REACH ? DILATION : REACH;
+    static constexpr int SPAN = REACH + (WIDTH - 1) * APART;
+
+    DEVICE constexpr int offset_of(int held)
+    {
+        return APART == DILATION ? held : held / APART * DILATION + held % APART;
+    }
 
     template <class Epilogue>
     DEVICE void run(const call_header &call, const product_numbers &p, const T *in,
                     const T *filters, const Epilogue &epilogue)
     {
         constexpr int V = Epilogue::V;
-        const conv_axis &down = p.axes[1], &across = p.axes[2];
-        const int block_channels = p.channel_threads.value * V, taps = down.filter.value * WIDTH;
+        const conv_axis &deep = p.axes[0], &down = p.axes[1], &across = p.axes[2];
+        const int filter_lines = (IS_3D ? deep.filter.value : 1) * down.filter.value;
+        const int block_channels = p.channel_threads.value * V, taps = filter_lines * WIDTH;
         uint32 tile = blockIdx.x, line = threadIdx.x;
         const int first_channel = peel(tile, p.column_tiles) * block_channels;
         const int own = peel(line, p.channel_threads) * V,
@@ -30,7 +38,7 @@ template <class T, int WIDTH, int STRIDE, int DILATION, int STRIP> struct Depthw
             store_packet(filter_memory + tap * block_channels + own, w);
         }
         uint32 image = tile * lines + line;
-        const int y = peel(image, down.out), x = peel(image, p.strips) * STRIP;
+        const int y = peel(image, down.out), x = peel(image, p.strips[2]) * STRIP;
         const int row = (image * down.out.value + y) * across.out.value + x;
         const bool has_work = line < lines && row < call.facts.units * p.unit_rows.value;
         __syncthreads();
@@ -40,26 +48,33 @@ template <class T, int WIDTH, int STRIDE, int DILATION, int STRIP> struct Depthw
 
         float sums[STRIP][V] = {};
         const int left = x * STRIDE - across.pad, channel = first_channel + own;
-        auto fetch = [&](Packet<T, V>(&pixels)[SPAN], int tap_y) {
-            const uint32 at = y * down.stride - down.pad + tap_y * down.dilation;
-            const T *from = in + int((image * down.in + at) * across.in + left) * p.pitch + channel;
-            const bool inside = at < down.in && tap_y < down.filter.value;
-            UNROLL for (int i = 0; i < SPAN; i++) pixels[i] =
-                read_packet<V>(from + i * p.pitch, inside && uint32(left + i) < across.in);
+        const int z = IS_3D ? peel(image, deep.out) : 0;
+        auto fetch = [&](Packet<T, V>(&pixels)[SPAN], int filter_line) {
+            uint32 tap_z = filter_line;
+            const int tap_y = IS_3D ? peel(tap_z, down.filter) : filter_line;
+            const uint32 at = y * down.stride - down.pad + tap_y * down.dilation,
+                         at_z = z * deep.stride - deep.pad + tap_z * deep.dilation;
+            const uint32 plane = IS_3D ? image * deep.in + at_z : image;
+            const T *from = in + int((plane * down.in + at) * across.in + left) * p.pitch + channel;
+            const bool inside =
+                at < down.in && (!IS_3D || at_z < deep.in) && filter_line < filter_lines;
+            UNROLL for (int i = 0; i < SPAN; i++) pixels[i] = read_packet<V>(
+                from + offset_of(i) * p.pitch, inside && uint32(left + offset_of(i)) < across.in);
         };
         Packet<T, V> pixels[SPAN];
         fetch(pixels, 0);
 #pragma unroll 1
-        for (int tap_y = 0; tap_y < down.filter.value; tap_y++) {
+        for (int filter_line = 0; filter_line < filter_lines; filter_line++) {
             float wide[SPAN][V];
             UNROLL for (int i = 0; i < SPAN; i++) unpack(wide[i], pixels[i]);
-            fetch(pixels, tap_y + 1);
+            fetch(pixels, filter_line + 1);
             UNROLL for (int tap = 0; tap < WIDTH; tap++)
             {
                 float w[V];
-                load_packet(w, filter_memory + (tap_y * WIDTH + tap) * block_channels + own, true);
+                load_packet(w, filter_memory + (filter_line * WIDTH + tap) * block_channels + own,
+                            true);
                 UNROLL for (int i = 0; i < STRIP; i++) EACH sums[i][v] =
-                    fmaf(wide[i * STRIDE + tap * DILATION][v], w[v], sums[i][v]);
+                    fmaf(wide[i * STRIDE + tap * APART][v], w[v], sums[i][v]);
             }
         }
 

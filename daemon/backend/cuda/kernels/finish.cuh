@@ -4,17 +4,18 @@
 #include "instructions.cuh"
 
 // A thread has two rows of each of M tiles, and of those the columns that column_for_weight_row()
-// gives it. `sums` is laid out as mma.sync and wgmma both leave it.
+// gives it from `first_column` on. `sums` is laid out as mma.sync and wgmma both leave it.
 template <class T, int M, int SUMS, class Epilogue>
 DEVICE void finish_rows(const call_header &call, const product_numbers &p, const Epilogue &epilogue,
-                        const int (&rows)[2 * M], const bool (&inside)[2 * M],
-                        const float (&sums)[M][SUMS])
+                        int group, int first_column, const int (&rows)[2 * M],
+                        const bool (&inside)[2 * M], const float (&sums)[M][SUMS])
 {
     constexpr int V = Epilogue::V;
     Faults checks[2 * M];
     UNROLL for (int j = 0; j < SUMS / (2 * V); j++)
     {
-        const int own = (j * 4 + threadIdx.x % 4) * V, column = min(own, p.columns - V);
+        const int own = first_column + (j * 4 + threadIdx.x % 4) * V,
+                  column = group * p.columns + min(own, p.columns - V);
         typename Epilogue::Operands operands[2 * M];
         UNROLL for (int i = 0; i < 2 * M; i++) operands[i] = epilogue.fetch(rows[i], column);
         UNROLL for (int i = 0; i < 2 * M; i++)

@@ -1,8 +1,9 @@
 // halo.cuh: a convolution or a matmul with few channels, with any epilogue, on mma.sync.
 //
-// All the weights stay in shared memory while a block takes patch after patch of an image. A
-// patch's inputs are copied once, with the halo that its windows reach, and each tap reads them in
-// place. A matmul is one long line of pixels. The weight's rows are permuted as in tile_mma.cuh.
+// The weights of some of a group's columns stay in shared memory while a block takes patch after
+// patch of an image. A patch's inputs are copied once, with the halo that its windows reach, and
+// each tap reads them in place. A matmul is one long line of pixels. The weight's rows are permuted
+// as in tile_mma.cuh.
 #pragma once
 
 #include "finish.cuh"
@@ -16,86 +17,107 @@ template <int OUT_, int FILTER_, int STRIDE_, int DILATION_> struct PatchAxis {
     static constexpr int IN = (OUT - 1) * STRIDE + (FILTER - 1) * DILATION + 1;
 };
 
-template <class T, int CHANNELS, int COLUMNS, class Down, class Across> struct Halo {
-    static constexpr bool IS_CONV = Down::OUT > 1;
-    static constexpr int THREADS = 128, M = Down::OUT * Across::OUT / 64, N = COLUMNS / 8;
+// AXES is the number of spatial axes, or 0 for a matmul.
+template <class T, int AXES, int CHANNELS, int COLUMNS, class Deep, class Down, class Across>
+struct Halo {
+    static constexpr int THREADS = 128, M = Deep::OUT * Down::OUT * Across::OUT / 64,
+                         N = COLUMNS / 8;
 
     // In chunks of 16 bytes. The odd pitches keep neighbouring rows in different banks.
     static constexpr int CHUNKS = CHANNELS / 8, PITCH = CHUNKS | 1;
-    static constexpr int DEPTH = Down::FILTER * Across::FILTER * CHUNKS, STEPS = (DEPTH + 1) / 2;
+    static constexpr int DEPTH = Deep::FILTER * Down::FILTER * Across::FILTER * CHUNKS,
+                         STEPS = (DEPTH + 1) / 2;
     static constexpr int WEIGHT_PITCH = 2 * STEPS + 1;
     static constexpr bool KEEPS_WEIGHTS = STEPS * N <= 20;
 
-    struct Patch {
-        int image, y, x;
+    struct Point {
+        int image, z, y, x;
     };
 
+    // A place in a box whose planes are HEIGHT by WIDTH.
+    template <uint32 HEIGHT, uint32 WIDTH> DEVICE constexpr Point point_at(uint32 place)
+    {
+        return {0, AXES == 3 ? int(place / WIDTH / HEIGHT) : 0,
+                AXES == 3   ? int(place / WIDTH % HEIGHT)
+                : AXES == 2 ? int(place / WIDTH)
+                            : 0,
+                int(AXES > 1 ? place % WIDTH : place)};
+    }
+
+    DEVICE constexpr int bytes_to_input(int z, int y, int x)
+    {
+        return ((z * Down::IN + y) * Across::IN + x) * PITCH * 16;
+    }
+
     // From a window's first pixel to a chunk of the depth.
-    static constexpr int bytes_to(int chunk)
+    DEVICE constexpr int bytes_to(int chunk)
     {
-        const int tap = (chunk < DEPTH ? chunk : DEPTH - 1) / CHUNKS;
-        return 16 * (chunk % CHUNKS + PITCH * (tap / Across::FILTER * Down::DILATION * Across::IN +
-                                               tap % Across::FILTER * Across::DILATION));
+        const Point tap =
+            point_at<Down::FILTER, Across::FILTER>((chunk < DEPTH ? chunk : DEPTH - 1) / CHUNKS);
+        return 16 * (chunk % CHUNKS) + bytes_to_input(tap.z * Deep::DILATION,
+                                                      tap.y * Down::DILATION,
+                                                      tap.x * Across::DILATION);
     }
 
-    DEVICE Patch patch_of(const product_numbers &p, uint32 number)
+    DEVICE Point patch_of(const product_numbers &p, uint32 number)
     {
-        if (!IS_CONV)
-            return {0, 0, int(number) * Across::OUT};
-        const int x = peel(number, p.column_tiles) * Across::OUT;
-        const int y = peel(number, p.strips) * Down::OUT;
-        return {int(number), y, x};
+        if (AXES == 0)
+            return {0, 0, 0, int(number) * Across::OUT};
+        const int x = peel(number, p.strips[2]) * Across::OUT;
+        const int y = AXES > 1 ? peel(number, p.strips[1]) * Down::OUT : 0;
+        const int z = AXES > 2 ? peel(number, p.strips[0]) * Deep::OUT : 0;
+        return {int(number), z, y, x};
     }
 
-    DEVICE void copy_patch(const product_numbers &p, const T *left, int rows, Patch patch,
+    // The pixel's number in the batch, among inputs or among results; or -1 outside its image.
+    template <bool OF_INPUTS> DEVICE int pixel_at(const product_numbers &p, int rows, Point at)
+    {
+        const int along[3] = {at.z, at.y, at.x};
+        int pixel = AXES ? at.image : at.x;
+        bool inside = AXES || at.x < rows;
+        UNROLL for (int a = 3 - AXES; a < 3; a++)
+        {
+            const uint32 size = OF_INPUTS ? p.axes[a].in : p.axes[a].out.value,
+                         place = along[a] - (OF_INPUTS ? p.axes[a].pad : 0);
+            pixel = pixel * size + place;
+            inside &= place < size;
+        }
+        return inside ? pixel : -1;
+    }
+
+    DEVICE void copy_patch(const product_numbers &p, const T *left, int rows, Point patch,
                            uint32 to)
     {
-        const int height = IS_CONV ? p.axes[1].in : 1, width = IS_CONV ? p.axes[2].in : rows;
-        const int top = IS_CONV ? patch.y * Down::STRIDE - p.axes[1].pad : 0;
-        const int start = IS_CONV ? patch.x * Across::STRIDE - p.axes[2].pad : patch.x;
         // A thread keeps to one chunk of its pixels.
-        constexpr uint32 AT_ONCE = THREADS / CHUNKS, PIXELS = Down::IN * Across::IN;
+        constexpr uint32 AT_ONCE = THREADS / CHUNKS, PIXELS = Deep::IN * Down::IN * Across::IN;
         const uint32 chunk = threadIdx.x % CHUNKS;
 #pragma unroll 4
         for (uint32 first = 0; first < PIXELS; first += AT_ONCE) {
-            const uint32 pixel = first + threadIdx.x / CHUNKS;
-            const uint32 y = top + pixel / Across::IN, x = start + pixel % Across::IN;
-            const bool inside = y < height && x < width;
-            const int offset = ((patch.image * height + y) * width + x) * p.pitch + chunk * 8;
-            if (pixel < PIXELS && threadIdx.x < AT_ONCE * CHUNKS)
-                copy_async(to + (pixel * PITCH + chunk) * 16, left + (inside ? offset : 0), inside);
+            const uint32 place = first + threadIdx.x / CHUNKS;
+            const Point own = point_at<Down::IN, Across::IN>(place);
+            const int pixel =
+                pixel_at<true>(p, rows,
+                               {patch.image, patch.z * Deep::STRIDE + own.z,
+                                patch.y * Down::STRIDE + own.y, patch.x * Across::STRIDE + own.x});
+            if (place < PIXELS && threadIdx.x < AT_ONCE * CHUNKS)
+                copy_async(to + (place * PITCH + chunk) * 16,
+                           left + (pixel < 0 ? 0 : pixel * p.pitch + chunk * 8), pixel >= 0);
         }
         commit_copies();
     }
 
-    template <int V> DEVICE void copy_weights(const product_numbers &p, const T *right, uint32 to)
+    template <int V>
+    DEVICE void copy_weights(const product_numbers &p, const T *right, int first_column, uint32 to)
     {
         for (uint32 i = threadIdx.x; i < COLUMNS * 2 * STEPS; i += THREADS) {
             const int at = i / (2 * STEPS), chunk = i % (2 * STEPS);
-            const int column = min(column_for_weight_row<V>(at), p.columns - 1);
-            copy_async(to + (at * WEIGHT_PITCH + chunk) * 16,
-                       right + (chunk < DEPTH ? column * p.right_strides[3] + chunk * 8 : 0),
-                       chunk < DEPTH);
+            const int column = first_column + column_for_weight_row<V>(at);
+            const bool inside = chunk < DEPTH && column < p.columns;
+            copy_async<true>(to + (at * WEIGHT_PITCH + chunk) * 16,
+                             right + (inside ? column * p.right_strides[3] + chunk * 8 : 0),
+                             inside);
         }
         commit_copies();
-    }
-
-    template <class Epilogue>
-    DEVICE void finish(const call_header &call, const product_numbers &p, const Epilogue &epilogue,
-                       int rows, Patch patch, const float (&sums)[M][N * 4])
-    {
-        const int height = IS_CONV ? p.axes[1].out.value : 1;
-        const int width = IS_CONV ? p.axes[2].out.value : rows, lane = threadIdx.x % 32;
-        int own_rows[2 * M];
-        bool inside[2 * M];
-        UNROLL for (int i = 0; i < 2 * M; i++)
-        {
-            const uint32 pixel = threadIdx.x / 32 * M * 16 + i * 8 + lane / 4;
-            const int y = patch.y + pixel / Across::OUT, x = patch.x + pixel % Across::OUT;
-            inside[i] = y < height && x < width;
-            own_rows[i] = inside[i] ? (patch.image * height + y) * width + x : 0;
-        }
-        finish_rows<T>(call, p, epilogue, own_rows, inside, sums);
     }
 
     template <class Epilogue>
@@ -103,22 +125,30 @@ template <class T, int CHANNELS, int COLUMNS, class Down, class Across> struct H
                     const T *right, const Epilogue &epilogue)
     {
         const int lane = threadIdx.x % 32, rows = call.facts.units * p.unit_rows.value;
-        const uint32 patches = IS_CONV ? quotient(quotient(rows, p.axes[2].out), p.axes[1].out) *
-                                             p.strips.value * p.column_tiles.value
-                                       : (rows + Across::OUT - 1) / Across::OUT;
+        uint32 patches = AXES ? rows : (rows + Across::OUT - 1) / Across::OUT;
+        UNROLL for (int a = 3 - AXES; a < 3; a++) patches =
+            quotient(patches, p.axes[a].out) * p.strips[a].value;
+        // The blocks for all of a patch's groups and columns are neighbours.
+        uint32 first_patch = blockIdx.x;
+        const int first_column = peel(first_patch, p.column_tiles) * COLUMNS,
+                  group = first_patch % p.groups;
+        const uint32 stride = quotient(gridDim.x, p.column_tiles) / p.groups;
+        first_patch /= p.groups;
+        left += group * CHANNELS;
         const uint32 weights = shared_address(halo_memory);
         const uint32 inputs = weights + COLUMNS * WEIGHT_PITCH * 16;
-        copy_weights<Epilogue::V>(p, right, weights);
+        copy_weights<Epilogue::V>(p, right + group * p.columns * p.right_strides[3], first_column,
+                                  weights);
         begin(call);
-        copy_patch(p, left, rows, patch_of(p, blockIdx.x), inputs);
+        copy_patch(p, left, rows, patch_of(p, first_patch), inputs);
 
         uint32 windows[M];
         UNROLL for (int i = 0; i < M; i++)
         {
-            const uint32 pixel = (threadIdx.x / 32 * M + i) * 16 + lane % 16;
-            windows[i] = inputs + (pixel / Across::OUT * Down::STRIDE * Across::IN +
-                                   pixel % Across::OUT * Across::STRIDE) *
-                                      PITCH * 16;
+            const Point own =
+                point_at<Down::OUT, Across::OUT>((threadIdx.x / 32 * M + i) * 16 + lane % 16);
+            windows[i] = inputs + bytes_to_input(own.z * Deep::STRIDE, own.y * Down::STRIDE,
+                                                 own.x * Across::STRIDE);
         }
         auto load_weights = [&](int k, int j) {
             return load_matrices(
@@ -132,7 +162,7 @@ template <class T, int CHANNELS, int COLUMNS, class Down, class Across> struct H
             load_weights(i / N, i % N);
 
 #pragma unroll 1
-        for (uint32 number = blockIdx.x; number < patches; number += gridDim.x) {
+        for (uint32 number = first_patch; number < patches; number += stride) {
             await_copies<0>();
             __syncthreads();
             float sums[M][N * 4] = {};
@@ -160,9 +190,21 @@ template <class T, int CHANNELS, int COLUMNS, class Down, class Across> struct H
                 }
             }
             __syncthreads();
-            if (number + gridDim.x < patches)
-                copy_patch(p, left, rows, patch_of(p, number + gridDim.x), inputs);
-            finish(call, p, epilogue, rows, patch_of(p, number), sums);
+            if (number + stride < patches)
+                copy_patch(p, left, rows, patch_of(p, number + stride), inputs);
+            const Point patch = patch_of(p, number);
+            int own_rows[2 * M];
+            bool inside[2 * M];
+            UNROLL for (int i = 0; i < 2 * M; i++)
+            {
+                const Point own =
+                    point_at<Down::OUT, Across::OUT>(threadIdx.x / 32 * M * 16 + i * 8 + lane / 4);
+                const int row = pixel_at<false>(
+                    p, rows, {patch.image, patch.z + own.z, patch.y + own.y, patch.x + own.x});
+                inside[i] = row >= 0;
+                own_rows[i] = max(row, 0);
+            }
+            finish_rows<T>(call, p, epilogue, group, first_column, own_rows, inside, sums);
         }
     }
 };

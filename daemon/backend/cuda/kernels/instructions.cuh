@@ -4,6 +4,7 @@
 
 #include "approximate.cuh"
 #include "frame.cuh"
+#include "teams.cuh"
 
 #define EACH UNROLL for (int v = 0; v < V; v++)
 
@@ -136,46 +137,3 @@ DEVICE float draw_uniform(const call_header &call, uint32 unit, uint64 draw, uin
                              (draw << 32 | (has_own ? 0 : unit)));
     return (float(scramble(stream + index * 0x9e3779b97f4a7c15) >> 41) + 0.5f) * 0x1p-23f;
 }
-
-template <class T> DEVICE T from_lane(uint32 mask, T x, int lane)
-{
-    if constexpr (sizeof(T) == 8)
-        return bits_as<T>(__shfl_sync(mask, bits_as<uint64>(x), lane));
-    else
-        return bits_as<T>(__shfl_sync(mask, bits_as<uint32>(x), lane));
-}
-
-// Combines the values of the LANES neighbouring threads that share a row, and gives all of them
-// the result. LANES is a power of two up to 32, or the whole block.
-template <int LANES, int V, class T, class Op> DEVICE void combine_row(T (&values)[V], Op op)
-{
-    constexpr int IN_WARP = LANES < 32 ? LANES : 32;
-    int lane = threadIdx.x % 32;
-    uint32 mask = 0xffffffffu >> (32 - IN_WARP) << (lane & -IN_WARP);
-    T x = values[0];
-    UNROLL for (int v = 1; v < V; v++) x = op(x, values[v]);
-    UNROLL for (int apart = IN_WARP / 2; apart > 0; apart /= 2) x =
-        op(x, from_lane(mask, x, lane ^ apart));
-    if constexpr (LANES > 32) {
-        __shared__ T of_warp[LANES / 32];
-        __syncthreads();
-        of_warp[threadIdx.x / 32] = x;
-        __syncthreads();
-        x = of_warp[0];
-        UNROLL for (int warp = 1; warp < LANES / 32; warp++) x = op(x, of_warp[warp]);
-    }
-    EACH values[v] = x;
-}
-
-// Likewise for V rows at once, each of which is shared by LANES threads of a warp that are APART
-// apart.
-template <int LANES, int APART, int V, class T, class Op>
-DEVICE void combine_columns(T (&values)[V], Op op)
-{
-    int lane = threadIdx.x % 32;
-    uint32 mask = 0xffffffffu >> (32 - LANES * APART) << (lane & -(LANES * APART));
-    UNROLL for (int apart = LANES * APART / 2; apart >= APART; apart /= 2) EACH values[v] =
-        op(values[v], from_lane(mask, values[v], lane ^ apart));
-}
-
-#define COMBINER(name) [](auto x, auto y) { return op_##name(x, y); }

@@ -177,7 +177,7 @@ DEVICE void interpret_attention(const call_header &call, void *const *pointers,
                                                : dot_rows<bfloat16>(query, key, a.depth);
             const float score = bits_as<float>(interpreter.run(row * a.keys + own, 0, product));
             float greatest[1] = {fmaxf(most, score)};
-            combine_row<32>(greatest, COMBINER(max));
+            Team<32>::combine_row(greatest, COMBINER(max));
             const float base = greatest[0] == lowest ? 0 : greatest[0], scale = expf(most - base);
             const float weight = first + lane < a.keys ? expf(score - base) : 0;
             most = greatest[0];
@@ -196,7 +196,7 @@ DEVICE void interpret_attention(const call_header &call, void *const *pointers,
                 }
             }
         }
-        combine_row<32>(total, COMBINER(add));
+        Team<32>::combine_row(total, COMBINER(add));
         const bool is_zeroed = a.zeroes_nan ? !(total[0] > 0) : a.zeroes_masked && total[0] == 0;
         UNROLL for (int i = 0; i < COLUMNS; i++)
         {

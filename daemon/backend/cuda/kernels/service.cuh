@@ -50,7 +50,7 @@ DEVICE void measure_array(const void *expected, comparison *result, const array_
         const float y = element_of(expected, i, a.kind);
         squares[0] += fabsf(y) < 1e12f ? y * y : 0;
     }
-    combine_row<BLOCK_THREADS>(squares, COMBINER(add));
+    Team<BLOCK_THREADS>::combine_row(squares, COMBINER(add));
     if (threadIdx.x == 0)
         atomicAdd(&result->squares, squares[0]);
 }

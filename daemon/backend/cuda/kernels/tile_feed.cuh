@@ -5,7 +5,8 @@
 // Gathering every window is slower than multiplying it. So with stride 1, all the images can lie on
 // one *line* of positions, with their padding between rows and between images. A tile's stretch of
 // the line is then copied once, into a ring of its own, and a tap is only an offset along it. A
-// volume's planes are images, with a stretch for each slice of the filter.
+// volume's planes are images, with a stretch for each slice of the filter. Where all of a block's
+// weights fit in the stages, they are then copied once and stay.
 #pragma once
 
 #include "barriers.cuh"
@@ -25,10 +26,12 @@ enum LeftOperand {
     LEFT_LINE
 };
 
-// The result is RAGGED if its columns are not a multiple of 32.
-template <class T, LeftOperand LEFT, bool IS_3D, int ROWS, int COLUMNS, int STAGES, bool RAGGED>
+// AXES is the number of spatial axes. The result is RAGGED if a group's columns are not a multiple
+// of 32.
+template <class T, LeftOperand LEFT, int AXES, bool GROUPED, int ROWS, int COLUMNS, int STAGES,
+          bool KEEPS_WEIGHTS, bool RAGGED>
 struct TileFeed {
-    static constexpr bool IS_LINE = LEFT == LEFT_LINE;
+    static constexpr bool IS_LINE = LEFT == LEFT_LINE, IS_3D = AXES == 3;
     static constexpr int DEPTH = 128 / sizeof(T), LEFT_BYTES = IS_LINE ? 0 : ROWS * 128,
                          STAGE_BYTES = LEFT_BYTES + COLUMNS * 128;
 
@@ -36,6 +39,17 @@ struct TileFeed {
     struct Point {
         int z, y, x, image;
     };
+
+    // A tile's first row, and its first column within its group.
+    struct Tile {
+        int row, group, column;
+    };
+
+    DEVICE Tile tile_at(const product_numbers &p, uint32 at)
+    {
+        const int column = peel(at, p.column_tiles) * COLUMNS, groups = GROUPED ? p.groups : 1;
+        return {int(at / groups) * ROWS, int(at % groups), column};
+    }
 
     DEVICE void copy_pixels(uint32 to, uint32 full, const TensorMap &map, int channel, Point at,
                             Point tap)
@@ -48,6 +62,12 @@ struct TileFeed {
                 "l"(&map), "r"(full), "r"(channel), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.image),
                 "h"(uint16(tap.x)), "h"(uint16(tap.y)), "h"(uint16(tap.z))
                 : "memory");
+        else if constexpr (AXES == 1)
+            asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.im2col.mbarrier::"
+                         "complete_tx::bytes [%0], [%1, {%3, %4, %5}], [%2], {%6};" ::"r"(to),
+                         "l"(&map), "r"(full), "r"(channel), "r"(at.x), "r"(at.image),
+                         "h"(uint16(tap.x))
+                         : "memory");
         else
             asm volatile(
                 "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::"
@@ -88,41 +108,60 @@ struct TileFeed {
         return IS_LINE && IS_3D ? p.axes[0].filter.value : 1;
     }
 
-    DEVICE void feed_stretches(const product_numbers &p, const TensorMaps &maps, Ring<2> ring,
+    DEVICE void feed_stretches(const product_numbers &p, const TensorMap &map, Ring<2> ring,
                                int tiles)
     {
         for (int at = blockIdx.x; at < tiles; at += gridDim.x) {
-            const Point corner = corner_of(p, quotient(at, p.column_tiles) * ROWS);
+            const Tile tile = tile_at(p, at);
+            const Point corner = corner_of(p, tile.row);
             for (int channel = 0; channel < p.channels.value; channel += DEPTH) {
                 for (int slice = 0; slice < slices_of(p); slice++, ring.advance()) {
                     ring.claim(p.line_reach * 128);
-                    copy_pixels(ring.address(), ring.full(), maps.left, channel, corner,
+                    copy_pixels(ring.address(), ring.full(), map,
+                                tile.group * p.channels.value + channel, corner,
                                 {slice * p.axes[0].dilation});
                 }
             }
         }
     }
 
-    DEVICE void feed(const product_numbers &p, const TensorMaps &maps, Ring<STAGES> ring, int tiles)
+    DEVICE void feed_left(const product_numbers &p, const TensorMap &map, Ring<STAGES> ring,
+                          int tiles)
     {
         for (int at = blockIdx.x; at < tiles; at += gridDim.x) {
-            uint32 tile = at;
-            const int column = peel(tile, p.column_tiles) * COLUMNS, row = tile * ROWS;
-            const Point corner = LEFT == LEFT_WINDOWS ? corner_of(p, row) : Point{};
+            const Tile tile = tile_at(p, at);
+            const Point corner = LEFT == LEFT_WINDOWS ? corner_of(p, tile.row) : Point{};
             for (int channel = 0; channel < p.channels.value; channel += DEPTH) {
                 for (int k = channel, tap = 0; k < p.depth;
                      k += p.channels.value, tap++, ring.advance()) {
-                    ring.claim(STAGE_BYTES);
+                    ring.claim(LEFT_BYTES);
                     if constexpr (LEFT == LEFT_WINDOWS)
-                        copy_pixels(ring.address(), ring.full(), maps.left, channel, corner,
+                        copy_pixels(ring.address(), ring.full(), map,
+                                    tile.group * p.channels.value + channel, corner,
                                     tap_at(p, tap));
-                    else if constexpr (LEFT == LEFT_ROWS)
-                        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::"
-                                     "complete_tx::bytes"
-                                     " [%0], [%1, {%3, %4}], [%2];" ::"r"(ring.address()),
-                                     "l"(&maps.left), "r"(ring.full()), "r"(channel), "r"(row)
+                    else
+                        asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::"
+                                     "complete_tx::bytes [%0], [%1, {%3, %4, %5}], [%2];" ::"r"(
+                                         ring.address()),
+                                     "l"(&map), "r"(ring.full()), "r"(channel), "r"(tile.row),
+                                     "r"(tile.group)
                                      : "memory");
-                    copy_weights(ring.address() + LEFT_BYTES, ring.full(), maps.right, k, column);
+                }
+            }
+        }
+    }
+
+    DEVICE void feed_weights(const product_numbers &p, const TensorMap &map, Ring<STAGES> ring,
+                             int tiles)
+    {
+        for (int at = blockIdx.x; at < (KEEPS_WEIGHTS ? min(tiles, gridDim.x) : tiles);
+             at += gridDim.x) {
+            const Tile tile = tile_at(p, at);
+            for (int channel = 0; channel < p.channels.value; channel += DEPTH) {
+                for (int k = channel; k < p.depth; k += p.channels.value, ring.advance()) {
+                    ring.claim(COLUMNS * 128);
+                    copy_weights(ring.address() + LEFT_BYTES, ring.full(), map, k,
+                                 tile.group * p.columns + tile.column);
                 }
             }
         }

@@ -42,7 +42,7 @@ struct MmaTile {
     }
 
     DEVICE void copy_left(const product_numbers &p, const T *left,
-                          const Window (&windows)[LEFT_COPIES], uint32 to, int k)
+                          const Window (&windows)[LEFT_COPIES], int rows_left, uint32 to, int k)
     {
         uint32 tap = k;
         int offset = AXES ? peel(tap, p.channels) : k, span = p.pitch, shifts[3];
@@ -54,7 +54,7 @@ struct MmaTile {
         }
         UNROLL for (int i = 0; i < LEFT_COPIES; i++)
         {
-            bool inside = k < p.depth;
+            bool inside = k < p.depth && i * AT_ONCE < rows_left;
             UNROLL for (int a = 2; a >= 3 - AXES; a--) inside &=
                 uint32(windows[i].at[a] + shifts[a]) < p.axes[a].in;
             if (ROWS % AT_ONCE == 0 || threadIdx.x / (DEPTH_BYTES / 16) + i * AT_ONCE < ROWS)
@@ -127,23 +127,28 @@ struct MmaTile {
                   own_k = threadIdx.x % (DEPTH_BYTES / 16) * PACKET;
         const uint32 memory = shared_address(tile_memory),
                      own = memory + own_row * PITCH + own_k * sizeof(T);
+        // Rows and columns past the end are zeros. Copies of the last one would crowd its line in
+        // L2.
+        const int rows_left = rows - first_row - own_row;
         Window windows[LEFT_COPIES];
         int filters[RIGHT_COPIES];
         UNROLL for (int i = 0; i < LEFT_COPIES; i++) windows[i] =
             window_of(p, min(first_row + own_row + i * AT_ONCE, rows - 1));
         UNROLL for (int i = 0; i < RIGHT_COPIES; i++)
         {
-            const int column = column_for_weight_row<V>(own_row + i * AT_ONCE);
-            filters[i] = (group * p.columns + min(first_column + column, p.columns - 1)) *
-                         p.right_strides[3];
+            const int column = first_column + column_for_weight_row<V>(own_row + i * AT_ONCE);
+            filters[i] =
+                column < p.columns ? (group * p.columns + column) * p.right_strides[3] : -1;
         }
         constexpr int DEPTH = DEPTH_BYTES / sizeof(T);
         auto copy_right = [&](int stage, int k) {
             UNROLL for (int i = 0; i < RIGHT_COPIES; i++)
             {
+                const bool inside = k < p.depth && filters[i] >= 0;
                 if (COLUMNS % AT_ONCE == 0 || own_row + i * AT_ONCE < COLUMNS)
-                    copy_async(own + stage * STAGE_BYTES + (ROWS + i * AT_ONCE) * PITCH,
-                               right + (k < p.depth ? filters[i] + k : 0), k < p.depth);
+                    copy_async<(ROWS > 64)>(own + stage * STAGE_BYTES +
+                                                (ROWS + i * AT_ONCE) * PITCH,
+                                            right + (inside ? filters[i] + k : 0), inside);
             }
         };
 
@@ -155,7 +160,8 @@ struct MmaTile {
 #pragma unroll 1
         for (int stage = 0; stage < STAGES - 1; stage++) {
             if (stage * DEPTH < p.depth)
-                copy_left(p, left, windows, own + stage * STAGE_BYTES, stage * DEPTH + own_k);
+                copy_left(p, left, windows, rows_left, own + stage * STAGE_BYTES,
+                          stage * DEPTH + own_k);
             commit_copies();
         }
 
@@ -180,7 +186,7 @@ struct MmaTile {
             await_copies<STAGES - 2>();
             __syncthreads();
             if (k + (STAGES - 1) * DEPTH < p.depth) {
-                copy_left(p, left, windows, own + free * STAGE_BYTES,
+                copy_left(p, left, windows, rows_left, own + free * STAGE_BYTES,
                           k + (STAGES - 1) * DEPTH + own_k);
                 copy_right(free, k + (STAGES - 1) * DEPTH + own_k);
             }
@@ -211,7 +217,10 @@ struct MmaTile {
                     row_of(i) < rows && column_of(j) < p.columns, operands[i], x, checks[i]);
             }
         }
-        UNROLL for (int i = 0; i < 2 * M; i++) checks[i].report(
-            call, quotient(min(row_of(i), rows - 1), p.unit_rows));
+        UNROLL for (int i = 0; i < 2 * M; i++)
+        {
+            if (row_of(i) < rows)
+                checks[i].report(call, quotient(row_of(i), p.unit_rows));
+        }
     }
 };

@@ -1,6 +1,6 @@
 // tile_wgmma.cuh: a matmul or a convolution by a weight, with any epilogue, on wgmma (sm_90 only).
 //
-// A block stays on its multiprocessor and takes tile after tile. One thread feeds a ring of stages,
+// A block stays on its multiprocessor and takes tile after tile. Two threads feed a ring of stages,
 // and two warpgroups multiply. Either they share each tile, or they take turns, so that one's
 // epilogue runs beside the other's products.
 //
@@ -16,11 +16,12 @@ extern __shared__ __align__(1024) char ring_memory[];
 
 // PRODUCT(sums, left, right, adds) is a wgmma that is COLUMNS wide. A warpgroup has M times 64
 // rows. The channels come in panels of 128 bytes, the last of which has LAST_STEPS times 32.
-template <class T, bool EXACT, auto &PRODUCT, LeftOperand LEFT, bool IS_3D, int M, int COLUMNS,
-          bool TAKES_TURNS, int STAGES, int LAST_STEPS, bool RAGGED>
+template <class T, bool EXACT, auto &PRODUCT, LeftOperand LEFT, int AXES, bool GROUPED, int M,
+          int COLUMNS, bool TAKES_TURNS, int STAGES, bool KEEPS_WEIGHTS, int LAST_STEPS,
+          bool RAGGED>
 struct WgmmaTile {
     static constexpr int ROWS = 64 * M * (TAKES_TURNS ? 1 : 2);
-    using Feed = TileFeed<T, LEFT, IS_3D, ROWS, COLUMNS, STAGES, RAGGED>;
+    using Feed = TileFeed<T, LEFT, AXES, GROUPED, ROWS, COLUMNS, STAGES, KEEPS_WEIGHTS, RAGGED>;
     static constexpr bool IS_LINE = Feed::IS_LINE;
     static constexpr int DEPTH = Feed::DEPTH, LEFT_BYTES = Feed::LEFT_BYTES,
                          STAGE_BYTES = Feed::STAGE_BYTES;
@@ -86,7 +87,7 @@ struct WgmmaTile {
 
         __device__ __forceinline__ void release() const
         {
-            if (stage && threadIdx.x % 32 == 0)
+            if (!KEEPS_WEIGHTS && stage && threadIdx.x % 32 == 0)
                 barrier_arrive(stage);
             if (IS_LINE && stretch && threadIdx.x % 32 == 0)
                 barrier_arrive(stretch);
@@ -110,7 +111,7 @@ struct WgmmaTile {
             }
             const uint64 left = describe_swizzled(start + own),
                          right = describe_swizzled(rings.stages.address() + LEFT_BYTES);
-            barrier_wait(rings.stages.full(), rings.stages.parity);
+            barrier_wait(rings.stages.full(), KEEPS_WEIGHTS ? 0 : rings.stages.parity);
             UNROLL for (int i = 0; i < M; i++) keep_in_registers(sums[i]);
             wgmma_fence();
             UNROLL for (int k = 0; k < STEPS; k++)
@@ -176,9 +177,12 @@ struct WgmmaTile {
         skip_tiles(skipped);
         for (int at = blockIdx.x + skipped * gridDim.x, parity = 1 - warpgroup; at < tiles;
              at += stride, parity ^= 1) {
-            uint32 tile = at;
-            const int column = peel(tile, p.column_tiles) * COLUMNS + lane % 4 * V;
-            const int first = tile * ROWS + (TAKES_TURNS ? 0 : warpgroup * M * 64) +
+            const auto tile = Feed::tile_at(p, at);
+            const int column = tile.column + lane % 4 * V;
+            auto column_of = [&](int j) {
+                return tile.group * p.columns + min(column + 32 * j, p.columns - V);
+            };
+            const int first = tile.row + (TAKES_TURNS ? 0 : warpgroup * M * 64) +
                               threadIdx.x % 128 / 32 * 16 + lane / 4;
             int own[2 * M];
             UNROLL for (int i = 0; i < 2 * M; i++) own[i] =
@@ -186,7 +190,7 @@ struct WgmmaTile {
             typename Epilogue::Operands operands[AHEAD][2 * M];
             auto fetch = [&](int j) {
                 UNROLL for (int i = 0; i < 2 * M; i++) operands[j % AHEAD][i] =
-                    epilogue.fetch(min(own[i], rows - 1), min(column + 32 * j, p.columns - V));
+                    epilogue.fetch(min(own[i], rows - 1), column_of(j));
             };
             UNROLL for (int j = 0; j < AHEAD - 1 && j < PACKETS; j++) fetch(j);
 
@@ -210,7 +214,7 @@ struct WgmmaTile {
                     EACH x[v] = sums[i / 2][j * 16 + v / 2 * 4 + i % 2 * 2 + v % 2];
                     if (is_same<T, float16> && j == 0)
                         checks[i].add(x[0]);
-                    epilogue.finish(min(own[i], rows - 1), min(column + 32 * j, p.columns - V),
+                    epilogue.finish(min(own[i], rows - 1), column_of(j),
                                     own[i] < rows && column + 32 * j < p.columns,
                                     operands[j % AHEAD][i], x, checks[i]);
                 }
@@ -241,13 +245,14 @@ struct WgmmaTile {
         if (IS_LINE)
             positions =
                 quotient(quotient(positions, p.axes[2].out), p.axes[1].out) * p.line_image.value;
-        const int tiles = (positions + ROWS - 1) / ROWS * p.column_tiles.value;
+        const int tiles =
+            (positions + ROWS - 1) / ROWS * p.column_tiles.value * (GROUPED ? p.groups : 1);
         if (threadIdx.x == 256) {
             asm volatile("prefetch.tensormap [%0];" ::"l"(&maps.left) : "memory");
             asm volatile("prefetch.tensormap [%0];" ::"l"(&maps.right) : "memory");
-            rings.stages.initialize(TAKES_TURNS ? 4 : 8);
+            rings.stages.initialize(IS_LINE ? 1 : 2, TAKES_TURNS ? 4 : 8);
             if (IS_LINE)
-                rings.stretches.initialize(TAKES_TURNS ? 4 : 8);
+                rings.stretches.initialize(1, TAKES_TURNS ? 4 : 8);
             for (int stage = 0; EXACT && stage < STAGES; stage++)
                 barrier_init(rings.splits + 8 * stage, 256);
             barrier_init(rings.turns, 4);
@@ -255,17 +260,22 @@ struct WgmmaTile {
             fence_for_async_reads();
         }
         __syncthreads();
-        begin(call);
-        if (threadIdx.x >= 256) {
-            asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-            if (threadIdx.x == 256)
-                Feed::feed(p, maps, rings.stages, tiles);
-            else if (IS_LINE && threadIdx.x == 288)
-                Feed::feed_stretches(p, maps, rings.stretches, tiles);
-
-        } else {
+        if (threadIdx.x < 256) {
             asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+            begin(call);
             consume(call, p, epilogue, rings, tiles);
+            return;
         }
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+        // The weights do not wait for the kernel before.
+        if (threadIdx.x == 256)
+            Feed::feed_weights(p, maps.right, rings.stages, tiles);
+        if (threadIdx.x != 288)
+            return;
+        begin(call);
+        if constexpr (IS_LINE)
+            Feed::feed_stretches(p, maps.left, rings.stretches, tiles);
+        else
+            Feed::feed_left(p, maps.left, rings.stages, tiles);
     }
 };

@@ -258,7 +258,7 @@ static gpud_status dnn_open(const struct gpu *gpu, struct library_context *libra
     s->first_axis = conv_is_flat(c);
     s->versions = (struct library_versions){gpu->arch, cublasLtGetVersion(), cudnnGetVersion()};
     if (s->dtype == GPUD_FLOAT64 || program->buffers[c->filters].storage != STORAGE_WEIGHT ||
-        program->buffers[c->in].storage == STORAGE_WEIGHT)
+        program->buffers[c->in].storage == STORAGE_WEIGHT || !conv_pads_evenly(c))
         return GPUD_OK;
     return library_context_dnn(libraries, &s->handle, err);
 }

@@ -11,7 +11,9 @@ static void write_variant(const struct fused_product *p, int width, int strip, i
 {
     const struct product_numbers *n = &p->numbers;
     const struct conv_axis *across = &n->axes[2];
-    const int64_t span = inputs_along(across, strip);
+    const int64_t reach = ((int64_t)strip - 1) * across->stride + 1,
+                  span = reach +
+                         ((int64_t)across->filter.value - 1) * min_i64(across->dilation, reach);
     while (width > 1 && (n->groups % width != 0 || span * width > MAX_HELD_INPUTS))
         width /= 2;
     const int most_threads =
@@ -40,20 +42,19 @@ static void write_variant(const struct fused_product *p, int width, int strip, i
         return;
     call->product.column_tiles = divisor_of(channel_tiles);
     call->product.channel_threads = divisor_of(threads);
-    call->product.strips = divisor_of(strips);
+    call->product.strips[2] = divisor_of(strips);
 
     struct text run = {0};
     writer_include(p->w, "depthwise.cuh");
-    text_printf(&run, "    Depthwise<%s, %u, %d, %d, %d", stored_type(p->dtype),
-                across->filter.value, across->stride, across->dilation, strip);
+    text_printf(&run, "    Depthwise<%s, %d, %u, %d, %d, %d", stored_type(p->dtype),
+                !conv_is_flat(&p->step->conv), across->filter.value, across->stride,
+                across->dilation, strip);
     product_operands(p, &run);
     product_end(p, &launch, &run, width, 0);
 }
 
 void write_depthwise(const struct fused_product *p)
 {
-    if (!conv_is_flat(&p->step->conv))
-        return;
     const int64_t multiprocessors = p->w->gpu->multiprocessors;
     write_variant(p, 4, 1, 0, 8 * multiprocessors);
     write_variant(p, dtype_is_half(p->dtype) ? 8 : 4, 4, multiprocessors / 4, INT32_MAX);

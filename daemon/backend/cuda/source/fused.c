@@ -8,113 +8,18 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "backend/cuda/source/expression.h"
+#include "backend/cuda/source/threads.h"
 
 #define MAX_UNROLLED 8
-#define FEW_ROWS 32
-#define MANY_ELEMENTS 64 /* For one thread. */
 
-/* Threads share a kernel's iterations in one of two ways. Along: `lanes` neighbouring threads share
- * a row, and each takes V neighbours in it. Across: a thread takes one place in V neighbouring
- * rows, and shares those with `lanes` threads that are `spacing` apart. */
 struct fused_writer {
     struct expression e;
-    int lanes, spacing;
+    struct thread_layout threads;
     const char *places; /* NULL, or as in `struct holding`. */
-    int *
-        passes; /* By instruction: how many passes along the row must be over before it is known. */
+
+    /* By instruction: how many passes along the row must be over before it is known. */
+    int *passes;
 };
-
-static bool runs_along(const struct fused_writer *f)
-{
-    return f->e.apart < f->e.kernel->row_length;
-}
-
-/* An input may lie in host memory, where only neighbouring threads' reads are merged. */
-static bool reads_input_badly(const struct expression *e)
-{
-    for (int i = 0; i < e->kernel->instruction_count; i++) {
-        const struct instruction *in = &e->kernel->instructions[i];
-        if (in->kind == OP_LOAD && e->program->buffers[in->buffer].storage == STORAGE_INPUT &&
-            in->access->at.strides[in->access->loop_dims - 1] == 1 && !is_packet(e, in))
-            return true;
-    }
-    return false;
-}
-
-static int lanes_for(int64_t packets, int64_t rows, bool within_warp)
-{
-    /* A unit's few rows would leave a small batch waiting for a few warps. */
-    if (packets > (rows <= FEW_ROWS ? BLOCK_THREADS * 3 / 4 : 32 * 2 * MAX_UNROLLED) &&
-        !within_warp)
-        return BLOCK_THREADS;
-    int lanes = 1;
-    while (lanes < 32 && lanes < packets)
-        lanes *= 2;
-    return packets > lanes && packets % lanes == lanes / 2 && packets < 64 ? lanes / 2 : lanes;
-}
-
-/* Neighbours in memory go to neighbouring threads, as far as a warp has them to spare. */
-static void share_columns(struct fused_writer *f)
-{
-    const struct kernel *kernel = f->e.kernel;
-    const int64_t groups = kernel->iterations / kernel->row_length / f->e.width;
-    while (f->spacing < 4 && groups % (INT64_C(2) * f->spacing) == 0)
-        f->spacing *= 2;
-    while (f->lanes * f->spacing < 32 &&
-           kernel->row_length > INT64_C(2) * MAX_UNROLLED * f->lanes / (f->lanes > 1 ? 4 : 1))
-        f->lanes *= 2;
-    if (f->lanes == 1)
-        f->spacing = 1;
-}
-
-static void choose_split(struct fused_writer *f, int tile_units)
-{
-    struct expression *e = &f->e;
-    const struct kernel *kernel = e->kernel;
-    size_t narrowest = 8, widest_port = 1;
-    int64_t votes = 0; /* For running along. */
-    for (const struct instruction *in = kernel->instructions;
-         in < kernel->instructions + kernel->instruction_count; in++) {
-        if (!(instruction_reads(in) || in->kind == OP_STORE))
-            continue;
-        if (in->kind == OP_GATHER || e->program->buffers[in->buffer].storage != STORAGE_WEIGHT)
-            narrowest = min_size(narrowest, dtype_size(in->dtype));
-        if (e->program->buffers[in->buffer].storage == STORAGE_INPUT ||
-            e->program->buffers[in->buffer].storage == STORAGE_OUTPUT)
-            widest_port = max_size(widest_port, dtype_size(in->dtype));
-        if (!in->per_row && e->program->buffers[in->buffer].storage != STORAGE_WEIGHT)
-            votes += llabs(in->access->at.strides[in->access->loop_dims - 1]) == 1 ? 2 : -1;
-    }
-    const bool along =
-        kernel->row_length > 1 && (votes >= 0 || kernel->row_length == kernel->iterations);
-    /* A wider packet takes two instructions, and each would send half-empty messages to the host.
-     */
-    e->width = (int)min_size(16 / max_size(narrowest, widest_port), 8);
-    e->apart = along ? 1 : kernel->row_length;
-    /* A chain's time is its longest thread's. */
-    while (tile_units && e->width > 1 &&
-           (along ? kernel->row_length < INT64_C(32) * e->width
-                  : kernel->iterations * tile_units < (int64_t)CHAIN_THREADS * e->width))
-        e->width /= 2;
-    while (e->width > 1 && (!kernel_allows(kernel, e->apart, e->width) ||
-                            (along && kernel->row_length % e->width) || reads_input_badly(e)))
-        e->width /= 2;
-    f->lanes = along ? lanes_for(kernel->row_length / e->width,
-                                 kernel->iterations / kernel->row_length, tile_units > 0)
-                     : 1;
-    f->spacing = 1;
-    if (along)
-        return;
-    share_columns(f);
-    /* A few long columns go to more threads, each with a narrower packet. */
-    while (e->width > 2 && kernel->row_length / f->lanes * e->width > MANY_ELEMENTS &&
-           kernel->iterations / kernel->row_length / e->width * f->lanes < BLOCK_THREADS) {
-        e->width /= 2;
-        f->lanes = f->spacing = 1;
-        share_columns(f);
-    }
-}
 
 static void write_sum(struct expression *e, const struct access *a, const struct affine *sum,
                       int64_t unit_stride, const char *type)
@@ -175,8 +80,8 @@ static void open_row_loop(struct fused_writer *f, int pass)
 {
     struct expression *e = &f->e;
     const struct instruction *list = e->kernel->instructions;
-    const int count = e->kernel->instruction_count, each = runs_along(f) ? e->width : 1;
-    const int64_t length = e->kernel->row_length, stride = (int64_t)f->lanes * each,
+    const int count = e->kernel->instruction_count, each = runs_along(e) ? e->width : 1;
+    const int64_t length = e->kernel->row_length, stride = (int64_t)f->threads.lanes * each,
                   turns = ceil_div(length, stride);
     text_printf(&e->body,
                 "#pragma unroll %d\n    for (uint32 at = 0; at < %" PRId64 "u; at++) {\n"
@@ -224,12 +129,9 @@ static void write_pass(struct fused_writer *f, int pass)
     }
     text_printf(out, "    }\n");
     for (int i = 0; i < count; i++) {
-        if (is_in_pass(f, i, pass) && runs_along(f))
-            text_printf(out, "    combine_row<%d>(r%d, COMBINER(%s));\n", f->lanes, i,
-                        map_ops[list[i].op].name);
-        else if (is_in_pass(f, i, pass) && f->lanes > 1)
-            text_printf(out, "    combine_columns<%d, %d>(r%d, COMBINER(%s));\n", f->lanes,
-                        f->spacing, i, map_ops[list[i].op].name);
+        if (is_in_pass(f, i, pass))
+            text_printf(out, "    Threads::combine_%s(r%d, COMBINER(%s));\n",
+                        runs_along(&f->e) ? "row" : "columns", i, map_ops[list[i].op].name);
     }
 }
 
@@ -263,7 +165,7 @@ static void write_stores(struct fused_writer *f)
     for (int i = kernel_first_store(kernel); i < kernel->instruction_count; i++) {
         loops |= loops_for(&kernel->instructions[i]);
         if (!loops_for(&kernel->instructions[i]))
-            write_result(f, i, "lane == 0", runs_along(f));
+            write_result(f, i, "lane == 0", runs_along(&f->e));
     }
     if (!loops)
         return;
@@ -313,16 +215,11 @@ static void write_function(struct writer *w, struct fused_writer *f, struct step
 {
     const struct kernel *kernel = f->e.kernel;
     struct text *out = &f->e.body;
-    const int64_t rows_each = runs_along(f) ? 1 : f->e.width;
-    *call = (struct step_call){.threads =
-                                   kernel->iterations / kernel->row_length / rows_each * f->lanes};
+    *call = (struct step_call){0};
     write_parameters(f, call);
-    text_printf(out,
-                "    constexpr int V = %d, at = 0;\n"
-                "    const uint32 lane = thread / %d %% %d, j = 0, row = (thread / %d * %d + "
-                "thread %% %d) * %" PRId64 "u;\n",
-                f->e.width, f->spacing, f->lanes, f->lanes * f->spacing, f->spacing, f->spacing,
-                rows_each * kernel->row_length);
+    text_printf(out, "    constexpr int V = %d, at = 0;\n    constexpr uint32 j = 0;\n",
+                f->e.width);
+    call->threads = write_thread_place(&f->e, &f->threads);
 
     f->passes = calloc((size_t)kernel->instruction_count, sizeof *f->passes);
     out->failed |= !f->passes;
@@ -347,7 +244,7 @@ void fused_call(struct writer *w, const struct kernel *kernel, int tile_units,
                 struct step_call *call)
 {
     struct fused_writer f = start_writing(w, kernel);
-    choose_split(&f, tile_units);
+    f.threads = lay_out_threads(&f.e, tile_units);
     write_function(w, &f, call);
 }
 
@@ -367,8 +264,8 @@ void fused_call_holding(struct writer *w, const struct kernel *kernel,
     }
     struct fused_writer f = start_writing(w, &in_rows);
     f.e.width = holding->width;
-    f.e.apart = f.spacing = 1;
-    f.lanes = holding->lanes;
+    f.e.apart = 1;
+    f.threads = (struct thread_layout){holding->lanes, 1, 1};
     f.places = holding->places;
     write_function(w, &f, call);
 }

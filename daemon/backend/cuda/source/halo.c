@@ -5,37 +5,51 @@
 
 #define THREADS 128
 #define MAX_COLUMNS 96
-#define MAX_DEPTH 640
+#define MAX_DEPTH 896
 #define MAX_MATMUL_DEPTH 96
 #define LEAST_FILL 0.6
 
-static void write_axis(struct text *out, const struct conv_axis *axis, int results)
+/* Beyond this, several blocks would each copy a patch for some of its columns. */
+#define MAX_DEPTH_IF_WIDE 160
+
+static struct conv_axis axis_of(const struct product_numbers *n, int a)
 {
-    text_printf(out, ", PatchAxis<%d, %u, %d, %d>", results, axis->filter.value, axis->stride,
-                axis->dilation);
+    const struct conv_axis point = {.stride = 1, .dilation = 1, .filter = {1}, .out = {1}};
+    return a < CONV_AXES - product_axes(n) ? point : n->axes[a];
 }
 
-/* A patch has `height` by `width` results. */
-static void write_variant(const struct fused_product *p, int height, int width)
+static int tile_columns(const struct product_numbers *n)
 {
-    const struct product_numbers *n = &p->numbers;
-    const struct conv_axis point = {.stride = 1, .dilation = 1, .filter = {1}, .out = {1}};
-    const bool is_conv = p->step->kind == STEP_CONV;
-    const struct conv_axis *down = is_conv ? &n->axes[1] : &point,
-                           *across = is_conv ? &n->axes[2] : &point;
-    const int columns = n->columns <= 16 ? 16 : (int)align_up((size_t)n->columns, 32),
-              packet = columns == 16 ? 4 : 8;
-    const int64_t strips = ceil_div(down->out.value, height),
-                  tiles = ceil_div(across->out.value, width);
-    const int64_t image = (int64_t)down->out.value * across->out.value,
-                  sums = (int64_t)height * width * columns / THREADS;
+    if (n->columns > MAX_COLUMNS)
+        return 64;
+    return n->columns <= 16 ? 16 : (int)align_up((size_t)n->columns, 32);
+}
+
+/* `patch` has the number of results along each axis. */
+static void write_variant(const struct fused_product *p, const int patch[CONV_AXES])
+{
+    struct product_numbers n = p->numbers;
+    const int axes = product_axes(&n), columns = tile_columns(&n), packet = columns == 16 ? 4 : 8;
+    int64_t image = 1, patches = 1, results = 1, inputs = 1;
+    for (int a = 0; a < CONV_AXES; a++) {
+        const struct conv_axis axis = axis_of(&n, a);
+        n.strips[a] = divisor_of(ceil_div(axis.out.value, patch[a]));
+        image *= axis.out.value;
+        patches *= n.strips[a].value;
+        results *= patch[a];
+        inputs *= inputs_along(&axis, patch[a]);
+    }
+    n.column_tiles = divisor_of(ceil_div(n.columns, columns));
+    const int64_t sums = results * columns / THREADS,
+                  across = (int64_t)n.column_tiles.value * n.groups,
+                  multiprocessors = p->w->gpu->multiprocessors;
     const struct epilogue_job job = product_epilogue(p, packet);
     struct generated launch = {
-        .tiling = {n->unit_rows.value, width, 1},
+        .tiling = {axes ? n.unit_rows.value / image * patches : n.unit_rows.value,
+                   axes ? 1 : results, across},
         .block_threads = THREADS,
-        .shared_bytes = 16 * (size_t)(columns * (ceil_div(n->depth, 16) * 2 + 1) +
-                                      inputs_along(down, height) * inputs_along(across, width) *
-                                          (n->channels.value / 8 | 1)),
+        .shared_bytes = 16 * (size_t)(columns * (ceil_div(n.depth, 16) * 2 + 1) +
+                                      inputs * (n.channels.value / 8 | 1)),
         .max_units = INT32_MAX,
     };
     const int64_t blocks =
@@ -43,29 +57,27 @@ static void write_variant(const struct fused_product *p, int height, int width)
                 : sums > 32 ? 4
                             : 5,
                 (int64_t)((p->w->gpu->shared_bytes + KIB) / (launch.shared_bytes + KIB)));
-    if (blocks < 2 || sums > 96 || !can_write_epilogue(&job) ||
-        (is_conv && (double)image < LEAST_FILL * (double)(strips * height * tiles * width)))
+    if (blocks < 2 || sums > 96 || n.columns % packet != 0 || !can_write_epilogue(&job) ||
+        (axes && (double)image < LEAST_FILL * (double)(patches * results)))
         return;
-    if (is_conv) {
-        launch.tiling.unit_items = n->unit_rows.value / image * strips * tiles;
-        launch.tiling.tile_items = 1;
-    }
-    launch.max_blocks = blocks * p->w->gpu->multiprocessors;
-    launch.min_units =
-        ceil_div(p->w->gpu->multiprocessors * launch.tiling.tile_items * (is_conv ? 3 : 8) / 4,
-                 launch.tiling.unit_items);
-    snprintf(launch.name, sizeof launch.name, "halo_%dx%d", height, width);
+    launch.max_blocks = max_i64(blocks * multiprocessors / across, 1) * across;
+    launch.min_units = ceil_div(multiprocessors * launch.tiling.tile_items * (axes ? 3 : 8) / 4,
+                                launch.tiling.unit_items * across);
+    snprintf(launch.name, sizeof launch.name, "halo_%dx%dx%d", patch[0], patch[1], patch[2]);
     struct product_call *call = product_begin(p, &launch);
     if (!call)
         return;
-    call->product.column_tiles = divisor_of(tiles);
-    call->product.strips = divisor_of(strips);
+    call->product = n;
 
     struct text run = {0};
     writer_include(p->w, "halo.cuh");
-    text_printf(&run, "    Halo<%s, %u, %d", stored_type(p->dtype), n->channels.value, columns);
-    write_axis(&run, down, height);
-    write_axis(&run, across, width);
+    text_printf(&run, "    Halo<%s, %d, %u, %d", stored_type(p->dtype), axes, n.channels.value,
+                columns);
+    for (int a = 0; a < CONV_AXES; a++) {
+        const struct conv_axis axis = axis_of(&n, a);
+        text_printf(&run, ", PatchAxis<%d, %u, %d, %d>", patch[a], axis.filter.value, axis.stride,
+                    axis.dilation);
+    }
     product_operands(p, &run);
     product_end(p, &launch, &run, packet, (int)blocks);
 }
@@ -73,18 +85,22 @@ static void write_variant(const struct fused_product *p, int height, int width)
 void write_halos(const struct fused_product *p)
 {
     const struct product_numbers *n = &p->numbers;
-    if (!dtype_is_half(p->dtype) || p->w->gpu->arch < 80 || n->groups > 1 || n->columns % 8 != 0 ||
-        n->columns > MAX_COLUMNS || n->depth > MAX_DEPTH)
-        return;
-    if (p->step->kind == STEP_MATMUL && n->depth <= MAX_MATMUL_DEPTH)
-        write_variant(p, 1, n->columns <= 16 ? 256 : 128);
-    if (p->step->kind != STEP_CONV || !conv_is_flat(&p->step->conv))
-        return;
+    const int axes = product_axes(n);
     const unsigned width = n->axes[2].out.value;
-    if (align_up(width, 8) < align_up(width, 16))
-        write_variant(p, 16, 8);
-    else
-        write_variant(p, 8, 16);
-    if (n->columns <= 32)
-        write_variant(p, 16, 16);
+    if (!dtype_is_half(p->dtype) || p->w->gpu->arch < 80 ||
+        n->depth > (axes == 0 ? MAX_MATMUL_DEPTH : MAX_DEPTH) ||
+        (n->columns > MAX_COLUMNS && (axes == 0 || n->depth > MAX_DEPTH_IF_WIDE)))
+        return;
+    if (axes <= 1) {
+        write_variant(p, (int[]){1, 1, n->columns <= 16 ? 256 : 128});
+    } else if (axes == 2) {
+        write_variant(p, align_up(width, 8) < align_up(width, 16) ? (int[]){1, 16, 8}
+                                                                  : (int[]){1, 8, 16});
+        if (n->columns <= 32)
+            write_variant(p, (int[]){1, 16, 16});
+        if (n->groups > 1 && width <= 8)
+            write_variant(p, (int[]){1, 8, 8});
+    } else {
+        write_variant(p, (int[]){n->columns <= 32 ? 4 : 2, 8, 8});
+    }
 }

@@ -47,6 +47,21 @@ struct product_numbers product_numbers_of(const struct program *program, const s
     return p;
 }
 
+int product_axes(const struct product_numbers *p)
+{
+    int first = CONV_AXES;
+    bool is_pointwise = true;
+    for (int a = CONV_AXES; p->axes[0].in > 0 && a-- > 0;) {
+        const struct conv_axis *axis = &p->axes[a];
+        const bool keeps_pixels = axis->filter.value == 1 && axis->pad == 0 &&
+                                  (int)axis->out.value == axis->in &&
+                                  (axis->stride == 1 || axis->in == 1);
+        is_pointwise &= keeps_pixels;
+        first = keeps_pixels && axis->in == 1 ? first : a;
+    }
+    return is_pointwise ? 0 : CONV_AXES - first;
+}
+
 static int64_t operand_offset(const struct step *step, bool right)
 {
     return step->kind == STEP_CONV ? 0

@@ -131,8 +131,12 @@ struct product_numbers product_numbers_of(const struct program *program, const s
 /* Can both of a product's operands be read 16 bytes at a time along k? */
 bool product_has_packets(const struct program *program, const struct step *step);
 
-/* The opposite of conv_is_flat(), and false for a matmul. */
-static inline bool product_is_3d(const struct product_numbers *p)
+/* Counted from the last pixel. */
+static inline int64_t last_window_start(const struct conv_axis *axis)
 {
-    return p->axes[0].in > 1 || p->axes[0].filter.value > 1 || p->axes[0].pad > 0;
+    return ((int64_t)axis->out.value - 1) * axis->stride - axis->pad - (axis->in - 1);
 }
+
+/* How many spatial axes a convolution has, without the first ones that change nothing. It is 0 for
+ * a matmul, and for a convolution that is one for each group. */
+int product_axes(const struct product_numbers *p);

@@ -22,5 +22,6 @@ struct target gpu_target(const struct gpu_traits *gpu, enum precision precision)
         .attention_dtypes =
             1U << GPUD_FLOAT16 | (gpu->arch >= 80 ? 1U << GPUD_BFLOAT16 | 1U << GPUD_FLOAT32 : 0),
         .max_head_bytes = gpu->shared_bytes >= 99 * KIB ? 512 : 256,
+        .pads_evenly = gpu->arch < 80,
     };
 }

@@ -1,10 +1,14 @@
 /* tiles.c: writes the variants of kernels/tile_mma.cuh and kernels/tile_wgmma.cuh that suit a
  * product. */
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "backend/cuda/source/products.h"
 
 #define NEVER_TOO_MANY INT32_MAX
+
+/* Their barriers fit in 1 KiB. */
+#define MAX_STAGES 56
 
 /* A shape is timed for the batches that give it between `least` and `most` tiles, in percent of the
  * multiprocessors. */
@@ -124,12 +128,11 @@ static void write_mma(const struct fused_product *p, const struct mma_shape *s)
         return;
     call->product.column_tiles = divisor_of(ceil_div(p->numbers.columns, s->columns));
 
-    const int axes = p->step->kind == STEP_MATMUL ? 0 : conv_is_flat(&p->step->conv) ? 2 : 3;
     struct text run = {0};
     writer_include(p->w, "tile_mma.cuh");
     text_printf(&run, "    MmaTile<%s, %d, %d, %d, %d, %d, %d, %d, %d, %d", stored_type(p->dtype),
-                is_exact(p), axes, s->rows, s->columns, s->row_warps, s->column_warps, s->splits,
-                s->depth_bytes, stages);
+                is_exact(p), product_axes(&p->numbers), s->rows, s->columns, s->row_warps,
+                s->column_warps, s->splits, s->depth_bytes, stages);
     product_operands(p, &run);
     product_end(p, &launch, &run, width, 0);
 }
@@ -139,13 +142,18 @@ static bool can_use_wgmma(const struct fused_product *p)
 {
     const struct product_numbers *n = &p->numbers;
     const struct epilogue_job job = product_epilogue(p, 8);
-    if (p->w->gpu->arch != 90 || n->groups > 1 || (n->columns < 32 && !product_is_3d(n)) ||
+    const int axes = product_axes(n);
+    if (p->w->gpu->arch != 90 || (n->columns < 32 && axes < 3) || n->columns % 8 != 0 ||
         channel_bytes(p) < 64 || !can_write_epilogue(&job))
         return false;
-    const int most = product_is_3d(n) ? 15 : 127;
-    for (int a = !product_is_3d(n); p->step->kind == STEP_CONV && a < CONV_AXES; a++) {
-        const struct conv_axis *axis = &n->axes[a];
-        if (axis->stride > 8 || axis->pad > most || inputs_along(axis, 1) - 1 > most)
+    /* A window's last panel would take in channels of the next group. */
+    if (n->groups > 1 && axes > 0 && channel_bytes(p) % (is_exact(p) ? 128 : 32) != 0)
+        return false;
+    const int most = axes == 3 ? 15 : axes == 2 ? 127 : INT16_MAX;
+    for (const struct conv_axis *axis = n->axes + CONV_AXES - axes; axis < n->axes + CONV_AXES;
+         axis++) {
+        if (axis->stride > 8 || axis->pad > most || inputs_along(axis, 1) - 1 > most ||
+            llabs(last_window_start(axis)) > most)
             return false;
     }
     return true;
@@ -171,7 +179,8 @@ static bool lay_out_line(struct product_numbers *n, int rows)
     const int64_t used = (down->out.value - 1) * row + across->out.value,
                   reach = rows + (inputs_along(down, 1) - 1) * row + inputs_along(across, 1) - 1;
     for (const struct conv_axis *axis = down; axis <= across; axis++) {
-        if (axis->stride != 1 || axis->pad >= inputs_along(axis, 1))
+        if (axis->stride != 1 || axis->pad >= inputs_along(axis, 1) ||
+            inputs_along(axis, (int)axis->out.value) > axis->in + 2 * axis->pad)
             return false;
     }
     if (reach > MAX_LINE_REACH ||
@@ -195,13 +204,22 @@ static bool write_wgmma_tile(const struct fused_product *p, const struct wgmma_s
     /* The rings are aligned to 1 KiB, and their barriers follow them. */
     const size_t stage_bytes =
                      (size_t)((on_line ? 0 : rows) + s->columns) * (is_exact(p) ? 256 : 128),
-                 other_bytes = 2 * align_up((size_t)n.line_reach * 128, KIB) + KIB + 256;
+                 other_bytes = 2 * align_up((size_t)n.line_reach * 128, KIB) + 2 * KIB;
     if (other_bytes + (on_line ? 4 : 3) * stage_bytes > p->w->gpu->shared_bytes)
         return false;
-    const int stages = (int)min_size(on_line                    ? 9
-                                     : rows + s->columns <= 128 ? 6
-                                                                : 8,
-                                     (p->w->gpu->shared_bytes - other_bytes) / stage_bytes);
+    const int64_t most_stages = min_i64(
+                      MAX_STAGES, (int64_t)((p->w->gpu->shared_bytes - other_bytes) / stage_bytes)),
+                  all_stages =
+                      ceil_div(channel_bytes(p), 128) * (n.depth / (int64_t)n.channels.value),
+                  across = ceil_div(n.columns, s->columns) * n.groups,
+                  multiprocessors = p->w->gpu->multiprocessors;
+    const bool keeps_weights =
+        on_line && all_stages <= most_stages && multiprocessors % across <= multiprocessors / 16;
+    const int stages = (int)(keeps_weights ? all_stages
+                                           : min_i64(on_line                    ? 9
+                                                     : rows + s->columns <= 128 ? 6
+                                                                                : 8,
+                                                     most_stages));
     const char *const kinds[2][2] = {{"wgmma", "wgmma_turns"}, {"line", "line_turns"}};
     struct generated launch =
         tile_launch(p, kinds[on_line][s->takes_turns], rows, s->columns, s->range,
@@ -209,7 +227,7 @@ static bool write_wgmma_tile(const struct fused_product *p, const struct wgmma_s
                             : n.unit_rows.value);
     launch.block_threads = 3 * 128;
     launch.shared_bytes = (size_t)stages * stage_bytes + other_bytes;
-    launch.max_blocks = p->w->gpu->multiprocessors;
+    launch.max_blocks = multiprocessors - (keeps_weights ? multiprocessors % across : 0);
     launch.map_rows = rows;
     launch.map_columns = s->columns;
     launch.map_rounds = !is_exact(p);
@@ -220,16 +238,17 @@ static bool write_wgmma_tile(const struct fused_product *p, const struct wgmma_s
     call->product = n;
     struct text run = {0};
     writer_include(p->w, "tile_wgmma.cuh");
-    text_printf(&run,
-                "    WgmmaTile<%s, %d, %s, LEFT_%s, %d, %d, %d, %d, %d, %d, %d>::run(call.header, "
-                "p.product, maps",
-                stored_type(p->dtype), is_exact(p),
-                write_wgmma(p->w, p->dtype, s->columns, WGMMA_LEFT_IN_SHARED_MEMORY).chars,
-                on_line                      ? "LINE"
-                : p->step->kind == STEP_CONV ? "WINDOWS"
-                                             : "ROWS",
-                product_is_3d(&n), s->strips, s->columns, s->takes_turns, stages,
-                (channel_bytes(p) - 1) % 128 / 32 + 1, n.columns % 32 != 0);
+    text_printf(
+        &run,
+        "    WgmmaTile<%s, %d, %s, LEFT_%s, %d, %d, %d, %d, %d, %d, %d, %d, %d>::run(call.header, "
+        "p.product, maps",
+        stored_type(p->dtype), is_exact(p),
+        write_wgmma(p->w, p->dtype, s->columns, WGMMA_LEFT_IN_SHARED_MEMORY).chars,
+        on_line            ? "LINE"
+        : product_axes(&n) ? "WINDOWS"
+                           : "ROWS",
+        product_axes(&n), n.groups > 1, s->strips, s->columns, s->takes_turns, stages,
+        keeps_weights, (channel_bytes(p) - 1) % 128 / 32 + 1, n.columns % 32 != 0);
     product_end(p, &launch, &run, 8, 1);
     return true;
 }
@@ -238,7 +257,7 @@ void write_tiles(const struct fused_product *p)
 {
     if (p->w->gpu->arch < 80 && p->dtype != GPUD_FLOAT16)
         return;
-    const bool has_line = can_use_wgmma(p) && p->step->kind == STEP_CONV && !is_exact(p);
+    const bool has_line = can_use_wgmma(p) && product_axes(&p->numbers) > 0 && !is_exact(p);
     const bool has_wgmma = can_use_wgmma(p) && channel_bytes(p) >= 128;
     for (const struct mma_shape *s = mma_shapes; s < mma_shapes + ARRAY_LEN(mma_shapes); s++) {
         struct mma_shape shape = *s;
