@@ -210,6 +210,7 @@ static void list_steps(struct fusion *f)
         while (body && !list_is_empty(body))
             item_move(item_at(body->next), &item->body, &item->body);
     }
+    a->weights = f->out->weights;
     arrange(a);
     if (a->notes.chars)
         f->out->notes = checked(f, region_strdup(f->memory, a->notes.chars));

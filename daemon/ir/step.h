@@ -119,6 +119,11 @@ enum attention_zeroing {
     ZEROES_NAN,    /* All. */
 };
 
+/* The keys whose number less their query's is within these. */
+struct band {
+    int64_t first, last;
+};
+
 /* For each head: out = softmax(score(query times key transposed)) times value. */
 struct attention {
     int64_t heads, queries, keys, depth, width;
@@ -130,6 +135,7 @@ struct attention {
     struct kernel softmax;
     int score, products;
     enum attention_zeroing zeroing;
+    struct band band; /* Each query has a key in it, and the score gives no weight to the others. */
 };
 
 enum region_kind {

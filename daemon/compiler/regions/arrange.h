@@ -37,7 +37,8 @@ struct arrangement {
     struct region *memory, *scratch; /* The program's, and what goes when it is complete. */
     struct list stages[STAGE_COUNT];
     struct buffer_use *uses;
-    struct text notes; /* Why regions were declined. */
+    struct value *const *weights; /* What each of the program's is computed from. */
+    struct text notes;            /* Why regions were declined. */
 };
 
 static inline struct item *item_at(struct list *link)
@@ -70,6 +71,9 @@ void mark_per_row(struct instruction *list, int count, int64_t row_length);
 
 /* Makes the kernel visit its iterations in the given order. False, and no change, if it cannot. */
 bool kernel_reorder(struct arrangement *a, struct kernel *kernel, const struct access *order);
+
+/* bands.c: rewrites the attention's softmax, and narrows its band. */
+void find_bands(struct arrangement *a, struct attention *attention);
 
 /* Runs the passes, and sets the program's steps. */
 void arrange(struct arrangement *a);

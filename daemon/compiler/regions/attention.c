@@ -258,10 +258,18 @@ static const char *match(struct search *s, struct item *mixer, struct item *soft
         return "the scores are used elsewhere, or a product has a bias";
     const struct matmul *score = &scorer->step.matmul;
     struct attention *a = &s->found;
-    *a = (struct attention){mix->batches, mix->m, mix->k,
-                            score->k,     mix->n, .products = score->epilogue.out};
+    *a = (struct attention){mix->batches,
+                            mix->m,
+                            mix->k,
+                            score->k,
+                            mix->n,
+                            .products = score->epilogue.out,
+                            .band = {1 - mix->m, mix->k - 1}};
     if (!match_softmax(&softmax->step.kernel, a))
         return "the weights are not a softmax";
+    if (s->a->target->tensor_cores)
+        find_bands(s->a, a);
+    softmax->step.kernel = a->softmax;
     /* A copy that holds two operands stays, since only one of them could be read before it. */
     bool apart = score->left.buffer != score->right.buffer;
     a->query = score->left;
@@ -286,6 +294,7 @@ static struct item *group(struct search *s)
     if (!kept)
         return NULL;
     *kept = s->found;
+
     for (int i = 0; i < s->member_count - 1; i++) {
         int ids[MAX_STORES];
         step_writes(&s->members[i]->step, ids);

@@ -196,6 +196,26 @@ static void attention(struct canvas *c)
     attend(c, 1, 40, NULL);
 }
 
+/* Zeros for the keys within a distance before and after their query, and elsewhere `fill`. */
+static struct value *band_mask(struct canvas *c, int64_t before, int64_t after, double fill)
+{
+    struct builder *b = c->b;
+    struct value *keys = ir_iota(b, c->in[0]->shape.dims[1]);
+    struct value *ahead = map2(b, MAP_SUB, keys, ir_reshape(b, keys, SHAPE(value_count(keys), 1)));
+    struct value *hidden = map2(b, MAP_OR, map2(b, MAP_LT, ahead, ir_int(b, GPUD_INT64, -before)),
+                                map2(b, MAP_LT, ir_int(b, GPUD_INT64, after), ahead));
+    return ir_where(b, hidden, ir_float(b, GPUD_FLOAT32, fill), ir_float(b, GPUD_FLOAT32, 0));
+}
+
+/* Causal; sliding; only discouraging; and two bands, which are no band together. */
+static void banded_attention(struct canvas *c)
+{
+    attend(c, 2, 32, band_mask(c, 1000, 0, -INFINITY));
+    attend(c, 1, 24, band_mask(c, 70, 9, -1e9));
+    attend(c, 1, 16, band_mask(c, 3, 3, -2));
+    attend(c, 1, 8, map2(c->b, MAP_ADD, band_mask(c, 3, 3, -2), band_mask(c, 99, 0, -1e9)));
+}
+
 /* The keys are computed after their product, and two queries share each. Then windows of tokens. */
 static void shared_heads(struct canvas *c)
 {
@@ -466,6 +486,7 @@ const struct recipe network_recipes[] = {
     {"even attention", attention, {{3, {ROWS, 48, 16}}, {4, {ROWS, 1, 48, 48}}}},
     {"short attention", attention, {{3, {ROWS, 3, 16}}, {4, {ROWS, 1, 1, 3}}}},
     {"long attention", attention, {{3, {ROWS, 333, 16}}, {4, {ROWS, 1, 1, 333}}}},
+    {"banded attention", banded_attention, {{3, {ROWS, 333, 16}}}},
     {"shared attention", shared_heads, {{3, {ROWS, 39, 16}}}},
     {"ensemble", ensemble, {{2, {ROWS, 11}}}},
     {"messages",

@@ -131,7 +131,7 @@ static void three_heads(struct canvas *c)
 struct census {
     int kernels, matmuls, convs, attentions, tower_length;
     int kernel_launches; /* Those that are no product's epilogue. */
-    int64_t most_iterations;
+    int64_t most_iterations, attended_diagonals;
     double flops;
 };
 
@@ -152,6 +152,9 @@ static struct census take_census(const struct recipe *recipe)
         census.matmuls += step->kind == STEP_MATMUL;
         census.convs += step->kind == STEP_CONV;
         census.attentions += is_region && step->region.kind == REGION_ATTENTION;
+        if (is_region && step->region.kind == REGION_ATTENTION)
+            census.attended_diagonals +=
+                step->region.attention->band.last - step->region.attention->band.first + 1;
         census.tower_length +=
             is_region && step->region.kind == REGION_TOWER ? (int)step->body_count : 0;
     }
@@ -187,6 +190,12 @@ static void towers_and_attentions_are_found(void **state)
     assert_int_equal(take_census(recipe_named("shared attention")).attentions, 2);
     assert_int_equal(take_census(recipe_named("learned queries")).attentions, 1);
     assert_int_equal(take_census(recipe_named("stored constants")).attentions, 1);
+}
+
+static void attention_leaves_out_only_the_keys_that_a_band_hides(void **state)
+{
+    assert_int_equal(take_census(recipe_named("banded attention")).attended_diagonals,
+                     333 + 80 + 2 * 665);
 }
 
 static void small_groups_and_ensembles_take_few_steps(void **state)
@@ -269,6 +278,7 @@ int main(void)
         cmocka_unit_test(rows_are_the_unit_only_when_proved_independent),
         cmocka_unit_test(steps_are_as_few_as_the_patterns_allow),
         cmocka_unit_test(towers_and_attentions_are_found),
+        cmocka_unit_test(attention_leaves_out_only_the_keys_that_a_band_hides),
         cmocka_unit_test(small_groups_and_ensembles_take_few_steps),
         cmocka_unit_test(rewrites_spare_passes_over_memory),
         cmocka_unit_test(no_work_is_repeated_for_each_column_or_point),

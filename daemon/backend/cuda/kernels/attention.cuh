@@ -171,8 +171,9 @@ template <class T, auto &SCORE, auto &MIX> struct WarpgroupProducts {
     }
 };
 
+// Only the tiles are visited in which some key's number less a query's is within the band.
 template <class T, int HEADS, int QUERIES, int KEYS, int DEPTH, int WIDTH, Zeroing ZEROING,
-          int ROWS, int SPLITS>
+          int ROWS, int SPLITS, int BAND_FIRST, int BAND_LAST>
 struct Attention {
     static constexpr int TILES = (QUERIES + ROWS - 1) / ROWS;
     const uint32 unit = blockIdx.x / TILES / HEADS, head = blockIdx.x / TILES % HEADS;
@@ -282,7 +283,10 @@ struct Attention {
         using Keys = Panels<T, TILE, DEPTH>;
         using Values = Panels<T, TILE, WIDTH>;
         using Results = Panels<T, ROWS, WIDTH>;
-        constexpr int THREADS = 2 * ROWS * SPLITS, PACKET = Keys::PACKET, LAST = (KEYS - 1) / TILE;
+        constexpr int THREADS = 2 * ROWS * SPLITS, PACKET = Keys::PACKET;
+        const int first_tile = BAND_FIRST > 1 - QUERIES ? max(first + BAND_FIRST, 0) / TILE : 0;
+        const int last_tile =
+            (BAND_LAST < KEYS - 1 ? min(first + ROWS + BAND_LAST, KEYS) - 1 : KEYS - 1) / TILE;
         const uint32 memory = shared_address(attention_memory);
         const int lane = threadIdx.x % 32, own_keys = split * (TILE / SPLITS);
         auto keys_at = [&](uint32 tile) {
@@ -294,7 +298,7 @@ struct Attention {
         };
         // The keys run a tile ahead, so that a tile's mixing and the next one's scores go together.
         auto copy_for = [&](int tile) {
-            if (tile < LAST)
+            if (tile < last_tile)
                 Keys::template copy<THREADS>(keys_at(tile + 1), key, (tile + 1) * TILE, KEYS);
             Values::template copy<THREADS>(keys_at(tile) + Keys::BYTES, value, tile * TILE, KEYS);
             commit_copies();
@@ -306,9 +310,9 @@ struct Attention {
         };
         begin(call);
         Queries::template copy<THREADS>(memory, query, first, QUERIES);
-        Keys::template copy<THREADS>(keys_at(0), key, 0, KEYS);
+        Keys::template copy<THREADS>(keys_at(first_tile), key, first_tile * TILE, KEYS);
         commit_copies();
-        copy_for(0);
+        copy_for(first_tile);
         await_copies<1>();
         share_copies();
 
@@ -316,10 +320,10 @@ struct Attention {
         float most[2] = {-INFINITE, -INFINITE}, totals[2] = {};
         Faults check;
         Products::template score<Queries, Keys>(s, memory, own_rows,
-                                                keys_at(0) + own_keys * Keys::SPAN);
+                                                keys_at(first_tile) + own_keys * Keys::SPAN);
         Products::await(s);
 #pragma unroll 1
-        for (int tile = 0; tile < LAST; tile++) {
+        for (int tile = first_tile; tile < last_tile; tile++) {
             weigh<false>(score, tile * TILE + own_keys, s, most, totals, sums, check);
             await_copies<0>();
             share_copies();
@@ -330,10 +334,10 @@ struct Attention {
             Products::await(sums);
             Products::await(s);
         }
-        weigh<KEYS % TILE != 0>(score, LAST * TILE + own_keys, s, most, totals, sums, check);
+        weigh<KEYS % TILE != 0>(score, last_tile * TILE + own_keys, s, most, totals, sums, check);
         await_copies<0>();
         share_copies();
-        Products::template mix<Values>(sums, s, own_values_at(LAST));
+        Products::template mix<Values>(sums, s, own_values_at(last_tile));
         Products::await(sums);
         if constexpr (SPLITS > 1)
             join_splits(reinterpret_cast<float4 *>(attention_memory + (keys_at(0) - memory)), most,

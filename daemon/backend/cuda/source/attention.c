@@ -40,12 +40,13 @@ static void write_kernel(struct writer *w, const struct attention *a, const char
     launch->tiling.unit_items = launch->tiling.tile_items = 1;
     launch->tiling.tile_blocks = a->heads * ceil_div(a->queries, rows);
     struct text body = {0};
-    text_printf(
-        &body,
-        "    const Attention<%s, %d, %d, %d, %d, %d, %s, %d, %d> a;\n    const uint32 unit = "
-        "a.unit;\n    a.%s(call.header",
-        stored_type(writer_buffer(w, a->out.buffer)->dtype), (int)a->heads, (int)a->queries,
-        (int)a->keys, (int)a->depth, (int)a->width, zeroings[a->zeroing], rows, splits, run);
+    text_printf(&body,
+                "    const Attention<%s, %d, %d, %d, %d, %d, %s, %d, %d, %d, %d> a;\n    const "
+                "uint32 unit = "
+                "a.unit;\n    a.%s(call.header",
+                stored_type(writer_buffer(w, a->out.buffer)->dtype), (int)a->heads, (int)a->queries,
+                (int)a->keys, (int)a->depth, (int)a->width, zeroings[a->zeroing], rows, splits,
+                (int)a->band.first, (int)a->band.last, run);
     const struct matrix *const matrices[] = {&a->query, &a->key, &a->value, &a->out};
     for (size_t i = 0; i < ARRAY_LEN(matrices); i++)
         write_heads(w, &body, launch, matrices[i]);
