@@ -1,4 +1,5 @@
 /* kernels.c: grows kernels backwards from the value that each stores. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "compiler/fusion.h"
@@ -8,6 +9,8 @@
 
 /* Up to this many iterations, computing a value many times costs less than another kernel. */
 #define FEW_ITERATIONS 4096
+#define MANY_ITERATIONS 131072
+#define PACKET_ELEMENTS 8
 
 /* A padded row may compute its reduction anew for each element, if it has no more than this. */
 #define MOST_GUARDED_REPEATS 8
@@ -196,6 +199,17 @@ static bool inline_at_turn(struct fusion *f, struct value *v, const struct reque
     return true;
 }
 
+/* A large pool of an image keeps its channels together. A kernel that wants its results in another
+ * order, as an output does, would read all its pixels a channel at a time. */
+static bool would_read_across(const struct fusion *f, const struct value *v,
+                              const struct access *access)
+{
+    const struct value *x = v->operands[0];
+    return f->arrangement.target && f->arrangement.target->tensor_cores &&
+           value_count(x) >= MANY_ITERATIONS && access_iterations(access) == value_count(v) &&
+           llabs(access->at.strides[access->loop_dims - 1]) >= PACKET_ELEMENTS;
+}
+
 /* A reduction joins a kernel that wants each result once along a row of the right length. A
  * kernel that has no rows yet, and wants each result just once, grows them. */
 static bool inline_reduction(struct fusion *f, struct value *v, const struct request *r)
@@ -205,6 +219,8 @@ static bool inline_reduction(struct fusion *f, struct value *v, const struct req
     struct access access = r->access;
     bool grows = kernel->row_length == 1 && access_repeats(&access) == 1 &&
                  access_repeats_despite_guards(&access) <= MOST_GUARDED_REPEATS;
+    if (grows && would_read_across(f, v, &access))
+        return false;
     if (grows && (kernel->iterations > INT32_MAX / length || !access_repeat(&access, length)))
         return false;
     if (access_run(&access) != length || access_repeats(&access) != length ||

@@ -24,7 +24,7 @@ gpud_status enqueue_candidate(const struct launch_context *context, const struct
     case CANDIDATE_STEPS:
         return enqueue_nodes(context, node->children, node->child_count, err);
     default:
-        return launch_kernel(context, &node->own, err);
+        return launch_kernel(context, own_launch(node, context->header.facts.units), err);
     }
 }
 

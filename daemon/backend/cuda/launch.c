@@ -6,8 +6,7 @@
 #include "backend/cuda/executable.h"
 #include "common/clock.h"
 
-/* Beyond this, a copy's start-up costs less than a kernel's reads or writes across the bus. */
-#define MAX_DIRECT_READ_BYTES (256 * KIB)
+/* Beyond this, a copy's start-up costs less than a kernel's writes across the bus. */
 #define MAX_DIRECT_WRITE_BYTES (1 * MIB)
 
 /* A kernel that waits for the bus keeps other batches from the multiprocessors. */
@@ -210,7 +209,8 @@ static gpud_status launch_start(struct launch_context *context, cudaGraphExec_t 
     gpud_status status = GPUD_OK;
     context->header.role = ROLE_SAVES_FACTS;
     for (size_t i = 0; i < schedule->entry_count && status == GPUD_OK; i++)
-        status = launch_kernel(context, &schedule->nodes[i].own, err);
+        status = launch_kernel(context,
+                               own_launch(&schedule->nodes[i], context->header.facts.units), err);
     context->header.role = ROLE_PLAIN;
     context->overlaps = true;
     if (graph && status == GPUD_OK)
@@ -266,7 +266,10 @@ static gpud_status launch_end(struct launch_context *context, const struct launc
     for (size_t i = 0; i < kernels && status == GPUD_OK; i++) {
         context->header.done = --left == 0 ? done : NULL;
         status = launch_kernel(
-            context, tail ? tail : &schedule->nodes[schedule->node_count - kernels + i].own, err);
+            context,
+            tail ? tail
+                 : own_launch(&schedule->nodes[schedule->node_count - kernels + i], launch->units),
+            err);
     }
     context->overlaps = false;
     for (size_t i = 0; i < count && status == GPUD_OK; i++) {

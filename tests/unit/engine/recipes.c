@@ -82,6 +82,12 @@ static void reductions(struct canvas *c)
     give(c, ir_reduce(b, MAP_ADD, ir_reshape(b, x, SHAPE(rows, 6, 35, 64)), 1 << 1 | 1 << 3));
     give(c, ir_cumsum(b, ir_reshape(b, x, SHAPE(rows, 192, 70))));
     give(c, ir_argsort(b, ir_reshape(b, x, SHAPE(rows, 12, 1120)), true));
+    for (size_t i = 0; i < ARRAY_LEN(lengths) - 1; i++)
+        give(c,
+             ir_argsort(b, ir_reshape(b, x, SHAPE(rows, 13440 / lengths[i], lengths[i])), i % 2));
+    give(c, ir_argsort(b, ir_reshape(b, x, SHAPE(rows, 4, 3360)), false));
+    give(c, ir_reduce(b, MAP_ADD, ir_reshape(b, x, SHAPE(rows, 4480, 3)), 1 << 2));
+    give(c, ir_reduce(b, MAP_ADD, ir_window(b, x, 1, 25, 1, 1), 1 << 2));
 }
 
 static void indexing(struct canvas *c)
@@ -308,6 +314,7 @@ static void board_layers(struct canvas *c)
     h = swish(c, map2(c->b, MAP_ADD, x, conv(c, h, 48, 3, same)));
     h = conv(c, h, 32, 4, (struct conv_geometry){1, {1, 1, 1}, {1, 1, 2}, {0, 1, 4}});
     give(c, conv(c, h, 24, 3, valid));
+    give(c, swish(c, conv(c, c->in[0], 120, 3, same)));
 }
 
 static void volume_layers(struct canvas *c)

@@ -91,7 +91,7 @@ static void fast_kernels_are_offered(void **state)
         {"gated recurrence", "recurrence", PRECISION_FP32, 4},
         {"two directions", "recurrence", PRECISION_FP16, 1},
         {"messages", "rows", PRECISION_FP16, 2},
-        {"board layers", "line", PRECISION_FP16, 3},
+        {"board layers", "line", PRECISION_FP16, 4},
         {"volume layers", "line", PRECISION_FP16, 2},
         {"volume layers", "wgmma", PRECISION_FP32, 3},
         {"grouped layers", "halo", PRECISION_FP16, 6},

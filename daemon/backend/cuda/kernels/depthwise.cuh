@@ -9,7 +9,9 @@
 
 extern __shared__ __align__(16) float filter_memory[]; // [tap][channel of the block]
 
-template <class T, bool IS_3D, int WIDTH, int STRIDE, int DILATION, int STRIP> struct Depthwise {
+// The inputs for AHEAD lines of the filter are on their way at once. That is one line, or all.
+template <class T, bool IS_3D, int WIDTH, int STRIDE, int DILATION, int STRIP, int AHEAD>
+struct Depthwise {
     // A thread holds SPAN inputs of a line. It leaves out the gaps between distant taps.
     static constexpr int REACH = (STRIP - 1) * STRIDE + 1,
                          APART = DILATION < REACH ? DILATION : REACH;
@@ -26,7 +28,8 @@ template <class T, bool IS_3D, int WIDTH, int STRIDE, int DILATION, int STRIP> s
     {
         constexpr int V = Epilogue::V;
         const conv_axis &deep = p.axes[0], &down = p.axes[1], &across = p.axes[2];
-        const int filter_lines = (IS_3D ? deep.filter.value : 1) * down.filter.value;
+        const int filter_lines =
+            AHEAD > 1 ? AHEAD : (IS_3D ? deep.filter.value : 1) * down.filter.value;
         const int block_channels = p.channel_threads.value * V, taps = filter_lines * WIDTH;
         uint32 tile = blockIdx.x, line = threadIdx.x;
         const int first_channel = peel(tile, p.column_tiles) * block_channels;
@@ -61,13 +64,15 @@ template <class T, bool IS_3D, int WIDTH, int STRIDE, int DILATION, int STRIP> s
             UNROLL for (int i = 0; i < SPAN; i++) pixels[i] = read_packet<V>(
                 from + offset_of(i) * p.pitch, inside && uint32(left + offset_of(i)) < across.in);
         };
-        Packet<T, V> pixels[SPAN];
-        fetch(pixels, 0);
-#pragma unroll 1
+        Packet<T, V> pixels[AHEAD][SPAN];
+        UNROLL for (int i = 0; i < AHEAD; i++) fetch(pixels[i], i);
+        UNROLL for (int i = 0; AHEAD > 1 && i < AHEAD; i++) load_here(pixels[i]);
+#pragma unroll AHEAD
         for (int filter_line = 0; filter_line < filter_lines; filter_line++) {
             float wide[SPAN][V];
-            UNROLL for (int i = 0; i < SPAN; i++) unpack(wide[i], pixels[i]);
-            fetch(pixels, filter_line + 1);
+            UNROLL for (int i = 0; i < SPAN; i++) unpack(wide[i], pixels[filter_line % AHEAD][i]);
+            if (AHEAD == 1)
+                fetch(pixels[0], filter_line + 1);
             UNROLL for (int tap = 0; tap < WIDTH; tap++)
             {
                 float w[V];

@@ -96,6 +96,18 @@ DEVICE uint4 fetch_early(const void *at)
     return x;
 }
 
+// Keeps the compiler from moving the packets' loads down to their first use.
+template <class T, int V, int COUNT> DEVICE void load_here(Packet<T, V> (&packets)[COUNT])
+{
+    using Words = Packet<uint32, (V * sizeof(T) + 3) / 4>;
+    UNROLL for (Packet<T, V> &packet : packets)
+    {
+        Words words = bits_as<Words>(packet);
+        UNROLL for (uint32 &word : words.elements) asm volatile("" : "+r"(word));
+        packet = bits_as<Packet<T, V>>(words);
+    }
+}
+
 DEVICE float dot(float4 x, float4 y, float sum)
 {
     return fmaf(x.w, y.w, fmaf(x.z, y.z, fmaf(x.y, y.y, fmaf(x.x, y.x, sum))));

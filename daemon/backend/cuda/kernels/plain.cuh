@@ -119,6 +119,71 @@ DEVICE void sort(int64 thread, const T *in, int64 *out)
     });
 }
 
+// A word that orders as sorts_before() does.
+template <class T> DEVICE uint32 sort_key(T x)
+{
+    if constexpr (is_same<T, float>) {
+        const uint32 bits = __float_as_uint(x == 0 ? 0.0f : x);
+        return x != x ? ~0u : bits ^ (int32(bits) >> 31 | 0x80000000u);
+    } else {
+        return is_signed<T> ? uint32(int32(x)) ^ 0x80000000u : uint32(x);
+    }
+}
+
+// A bitonic network in registers, for types of up to 32 bits. A line has THREADS threads, each with
+// HELD neighbouring places. An item is its key and then its index, so ties keep their order.
+template <int LENGTH, bool DESCENDING, int THREADS, int HELD, class T>
+DEVICE void sort_in_registers(int64 thread, const T *in, int64 *out)
+{
+    const int own = thread % THREADS, lane = threadIdx.x % 32;
+    const int64 start = thread / THREADS * LENGTH;
+    uint64 items[HELD];
+    UNROLL for (int i = 0; i < HELD; i++)
+    {
+        const int index = i * THREADS + own;
+        const uint32 key = sort_key(load(in + start + index, index < LENGTH));
+        items[i] = index < LENGTH ? uint64(DESCENDING ? ~key : key) << 32 | index : ~0ull;
+    }
+    auto keep = [](uint64 &item, uint64 other, bool lesser) {
+        item = (other < item) == lesser ? other : item;
+    };
+#pragma unroll 1
+    for (int span = 2; span <= THREADS * HELD; span *= 2) {
+#pragma unroll 1
+        for (int apart = span / (2 * HELD); apart > 0; apart /= 2) {
+            const bool lesser = !(own & apart) == !(own * HELD & span);
+            if (THREADS <= 32 || apart < 32) {
+                UNROLL for (uint64 &item : items)
+                    keep(item, from_lane(Team<THREADS>::mask(), item, lane ^ apart), lesser);
+            } else if constexpr (THREADS > 32) {
+                __shared__ uint64 others[HELD][BLOCK_THREADS];
+                Team<THREADS>::sync();
+                UNROLL for (int i = 0; i < HELD; i++) others[i][threadIdx.x] = items[i];
+                Team<THREADS>::sync();
+                UNROLL for (int i = 0; i < HELD; i++)
+                    keep(items[i], others[i][threadIdx.x ^ apart], lesser);
+            }
+        }
+        UNROLL for (int apart = HELD / 2; apart > 0; apart /= 2)
+        {
+            UNROLL for (int i = 0; i < HELD; i++)
+            {
+                if (i & apart || apart >= span)
+                    continue;
+                const uint64 first = items[i], second = items[i | apart];
+                const bool swaps = (second < first) == !((own * HELD + i) & span);
+                items[i] = swaps ? second : first;
+                items[i | apart] = swaps ? first : second;
+            }
+        }
+    }
+    UNROLL for (int i = 0; i < HELD; i++)
+    {
+        if (own * HELD + i < LENGTH)
+            out[start + own * HELD + i] = uint32(items[i]);
+    }
+}
+
 // A warp for each line.
 template <int64 LENGTH, class T> DEVICE void scan(int64 thread, const T *in, T *out)
 {

@@ -42,6 +42,12 @@ template <int LANES, int ROWS = 1, int RUN = 1> struct Team {
         return thread / THREADS * ROWS + thread / RUN % ROWS;
     }
 
+    // The team's threads in this warp.
+    DEVICE uint32 mask()
+    {
+        return 0xffffffffu >> (32 - IN_WARP) << (threadIdx.x % 32 & -IN_WARP);
+    }
+
     // The block's other teams may have no work. A barrier that is named by a register would count
     // as sixteen, and let fewer blocks fit.
     template <int TEAM = 0> DEVICE void sync()
@@ -57,11 +63,11 @@ template <int LANES, int ROWS = 1, int RUN = 1> struct Team {
     template <int V, class T, class Op> DEVICE void combine_columns(T (&values)[V], Op op)
     {
         const int own = threadIdx.x % 32;
-        const uint32 mask = 0xffffffffu >> (32 - IN_WARP) << (own & -IN_WARP);
+
         UNROLL for (int apart = IN_WARP / 2; apart > 0; apart /= 2)
         {
             UNROLL for (int v = 0; v < V && (apart < RUN || apart >= RUN * ROWS); v++) values[v] =
-                op(values[v], from_lane(mask, values[v], own ^ apart));
+                op(values[v], from_lane(mask(), values[v], own ^ apart));
         }
         if constexpr (THREADS > 32) {
             static_assert(ROWS * V * sizeof(T) <= TEAM_BYTES_PER_WARP);

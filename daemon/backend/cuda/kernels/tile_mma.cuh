@@ -41,8 +41,13 @@ struct MmaTile {
         return w;
     }
 
-    DEVICE void copy_left(const product_numbers &p, const T *left,
-                          const Window (&windows)[LEFT_COPIES], int rows_left, uint32 to, int k)
+    // Where a thread's packets of one stage lie, or -1 for zeros.
+    struct Sources {
+        int offsets[LEFT_COPIES];
+    };
+
+    DEVICE Sources find_left(const product_numbers &p, const Window (&windows)[LEFT_COPIES],
+                             int rows_left, int k)
     {
         uint32 tap = k;
         int offset = AXES ? peel(tap, p.channels) : k, span = p.pitch, shifts[3];
@@ -52,14 +57,26 @@ struct MmaTile {
             offset += shifts[a] * span;
             span *= p.axes[a].in;
         }
+        Sources sources;
         UNROLL for (int i = 0; i < LEFT_COPIES; i++)
         {
             bool inside = k < p.depth && i * AT_ONCE < rows_left;
             UNROLL for (int a = 2; a >= 3 - AXES; a--) inside &=
                 uint32(windows[i].at[a] + shifts[a]) < p.axes[a].in;
+            sources.offsets[i] = inside ? windows[i].offset + offset : -1;
+            // Or the compiler might leave all this until the kernel before has ended.
+            asm volatile("" : "+r"(sources.offsets[i]));
+        }
+        return sources;
+    }
+
+    DEVICE void copy_left(const T *left, const Sources &sources, uint32 to)
+    {
+        UNROLL for (int i = 0; i < LEFT_COPIES; i++)
+        {
             if (ROWS % AT_ONCE == 0 || threadIdx.x / (DEPTH_BYTES / 16) + i * AT_ONCE < ROWS)
-                copy_async<AXES != 0>(to + i * AT_ONCE * PITCH,
-                                      left + (inside ? windows[i].offset + offset : 0), inside);
+                copy_async<AXES != 0>(to + i * AT_ONCE * PITCH, left + max(sources.offsets[i], 0),
+                                      sources.offsets[i] >= 0);
         }
     }
 
@@ -97,13 +114,13 @@ struct MmaTile {
                 parts[((split - 1) * M * N + i) * EACH_SPLIT] = {s[0], s[1], s[2], s[3]};
         }
         __syncthreads();
+        if (split > 0)
+            return;
         UNROLL for (int i = 0; i < (SPLITS - 1) * M * N; i++)
         {
             float *s = sums[i / N % M][i % N];
-            if (split == 0) {
-                float4 part = parts[i * EACH_SPLIT];
-                s[0] += part.x, s[1] += part.y, s[2] += part.z, s[3] += part.w;
-            }
+            const float4 part = parts[i * EACH_SPLIT];
+            s[0] += part.x, s[1] += part.y, s[2] += part.z, s[3] += part.w;
         }
     }
 
@@ -154,14 +171,16 @@ struct MmaTile {
 
         // The weights do not wait for the kernel before.
 #pragma unroll 1
-        for (int stage = 0; stage < STAGES - 1 && stage * DEPTH < p.depth; stage++)
+        for (int stage = 0; stage < STAGES && stage * DEPTH < p.depth; stage++)
             copy_right(stage, stage * DEPTH + own_k);
+        Sources first_sources[STAGES];
+        UNROLL for (int stage = 0; stage < STAGES; stage++) first_sources[stage] =
+            find_left(p, windows, rows_left, stage * DEPTH + own_k);
         begin(call);
-#pragma unroll 1
-        for (int stage = 0; stage < STAGES - 1; stage++) {
-            if (stage * DEPTH < p.depth)
-                copy_left(p, left, windows, rows_left, own + stage * STAGE_BYTES,
-                          stage * DEPTH + own_k);
+        UNROLL for (int stage = 0; stage < STAGES; stage++)
+        {
+            if (SPLITS > 1 || stage * DEPTH < p.depth)
+                copy_left(left, first_sources[stage], own + stage * STAGE_BYTES);
             commit_copies();
         }
 
@@ -182,15 +201,17 @@ struct MmaTile {
         const uint32 b =
             along + (ROWS + warp_column + lane / 16 * 8 + lane % 8) * PITCH + lane / 8 % 2 * 16;
 #pragma unroll 1
-        for (int k = 0, stage = 0, free = STAGES - 1; k < p.depth; k += DEPTH) {
+        for (int k = 0, stage = 0, free = 0; k < p.depth; k += DEPTH) {
             await_copies<STAGES - 2>();
             __syncthreads();
-            if (k + (STAGES - 1) * DEPTH < p.depth) {
-                copy_left(p, left, windows, rows_left, own + free * STAGE_BYTES,
-                          k + (STAGES - 1) * DEPTH + own_k);
-                copy_right(free, k + (STAGES - 1) * DEPTH + own_k);
+            const int next = k + (STAGES - 1) * DEPTH;
+            if (k > 0 && next < p.depth) {
+                copy_left(left, find_left(p, windows, rows_left, next + own_k),
+                          own + free * STAGE_BYTES);
+                copy_right(free, next + own_k);
             }
-            commit_copies();
+            if (k > 0)
+                commit_copies();
             multiply(sums, a + stage * STAGE_BYTES, b + stage * STAGE_BYTES);
             free = stage;
             stage = stage + 1 == STAGES ? 0 : stage + 1;

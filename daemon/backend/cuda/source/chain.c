@@ -115,7 +115,7 @@ static void write_pointer(struct chain *c, struct pointer pointer, gpud_dtype dt
 static void write_kernel(struct chain *c, const struct kernel *kernel, bool once)
 {
     struct step_call call;
-    fused_call(c->w, kernel, c->tile_units, &call);
+    fused_call(c->w, kernel, (struct thread_goal){c->tile_units}, &call);
     text_printf(&c->body, "    tile.%s<%" PRId64 ">([&](uint32 unit, uint32 thread) {\n        %s",
                 once ? "run_once" : "run", call.threads, call.head);
     for (int i = 0; i < call.pointer_count; i++) {

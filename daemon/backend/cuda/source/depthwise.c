@@ -5,6 +5,7 @@
 
 #define MAX_FILTER_BYTES (48 * KIB)
 #define MAX_HELD_INPUTS 88
+#define MAX_FETCHED_BYTES 400
 
 static void write_variant(const struct fused_product *p, int width, int strip, int64_t least_blocks,
                           int64_t most_blocks)
@@ -46,9 +47,13 @@ static void write_variant(const struct fused_product *p, int width, int strip, i
 
     struct text run = {0};
     writer_include(p->w, "depthwise.cuh");
-    text_printf(&run, "    Depthwise<%s, %d, %u, %d, %d, %d", stored_type(p->dtype),
+    text_printf(&run, "    Depthwise<%s, %d, %u, %d, %d, %d, %d", stored_type(p->dtype),
                 !conv_is_flat(&p->step->conv), across->filter.value, across->stride,
-                across->dilation, strip);
+                across->dilation, strip,
+                strip == 1 &&
+                        (size_t)n->depth * (size_t)width * dtype_size(p->dtype) <= MAX_FETCHED_BYTES
+                    ? n->depth / (int)across->filter.value
+                    : 1);
     product_operands(p, &run);
     product_end(p, &launch, &run, width, 0);
 }

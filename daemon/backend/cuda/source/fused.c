@@ -11,11 +11,13 @@
 #include "backend/cuda/source/threads.h"
 
 #define MAX_UNROLLED 8
+#define MAX_LOADED_FIRST 96 /* Elements, for one thread. */
 
 struct fused_writer {
     struct expression e;
     struct thread_layout threads;
     const char *places; /* NULL, or as in `struct holding`. */
+    bool loads_first;   /* Then no pass waits for memory after the first. */
 
     /* By instruction: how many passes along the row must be over before it is known. */
     int *passes;
@@ -46,11 +48,25 @@ static enum place place_of(const struct fused_writer *f, int number)
     return f->places ? (enum place)f->places[number] : IN_MEMORY;
 }
 
+static struct label held_packet(int number)
+{
+    struct label packet;
+    snprintf(packet.chars, sizeof packet.chars, "h%d[at]", number);
+    return packet;
+}
+
+static bool is_loaded_first(const struct fused_writer *f, int number)
+{
+    const struct instruction *in = &f->e.kernel->instructions[number];
+    return f->loads_first && in->kind == OP_LOAD && !in->per_row;
+}
+
 static void write_value(struct fused_writer *f, int number)
 {
-    char packet[24];
-    snprintf(packet, sizeof packet, "h%d[at]", number);
-    write_instruction(&f->e, number, place_of(f, number) == IN_MEMORY ? NULL : packet);
+    const struct label packet = held_packet(number);
+    write_instruction(
+        &f->e, number,
+        place_of(f, number) == IN_MEMORY && !is_loaded_first(f, number) ? NULL : packet.chars);
 }
 
 static void write_result(struct fused_writer *f, int number, const char *condition, bool once)
@@ -74,20 +90,24 @@ static bool loops_for(const struct instruction *in)
     return in->kind == OP_STORE && !in->per_row;
 }
 
-/* Opens a loop along the row, and computes what a pass's reductions need; or with 0, what the
- * stores need. */
-static void open_row_loop(struct fused_writer *f, int pass)
+static int64_t count_turns(const struct fused_writer *f)
+{
+    return ceil_div(f->e.kernel->row_length,
+                    (int64_t)f->threads.lanes * (runs_along(&f->e) ? f->e.width : 1));
+}
+
+static void open_turns(struct fused_writer *f)
 {
     struct expression *e = &f->e;
-    const struct instruction *list = e->kernel->instructions;
-    const int count = e->kernel->instruction_count, each = runs_along(e) ? e->width : 1;
+    const int each = runs_along(e) ? e->width : 1;
     const int64_t length = e->kernel->row_length, stride = (int64_t)f->threads.lanes * each,
-                  turns = ceil_div(length, stride);
+                  turns = count_turns(f);
     text_printf(&e->body,
                 "#pragma unroll %d\n    for (uint32 at = 0; at < %" PRId64 "u; at++) {\n"
                 "    const uint32 place = at * %" PRId64 "u + lane * %d;\n",
-                turns <= 2 * MAX_UNROLLED || f->places ? (int)turns : MAX_UNROLLED, turns, stride,
-                each);
+                turns <= (f->threads.lanes == 1 ? 4 : 2) * MAX_UNROLLED || f->places ? (int)turns
+                                                                                     : MAX_UNROLLED,
+                turns, stride, each);
     /* Threads past the end repeat the last place, since a branch would keep the loads apart. */
     if (length % stride != 0)
         text_printf(&e->body,
@@ -96,7 +116,37 @@ static void open_row_loop(struct fused_writer *f, int pass)
                     length, length - each);
     else
         text_printf(&e->body, "    constexpr bool inside = true;\n    const uint32 j = place;\n");
+}
 
+static void write_first_loads(struct fused_writer *f)
+{
+    struct expression *e = &f->e;
+    const struct instruction *list = e->kernel->instructions;
+    for (int i = 0; i < e->kernel->instruction_count; i++) {
+        if (is_loaded_first(f, i))
+            text_printf(&e->body, "    Packet<%s, %d> h%d[%" PRId64 "];\n",
+                        stored_type(list[i].dtype), packet_width(e, &list[i]), i, count_turns(f));
+    }
+    open_turns(f);
+    for (int i = 0; i < e->kernel->instruction_count; i++) {
+        if (is_loaded_first(f, i))
+            write_read(e, i, held_packet(i).chars);
+    }
+    text_printf(&e->body, "}\n");
+    for (int i = 0; i < e->kernel->instruction_count; i++) {
+        if (is_loaded_first(f, i))
+            text_printf(&e->body, "    load_here(h%d);\n", i);
+    }
+}
+
+/* Opens a loop along the row, and computes what a pass's reductions need; or with 0, what the
+ * stores need. */
+static void open_row_loop(struct fused_writer *f, int pass)
+{
+    struct expression *e = &f->e;
+    const struct instruction *list = e->kernel->instructions;
+    const int count = e->kernel->instruction_count;
+    open_turns(f);
     bool *needed = calloc((size_t)count, sizeof *needed);
     e->body.failed |= !needed;
     for (int i = count; needed && i-- > 0;) {
@@ -148,6 +198,8 @@ static void write_passes(struct fused_writer *f)
         last = (int)max_i64(last, f->passes[i]);
     }
     for (int pass = 0; pass <= last; pass++) {
+        if (pass == 1 && f->loads_first)
+            write_first_loads(f);
         if (pass > 0)
             write_pass(f, pass);
         for (int i = 0; i < kernel_first_store(kernel); i++) {
@@ -215,7 +267,7 @@ static void write_function(struct writer *w, struct fused_writer *f, struct step
 {
     const struct kernel *kernel = f->e.kernel;
     struct text *out = &f->e.body;
-    *call = (struct step_call){0};
+    *call = (struct step_call){.host_units = f->threads.host_units};
     write_parameters(f, call);
     text_printf(out, "    constexpr int V = %d, at = 0;\n    constexpr uint32 j = 0;\n",
                 f->e.width);
@@ -240,11 +292,16 @@ static struct fused_writer start_writing(const struct writer *w, const struct ke
         {{0}, &w->plan->program, kernel, accuracy_of(w->plan, kernel), .write_sum = write_sum}};
 }
 
-void fused_call(struct writer *w, const struct kernel *kernel, int tile_units,
+void fused_call(struct writer *w, const struct kernel *kernel, struct thread_goal goal,
                 struct step_call *call)
 {
     struct fused_writer f = start_writing(w, kernel);
-    f.threads = lay_out_threads(&f.e, tile_units);
+    f.threads = lay_out_threads(&f.e, goal);
+    int64_t loads = 0;
+    for (int i = 0; i < kernel->instruction_count; i++)
+        loads += kernel->instructions[i].kind == OP_LOAD && !kernel->instructions[i].per_row;
+    f.loads_first = goal.is_few && kernel->row_length > 1 &&
+                    loads * count_turns(&f) * f.e.width <= MAX_LOADED_FIRST;
     write_function(w, &f, call);
 }
 

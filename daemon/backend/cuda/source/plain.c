@@ -4,6 +4,9 @@
 
 #include "backend/cuda/source/writer.h"
 
+#define MOST_HELD 16 /* Of a sort's items, by one thread. */
+#define MANY_LINES 64
+
 static void scatter_call(const struct writer *w, const struct scatter *s, struct step_call *call)
 {
     const struct matrix *indices = &s->indices;
@@ -31,15 +34,29 @@ static void scatter_call(const struct writer *w, const struct scatter *s, struct
     call->pointers[call->pointer_count++] = (struct pointer){s->out};
 }
 
-static void lines_call(const struct step *step, struct step_call *call)
+/* Returns how many threads a line has. */
+static int sort_call(const struct writer *w, const struct lines *lines, struct step_call *call)
 {
-    const struct lines *lines = &step->lines;
-    if (step->kind == STEP_SORT)
+    if (lines->length > BLOCK_THREADS * MOST_HELD ||
+        dtype_size(writer_buffer(w, lines->in)->dtype) > 4) {
         snprintf(call->head, sizeof call->head, "sort<%" PRId64 ", %d>(thread", lines->length,
                  lines->descending);
-    else
+        return BLOCK_THREADS;
+    }
+    int threads = 1, held = lines->length > 128 && lines->lines >= MANY_LINES ? 8 : 2;
+    while ((int64_t)threads * held < lines->length)
+        *(threads < BLOCK_THREADS ? &threads : &held) *= 2;
+    snprintf(call->head, sizeof call->head, "sort_in_registers<%" PRId64 ", %d, %d, %d>(thread",
+             lines->length, lines->descending, threads, held);
+    return threads;
+}
+
+static void lines_call(const struct writer *w, const struct step *step, struct step_call *call)
+{
+    const struct lines *lines = &step->lines;
+    if (step->kind == STEP_SCAN)
         snprintf(call->head, sizeof call->head, "scan<%" PRId64 ">(thread", lines->length);
-    call->threads = lines->lines * (step->kind == STEP_SORT ? BLOCK_THREADS : 32);
+    call->threads = lines->lines * (step->kind == STEP_SORT ? sort_call(w, lines, call) : 32);
     call->pointers[call->pointer_count++] = (struct pointer){lines->in};
     call->pointers[call->pointer_count++] = (struct pointer){lines->out};
 }
@@ -51,5 +68,5 @@ void plain_call(struct writer *w, const struct step *step, struct step_call *cal
     if (step->kind == STEP_SCATTER)
         scatter_call(w, &step->scatter, call);
     else
-        lines_call(step, call);
+        lines_call(w, step, call);
 }

@@ -6,6 +6,9 @@
 /* A chain takes in the entry kernels if they are no larger than this. */
 #define MAX_CHAINED_ENTRY_ITERATIONS 8192
 
+/* With no more than this for each multiprocessor, more threads make a kernel shorter. */
+#define FEW_THREADS 512
+
 /* ---- Launches of parts ---- */
 
 struct parts {
@@ -47,25 +50,48 @@ void write_kernel_alone(struct writer *w, const struct kernel *kernel, struct ge
 {
     struct parts parts = begin_parts(w, launch);
     struct step_call call;
-    fused_call(w, kernel, 0, &call);
+    fused_call(w, kernel, (struct thread_goal){0}, &call);
     add_part(w, &parts, &call);
     end_parts(w, &parts, "fused", kernel);
 }
 
-/* Takes as many kernels as may run together and fit one launch, which may be none. */
+/* Takes as many kernels as may run together and fit one launch, which may be none. Returns how
+ * many. */
+static size_t write_launch(struct writer *w, const struct step *steps, size_t available,
+                           struct thread_goal goal, struct generated *launch)
+{
+    struct parts parts = begin_parts(w, launch);
+    struct step_call call;
+    int64_t threads = 1;
+    size_t count = 0;
+    for (; count < available && count < MAX_PARTS; count++) {
+        if (count > 0 && (!steps[count].joins_previous ||
+                          launch->pointer_count + (int)ARRAY_LEN(call.pointers) > MAX_POINTERS))
+            break;
+        fused_call(w, &steps[count].kernel, goal, &call);
+        add_part(w, &parts, &call);
+        threads += call.threads;
+        launch->max_units = max_i64(launch->max_units, call.host_units);
+    }
+    if (launch->max_units == 0)
+        launch->max_units = (int64_t)FEW_THREADS * w->gpu->multiprocessors / threads;
+    end_parts(w, &parts, "fused", available ? &steps->kernel : NULL);
+    return count;
+}
+
+/* A reproducible plan adds in one order for every batch. */
 static void write_kernels(struct writer *w, struct node *node, size_t available)
 {
-    struct parts parts = begin_parts(w, &node->own);
-    struct step_call call;
-    for (size_t i = 0; i < available && i < MAX_PARTS; i++) {
-        if (i > 0 && (!node->steps[i].joins_previous ||
-                      node->own.pointer_count + (int)ARRAY_LEN(call.pointers) > MAX_POINTERS))
-            break;
-        fused_call(w, &node->steps[i].kernel, 0, &call);
-        add_part(w, &parts, &call);
-        node->step_count++;
-    }
-    end_parts(w, &parts, "fused", available ? &node->steps->kernel : NULL);
+    struct generated few;
+    node->step_count = write_launch(w, node->steps, available, (struct thread_goal){0}, &node->own);
+    if (w->plan->reproducible)
+        return;
+    write_launch(w, node->steps, node->step_count, (struct thread_goal){.is_few = true}, &few);
+    if (few.max_units >= w->plan->max_units)
+        node->own = few;
+    else if (few.max_units > 0 && few.kernel != node->own.kernel &&
+             (node->for_few = writer_alloc(w, 1, sizeof few)))
+        *node->for_few = few;
 }
 
 static void write_plain_step(struct writer *w, struct node *node)

@@ -13,6 +13,9 @@
 #define MAX_POINTERS 400
 #define MAX_PARTS 16
 
+/* Beyond this, a copy's start-up costs less than a kernel's reads across the bus. */
+#define MAX_DIRECT_READ_BYTES (256 * KIB)
+
 struct gpu_traits {
     int arch; /* 90 for compute capability 9.0. Tests may set it lower than the GPU's. */
     int multiprocessors;
@@ -77,6 +80,7 @@ struct node {
     /* Of a product or an attention: the plain kernel, which is the reference for all other
      * candidates. */
     struct generated own;
+    struct generated *for_few; /* NULL, or what replaces `own` up to its `max_units`. */
     struct generated
         *finish; /* A convolution's bias, addend and ReLU alone, in place. May be NULL. */
 
@@ -85,6 +89,11 @@ struct node {
     size_t child_count;
     struct node *children;
 };
+
+static inline const struct generated *own_launch(const struct node *node, int64_t units)
+{
+    return node->for_few && units <= node->for_few->max_units ? node->for_few : &node->own;
+}
 
 /* A complete unit of compilation, with one kernel. */
 struct kernel_source {

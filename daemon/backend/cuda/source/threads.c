@@ -11,7 +11,9 @@
 /* For one thread. */
 #define FEW_PACKETS 4
 #define MANY_PACKETS 16
+#define FEW_ELEMENTS 4
 #define MANY_ELEMENTS 64
+#define SHORT_ROW 12
 
 static enum storage storage_of(const struct expression *e, const struct instruction *in)
 {
@@ -33,21 +35,34 @@ static int64_t last_stride(const struct instruction *in)
     return llabs(in->access->at.strides[in->access->loop_dims - 1]);
 }
 
-/* An input may lie in host memory, where only neighbouring threads' reads are merged. */
-static bool reads_input_badly(const struct expression *e)
+/* In host memory, only neighbouring threads' reads are merged. Returns up to how many units an
+ * input lies there that is not read so, or 0. */
+static int64_t count_host_units(const struct expression *e)
 {
+    int64_t units = 0;
     for (int i = 0; i < e->kernel->instruction_count; i++) {
         const struct instruction *in = &e->kernel->instructions[i];
         if (in->kind == OP_LOAD && storage_of(e, in) == STORAGE_INPUT &&
             in->access->at.strides[in->access->loop_dims - 1] == 1 && !is_packet(e, in))
-            return true;
+            units = max_i64(units, (int64_t)(MAX_DIRECT_READ_BYTES / dtype_size(in->dtype)) /
+                                       e->kernel->iterations);
     }
-    return false;
+    return units;
 }
 
-/* Chooses the packet's width and its direction. */
-static void choose_packets(struct expression *e, int tile_units)
+/* Do the rows overlap, as the windows of a moving average do? */
+static bool slides(const struct instruction *in, int64_t row_length)
 {
+    const struct access *a = in->access;
+    return a->loop_dims > 1 && a->sizes[a->loop_dims - 1] == row_length &&
+           a->at.strides[a->loop_dims - 2] == 1;
+}
+
+/* Chooses the packet's width and its direction. Returns the layout's `host_units`. */
+static int64_t choose_packets(struct expression *e, struct thread_goal goal)
+{
+    const int tile_units = goal.tile_units;
+    const bool may_read_host = goal.tile_units || goal.is_few;
     const struct kernel *kernel = e->kernel;
     size_t narrowest = 8, widest_port = 1;
     int64_t votes = 0; /* For running along. */
@@ -57,10 +72,13 @@ static void choose_packets(struct expression *e, int tile_units)
             narrowest = min_size(narrowest, dtype_size(in->dtype));
         if (!moves_activations(e, in))
             continue;
-        if (is_port(e, in))
+        if (is_port(e, in) && (!in->per_row || kernel->row_length == 1 || in->kind == OP_STORE))
             widest_port = max_size(widest_port, dtype_size(in->dtype));
+        /* A short row that is no whole packet is not worth sharing, unless it is stored. */
+        const bool is_scrap = !may_read_host && in->kind != OP_STORE &&
+                              kernel->row_length <= SHORT_ROW && kernel->row_length % 4 != 0;
         if (!in->per_row)
-            votes += last_stride(in) == 1 ? 2 : -1;
+            votes += last_stride(in) == 1 && !is_scrap && !slides(in, kernel->row_length) ? 2 : -1;
     }
     const bool along =
         kernel->row_length > 1 && (votes >= 0 || kernel->row_length == kernel->iterations);
@@ -73,9 +91,14 @@ static void choose_packets(struct expression *e, int tile_units)
            (along ? kernel->row_length < (int64_t)WARP * e->width
                   : kernel->iterations * tile_units < (int64_t)CHAIN_THREADS * e->width))
         e->width /= 2;
-    while (e->width > 1 && (!kernel_allows(kernel, e->apart, e->width) ||
-                            (along && kernel->row_length % e->width) || reads_input_badly(e)))
+    while (e->width > 1 &&
+           (!kernel_allows(kernel, e->apart, e->width) || (along && kernel->row_length % e->width)))
         e->width /= 2;
+
+    const int64_t host_units = may_read_host ? count_host_units(e) : 0;
+    while (host_units && e->width > 1 && count_host_units(e))
+        e->width /= 2;
+    return host_units;
 }
 
 /* An access whose neighbours in memory are `apart` iterations apart, `count` in a line. */
@@ -157,7 +180,7 @@ static struct thread_layout share_columns(const struct expression *e, int most_t
     const int64_t length = e->kernel->row_length,
                   groups = e->kernel->iterations / length / e->width;
     struct thread_layout l = {1, 1, 1};
-    if (length <= MANY_PACKETS)
+    if (length <= (groups < MANY_THREADS / 2 ? MANY_PACKETS : MANY_ELEMENTS))
         return l;
     while (l.rows < 4 && groups % (INT64_C(2) * l.rows) == 0)
         l.rows *= 2;
@@ -170,13 +193,41 @@ static struct thread_layout share_columns(const struct expression *e, int most_t
     return l;
 }
 
-struct thread_layout lay_out_threads(struct expression *e, int tile_units)
+/* Gives each thread as little as a team allows. */
+static struct thread_layout spread(struct expression *e)
 {
+    const int64_t length = e->kernel->row_length, rows = e->kernel->iterations / length;
+    struct thread_layout l = {1, 1, 1};
+    if (runs_along(e)) {
+        if (e->width > FEW_ELEMENTS && length <= (int64_t)BLOCK_THREADS * FEW_ELEMENTS &&
+            e->kernel->iterations <= 8 * MANY_THREADS)
+            e->width = FEW_ELEMENTS;
+        while (l.lanes < BLOCK_THREADS &&
+               length >
+                   (int64_t)l.lanes * (l.lanes < WARP ? e->width : max_i64(e->width, FEW_ELEMENTS)))
+            l.lanes *= 2;
+        return l;
+    }
+    while (e->width > 2 && e->kernel->iterations / e->width < 4 * MANY_THREADS)
+        e->width /= 2;
+    while (l.lanes < BLOCK_THREADS && length * e->width > (int64_t)l.lanes * 2 * FEW_ELEMENTS &&
+           length > 2 * l.lanes && rows / e->width * l.lanes < 2 * MANY_THREADS)
+        l.lanes *= 2;
+    while (l.lanes > 1 && l.rows < 4 && l.lanes * l.rows < BLOCK_THREADS &&
+           rows / e->width % (INT64_C(2) * l.rows) == 0)
+        l.rows *= 2;
+    return l;
+}
+
+static struct thread_layout share(struct expression *e, struct thread_goal goal)
+{
+    const int tile_units = goal.tile_units;
     const struct kernel *kernel = e->kernel;
     const int most_threads = tile_units ? WARP : BLOCK_THREADS;
-    choose_packets(e, tile_units);
     if (kernel->row_length == 1)
         return tile_units ? (struct thread_layout){1, 1, 1} : tile_elements(e);
+    if (goal.is_few)
+        return spread(e);
     if (runs_along(e))
         return share_rows(e, most_threads);
     struct thread_layout l = share_columns(e, most_threads);
@@ -188,6 +239,14 @@ struct thread_layout lay_out_threads(struct expression *e, int tile_units)
         l = share_columns(e, most_threads);
     }
     return l;
+}
+
+struct thread_layout lay_out_threads(struct expression *e, struct thread_goal goal)
+{
+    const int64_t host_units = choose_packets(e, goal);
+    struct thread_layout layout = share(e, goal);
+    layout.host_units = host_units;
+    return layout;
 }
 
 int64_t write_thread_place(struct expression *e, const struct thread_layout *l)

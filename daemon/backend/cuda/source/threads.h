@@ -12,11 +12,14 @@ struct thread_layout {
     /* Unless 0, a kernel without rows transposes, and its threads take tiles of `tile_lines` lines
      * that are `line_packets` long, `run` packets of each line in turn. */
     int64_t tile_lines, line_packets;
+
+    /* Unless 0, its packets are narrow for the sake of an input that a batch of up to this many
+     * units leaves in host memory. */
+    int64_t host_units;
 };
 
-/* Also sets the expression's width, and how far apart its iterations are. With `tile_units`, it is
- * for a chain, whose block takes that many units. */
-struct thread_layout lay_out_threads(struct expression *e, int tile_units);
+/* Also sets the expression's width, and how far apart its iterations are. */
+struct thread_layout lay_out_threads(struct expression *e, struct thread_goal goal);
 
 static inline bool runs_along(const struct expression *e)
 {

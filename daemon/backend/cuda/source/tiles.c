@@ -9,6 +9,7 @@
 
 /* Their barriers fit in 1 KiB. */
 #define MAX_STAGES 56
+#define USUAL_STAGES 5
 
 /* A shape is timed for the batches that give it between `least` and `most` tiles, in percent of the
  * multiprocessors. */
@@ -21,6 +22,9 @@ static const struct mma_shape {
     struct tile_range range;
 } mma_shapes[] = {
     {16, 16, 1, 1, 8, 512, 5, {0, 150}},
+    {16, 16, 1, 1, 8, 512, 9, {0, 100}},
+    {32, 16, 2, 1, 4, 256, 4, {50, 400}},
+    {32, 32, 2, 1, 4, 256, 12, {15, 100}},
     {32, 32, 2, 1, 4, 256, 5, {15, 250}},
     {64, 32, 4, 1, 2, 128, 5, {40, 500}},
     {64, 64, 2, 2, 1, 128, 3, {40, NEVER_TOO_MANY}},
@@ -119,8 +123,13 @@ static void write_mma(const struct fused_product *p, const struct mma_shape *s)
     const int stages = (int)min_size((size_t)s->stages, p->w->gpu->shared_bytes / stage_bytes);
     if (!can_write_epilogue(&job) || p->numbers.columns % width != 0 || !suits_columns(p, s))
         return;
-    struct generated launch =
-        tile_launch(p, "mma", s->rows, s->columns, s->range, p->numbers.unit_rows.value);
+    /* Many stages are for a long product, whose operands can then all be on their way at once. */
+    const bool is_deep = s->stages > USUAL_STAGES;
+    if (is_deep && (stages < s->stages || (size_t)p->numbers.depth * dtype_size(p->dtype) <=
+                                              (size_t)USUAL_STAGES * (size_t)s->depth_bytes))
+        return;
+    struct generated launch = tile_launch(p, is_deep ? "mma_deep" : "mma", s->rows, s->columns,
+                                          s->range, p->numbers.unit_rows.value);
     launch.block_threads = 32 * s->row_warps * s->column_warps * s->splits;
     launch.shared_bytes = (size_t)stages * stage_bytes;
     struct product_call *call = product_begin(p, &launch);
@@ -144,7 +153,7 @@ static bool can_use_wgmma(const struct fused_product *p)
     const struct epilogue_job job = product_epilogue(p, 8);
     const int axes = product_axes(n);
     if (p->w->gpu->arch != 90 || (n->columns < 32 && axes < 3) || n->columns % 8 != 0 ||
-        channel_bytes(p) < 64 || !can_write_epilogue(&job))
+        (channel_bytes(p) < 64 && (n->columns <= 96 || axes < 2)) || !can_write_epilogue(&job))
         return false;
     /* A window's last panel would take in channels of the next group. */
     if (n->groups > 1 && axes > 0 && channel_bytes(p) % (is_exact(p) ? 128 : 32) != 0)

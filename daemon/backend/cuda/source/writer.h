@@ -24,6 +24,7 @@ struct writer {
 struct step_call {
     char head[256]; /* Such as "f_12ab(call.header, unit, thread". */
     int64_t threads;
+    int64_t host_units; /* As in threads.h. */
     int pointer_count;
     struct pointer pointers[MAX_STEP_READS + MAX_STORES];
 };
@@ -79,8 +80,14 @@ void writer_call(struct writer *w, struct text *out, struct generated *launch,
 /* Words for a kernel's name, such as "_add_relu". */
 struct label operations_label(const struct kernel *kernel);
 
-/* fused.c. With `tile_units`, the call is for a chain, whose block takes that many units. */
-void fused_call(struct writer *w, const struct kernel *kernel, int tile_units,
+/* What a fused kernel's threads are laid out for. */
+struct thread_goal {
+    int tile_units; /* Unless 0, for a chain, whose block takes that many units. */
+    bool is_few;    /* For so few units that the time is that of one thread. */
+};
+
+/* fused.c */
+void fused_call(struct writer *w, const struct kernel *kernel, struct thread_goal goal,
                 struct step_call *call);
 
 /* Where a load or a store finds its elements. */

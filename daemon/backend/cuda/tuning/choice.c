@@ -77,6 +77,7 @@ static void want_plain(struct executable *e, const struct node *node)
 {
     if (!node->children) {
         e->kernels.wanted[node->own.kernel] = true;
+        e->kernels.wanted[own_launch(node, 1)->kernel] = true;
         return;
     }
     for (size_t i = 0; i < node->child_count; i++)

@@ -37,8 +37,9 @@ static gpud_status profile_node(const struct profiling *pr, const struct node *n
         pthread_mutex_unlock(&choice->lock);
     trial_close(&trial);
     const struct label library = candidate_label(node, candidate);
-    const struct generated *launch =
-        candidate.kind == CANDIDATE_VARIANT ? &node->variants[candidate.index] : &node->own;
+    const struct generated *launch = candidate.kind == CANDIDATE_VARIANT
+                                         ? &node->variants[candidate.index]
+                                         : own_launch(node, pr->bucket->units);
     if (status == GPUD_OK)
         pr->sink->add(pr->sink->self,
                       &(struct step_time){node->steps, node->step_count, pr->bucket->units, trips,
