@@ -46,12 +46,15 @@ def make_forward(network: str, peer: Peer) -> Forward:
     torch.backends.cudnn.allow_tf32 = peer.precision != "fp32"
     torch.backends.cuda.matmul.allow_tf32 = peer.precision == "tf32"
     dtype = torch.half if peer.precision == "fp16" else torch.float
-    net = build(network).cuda().to(dtype, memory_format=torch.channels_last)
+    net = build(network)
+    has_volumes = any(weight.dim() == 5 for weight in net.parameters())
+    rank, layout = (5, torch.channels_last_3d) if has_volumes else (4, torch.channels_last)
+    net = net.cuda().to(dtype, memory_format=layout)
 
     def convert(x: Tensor) -> Tensor:
         if x.is_floating_point():
             x = x.to(dtype)
-        return x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
+        return x.contiguous(memory_format=layout) if x.dim() == rank else x
 
     def forward(*inputs: Tensor) -> tuple[Tensor, ...]:
         outputs = net(*[convert(x) for x in inputs])

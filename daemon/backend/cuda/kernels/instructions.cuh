@@ -81,6 +81,19 @@ template <class T> DEVICE void store(T *at, Wide<T> value)
     *at = narrow<T>(value);
 }
 
+// For an array whose elements' size is known only at run time.
+DEVICE void store_bits(void *array, int64 i, int bytes, uint64 bits)
+{
+    if (bytes == 1)
+        static_cast<uint8 *>(array)[i] = bits;
+    else if (bytes == 2)
+        static_cast<uint16 *>(array)[i] = bits;
+    else if (bytes == 4)
+        static_cast<uint32 *>(array)[i] = bits;
+    else
+        static_cast<uint64 *>(array)[i] = bits;
+}
+
 template <class T> DEVICE T load_or_zero(const void *at, bool inside)
 {
     return inside ? *static_cast<const T *>(at) : T{};

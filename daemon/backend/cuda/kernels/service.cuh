@@ -22,14 +22,7 @@ DEVICE void fill_array(void *array, const array_call &a)
                             : a.kind == ARRAY_FLOAT64  ? bits_as<uint64>(double(x))
                             : a.scale > 2              ? uint32(random) % uint32(a.scale)
                                                        : bit;
-        if (a.element_bytes == 1)
-            static_cast<uint8 *>(array)[i] = bits;
-        else if (a.element_bytes == 2)
-            static_cast<uint16 *>(array)[i] = bits;
-        else if (a.element_bytes == 4)
-            static_cast<uint32 *>(array)[i] = bits;
-        else
-            static_cast<uint64 *>(array)[i] = bits;
+        store_bits(array, i, a.element_bytes, bits);
     }
 }
 

@@ -45,15 +45,7 @@ DEVICE Value load_value(value_type type, const void *array, int64 i)
 
 DEVICE void store_value(value_type type, void *array, int64 i, Value x)
 {
-    x = bits_of(type, x);
-    if (type.bytes == 1)
-        static_cast<uint8 *>(array)[i] = x;
-    else if (type.bytes == 2)
-        static_cast<uint16 *>(array)[i] = x;
-    else if (type.bytes == 4)
-        static_cast<uint32 *>(array)[i] = x;
-    else
-        static_cast<uint64 *>(array)[i] = x;
+    store_bits(array, i, type.bytes, bits_of(type, x));
 }
 
 // Gives work() a zero of the type that `type` computes as. Integers compute in 64 bits.
