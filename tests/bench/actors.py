@@ -53,9 +53,16 @@ class Actors:
         self.policy, self.obs, self.pipes = policy, obs, []
         self.together = PROCESSES.Barrier(count)
         if HAS_TORCHRL:
-            from torchrl.modules.inference_server import MPTransport
+            from tensordict import TensorDict
+            from torchrl.modules.inference_server import ProcessSlotTransport
 
-            self.transport = MPTransport(PROCESSES)
+            self.request = TensorDict(obs=torch.from_numpy(obs))
+            with torch.no_grad():
+                logits, value = policy(self.request["obs"][None])
+            response = TensorDict(logits=logits[0], value=value[0])
+            self.transport = ProcessSlotTransport(
+                self.request, response, num_slots=count, ctx=PROCESSES
+            )
         for _ in range(count):
             ours, theirs = PROCESSES.Pipe()
             remote = self.transport.client() if HAS_TORCHRL else None
@@ -95,16 +102,22 @@ class Actors:
 
 
 def torchrl_rate(actors: Actors, device: str, seconds: float) -> float:
+    """The server has its transport of shared slots and, on a GPU, the policy in a CUDA graph."""
+    from tensordict.nn import TensorDictModule
     from torchrl.modules.inference_server import InferenceServer
 
-    policy = actors.policy.to(device)
-
-    def run(batch: Any) -> Any:
-        with torch.no_grad():
-            batch["logits"], batch["value"] = (y.cpu() for y in policy(batch.pop("obs").to(device)))
-        return batch
-
-    with InferenceServer(run, actors.transport, collate_fn=torch.stack):
+    count = len(actors.pipes)
+    with InferenceServer(
+        TensorDictModule(actors.policy.to(device), ["obs"], ["logits", "value"]),
+        actors.transport,
+        request_spec=actors.request,
+        max_batch_size=count,
+        static_batch_size=None if device == "cpu" else count,
+        policy_device=device,
+        output_device="cpu",
+        collect_stats=False,
+        policy_version_key=None,
+    ):
         return actors.rate("torchrl", seconds)
 
 
