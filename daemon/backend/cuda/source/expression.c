@@ -58,10 +58,20 @@ static int64_t growth(const struct expression *e, const struct access *a, const 
     return along < 0 ? 0 : sum->strides[along] * step;
 }
 
+/* Does the guard begin and end between packets? */
+static bool is_aligned(const struct expression *e, const struct access *a, const struct guard *g)
+{
+    int64_t step, edges = g->at.offset | g->limit;
+    const int along = dim_of(a, e->apart, e->width, &step);
+    for (int d = 0; d < a->loop_dims; d++)
+        edges |= d == along ? 0 : g->at.strides[d];
+    return along >= 0 && step == 1 && g->at.strides[along] == 1 && edges % e->width == 0;
+}
+
 static bool has_uniform_guards(const struct expression *e, const struct access *a)
 {
-    for (int g = 0; g < a->guard_count; g++) {
-        if (growth(e, a, &a->guards[g].at) != 0)
+    for (const struct guard *g = a->guards; g < a->guards + a->guard_count; g++) {
+        if (growth(e, a, &g->at) != 0 && !is_aligned(e, a, g))
             return false;
     }
     return true;

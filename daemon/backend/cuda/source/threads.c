@@ -72,7 +72,7 @@ static int64_t choose_packets(struct expression *e, struct thread_goal goal)
             narrowest = min_size(narrowest, dtype_size(in->dtype));
         if (!moves_activations(e, in))
             continue;
-        if (is_port(e, in) && (!in->per_row || kernel->row_length == 1 || in->kind == OP_STORE))
+        if (is_port(e, in) && (last_stride(in) != 0 || in->kind == OP_STORE))
             widest_port = max_size(widest_port, dtype_size(in->dtype));
         /* A short row that is no whole packet is not worth sharing, unless it is stored. */
         const bool is_scrap = !may_read_host && in->kind != OP_STORE &&
