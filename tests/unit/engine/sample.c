@@ -172,13 +172,16 @@ gpud_status sample_run(struct sample *s, struct backend *backend, struct target 
     return status;
 }
 
+/* Larger elements would swamp a mean, and are only compared one by one. */
+#define ORDINARY_SIZE 1e3
+
 /* Of the elements of ordinary size. */
 static double root_mean_square(gpud_dtype dtype, const void *data, size_t count)
 {
     double sum = 0;
     for (size_t i = 0; i < count; i++) {
         double x = element_get_float(dtype, data, i);
-        sum += fabs(x) < 1e3 ? x * x : 0;
+        sum += fabs(x) < ORDINARY_SIZE ? x * x : 0;
     }
     return sqrt(sum / (double)max_size(count, 1));
 }
@@ -209,7 +212,7 @@ const char *answer_mismatch(const struct answer *got, const struct answer *expec
                 snprintf(why, sizeof why, "output %zu, element %zu: %.9g, not %.9g", o, i, x, y);
                 return why;
             }
-            squares += isfinite(y) && x != y ? (x - y) * (x - y) : 0;
+            squares += fabs(y) < ORDINARY_SIZE && x != y ? (x - y) * (x - y) : 0;
         }
         const double error = sqrt(squares / (double)expected->elements[o]) / scale;
         if (error > MOST_MEAN_ERROR) {

@@ -35,19 +35,23 @@ struct Depthwise {
         const int first_channel = peel(tile, p.column_tiles) * block_channels;
         const int own = peel(line, p.channel_threads) * V,
                   lines = quotient(BLOCK_THREADS, p.channel_threads);
-        for (int tap = line; line < lines && tap < taps; tap += lines) {
-            float w[V];
-            EACH w[v] = widen(filters[(first_channel + own + v) * taps + tap]);
-            store_packet(filter_memory + tap * block_channels + own, w);
-        }
+        auto copy_filters = [&] {
+            for (int tap = line; line < lines && tap < taps; tap += lines) {
+                float w[V];
+                EACH w[v] = widen(filters[(first_channel + own + v) * taps + tap]);
+                store_packet(filter_memory + tap * block_channels + own, w);
+            }
+            __syncthreads();
+        };
         uint32 image = tile * lines + line;
         const int y = peel(image, down.out), x = peel(image, p.strips[2]) * STRIP;
         const int row = (image * down.out.value + y) * across.out.value + x;
         const bool has_work = line < lines && row < call.facts.units * p.unit_rows.value;
-        __syncthreads();
+        // A small batch copies its filters while it waits for the kernel before, and a large one
+        // while it waits for its inputs.
+        if (STRIP == 1)
+            copy_filters();
         begin(call);
-        if (!has_work)
-            return;
 
         float sums[STRIP][V] = {};
         const int left = x * STRIDE - across.pad, channel = first_channel + own;
@@ -59,14 +63,18 @@ struct Depthwise {
                          at_z = z * deep.stride - deep.pad + tap_z * deep.dilation;
             const uint32 plane = IS_3D ? image * deep.in + at_z : image;
             const T *from = in + int((plane * down.in + at) * across.in + left) * p.pitch + channel;
-            const bool inside =
-                at < down.in && (!IS_3D || at_z < deep.in) && filter_line < filter_lines;
+            const bool inside = has_work && at < down.in && (!IS_3D || at_z < deep.in) &&
+                                filter_line < filter_lines;
             UNROLL for (int i = 0; i < SPAN; i++) pixels[i] = read_packet<V>(
                 from + offset_of(i) * p.pitch, inside && uint32(left + offset_of(i)) < across.in);
         };
         Packet<T, V> pixels[AHEAD][SPAN];
         UNROLL for (int i = 0; i < AHEAD; i++) fetch(pixels[i], i);
-        UNROLL for (int i = 0; AHEAD > 1 && i < AHEAD; i++) load_here(pixels[i]);
+        if (STRIP > 1)
+            copy_filters();
+        UNROLL for (int i = 0; i < AHEAD; i++) load_here(pixels[i]);
+        if (!has_work)
+            return;
 #pragma unroll AHEAD
         for (int filter_line = 0; filter_line < filter_lines; filter_line++) {
             float wide[SPAN][V];

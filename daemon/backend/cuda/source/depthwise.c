@@ -5,7 +5,9 @@
 
 #define MAX_FILTER_BYTES (48 * KIB)
 #define MAX_HELD_INPUTS 88
+#define SMALL_FILTER 25
 #define MAX_FETCHED_BYTES 400
+#define MAX_FETCHED_BYTES_OF_STRIP 288
 
 static void write_variant(const struct fused_product *p, int width, int strip, int64_t least_blocks,
                           int64_t most_blocks)
@@ -45,17 +47,16 @@ static void write_variant(const struct fused_product *p, int width, int strip, i
     call->product.channel_threads = divisor_of(threads);
     call->product.strips[2] = divisor_of(strips);
 
+    const int64_t filter_lines = n->depth / (int64_t)across->filter.value;
+    const bool fetches_all = filter_lines * span * width * (int64_t)dtype_size(p->dtype) <=
+                             (strip == 1 ? MAX_FETCHED_BYTES : MAX_FETCHED_BYTES_OF_STRIP);
     struct text run = {0};
     writer_include(p->w, "depthwise.cuh");
     text_printf(&run, "    Depthwise<%s, %d, %u, %d, %d, %d, %d", stored_type(p->dtype),
                 !conv_is_flat(&p->step->conv), across->filter.value, across->stride,
-                across->dilation, strip,
-                strip == 1 &&
-                        (size_t)n->depth * (size_t)width * dtype_size(p->dtype) <= MAX_FETCHED_BYTES
-                    ? n->depth / (int)across->filter.value
-                    : 1);
+                across->dilation, strip, fetches_all ? (int)filter_lines : 1);
     product_operands(p, &run);
-    product_end(p, &launch, &run, width, 0);
+    product_end(p, &launch, &run, width, 2);
 }
 
 void write_depthwise(const struct fused_product *p)
@@ -65,4 +66,6 @@ void write_depthwise(const struct fused_product *p)
     write_variant(p, dtype_is_half(p->dtype) ? 8 : 4, 4, multiprocessors / 4, INT32_MAX);
     write_variant(p, 4, p->numbers.axes[2].out.value % 7 == 0 ? 7 : 8, multiprocessors / 8,
                   INT32_MAX);
+    if (dtype_is_half(p->dtype) && p->numbers.depth <= SMALL_FILTER)
+        write_variant(p, 4, 4, multiprocessors / 4, INT32_MAX);
 }
