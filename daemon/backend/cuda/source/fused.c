@@ -198,8 +198,6 @@ static void write_passes(struct fused_writer *f)
         last = (int)max_i64(last, f->passes[i]);
     }
     for (int pass = 0; pass <= last; pass++) {
-        if (pass == 1 && f->loads_first)
-            write_first_loads(f);
         if (pass > 0)
             write_pass(f, pass);
         for (int i = 0; i < kernel_first_store(kernel); i++) {
@@ -207,6 +205,8 @@ static void write_passes(struct fused_writer *f)
                 f->passes[i] == pass)
                 write_value(f, i);
         }
+        if (pass == 0 && f->loads_first)
+            write_first_loads(f);
     }
 }
 

@@ -75,10 +75,10 @@ static int64_t choose_packets(struct expression *e, struct thread_goal goal)
         if (is_port(e, in) && (last_stride(in) != 0 || in->kind == OP_STORE))
             widest_port = max_size(widest_port, dtype_size(in->dtype));
         /* A short row that is no whole packet is not worth sharing, unless it is stored. */
-        const bool is_scrap = !may_read_host && in->kind != OP_STORE &&
+        const bool is_short = !may_read_host && in->kind != OP_STORE &&
                               kernel->row_length <= SHORT_ROW && kernel->row_length % 4 != 0;
         if (!in->per_row)
-            votes += last_stride(in) == 1 && !is_scrap && !slides(in, kernel->row_length) ? 2 : -1;
+            votes += last_stride(in) == 1 && !is_short && !slides(in, kernel->row_length) ? 2 : -1;
     }
     const bool along =
         kernel->row_length > 1 && (votes >= 0 || kernel->row_length == kernel->iterations);
