@@ -10,6 +10,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/pages.h"
 #include "common/text.h"
 #include "common/thread.h"
 
@@ -40,6 +41,7 @@ static gpud_status stat_regular(int fd, const char *path, struct stat *info, gpu
 static gpud_status read_range(int fd, const char *path, uint64_t offset, size_t bytes, void *out,
                               gpud_error *err)
 {
+    pages_prefault(out, bytes);
     for (size_t done = 0; done < bytes;) {
         ssize_t got = pread(fd, (char *)out + done, bytes - done, (off_t)(offset + done));
         if (got == 0)
@@ -90,7 +92,8 @@ gpud_status files_read_model(struct files *files, const char *path, uint8_t **da
     close(fd);
     if (status != GPUD_OK)
         return status;
-    digest_add(&files->digest, *data, *bytes);
+    if (files->wants_digest)
+        digest_add(&files->digest, *data, *bytes);
     return find_folders(files, path, err);
 }
 
@@ -197,7 +200,7 @@ gpud_status files_read_data(struct files *files, const char *location, uint64_t 
         *out = region_alloc(region, bytes, 1);
         status = *out ? read_range(fd, location, offset, bytes, *out, err) : error_no_memory(err);
     }
-    if (status == GPUD_OK)
+    if (status == GPUD_OK && files->wants_digest)
         digest_add(&files->digest, *out, bytes);
     close(fd);
     return status;

@@ -20,10 +20,11 @@ struct files {
     struct region ids;   /* The names in `seen`. */
     uint64_t file_bytes; /* Their total size. */
     uint64_t read_bytes;
+    bool wants_digest;
     struct digest digest; /* Of all that was read, the model's file included. */
 };
 
-/* `files` starts as zeros. The caller frees `*data`, even on failure. */
+/* `files` starts as zeros, but for `wants_digest`. The caller frees `*data`, even on failure. */
 gpud_status files_read_model(struct files *files, const char *path, uint8_t **data, size_t *bytes,
                              gpud_error *err);
 

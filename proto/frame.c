@@ -8,6 +8,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "common/pages.h"
 #include "common/text.h"
 
 #define HEADER_BYTES sizeof(struct frame_header)
@@ -64,6 +65,7 @@ static gpud_status begin_body(struct frame_reader *reader, gpud_error *err)
     if (!frame->message)
         return error_no_memory(err);
     frame->payload = frame->message + header->message_bytes;
+    pages_prefer_huge(frame->payload, header->payload_bytes);
     return GPUD_OK;
 }
 

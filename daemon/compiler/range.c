@@ -1,11 +1,27 @@
 /* range.c: finds the values that a half type would harm. rewrite.h says what each flag means. */
 #include <math.h>
+#include <string.h>
 
+#include "backend/cpu/registers.h"
 #include "compiler/rewrite.h"
 
 /* Beside an offset of more than this, a half type keeps too few bits of a signal of ordinary size.
  */
 #define LARGE_OFFSET 64.0F
+
+/* As integers, the bits are in the order of the magnitudes, and the loop is vectorised. */
+VECTORISED static float greatest_float(const int32_t *elements, size_t count)
+{
+    const int32_t infinite = 0x7f800000;
+    int32_t most = 0;
+    for (size_t i = 0; i < count; i++) {
+        const int32_t bits = elements[i] & INT32_MAX, counted = bits <= infinite ? bits : 0;
+        most = counted > most ? counted : most;
+    }
+    float value;
+    memcpy(&value, &most, sizeof value);
+    return value;
+}
 
 /* Infinities count, and NaN does not. */
 static double greatest_magnitude(const struct value *v)
@@ -17,17 +33,11 @@ static double greatest_magnitude(const struct value *v)
             most = fmax(most, fabs(((const double *)v->data)[i]));
         return v->dtype == GPUD_FLOAT64 ? most : 1;
     }
-    /* As integers, the bits are in the order of the magnitudes, and the loop is vectorised. */
-    const int32_t infinite = 0x7f800000;
-    union {
-        int32_t bits;
-        float value;
-    } most = {0};
-    for (size_t i = 0; i < count; i++) {
-        const int32_t bits = ((const int32_t *)v->data)[i] & INT32_MAX;
-        most.bits = bits > most.bits && bits <= infinite ? bits : most.bits;
-    }
-    return most.value;
+    if (!v->magnitude)
+        return greatest_float(v->data, count);
+    if (*v->magnitude < 0)
+        *v->magnitude = greatest_float(v->data, count);
+    return *v->magnitude;
 }
 
 static bool is_wide_map(const struct value *v, const struct range *ranges)

@@ -108,6 +108,10 @@ struct value {
 
     const void *offered; /* Of a small input: the call's elements, which folding may take. */
 
+    /* May be NULL. Where the model remembers a weight's greatest magnitude for all its compiles.
+     * That is negative until one of them has found it. */
+    _Atomic float *magnitude;
+
     size_t id;            /* Operands have lower ids. */
     struct digest digest; /* Equal for equal computations, in all plans of one model. */
     const char *origin;   /* The node that it came from, for messages. */

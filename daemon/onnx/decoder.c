@@ -3,6 +3,8 @@
 #include <stdalign.h>
 #include <stdlib.h>
 
+#include "common/pages.h"
+
 struct decoded_block {
     struct decoded_block *next;
     bool is_kept;
@@ -22,6 +24,7 @@ static void *allocate(void *context, size_t bytes)
         return NULL;
     }
     d->budget_bytes -= sizeof *block + bytes;
+    pages_prefault(block->memory, bytes);
     block->is_kept = false;
     return block->memory; /* NOLINT(clang-analyzer-unix.Malloc): release() finds the block. */
 }

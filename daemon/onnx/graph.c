@@ -96,8 +96,12 @@ size_t graph_use_count(const struct graph *graph, const struct slot *slot)
 
 struct value *graph_lower_tensor(struct builder *b, const struct tensor *tensor)
 {
-    return tensor->is_weight ? ir_weight(b, tensor->dtype, tensor->shape, tensor->data)
-                             : ir_constant(b, tensor->dtype, tensor->shape, tensor->data);
+    if (!tensor->is_weight)
+        return ir_constant(b, tensor->dtype, tensor->shape, tensor->data);
+    struct value *weight = ir_weight(b, tensor->dtype, tensor->shape, tensor->data);
+    if (weight->data == tensor->data)
+        weight->magnitude = tensor->magnitude;
+    return weight;
 }
 
 static struct value *slot_value(struct builder *b, const struct slot *slot,

@@ -25,6 +25,7 @@ struct tensor {
     bool is_weight;                   /* It is no small literal. */
     bool is_string;                   /* Its elements are the codes of strings. */
     const struct narrow_type *narrow; /* The file's type, if `dtype` only holds it; or NULL. */
+    _Atomic float *magnitude;         /* As in a value. */
 };
 
 /* The numbers are ONNX's. */

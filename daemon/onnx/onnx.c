@@ -210,7 +210,7 @@ gpud_status reader_end(struct onnx_reader *r, gpud_status status, Pb__Model *pro
 
 gpud_status onnx_load(const char *path, struct onnx_model **out, gpud_error *err)
 {
-    struct onnx_reader r = {.err = err};
+    struct onnx_reader r = {.err = err, .files.wants_digest = true};
     ProtobufCBinaryData file = {0};
     Pb__Model *proto = NULL;
     gpud_status status = files_read_model(&r.files, path, &file.data, &file.len, err);

@@ -211,6 +211,10 @@ gpud_status read_tensor(struct onnx_reader *r, const Pb__Tensor *proto, bool is_
     if (tensor->is_weight) {
         r->model->summary.parameter_count += (size_t)shape_count(&tensor->shape);
         r->model->summary.parameter_bytes += bytes;
+        tensor->magnitude = region_alloc(&r->model->region, 1, sizeof *tensor->magnitude);
+        if (!tensor->magnitude)
+            return error_no_memory(r->err);
+        *tensor->magnitude = -1;
     }
     *out = tensor;
     return GPUD_OK;
