@@ -130,36 +130,73 @@ void plan_port_unpack(const struct plan_port *port, const void *batch, int64_t u
     copy_units(port, tensor, (char *)batch, units, first, count, false);
 }
 
-/* Copies one unit, in runs that are contiguous both in the batch and in the call's tensor. */
+/* Steps through the runs of true elements in a padded unit. */
+struct padded_runs {
+    const struct shape *shape, *capacity;
+    int axis; /* The outermost of a run. */
+    int64_t at[MAX_RANK];
+    size_t bytes, stride_bytes, offset;
+};
+
+static struct padded_runs first_run(const struct plan_port *port, const struct plan_port *actual)
+{
+    struct padded_runs r = {&actual->shape, &port->shape, actual->shape.rank - 1};
+    while (r.axis > 0 && r.shape->dims[r.axis] == r.capacity->dims[r.axis])
+        r.axis--;
+    r.bytes = (size_t)shape_span(r.shape, r.axis, r.shape->rank) * dtype_size(port->dtype);
+    r.stride_bytes =
+        (size_t)shape_span(r.capacity, r.axis, r.shape->rank) * dtype_size(port->dtype);
+    return r;
+}
+
+static void next_run(struct padded_runs *r)
+{
+    size_t stride = r->stride_bytes;
+    for (int axis = r->axis - 1; axis >= 0; stride *= (size_t)r->capacity->dims[axis--]) {
+        r->offset += stride;
+        if (++r->at[axis] < r->shape->dims[axis])
+            return;
+        r->offset -= (size_t)r->at[axis] * stride;
+        r->at[axis] = 0;
+    }
+}
+
+/* Copies one unit, in parts that are contiguous both in the batch and in the call's tensor. Packing
+ * fills the gaps between them. */
 static void copy_padded_unit(const struct plan_port *port, const struct plan_port *actual,
                              char *tensor, char *batch, int64_t units, int64_t unit, bool packing)
 {
-    const struct shape *shape = &actual->shape, *capacity = &port->shape;
-    int last = shape->rank - 1;
-    while (last > 0 && shape->dims[last] == capacity->dims[last])
-        last--;
-    const size_t element_bytes = dtype_size(port->dtype);
-    const size_t run_bytes = (size_t)shape_span(shape, last, shape->rank) * element_bytes;
-    const size_t line_bytes = (size_t)shape_span(capacity, last, shape->rank) * element_bytes;
+    struct padded_runs run = first_run(port, actual);
     const size_t piece_bytes = actual->unit_bytes / (size_t)actual->outer;
+    size_t in_run = 0, in_piece = 0, filled = 0;
+    tensor += actual->shared ? 0 : (size_t)unit * piece_bytes;
     for (size_t done = 0, bytes; done < actual->unit_bytes; done += bytes) {
-        size_t padded_at = done % run_bytes, rest = done / run_bytes, stride = line_bytes;
-        for (int axis = last - 1; axis >= 0; stride *= (size_t)capacity->dims[axis--]) {
-            padded_at += rest % (size_t)shape->dims[axis] * stride;
-            rest /= (size_t)shape->dims[axis];
+        bytes = min_size(run.bytes - in_run, piece_bytes - in_piece);
+        const size_t offset = run.offset + in_run;
+        if (packing) {
+            memset(batch + filled, port->padding, offset - filled);
+            memcpy(batch + offset, tensor + in_piece, bytes);
+        } else {
+            memcpy(tensor + in_piece, batch + offset, bytes);
         }
-        size_t piece = actual->shared ? 0 : done / piece_bytes * (size_t)units + (size_t)unit;
-        char *at = tensor + piece * piece_bytes + done % piece_bytes;
-        bytes = min_size(run_bytes - done % run_bytes, piece_bytes - done % piece_bytes);
-        memcpy(packing ? batch + padded_at : at, packing ? at : batch + padded_at, bytes);
+        filled = offset + bytes;
+        if ((in_run += bytes) == run.bytes) {
+            in_run = 0;
+            next_run(&run);
+        }
+        if ((in_piece += bytes) == piece_bytes) {
+            in_piece = 0;
+            tensor += actual->shared ? 0 : (size_t)units * piece_bytes;
+        }
     }
+    if (packing)
+        memset(batch + filled, port->padding, port->unit_bytes - filled);
 }
 
 void plan_port_pack_padded(const struct plan_port *port, const struct plan_port *actual,
                            const void *tensor, int64_t units, int64_t first, int64_t count,
                            void *batch)
 {
-    memset(batch, port->padding, (size_t)count * port->unit_bytes);
     for (int64_t i = 0; i < count; i++)
         copy_padded_unit(port, actual, (char *)tensor, (char *)batch + (size_t)i * port->unit_bytes,
                          units, first + i, true);

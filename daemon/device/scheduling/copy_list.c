@@ -9,12 +9,34 @@
 /* Each helper must have about as much to do as its wake takes. */
 #define BYTES_PER_HELPER (192 * KIB)
 
+static void copy_now(const struct listed_copy *copy)
+{
+    if (!copy->port) {
+        memcpy(copy->to, copy->from, copy->bytes);
+        return;
+    }
+    const int64_t count = (int64_t)(copy->bytes / copy->port->unit_bytes);
+    plan_port_pack_padded(copy->port, copy->actual, copy->from, count, 0, count, copy->to);
+}
+
+static void add(struct copy_list *list, struct listed_copy copy)
+{
+    if (copy.bytes >= LEAST_LISTED_BYTES && list->count < MAX_LISTED_COPIES)
+        list->copies[list->count++] = copy;
+    else if (copy.bytes > 0)
+        copy_now(&copy);
+}
+
 void copy_list_add(struct copy_list *list, void *to, const void *from, size_t bytes)
 {
-    if (bytes >= LEAST_LISTED_BYTES && list->count < MAX_LISTED_COPIES)
-        list->copies[list->count++] = (struct listed_copy){to, from, bytes};
-    else if (bytes > 0)
-        memcpy(to, from, bytes);
+    add(list, (struct listed_copy){to, from, bytes});
+}
+
+void copy_list_add_padded(struct copy_list *list, const struct plan_port *port,
+                          const struct plan_port *actual, const void *from, int64_t count,
+                          void *to)
+{
+    add(list, (struct listed_copy){to, from, (size_t)count * port->unit_bytes, port, actual});
 }
 
 /* A helper that comes late may find a later batch's copies, which serves as well. Thread: any. */
@@ -25,8 +47,7 @@ static bool make_copy(struct copy_list *list)
         continue;
     if (left == 0)
         return false;
-    const struct listed_copy *copy = &list->copies[left - 1];
-    memcpy(copy->to, copy->from, copy->bytes);
+    copy_now(&list->copies[left - 1]);
     list->unfinished--;
     return true;
 }

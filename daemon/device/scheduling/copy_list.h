@@ -10,6 +10,7 @@
 #pragma once
 
 #include "device/workers.h"
+#include "ir/plan.h"
 
 #define MAX_LISTED_COPIES 256
 #define MAX_COPY_HELPERS 3
@@ -19,6 +20,7 @@ struct copy_list {
         void *to;
         const void *from;
         size_t bytes;
+        const struct plan_port *port, *actual; /* NULL, unless it pads whole units. */
     } copies[MAX_LISTED_COPIES];
     size_t count;
 
@@ -33,6 +35,11 @@ struct copy_list {
 
 /* A small copy, or one that does not fit in the list, is made at once. */
 void copy_list_add(struct copy_list *list, void *to, const void *from, size_t bytes);
+
+/* Likewise for plan_port_pack_padded() of `count` units that follow one another at `from`. */
+void copy_list_add_padded(struct copy_list *list, const struct plan_port *port,
+                          const struct plan_port *actual, const void *from, int64_t count,
+                          void *to);
 
 /* Returns whether copies are now under way. A few are made at once instead. */
 bool copy_list_start(struct copy_list *list, struct workers *helpers);

@@ -59,14 +59,27 @@ static void *const *fill_table(const struct stream *stream, bool is_output, size
     return table;
 }
 
+static void pack_padded_piece(struct stream *stream, const struct piece *piece, size_t index,
+                              char *to)
+{
+    const struct plan_port *port = &stream->runner->plan->inputs[index];
+    const struct request *request = piece_request(piece);
+    const struct plan_port *actual = &request->fit.sizes->inputs[index];
+    const char *from = request->inputs[index].host;
+    if (stream->uses_cache || !plan_port_is_dense(actual))
+        plan_port_pack_padded(port, actual, from, request->units, piece->first, piece->count, to);
+    else
+        copy_list_add_padded(&stream->copies, port, actual,
+                             from + (size_t)piece->first * actual->unit_bytes, piece->count, to);
+}
+
 static void pack_piece(struct stream *stream, const struct piece *piece, size_t index, char *to)
 {
     const struct plan_port *port = &stream->runner->plan->inputs[index];
     const struct request *request = piece_request(piece);
     const char *from = request->inputs[index].host;
     if (port->padded_axes)
-        plan_port_pack_padded(port, &request->fit.sizes->inputs[index], from, request->units,
-                              piece->first, piece->count, to);
+        pack_padded_piece(stream, piece, index, to);
     else if (!from || (stream->uses_cache && request->lookup.has_entries))
         return;
     else if (stream->uses_cache || !plan_port_is_dense(port)) /* The cache reads the rows next. */
