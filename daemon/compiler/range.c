@@ -84,6 +84,13 @@ static const struct value *unmasked(const struct value *x)
     return x;
 }
 
+/* A sum over one number, which in a padded plan is an input. */
+static bool is_mean(const struct value *v)
+{
+    return value_is_map(v, MAP_DIV) && past_movements(v->operands[0])->prim == PRIM_REDUCE &&
+           value_count(past_movements(v->operands[1])) == 1;
+}
+
 static struct range range_of(const struct value *v, const struct range *ranges)
 {
     if (v->data) {
@@ -113,6 +120,8 @@ static struct range range_of(const struct value *v, const struct range *ranges)
 
     if (v->prim == PRIM_MAP)
         range.wide = maps_wide;
+    if (is_mean(v))
+        range.precise = ranges[v->operands[0]->position].precise;
     if (value_is_product(v)) {
         range.precise = range.tiny || range.wide;
     }
