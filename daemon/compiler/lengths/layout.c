@@ -103,10 +103,21 @@ struct value *layout_mask(struct masking *m, const struct padded *x, unsigned ax
 /* It selects, and never multiplies, since the padding may hold NaN. */
 struct value *layout_fill(struct masking *m, const struct padded *x, unsigned axes, uint64_t fill)
 {
-    struct value *mask = layout_mask(m, x, axes);
+    struct value *mask = fill == 0 && x->padding == PADDING_ZERO ? NULL : layout_mask(m, x, axes);
     if (!mask)
         return x->value;
     return ir_where(m->b, mask, x->value, ir_constant(m->b, x->value->dtype, SCALAR_SHAPE, &fill));
+}
+
+void layout_zero(struct masking *m, struct padded *x)
+{
+    bool is_kept = x->softmax.stage != SOFTMAX_NONE;
+    for (int axis = 0; axis < x->value->shape.rank; axis++)
+        is_kept |= x->axes[axis].is_uniform && is_padded(m, &x->axes[axis]);
+    if (is_kept)
+        return;
+    x->value = layout_fill(m, x, ALL_AXES, 0);
+    x->padding = PADDING_ZERO;
 }
 
 /* Gathers an axis that has the factors `from` into one that has the factors `to`. The true elements
@@ -139,6 +150,7 @@ void layout_compact(struct masking *m, struct padded *x, int axis)
         x->value = regroup(m, x->value, axis, layout->factors, layout->count, &size, 1);
     *layout = (struct axis_layout){1, {size}, layout->is_uniform};
     x->softmax.stage = SOFTMAX_NONE;
+    x->padding = PADDING_UNKNOWN;
 }
 
 struct axis_layout layout_agree(struct masking *m, struct padded *values, int count, int axis)
@@ -256,6 +268,7 @@ struct padded layout_reshape(struct masking *m, const struct padded *x,
         is_free = take_factors(m, &rest, &next, node->dims[axis], &y.axes[axis]);
 
     y.value = x->value;
+    y.padding = is_free ? x->padding : PADDING_UNKNOWN;
     if (!is_free) {
         y.value = ir_reshape(m->b, y.value,
                              SHAPE(shape_span(from, 0, first), shape_span(from, first, end),

@@ -7,6 +7,7 @@
 #include "compiler/lengths/template.h"
 
 #define MAX_FACTORS 6
+#define ALL_AXES (~0U)
 
 /* An axis is the row-major product of its factors, each of which is a size, padded at its end. So
  * an axis of one factor has its true elements first. More factors come from merging axes. */
@@ -25,9 +26,17 @@ enum softmax_stage {
     SOFTMAX_WEIGHTS,  /* The padding is as for the powers. */
 };
 
+/* What is known of all the elements in a value's padding. Each implies those before it. */
+enum padding_content {
+    PADDING_UNKNOWN,
+    PADDING_FINITE, /* Unless a weight is not, which then spoils the true elements too. */
+    PADDING_ZERO,
+};
+
 struct padded {
     struct value *value; /* At the capacity. */
     struct axis_layout axes[MAX_RANK];
+    enum padding_content padding;
     struct {
         enum softmax_stage stage;
         unsigned axes;
@@ -40,6 +49,7 @@ struct masking {
     struct builder *b;
     struct size_template *t;
     struct padded *made; /* For each node. */
+    bool *is_zeroed;     /* Likewise: its padding is zeroed as soon as it is made. */
     struct value *hidden[HIDDEN_INPUTS];
 
     /* Set if the sizes follow from counts, and so may be 0. Otherwise they are hidden inputs. */
@@ -66,6 +76,16 @@ static inline bool is_padded(const struct masking *m, const struct axis_layout *
     return axis->count > 1 || varies(m, axis->factors[0]);
 }
 
+static inline bool map_keeps_finite(const struct value *v)
+{
+    return dtype_is_float(v->dtype) &&
+           (value_is_map(v, MAP_ADD) || value_is_map(v, MAP_MUL) || value_is_map(v, MAP_CAST));
+}
+
+/* sources.c. The first gives `is_zeroed`, or NULL on failure. */
+bool *choose_zeroed_sources(struct masking *m);
+bool conv_needs_zeros(const struct masking *m, const struct template_node *conv);
+
 /* A size at run time, as an int64 scalar. */
 struct value *size_value(struct masking *m, int size);
 
@@ -89,6 +109,9 @@ struct value *layout_mask(struct masking *m, const struct padded *x, unsigned ax
 
 /* x, with the element `fill` in the padding of these axes. */
 struct value *layout_fill(struct masking *m, const struct padded *x, unsigned axes, uint64_t fill);
+
+/* Zeroes all of x's padding, unless more use can be made of what it holds. */
+void layout_zero(struct masking *m, struct padded *x);
 
 /* Moves an axis's true elements to its start. */
 void layout_compact(struct masking *m, struct padded *x, int axis);

@@ -124,6 +124,8 @@ static void write_node(struct masking *m, int index)
     }
     *made = mask_primitive(m, index, operands);
     free(operands);
+    if (m->is_zeroed[index] && !builder_failed(m->b))
+        layout_zero(m, made);
     check_capacities(m, index);
 }
 
@@ -175,6 +177,7 @@ void mask_lowering(struct masking *m, struct lowering *lowering)
     const struct size_template *t = m->t;
     const int outputs = (int)lowering->signature->output_count;
     m->made = builder_alloc(m->b, (size_t)t->node_count, sizeof *m->made);
+    m->is_zeroed = choose_zeroed_sources(m);
     own_signature(m, lowering);
     if (!m->formulas)
         add_hidden_inputs(m, lowering);

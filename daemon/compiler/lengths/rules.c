@@ -3,7 +3,6 @@
 #include <math.h>
 #include <stdio.h>
 
-#define ALL_AXES (~0U)
 #define MAX_FAULT_BYTES 256
 
 /* One node on its way to the capacity. */
@@ -93,9 +92,27 @@ static void follow_softmax(struct rule *r)
     }
 }
 
+/* Does it depend on no input, and hold in its padding only what its true elements do? */
+static bool is_like_a_bias(const struct rule *r, const struct padded *x)
+{
+    bool is_like = !x->value->varies;
+    for (int axis = 0; axis < x->value->shape.rank; axis++)
+        is_like &= x->axes[axis].is_uniform || !is_padded(r->m, &x->axes[axis]);
+    return is_like;
+}
+
+static enum padding_content padding_after_map(const struct rule *r)
+{
+    bool is_finite = map_keeps_finite(&r->sketch);
+    for (int i = 0; i < r->node->operand_count; i++)
+        is_finite &= r->x[i].padding >= PADDING_FINITE || is_like_a_bias(r, &r->x[i]);
+    return is_finite ? PADDING_FINITE : PADDING_UNKNOWN;
+}
+
 static void mask_map(struct rule *r)
 {
     agree(r, r->node->operand_count, 0);
+    r->y.padding = padding_after_map(r);
     follow_softmax(r);
     for (int axis = 0; r->y.softmax.stage == SOFTMAX_POWERS && axis < r->node->rank; axis++)
         r->y.axes[axis].is_uniform &= !(r->y.softmax.axes >> axis & 1);
@@ -153,6 +170,7 @@ static void mask_reduce(struct rule *r)
     if (op == MAP_MAX && is_window_of_padded(x->value)) {
         r->y.value = layout_fill(r->m, &r->y, ALL_AXES, 0);
         r->y.softmax.stage = SOFTMAX_NONE;
+        r->y.padding = PADDING_ZERO;
     }
 }
 
@@ -178,12 +196,14 @@ static void mask_permute(struct rule *r)
 {
     for (int axis = 0; axis < r->node->rank; axis++)
         r->y.axes[axis] = r->x->axes[r->sketch.attr.order[axis]];
+    r->y.padding = r->x->padding;
     emit(r);
 }
 
 static void mask_expand(struct rule *r)
 {
     bool keeps_softmax = true;
+    r->y.padding = r->x->padding;
     for (int axis = 0; axis < r->node->rank; axis++) {
         const int from = operand_size(r, 0, axis);
         if (from == r->node->dims[axis]) {
@@ -193,6 +213,8 @@ static void mask_expand(struct rule *r)
         if (varies(r->m, from))
             builder_fail(r->b, GPUD_UNSUPPORTED, "whether it broadcasts changes with the sizes");
         r->y.axes[axis].is_uniform = true;
+        if (varies(r->m, r->node->dims[axis]))
+            r->y.padding = PADDING_UNKNOWN;
         keeps_softmax &= r->x->softmax.axes >> axis & 1;
     }
     if (keeps_softmax &&
@@ -212,6 +234,8 @@ static void mask_slice(struct rule *r)
 {
     work_along_axis(r);
     if (!varies(r->m, r->node->amount)) {
+        if (!is_padded(r->m, &r->x->axes[r->axis]) && !varies(r->m, r->node->dims[r->axis]))
+            r->y.padding = r->x->padding;
         r->y.value = ir_slice(r->b, r->x->value, r->axis, r->sketch.attr.start,
                               r->sketch.shape.dims[r->axis], r->sketch.attr.step);
         return;
@@ -250,8 +274,12 @@ static void mask_concat(struct rule *r)
     struct builder *b = r->b;
     const int count = r->node->operand_count;
     agree(r, count, 1U << r->axis);
-    for (int i = 0; i < count; i++)
+    r->y.padding = PADDING_ZERO;
+    for (int i = 0; i < count; i++) {
         layout_compact(r->m, &r->x[i], r->axis);
+        if (r->x[i].padding != PADDING_ZERO || is_padded(r->m, &r->x[i].axes[r->axis]))
+            r->y.padding = PADDING_UNKNOWN;
+    }
     emit(r);
 
     struct value *at = result_positions(r), *source = at, *end = number(r, 0);
@@ -455,7 +483,10 @@ static void mask_matmul(struct rule *r)
     r->y.axes[1] = left->axes[1];
     r->y.axes[2] = right->axes[2];
     left->value = zeroed(r->m, left, 1U << 2);
-    right->value = zeroed(r->m, right, 1U << 1);
+    if (right->padding < PADDING_FINITE)
+        right->value = zeroed(r->m, right, 1U << 1);
+    if (left->padding == PADDING_ZERO && is_like_a_bias(r, right) && !is_padded(r->m, &right->axes[2]))
+        r->y.padding = PADDING_FINITE;
     emit(r);
 }
 
@@ -464,20 +495,16 @@ static void mask_matmul(struct rule *r)
 static void mask_conv(struct rule *r)
 {
     struct padded *x = &r->x[PRODUCT_LEFT];
-    const struct conv_geometry *geometry = &r->sketch.attr.conv;
     const struct shape *filters = &r->x[PRODUCT_RIGHT].value->shape;
-    unsigned axes = 0;
     for (int axis = 0; axis < filters->rank; axis++) {
         if (varies(r->m, operand_size(r, PRODUCT_RIGHT, axis)))
             builder_fail(r->b, GPUD_UNSUPPORTED, "the size of its filters varies");
     }
-    for (int a = 0; a < CONV_AXES; a++) {
+    for (int a = 0; a < CONV_AXES; a++)
         layout_compact(r->m, x, a + 1);
-        if (filters->dims[a + 1] > 1 || geometry->pads[a] > 0 || geometry->strides[a] > 1)
-            axes = (1U << (CONV_AXES + 1)) - 2;
-    }
     r->y.axes[0] = x->axes[0];
-    x->value = layout_fill(r->m, x, axes, 0);
+    if (conv_needs_zeros(r->m, r->node))
+        x->value = layout_fill(r->m, x, (1U << (CONV_AXES + 1)) - 2, 0);
     emit(r);
 }
 
