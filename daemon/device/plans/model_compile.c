@@ -178,7 +178,12 @@ static void run_compile(struct task *task)
     const uint64_t start_ns = clock_now_ns();
     if (make_runner(job, job->pads, &job->error) != GPUD_OK && job->pads && !job->is_ahead)
         make_runner(job, false, &job->error);
-    model->stats->compile_ns += clock_now_ns() - start_ns;
+    const uint64_t took_ns = clock_now_ns() - start_ns;
+    model->stats->compile_ns += took_ns;
+    if (job->runner)
+        log_debug("model '%s': %s plan for %s took %.0f ms", model->stats->name,
+                  plan_is_padded(job->runner->plan) ? "a padded" : "an exact",
+                  shape_label(&job->runner->plan->inputs[0].shape).chars, (double)took_ns / NS_PER_MS);
     device_call(model->device, install, job);
     plan_cache_trim(model);
     job->task.run = end_compile;
@@ -307,6 +312,39 @@ static struct request *next_to_compile(const struct device *device)
     return next;
 }
 
+/* Would a padded plan for `roomy` have room for the request? */
+static bool has_room_for(const struct request *roomy, const struct request *request)
+{
+    bool has_room = roomy->needs_range == request->needs_range && roomy->growth == request->growth;
+    for (size_t i = 0; has_room && i < request_signature(request)->input_count; i++) {
+        const struct shape *room = &roomy->arguments[i].shape, *own = &request->arguments[i].shape;
+        has_room = room->rank == own->rank;
+        for (int axis = 0; has_room && axis < own->rank; axis++)
+            has_room = lengths_capacity(room->dims[axis]) >= lengths_capacity(own->dims[axis]);
+    }
+    return has_room;
+}
+
+/* One plan for the largest of a client's waiting calls spares the others their compiles. */
+static struct request *roomiest_beside(struct request *request)
+{
+    struct request *roomiest = request;
+    LIST_EACH (link, &request->model->waiting) {
+        struct request *other = CONTAINER_OF(link, struct request, in_model);
+        if (other->awaits_compile && other->client == request->client &&
+            has_room_for(other, roomiest) && !has_room_for(roomiest, other) &&
+            model_wants_padding(other, &(bool){false}))
+            roomiest = other;
+    }
+    return roomiest;
+}
+
+static bool tries_padding(struct served_model *model)
+{
+    const uint64_t refusals = model->unpadded_compiles++;
+    return refusals < MAX_PADDING_REFUSALS || refusals % PADDING_RETRY_INTERVAL == 0;
+}
+
 void compiles_dispatch(struct device *device)
 {
     static const gpud_error late = {GPUD_TIMEOUT, "the deadline passed while plans were compiled"};
@@ -315,18 +353,22 @@ void compiles_dispatch(struct device *device)
         struct request *request = next_to_compile(device);
         if (!request)
             return;
-        const bool expired = request->job.deadline_ns <= device->now_ns;
-        struct compile_job *job = expired ? NULL : new_job(request);
+        if (request->job.deadline_ns <= device->now_ns) {
+            request_fail(request, &late);
+            continue;
+        }
+        bool is_first_shape;
+        const bool pads =
+            model_wants_padding(request, &is_first_shape) && tries_padding(request->model);
+        struct compile_job *job = new_job(pads ? roomiest_beside(request) : request);
         if (!job) {
-            request_fail(request, expired ? &late : &no_memory);
+            request_fail(request, &no_memory);
             continue;
         }
         const struct compile_record *record = find_record(job->model, job->digest);
         job->persists = record && record->cancellations >= MAX_CANCELLATIONS;
-        if (model_wants_padding(request, &job->is_first_shape)) {
-            const uint64_t refusals = job->model->unpadded_compiles++;
-            job->pads = refusals < MAX_PADDING_REFUSALS || refusals % PADDING_RETRY_INTERVAL == 0;
-        }
+        job->pads = pads;
+        job->is_first_shape = is_first_shape;
         job->model->has_many_shapes |= !job->is_first_shape;
         request->client->compiled_ns = device->now_ns + 1;
         start(job);

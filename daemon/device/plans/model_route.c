@@ -69,15 +69,20 @@ static bool has_precision_for(const struct runner *runner, const struct request 
     return model_plan_has_more_range(runner->model, runner->plan) == request->needs_range;
 }
 
+static bool has_room(const struct runner *runner, const struct request *request, struct fit *fit)
+{
+    *fit = (struct fit){request->fit.units, request->fit.stacking};
+    return has_precision_for(runner, request) && runner->plan->growth == request->growth &&
+           plan_match(runner->plan, request->arguments, fit);
+}
+
 static struct choice_of_plan choose_among(const struct request *request, bool only_tuned)
 {
     struct choice_of_plan choice = {0};
     LIST_EACH (link, &request->model->runners) {
         struct runner *runner = CONTAINER_OF(link, struct runner, in_model);
-        struct fit fit = {request->fit.units, request->fit.stacking};
-        if ((only_tuned && runner->tuning.is_quick) || !has_precision_for(runner, request) ||
-            runner->plan->growth != request->growth ||
-            !plan_match(runner->plan, request->arguments, &fit))
+        struct fit fit;
+        if ((only_tuned && runner->tuning.is_quick) || !has_room(runner, request, &fit))
             continue;
         if (!plan_is_padded(runner->plan)) {
             if (!runner->use.is_provisional)
@@ -175,6 +180,17 @@ static void ask_for_better_plans(const struct request *request, struct choice_of
         (!is_cheap(choice.padded, choice.fit) && compile_ahead(request, true));
 }
 
+/* Tuning any plan that has room for the call would take it off the quick tier. */
+static void ask_for_tunings(const struct request *request)
+{
+    LIST_EACH (link, &request->model->runners) {
+        struct runner *runner = CONTAINER_OF(link, struct runner, in_model);
+        if (runner->tuning.is_quick && has_room(runner, request, &(struct fit){0}) &&
+            (!plan_is_padded(runner->plan) || may_pad(request)))
+            tuning_note_call(runner);
+    }
+}
+
 static void enqueue(struct request *request, struct runner *runner, struct fit fit)
 {
     struct served_model *model = request->model;
@@ -183,7 +199,7 @@ static void enqueue(struct request *request, struct runner *runner, struct fit f
     runner->use.used_ns = model->device->now_ns;
     model->calls++;
     if (runner->tuning.is_quick)
-        tuning_note_call(runner);
+        ask_for_tunings(request);
     request->fit = fit;
     const uint64_t units = (uint64_t)fit.units, bytes = plan_input_bytes(runner->plan);
     counter_add(&model->stats->input_bytes, units * bytes);
