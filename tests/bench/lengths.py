@@ -1,8 +1,9 @@
 """Times 32 blocking callers that send calls of many sizes, from an empty kernel cache.
 
 They are compared with callers that all send one size: the longest for the encoders, as if they had
-padded their texts, and the mean for the others. The networks have random weights, and are built
-here without PyTorch; NAME=FILE.onnx sends NAME's calls to that file instead.
+padded their texts, and the mean for the others. That size is timed again as the model's `warm-up`.
+Each rate is taken once tuning has ended. The networks have random weights, and are built here
+without PyTorch; NAME=FILE.onnx sends NAME's calls to that file instead.
 gpud and gpud-mixed-callers must be on PATH.
 """
 
@@ -24,7 +25,9 @@ from harness import Arrays, Daemon, find_program, make_model, tensor
 
 RANDOM = np.random.default_rng(0)
 OUTPUT_BYTES = 1 << 20
-CALLS_FOR_EXACT_PLAN = 130
+TICK_S = 0.5
+SIZES = ("many", "one", "warm-up")
+COUNTERS = ("units", "batches", "padding_bytes", "input_bytes")
 
 
 def floats(*shape: int) -> Any:
@@ -175,48 +178,63 @@ def cold_daemon(models: dict[str, onnx.ModelProto | Path], arguments: Any) -> It
                     log.write(gpud.log())
 
 
-def follow(gpud: Daemon, callers: subprocess.Popen[bytes]) -> None:
-    """Prints a line for each second, until the callers end."""
-    start = last = time.monotonic()
-    answered = 0
-    while callers.poll() is None:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            callers.wait(1)
-        report, now = gpud.model_report("net"), time.monotonic()
-        rate = (report["requests"] - answered) / (now - last)
-        plans = f"{report['compiles']} compiles, {report['tuning_plans']} being tuned"
-        print(f"{now - start:4.0f} s: {rate:7,.0f} calls/s, {plans}", file=sys.stderr, flush=True)
-        answered, last = report["requests"], now
+def take_mark(gpud: Daemon, callers: subprocess.Popen[bytes], after_s: float) -> Record:
+    """The model's report, with the callers' figures."""
+    assert callers.stdin
+    assert callers.stdout
+    time.sleep(after_s)
+    callers.stdin.write(b"\n")
+    mark: Record = gpud.model_report("net") | json.loads(callers.stdout.readline())
+    return mark
 
 
-def measure(
-    model: onnx.ModelProto | Path, calls: list[Arrays], warm_s: float | None, arguments: Any
-) -> Record:
-    """With no `warm_s`, the rate is taken as soon as the calls' plan is tuned."""
+def rate(first: Record, last: Record) -> float:
+    return float(1e9 * (last["calls"] - first["calls"]) / (last["ns"] - first["ns"]))
+
+
+def follow(gpud: Daemon, callers: subprocess.Popen[bytes], warm_s: float) -> list[Record]:
+    """Prints the callers' progress, until nothing is compiled or tuned any more."""
+    marks = [take_mark(gpud, callers, 0)]
+    while marks[-1]["ns"] < warm_s * 1e9:
+        marks.append(take_mark(gpud, callers, TICK_S))
+        before, now = marks[-2:]
+        print(
+            f"{now['ns'] / 1e9:4.1f} s: {rate(before, now):7,.0f} calls/s, "
+            f"longest {now['longest_ns'] / 1e6:4.0f} ms, "
+            f"{now['compiles']} compiles, {now['tuning_plans']} being tuned",
+            file=sys.stderr,
+            flush=True,
+        )
+        if not now["tuning_plans"] and 0 < before["compiles"] == now["compiles"]:
+            break
+    return marks
+
+
+def measure(model: Path, calls: list[Arrays], warms_up: bool, arguments: Any) -> Record:
+    names = [each.name for each in onnx.load(model, load_external_data=False).graph.input]
+    calls = [dict(zip(names, call.values(), strict=True)) for call in calls]
+    shapes = " ".join(f"{name}={'x'.join(map(str, x.shape))}" for name, x in calls[0].items())
     with tempfile.TemporaryDirectory() as folder:
-        graph = (onnx.load(model) if isinstance(model, Path) else model).graph
-        names = [each.name for each in graph.input]
-        calls = [dict(zip(names, call.values(), strict=True)) for call in calls]
         files = [Path(folder) / f"{i}.npz" for i in range(len(calls))]
         for file, call in zip(files, calls, strict=True):
             np.savez(file, allow_pickle=False, **call)
-        with cold_daemon({"net": model}, arguments) as gpud:
-            for _ in range(2 if warm_s is None else 0):
-                for _ in range(CALLS_FOR_EXACT_PLAN):
-                    gpud.model("net").infer(calls[0])
-                gpud.await_tuning()
-            words = [find_program("gpud-mixed-callers"), gpud.socket, "net", warm_s or 0.2]
-            words += [arguments.seconds, OUTPUT_BYTES, *files]
-            with subprocess.Popen(list(map(str, words)), stdout=subprocess.PIPE) as callers:
-                follow(gpud, callers)
-                timings = json.loads(callers.communicate()[0])
-            report = gpud.model_report("net")
+        with cold_daemon({} if warms_up else {"net": model}, arguments) as gpud:
+            if warms_up:
+                gpud.client.load("net", model, persist=False, warm_up=shapes)
+            words = [find_program("gpud-mixed-callers"), gpud.socket, "net", OUTPUT_BYTES, *files]
+            with subprocess.Popen(
+                list(map(str, words)), stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
+            ) as callers:
+                marks = follow(gpud, callers, arguments.warm)
+                first, last = marks[-1], take_mark(gpud, callers, arguments.seconds)
+    added = {key: last[key] - first[key] for key in COUNTERS}
     return {
-        "calls_per_second": timings["calls"] / arguments.seconds,
-        "longest_ms": timings["longest_ns"] / 1e6,
-        "compiles": report["compiles"],
-        "mean_batch": report["units"] / report["batches"],
-        "padding_percent": 100 * report["padding_bytes"] / report["input_bytes"],
+        "calls_per_second": rate(first, last),
+        "after_s": first["ns"] / 1e9,
+        "longest_ms": max(mark["longest_ns"] for mark in [*marks, last]) / 1e6,
+        "compiles": last["compiles"],
+        "mean_batch": added["units"] / max(added["batches"], 1),
+        "padding_percent": 100 * added["padding_bytes"] / max(added["input_bytes"], 1),
     }
 
 
@@ -225,22 +243,25 @@ def main() -> None:
     parser.add_argument(
         "networks", nargs="*", default=["masked-encoder"], help=", ".join(WORKLOADS)
     )
-    parser.add_argument("--warm", type=float, default=30, help="seconds before the rate is taken")
+    parser.add_argument("--warm", type=float, default=30, help="the most seconds for tuning")
     parser.add_argument("--seconds", type=float, default=1)
-    parser.add_argument("--only", choices=["many", "one"], help="time only these sizes")
+    parser.add_argument("--only", nargs="+", choices=SIZES, default=SIZES, help="time only these")
     parser.add_argument("--log", type=Path, help="append the daemons' logs here")
     arguments = parser.parse_args()
     results = {}
     for name, _, file in (word.partition("=") for word in arguments.networks):
         model, mixed, single = WORKLOADS[name]()
-        for sizes, calls, warm_s in (("many", mixed, arguments.warm), ("one", [single], None)):
-            if arguments.only in (None, sizes):
-                record = measure(Path(file) if file else model, calls, warm_s, arguments)
+        with tempfile.NamedTemporaryFile(suffix=".onnx") as built:
+            onnx.save(model, built.name)
+            for sizes in arguments.only:
+                calls = mixed if sizes == "many" else [single]
+                record = measure(Path(file or built.name), calls, sizes == "warm-up", arguments)
                 print(f"{name}, {sizes}: {record}", file=sys.stderr, flush=True)
                 results[f"{name}, {sizes}"] = record
     write_json(arguments.json, {"device": arguments.device, "results": results})
     rows = [[name, *(f"{value:,.1f}" for value in r.values())] for name, r in results.items()]
-    print_table([["sizes", "calls/s", "longest ms", "compiles", "batch", "padding %"], *rows])
+    heads = ["sizes", "calls/s", "after s", "longest ms", "compiles", "batch", "padding %"]
+    print_table([heads, *rows])
 
 
 if __name__ == "__main__":

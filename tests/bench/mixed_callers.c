@@ -1,9 +1,11 @@
 /* gpud-mixed-callers: times threads that send one model calls of different shapes, from the very
- * first call. Each .npz file is one call, with its arrays in the model's order. Prints a JSON
- * object with the calls that were answered after the warm-up, and the longest of all the calls.
+ * first call. Each .npz file is one call, with its arrays in the model's order. For each
+ * line that it reads, it prints a JSON object with the time since the start, the calls answered so
+ * far, and the longest of those since the line before. It ends with its input.
  */
 #include <inttypes.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -11,20 +13,20 @@
 #include "common/clock.h"
 
 #define THREADS 32
-#define FIRST_FILE 6
+#define FIRST_FILE 4
 
 struct run {
     gpud_model *model;
     struct tensors *calls;
     size_t call_count, output_bytes;
-    uint64_t warm_ns, end_ns;
+    atomic_bool has_ended;
 };
 
 struct caller {
     const struct run *run;
     pthread_t thread;
     unsigned seed;
-    uint64_t calls, longest_ns;
+    _Atomic uint64_t calls, longest_ns;
 };
 
 static void check(gpud_status status, const gpud_error *err)
@@ -47,38 +49,51 @@ static void *call_repeatedly(void *argument)
     struct caller *self = argument;
     const struct run *run = self->run;
     void *data = allocate(1, run->output_bytes);
-    for (uint64_t start_ns; (start_ns = clock_now_ns()) < run->end_ns;) {
+    while (!run->has_ended) {
+        const uint64_t start_ns = clock_now_ns();
         const struct tensors *call = &run->calls[(size_t)rand_r(&self->seed) % run->call_count];
         gpud_tensor output = {.data = data, .bytes = run->output_bytes};
         gpud_error err;
         check(gpud_infer(run->model, call->items, call->count, &output, 1, NULL, &err), &err);
-        const uint64_t end_ns = clock_now_ns();
-        self->calls += end_ns >= run->warm_ns && end_ns < run->end_ns;
-        self->longest_ns = max_size(self->longest_ns, end_ns - start_ns);
+        const uint64_t took_ns = clock_now_ns() - start_ns;
+        self->calls++;
+        if (took_ns > self->longest_ns)
+            self->longest_ns = took_ns;
     }
     free(data);
     return NULL;
+}
+
+static void report(struct caller *all, uint64_t start_ns)
+{
+    uint64_t calls = 0, longest_ns = 0;
+    for (struct caller *each = all; each < all + THREADS; each++) {
+        calls += each->calls;
+        longest_ns = max_size(longest_ns, atomic_exchange(&each->longest_ns, 0));
+    }
+    printf("{\"ns\": %" PRIu64 ", \"calls\": %" PRIu64 ", \"longest_ns\": %" PRIu64 "}\n",
+           clock_now_ns() - start_ns, calls, longest_ns);
+    fflush(stdout);
 }
 
 int main(int argc, char **argv)
 {
     if (argc <= FIRST_FILE) {
         puts(
-            "Usage: gpud-mixed-callers SERVER MODEL WARM_SECONDS SECONDS OUTPUT_BYTES CALL.npz...");
+            "Usage: gpud-mixed-callers SERVER MODEL OUTPUT_BYTES CALL.npz...");
         return 2;
     }
     gpud_error err;
     gpud_client *client;
     struct run run = {.call_count = (size_t)argc - FIRST_FILE,
-                      .output_bytes = strtoull(argv[5], NULL, 10)};
+                      .output_bytes = strtoull(argv[3], NULL, 10)};
     run.calls = allocate(run.call_count, sizeof *run.calls);
     for (size_t i = 0; i < run.call_count; i++)
         check(file_read(argv[FIRST_FILE + i], &run.calls[i], &err), &err);
     check(gpud_connect(argv[1], NULL, &client, &err), &err);
     check(gpud_model_open(client, argv[2], NULL, &run.model, &err), &err);
-    run.warm_ns = clock_now_ns() + (uint64_t)(strtod(argv[3], NULL) * NS_PER_S);
-    run.end_ns = run.warm_ns + (uint64_t)(strtod(argv[4], NULL) * NS_PER_S);
 
+    const uint64_t start_ns = clock_now_ns();
     struct caller *all = allocate(THREADS, sizeof *all);
     for (unsigned i = 0; i < THREADS; i++) {
         all[i].run = &run;
@@ -87,13 +102,13 @@ int main(int argc, char **argv)
                                                                              : GPUD_OK,
               &(gpud_error){.message = "cannot start a thread"});
     }
-    uint64_t calls = 0, longest_ns = 0;
-    for (unsigned i = 0; i < THREADS; i++) {
-        pthread_join(all[i].thread, NULL);
-        calls += all[i].calls;
-        longest_ns = max_size(longest_ns, all[i].longest_ns);
+    for (int c; (c = getchar()) != EOF;) {
+        if (c == '\n')
+            report(all, start_ns);
     }
-    printf("{\"calls\": %" PRIu64 ", \"longest_ns\": %" PRIu64 "}\n", calls, longest_ns);
+    run.has_ended = true;
+    for (unsigned i = 0; i < THREADS; i++)
+        pthread_join(all[i].thread, NULL);
     gpud_close(client);
     for (size_t i = 0; i < run.call_count; i++)
         tensors_free(&run.calls[i]);
