@@ -4,6 +4,7 @@
 #include "compiler/rewrite.h"
 
 #define MAX_MOVEMENTS 8
+#define MAX_MASKED_AXES 4
 
 /* A block's share of a column, and of a row, that is worth no second kernel; and the
  * pieces that longer ones are cut into. */
@@ -215,43 +216,114 @@ static struct value *piece_lengths(struct builder *b, const struct split *s, gpu
     return ir_reshape(b, ir_concat(b, parts, 2, 0), along_pieces(s, 1));
 }
 
-/* Zeroes what completes the last piece. */
-static struct value *within_axis(struct builder *b, struct value *pieces, const struct split *s)
+/* A variance's terms: (y - mean)^2 where the mask is true, and 0 elsewhere. */
+struct squares {
+    struct value *y, *mean;
+    struct value *mask; /* May be NULL. */
+};
+
+/* Is it true at the start of each axis, up to a length? With another mask, a piece might have no
+ * element to be measured from. */
+static bool masks_ends(const struct value *mask, int depth)
 {
-    const int64_t size = s->whole.shape.dims[s->axis];
-    if (size % s->piece == 0)
-        return pieces;
-    struct value *inside = ir_prefix_mask(b, size, ceil_div(size, s->piece) * s->piece);
-    return ir_where(b, ir_reshape(b, inside, along_pieces(s, s->piece)), pieces,
-                    ir_int(b, pieces->dtype, 0));
+    while (mask->prim == PRIM_RESHAPE || mask->prim == PRIM_PERMUTE || mask->prim == PRIM_EXPAND)
+        mask = mask->operands[0];
+    if (depth > 0 && value_is_map(mask, MAP_AND))
+        return masks_ends(mask->operands[0], depth - 1) && masks_ends(mask->operands[1], depth - 1);
+    return value_is_map(mask, MAP_LT) && mask->operands[0]->prim == PRIM_IOTA;
 }
 
-/* A variance's sum of (y - mean)^2, from sums that do not wait for the mean, so that y is read
- * once. Each piece is measured from its own first element, which keeps the sums from cancelling. */
-static struct value *sum_squares(struct builder *b, struct value *x, const struct split *s)
+static bool find_squares(struct builder *b, struct value *x, const struct split *s,
+                         struct squares *q)
 {
+    *q = (struct squares){0};
     x = x->prim == PRIM_RESHAPE ? x->operands[0] : x;
+    if (value_is_map(x, MAP_WHERE) && !x->operands[2]->is_weight &&
+        broadcast_number(x->operands[2]) == 0 && masks_ends(x->operands[0], MAX_MASKED_AXES)) {
+        q->mask = x->operands[0];
+        x = x->operands[1];
+    }
     if (!value_is_map(x, MAP_MUL) || x->operands[0] != x->operands[1] ||
         !value_is_map(x->operands[0], MAP_SUB) || !dtype_is_float(x->dtype) ||
         dtype_is_half(x->dtype))
-        return NULL;
-    struct value *mean = constant_along(b, x->operands[0]->operands[1], &s->whole);
-    if (!mean)
-        return NULL;
+        return false;
+    for (int side = 0; side < 2 && !q->mean; side++) {
+        q->y = x->operands[0]->operands[side];
+        q->mean = constant_along(b, x->operands[0]->operands[1 - side], &s->whole);
+    }
+    return q->mean != NULL;
+}
+
+/* Of the elements in pieces, those that count; or NULL for all. */
+static struct value *counted_in(struct builder *b, struct value *mask, const struct split *s)
+{
+    const int64_t size = s->whole.shape.dims[s->axis];
+    if (mask || size % s->piece == 0)
+        return mask ? in_pieces(b, mask, s, NULL) : NULL;
+    struct value *inside = ir_prefix_mask(b, size, ceil_div(size, s->piece) * s->piece);
+    return ir_reshape(b, inside, along_pieces(s, s->piece));
+}
+
+static struct value *zero_unless(struct builder *b, struct value *condition, struct value *x)
+{
+    return condition ? ir_where(b, condition, x, ir_int(b, x->dtype, 0)) : x;
+}
+
+/* A mask is often the same for all channels, and is then counted for one. */
+static struct value *count_in_pieces(struct builder *b, struct value *mask, const struct split *s,
+                                     gpud_dtype dtype)
+{
+    const unsigned others = ((1U << s->whole.shape.rank) - 1) & ~(1U << s->axis);
+    struct value *line = constant_along(b, mask, &(struct grouping){s->whole.shape, others});
+    struct split own = *s;
+    own.whole.shape = line ? line->shape : s->whole.shape;
+    struct value *pieces = in_pieces(b, line ? line : mask, &own, NULL);
+    return ir_reduce(b, MAP_ADD, ir_cast(b, pieces, dtype), 2U << s->axis);
+}
+
+/* The first element of each piece. Where the mask hides that, it may be NaN, so the first of all
+ * the pieces stands in, or else 0. Each `use` from 0 to 2 gets a value of its own, since one with
+ * several users would be stored. */
+static struct value *pivot_of(struct builder *b, struct value *y, struct value *mask,
+                              const struct split *s, int use)
+{
+    y = ir_slice(b, y, s->axis + 1, 0, 1, 1);
+    if (!mask)
+        return y;
+    mask = ir_slice(b, mask, s->axis + 1, 0, 1, 1);
+    struct value *parts[] = {mask, y, ir_slice(b, mask, s->axis, 0, 1, 1),
+                             ir_slice(b, y, s->axis, 0, 1, 1)};
+    const struct shape flat = {use + 1, {value_count(y), 1, 1}};
+    for (size_t i = 0; i < ARRAY_LEN(parts); i++)
+        parts[i] = ir_reshape(b, ir_expand(b, parts[i], y->shape), flat);
+    return ir_reshape(b, ir_where(b, parts[0], parts[1], zero_unless(b, parts[2], parts[3])),
+                      y->shape);
+}
+
+/* A variance's sum, from sums that do not wait for the mean, so that y is read once. Each piece is
+ * measured from its own first element, which keeps the sums from cancelling. */
+static struct value *sum_squares(struct builder *b, struct squares q, const struct split *s)
+{
     const unsigned within = 2U << s->axis;
-    struct value *y = in_pieces(b, x->operands[0]->operands[0], s, NULL),
-                 *pivot = ir_slice(b, y, s->axis + 1, 0, 1, 1);
+    struct value *y = in_pieces(b, q.y, s, NULL), *counted = counted_in(b, q.mask, s),
+                 *mask = q.mask ? counted : NULL;
     /* The two differences are not one value, which would be stored. */
-    struct value *sum =
-                     ir_reduce(b, MAP_ADD, within_axis(b, map2(b, MAP_SUB, y, pivot), s), within),
-                 *reversed = within_axis(b, map2(b, MAP_SUB, pivot, y), s);
+    struct value *forward = map2(b, MAP_SUB, y, pivot_of(b, y, mask, s, 0)),
+                 *reversed = map2(b, MAP_SUB, pivot_of(b, y, mask, s, 1), y);
+    struct value *sum = ir_reduce(b, MAP_ADD, zero_unless(b, counted, forward), within);
+    reversed = zero_unless(b, counted, reversed);
     struct value *squares = ir_reduce(b, MAP_ADD, map2(b, MAP_MUL, reversed, reversed), within);
     struct shape of_mean = sum->shape;
     for (int axis = 0; axis < of_mean.rank; axis++)
-        of_mean.dims[axis] = mean->shape.dims[axis - (axis > s->axis)];
-    struct value *shift = map2(b, MAP_SUB, pivot, ir_reshape(b, mean, of_mean));
-    struct value *cross = map2(b, MAP_ADD, map2(b, MAP_ADD, sum, sum),
-                               map2(b, MAP_MUL, shift, piece_lengths(b, s, x->dtype)));
+        of_mean.dims[axis] = q.mean->shape.dims[axis - (axis > s->axis)];
+    struct value *count =
+        mask ? count_in_pieces(b, q.mask, s, y->dtype) : piece_lengths(b, s, y->dtype);
+    struct value *shift =
+        map2(b, MAP_SUB, pivot_of(b, y, mask, s, 2), ir_reshape(b, q.mean, of_mean));
+    /* The mean of no elements is NaN. */
+    shift = zero_unless(b, mask ? map2(b, MAP_LT, ir_int(b, y->dtype, 0), count) : NULL, shift);
+    struct value *cross =
+        map2(b, MAP_ADD, map2(b, MAP_ADD, sum, sum), map2(b, MAP_MUL, shift, count));
     return reduce_rest(b, MAP_ADD, map2(b, MAP_ADD, squares, map2(b, MAP_MUL, shift, cross)), s);
 }
 
@@ -263,11 +335,11 @@ static struct value *reduce_in_stages(struct builder *b, enum map_op op, struct 
     if (builder_failed(b) || !find_split(&x->shape, axes, &s) ||
         (dtype_is_half(x->dtype) && op != MAP_MAX && op != MAP_MIN))
         return ir_reduce(b, op, x, axes);
-    struct value *squares = op == MAP_ADD ? sum_squares(b, x, &s) : NULL;
+    struct squares squares;
+    if (op == MAP_ADD && find_squares(b, x, &s, &squares))
+        return sum_squares(b, squares, &s);
     const uint64_t identity = map_identity(op, x->dtype);
-    return squares ? squares
-                   : reduce_rest(
-                         b, op, ir_reduce(b, op, in_pieces(b, x, &s, &identity), 2U << s.axis), &s);
+    return reduce_rest(b, op, ir_reduce(b, op, in_pieces(b, x, &s, &identity), 2U << s.axis), &s);
 }
 
 static struct value *split(void *context, struct builder *b, const struct value *old,

@@ -49,6 +49,9 @@ void sink_movements(struct builder *b, struct outputs outputs, const struct targ
 /* scalars.c: the map `old` over operands of any one shape, which may be replaced. */
 struct value *simplified_map(struct builder *b, const struct value *old, struct value **operands);
 
+/* The one number that the value broadcasts, or NaN. */
+double broadcast_number(const struct value *v);
+
 /* The matmul `old`. An attention's scale goes to its scores, so that queries and keys are read
  * where they lie. */
 struct value *sink_scales(struct builder *b, const struct value *old, struct value **operands);

@@ -5,17 +5,16 @@
 #include "compiler/rewrite.h"
 
 #define MAX_MOVEMENTS 4
+#define MAX_BROADCAST_MOVEMENTS 8
 #define MODEST_SCALE 32.0
 #define SCALE_TOLERANCE 1e-6
 
-/* The one number that the value broadcasts, or NaN.
- *
- * It may be a weight, since exporters also store their constants as initializers. A plan that
- * builds such a number in is lost when new weights change it, so that is done only for numbers that
- * training would not give. */
-static double number_of(const struct value *v)
+/* The number may be a weight, since exporters also store their constants as initializers. A plan
+ * that builds such a number in is lost when new weights change it, so that is done only for numbers
+ * that training would not give. */
+double broadcast_number(const struct value *v)
 {
-    for (int i = 0; i < MAX_MOVEMENTS && !v->data &&
+    for (int i = 0; i < MAX_BROADCAST_MOVEMENTS && !v->data &&
                     (v->prim == PRIM_RESHAPE || v->prim == PRIM_PERMUTE || v->prim == PRIM_EXPAND);
          i++)
         v = v->operands[0];
@@ -25,7 +24,7 @@ static double number_of(const struct value *v)
 /* Masks are recognised by their zeros and infinities. */
 static struct value *with_literal_fill(struct builder *b, struct value *x)
 {
-    const double number = x->is_weight && dtype_is_float(x->dtype) ? number_of(x) : NAN;
+    const double number = x->is_weight && dtype_is_float(x->dtype) ? broadcast_number(x) : NAN;
     return number == 0 || isinf(number) ? ir_expand(b, ir_float(b, x->dtype, number), x->shape) : x;
 }
 
@@ -35,7 +34,7 @@ struct value *simplified_map(struct builder *b, const struct value *old, struct 
          i++)
         operands[i] = with_literal_fill(b, operands[i]);
     struct value *x = operands[0];
-    const double exponent = old->attr.op == MAP_POW ? number_of(operands[1]) : NAN;
+    const double exponent = old->attr.op == MAP_POW ? broadcast_number(operands[1]) : NAN;
     if (exponent == 2 || exponent == 3) {
         struct value *square = map2(b, MAP_MUL, x, x);
         return exponent == 2 ? square : map2(b, MAP_MUL, square, x);
@@ -62,7 +61,7 @@ static struct value *unscaled(struct builder *b, struct value *v, int64_t head_s
             b, v, (struct value *[]){unscaled(b, v->operands[0], head_size, factor, depth - 1)});
     if (!value_is_map(v, MAP_MUL) && !value_is_map(v, MAP_DIV))
         return v;
-    const double number = number_of(v->operands[1]),
+    const double number = broadcast_number(v->operands[1]),
                  scale = v->attr.op == MAP_MUL ? number : 1 / number;
     if (!(fabs(number) >= 1 / MODEST_SCALE && fabs(number) <= MODEST_SCALE) ||
         (v->operands[1]->is_weight && !is_usual_scale(scale, head_size)))
