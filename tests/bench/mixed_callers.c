@@ -79,8 +79,7 @@ static void report(struct caller *all, uint64_t start_ns)
 int main(int argc, char **argv)
 {
     if (argc <= FIRST_FILE) {
-        puts(
-            "Usage: gpud-mixed-callers SERVER MODEL OUTPUT_BYTES CALL.npz...");
+        puts("Usage: gpud-mixed-callers SERVER MODEL OUTPUT_BYTES CALL.npz...");
         return 2;
     }
     gpud_error err;

@@ -485,7 +485,8 @@ static void mask_matmul(struct rule *r)
     left->value = zeroed(r->m, left, 1U << 2);
     if (right->padding < PADDING_FINITE)
         right->value = zeroed(r->m, right, 1U << 1);
-    if (left->padding == PADDING_ZERO && is_like_a_bias(r, right) && !is_padded(r->m, &right->axes[2]))
+    if (left->padding == PADDING_ZERO && is_like_a_bias(r, right) &&
+        !is_padded(r->m, &right->axes[2]))
         r->y.padding = PADDING_FINITE;
     emit(r);
 }

@@ -65,9 +65,9 @@ bool *choose_zeroed_sources(struct masking *m)
         const struct template_node *node = &m->t->nodes[i];
         if (wanted_by(m, node) != NO_INDEX)
             chosen[wanted_by(m, node)] = true;
-        const bool passes_on = is_primitive(node, PRIM_RESHAPE) ||
-                               is_primitive(node, PRIM_PERMUTE) ||
-                               (is_primitive(node, PRIM_CONCAT) && !varies(m, node->dims[node->axis]));
+        const bool passes_on =
+            is_primitive(node, PRIM_RESHAPE) || is_primitive(node, PRIM_PERMUTE) ||
+            (is_primitive(node, PRIM_CONCAT) && !varies(m, node->dims[node->axis]));
         for (int k = 0; chosen[i] && passes_on && k < node->operand_count; k++)
             chosen[node->operands[k]] = true;
         chosen[i] &= node->kind == NODE_PRIMITIVE &&

@@ -183,7 +183,8 @@ static void run_compile(struct task *task)
     if (job->runner)
         log_debug("model '%s': %s plan for %s took %.0f ms", model->stats->name,
                   plan_is_padded(job->runner->plan) ? "a padded" : "an exact",
-                  shape_label(&job->runner->plan->inputs[0].shape).chars, (double)took_ns / NS_PER_MS);
+                  shape_label(&job->runner->plan->inputs[0].shape).chars,
+                  (double)took_ns / NS_PER_MS);
     device_call(model->device, install, job);
     plan_cache_trim(model);
     job->task.run = end_compile;

@@ -218,7 +218,8 @@ void model_route(struct request *request)
 {
     struct served_model *model = request->model;
     struct choice_of_plan choice = choose_plan(request);
-    const bool is_bound = choice.binding && choice.binding->state == BINDING_PROVED;
+    const bool is_bound =
+        choice.padded && choice.binding && choice.binding->state == BINDING_PROVED;
     request->awaits_compile = false;
     if (choice.padded && !choice.binding && !binding_start(choice.padded, request))
         choice.padded = NULL;

@@ -54,8 +54,8 @@ void tuning_stop(struct runner *runner);
 /* Waits until a running tuning has given back its memory. False if none runs. Likewise. */
 bool tunings_await_memory(struct device *device);
 
-/* For each call on the quick tier that it has room for. The plan with the most is tuned first, and a
- * tuning that found no memory is tried again. Thread: device thread. */
+/* For each call on the quick tier that it has room for. The plan with the most is tuned first, and
+ * a tuning that found no memory is tried again. Thread: device thread. */
 void tuning_note_call(struct runner *runner);
 
 /* These cancel a runner's, and those of a model or, with NULL, all. Thread: device thread. */

@@ -33,8 +33,7 @@ void copy_list_add(struct copy_list *list, void *to, const void *from, size_t by
 }
 
 void copy_list_add_padded(struct copy_list *list, const struct plan_port *port,
-                          const struct plan_port *actual, const void *from, int64_t count,
-                          void *to)
+                          const struct plan_port *actual, const void *from, int64_t count, void *to)
 {
     add(list, (struct listed_copy){to, from, (size_t)count * port->unit_bytes, port, actual});
 }

@@ -161,6 +161,24 @@ static void a_longer_tuned_plan_serves_while_a_shorter_one_is_tuned(void **state
     assert_int_equal(rig.model_stats[SEQUENCES - 1].padding_bytes, padding_bytes);
 }
 
+static void a_quick_call_counts_for_every_plan_with_room_for_it(void **state)
+{
+    struct served_model *model = &rig.models[SEQUENCES - 1];
+    const struct served_model settings = {rig.device, model->source, model->stats, model->usage,
+                                          .target = device_backend(rig.device)->target};
+    rig_clear_model(SEQUENCES);
+    *model = settings;
+    assert_int_equal(model_start(model, &(struct model_origin){.is_lazy = true}, NULL), GPUD_OK);
+    const int64_t lengths[] = {2, 4, 8, 3, 3, 3};
+    for (size_t i = 0; i < ARRAY_LEN(lengths); i++)
+        assert_true(ask(SEQUENCES, lengths[i]));
+    assert_int_equal(model->plan_count, 3);
+    LIST_EACH (link, &model->runners) {
+        const struct runner *runner = CONTAINER_OF(link, struct runner, in_model);
+        assert_int_equal(runner->tuning.calls, plan_is_padded(runner->plan) ? 4 : 1);
+    }
+}
+
 static void trials_and_batches_take_turns(void **state)
 {
     gpu.makes_trials = true;
@@ -189,6 +207,7 @@ int main(void)
         TIERS_TEST(a_load_that_is_slow_to_tune_starts_on_the_quick_tier),
         TIERS_TEST(a_new_version_of_a_serving_model_waits_until_it_is_tuned),
         TIERS_TEST(a_longer_tuned_plan_serves_while_a_shorter_one_is_tuned),
+        TIERS_TEST(a_quick_call_counts_for_every_plan_with_room_for_it),
         TIERS_TEST(trials_and_batches_take_turns),
         TIERS_TEST(a_trial_that_hangs_holds_no_call_for_ever),
     };
