@@ -56,16 +56,22 @@ static void begin(struct tuning *t)
     workers_post(cache->tuners, &t->task);
 }
 
+/* One more than the limit may run, if it would spare more calls the quick tier than any that runs.
+ */
 static void dispatch(struct plan_cache *cache)
 {
-    while (cache->running_tunings < max_i64(cache->compiler_count / CORES_PER_TUNING, 1)) {
+    const int64_t limit = max_i64(cache->compiler_count / CORES_PER_TUNING, 1);
+    while (cache->running_tunings <= limit) {
         struct tuning *next = NULL;
+        uint64_t most_calls = 0;
         LIST_EACH (link, &cache->tunings) {
             struct tuning *t = tuning_at(link);
-            if (t->state == TUNING_QUEUED && (!next || t->calls > next->calls))
+            if (t->state == TUNING_RUNNING)
+                most_calls = max_size(most_calls, t->calls);
+            else if (!next || t->calls > next->calls)
                 next = t;
         }
-        if (!next)
+        if (!next || (cache->running_tunings == limit && next->calls <= most_calls))
             return;
         begin(next);
     }
@@ -157,6 +163,8 @@ void tuning_note_call(struct runner *runner)
     t->calls++;
     if (t->state == TUNING_IDLE && runner->model->device->now_ns >= t->retry_ns)
         start(runner);
+    else if (t->state == TUNING_QUEUED)
+        dispatch(&runner->model->device->plans);
 }
 
 /* A change of executables. */

@@ -4,6 +4,7 @@
 #include "client.h"
 #include "device/plans/handles.h"
 #include "device/plans/runner.h"
+#include "device/state.h"
 
 static struct test_call call;
 
@@ -179,6 +180,20 @@ static void a_quick_call_counts_for_every_plan_with_room_for_it(void **state)
     }
 }
 
+static void the_most_called_plan_is_tuned_without_waiting_for_others(void **state)
+{
+    const long prepares = gpu.prepares;
+    rig.device->plans.compiler_count = 2;
+    for (int64_t length = 1; length <= 3; length++)
+        ask(SEQUENCES, length);
+    assert_int_equal(rig.device->plans.running_tunings, 1);
+    ask(SEQUENCES, 3);
+    AWAIT(gpu.prepares == prepares + 2);
+    for (int i = 0; i < 5; i++)
+        ask(SEQUENCES, 2);
+    assert_int_equal(rig.device->plans.running_tunings, 2);
+}
+
 static void trials_and_batches_take_turns(void **state)
 {
     gpu.makes_trials = true;
@@ -208,6 +223,7 @@ int main(void)
         TIERS_TEST(a_new_version_of_a_serving_model_waits_until_it_is_tuned),
         TIERS_TEST(a_longer_tuned_plan_serves_while_a_shorter_one_is_tuned),
         TIERS_TEST(a_quick_call_counts_for_every_plan_with_room_for_it),
+        TIERS_TEST(the_most_called_plan_is_tuned_without_waiting_for_others),
         TIERS_TEST(trials_and_batches_take_turns),
         TIERS_TEST(a_trial_that_hangs_holds_no_call_for_ever),
     };
