@@ -67,6 +67,10 @@ CASES = {
         "(float[n, t, 4] x) => (float[k, 4] y) { y = Flatten<axis=2>(x) }",
         lambda size: {"x": floats(3, size, 4)},
     ),
+    "rows-that-helpers-pad": (
+        "(float[n, 3, t, 700] x) => (float[n, 3, t, 700] y) { y = Softmax<axis=2>(x) }",
+        lambda size: {"x": floats(1 + size % 2, 3, size, 700)},
+    ),
     "time-first": (
         "(float[t, n, 2] x) => (float[t, n, 2] y) { y = Softmax<axis=0>(x) }",
         lambda size: {"x": floats(size, 2, 2)},
@@ -223,6 +227,11 @@ def attention(values):
     )
 
 
+def profile(daemon, tmp_path, call):
+    np.savez(tmp_path / "call.npz", **call)
+    return json.loads(daemon.cli("profile", "net", tmp_path / "call.npz", "--json").stdout)["steps"]
+
+
 def padded_steps(start_daemon, tmp_path, model, shapes, precision="fp32"):
     """Checks the answers for these shapes, and returns the steps of the last one's padded plan."""
     daemon = start_daemon(
@@ -233,8 +242,7 @@ def padded_steps(start_daemon, tmp_path, model, shapes, precision="fp32"):
         tolerance = 1e-4 if precision == "fp32" else 1e-2
         assert_outputs_close(daemon.model("net").infer(call), reference(model)(call), tolerance)
     assert daemon.model_report("net")["padding_bytes"] > 0
-    np.savez(tmp_path / "call.npz", **call)
-    return json.loads(daemon.cli("profile", "net", tmp_path / "call.npz", "--json").stdout)["steps"]
+    return profile(daemon, tmp_path, call)
 
 
 @pytest.mark.parametrize(
@@ -280,6 +288,22 @@ def test_a_padded_norm_reads_its_input_once_for_both_sums(start_daemon, tmp_path
     steps = padded_steps(start_daemon, tmp_path, model, IMAGES, precision)
     sums = [s for s in steps if "reduce_add" in s["operation"] and "where" in s["operation"]]
     assert len(sums) == 2, steps
+
+
+def test_a_padded_norm_is_stored_once_and_as_narrow_as_an_exact_one(start_daemon, tmp_path):
+    model = with_weights(
+        "(float[n, 8, h, w] u) => (float[n, 8, h, w] y) { c = Conv<pads=[1, 1, 1, 1]>(u, f) "
+        "g = GroupNormalization<num_groups=2>(c, scale, bias)  a = Relu(g) "
+        "d = Conv<pads=[1, 1, 1, 1]>(a, f)  s = Mul(d, a)  y = Conv<pads=[1, 1, 1, 1]>(s, f) }",
+        f=(8, 8, 3, 3),
+        scale=(8,),
+        bias=(8,),
+    )
+    padded = padded_steps(start_daemon, tmp_path, model, IMAGES, "fp16")
+    daemon = start_daemon({"net": model}, device="gpu-plans", precision="fp16")
+    exact = profile(daemon, tmp_path, {"u": floats(1, 8, 96, 96)})
+    written = [[s["bytes"] for s in steps if "relu" in s["operation"]] for steps in (padded, exact)]
+    assert sum(written[0]) < 1.1 * sum(written[1]), written
 
 
 def test_a_padded_variance_keeps_its_precision_beside_a_large_mean(start_daemon, target):
