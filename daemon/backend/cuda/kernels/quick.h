@@ -86,6 +86,9 @@ struct quick_product {
     unsigned char is_conv, has_packets;
 };
 
+#define QUICK_TILE_ROWS 16
+#define QUICK_TILE_COLUMNS 32
+
 /* Its pointers are the indices, the updates and the result. A thread takes `in_order` updates. */
 struct quick_scatter {
     long long outer, size, count, inner, in_order;

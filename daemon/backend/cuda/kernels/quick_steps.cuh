@@ -1,7 +1,8 @@
 // quick_steps.cuh: the quick tier's products, scatters, sorts and scans. They are the plain
-// kernels, with their types and sizes as data.
+// kernels, with their types and sizes as data, and one product for tensor cores.
 #pragma once
 
+#include "mma.cuh"
 #include "plain.cuh"
 #include "plain_product.cuh"
 #include "values.cuh"
@@ -14,6 +15,20 @@ DEVICE auto sum_of(const quick_product &q, const T *left, const T *right, uint32
                      : Plain::multiply(q.numbers, left, right, unit, row, column);
 }
 
+// `row` counts through all the units.
+template <class T>
+DEVICE void finish_sum(const call_header &call, void *const *pointers, const quick_product &q,
+                       uint32 row, int column, Wide<T> sum)
+{
+    const product_numbers &p = q.numbers;
+    const int64 at = int64(row) * p.columns * p.groups + column;
+    sum += bits_as<Wide<T>>(pointers[2] ? load_value(q.type, pointers[2], column) : 0);
+    sum += bits_as<Wide<T>>(pointers[3] ? load_value(q.type, pointers[3], at) : 0);
+    if (is_same<T, float16> && call.overflow_fault && !isfinite(sum))
+        report_fault(call, quotient(row, p.unit_rows), call.overflow_fault);
+    store_value(q.type, pointers[4], at, bits_as<Value>(p.relu ? op_relu(sum) : sum));
+}
+
 // A block takes 32 rows of 8 columns at a time. T is the operands' type.
 template <class T>
 DEVICE void run_product(const call_header &call, void *const *pointers, const quick_product &q)
@@ -24,22 +39,84 @@ DEVICE void run_product(const call_header &call, void *const *pointers, const qu
     const T *left = static_cast<T *>(pointers[0]), *right = static_cast<T *>(pointers[1]);
     FOR_ITEMS(tile, (rows + 31) / 32 * p.column_tiles.value, BLOCK_THREADS)
     {
-        uint32 unit = tile;
-        const int column = peel(unit, p.column_tiles) * 8 + threadIdx.x % 8;
-        unit = unit * 32 + threadIdx.x / 8;
-        if (unit >= rows || column >= columns)
+        uint32 at = tile;
+        const int column = peel(at, p.column_tiles) * 8 + threadIdx.x % 8;
+        at = at * 32 + threadIdx.x / 8;
+        if (at >= rows || column >= columns)
             continue;
-        const int64 at = int64(unit) * columns + column;
+        uint32 unit = at;
         const uint32 row = peel(unit, p.unit_rows);
-        Wide<T> sum =
+        const Wide<T> sum =
             q.has_packets
                 ? sum_of<PlainProduct<T, T, 16 / sizeof(T)>>(q, left, right, unit, row, column)
                 : sum_of<PlainProduct<T, T, 1>>(q, left, right, unit, row, column);
-        sum += bits_as<Wide<T>>(pointers[2] ? load_value(q.type, pointers[2], column) : 0);
-        sum += bits_as<Wide<T>>(pointers[3] ? load_value(q.type, pointers[3], at) : 0);
-        if (is_same<T, float16> && call.overflow_fault && !isfinite(sum))
-            report_fault(call, unit, call.overflow_fault);
-        store_value(q.type, pointers[4], at, bits_as<Value>(p.relu ? op_relu(sum) : sum));
+        finish_sum<T>(call, pointers, q, at, column, sum);
+    }
+}
+
+// The 16 bytes from k on of a row of the left operand, which for a convolution is a window.
+template <class T> DEVICE uint4 left_packet(const quick_product &q, const T *left, uint32 unit, int k)
+{
+    const product_numbers &p = q.numbers;
+    uint32 row = peel(unit, p.unit_rows), tap = k;
+    bool inside = k < p.depth;
+    left += int64(unit) * p.left_strides[0];
+    if (!q.is_conv)
+        return load_or_zero<uint4>(left + int64(row) * p.left_strides[2] + k, inside);
+    left += peel(tap, p.channels);
+    int64 pixel = 0, span = 1;
+    UNROLL for (int a = 2; a >= 0; a--)
+    {
+        const conv_axis &axis = p.axes[a];
+        const int64 at = int64(peel(row, axis.out)) * axis.stride - axis.pad +
+                         int64(peel(tap, axis.filter)) * axis.dilation;
+        inside &= at >= 0 && at < axis.in;
+        pixel += at * span;
+        span *= axis.in;
+    }
+    return load_or_zero<uint4>(left + (row * span + pixel) * p.pitch, inside);
+}
+
+// For half types in whole packets, with one right operand for all rows. A warp takes
+// QUICK_TILE_ROWS x QUICK_TILE_COLUMNS results at a time, straight from global memory.
+template <class T>
+DEVICE void run_tiles(const call_header &call, void *const *pointers, const quick_product &q)
+{
+    constexpr int N = QUICK_TILE_COLUMNS / 8;
+    const product_numbers &p = q.numbers;
+    const uint32 rows = facts_of(call).units * p.unit_rows.value;
+    const int group = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
+    const T *left = static_cast<T *>(pointers[0]), *right = static_cast<T *>(pointers[1]);
+    FOR_ITEMS(tile, uint64(rows + QUICK_TILE_ROWS - 1) / QUICK_TILE_ROWS * p.column_tiles.value, 32)
+    {
+        uint32 row = tile;
+        const int first_column = peel(row, p.column_tiles) * QUICK_TILE_COLUMNS;
+        row = row * QUICK_TILE_ROWS + group;
+        float sums[4 * N] = {};
+        __syncwarp();
+#pragma unroll 1
+        for (int first = 0; first < p.depth; first += 32) {
+            const int k = first + 8 * member;
+            const uint4 upper = left_packet(q, left, min(row, rows - 1), k),
+                        lower = left_packet(q, left, min(row + 8, rows - 1), k);
+            UNROLL for (int j = 0; j < N; j++)
+            {
+                const int64 column = min(first_column + 8 * j + group, p.columns - 1);
+                if constexpr (is_same<T, float16> || ARCH >= 80)
+                    mma<T>(sums + 4 * j, upper, lower,
+                           load_or_zero<uint4>(right + column * p.right_strides[3] + k, k < p.depth));
+            }
+        }
+        // Only this copy is indexed at run time, so the sums stay in registers.
+        float results[4 * N];
+        UNROLL for (int i = 0; i < 4 * N; i++) results[i] = sums[i];
+#pragma unroll 1
+        for (int i = 0; i < 4 * N; i++) {
+            const uint32 own_row = row + i / 2 % 2 * 8;
+            const int column = first_column + i / 4 * 8 + 2 * member + i % 2;
+            if (own_row < rows && column < p.columns)
+                finish_sum<T>(call, pointers, q, own_row, column, results[i]);
+        }
     }
 }
 

@@ -19,6 +19,8 @@ enum quick_kernel {
     QUICK_PRODUCTS, /* One for each value_kind of floats. */
     QUICK_SCATTER = QUICK_PRODUCTS + VALUE_FLOAT64 + 1,
     QUICK_LINES,
+    QUICK_FLOAT16_TILES,
+    QUICK_BFLOAT16_TILES,
 };
 
 struct quick_writer {
@@ -77,6 +79,8 @@ static void write_quick_kernels(struct writer *w)
         {"quick_product", "run_product<float64>", "quick_product", "quick_steps.cuh"},
         {"quick_scatter", "run_scatter", "quick_scatter", "quick_steps.cuh"},
         {"quick_lines", "run_lines", "quick_lines", "quick_steps.cuh"},
+        {"quick_tiles", "run_tiles<float16>", "quick_product", "quick_steps.cuh"},
+        {"quick_tiles", "run_tiles<bfloat16>", "quick_product", "quick_steps.cuh"},
     };
     for (size_t i = 0; i < ARRAY_LEN(kernels); i++) {
         struct text body = {0};
@@ -180,9 +184,17 @@ static void write_product(struct writer *w, const struct step *step, struct gene
     add_buffer(w, launch, fixed->bias, 0);
     add_buffer(w, launch, fixed->addend, 0);
     add_buffer(w, launch, fixed->out, 0);
-    const int64_t column_tiles = ceil_div((int64_t)call->numbers.columns * call->numbers.groups, 8);
-    call->numbers.column_tiles = divisor_of(column_tiles);
-    launch->tiling.unit_items = call->numbers.unit_rows.value * column_tiles * 8;
+    struct product_numbers *n = &call->numbers;
+    const gpud_dtype dtype = writer_buffer(w, step_operand(step, false))->dtype;
+    const bool is_tiled = dtype_is_half(dtype) && call->has_packets && n->groups == 1 &&
+                          n->batches == 1 && n->right_strides[0] == 0;
+    if (is_tiled)
+        launch->kernel = dtype == GPUD_FLOAT16 ? QUICK_FLOAT16_TILES : QUICK_BFLOAT16_TILES;
+    const int64_t column_tiles =
+        ceil_div((int64_t)n->columns * n->groups, is_tiled ? QUICK_TILE_COLUMNS : 8);
+    n->column_tiles = divisor_of(column_tiles);
+    launch->tiling.unit_items =
+        n->unit_rows.value * column_tiles * (is_tiled ? 32 / QUICK_TILE_ROWS : 8);
 }
 
 static void write_scatter(struct writer *w, const struct scatter *s, struct generated *launch)
