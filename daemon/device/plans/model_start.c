@@ -7,8 +7,8 @@
 /* The capacities that are tried for a first padded plan. Images start at the second. */
 static const int64_t first_capacities[] = {256, 128, 64};
 
-/* About what a load has spent before it gets here, on reading, sending and parsing its file, for
- * each byte of a plan's weights. */
+/* The most that a load is likely to have spent before it gets here, on reading, sending and parsing
+ * its file, for each byte of a plan's weights. */
 #define ARRIVAL_NS_PER_BYTE 10
 
 /* A plan to make, as a call that compiles to it. */
