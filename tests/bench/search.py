@@ -149,13 +149,13 @@ class Bench:
                 self.compare(f"{count} opponents", network, "host", names[:count])
 
     def crowd(self) -> None:
-        """The limit is what one model needs to load and run, and the weights of the others."""
+        """The limit is what a hundred opponents use. Their kernels are tuned by then."""
         network, kinds = LEAGUES[0], 10
         with start_daemon(self.options) as probe:
             Bench(probe, self.options).load(network)
             await_tuning(probe)
-            limit = probe.client.report("status")["pool"]["used_bytes"] * 3 // 2
-            limit += CROWD_THAT_FITS * probe.model_report(network)["weight_bytes"]
+            limit = probe.client.report("status")["pool"]["used_bytes"]
+            limit += (CROWD_THAT_FITS - 1) * probe.model_report(network)["weight_bytes"]
         with start_daemon(self.options, "--memory-limit", limit) as daemon:
             bench = Bench(daemon, self.options)
             names = bench.make_league(network, CROWD, kinds)
@@ -174,7 +174,8 @@ class Bench:
 
 def start_daemon(options: argparse.Namespace, *flags: object) -> Daemon:
     precision = "fp32" if options.device == "cpu" else "fp16"
-    return Daemon(device=options.device, precision=precision, flags=flags)
+    cache = ("--cache", options.work / "kernels")
+    return Daemon(device=options.device, precision=precision, flags=[*cache, *flags])
 
 
 def main() -> int:
