@@ -14,6 +14,11 @@
 #define ALONE_BYTES (64 * KIB)
 #define ALONE_UNITS 32
 
+/* An ample batch has this share of the most work that one should hold, and is not so small that
+ * reading the weights takes most of its time. */
+#define AMPLE_SHARE (1.0 / 64)
+#define MIN_AMPLE_UNITS 8
+
 /* Finding the late ones takes a walk over all open requests. */
 #define EXPIRY_INTERVAL_NS (5 * NS_PER_MS)
 
@@ -198,6 +203,16 @@ static int64_t units_to_run(const struct request *request, const struct plan *pl
     return 1;
 }
 
+/* The CPU runs one batch at a time, and pads none. */
+static int64_t ample_units(const struct runner *runner)
+{
+    const struct target *target = &runner->model->target;
+    const double flops = target->batch_flops * AMPLE_SHARE, unit_flops = runner->plan->unit_flops;
+    if (!target->tensor_cores || unit_flops * (double)runner->plan->max_units < flops)
+        return 0;
+    return max_i64((int64_t)(flops / unit_flops), MIN_AMPLE_UNITS);
+}
+
 int request_priority(const struct request *request)
 {
     return request->priority ? request->priority : request->model->priority;
@@ -223,6 +238,7 @@ void request_schedule(struct request *request)
     }
     struct queue *queue =
         plan_queue(&runner->queues, request_priority(request), runs_alone(request, runner));
+    queue->ample_units = ample_units(runner);
     request->job.units = request->units;
     if (!scheduler_add(&device->scheduler, queue, &request->client->share, &request->job,
                        device->now_ns)) {

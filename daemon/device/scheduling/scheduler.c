@@ -6,6 +6,8 @@
 #define USAGE_PERIOD_BITS 26 /* 67 ms. */
 #define WAITING_DISCOUNT 4   /* Waiting for this many ns offsets 1 ns of usage. */
 
+#define FULL_ENOUGH_PERCENT 85 /* Of a power of two. */
+
 /* One client's jobs in one queue. An empty flow is kept, and reused for any queue. */
 struct flow {
     struct flow *next; /* Of the client's. */
@@ -27,7 +29,7 @@ void plan_queues_init(struct plan_queues *queues, int64_t max_units, struct usag
     for (int level = 0; level < PRIORITY_COUNT; level++) {
         for (int alone = 0; alone < 2; alone++) {
             struct queue *queue = alone ? &queues->alone[level] : &queues->joined[level];
-            *queue = (struct queue){model, max_units, level, alone};
+            *queue = (struct queue){.model = model, max_units, level, alone};
             list_init(&queue->in_scheduler);
             list_init(&queue->flows);
         }
@@ -147,13 +149,19 @@ void scheduler_withdraw(struct job *job)
     }
 }
 
+static bool is_ample(const struct queue *queue, int64_t units)
+{
+    return queue->ample_units > 0 && units >= queue->ample_units;
+}
+
 static bool is_due(const struct scheduler *s, const struct queue *queue, uint64_t now_ns)
 {
     /* A large job would fill every stream, and small ones would each wait for a part to end. */
     if (queue->alone)
         return now_ns >= s->clear_until_ns || s->running_alone < max_i64(s->streams - 1, 1);
     bool is_delayed = queue->delay_ns > 0 && now_ns < queue->since_ns + queue->delay_ns;
-    return (queue->running_batches < s->eager_batches && !is_delayed) ||
+    const int eager_batches = s->eager_batches + is_ample(queue, queue->waiting_units);
+    return (queue->running_batches < eager_batches && !is_delayed) ||
            queue->waiting_units >= min_i64(queue->max_units, MAX_PIECES);
 }
 
@@ -250,11 +258,24 @@ static void take_piece(struct batch *batch, struct flow *flow, struct job *job, 
         list_move_to_end(&flow->jobs, &job->in_flow);
 }
 
+/* A GPU's batch takes about as long as that of the next power of two. So a batch stops at the power
+ * below, if that is ample, and leaves the rest to the next one, unless they would wait out another
+ * delay. */
+static int64_t units_to_take(const struct queue *queue)
+{
+    const int64_t waiting = queue->waiting_units;
+    const int64_t below = INT64_C(1) << (63 - __builtin_clzll((uint64_t)waiting));
+    const int64_t above = min_i64(2 * below, queue->max_units);
+    const bool is_sparse = 100 * waiting < FULL_ENOUGH_PERCENT * above;
+    return is_sparse && is_ample(queue, below) && queue->delay_ns == 0 ? below : queue->max_units;
+}
+
 /* Adds a share, unless all of the queue's jobs are late. */
 static void fill(struct batch *batch, struct queue *queue, uint64_t now_ns, struct list *expired)
 {
     const size_t first_piece = batch->piece_count;
     const int64_t first_unit = batch->units;
+    const int64_t end_unit = min_i64(first_unit + units_to_take(queue), queue->max_units);
     size_t max_pieces = queue->alone ? 1 : MAX_PIECES;
     while (queue->waiting_units > 0 && batch->piece_count < max_pieces) {
         struct flow *flow = next_flow(queue);
@@ -263,7 +284,7 @@ static void fill(struct batch *batch, struct queue *queue, uint64_t now_ns, stru
         if (job->deadline_ns <= now_ns) {
             scheduler_withdraw(job);
             list_append(expired, &job->in_flow);
-        } else if (batch->units + count <= queue->max_units) {
+        } else if (batch->units == 0 || batch->units + count <= end_unit) {
             take_piece(batch, flow, job, count);
         } else {
             break;

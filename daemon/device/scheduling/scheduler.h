@@ -51,8 +51,11 @@ struct queue_group {
     int running_batches[PRIORITY_COUNT];
 };
 
-/* The scheduler's own. */
 struct queue {
+    /* A batch of this many units is so much work that its launch costs little. 0 if none is. */
+    int64_t ample_units;
+
+    /* The scheduler's own. */
     struct usage *model;
     int64_t max_units;
     int level;  /* 0 is the highest priority. */
@@ -105,7 +108,8 @@ struct batch {
 
 struct scheduler {
     /* While this many of a queue's batches run, it starts only full ones. A launch has a fixed
-     * cost, so callers of one row each would otherwise spread thinly over all the streams. */
+     * cost, so callers of one row each would otherwise spread thinly over all the streams. An
+     * ample batch may start as one more. */
     int eager_batches;
     int streams;
     int running_alone;

@@ -107,6 +107,54 @@ static void a_lone_job_leaves_at_once_and_waiting_ones_leave_together(void **sta
     expect_run(w, "e0+5");
 }
 
+static void an_ample_batch_stops_at_a_power_of_two(void **state)
+{
+    static const struct {
+        int64_t ample_units, jobs[3];
+        const char *first, *second;
+    } cases[] = {
+        {4, {2, 2, 1}, "a0+2 b0+2", "c0+1"},
+        {4, {2, 2, 3}, "a0+2 b0+2 c0+3"}, /* It is nearly full. */
+        {4, {1, 1, 1}, "a0+1 b0+1 c0+1"},
+        {4, {5, 1}, "a0+5", "b0+1"}, /* A job is never split. */
+        {4, {4, 4, 4}, "a0+4 b0+4", "c0+4"},
+        {5, {2, 2, 1}, "a0+2 b0+2 c0+1"},
+        {0, {2, 2, 1}, "a0+2 b0+2 c0+1"},
+    };
+    struct world *w = *state;
+    for (size_t i = 0; i < ARRAY_LEN(cases); i++) {
+        w->job_count = 0;
+        queue_of(w, P)->ample_units = cases[i].ample_units;
+        for (size_t j = 0; j < ARRAY_LEN(cases[i].jobs) && cases[i].jobs[j]; j++)
+            add(w, P, 0, cases[i].jobs[j]);
+        expect_run(w, cases[i].first);
+        if (cases[i].second)
+            expect_run(w, cases[i].second);
+    }
+    w->job_count = 0;
+    queue_of(w, P)->ample_units = 4;
+    plan_queues_delay(&w->plans[0], 10);
+    add(w, P, 0, 4);
+    add(w, P, 0, 1);
+    expect_start(w, 10, "a0+4 b0+1");
+}
+
+static void a_busy_queue_starts_one_more_batch_if_it_is_ample(void **state)
+{
+    struct world *w = *state;
+    queue_of(w, P)->ample_units = 4;
+    add(w, P, 0, 1);
+    expect_start(w, 0, "a0+1");
+    add(w, P, 0, 1);
+    expect_start(w, 0, "b0+1");
+    add(w, P, 0, 3);
+    expect_start(w, 0, "");
+    add(w, P, 0, 1);
+    expect_start(w, 0, "c0+3 d0+1");
+    add(w, P, 0, 4);
+    expect_start(w, 0, "");
+}
+
 static void clients_and_queues_take_turns(void **state)
 {
     struct world *w = *state;
@@ -367,6 +415,8 @@ int main(void)
         TEST(clients_and_queues_take_turns),
         TEST(small_jobs_get_in_between_the_parts_of_a_large_one),
         TEST(a_busy_queue_starts_only_full_batches),
+        TEST(an_ample_batch_stops_at_a_power_of_two),
+        TEST(a_busy_queue_starts_one_more_batch_if_it_is_ample),
         TEST(small_queues_of_a_group_share_a_batch_and_its_cost),
         TEST(an_expired_job_never_launches),
         TEST(a_client_of_small_jobs_gets_as_many_units_as_one_of_large_jobs),
