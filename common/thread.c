@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "common/cgroup.h"
+#include "common/clock.h"
 
 gpud_status thread_start(pthread_t *thread, const char *name, void *(*run)(void *argument),
                          void *argument, gpud_error *err)
@@ -32,6 +33,17 @@ void condition_init(pthread_cond_t *condition)
     pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
     pthread_cond_init(condition, &attributes);
     pthread_condattr_destroy(&attributes);
+}
+
+void semaphore_wait(sem_t *semaphore, uint64_t spin_ns)
+{
+    for (const uint64_t until_ns = clock_now_ns() + spin_ns; clock_now_ns() < until_ns;) {
+        if (sem_trywait(semaphore) == 0)
+            return;
+        sched_yield();
+    }
+    while (sem_wait(semaphore) != 0)
+        continue;
 }
 
 static struct cgroup_limits limits;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pthread.h>
+#include <semaphore.h>
 
 #include "common/error.h"
 
@@ -13,6 +14,10 @@ gpud_status thread_start(pthread_t *thread, const char *name, void *(*run)(void 
 
 /* A condition whose timed waits follow clock_now_ns(). */
 void condition_init(pthread_cond_t *condition);
+
+/* Polls for `spin_ns` before it sleeps, which spares the poster a system call and the waiter the
+ * time to wake. Meanwhile it yields to any other thread that wants its core. */
+void semaphore_wait(sem_t *semaphore, uint64_t spin_ns);
 
 /* The cores and the memory that this process may use, within its control groups' limits. */
 int core_count(void);

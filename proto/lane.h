@@ -61,6 +61,11 @@ struct slot_tensor {
 #define STREAM_STEPS 64
 #define MIN_STREAMED_BYTES (64 * KIB)
 
+/* The slot's `row_hashes` are set. The daemon sets this in the flags of a success if the model has
+ * a result cache, and otherwise clears it. */
+#define SLOT_HASHED 32
+#define MAX_HASHED_ROWS 64
+
 /* With one of these as its only flag, a slot holds no call. Allocating never waits: it takes the
  * first tensor's `bytes`, and its `offset` as an id for FreeTensor, and sets its `device`. Freeing
  * takes that `device`. */
@@ -75,6 +80,12 @@ struct slot_call {
     int16_t priority;
     uint32_t room_region;
     uint64_t room_offset, room_bytes;
+};
+
+/* They spare the daemon's threads the hashing. Wrong ones only cost their user some hits. */
+struct row_hashes {
+    uint64_t count;
+    uint64_t of_row[MAX_HASHED_ROWS]; /* See row_hash.h. */
 };
 
 struct slot {
@@ -98,6 +109,10 @@ struct slot {
         struct slot_tensor tensors[SLOT_TENSORS]; /* The inputs, then the outputs. */
         char error[sizeof(gpud_error)];           /* After a failure. */
         char bytes[SLOT_BYTES - 64];              /* What the tensors leave is for their data. */
+        struct {
+            char before_hashes[SLOT_BYTES - 640];
+            struct row_hashes row_hashes; /* Data must end before them, if they are set. */
+        };
         struct {
             char before_steps[SLOT_BYTES - 128];
             _Atomic uint32_t copied_steps; /* Of a call that is streamed. */

@@ -60,7 +60,8 @@ struct gpud_model {
     /* On each route's link: twice the highest version that answered, plus one if it is ephemeral.
      */
     _Atomic uint64_t answered[MAX_ROUTES];
-    _Atomic float room_ratio; /* Bytes of output for each byte of input, as last seen. */
+    _Atomic float room_ratio;     /* Bytes of output for each byte of input, as last seen. */
+    atomic_bool has_result_cache; /* As last seen. */
     struct list in_client;
     struct region memory;
 };

@@ -24,6 +24,11 @@
 #define CRAMPED_SPIN_NS (10 * NS_PER_US)
 #define CRAMPED_CORES 2
 
+/* Waking a row helper takes about as long as its copies, so with cores to spare it polls from one
+ * batch to the next. */
+#define ROW_HELPER_SPIN_NS NS_PER_MS
+#define ROOMY_CORES 8
+
 /* Empty slabs go back after a sleep this long, so that a run of loads can reuse them. */
 #define TRIM_AFTER_MS 200
 
@@ -396,6 +401,8 @@ gpud_status device_start(const struct device_options *options, struct stats *sta
     if (status == GPUD_OK)
         status = workers_start("gpud-rows", (int)min_i64(1 + cores / CORES_PER_ROW_HELPER, 6),
                                &device->row_helpers, err);
+    if (status == GPUD_OK && cores >= ROOMY_CORES)
+        workers_spin(device->row_helpers, ROW_HELPER_SPIN_NS);
     if (status == GPUD_OK)
         status = start_device_thread(device, err);
     if (status != GPUD_OK) {

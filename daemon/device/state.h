@@ -36,7 +36,8 @@ struct stream {
     bool is_copying; /* Its inputs are still on their way to the staging. */
     struct batch batch;
     struct staged_launch staged;
-    struct copy_list copies;
+    struct copy_list copies; /* To the staging, and after the launch to result caches. */
+    struct result_pin pins[MAX_MIXED_UNITS]; /* For each share, the entries that it fills. */
 };
 
 struct watch {

@@ -1,6 +1,6 @@
 #include "device/workers.h"
 
-#include <semaphore.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 
 #include "common/thread.h"
@@ -16,6 +16,7 @@ struct workers {
     pthread_mutex_t lock;
     struct task *first, **end;
     struct worker *idle; /* The last to have worked is first. */
+    _Atomic uint64_t spin_ns;
     bool stopping;
     int count;
     struct worker all[];
@@ -40,8 +41,7 @@ static struct task *wait_for_task(struct worker *self)
         self->next_idle = workers->idle;
         workers->idle = self;
         pthread_mutex_unlock(&workers->lock);
-        while (sem_wait(&self->wake) != 0)
-            continue;
+        semaphore_wait(&self->wake, workers->spin_ns);
         pthread_mutex_lock(&workers->lock);
     }
     struct task *task = workers->first;
@@ -80,6 +80,11 @@ gpud_status workers_start(const char *name, int count, struct workers **out, gpu
     }
     *out = workers;
     return GPUD_OK;
+}
+
+void workers_spin(struct workers *workers, uint64_t spin_ns)
+{
+    workers->spin_ns = spin_ns;
 }
 
 void workers_post(struct workers *workers, struct task *task)

@@ -14,6 +14,9 @@ struct workers;
 
 gpud_status workers_start(const char *name, int count, struct workers **out, gpud_error *err);
 
+/* Has a thread poll for this long after each task, before it sleeps. */
+void workers_spin(struct workers *workers, uint64_t spin_ns);
+
 void workers_post(struct workers *workers, struct task *task);
 
 /* Runs the tasks that are left, ends the threads and frees them. Accepts NULL. */

@@ -32,6 +32,7 @@ int LLVMFuzzerInitialize(int *argc, char ***argv)
     int memfd;
     log_set_level(LOG_LEVEL_ERROR);
     rig_start(NULL);
+    REQUIRE(result_cache_new(MIB, &rig.models[LOOKUP - 1].result_cache, NULL) == GPUD_OK);
     REQUIRE(device_client_open_bell(rig.clients[0], &bell, NULL) == GPUD_OK);
     REQUIRE(lanes_add(rig.clients[0], &memfd, NULL) == GPUD_OK);
     REQUIRE(memfd_map(memfd, sizeof *lane, (void **)&lane, NULL) == GPUD_OK);

@@ -85,15 +85,28 @@ def test_equal_rows_that_wait_together_are_computed_once_and_a_failure_is_not_ke
     assert refusal(net.model.infer, bad).status == "invalid"
 
 
+@pytest.mark.parametrize("width", [6, 140, 17_000])
+def test_the_library_hashes_rows_as_the_daemon_does(daemon, width):
+    """It begins after its first answer. At a width of 140, two rows almost fill a slot."""
+    net = Cached(daemon, f"hashed{width}", network(width=width))
+    over_socket = daemon.connect(shared_memory=False).model(net.name)
+    net.check(positions(1, width=width))
+    net.check(positions(2, 3, width=width))
+    net.check(positions(3, 4, width=width), over_socket)
+    net.check(positions(4, 1, 2, width=width))
+    assert net.counts() == (4, 4)
+
+
 def check_exactly(net, inputs):
     assert np.array_equal(net.model.infer(inputs)["z"], inputs["x"] + inputs["i"][:, None])
 
 
 @pytest.mark.threaded
-@pytest.mark.parametrize("kinds", [12, 100])
-def test_many_callers_of_large_rows_get_right_answers(daemon, kinds):
-    """Helpers look such rows up, and the cache holds 28 of them."""
-    net = Cached(daemon, f"large{kinds}", network(width=3000))
+@pytest.mark.parametrize(("kinds", "shared_memory"), [(12, True), (12, False), (100, True)])
+def test_many_callers_of_large_rows_get_right_answers(daemon, kinds, shared_memory):
+    """Helpers compare such rows, and hash those from a socket. The cache holds 28 of them."""
+    net = Cached(daemon, f"large{kinds}{shared_memory}", network(width=3000))
+    net.model = daemon.connect(shared_memory=shared_memory).model(net.name)
     draws = [RANDOM.integers(0, kinds, RANDOM.integers(1, 5)) for _ in range(400)]
     bad = positions(7, width=3000) | {"i": np.int64([9])}
 

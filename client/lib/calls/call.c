@@ -208,14 +208,23 @@ static gpud_status allocate_outputs(const struct client_call *call, const struct
     return GPUD_OK;
 }
 
-static void copy_output(const struct client_call *call, struct copy_part part)
+/* A call on a lane has few outputs, and the large ones are copied together. */
+static void copy_outputs(const struct client_call *call, const struct result *results)
 {
     const struct client_slot *own = call->pending.client_slot;
-    if (own && part.bytes >= MIN_SHARED_COPY_BYTES)
-        copiers_run(&call->model->client->copiers, &(struct shared_copy){&part, 1},
-                    own->shared->recent_concurrency);
-    else
-        memcpy(part.to, part.from, part.bytes);
+    struct copy_part large[SLOT_TENSORS];
+    struct shared_copy copy = {large};
+    for (size_t i = 0; i < call->output_count; i++) {
+        const struct copy_part part = {call->outputs[i].data, results[i].data, results[i].bytes};
+        if (!part.to || !part.from)
+            continue;
+        if (own && part.bytes >= MIN_STREAMED_BYTES)
+            large[copy.part_count++] = part;
+        else
+            memcpy(part.to, part.from, part.bytes);
+    }
+    if (copy.part_count > 0)
+        copiers_run(&call->model->client->copiers, &copy, own->shared->recent_concurrency);
 }
 
 gpud_status call_deliver(struct client_call *call, const struct result *results, uint64_t version,
@@ -235,9 +244,8 @@ gpud_status call_deliver(struct client_call *call, const struct result *results,
         output->rank = (int32_t)result->rank;
         for (size_t axis = 0; axis < GPUD_MAX_RANK; axis++)
             output->shape[axis] = axis < result->rank ? result->shape[axis] : 0;
-        if (result->data && output->data)
-            copy_output(call, (struct copy_part){output->data, result->data, result->bytes});
     }
+    copy_outputs(call, results);
     if (call->state)
         state_advance(call);
     if (call->version)

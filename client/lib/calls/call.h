@@ -31,6 +31,8 @@ struct client_call {
     const char *room; /* Where the daemon puts the outputs that are not in buffers. */
     uint32_t in_room; /* A bit for each of them. */
 
+    size_t hashed_rows; /* 0 if the slot has no hashes. */
+    bool is_streamed;
     size_t large_input_count; /* Those that filling the slot has left to be copied. */
     struct copy_part large_inputs[SLOT_TENSORS];
 

@@ -4,17 +4,20 @@
 
 #include "lib/calls/call.h"
 #include "lib/memory/scratch.h"
+#include "proto/row_hash.h"
 #include "proto/tensor.h"
 
 /* The most room that is reserved on a guess. For larger outputs, the daemon reports the size
  * first. */
 #define MAX_ROOM_GUESS_BYTES (256 * MIB)
 
+/* With less to copy, running the call in parts would cost more than it hides. */
+#define MIN_STREAMED_CALL_BYTES (2 * MIB)
+
 struct area {
     uint32_t region;
     char *base; /* Of the region. */
     size_t offset, end;
-    bool defers_large_inputs;
 };
 
 static gpud_status locate(struct client_call *call, const gpud_tensor *tensor,
@@ -101,7 +104,8 @@ static gpud_status find_area(struct client_call *call, size_t bytes, struct area
     size_t start = (size_t)(client_slot->shared->bytes - base);
     *area = (struct area){REGION_LANE, base,
                           start + tensor_padded(tensors * sizeof(struct slot_tensor)),
-                          start + sizeof client_slot->shared->bytes};
+                          start + (call->hashed_rows ? sizeof client_slot->shared->before_hashes
+                                                     : sizeof client_slot->shared->bytes)};
     if (bytes <= area->end - area->offset)
         return GPUD_OK;
     struct scratch *scratch;
@@ -117,7 +121,7 @@ static void write_input(struct client_call *call, struct slot_tensor *tensor,
 {
     if (!place.shared) {
         place = (struct placement){true, area->region, area->offset};
-        if (area->defers_large_inputs && input->bytes >= MIN_STREAMED_BYTES)
+        if (input->bytes >= MIN_STREAMED_BYTES)
             call->large_inputs[call->large_input_count++] =
                 (struct copy_part){area->base + area->offset, input->data, input->bytes};
         else if (input->bytes > 0)
@@ -131,6 +135,36 @@ static void write_input(struct client_call *call, struct slot_tensor *tensor,
     tensor->rank = (uint8_t)input->rank;
     memcpy(tensor->shape, input->shape, sizeof tensor->shape);
     tensor->device = input->device;
+}
+
+/* How many rows to hash for the model's result cache. The daemon ignores a wrong guess. */
+static size_t rows_to_hash(const struct client_call *call)
+{
+    const gpud_model *model = call->model;
+    if (!atomic_load_explicit(&model->has_result_cache, memory_order_relaxed) ||
+        call->link->revision == 0 || call->home || call->is_streamed || model->input_count == 0)
+        return 0;
+    const int64_t rows = call->inputs[0].shape[0];
+    for (size_t i = 0; i < model->input_count; i++) {
+        if (call->inputs[i].rank == 0 || call->inputs[i].shape[0] != rows)
+            return 1;
+    }
+    return rows <= MAX_HASHED_ROWS ? (size_t)rows : 0;
+}
+
+static void write_hashes(const struct client_call *call, struct row_hashes *hashes)
+{
+    hashes->count = call->hashed_rows;
+    for (size_t row = 0; row < call->hashed_rows; row++) {
+        uint64_t hash = 0;
+        for (size_t port = 0; port < call->model->input_count; port++) {
+            const gpud_tensor *input = &call->inputs[call->input_of_port[port]];
+            const size_t bytes = input->bytes / call->hashed_rows;
+            hash =
+                row_hash_add(hash, bytes ? (const char *)input->data + row * bytes : NULL, bytes);
+        }
+        hashes->of_row[row] = hash;
+    }
 }
 
 static void write_slot(struct client_call *call, const struct placement *places, struct area area)
@@ -149,6 +183,8 @@ static void write_slot(struct client_call *call, const struct placement *places,
         tensor->port = call->port_of_output[i];
         tensor->device = call->outputs[i].device;
     }
+    if (call->hashed_rows)
+        write_hashes(call, &slot->row_hashes);
     slot->seed = call->seed;
     call->room = area.base + area.offset;
     slot->call = (struct slot_call){.model = call->handle,
@@ -156,14 +192,15 @@ static void write_slot(struct client_call *call, const struct placement *places,
                                     .output_count = (uint16_t)call->output_count,
                                     .timeout_us = call->timeout_us,
                                     .flags = (call->losses ? SLOT_RETRIED : 0) |
-                                             (call->is_seeded ? SLOT_SEEDED : 0),
+                                             (call->is_seeded ? SLOT_SEEDED : 0) |
+                                             (call->hashed_rows ? SLOT_HASHED : 0),
                                     .priority = call->priority,
                                     .room_region = area.region,
                                     .room_offset = area.offset,
                                     .room_bytes = area.end - area.offset};
 }
 
-static gpud_status describe_call(struct client_call *call, gpud_error *err)
+static gpud_status describe_call(struct client_call *call, bool may_stream, gpud_error *err)
 {
     call->large_input_count = 0;
     struct placement places[SLOT_TENSORS];
@@ -176,10 +213,11 @@ static gpud_status describe_call(struct client_call *call, gpud_error *err)
                                   err);
     if (status != GPUD_OK)
         return status;
+    call->is_streamed = may_stream && copied_bytes >= MIN_STREAMED_CALL_BYTES;
+    call->hashed_rows = rows_to_hash(call);
     struct area area;
     size_t room_bytes = call->room_bytes ? call->room_bytes : guess_room(call);
     status = find_area(call, copied_bytes + room_bytes, &area, err);
-    area.defers_large_inputs = copied_bytes >= MIN_SHARED_COPY_BYTES;
     if (status == GPUD_OK)
         write_slot(call, places, area);
     return status;
@@ -189,14 +227,14 @@ static void copy_large_inputs(const struct client_call *call, int busy_cores,
                               void (*progressed)(void *context, uint32_t steps))
 {
     struct shared_copy copy = {call->large_inputs, call->large_input_count, progressed,
-                               call->pending.client_slot};
-    if (copy.part_count > 0)
+                               call->pending.client_slot, .is_for_device = true};
+    if (copy.part_count > 0 || progressed)
         copiers_run(&call->model->client->copiers, &copy, busy_cores);
 }
 
 gpud_status call_fill_slot(struct client_call *call, gpud_error *err)
 {
-    gpud_status status = describe_call(call, err);
+    gpud_status status = describe_call(call, false, err);
     if (status == GPUD_OK)
         copy_large_inputs(call, call->pending.client_slot->shared->recent_concurrency, NULL);
     return status;
@@ -211,12 +249,12 @@ static void tell_daemon(void *context, uint32_t steps)
 gpud_status call_run_in_slot(struct client_call *call, gpud_error *err)
 {
     struct pending *pending = &call->pending;
-    gpud_status status = describe_call(call, err);
+    gpud_status status = describe_call(call, call->link->revision > 0, err);
     if (status != GPUD_OK)
         return status;
     const struct client_slot *own = pending->client_slot;
     int busy_cores = own->shared->recent_concurrency;
-    if (call->large_input_count == 0 || call->link->revision == 0) {
+    if (!call->is_streamed) {
         copy_large_inputs(call, busy_cores, NULL);
         return pending->outcome =
                    client_slot_call(&pending->client_slot, pending->deadline_ns, err);
@@ -266,6 +304,9 @@ gpud_status call_read_slot(struct client_call *call, gpud_error *err)
     }
     if (call->in_room)
         note_room(call, room_bytes);
+    const bool has_cache = slot->call.flags & SLOT_HASHED;
+    if (has_cache != atomic_load_explicit(&call->model->has_result_cache, memory_order_relaxed))
+        atomic_store_explicit(&call->model->has_result_cache, has_cache, memory_order_relaxed);
     model_note_answer(call->model, call->link, slot->version, slot->is_ephemeral != 0);
     return call_deliver(call, results, slot->version, err);
 }

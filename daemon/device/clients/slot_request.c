@@ -8,6 +8,8 @@
 #include "device/state.h"
 #include "proto/tensor.h"
 
+#define CALL_FLAGS (SLOT_RETRIED | SLOT_SEEDED | SLOT_STREAMED | SLOT_HASHED)
+
 static struct slot *slot_of(const struct slot_request *self)
 {
     return &((struct lane *)self->lane->host)->slots[self->index];
@@ -85,6 +87,13 @@ static void alloc_or_free(struct slot_request *self, struct device_client *clien
     self->answered(self);
 }
 
+static void read_hashes(struct row_hashes *hashes, const struct row_hashes *shared)
+{
+    copy_once(&hashes->count, &shared->count, sizeof hashes->count);
+    copy_once(hashes->of_row, shared->of_row,
+              min_size(hashes->count, MAX_HASHED_ROWS) * sizeof *hashes->of_row);
+}
+
 static void read_call(struct slot_request *self, struct device_client *client,
                       struct slot_call call)
 {
@@ -99,8 +108,10 @@ static void read_call(struct slot_request *self, struct device_client *client,
     request->copied_steps = call.flags & SLOT_STREAMED ? &slot->copied_steps : NULL;
     request->is_seeded = call.flags & SLOT_SEEDED;
     copy_once(&request->seed, &slot->seed, sizeof request->seed);
+    if (call.flags & SLOT_HASHED)
+        read_hashes(&request->lookup.hashes, &slot->row_hashes);
     size_t count = (size_t)call.input_count + call.output_count;
-    if (count > SLOT_TENSORS || (call.flags & ~(SLOT_RETRIED | SLOT_SEEDED | SLOT_STREAMED))) {
+    if (count > SLOT_TENSORS || (call.flags & ~CALL_FLAGS)) {
         error_format(&request->error, GPUD_INVALID,
                      "expected up to %d tensors and known flags in a slot, got %zu and %#" PRIx16,
                      SLOT_TENSORS, count, call.flags);
@@ -195,6 +206,8 @@ static void finish(struct request *request)
     } else if (request->error.status == GPUD_OK) {
         slot->version = request->version;
         slot->is_ephemeral = request->is_ephemeral;
+        slot->call.flags &= (uint16_t)~SLOT_HASHED;
+        slot->call.flags |= request->model->result_cache ? SLOT_HASHED : 0;
     } else {
         slot->was_lost = request->was_lost;
     }

@@ -4,47 +4,46 @@
  * named by its position in the endless log that the ring holds the end of, so nothing is ever
  * unlinked, and nothing is allocated after result_cache_new().
  *
- * Thread: any. Keys are hashed, compared and copied outside the cache's lock, under a pin.
+ * Thread: any makes and frees it, and the device thread uses it. Helpers may copy and compare the
+ * bytes of a pinned entry.
  */
 #pragma once
 
-#include <stdatomic.h>
-
 #include "common/digest.h"
 #include "common/error.h"
+#include "common/list.h"
 
 struct result_cache;
 
-/* A row's inputs, each of which is compared whole. If they change meanwhile, an entry may become
- * impossible to find, so its value must be computed from its own copy or from bytes that cannot. */
+/* It only finds an entry. Whoever uses that must first compare the row's inputs whole. */
 struct result_key {
     uint64_t user;
     struct digest plan;
-    size_t part_count;
-    const char *const *parts;
-    const size_t *part_bytes;
+    uint64_t row_hash;
 };
 
 struct result_entry {
     uint64_t position;
-    atomic_bool has_value; /* Only the device thread writes a value, once, and then sets this. */
 
-    /* The device thread's: the latest batch to compute it, or 0, and its unit there. */
+    /* The batch that computes it, and where the row is in that batch and in its piece's request. */
     uint64_t batch;
-    int64_t unit;
+    int64_t request_unit;
+    int32_t unit;
+    uint16_t piece;
+
+    bool is_complete; /* Its bytes are written, and will not change. */
 
     /* The cache's own. */
-    atomic_bool has_key;
-    uint64_t older, hash, user;
-    struct digest plan;
-    size_t key_bytes;
-    char bytes[];
+    uint64_t older;
+    struct result_key key;
+    char bytes[]; /* The row's inputs, and then its outputs. */
 };
 
 /* Keeps entries from being overwritten, for a short time: a ring that reaches one takes no more.
  * A zeroed struct keeps none. */
 struct result_pin {
-    _Atomic uint64_t *oldest; /* A word of the cache's, with the position of its oldest entry. */
+    struct list in_cache;
+    uint64_t oldest; /* A position. */
 };
 
 /* All caches together may have half of the host's memory. */
@@ -53,29 +52,19 @@ gpud_status result_cache_new(size_t bytes, struct result_cache **out, gpud_error
 /* Accepts NULL. */
 void result_cache_free(struct result_cache *cache);
 
-/* The most that one pin should keep, so that others can still add. */
-size_t result_cache_pin_bytes(const struct result_cache *cache);
+/* The newest entry with this key that is complete or that `batch` computes, or NULL. No batch has
+ * the number 0. */
+struct result_entry *result_cache_find(const struct result_cache *cache,
+                                       const struct result_key *key, uint64_t batch);
 
-/* Each of these adds the entry that it returns to `pin`, and returns NULL if there are too many
- * pins. */
-
-/* NULL if there is none. */
-struct result_entry *result_cache_find(struct result_cache *cache, const struct result_key *key,
-                                       struct result_pin *pin);
-
-/* Adds one with room for a value if there is none. NULL if that does not fit. */
-struct result_entry *result_cache_find_or_add(struct result_cache *cache,
-                                              const struct result_key *key, size_t value_bytes,
-                                              struct result_pin *pin);
+/* An entry that is not complete, with room for `bytes`. NULL if that does not fit. */
+struct result_entry *result_cache_add(struct result_cache *cache, const struct result_key *key,
+                                      size_t bytes);
 
 /* NULL if it has been overwritten, or for the position 0. */
-struct result_entry *result_cache_at(struct result_cache *cache, uint64_t position,
-                                     struct result_pin *pin);
+struct result_entry *result_cache_at(const struct result_cache *cache, uint64_t position);
 
-/* It takes no lock. */
+/* All the entries of one pin must be of one cache. */
+void result_cache_pin(struct result_cache *cache, const struct result_entry *entry,
+                      struct result_pin *pin);
 void result_pin_release(struct result_pin *pin);
-
-static inline char *result_entry_value(struct result_entry *entry)
-{
-    return entry->bytes + entry->key_bytes;
-}

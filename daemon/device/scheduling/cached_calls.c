@@ -1,8 +1,11 @@
 #include "device/scheduling/cached_calls.h"
 
+#include <string.h>
+
 #include "device/clients/client.h"
 #include "device/plans/runner.h"
 #include "device/state.h"
+#include "proto/row_hash.h"
 
 /* Less than this takes the device thread no longer than waking a helper does. */
 #define LARGE_INPUT_BYTES (8 * KIB)
@@ -22,17 +25,38 @@ bool request_may_use_cache(const struct request *request)
     return request->device_operand_count == 0 && signature->input_count > 0;
 }
 
+size_t cached_input_bytes(const struct runner *runner)
+{
+    size_t bytes = 0;
+    for (size_t i = 0; i < runner->plan->signature->input_count; i++)
+        bytes += runner->plan->inputs[i].unit_bytes;
+    return bytes;
+}
+
 size_t cached_output_bytes(const struct runner *runner, size_t port)
 {
     return runner->is_sampled[port] ? 0 : runner->plan->outputs[port].unit_bytes;
 }
 
-size_t cached_value_bytes(const struct runner *runner)
+uint64_t cached_row_hash(const struct runner *runner, const char *const *parts)
 {
-    size_t bytes = 0;
-    for (size_t i = 0; i < runner->plan->signature->output_count; i++)
-        bytes += cached_output_bytes(runner, i);
-    return bytes;
+    uint64_t hash = 0;
+    for (size_t i = 0; i < runner->plan->signature->input_count; i++)
+        hash = row_hash_add(hash, parts[i], runner->plan->inputs[i].unit_bytes);
+    return hash;
+}
+
+bool cached_row_matches(const struct runner *runner, const char *const *parts,
+                        const struct result_entry *entry)
+{
+    const char *kept = entry->bytes;
+    for (size_t i = 0; i < runner->plan->signature->input_count; i++) {
+        const size_t bytes = runner->plan->inputs[i].unit_bytes;
+        if (bytes > 0 && memcmp(kept, parts[i], bytes) != 0)
+            return false;
+        kept += bytes;
+    }
+    return true;
 }
 
 /* Does each unit of the call lie in its tensors as it would in a batch? */
@@ -48,10 +72,25 @@ static bool is_laid_out_as_staged(const struct request *request)
            plan->signature->output_count == signature->output_count;
 }
 
-const char *request_unit_input(const struct request *request, size_t port, int64_t unit)
+/* A client takes every input to have rows. */
+static bool has_given_hashes(const struct request *request)
 {
-    const struct plan_port *input = &request->runner->plan->inputs[port];
-    return request->inputs[port].host + (input->shared ? 0 : (size_t)unit * input->unit_bytes);
+    const struct plan *plan = request->runner->plan;
+    for (size_t i = 0; request->fit.units > 1 && i < plan->signature->input_count; i++) {
+        if (plan->inputs[i].shared)
+            return false;
+    }
+    return request->lookup.hashes.count == (uint64_t)request->fit.units;
+}
+
+void request_row(const struct request *request, int64_t unit, const char **parts)
+{
+    const struct plan *plan = request->runner->plan;
+    for (size_t i = 0; i < plan->signature->input_count; i++) {
+        const size_t offset =
+            plan->inputs[i].shared ? 0 : (size_t)unit * plan->inputs[i].unit_bytes;
+        parts[i] = offset ? request->inputs[i].host + offset : request->inputs[i].host;
+    }
 }
 
 static void give_value(const struct request *request, int64_t unit, const char *value)
@@ -65,76 +104,97 @@ static void give_value(const struct request *request, int64_t unit, const char *
     }
 }
 
-/* Gives the request its outputs if the cache has them all. Unless it `adds`, it stops at a miss.
- * Thread: the device thread or a helper. */
-static void look_up(struct request *request, bool adds)
+/* Thread: the device thread or a helper. */
+static void hash_rows(struct request *request)
 {
-    const struct runner *runner = request->runner;
+    const char *parts[MAX_PORTS];
+    for (int64_t unit = 0; unit < request->fit.units; unit++) {
+        request_row(request, unit, parts);
+        request->lookup.hashes.of_row[unit] = cached_row_hash(request->runner, parts);
+    }
+    request->lookup.is_hashed = true;
+}
+
+/* Returns whether every row has a complete entry, and if so pins them. */
+static bool find_entries(struct request *request)
+{
     struct result_cache *cache = request->model->result_cache;
     struct lookup *lookup = &request->lookup;
-    const char *parts[MAX_PORTS];
-    size_t part_bytes[MAX_PORTS];
-    const struct result_key key = {request->client->user, runner->digest,
-                                   runner->plan->signature->input_count, parts, part_bytes};
-    bool has_all = true;
-    for (int64_t unit = 0; unit < request->fit.units && (adds || has_all); unit++) {
-        for (size_t i = 0; i < key.part_count; i++) {
-            parts[i] = request_unit_input(request, i, unit);
-            part_bytes[i] = runner->plan->inputs[i].unit_bytes;
-        }
-        const struct result_entry *entry = lookup->entries[unit] =
-            adds ? result_cache_find_or_add(cache, &key, cached_value_bytes(runner), &lookup->pin)
-                 : result_cache_find(cache, &key, &lookup->pin);
-        has_all &= entry && entry->has_value;
+    for (int64_t unit = 0; unit < request->fit.units; unit++) {
+        const struct result_key key = {request->client->user, request->runner->digest,
+                                       lookup->hashes.of_row[unit]};
+        lookup->entries[unit] = result_cache_find(cache, &key, 0);
+        if (!lookup->entries[unit])
+            return false;
     }
-    for (int64_t unit = 0; has_all && unit < request->fit.units; unit++)
-        give_value(request, unit, result_entry_value(lookup->entries[unit]));
-    if (has_all || !adds)
-        result_pin_release(&lookup->pin);
-    lookup->has_entries = adds;
-    lookup->has_all_values = has_all;
+    for (int64_t unit = 0; unit < request->fit.units; unit++)
+        result_cache_pin(cache, lookup->entries[unit], &lookup->pin);
+    return true;
 }
 
-/* Otherwise the rows that are missing are added with their batch. */
-static bool is_worth_entries(const struct request *request)
+/* Gives the request its outputs if all its rows are those of their entries.
+ * Thread: the device thread or a helper. */
+static void compare_rows(struct request *request)
 {
-    const size_t units = (size_t)request->fit.units,
-                 input_bytes = plan_input_bytes(request->runner->plan);
-    return input_bytes * units >= LARGE_INPUT_BYTES &&
-           (input_bytes + cached_value_bytes(request->runner)) * units <=
-               result_cache_pin_bytes(request->model->result_cache);
+    struct lookup *lookup = &request->lookup;
+    const char *parts[MAX_PORTS];
+    lookup->is_compared = true;
+    for (int64_t unit = 0; unit < request->fit.units; unit++) {
+        request_row(request, unit, parts);
+        if (!cached_row_matches(request->runner, parts, lookup->entries[unit]))
+            return;
+    }
+    const size_t input_bytes = cached_input_bytes(request->runner);
+    for (int64_t unit = 0; unit < request->fit.units; unit++)
+        give_value(request, unit, lookup->entries[unit]->bytes + input_bytes);
+    lookup->is_answered = true;
 }
 
-static void end_lookup(struct task *task)
+static void end_help(struct task *task)
 {
     request_copied(CONTAINER_OF(task, struct request, task), &(gpud_error){GPUD_OK});
 }
 
-static void run_lookup(struct task *task)
+static void help(struct task *task)
 {
     struct request *request = CONTAINER_OF(task, struct request, task);
-    look_up(request, true);
-    task->run = end_lookup;
+    (request->lookup.is_hashed ? compare_rows : hash_rows)(request);
+    task->run = end_help;
     device_post(request->client->device, task);
+}
+
+/* Returns whether a helper takes the lookup's next step. */
+static bool ask_for_help(struct request *request)
+{
+    struct device *device = request->client->device;
+    if (cached_input_bytes(request->runner) * (size_t)request->fit.units < LARGE_INPUT_BYTES ||
+        device->open_requests <= FEW_REQUESTS)
+        return false;
+    request->copies++;
+    request->task.run = help;
+    workers_post(device->row_helpers, &request->task);
+    return true;
 }
 
 enum lookup_outcome cached_call_look_up(struct request *request)
 {
-    struct device *device = request->client->device;
-    if (!request->lookup.has_entries) {
-        if (request->fit.units > MAX_LOOKED_UP_UNITS || !request_may_use_cache(request) ||
-            !is_laid_out_as_staged(request))
-            return LOOKUP_MISSED;
-        const bool adds = is_worth_entries(request);
-        if (adds && device->open_requests > FEW_REQUESTS) {
-            request->copies++;
-            request->task.run = run_lookup;
-            workers_post(device->row_helpers, &request->task);
+    struct lookup *lookup = &request->lookup;
+    if (request->fit.units > MAX_HASHED_ROWS || !request_may_use_cache(request) ||
+        !is_laid_out_as_staged(request))
+        return LOOKUP_MISSED;
+    lookup->is_hashed |= has_given_hashes(request);
+    if (!lookup->is_hashed) {
+        if (ask_for_help(request))
             return LOOKUP_STARTED;
-        }
-        look_up(request, adds);
+        hash_rows(request);
     }
-    if (!request->lookup.has_all_values)
+    if (!lookup->is_compared && find_entries(request)) {
+        if (ask_for_help(request))
+            return LOOKUP_STARTED;
+        compare_rows(request);
+    }
+    result_pin_release(&lookup->pin);
+    if (!lookup->is_answered)
         return LOOKUP_MISSED;
     counter_add(&request->model->stats->cache_hits, (uint64_t)request->fit.units);
     return LOOKUP_ANSWERED;
@@ -142,6 +202,8 @@ enum lookup_outcome cached_call_look_up(struct request *request)
 
 void cached_call_release(struct request *request)
 {
-    result_pin_release(&request->lookup.pin);
-    request->lookup.has_entries = false;
+    struct lookup *lookup = &request->lookup;
+    result_pin_release(&lookup->pin);
+    lookup->hashes.count = 0;
+    lookup->is_hashed = lookup->is_compared = lookup->is_answered = false;
 }

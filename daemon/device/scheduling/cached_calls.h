@@ -1,26 +1,29 @@
-/* cached_calls.h: looks a small call's rows up in its model's result cache, before it joins a
- * batch.
+/* cached_calls.h: answers a small call from its model's result cache, so that it joins no batch.
  *
- * Hashing, comparing and copying large rows would hold the device thread up, so helpers do it. The
- * rows that are missing are then computed from the cache's copies, which no client can change.
+ * A call from a lane brings its rows' hashes, so one that misses is queued at once. Helpers compare
+ * large rows with their entries, and hash those that came without hashes.
  *
- * Thread: the device thread.
+ * Thread: the device thread, unless a function says otherwise.
  */
 #pragma once
 
 #include "device/memory/result_cache.h"
-
-/* A larger call is looked up a batch at a time, in its turn. */
-#define MAX_LOOKED_UP_UNITS 64
+#include "proto/lane.h"
 
 struct request;
 struct runner;
 
-/* A part of a request. */
+/* A part of a request. Its origin may set `hashes`. */
 struct lookup {
-    bool has_entries, has_all_values;
+    struct row_hashes hashes;
+
+    /* Each unit has its hash, and lies in the request as it would in a batch. A call of which this
+     * is not true is looked up a batch at a time, in its turn. */
+    bool is_hashed;
+
+    bool is_compared, is_answered;
     struct result_pin pin;
-    struct result_entry *entries[MAX_LOOKED_UP_UNITS]; /* NULL for a row that did not fit. */
+    const struct result_entry *entries[MAX_HASHED_ROWS];
 };
 
 enum lookup_outcome {
@@ -38,9 +41,14 @@ void cached_call_release(struct request *request);
 /* Not if it has device tensors, or wants a sampled output. */
 bool request_may_use_cache(const struct request *request);
 
-/* Where the caller has a unit's part of an input. Only for a request that has entries. */
-const char *request_unit_input(const struct request *request, size_t port, int64_t unit);
+/* Where the caller has a unit's part of each input. Only if the request is_hashed. Thread: any. */
+void request_row(const struct request *request, int64_t unit, const char **parts);
 
-/* The bytes of an output that the cache keeps, and those of all. */
+/* These take a row as its parts. Thread: any. */
+uint64_t cached_row_hash(const struct runner *runner, const char *const *parts);
+bool cached_row_matches(const struct runner *runner, const char *const *parts,
+                        const struct result_entry *entry);
+
+/* The bytes that an entry keeps of all of a row's inputs, hidden ones too, and of one output. */
+size_t cached_input_bytes(const struct runner *runner);
 size_t cached_output_bytes(const struct runner *runner, size_t port);
-size_t cached_value_bytes(const struct runner *runner);

@@ -11,10 +11,14 @@
 struct cached_row {
     uint64_t position; /* Of the entry that a computed row is to fill, or 0. */
     int32_t source;    /* The unit that computes it: itself, an earlier one, or FROM_CACHE. */
-    int32_t place;     /* Where a computed row is in the launch. */
+    int32_t place;     /* Where its inputs are in the staging, or IN_REQUEST. */
 };
 
 #define FROM_CACHE (-1)
+#define IN_REQUEST (-1)
+
+/* The copies to the cache have as long as the batch runs, so they leave most helpers free. */
+#define KEEPING_HELPERS 2
 
 /* ---- Sampled outputs ---- */
 
@@ -126,64 +130,97 @@ static void swap_outputs(const struct stream *stream, int64_t a, int64_t b)
     }
 }
 
-/* What becomes of a unit whose row has this entry, which may be NULL. */
-static struct cached_row use_entry(const struct stream *stream, struct result_entry *entry,
-                                   int32_t unit, uint64_t batch_id)
+/* Where a unit's inputs are. `own` is its unit in its request. */
+static void find_row(const struct stream *stream, const struct request *request, int64_t own,
+                     int32_t unit, const char **parts)
 {
-    if (!entry)
-        return (struct cached_row){0, unit, unit};
-    if (entry->has_value) {
-        copy_value(stream, unit, result_entry_value(entry), false);
-        return (struct cached_row){.source = FROM_CACHE};
+    if (rows_of(stream)[unit].place == IN_REQUEST) {
+        request_row(request, own, parts);
+        return;
     }
-    if (entry->batch == batch_id)
-        return (struct cached_row){.source = (int32_t)entry->unit};
-    entry->batch = batch_id;
-    entry->unit = unit;
-    return (struct cached_row){entry->position, unit, unit};
-}
-
-static struct cached_row look_up(const struct stream *stream, const struct request *request,
-                                 int32_t unit, uint64_t batch_id)
-{
-    const struct runner *runner = request->runner;
-    struct result_cache *cache = runner->model->result_cache;
-    if (!cache)
-        return use_entry(stream, NULL, unit, batch_id);
-    const char *parts[MAX_PORTS];
-    size_t part_bytes[MAX_PORTS];
-    const struct result_key key = {request->client->user, runner->digest,
-                                   runner->plan->signature->input_count, parts, part_bytes};
-    for (size_t i = 0; i < key.part_count; i++) {
+    for (size_t i = 0; i < stream->runner->plan->signature->input_count; i++)
         parts[i] = staged_input(stream, i, unit);
-        part_bytes[i] = runner->plan->inputs[i].unit_bytes;
-    }
-    struct result_pin pin = {0};
-    const struct cached_row row =
-        use_entry(stream, result_cache_find_or_add(cache, &key, cached_value_bytes(runner), &pin),
-                  unit, batch_id);
-    result_pin_release(&pin);
-    return row;
 }
 
-/* Puts a computed row's inputs in its place. `own` is its unit in its request. */
-static void place_row(struct stream *stream, const struct request *request, int64_t own,
-                      int32_t unit)
+/* Is the row the one that an earlier unit of the batch computes? That one is staged first, so that
+ * its caller cannot change it after the comparison. */
+static bool repeats(const struct stream *stream, const char *const *parts,
+                    const struct result_entry *entry)
 {
     const struct plan *plan = stream->runner->plan;
-    const int32_t place = rows_of(stream)[unit].place;
-    const struct result_entry *entry =
-        request->lookup.has_entries ? request->lookup.entries[own] : NULL;
-    for (size_t i = 0, offset = 0; i < plan->signature->input_count;
-         offset += plan->inputs[i++].unit_bytes) {
+    struct cached_row *first = &rows_of(stream)[entry->unit];
+    const char *theirs[MAX_PORTS];
+    find_row(stream, piece_request(&stream->batch.pieces[entry->piece]), entry->request_unit,
+             entry->unit, theirs);
+    bool is_same = true;
+    for (size_t i = 0; i < plan->signature->input_count; i++) {
+        char *staged = staged_input(stream, i, entry->unit);
         const size_t bytes = plan->inputs[i].unit_bytes;
-        if (request->lookup.has_entries && bytes > 0)
-            copy_list_add(&stream->copies, staged_input(stream, i, place),
-                          entry ? entry->bytes + offset : request_unit_input(request, i, own),
-                          bytes);
-        else if (place != unit)
-            memcpy(staged_input(stream, i, place), staged_input(stream, i, unit), bytes);
+        if (bytes > 0 && first->place == IN_REQUEST)
+            memcpy(staged, theirs[i], bytes);
+        is_same = is_same && (bytes == 0 || memcmp(staged, parts[i], bytes) == 0);
     }
+    first->place = entry->unit;
+    return is_same;
+}
+
+static size_t entry_bytes(const struct runner *runner)
+{
+    size_t bytes = cached_input_bytes(runner);
+    for (size_t i = 0; i < runner->plan->signature->output_count; i++)
+        bytes += cached_output_bytes(runner, i);
+    return bytes;
+}
+
+static char *value_of(const struct stream *stream, struct result_entry *entry)
+{
+    return entry->bytes + cached_input_bytes(stream->runner);
+}
+
+/* Decides what becomes of a unit. */
+static void look_up(const struct stream *stream, const struct piece *piece, int64_t own,
+                    int32_t unit, uint64_t batch_id)
+{
+    const struct request *request = piece_request(piece);
+    const struct runner *runner = request->runner;
+    const struct lookup *lookup = &request->lookup;
+    struct result_cache *cache = runner->model->result_cache;
+    struct cached_row *row = &rows_of(stream)[unit];
+    *row = (struct cached_row){.source = unit, .place = lookup->is_hashed ? IN_REQUEST : unit};
+    if (!cache)
+        return;
+    const char *parts[MAX_PORTS];
+    find_row(stream, request, own, unit, parts);
+    const struct result_key key = {request->client->user, runner->digest,
+                                   lookup->is_hashed ? lookup->hashes.of_row[own]
+                                                     : cached_row_hash(runner, parts)};
+    struct result_entry *entry = result_cache_find(cache, &key, batch_id);
+    if (entry && entry->is_complete && cached_row_matches(runner, parts, entry)) {
+        copy_value(stream, unit, value_of(stream, entry), false);
+        row->source = FROM_CACHE;
+    } else if (entry && !entry->is_complete && repeats(stream, parts, entry)) {
+        row->source = entry->unit;
+    } else if ((entry = result_cache_add(cache, &key, entry_bytes(runner)))) {
+        row->position = entry->position;
+        entry->batch = batch_id;
+        entry->piece = (uint16_t)(piece - stream->batch.pieces);
+        entry->request_unit = own;
+        entry->unit = unit;
+    }
+}
+
+/* Gives a computed row its place in the launch. */
+static void place_row(struct stream *stream, const struct request *request, int64_t own,
+                      int32_t unit, int32_t place)
+{
+    const struct plan *plan = stream->runner->plan;
+    struct cached_row *row = &rows_of(stream)[unit];
+    const char *parts[MAX_PORTS];
+    find_row(stream, request, own, unit, parts);
+    for (size_t i = 0; row->place != place && i < plan->signature->input_count; i++)
+        copy_list_add(&stream->copies, staged_input(stream, i, place), parts[i],
+                      plan->inputs[i].unit_bytes);
+    row->place = place;
     if (place == unit)
         return;
     if (stream->mixer)
@@ -192,35 +229,15 @@ static void place_row(struct stream *stream, const struct request *request, int6
     swap_outputs(stream, place, unit);
 }
 
-static void keep_value(const struct stream *stream, const struct request *request, int64_t own,
-                       int64_t unit)
-{
-    struct result_cache *cache = request->model->result_cache;
-    struct result_pin pin = {0};
-    struct result_entry *entry = request->lookup.has_entries
-                                     ? request->lookup.entries[own]
-                                     : result_cache_at(cache, rows_of(stream)[unit].position, &pin);
-    if (entry && !entry->has_value) {
-        copy_value(stream, unit, result_entry_value(entry), true);
-        atomic_store_explicit(&entry->has_value, true, memory_order_release);
-    }
-    result_pin_release(&pin);
-}
-
 /* Returns how many of its units, which start at `unit`, must be computed. */
 static int64_t look_up_share(const struct stream *stream, const struct share *share, int32_t unit,
                              uint64_t batch_id)
 {
-    struct cached_row *rows = rows_of(stream);
     int64_t computed = 0;
     for (const struct piece *p = share->pieces; p < share->pieces + share->piece_count; p++) {
-        for (int64_t i = 0; i < p->count; i++, unit++) {
-            const struct request *request = piece_request(p);
-            rows[unit] =
-                request->lookup.has_entries
-                    ? use_entry(stream, request->lookup.entries[p->first + i], unit, batch_id)
-                    : look_up(stream, request, unit, batch_id);
-            computed += rows[unit].source == unit;
+        for (int64_t own = p->first; own < p->first + p->count; own++, unit++) {
+            look_up(stream, p, own, unit, batch_id);
+            computed += rows_of(stream)[unit].source == unit;
         }
     }
     const struct served_model *model = share_runner(share)->model;
@@ -249,11 +266,43 @@ int64_t cached_rows_remove(struct stream *stream, uint64_t batch_id)
                 continue;
             while (unit >= computed && rows[front].source == front)
                 front++;
-            rows[unit].place = unit >= computed ? front++ : unit;
-            place_row(stream, piece_request(p), own, unit);
+            place_row(stream, piece_request(p), own, unit, unit >= computed ? front++ : unit);
         }
     }
     return computed;
+}
+
+void cached_rows_keep_inputs(struct stream *stream, struct workers *helpers)
+{
+    const struct plan *plan = stream->runner->plan;
+    const struct cached_row *row = rows_of(stream);
+    for (size_t i = 0; i < stream->batch.share_count; i++) {
+        struct result_cache *cache = share_runner(&stream->batch.shares[i])->model->result_cache;
+        for (int64_t left = stream->batch.shares[i].units; left > 0; left--, row++) {
+            /* Later rows may have overwritten it. */
+            struct result_entry *entry = cache ? result_cache_at(cache, row->position) : NULL;
+            if (!entry)
+                continue;
+            result_cache_pin(cache, entry, &stream->pins[i]);
+            char *next = entry->bytes;
+            for (size_t port = 0; port < plan->signature->input_count; port++) {
+                copy_list_add(&stream->copies, next, staged_input(stream, port, row->place),
+                              plan->inputs[port].unit_bytes);
+                next += plan->inputs[port].unit_bytes;
+            }
+        }
+    }
+    copy_list_start(&stream->copies, helpers, KEEPING_HELPERS);
+}
+
+static void keep_value(const struct stream *stream, const struct piece *piece, int64_t unit)
+{
+    struct result_entry *entry =
+        result_cache_at(piece_request(piece)->model->result_cache, rows_of(stream)[unit].position);
+    if (!entry)
+        return;
+    copy_value(stream, unit, value_of(stream, entry), true);
+    entry->is_complete = true;
 }
 
 void cached_rows_restore(struct stream *stream)
@@ -274,7 +323,7 @@ void cached_rows_restore(struct stream *stream)
             own = (++piece)->first;
         const int32_t source = rows[unit].source;
         if (rows[unit].position && (runner->plan->fault_count == 0 || faults[unit] == 0)) {
-            keep_value(stream, piece_request(piece), own, unit);
+            keep_value(stream, piece, unit);
         } else if (source != unit && source != FROM_CACHE) {
             faults[unit] = faults[source];
             for (size_t i = 0; i < runner->plan->signature->output_count; i++)
@@ -282,4 +331,10 @@ void cached_rows_restore(struct stream *stream)
                        cached_output_bytes(runner, i));
         }
     }
+}
+
+void cached_rows_release(struct stream *stream)
+{
+    for (size_t i = 0; i < stream->batch.share_count; i++)
+        result_pin_release(&stream->pins[i]);
 }

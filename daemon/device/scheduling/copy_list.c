@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "common/macros.h"
+#include "common/uncached_copy.h"
 
 #define LEAST_LISTED_BYTES (8 * KIB)
 
@@ -11,12 +12,14 @@
 
 static void copy_now(const struct listed_copy *copy)
 {
-    if (!copy->port) {
+    if (copy->port) {
+        const int64_t count = (int64_t)(copy->bytes / copy->port->unit_bytes);
+        plan_port_pack_padded(copy->port, copy->actual, copy->from, count, 0, count, copy->to);
+    } else if (copy->bytes >= LEAST_LISTED_BYTES) {
+        uncached_copy(copy->to, copy->from, copy->bytes);
+    } else {
         memcpy(copy->to, copy->from, copy->bytes);
-        return;
     }
-    const int64_t count = (int64_t)(copy->bytes / copy->port->unit_bytes);
-    plan_port_pack_padded(copy->port, copy->actual, copy->from, count, 0, count, copy->to);
 }
 
 static void add(struct copy_list *list, struct listed_copy copy)
@@ -60,7 +63,7 @@ static void help(struct task *task)
         continue;
 }
 
-bool copy_list_start(struct copy_list *list, struct workers *helpers)
+bool copy_list_start(struct copy_list *list, struct workers *helpers, size_t most_helpers)
 {
     const size_t count = list->count;
     if (count == 0)
@@ -71,7 +74,7 @@ bool copy_list_start(struct copy_list *list, struct workers *helpers)
     list->count = 0;
     list->unfinished = count;
     list->unclaimed = count;
-    const size_t wanted = min_size(min_size(bytes / BYTES_PER_HELPER, count - 1), MAX_COPY_HELPERS);
+    const size_t wanted = min_size(min_size(bytes / BYTES_PER_HELPER, count - 1), most_helpers);
     for (struct copy_helper *helper = list->helpers; helper < list->helpers + wanted; helper++) {
         if (atomic_exchange(&helper->is_posted, true))
             continue;

@@ -1,5 +1,5 @@
-/* copy_list.h: the large copies into one batch's staging, which helpers share with the device
- * thread.
+/* copy_list.h: the large copies into and out of one batch's staging, which helpers share with the
+ * device thread.
  *
  * One core copies a few GB a second, which is less than a GPU takes of rows as large as a Go board.
  * The device thread makes one of the copies in each turn, so a batch never waits for a helper to
@@ -13,7 +13,7 @@
 #include "ir/plan.h"
 
 #define MAX_LISTED_COPIES 256
-#define MAX_COPY_HELPERS 3
+#define MAX_COPY_HELPERS 5
 
 struct copy_list {
     struct listed_copy {
@@ -41,8 +41,9 @@ void copy_list_add_padded(struct copy_list *list, const struct plan_port *port,
                           const struct plan_port *actual, const void *from, int64_t count,
                           void *to);
 
-/* Returns whether copies are now under way. A few are made at once instead. */
-bool copy_list_start(struct copy_list *list, struct workers *helpers);
+/* Returns whether copies are now under way. A few are made at once instead. `most_helpers` is
+ * at most MAX_COPY_HELPERS. */
+bool copy_list_start(struct copy_list *list, struct workers *helpers, size_t most_helpers);
 
 /* Makes one of the copies if any is left, and returns whether all have ended. */
 bool copy_list_advance(struct copy_list *list);

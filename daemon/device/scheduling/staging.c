@@ -80,7 +80,7 @@ static void pack_piece(struct stream *stream, const struct piece *piece, size_t 
     const char *from = request->inputs[index].host;
     if (port->padded_axes)
         pack_padded_piece(stream, piece, index, to);
-    else if (!from || (stream->uses_cache && request->lookup.has_entries))
+    else if (!from || (stream->uses_cache && request->lookup.is_hashed))
         return;
     else if (stream->uses_cache || !plan_port_is_dense(port)) /* The cache reads the rows next. */
         plan_port_pack(port, from, request->units, piece->first, piece->count, to);

@@ -11,8 +11,10 @@
 /* Frees the stream. A request is in at most one piece of a batch. */
 static void end_batch(struct device *device, struct stream *stream, const gpud_error *failure)
 {
-    while (stream->is_copying)
-        stream->is_copying = !copy_list_advance(&stream->copies);
+    while (!copy_list_advance(&stream->copies))
+        continue;
+    stream->is_copying = false;
+    cached_rows_release(stream);
     stream->runner = NULL;
     if (stream->mixer)
         mixer_drop(stream->mixer);
@@ -49,7 +51,7 @@ static void stage(struct device *device, struct stream *stream)
     if (stream->uses_cache)
         stream->staged.work.units = cached_rows_remove(stream, ++device->batches_made);
     stream->launched_units = stream->staged.work.units;
-    stream->is_copying = copy_list_start(&stream->copies, device->row_helpers);
+    stream->is_copying = copy_list_start(&stream->copies, device->row_helpers, MAX_COPY_HELPERS);
 }
 
 static gpud_status launch(struct device *device, struct stream *stream, gpud_error *err)
@@ -60,8 +62,11 @@ static gpud_status launch(struct device *device, struct stream *stream, gpud_err
         stream->staged.work.deadline_ns = loop_deadline_ns(stream);
     struct executable *executable =
         stream->mixer ? mixer_executable(stream->mixer) : stream->runner->executable;
-    return device->backend->ops->launch(device->backend, executable,
-                                        (int)(stream - device->streams), &stream->staged.work, err);
+    gpud_status status = device->backend->ops->launch(
+        device->backend, executable, (int)(stream - device->streams), &stream->staged.work, err);
+    if (status == GPUD_OK && stream->uses_cache)
+        cached_rows_keep_inputs(stream, device->row_helpers);
+    return status;
 }
 
 /* Each model counts its own share of a mixed batch as a batch. */
@@ -224,7 +229,7 @@ bool streams_poll(struct device *device)
             streams_lose(device, &err);
             return true;
         }
-        if (done)
+        if (done && copy_list_advance(&device->streams[i].copies))
             finish_batch(device, &device->streams[i]);
         any |= done;
     }

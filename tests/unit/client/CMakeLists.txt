@@ -9,3 +9,7 @@ gpud_unit_test(api_contract LIBRARIES gpud_client_rig)
 gpud_unit_test(api_failures THREADED LIBRARIES gpud_client_rig)
 gpud_unit_test(api_fork LIBRARIES gpud_client_rig)
 gpud_unit_test(api_interrupts THREADED LIBRARIES gpud_client_rig)
+
+gpud_unit_test(copiers THREADED SOURCES ${PROJECT_SOURCE_DIR}/client/lib/memory/copiers.c
+  LIBRARIES gpud_common)
+target_include_directories(test_copiers PRIVATE ${PROJECT_SOURCE_DIR}/client)

@@ -10,6 +10,7 @@
 #include "device/clients/lanes.h"
 #include "proto/lane.h"
 #include "proto/memfd.h"
+#include "proto/row_hash.h"
 #include "rig.h"
 
 #define LANES 4
@@ -146,6 +147,7 @@ static void a_malformed_slot_gets_an_error_and_the_lane_goes_on(void **state)
         {FIELD(call.flags), 0x100, "known flags"},
         {FIELD(call.flags), SLOT_ALLOC_TENSOR | SLOT_SEEDED, "known flags"},
         {FIELD(call.flags), SLOT_RETRIED},
+        {FIELD(call.flags), SLOT_HASHED},
         {FIELD(call.priority), 1},
         {FIELD(call.priority), 2, "priority from -1 to 1, got 2"},
         {FIELD(call.room_region), REGION_DEVICE, "no region"},
@@ -356,6 +358,60 @@ static void a_streamed_call_waits_for_its_inputs_or_its_deadline(void **state)
     assert_true(is_doubled(slot, 7));
 }
 
+static struct slot *fill_hashed(size_t index, float first, uint64_t count, uint64_t hash)
+{
+    struct slot *slot = fill(lanes[0], index, first);
+    slot->call.flags = SLOT_HASHED;
+    slot->row_hashes = (struct row_hashes){count, {hash}};
+    return slot;
+}
+
+static void a_wrong_hash_costs_a_hit_and_never_gives_a_wrong_answer(void **state)
+{
+    const uint64_t of_21 = row_hash_add(0, (float[WIDTH]){21, 1, 2, 3}, ROW_BYTES);
+    const struct {
+        const char *name;
+        uint64_t count, hash;
+        float first;
+        bool hits;
+    } cases[] = {
+        {"the daemon's own hash", 1, of_21, 21, true},
+        {"too many hashes", UINT64_MAX, 5, 21, true},
+        {"another hash", 1, 5, 21, false},
+        {"another row's hash", 1, of_21, 22, false},
+    };
+    struct served_model *model = &rig.models[DOUBLER - 1];
+    assert_int_equal(result_cache_new(MIB, &model->result_cache, NULL), GPUD_OK);
+    expect_good_call();
+    assert_int_equal(lanes[0]->slots[0].call.flags, SLOT_HASHED);
+    for (size_t i = 0; i < ARRAY_LEN(cases); i++) {
+        const uint64_t hits = model->stats->cache_hits;
+        const struct slot *slot = fill_hashed(0, cases[i].first, cases[i].count, cases[i].hash);
+        call(0);
+        if (!is_doubled(slot, cases[i].first) || model->stats->cache_hits - hits != cases[i].hits)
+            fail_msg("%s", cases[i].name);
+    }
+
+    /* One ring of the doorbell puts these in one batch. */
+    const float firsts[] = {30, 31, 31};
+    const uint64_t hits = model->stats->cache_hits;
+    for (size_t i = 0; i < ARRAY_LEN(firsts); i++)
+        fill_hashed(i, firsts[i], 1, 6)->state = SLOT_SLEEPING;
+    lanes[0]->doorbell ^= 7;
+    rig_sync();
+    for (size_t i = 0; i < ARRAY_LEN(firsts); i++) {
+        await_answer(lanes[0], i);
+        assert_true(is_doubled(&lanes[0]->slots[i], firsts[i]));
+    }
+    assert_int_equal(model->stats->cache_hits, hits + 1);
+
+    result_cache_free(model->result_cache);
+    model->result_cache = NULL;
+    const struct slot *slot = fill_hashed(0, 21, 1, of_21);
+    assert_int_equal(call(0), GPUD_OK);
+    assert_int_equal(slot->call.flags, 0);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -365,6 +421,7 @@ int main(void)
         TEST(too_little_room_is_answered_with_the_size_before_running),
         TEST(a_malformed_slot_gets_an_error_and_the_lane_goes_on),
         TEST(a_streamed_call_waits_for_its_inputs_or_its_deadline),
+        TEST(a_wrong_hash_costs_a_hit_and_never_gives_a_wrong_answer),
         TEST(a_region_outlives_its_transfer_and_its_id_does_not),
         TEST(only_a_memfd_that_cannot_shrink_is_mapped),
         TEST(calls_and_cancels_keep_their_sequence_as_the_daemon_sleeps_and_wakes),
