@@ -12,8 +12,10 @@
 #define BYTES_PER_WOKEN_THREAD (512 * KIB)
 #define BYTES_PER_POLLING_THREAD (64 * KIB)
 
-/* The threads poll for this long, once QUICK_COPIES copies in a row have come that soon. */
-#define SPIN_NS (300 * NS_PER_US)
+/* The threads poll once QUICK_COPIES copies in a row have come soon after the one before. They go
+ * on for longer than that, or they would fall asleep just as they are counted on. */
+#define QUICK_NS (300 * NS_PER_US)
+#define SPIN_NS (500 * NS_PER_US)
 #define QUICK_COPIES 2
 #define CRAMPED_CORES 2
 #define SPINS_BEFORE_YIELD 2000
@@ -103,7 +105,7 @@ int copiers_wanted(size_t bytes, bool polls, int cores, int callers)
 static void call_threads(struct copiers *copiers, size_t bytes, int callers)
 {
     const int cores = core_count();
-    const bool is_quick = clock_now_ns() - copiers->last_end_ns < SPIN_NS;
+    const bool is_quick = clock_now_ns() - copiers->last_end_ns < QUICK_NS;
     copiers->quick_copies = is_quick ? (int)min_i64(copiers->quick_copies + 1, QUICK_COPIES) : 0;
     const bool polls = copiers->quick_copies == QUICK_COPIES && cores > CRAMPED_CORES;
     copiers->spin_ns = polls ? SPIN_NS : 0;
