@@ -4,6 +4,10 @@
 #include <math.h>
 #include <string.h>
 
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
 /* X(type, element in memory, computed, how it loads, how it stores) */
 #define LAYOUTS(X)                                                       \
     X(FLOAT16, uint16_t, float, float16_to_float, float16_from_float)    \
@@ -78,8 +82,29 @@ static const struct layout {
 #undef X
 };
 
+#ifdef __x86_64__
+/* Compilers do not vectorise to this instruction. A line is a multiple of 8 neighbours. */
+__attribute__((target("avx,f16c"))) static void
+load_lines_of_float16(const uint16_t *memory, const struct block *block, float *to)
+{
+    for (int64_t r = 0; r < block->repeats; r++) {
+        const uint16_t *from = memory + (block->index + r * block->repeat_stride);
+        for (int64_t i = 0; i < block->count; i += 8, to += 8)
+            _mm256_storeu_ps(to, _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(from + i))));
+    }
+}
+#endif
+
 void registers_load(gpud_dtype dtype, const void *memory, struct block block, void *registers)
 {
+#ifdef __x86_64__
+    /* Every processor with AVX2 has F16C, which not every compiler can ask about. */
+    if (dtype == GPUD_FLOAT16 && block.stride == 1 && block.count % 8 == 0 &&
+        __builtin_cpu_supports("avx2")) {
+        load_lines_of_float16(memory, &block, registers);
+        return;
+    }
+#endif
     layouts[dtype].load(memory, &block, registers);
 }
 
