@@ -164,6 +164,14 @@ struct Tower {
                     a[2 * i + 1] = {w.upper[i].z, w.lower[i].z, w.upper[i].w, w.lower[i].w};
                 }
                 fetch(w, round + AHEAD < ROUNDS ? filters : next_filters, (round + AHEAD) % ROUNDS);
+#ifdef MIXED
+                // Each unit has its own weights, so the next layer's are seldom in L2.
+                constexpr int PART_BYTES = 9 * CHANNELS * CHANNELS * sizeof(T) / ROUNDS;
+                if (threadIdx.x == 0 && layer + 1 < LAYERS)
+                    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
+                                     static_cast<const char *>(next_filters) + round * PART_BYTES),
+                                 "n"(PART_BYTES));
+#endif
                 UNROLL for (float &sum : sums) keep_in_register(sum);
                 multiply(sums, a, memory + layer % 2 * BUFFER_BYTES, round);
                 UNROLL for (float &sum : sums) keep_in_register(sum);
