@@ -137,6 +137,7 @@ static void write_input(struct client_call *call, struct slot_tensor *tensor,
     tensor->device = input->device;
 }
 
+#ifdef GPUD_HAS_ROW_HASH
 /* How many rows to hash for the model's result cache. The daemon ignores a wrong guess. */
 static size_t rows_to_hash(const struct client_call *call)
 {
@@ -166,6 +167,14 @@ static void write_hashes(const struct client_call *call, struct row_hashes *hash
         hashes->of_row[row] = hash;
     }
 }
+#else
+/* The daemon hashes the rows of a call that brings no hashes. */
+static size_t rows_to_hash(const struct client_call *call)
+{
+    (void)call;
+    return 0;
+}
+#endif
 
 static void write_slot(struct client_call *call, const struct placement *places, struct area area)
 {
@@ -183,8 +192,10 @@ static void write_slot(struct client_call *call, const struct placement *places,
         tensor->port = call->port_of_output[i];
         tensor->device = call->outputs[i].device;
     }
+#ifdef GPUD_HAS_ROW_HASH
     if (call->hashed_rows)
         write_hashes(call, &slot->row_hashes);
+#endif
     slot->seed = call->seed;
     call->room = area.base + area.offset;
     slot->call = (struct slot_call){.model = call->handle,
