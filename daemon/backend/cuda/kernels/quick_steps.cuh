@@ -55,7 +55,8 @@ DEVICE void run_product(const call_header &call, void *const *pointers, const qu
 }
 
 // The 16 bytes from k on of a row of the left operand, which for a convolution is a window.
-template <class T> DEVICE uint4 left_packet(const quick_product &q, const T *left, uint32 unit, int k)
+template <class T>
+DEVICE uint4 left_packet(const quick_product &q, const T *left, uint32 unit, int k)
 {
     const product_numbers &p = q.numbers;
     uint32 row = peel(unit, p.unit_rows), tap = k;
@@ -103,8 +104,9 @@ DEVICE void run_tiles(const call_header &call, void *const *pointers, const quic
             {
                 const int64 column = min(first_column + 8 * j + group, p.columns - 1);
                 if constexpr (is_same<T, float16> || ARCH >= 80)
-                    mma<T>(sums + 4 * j, upper, lower,
-                           load_or_zero<uint4>(right + column * p.right_strides[3] + k, k < p.depth));
+                    mma<T>(
+                        sums + 4 * j, upper, lower,
+                        load_or_zero<uint4>(right + column * p.right_strides[3] + k, k < p.depth));
             }
         }
         // Only this copy is indexed at run time, so the sums stay in registers.
