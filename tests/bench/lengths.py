@@ -192,7 +192,9 @@ def rate(first: Record, last: Record) -> float:
     return float(1e9 * (last["calls"] - first["calls"]) / (last["ns"] - first["ns"]))
 
 
-def follow(gpud: Daemon, callers: subprocess.Popen[bytes], warm_s: float) -> list[Record]:
+def follow(
+    gpud: Daemon, callers: subprocess.Popen[bytes], least_s: float, warm_s: float
+) -> list[Record]:
     """Prints the callers' progress, until nothing is compiled or tuned any more."""
     marks = [take_mark(gpud, callers, 0)]
     while marks[-1]["ns"] < warm_s * 1e9:
@@ -205,7 +207,8 @@ def follow(gpud: Daemon, callers: subprocess.Popen[bytes], warm_s: float) -> lis
             file=sys.stderr,
             flush=True,
         )
-        if not now["tuning_plans"] and 0 < before["compiles"] == now["compiles"]:
+        is_tuned = not now["tuning_plans"] and 0 < before["compiles"] == now["compiles"]
+        if is_tuned and now["ns"] >= least_s * 1e9:
             break
     return marks
 
@@ -225,7 +228,9 @@ def measure(model: Path, calls: list[Arrays], warms_up: bool, arguments: Any) ->
             with subprocess.Popen(
                 list(map(str, words)), stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
             ) as callers:
-                marks = follow(gpud, callers, arguments.warm)
+                marks = follow(
+                    gpud, callers, arguments.after if len(calls) > 1 else 0, arguments.warm
+                )
                 first, last = marks[-1], take_mark(gpud, callers, arguments.seconds)
     added = {key: last[key] - first[key] for key in COUNTERS}
     return {
@@ -244,6 +249,7 @@ def main() -> None:
         "networks", nargs="*", default=["masked-encoder"], help=", ".join(WORKLOADS)
     )
     parser.add_argument("--warm", type=float, default=30, help="the most seconds for tuning")
+    parser.add_argument("--after", type=float, default=0, help="the least, for many sizes")
     parser.add_argument("--seconds", type=float, default=1)
     parser.add_argument("--only", nargs="+", choices=SIZES, default=SIZES, help="time only these")
     parser.add_argument("--log", type=Path, help="append the daemons' logs here")

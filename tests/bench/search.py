@@ -22,6 +22,7 @@ from harness.graphs import normal
 from throughput import find_model
 
 CALLERS = 128
+ROUNDS = 3
 CARRIED = {"lstm-policy": 2, "dynamics": 1}  # How many of its last outputs feed its last inputs.
 LEAGUES = ("lstm-policy", "connect4")
 OPPONENTS, CROWD, CROWD_THAT_FITS = 64, 500, 100
@@ -86,13 +87,11 @@ class Bench:
         words += [self.options.seconds, *names]
         return float(subprocess.check_output([str(word) for word in words]))
 
-    @functools.cache  # noqa: B019
-    def plain_rate(self, name: str) -> float:
-        return self.rate("host", [name])
-
     def compare(self, title: str, network: str, mode: str, names: Sequence[str]) -> None:
-        before, after = self.plain_rate(network), self.rate(mode, names)
-        ratio = after / max(before, 1)
+        """The host's speed drifts, so the two take turns, and the median pair counts."""
+        pairs = [(self.rate("host", [network]), self.rate(mode, names)) for _ in range(ROUNDS)]
+        before, after = sorted(pairs, key=lambda pair: pair[1] / pair[0])[ROUNDS // 2]
+        ratio = after / before
         print(f"{network}, {title}: {before:,.0f} -> {after:,.0f} calls/s, {ratio:.2f}", flush=True)
 
     def state(self) -> None:
@@ -183,7 +182,7 @@ def main() -> int:
     parser = make_parser(__doc__)
     add = parser.add_argument
     add("--parts", nargs="+", choices=parts, default=parts)
-    add("--seconds", type=float, default=0.5, help="of each measurement (default: 0.5)")
+    add("--seconds", type=float, default=0.3, help="of each measurement (default: 0.3)")
     add("--opponents", nargs="+", type=int, default=[4, 16, OPPONENTS], help="up to 64")
     add("--patience", type=float, default=30, help="seconds to wait for mixing (default: 30)")
     options = parser.parse_args()

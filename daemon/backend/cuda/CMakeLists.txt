@@ -51,7 +51,7 @@ target_link_libraries(gpud_cubin PUBLIC gpud_cuda_reuse CUDA::nvrtc)
 
 file(GLOB parts CONFIGURE_DEPENDS libraries/*.c tuning/*.c)
 add_library(gpud_cuda MODULE
-  enqueue.c executable.c gpu.c kernel_set.c launch.c monitor.c quick_tier.c switches.c
+  enqueue.c executable.c gpu.c kernel_set.c launch.c monitor.c quick_tier.c switches.c transfers.c
   tensor_maps.c ${parts})
 set_target_properties(gpud_cuda PROPERTIES
   PREFIX "" OUTPUT_NAME cuda LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/gpud)

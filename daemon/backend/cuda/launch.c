@@ -3,14 +3,8 @@
 #include <stdalign.h>
 #include <string.h>
 
-#include "backend/cuda/executable.h"
+#include "backend/cuda/transfers.h"
 #include "common/clock.h"
-
-/* Beyond this, a copy's start-up costs less than a kernel's writes across the bus. */
-#define MAX_DIRECT_WRITE_BYTES (1 * MIB)
-
-/* A kernel that waits for the bus keeps other batches from the multiprocessors. */
-#define MAX_DIRECT_WRITE_BYTES_IF_BUSY (256 * KIB)
 
 /* A lost device never sets its flag, so a batch that takes long is also asked about. */
 #define POLLS_PER_CLOCK_READ 64
@@ -48,11 +42,6 @@ struct mixed_arguments {
     struct weight_table weights;
     struct unit_pointer pointers[MAX_POINTERS];
 };
-
-static void *weight_table_of(const struct launch_context *context)
-{
-    return context->arena + context->executable->workspace_offset;
-}
 
 /* A block keeps its unit's pointers in shared memory, before what the kernel asks for. That is
  * aligned to as much as 1 KiB. */
@@ -155,53 +144,6 @@ gpud_status launch_service(const struct launch_context *context, enum service_ke
                         blocks, 1, (void *[]){&call, (void *)more}, err);
 }
 
-static void *const *table_of(void *const *const *tables, size_t port)
-{
-    return tables ? tables[port] : NULL;
-}
-
-/* Between the units' own addresses and a port's copy in the arena. */
-static gpud_status move_units(const struct launch_context *context, void *const *table, void *port,
-                              void *copy, size_t unit_bytes, bool outwards, gpud_error *err)
-{
-    return launch_service(context, SERVICE_MOVE, context->header.facts.units,
-                          (void *[3]){(void *)table, port, copy},
-                          &(struct array_call){unit_bytes, .kind = outwards}, err);
-}
-
-/* Kernels read the table and the facts before they wait for the kernel ahead of them. That is safe
- * because a batch's first kernel after this one does not overlap it. */
-static gpud_status send_weight_table(struct launch_context context, const struct launch *launch,
-                                     gpud_error *err)
-{
-    context.header.role = ROLE_SAVES_FACTS;
-    return move_units(&context, NULL, (void *)launch->unit_weights, weight_table_of(&context),
-                      context.executable->plan->weight_count * sizeof(void *), false, err);
-}
-
-/* An input is copied to the device first, unless reading it from the host costs less. */
-static gpud_status route_inputs(const struct launch_context *context, const struct launch *launch,
-                                void **inputs, gpud_error *err)
-{
-    const struct executable *e = context->executable;
-    const size_t units = (size_t)launch->units;
-    gpud_status status = GPUD_OK;
-    for (size_t i = 0; i < e->plan->signature->input_count && status == GPUD_OK; i++) {
-        void *const *table = table_of(launch->unit_inputs, i);
-        const size_t unit_bytes = e->plan->inputs[i].unit_bytes;
-        inputs[i] = launch->inputs[i];
-        if (!table && e->input_read_bytes[i] * units <= MAX_DIRECT_READ_BYTES)
-            continue;
-        inputs[i] = context->arena + e->input_offsets[i];
-        status =
-            table ? move_units(context, table, launch->inputs[i], inputs[i], unit_bytes, false, err)
-                  : cuda_check(cudaMemcpyAsync(inputs[i], launch->inputs[i], unit_bytes * units,
-                                               cudaMemcpyDefault, context->stream),
-                               "copying an input", err);
-    }
-    return status;
-}
-
 static gpud_status launch_start(struct launch_context *context, cudaGraphExec_t graph,
                                 gpud_error *err)
 {
@@ -218,67 +160,25 @@ static gpud_status launch_start(struct launch_context *context, cudaGraphExec_t 
     return status;
 }
 
-/* Takes an output from the arena to where it belongs. */
-static gpud_status send_output(const struct launch_context *context, const struct launch *launch,
-                               size_t index, gpud_error *err)
-{
-    void *const *table = table_of(launch->unit_outputs, index);
-    const size_t unit_bytes = context->executable->plan->outputs[index].unit_bytes;
-    if (table)
-        return move_units(context, table, launch->outputs[index], context->outputs[index],
-                          unit_bytes, true, err);
-    gpud_status status = cuda_check(cudaMemcpyAsync(launch->outputs[index], context->outputs[index],
-                                                    unit_bytes * (size_t)launch->units,
-                                                    cudaMemcpyDefault, context->stream),
-                                    "copying an output", err);
-    if (status != GPUD_OK || !context->header.done)
-        return status;
-    /* A copy cannot set `done`, so a kernel that moves nothing follows it. */
-    return launch_service(context, SERVICE_MOVE, 1, (void *[3]){0}, &(struct array_call){0}, err);
-}
-
-static bool is_busy(const struct gpu *gpu)
-{
-    bool busy = false;
-    for (const struct gpu_stream *s = gpu->streams; s < gpu->streams + gpu->backend.streams; s++)
-        busy |= __atomic_load_n(s->done, __ATOMIC_RELAXED) != s->sequence;
-    return busy;
-}
-
 /* The last kernel of all sets `done`. */
 static gpud_status launch_end(struct launch_context *context, const struct launch *launch,
                               void **outputs, unsigned *done, gpud_error *err)
 {
-    const struct executable *e = context->executable;
-    const struct schedule *schedule = &e->schedule;
+    const struct schedule *schedule = &context->executable->schedule;
     const struct generated *tail = context->bucket->tail;
     const size_t kernels = tail ? 1 : schedule->exit_count;
-    const size_t count = e->plan->signature->output_count;
-    size_t left = kernels;
-    for (size_t i = 0; i < count; i++) {
-        const size_t bytes = e->plan->outputs[i].unit_bytes * (size_t)launch->units;
-        const bool moves = table_of(launch->unit_outputs, i) || bytes > MAX_DIRECT_WRITE_BYTES ||
-                           (bytes > MAX_DIRECT_WRITE_BYTES_IF_BUSY && is_busy(e->gpu));
-        outputs[i] = moves ? context->arena + e->output_offsets[i] : launch->outputs[i];
-        left += moves;
-    }
+    const bool sends = transfers_place_outputs(context, launch, outputs);
     gpud_status status = GPUD_OK;
     for (size_t i = 0; i < kernels && status == GPUD_OK; i++) {
-        context->header.done = --left == 0 ? done : NULL;
+        context->header.done = i + 1 == kernels && !sends ? done : NULL;
         status = launch_kernel(
             context,
             tail ? tail
                  : own_launch(&schedule->nodes[schedule->node_count - kernels + i], launch->units),
             err);
     }
-    context->overlaps = false;
-    for (size_t i = 0; i < count && status == GPUD_OK; i++) {
-        if (outputs[i] == launch->outputs[i])
-            continue;
-        context->header.done = --left == 0 ? done : NULL;
-        status = send_output(context, launch, i, err);
-    }
-    return status;
+    context->overlaps = true;
+    return status == GPUD_OK && sends ? transfers_send_outputs(context, launch, done, err) : status;
 }
 
 gpud_status gpu_launch(struct backend *self, struct executable *e, int stream,
@@ -308,9 +208,7 @@ gpud_status gpu_launch(struct backend *self, struct executable *e, int stream,
     };
     bool all_chained = bucket->tail && e->schedule.tail->children == e->schedule.nodes;
 
-    gpud_status status = e->plan->is_mixed ? send_weight_table(context, launch, err) : GPUD_OK;
-    if (status == GPUD_OK)
-        status = route_inputs(&context, launch, inputs, err);
+    gpud_status status = transfers_fetch_inputs(&context, launch, inputs, err);
     if (status == GPUD_OK && !all_chained)
         status = launch_start(&context, bucket->graphs[stream], err);
     if (status == GPUD_OK)

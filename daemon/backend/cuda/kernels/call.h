@@ -102,7 +102,24 @@ struct loop_call {
     unsigned depth, trips, starts, fault;
 };
 
-/* The second argument of the kernels that check a candidate, and of the one that moves units. */
+#define MAX_MOVES 16
+#define MOVE_PART_BYTES 16384
+
+/* A port's units, between their own addresses and a batch in the arena. A block moves one part. */
+struct move {
+    char *const *table; /* Each unit's address, or NULL for its place in `port`. May be NULL. */
+    char *port, *batch;
+    unsigned long long unit_bytes;
+    unsigned unit_parts, end_block;
+};
+
+/* The second argument of the kernel that moves inputs or outputs. */
+struct move_call {
+    int is_outwards, count;
+    struct move moves[MAX_MOVES];
+};
+
+/* The second argument of the kernels that check a candidate. */
 struct array_call {
     unsigned long long count;
     int element_bytes, kind;

@@ -64,28 +64,43 @@ DEVICE void compare_arrays(const void *got, const void *expected, comparison *re
         atomicAdd(&result->mismatches, mismatches);
 }
 
-// A block copies one unit's `a.count` bytes between the batch and the unit's own address, or its
-// place in the port if it has none: inwards if `a.kind` is 0, and else outwards. `table` may be
-// null.
-DEVICE void move_unit(const call_header &call, char *const *table, char *port, char *batch,
-                      const array_call &a)
+DEVICE void move_part(const call_header &call, const move_call &all)
 {
-    if (a.count == 0)
+    if (all.count == 0)
         return;
-    char *own = table ? table[blockIdx.x] : nullptr, *in_batch = batch + blockIdx.x * a.count;
-    if (a.kind && call.facts.faults && call.facts.faults[blockIdx.x])
+    int which = 0;
+    while (which + 1 < all.count && blockIdx.x >= all.moves[which].end_block)
+        which++;
+    const move &m = all.moves[which];
+    if (blockIdx.x >= m.end_block)
         return;
-    own = own ? own : port + blockIdx.x * a.count;
-    char *to = a.kind ? own : in_batch;
-    const char *from = a.kind ? in_batch : own;
-    if ((uint64(to) | uint64(from) | a.count) % 16 == 0) {
-#pragma unroll 8
-        for (uint64 i = threadIdx.x; i < a.count / 16; i += BLOCK_THREADS)
-            reinterpret_cast<uint4 *>(to)[i] = __ldg(reinterpret_cast<const uint4 *>(from) + i);
-    } else {
-        for (uint64 i = threadIdx.x; i < a.count; i += BLOCK_THREADS)
-            to[i] = from[i];
+    const uint32 block = blockIdx.x - (which ? all.moves[which - 1].end_block : 0);
+    const uint32 unit = block / m.unit_parts;
+    const uint64 start = uint64(block % m.unit_parts) * MOVE_PART_BYTES;
+    const uint32 bytes = min(m.unit_bytes - start, uint64(MOVE_PART_BYTES));
+    // Both of these cross the bus, and so are asked for together.
+    char *own = m.table ? m.table[unit] : nullptr;
+    const uint32 fault = all.is_outwards && call.facts.faults ? call.facts.faults[unit] : 0;
+    asm volatile("" : "+l"(own));
+    if (fault)
+        return;
+    own = (own ? own : m.port + unit * m.unit_bytes) + start;
+    char *in_batch = m.batch + unit * m.unit_bytes + start;
+    char *to = all.is_outwards ? own : in_batch;
+    const char *from = all.is_outwards ? in_batch : own;
+
+    constexpr int PACKETS = MOVE_PART_BYTES / 16 / BLOCK_THREADS;
+    const uint32 whole = (uint64(to) | uint64(from)) % 16 == 0 ? bytes / 16 : 0;
+    uint4 packets[PACKETS];
+    UNROLL for (int i = 0, at = threadIdx.x; i < PACKETS; i++, at += BLOCK_THREADS) packets[i] =
+        load_or_zero<uint4>(from + 16 * at, at < whole);
+    UNROLL for (int i = 0, at = threadIdx.x; i < PACKETS; i++, at += BLOCK_THREADS)
+    {
+        if (at < whole)
+            reinterpret_cast<uint4 *>(to)[at] = packets[i];
     }
+    for (uint32 i = 16 * whole + threadIdx.x; i < bytes; i += BLOCK_THREADS)
+        to[i] = from[i];
 }
 
 extern "C" __device__ void cudaGraphSetConditional(uint64 handle, uint32 value);

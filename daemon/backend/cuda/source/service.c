@@ -14,9 +14,8 @@ void write_service_kernels(struct writer *w)
                              2},
         [SERVICE_COMPARE] = {"compare", ARRAY_CALL,
                              "compare_arrays(p[0], p[1], (comparison *)p[2], a)", 3},
-        [SERVICE_MOVE] = {"move_units", ARRAY_CALL,
-                          "move_unit(call.header, (char **)p[0], (char *)p[1], (char *)p[2], a)",
-                          3},
+        [SERVICE_MOVE] = {"move_units", ", const __grid_constant__ move_call m",
+                          "move_part(call.header, m)"},
         [SERVICE_STEER] = {"steer_loop", ", const __grid_constant__ loop_call loop",
                            "steer_loop(call.header, (uint8 *)p[0], loop)", 1},
     };
