@@ -246,7 +246,10 @@ def main() -> int:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--keep", type=Path, help="a folder in which the files are kept and reused")
     options = parser.parse_args()
-    names = options.names or [make.__name__ for make in MODELS]
+    known = [make.__name__ for make in MODELS]
+    names = options.names or known
+    if unknown := sorted(set(names) - set(known)):
+        parser.error(f"no model is named {unknown[0]}; they are {', '.join(known)}")
     failed = False
     with tempfile.TemporaryDirectory() as scratch:
         for make, tolerance in MODELS.items():

@@ -66,7 +66,7 @@ def session(server: Path, seed: int) -> None:
     draw = random.Random(seed)
     x = normal(seed, draw.choice([1, 30, 5000]), WIDTH)
     with Client(server, shared_memory=draw.random() < 0.7) as client:
-        model, buffer = client.model("resident"), client.buffer(x.shape)
+        model, buffer = client.model("dense"), client.buffer(x.shape)
         buffer[:] = x
         assert_close(model.infer({"x": buffer})["y"], x @ WEIGHTS)
         DeviceTensor(client, draw.randrange(40 * MIB))
@@ -80,7 +80,7 @@ def session(server: Path, seed: int) -> None:
         assert_close(state.read("x"), x @ WEIGHTS @ WEIGHTS)
         try:
             images = {"x": normal(seed, 2, 8, draw.choice([4, 6]), 8)}
-            client.model("visitor").infer(images)
+            client.model("conv").infer(images)
             computed, cached = (client.model("snapshot").infer(images)["y"] for _ in range(2))
             assert_close(cached, computed)
         except GpudError as error:
@@ -102,14 +102,14 @@ def run_round(daemon: Daemon, seed: int) -> None:
         fork.Process(target=run_sessions, args=(daemon.socket, 3 * seed + i, count), daemon=True)
         for i, count in enumerate([1000, SESSIONS, SESSIONS])
     ]
-    daemon.client.load("visitor", convolution(seed), persist=False, warm_up="x=1x8x4x8")
-    daemon.client.snapshot("snapshot", "visitor", persist=False, result_cache=MIB)
+    daemon.client.load("conv", convolution(seed), persist=False, warm_up="x=1x8x4x8")
+    daemon.client.snapshot("snapshot", "conv", persist=False, result_cache=MIB)
     for client in clients:
         client.start()
-    daemon.client.load("visitor", {"w": normal(seed + 1, 16, 8, 3, 3)}, persist=False)
+    daemon.client.load("conv", {"w": normal(seed + 1, 16, 8, 3, 3)}, persist=False)
     victim.join(random.Random(seed).uniform(0, 0.1))
     victim.kill()
-    daemon.client.unload("visitor")
+    daemon.client.unload("conv")
     daemon.client.unload("snapshot")
     for client in clients:
         client.join(PATIENCE_S)
@@ -203,7 +203,7 @@ def main() -> int:
     arguments = parse_arguments()
     leaky: dict[str, Any] = {"program": "gpud-faulty", "env": {"GPUD_FAULTY_LEAKS": "1"}}
     options = leaky if arguments.leak else {}
-    with Daemon({"resident": dense()}, device=arguments.device, **options) as daemon:
+    with Daemon({"dense": dense()}, device=arguments.device, **options) as daemon:
         passed = soak(daemon, arguments)
     print("passed" if passed else "FAILED")
     return not passed

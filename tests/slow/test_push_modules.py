@@ -291,7 +291,7 @@ def test_a_multivariate_normal_has_its_covariance(client):
     action, mean = torch.from_numpy(action), net.layer(x).detach()
     assert_same(log_prob, dist.MultivariateNormal(mean, scale_tril=root).log_prob(action))
     assert_standard_normal(((action - mean) @ root.inverse().T).numpy())
-    assert dist.Distribution._validate_args
+    assert dist.Distribution._validate_args  # push() turns this off only while it exports.
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])

@@ -22,7 +22,7 @@ from harness.state import State
 Record = dict[str, Any]
 
 # The inputs on which gpud-faulty fails; see tests/faults/faulty_backend.c.
-POISONS, STICKS, HANGS, REFUSES = range(666001, 666005)
+POISONS, STICKS, HANGS, REFUSES, FAILS = range(666001, 666006)
 
 
 def doubler() -> onnx.ModelProto:

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from harness import Client, free_address
-from test_daemon import added, adder, failed_start, refusal
+from harness import Client, free_address, refusal
+from test_daemon import added, adder, failed_start
 
 TOKEN = "a-token-for-these-tests"
 

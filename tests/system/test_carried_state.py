@@ -1,13 +1,14 @@
 """Recurrent state on the daemon, and calls with device tensors that share batches."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
 from five_failures import await_pool
-from harness import assert_close, make_model, node, reference, tensor
+from harness import assert_close, make_model, node, reference, refusal, tensor
 from harness.device import DeviceCall, DeviceTensor
 from harness.state import State
-from test_daemon import refusal
 
 CARRIED = {"h_next": "h", "count_next": "count"}
 
@@ -84,20 +85,10 @@ def test_it_equals_the_host_over_many_steps_with_resets(client, rows):
         host.check(state)
 
 
-def run_together(daemon, client, model, calls):
-    before = daemon.model_report("net")["batches"]
-    with client.queue() as queue:
-        with daemon.paused():
-            for call in calls:
-                queue.submit_call(model, call)
-        ended = dict(queue.collect() for _ in calls)
-    return [ended[tag] for tag in sorted(ended)], daemon.model_report("net")["batches"] - before
-
-
 def test_actors_share_batches_and_one_that_fails_keeps_its_state(daemon):
-    with daemon.connect() as client:
-        model = client.model("net")
-        actors = [(State(model, CARRIED), OnHost()) for _ in range(8)]
+    model = daemon.model("net")
+    with contextlib.ExitStack() as stack:
+        actors = [(stack.enter_context(State(model, CARRIED)), OnHost()) for _ in range(8)]
         for i, (state, host) in enumerate(actors):
             state.step(tokens(i))
             host.step(tokens(i))
@@ -105,9 +96,10 @@ def test_actors_share_batches_and_one_that_fails_keeps_its_state(daemon):
             state.reset()
             host.reset()
         sent = [tokens(99 if i == 4 else 8 - i) for i in range(8)]
-        calls = [state.make_call(inputs) for (state, _), inputs in zip(actors, sent, strict=True)]
-        answers, batches = run_together(daemon, client, model, calls)
-        assert batches <= 3
+        calls = [(model, state.make_call(sent[i])) for i, (state, _) in enumerate(actors)]
+        before = daemon.model_report("net")["batches"]
+        answers = daemon.call_together(calls)
+        assert daemon.model_report("net")["batches"] - before <= 3
         assert answers[4].status == "invalid"
         for i, (state, host) in enumerate(actors):
             if i != 4:
@@ -140,7 +132,7 @@ def test_it_can_be_copied_and_set(client):
             assert "differ" in refusal(wider.copy_from, first).message
 
 
-def test_misuse_is_refused_by_name(daemon, client):
+def test_misuse_is_refused_by_name(client):
     model = client.model("net")
     assert "no output named 'z'" in refusal(State, model, {"z": "h"}).message
     assert "no input named 'z'" in refusal(State, model, {"y": "z"}).message
@@ -164,8 +156,7 @@ def test_new_weights_keep_it_and_a_restart_loses_it(start_daemon):
     client.load("net", recurrent(seed=1))
     host.run = reference(recurrent(seed=1))
     assert_close(state.step(tokens(2))["y"], host.step(tokens(2)))
-    daemon.stop()
-    daemon.start()
+    daemon.restart()
     assert refusal(state.step, tokens(1)).status == "lost"
     assert refusal(state.read, "h").status == "lost"
     state.model = client.model("net")

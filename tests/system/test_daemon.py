@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import survival
-from harness import Client, GpudError, find_program, has_gpu, make_model, node, tensor
+from harness import Client, GpudError, find_program, has_gpu, make_model, node, refusal, tensor
 from harness.programs import PATIENCE_S
 
 X = np.ones((1, 4), np.float32)
@@ -28,23 +28,12 @@ def added(client, name):
     return client.model(name).infer({"x": X})["y"][0, 0] - 1
 
 
-def refusal(call, *arguments):
-    with pytest.raises(GpudError) as caught:
-        call(*arguments)
-    return caught.value
-
-
 def failed_start(*flags):
     command = [find_program("gpud"), "--device", "cpu", *map(str, flags)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S, check=False)
     assert done.returncode == 1, done.stderr
     assert "Sanitizer" not in done.stderr
     return done.stderr
-
-
-def restart(daemon):
-    daemon.stop()
-    daemon.start()
 
 
 def test_the_directory_gives_each_name_its_newest_version(start_daemon):
@@ -56,7 +45,7 @@ def test_the_directory_gives_each_name_its_newest_version(start_daemon):
     for path, amount in files.items():
         (daemon.models / path).parent.mkdir(parents=True, exist_ok=True)
         (daemon.models / path).write_bytes(adder(amount).SerializeToString())
-    restart(daemon)
+    daemon.restart()
 
     listed = daemon.client.report("models")["models"]
     found = [(m["name"], m["version"], added(daemon.client, m["name"])) for m in listed]
@@ -75,7 +64,7 @@ def test_a_bad_model_keeps_its_error_and_stops_no_other(start_daemon):
     (daemon.models / "torn.onnx").write_bytes(adder(1).SerializeToString()[:30])
     (daemon.models / "gone.onnx").symlink_to("nowhere")
     os.mkfifo(daemon.models / "fifo.onnx")
-    restart(daemon)
+    daemon.restart()
 
     for name in ("odd", "heavy", "torn", "gone", "fifo"):
         error, listed = refusal(daemon.model, name), daemon.model_report(name)
@@ -109,7 +98,7 @@ def test_a_restart_may_change_weights_but_not_ports(start_daemon):
     same, changed = daemon.model("same"), daemon.model("changed")
     daemon.add_model("same", adder(2))
     daemon.add_model("changed", adder(1, "z"))
-    restart(daemon)
+    daemon.restart()
     assert same.infer({"x": X})["y"][0, 0] == 3
     assert "open it again" in refusal(changed.infer, {"x": X}).message
 

@@ -68,6 +68,17 @@ def test_python_examples(run, page):
     run(sys.executable, "-c", "".join(examples))
 
 
+@pytest.mark.skipif(not find_python_package().is_dir(), reason="the Python package is not built")
+def test_the_readmes_example():
+    pytest.importorskip("torch")
+    pytest.importorskip("onnxscript")
+    (example,) = blocks("../README.md", "python")
+    env = os.environ | {"PYTHONPATH": str(find_python_package())}
+    command = [sys.executable, "-c", example]
+    printed = subprocess.check_output(command, env=env, text=True, timeout=PATIENCE_S)
+    assert len(printed.splitlines()[-1].strip("[]").split()) == 2
+
+
 @pytest.mark.skipif(not shutil.which("julia"), reason="no julia on PATH")
 def test_julia_examples(run):
     run(

@@ -39,7 +39,6 @@ def test_loading_takes_well_under_twice_the_weights(start_daemon, tmp_path):
     daemon = start_daemon({"net": path}, device="cpu")
     assert_outputs_close(daemon.model("net").infer(inputs), reference(path)(inputs))
     peak_bytes = daemon.memory_bytes("VmHWM") - empty.memory_bytes("VmHWM")
-    print(peak_bytes / WEIGHT_BYTES)
     assert WEIGHT_BYTES < peak_bytes < 1.5 * WEIGHT_BYTES
 
 

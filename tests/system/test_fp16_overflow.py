@@ -85,7 +85,8 @@ def test_an_overflowing_call_is_right_and_its_neighbours_keep_their_plan(daemon,
     calls = [small, small, large, small, small]
     for call, answer in zip(calls, daemon.infer_together(name, calls), strict=True):
         assert_outputs_close(answer, expect(call), 5e-3)
-    # A backend may keep a value in fp32 that another narrows. The calls were made twice.
+    # infer_together() makes each call twice. In two cases, a backend may keep the large value in
+    # fp32, and then nothing overflows.
     reruns = overflows(daemon) - before
     assert reruns == 2 or (reruns == 0 and name in ("attention_scores", "feed_forward"))
     lines = [line for line in daemon.log().splitlines() if WARNING in line and name in line]

@@ -6,8 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from harness import make_model, node, tensor
-from test_daemon import refusal
+from harness import make_model, node, refusal, tensor
 
 WIDTH = 30_011
 

@@ -6,10 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from harness import GpudError, make_model, node, tensor
+from harness import GpudError, make_model, node, refusal, tensor
 from harness.device import DeviceTensor
 from harness.state import State
-from test_daemon import refusal
 
 WIDTH = 256
 X = {"x": np.ones((1, WIDTH), np.float32)}
@@ -47,8 +46,7 @@ def test_a_snapshot_keeps_its_weights_and_settings_without_its_original(start_da
     for _ in range(2):
         assert [number_of(daemon.model(name)) for name in ("first", "best")] == [1, 3]
         assert daemon.model_report("first")["max_batch"] == 7
-        daemon.stop()
-        daemon.start()
+        daemon.restart()
 
 
 @pytest.mark.threaded

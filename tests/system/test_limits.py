@@ -6,11 +6,11 @@ import numpy as np
 import onnx
 import pytest
 
-from harness import Client, GpudError, make_model, node, tensor
+from harness import Client, GpudError, make_model, node, refusal, tensor
 from harness.frames import HEADER, HELLO, OPEN_MODEL, Connection, field, frame, infer
 from harness.programs import PATIENCE_S
 from survival import wait_until
-from test_daemon import X, added, adder, refusal
+from test_daemon import X, added, adder
 
 MESSAGE_BYTES, PAYLOAD_BYTES = 2**18, 2**30
 NOT_FOUND, TIMEOUT = 2, 6

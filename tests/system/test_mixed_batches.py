@@ -13,10 +13,10 @@ from harness import (
     assert_outputs_close,
     make_model,
     node,
+    normal,
     reference,
     tensor,
 )
-from harness.graphs import normal
 from harness.state import State, infer_seeded, seeded_call
 from survival import wait_until
 
@@ -80,6 +80,8 @@ def recurrent(seed):
 
 
 class League:
+    """Models of one network with different weights. Only the even ones get `settings`."""
+
     def __init__(self, daemon, network, **settings):
         self.daemon, self.client = daemon, daemon.client
         self.names = [f"player{next(NUMBERS)}" for _ in range(PLAYERS)]
@@ -106,18 +108,10 @@ class League:
         reports = self.client.report("models")["models"]
         return sum(report[key] for report in reports if report["name"] in self.names)
 
-    def together(self, calls):
-        """Each is a model and a Call. They all wait before the daemon sees any."""
-        with self.client.queue() as queue:
-            with self.daemon.paused():
-                tags = [queue.submit_call(*call) for call in calls]
-            results = dict(queue.collect() for _ in tags)
-        return [results[tag] for tag in tags]
-
     def play(self, inputs, outputs=None):
-        """Input i goes to player i, and so on around."""
+        """The players take the inputs in turn."""
         models = [self.models[i % len(self.models)] for i in range(len(inputs))]
-        return self.together(
+        return self.daemon.call_together(
             [(m, m.make_call(x, outputs, 0)) for m, x in zip(models, inputs, strict=True)]
         )
 
@@ -191,7 +185,9 @@ def test_a_seed_decides_the_draws_and_calls_without_one_all_differ(start_league)
     assert len({row.tobytes() for answer in answers for row in answer["noise"]}) == 2 * PLAYERS
     players = list(enumerate(league.models))
     answers = league.until_mixed(
-        lambda: league.together([(model, seeded_call(model, x, i)) for i, model in players])
+        lambda: league.daemon.call_together(
+            [(model, seeded_call(model, x, i)) for i, model in players]
+        )
     )
     for i, model in players:
         assert np.array_equal(answers[i]["noise"], infer_seeded(model, x, i)["noise"])
@@ -207,7 +203,9 @@ def test_states_are_carried(start_league):
             state.reset()
         for _ in range(2):
             words = zip(states, inputs, strict=True)
-            last = league.together([(s.model, s.make_call({"word": x["word"]})) for s, x in words])
+            last = league.daemon.call_together(
+                [(s.model, s.make_call({"word": x["word"]})) for s, x in words]
+            )
         return last
 
     league.until_mixed(lambda: league.play(inputs))

@@ -8,8 +8,8 @@ import signal
 import onnx
 import pytest
 
+from harness import refusal
 from survival import wait_until
-from test_daemon import refusal, restart
 from versions import ask, callers, network, weights
 
 
@@ -78,7 +78,7 @@ def test_folders_give_their_numbers_and_removing_one_goes_back(start_daemon):
     daemon = start_daemon()
     for number in (3, 5, 8):
         write(daemon, f"net/{number}/model.onnx", number)
-    restart(daemon)
+    daemon.restart()
     model = daemon.model("net")
     assert [ask(model), ask(daemon.client.model("net", 5))] == [(8, 8), (5, 5)]
     write(daemon, "net/20/model.onnx", 20)
@@ -111,7 +111,7 @@ def test_a_folder_keeps_its_number_when_it_is_overwritten(start_daemon, tmp_path
     await_versions(daemon, "net", [1, 2])
     for _ in range(2):
         assert [ask(daemon.client.model("net", version)) for version in (1, 2)] == [(1, 7), (2, 2)]
-        restart(daemon)
+        daemon.restart()
 
 
 def test_a_new_folder_takes_its_number_from_clients_versions(start_daemon, tmp_path):
@@ -119,13 +119,13 @@ def test_a_new_folder_takes_its_number_from_clients_versions(start_daemon, tmp_p
     write(daemon, "net/1/model.onnx", 1)
     await_versions(daemon, "net", [1])
     assert [daemon.client.load("net", weights(mark)) for mark in (8, 9)] == [2, 3]
-    restart(daemon)
+    daemon.restart()
     assert ask(daemon.model("net")) == (3, 9)
     write(daemon, "net/2/model.onnx", 2)
     daemon.send_signal(signal.SIGHUP)
     assert wait_until(lambda: ask(daemon.model("net")) == (2, 2))
     assert "version 3, which a client sent, makes way" in daemon.log()
-    restart(daemon)
+    daemon.restart()
     assert ask(daemon.model("net")) == (2, 2)
     assert daemon.client.load("net", weights(4)) == 4
 
@@ -133,7 +133,7 @@ def test_a_new_folder_takes_its_number_from_clients_versions(start_daemon, tmp_p
 def test_a_record_that_renumbered_a_folder_opens(start_daemon, tmp_path):
     daemon = start_daemon(flags=["--state", tmp_path])
     write(daemon, "net/1/model.onnx", 1)
-    restart(daemon)
+    daemon.restart()
     daemon.client.load("net", weights(2))
     daemon.stop()
     path = tmp_path / "versions/net/record.json"

@@ -200,6 +200,7 @@ def test_a_node_gives_what_onnx_runtime_gives(daemon, name):
     expected = reference(model)(inputs)
     outputs = run(daemon, model, inputs, [y.dtype for y in expected.values()])
     if expected["y0"].itemsize == 1:
+        assert outputs["y0"].shape == expected["y0"].shape
         # A value halfway between two steps may round either way.
         steps = outputs["y0"].astype(int) - expected["y0"]
         assert abs(steps).max() <= 1

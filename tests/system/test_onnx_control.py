@@ -206,12 +206,8 @@ def test_calls_whose_detections_and_trips_differ_share_a_batch(daemon, shares_me
     if shares_memory:
         daemon.infer_together("detector", calls)
         before = daemon.model_report("detector")["batches"]
-        with daemon.client.queue() as queue:
-            model = daemon.model("detector")
-            with daemon.paused():
-                for inputs in calls:
-                    queue.submit(model, inputs)
-            answers = queue.collect_all()
+        model = daemon.model("detector")
+        answers = daemon.call_together([(model, model.make_call(x, None, 0)) for x in calls])
         assert daemon.model_report("detector")["batches"] - before < len(calls) / 2
     else:
         answers = map(daemon.connect(shared_memory=False).model("detector").infer, calls)

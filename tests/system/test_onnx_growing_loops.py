@@ -113,7 +113,8 @@ def daemon(start_module_daemon, target):
 @pytest.mark.parametrize("name", SERVED)
 def test_any_number_of_turns_gives_what_onnx_runtime_gives(daemon, name):
     served, expected = daemon.model(name), reference(model(name))
-    for turns in [*range(name == "ragged_list", 12), 63, 64, 65, 66, 150]:
+    fewest = 1 if name == "ragged_list" else 0  # An empty sequence cannot be concatenated.
+    for turns in [*range(fewest, 12), 63, 64, 65, 66, 150]:
         assert_outputs_close(served.infer(call(turns)), expected(call(turns)))
 
 

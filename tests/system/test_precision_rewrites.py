@@ -3,9 +3,7 @@
 import numpy as np
 import pytest
 
-from harness import assert_outputs_close, make_model, node, normal, reference, tensor
-
-TOLERANCES = {"fp16": 5e-3, "bf16": 4e-2}
+from harness import TOLERANCES, assert_outputs_close, make_model, node, normal, reference, tensor
 
 
 def rows_model(nodes, width, out_width, weights):
@@ -67,7 +65,7 @@ CASES = {
 }
 
 
-@pytest.fixture(scope="module", params=TOLERANCES)
+@pytest.fixture(scope="module", params=["fp16", "bf16"])
 def precision(request):
     return request.param
 

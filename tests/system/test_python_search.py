@@ -58,7 +58,7 @@ def test_a_state_gives_the_strings_of_a_newer_version(client):
         assert state([1]).tolist() == ["new"]
 
 
-def test_seeds(client):
+def test_the_same_seed_gives_the_same_draws(client):
     draws = [client.model("sampler").infer(rows(2), seed=seed)["y"] for seed in (0, 1, 0)]
     assert np.array_equal(draws[0], draws[2])
     assert not np.array_equal(draws[0], draws[1])

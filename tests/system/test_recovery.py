@@ -15,10 +15,9 @@ import numpy as np
 import pytest
 
 import survival
-from harness import Client, Daemon, free_address
+from harness import Client, Daemon, free_address, refusal
 from harness.programs import PATIENCE_S
 from survival import doubler, wait_until
-from test_daemon import refusal
 
 both_transports = pytest.mark.parametrize("shared_memory", [True, False], ids=["lane", "socket"])
 
@@ -154,7 +153,7 @@ def test_the_guilty_request_fails_and_its_neighbours_do_not(
 def test_an_internal_error_is_not_taken_for_a_lost_device(start_faulty, shared_memory):
     daemon = start_faulty()
     client = daemon.connect(shared_memory)
-    model, fails = client.model("net"), row(666005)
+    model, fails = client.model("net"), row(survival.FAILS)
     with client.queue() as queue:
         queue.submit(model, fails)
         errors = [queue.collect()[1], refusal(model.infer, fails)]

@@ -6,8 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from harness import Client, assert_outputs_close, free_address, make_model, node, reference, tensor
-from test_daemon import refusal
+from harness import (
+    Client,
+    assert_outputs_close,
+    free_address,
+    make_model,
+    node,
+    reference,
+    refusal,
+    tensor,
+)
 
 MIB = 2**20
 RANDOM = np.random.default_rng(0)
@@ -72,22 +80,19 @@ def test_equal_rows_that_wait_together_are_computed_once_and_a_failure_is_not_ke
     net.check(positions(1))
     bad = positions(7) | {"i": np.int64([9])}
     calls = [positions(1, 5), bad, positions(5), positions(6), bad, positions(6, 1), positions(8)]
-    with daemon.client.queue() as queue:
-        with daemon.paused():
-            tags = [queue.submit(net.model, inputs) for inputs in calls]
-        ended = dict(queue.collect() for _ in tags)
-    for tag, inputs in zip(tags, calls, strict=True):
+    outcomes = daemon.call_together([(net.model, net.model.make_call(x, None, 0)) for x in calls])
+    for outcome, inputs in zip(outcomes, calls, strict=True):
         if inputs is bad:
-            assert ended[tag].status == "invalid"
+            assert outcome.status == "invalid"
         else:
-            assert_outputs_close(ended[tag], net.expect(inputs))
+            assert_outputs_close(outcome, net.expect(inputs))
     assert net.counts() == (5, 5)
     assert refusal(net.model.infer, bad).status == "invalid"
 
 
 @pytest.mark.parametrize("width", [6, 140, 17_000])
 def test_the_library_hashes_rows_as_the_daemon_does(daemon, width):
-    """It begins after its first answer. At a width of 140, two rows almost fill a slot."""
+    """The library hashes only after a first answer. Two rows of 140 almost fill a slot."""
     net = Cached(daemon, f"hashed{width}", network(width=width))
     over_socket = daemon.connect(shared_memory=False).model(net.name)
     net.check(positions(1, width=width))
@@ -195,8 +200,7 @@ def test_it_is_off_unless_set_and_survives_a_restart(start_daemon, tmp_path):
     assert (
         refusal(lambda: daemon.client.load("tiny", network(), result_cache=9)).status == "invalid"
     )
-    daemon.stop()
-    daemon.start()
+    daemon.restart()
     with Client(address) as same_user:
         for name, hits in {"configured": 1, "plain": 0, "loaded": 1}.items():
             daemon.model(name).infer(positions(1))

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from harness import GpudError
+from harness import GpudError, refusal
 from survival import wait_until
-from test_daemon import failed_start, refusal, restart
+from test_daemon import failed_start
 from versions import ask, network, weights
 
 FORMAT_1 = Path(__file__).parent / "state-format-1"
@@ -132,12 +132,12 @@ def test_the_later_of_a_file_and_a_push_is_the_newest(start):
     daemon = start({"net": network(1)})
     daemon.client.load("net", weights(2))
     daemon.add_model("net", network(1))
-    restart(daemon)
+    daemon.restart()
     assert ask(daemon.model("net")) == (2, 2)
     daemon.stop()
     daemon.add_model("net", network(3))
     daemon.start()
-    restart(daemon)
+    daemon.restart()
     assert ask(daemon.model("net")) == (3, 3)
     assert daemon.model_report("net")["versions"] == [2, 3]
 
@@ -171,10 +171,13 @@ def test_versions_newer_than_the_record_are_set_aside(start, state, loss, remedy
     daemon.client.load("net", weights(3))
     daemon.stop()
     whole, content = record.read_bytes(), record.with_name("3.onnx").read_bytes()
-    record.write_bytes(backup) if loss == "older" else record.unlink()
+    if loss == "older":
+        record.write_bytes(backup)
+    else:
+        record.unlink()
     aside = record.with_name("3.onnx.unrecorded")
     for _ in range(2):
-        restart(daemon)
+        daemon.restart()
         assert str(aside) in refusal(daemon.model, "net").message
         assert aside.read_bytes() == content
     assert "3.onnx is set aside" in daemon.log()
@@ -189,7 +192,7 @@ def test_versions_newer_than_the_record_are_set_aside(start, state, loss, remedy
     else:
         daemon.client.unload("net")
         daemon.client.load("net", network(4))
-    restart(daemon)
+    daemon.restart()
     assert ask(daemon.model("net")) == expected
     assert content in [path.read_bytes() for path in record.parent.glob("3.onnx*")]
 
@@ -205,7 +208,7 @@ def test_a_model_whose_record_is_damaged_can_be_replaced(start, state, unloads_f
     if unloads_first:
         daemon.client.unload("net")
     daemon.client.load("net", network(2))
-    restart(daemon)
+    daemon.restart()
     assert ask(daemon.model("net")) == (2, 2)
     assert record.with_name("record.json.damaged").read_text() == "{"
     assert [path.read_bytes() for path in record.parent.glob("1.onnx*")] == [content]

@@ -145,11 +145,8 @@ def test_an_ensemble_takes_no_string_for_a_number(start_daemon, tmp_path):
 
 
 def test_a_triton_config_may_declare_strings(start_daemon, tmp_path):
-    (tmp_path / "1").mkdir()
-    (tmp_path / "1/model.onnx").write_bytes(classifier(LABELS).SerializeToString())
-    (tmp_path / "config.pbtxt").write_text(
-        'backend: "onnxruntime" output { name: "label" data_type: TYPE_STRING dims: -1 }'
-    )
+    config = 'backend: "onnxruntime" output { name: "label" data_type: TYPE_STRING dims: -1 }'
+    write_model(tmp_path, config, {"1/model.onnx": classifier(LABELS)})
     with gpud.connect(str(start_daemon({"net": tmp_path}).socket)) as client:
         assert client.model("net")(**CALL).tolist() == EXPECTED
 

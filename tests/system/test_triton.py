@@ -10,10 +10,9 @@ import numpy as np
 import pytest
 
 import oip
-from harness import make_model, node, tensor
+from harness import make_model, node, refusal, tensor
 from harness.programs import PATIENCE_S
 from survival import wait_until
-from test_daemon import refusal, restart
 from test_oip_clients import Frontend, grpc, inputs_for
 from triton_repository import adder, ensemble, ports, write_model
 from versions import network
@@ -419,9 +418,9 @@ def test_changes_reach_the_model_its_ensembles_and_its_saved_versions(start_daem
     assert wait_until(lambda: "error" in daemon.model_report("net"))
     assert gives("net") == (1, 1)
     write_model(net, ports("[3, 1] reshape { shape: 3 }"), {})
-    restart(daemon)
+    daemon.restart()
     daemon.client.load("net", {"c": np.float32([7])})
-    restart(daemon)
+    daemon.restart()
     outputs, version = daemon.model("net").infer_with_version({"x": X[..., None]})
     assert (version, outputs["y"].tolist()) == (4, (X[..., None] + 7).tolist())
 

@@ -7,9 +7,9 @@ import numpy as np
 import onnx
 import pytest
 
-from harness import assert_outputs_close, make_model, node, reference, tensor
+from harness import assert_outputs_close, make_model, node, reference, refusal, tensor
 from survival import wait_until
-from test_daemon import X, adder, refusal
+from test_daemon import X, adder
 from versions import WIDTH, ask, callers, network, weights
 
 

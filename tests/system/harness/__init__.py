@@ -11,7 +11,7 @@ GPUD_SHARED     a folder whose models/ holds third-party models; by default ../s
 from .compare import TOLERANCES, assert_close, assert_outputs_close, relative_error
 from .daemon import Daemon, free_address
 from .graphs import make_model, node, normal, reference, tensor
-from .library import Arrays, Client, GpudError, Model, Queue
+from .library import Arrays, Client, GpudError, Model, Queue, refusal
 from .programs import find_program, has_gpu, run_cli, shared_models
 
 __all__ = [
@@ -31,6 +31,7 @@ __all__ = [
     "node",
     "normal",
     "reference",
+    "refusal",
     "relative_error",
     "run_cli",
     "shared_models",

@@ -17,7 +17,7 @@ from typing import Any, Self
 
 import onnx
 
-from .library import Arrays, Client, GpudError, Model
+from .library import Arrays, Call, Client, GpudError, Model
 from .programs import PATIENCE_S, find_program, run_cli
 
 LONGEST_PAUSE_S = 5
@@ -125,6 +125,10 @@ class Daemon:
             status = self.process.returncode
             raise AssertionError(f"gpud ended with status {status} {when} SIGTERM:\n{self.log()}")
 
+    def restart(self) -> None:
+        self.stop()
+        self.start()
+
     def kill(self) -> None:
         """Ends the daemon on purpose, so that no exit status is held against it."""
         self.send_signal(signal.SIGKILL)
@@ -177,6 +181,18 @@ class Daemon:
                 if (thread / "stat").read_text().rpartition(")")[2].split()[0] not in "TtZ":
                     return False
         return True
+
+    def call_together(self, calls: Sequence[tuple[Model, Call]]) -> list[Arrays | GpudError]:
+        """Submits them all before the daemon sees any, and returns their outcomes in order.
+
+        The models are `client`'s. It must have the shared memory for the calls already, since a
+        paused daemon gives none.
+        """
+        with self.client.queue() as queue:
+            with self.paused():
+                tags = [queue.submit_call(model, call) for model, call in calls]
+            outcomes = dict(queue.collect() for _ in tags)
+        return [outcomes[tag] for tag in tags]
 
     def infer_together(self, name: str, calls: Sequence[Arrays]) -> list[Arrays]:
         """Makes calls that all wait at once, and raises unless some of them shared a batch."""

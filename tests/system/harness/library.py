@@ -10,7 +10,7 @@ import ctypes as c
 import functools
 import itertools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -147,6 +147,15 @@ def read_ports(getter: Any, model: c.c_void_p) -> list[Port]:
         shape = tuple(port.shape[: port.rank]) if port.rank >= 0 else None
         ports.append(Port(port.name.decode(), tensor_dtype_to_np_dtype(port.dtype), shape))
     return ports
+
+
+def refusal(call: Callable[..., object], *arguments: object) -> GpudError:
+    """The error of a call that must fail."""
+    try:
+        call(*arguments)
+    except GpudError as error:
+        return error
+    raise AssertionError("the call succeeded")
 
 
 class Call:

@@ -1,86 +1,23 @@
-"""A log that nobody reads, and connections that do nothing, hold up neither callers nor a stop."""
+"""Connections that are idle or stalled hold up no other caller."""
 
 import contextlib
 import http.client
 import os
-import re
 import select
-import socket
-import subprocess
 
 import numpy as np
 import pytest
 
 import oip
-from harness import Daemon, GpudError, make_model, node, tensor
-from harness.frames import HEADER, Connection, field, frame, infer
+from harness import GpudError, make_model, node, tensor
+from harness.frames import Connection, field, frame, infer
 from harness.programs import PATIENCE_S
 from survival import wait_until
-from test_daemon import added, adder
 from test_oip_grpc import END_STREAM, GOAWAY, PING, Link, framed
 
 BUSY, TIMEOUT, ALLOC_TENSOR = 5, 6, 10
 TOKEN = "a-token-for-these-tests"
 FILE_LIMIT = 200  # A listener keeps a quarter of this many connections.
-
-
-# ---- The log ----
-
-
-@pytest.fixture(params=["pipe", "socket", "terminal"])
-def unread_log(request):
-    """A daemon, and the other end of its standard error."""
-    ours, theirs = {
-        "pipe": os.pipe,
-        "socket": lambda: [end.detach() for end in socket.socketpair()],
-        "terminal": os.openpty,
-    }[request.param]()
-    daemon = Daemon({"net": adder(1)}, http=True)
-    daemon.process = subprocess.Popen([daemon.program, *map(str, daemon.flags)], stderr=theirs)
-    daemon.running, daemon.pid = True, daemon.process.pid
-    daemon.log_path.touch()
-    os.close(theirs)
-    with open(ours, "rb", 0) as log, contextlib.ExitStack() as stack:
-        stack.push(daemon)
-        daemon.client = daemon.await_readiness()
-        yield daemon, log
-
-
-def overflow_the_log(daemon):
-    """Each malformed frame is worth a warning."""
-    while daemon.client.report("status")["dropped_log_lines"] == 0:
-        for _ in range(200):
-            with Connection(daemon) as connection:
-                connection.ask(HEADER.pack(2**30, 0, 0))
-
-
-def test_a_log_that_nobody_reads_stops_neither_a_load_nor_the_exit(unread_log):
-    daemon, _ = unread_log
-    overflow_the_log(daemon)
-    daemon.client.load("net", adder(2))
-    assert added(daemon.client, "net") == 2
-    assert daemon.metric("gpud_log_dropped_lines_total") > 0
-    daemon.stop()
-
-
-def test_a_log_that_is_read_again_has_whole_lines_and_says_how_many_it_lost(unread_log):
-    daemon, log = unread_log
-    overflow_the_log(daemon)
-    text = ""
-    while not (lost := re.search(r"(\d+) log lines were dropped", text[-200:])):
-        assert select.select([log], [], [], PATIENCE_S)[0]
-        text += log.read(2**16).decode()
-    assert int(lost[1]) == daemon.client.report("status")["dropped_log_lines"]
-    assert all(line.rfind("gpud: ") == 0 for line in text.splitlines())
-
-
-def test_the_last_line_before_an_exit_reaches_a_pipe(tmp_path):
-    command = ["gpud", "--device", "cpu", "--socket", tmp_path / "absent" / "deeper" / "s"]
-    done = subprocess.run(command, capture_output=True, timeout=PATIENCE_S, check=False)
-    assert (done.returncode, b"gpud: error: " in done.stderr) == (1, True)
-
-
-# ---- Connections ----
 
 
 @pytest.fixture
@@ -100,11 +37,11 @@ def start(start_daemon, tmp_path, monkeypatch):
     return start_with
 
 
-def has_ended(link):
+def read_until_closed(link):
+    """Raises TimeoutError if the daemon leaves it open."""
     with contextlib.suppress(ConnectionResetError):
         while link.recv(2**16):
             pass
-    return True
 
 
 def ask(link, path="/v2/models/net/ready"):
@@ -130,7 +67,7 @@ def test_idle_connections_give_way_to_a_health_check(start, token, sent):
             idle.append(stack.enter_context(oip.dial(daemon.http)))
             idle[-1].sendall(sent)
         assert oip.fetch(daemon.http, "/v2/health/ready").status == 200
-        assert has_ended(idle[0])
+        read_until_closed(idle[0])
         for _ in range(FILE_LIMIT):
             stack.enter_context(Link(daemon))
         show_token(stack.enter_context(Link(daemon)))
