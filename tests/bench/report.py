@@ -169,7 +169,7 @@ class Run:
             return record | wrong
 
         name = f"{processes}x{threads}"
-        seconds = self.arguments.seconds * (12 if name in tables.CROWDS else 2)
+        seconds = self.arguments.seconds * (12 if name in tables.MANY_CALLERS else 2)
         load = throughput.Load(processes, threads, seconds, seconds / 4, self.arguments.calls)
         self.record(["callers", name], job)
 

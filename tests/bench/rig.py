@@ -21,7 +21,7 @@ from throughput import write_cases
 
 # These take so long to compile that each size has a process of its own.
 LARGE_NETWORKS = ("resnet50", "minilm")
-CROWD_CASES = 1024
+CALLER_CASES = 1024
 
 
 def export_network(all_cases: list[Cases]) -> Record:
@@ -122,12 +122,12 @@ class Rig:
 
         jobs = {f"warming {cases} {precision}": partial(call, cases) for cases in exported}
         if precision == "fp16" and "callers" in self.arguments.parts and "connect4" in self.exports:
-            jobs["cases for many callers"] = partial(self.write_crowd_cases, daemon)
+            jobs["cases for many callers"] = partial(self.write_caller_cases, daemon)
         side_by_side(jobs)
 
-    def write_crowd_cases(self, daemon: Daemon) -> None:
+    def write_caller_cases(self, daemon: Daemon) -> None:
         work = self.arguments.work
-        write_cases(daemon.model("connect4"), work / "connect4.onnx", CROWD_CASES, work)
+        write_cases(daemon.model("connect4"), work / "connect4.onnx", CALLER_CASES, work)
 
     def time_peer(self, cases: Cases, peer: str) -> Record:
         call = self.processes[process_name(cases, peer)].call

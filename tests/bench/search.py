@@ -25,7 +25,7 @@ CALLERS = 128
 ROUNDS = 3
 CARRIED = {"lstm-policy": 2, "dynamics": 1}  # How many of its last outputs feed its last inputs.
 LEAGUES = ("lstm-policy", "connect4")
-OPPONENTS, CROWD, CROWD_THAT_FITS = 64, 500, 100
+OPPONENTS, MANY_OPPONENTS, OPPONENTS_THAT_FIT = 64, 500, 100
 
 
 def dynamics() -> onnx.ModelProto:
@@ -147,28 +147,29 @@ class Bench:
             for count in self.options.opponents:
                 self.compare(f"{count} opponents", network, "host", names[:count])
 
-    def crowd(self) -> None:
+    def eviction(self) -> None:
         """The limit is what a hundred opponents use. Their kernels are tuned by then."""
         network, kinds = LEAGUES[0], 10
         with start_daemon(self.options) as probe:
             Bench(probe, self.options).load(network)
             await_tuning(probe)
             limit = probe.client.report("status")["pool"]["used_bytes"]
-            limit += (CROWD_THAT_FITS - 1) * probe.model_report(network)["weight_bytes"]
+            limit += (OPPONENTS_THAT_FIT - 1) * probe.model_report(network)["weight_bytes"]
         with start_daemon(self.options, "--memory-limit", limit) as daemon:
             bench = Bench(daemon, self.options)
-            names = bench.make_league(network, CROWD, kinds)
+            names = bench.make_league(network, MANY_OPPONENTS, kinds)
             models, row = [daemon.client.model(name) for name in names], bench.row_for(names[0])
             expected = [model.infer(row) for model in models[:kinds]]
 
             def play(number: int) -> None:
                 assert_outputs_close(models[number].infer(row), expected[number % kinds], 1e-2)
 
-            draws = np.random.default_rng(0).permutation(CROWD).tolist()
+            draws = np.random.default_rng(0).permutation(MANY_OPPONENTS).tolist()
             with ThreadPoolExecutor(CALLERS) as pool:
                 seconds = timed_ms(lambda: list(pool.map(play, draws))) / 1e3
             fit = sum(model["plans"] for model in daemon.client.report("models")["models"])
-            print(f"{network}, {CROWD} where {fit} fit: {CROWD / seconds:,.0f} calls/s", flush=True)
+            rate = MANY_OPPONENTS / seconds
+            print(f"{network}, {MANY_OPPONENTS} where {fit} fit: {rate:,.0f} calls/s", flush=True)
 
 
 def start_daemon(options: argparse.Namespace, *flags: object) -> Daemon:
@@ -178,7 +179,7 @@ def start_daemon(options: argparse.Namespace, *flags: object) -> Daemon:
 
 
 def main() -> int:
-    parts = ["state", "league", "cache", "reproducible", "crowd"]
+    parts = ["state", "league", "cache", "reproducible", "eviction"]
     parser = make_parser(__doc__)
     add = parser.add_argument
     add("--parts", nargs="+", choices=parts, default=parts)

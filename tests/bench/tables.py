@@ -26,7 +26,7 @@ SPEED_UPS = {
     ("minilm", 64): 1.0,
 }
 FURTHER = ("elu-256", "tower-9x9", "rl-mjp-go1", "az-connect4-zero")
-CROWDS = ("1x128", "32x4", "1x1024")
+MANY_CALLERS = ("1x128", "32x4", "1x1024")
 START_SECONDS = {"connect4": 2, "resnet50": 10}
 CPU_NETWORKS = ("surrogate", "dense-tower", "connect4")
 
@@ -143,7 +143,7 @@ def least_speed_up(table: Table) -> float | None:
 
 def other_targets(results: Record) -> Table:
     get = partial(figure, results)
-    one, spread, many = (get("callers", name, "calls_per_second") for name in CROWDS)
+    one, spread, many = (get("callers", name, "calls_per_second") for name in MANY_CALLERS)
     p99, median = (get("callers", "1x128", "latency_us", key) for key in ("p99", "median"))
     over_compiled = quotient(one, compiled_rate(results))
     beside = get("neighbour", "p99_us")

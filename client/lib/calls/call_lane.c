@@ -174,6 +174,8 @@ static size_t rows_to_hash(const struct client_call *call)
     (void)call;
     return 0;
 }
+
+#define write_hashes(call, hashes) ((void)0)
 #endif
 
 static void write_slot(struct client_call *call, const struct placement *places, struct area area)
@@ -192,10 +194,8 @@ static void write_slot(struct client_call *call, const struct placement *places,
         tensor->port = call->port_of_output[i];
         tensor->device = call->outputs[i].device;
     }
-#ifdef GPUD_HAS_ROW_HASH
     if (call->hashed_rows)
         write_hashes(call, &slot->row_hashes);
-#endif
     slot->seed = call->seed;
     call->room = area.base + area.offset;
     slot->call = (struct slot_call){.model = call->handle,
@@ -234,13 +234,13 @@ static gpud_status describe_call(struct client_call *call, bool may_stream, gpud
     return status;
 }
 
-static void copy_large_inputs(const struct client_call *call, int busy_cores,
+static void copy_large_inputs(const struct client_call *call, int callers,
                               void (*progressed)(void *context, uint32_t steps))
 {
     struct shared_copy copy = {call->large_inputs, call->large_input_count, progressed,
                                call->pending.client_slot, .is_for_device = true};
     if (copy.part_count > 0 || progressed)
-        copiers_run(&call->model->client->copiers, &copy, busy_cores);
+        copiers_run(&call->model->client->copiers, &copy, callers);
 }
 
 gpud_status call_fill_slot(struct client_call *call, gpud_error *err)
@@ -264,16 +264,16 @@ gpud_status call_run_in_slot(struct client_call *call, gpud_error *err)
     if (status != GPUD_OK)
         return status;
     const struct client_slot *own = pending->client_slot;
-    int busy_cores = own->shared->recent_concurrency;
+    int callers = own->shared->recent_concurrency;
     if (!call->is_streamed) {
-        copy_large_inputs(call, busy_cores, NULL);
+        copy_large_inputs(call, callers, NULL);
         return pending->outcome =
                    client_slot_call(&pending->client_slot, pending->deadline_ns, err);
     }
     own->shared->call.flags |= SLOT_STREAMED;
     own->shared->copied_steps = 0;
     lane_submit(own->lane->shared, own->index, SLOT_SPINNING, call->link->bell);
-    copy_large_inputs(call, busy_cores, tell_daemon);
+    copy_large_inputs(call, callers, tell_daemon);
     return pending->outcome = client_slot_await(&pending->client_slot, pending->deadline_ns, err);
 }
 

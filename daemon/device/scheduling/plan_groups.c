@@ -39,12 +39,13 @@ struct plan_group {
 struct mixer {
     struct task task;
     struct device *device;
-    struct plan_group *group; /* NULL once the host has begun to leave. */
-    struct runner *host;
+    struct plan_group *group; /* NULL once the lender has begun to leave. */
+    struct runner *lender;
     size_t holds; /* One for its preparation, and one for each batch. */
-    sem_t unused; /* For a host that leaves. */
+    sem_t unused; /* For a lender that leaves. */
 
-    /* A shallow copy of the host's, which stays valid when the host passes to another version. */
+    /* A shallow copy of the lender's, which stays valid when the lender passes to another version.
+     */
     struct plan plan;
     struct signature signature;
 
@@ -129,7 +130,7 @@ static void end_preparation(struct task *task)
     struct plan_group *group = mixer->group;
     pool_free(&device->pool, mixer->scratch);
     mixer->scratch = NULL;
-    mixer->host->open_requests--;
+    mixer->lender->open_requests--;
     device->groups.preparing = NULL;
     device->compiles--;
     mixer_drop(mixer);
@@ -150,7 +151,7 @@ static void prepare(struct task *task)
 {
     struct mixer *mixer = CONTAINER_OF(task, struct mixer, task);
     struct backend *backend = mixer->device->backend;
-    struct binding binding = {.weights = mixer->host->weight_addresses,
+    struct binding binding = {.weights = mixer->lender->weight_addresses,
                               .scratch = mixer->scratch ? mixer->scratch->memory : NULL,
                               .on_device = device_call_of(mixer->device),
                               .watch = &mixer->watch};
@@ -165,26 +166,26 @@ static void prepare(struct task *task)
     device_post(mixer->device, task);
 }
 
-static void start_preparation(struct device *device, struct runner *host)
+static void start_preparation(struct device *device, struct runner *lender)
 {
     struct mixer *mixer = malloc(sizeof *mixer);
-    host->group->retry_ns = device->now_ns + WINDOW_NS;
+    lender->group->retry_ns = device->now_ns + WINDOW_NS;
     if (!mixer)
         return;
-    const struct signature *signature = host->plan->signature;
+    const struct signature *signature = lender->plan->signature;
     *mixer = (struct mixer){{.run = prepare},
                             device,
-                            host->group,
-                            host,
+                            lender->group,
+                            lender,
                             .holds = 1,
-                            .plan = *host->plan,
+                            .plan = *lender->plan,
                             .signature = {signature->input_count, signature->output_count}};
     sem_init(&mixer->unused, 0, 0);
     mixer->watch.deadline_ns = NEVER;
     mixer->plan.signature = &mixer->signature;
     mixer->plan.size_template = NULL;
     mixer->plan.is_mixed = true;
-    mixer->plan.max_units = runner_mixed_units(host);
+    mixer->plan.max_units = runner_mixed_units(lender);
 
     const struct backend *backend = device->backend;
     if (blocks_take_arenas(device, backend->ops->arena_bytes(backend, &mixer->plan), &mixer->arenas,
@@ -195,8 +196,8 @@ static void start_preparation(struct device *device, struct runner *host)
     /* Without this, it still succeeds if the plan has been tuned before. */
     pool_alloc(&device->pool, backend_scratch_bytes(backend, &mixer->plan), &mixer->scratch,
                &mixer->error);
-    host->group->mixer = mixer;
-    host->open_requests++; /* Evicting it would have to wait for the preparation. */
+    lender->group->mixer = mixer;
+    lender->open_requests++; /* Evicting it would have to wait for the preparation. */
     device->groups.preparing = mixer;
     device->compiles++;
     workers_post(device->groups.preparer, &mixer->task);
@@ -284,7 +285,7 @@ static void leave(void *argument)
 {
     struct departure *departure = argument;
     struct plan_group *group = departure->runner->group;
-    if (group->mixer && group->mixer->host == departure->runner) {
+    if (group->mixer && group->mixer->lender == departure->runner) {
         departure->mixer = group->mixer;
         departure->mixer->group = NULL;
         departure->mixer->watch.cancelled = true;

@@ -1,7 +1,7 @@
 /* plan_groups.h: the runners, of any models and versions, whose plans differ only in their weights.
  *
  * Once several members are busy together, the group gets a mixer: an executable for batches in
- * which each unit has its own weights. It borrows the plan of one member, its host, and goes with
+ * which each unit has its own weights. It borrows the plan of one member, its lender, and goes with
  * that member. The group then prepares another if it still needs one.
  *
  * Thread: the device thread, unless a function says otherwise.

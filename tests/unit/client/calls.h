@@ -21,10 +21,9 @@ int start_on_socket(void **state);
 int start_on_tcp(void **state);
 int stop_all(void **state);
 
-#define ON(transport, test)                                           \
-    {                                                                 \
-#test " on " #transport, test, start_on_##transport, stop_all \
-    }
+#define NAME_ON(transport, test) #test " on " #transport
+#define ON(transport, test) \
+    ((struct CMUnitTest){NAME_ON(transport, test), test, start_on_##transport, stop_all})
 #define ON_EVERY_TRANSPORT(test) ON(lanes, test), ON(socket, test), ON(tcp, test)
 
 struct sum {

@@ -5,7 +5,7 @@
 
 static const gpud_dtype floats[] = {GPUD_FLOAT32, GPUD_FLOAT64, GPUD_FLOAT16, GPUD_BFLOAT16};
 
-static enum storage any_home(void)
+static enum storage any_storage(void)
 {
     return pick(0, 1) ? STORAGE_WEIGHT : STORAGE_INPUT;
 }
@@ -47,7 +47,7 @@ static struct matrix any_matrix(struct rig *rig, gpud_dtype dtype, int64_t batch
         span = columns * x.column_stride;
     }
     x.batch_stride = pick(0, 1) * span;
-    x.buffer = rig_add(rig, any_home(), dtype, gap + span + (batches - 1) * x.batch_stride);
+    x.buffer = rig_add(rig, any_storage(), dtype, gap + span + (batches - 1) * x.batch_stride);
     return x;
 }
 
@@ -155,8 +155,8 @@ static void convs_match_plain_loops(void **state)
         struct rig rig = {.units = pick(1, 2)};
         struct conv c = any_conv(round % 20 == 0 ? 100 : 5);
         const int64_t pixels = c.images * volume(c.out_size), n = c.out_channels;
-        c.in = rig_add(&rig, any_home(), dtype, c.images * volume(c.in_size) * c.in_channels);
-        c.filters = rig_add(&rig, any_home(), dtype,
+        c.in = rig_add(&rig, any_storage(), dtype, c.images * volume(c.in_size) * c.in_channels);
+        c.filters = rig_add(&rig, any_storage(), dtype,
                             n * volume(c.filter_size) * c.in_channels / c.geometry.groups);
         c.epilogue = any_epilogue(&rig, dtype, pixels, n);
         rig_run(&rig, (struct step){STEP_CONV, .conv = c});

@@ -99,20 +99,21 @@ static int play_until_preparing(void)
     while (gpu.prepares == prepares)
         play(0, PLAYERS);
     rig_sync();
-    int host = 0;
-    while (!CONTAINER_OF(players[host].model.runners.next, struct runner, in_model)->open_requests)
-        host++;
-    return host;
+    int lender = 0;
+    while (
+        !CONTAINER_OF(players[lender].model.runners.next, struct runner, in_model)->open_requests)
+        lender++;
+    return lender;
 }
 
-/* The host goes only once `hold` is lifted. */
-static void clear_host(int host, atomic_bool *hold)
+/* The lender goes only once `hold` is lifted. */
+static void clear_lender(int lender, atomic_bool *hold)
 {
     pthread_t thread;
-    assert_int_equal(pthread_create(&thread, NULL, clear_player, &players[host]), 0);
+    assert_int_equal(pthread_create(&thread, NULL, clear_player, &players[lender]), 0);
     for (int i = 0; i < 100; i++)
         rig_sync();
-    const bool has_waited = !players[host].is_cleared;
+    const bool has_waited = !players[lender].is_cleared;
     *hold = false;
     pthread_join(thread, NULL);
     assert_true(has_waited);
@@ -125,31 +126,31 @@ static void play_until_mixed(int first)
         play(first, PLAYERS - 1);
 }
 
-static void a_host_waits_for_a_batch_of_the_others_who_then_get_a_new_mixer(void **state)
+static void a_lender_waits_for_a_batch_of_the_others_who_then_get_a_new_mixer(void **state)
 {
     start_players();
-    const int host = play_until_preparing();
+    const int lender = play_until_preparing();
     gpu.hold_prepares = false;
-    play_until_mixed(host + 1);
+    play_until_mixed(lender + 1);
 
     const long launches = gpu.launches;
     gpu.hold_batches = true;
-    submit(host + 1, PLAYERS - 1);
+    submit(lender + 1, PLAYERS - 1);
     AWAIT(gpu.launches == launches + 1);
-    clear_host(host, &gpu.hold_batches);
-    expect_answers(host + 1, PLAYERS - 1);
+    clear_lender(lender, &gpu.hold_batches);
+    expect_answers(lender + 1, PLAYERS - 1);
     assert_int_equal(gpu.launches, launches + 1);
-    play_until_mixed(host + 1);
+    play_until_mixed(lender + 1);
     clear_players();
 }
 
-static void a_host_waits_for_the_preparation_while_calls_go_on(void **state)
+static void a_lender_waits_for_the_preparation_while_calls_go_on(void **state)
 {
     start_players();
-    const int host = play_until_preparing();
+    const int lender = play_until_preparing();
     play(0, CALLS);
-    clear_host(host, &gpu.hold_prepares);
-    play_until_mixed(host + 1);
+    clear_lender(lender, &gpu.hold_prepares);
+    play_until_mixed(lender + 1);
     clear_players();
 }
 
@@ -167,8 +168,8 @@ static void a_preparation_without_memory_is_tried_again(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        RIG_TEST(a_host_waits_for_a_batch_of_the_others_who_then_get_a_new_mixer),
-        RIG_TEST(a_host_waits_for_the_preparation_while_calls_go_on),
+        RIG_TEST(a_lender_waits_for_a_batch_of_the_others_who_then_get_a_new_mixer),
+        RIG_TEST(a_lender_waits_for_the_preparation_while_calls_go_on),
         RIG_TEST(a_preparation_without_memory_is_tried_again),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
