@@ -29,6 +29,16 @@ def inputs_of(seed, *shape):
     return {"a": a, "b": b, "i": np.zeros(shape[-1], np.int64)}
 
 
+def test_a_call_may_have_more_large_inputs_than_one_launch_moves(daemon):
+    names = [f"x{i}" for i in range(19)]
+    ports = [tensor(name, [70_001]) for name in names], [tensor("y", [19 * 70_001])]
+    model = make_model([node("Concat", " ".join(names), "y", axis=0)], *ports)
+    daemon.client.load("joiner", model)
+    parts = np.random.default_rng(0).random((19, 70_001), np.float32)
+    joined = daemon.model("joiner").infer(dict(zip(names, parts, strict=True)))["y"]
+    assert np.array_equal(joined, parts.ravel())
+
+
 @pytest.mark.threaded
 @pytest.mark.parametrize(("name", "shape"), [("rows", (67,)), ("interleaved", (2, 23))])
 def test_no_row_runs_before_it_is_copied(daemon, name, shape):
