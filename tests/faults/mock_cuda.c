@@ -1,9 +1,12 @@
 /* A CUDA runtime with no GPU behind it, to preload into the daemon. Memory is the host's, and a
  * kernel does nothing but say that it has ended. These variables make it fail:
  *
- * MOCK_CUDA_ERROR  names a file. Once that exists, nothing ends any more, and every wait returns
- * the error whose number it holds. The next process to start removes it. MOCK_CUDA_TRAP   A kernel
- * whose name contains this makes an illegal access.
+ * MOCK_CUDA_ERROR names a file. Once that exists, nothing ends any more, and every wait returns
+ * the error whose number it holds. The next process to start removes it.
+ *
+ * MOCK_CUDA_TRAP: a kernel whose name contains this makes an illegal access.
+ *
+ * MOCK_CUDA_BROKEN: a kernel whose name contains this cannot be loaded.
  */
 #include <cuda_runtime_api.h>
 #include <stdatomic.h>
@@ -76,6 +79,9 @@ cudaError_t cudaLibraryLoadData(cudaLibrary_t *library, const void *code,
 
 cudaError_t cudaLibraryGetKernel(cudaKernel_t *kernel, cudaLibrary_t library, const char *name)
 {
+    const char *broken = getenv("MOCK_CUDA_BROKEN");
+    if (broken && strstr(name, broken))
+        return cudaErrorSymbolNotFound;
     snprintf((char *)library, ALIGNMENT, "%s", name);
     *kernel = (cudaKernel_t)library;
     return cudaSuccess;

@@ -1,4 +1,4 @@
-"""How the CUDA backend meets a lost device. A mock runtime stands in for the GPU."""
+"""How the CUDA backend meets a lost device or a broken kernel, on a mock of the runtime."""
 
 import re
 
@@ -49,9 +49,20 @@ def test_any_failed_wait_is_a_lost_device(start_on_mock, tmp_path, code):
     assert restarts(daemon) == 1
 
 
-def test_a_candidate_that_lost_the_device_is_not_tried_again(start_on_mock, tmp_path):
+def dense_layer():
     ports = [tensor("x", ["rows", 3, 64])], [tensor("y", ["rows", 3, 32])]
-    model = make_model([node("MatMul", "x w", "y")], *ports, {"w": np.ones((64, 32), np.float32)})
+    return make_model([node("MatMul", "x w", "y")], *ports, {"w": np.ones((64, 32), np.float32)})
+
+
+def test_a_candidate_that_cannot_be_built_is_left_out(start_on_mock):
+    daemon = start_on_mock({"net": dense_layer()}, "force=mma_32x32", MOCK_CUDA_BROKEN="mma_32x32")
+    daemon.model("net").infer({"x": np.ones((1, 3, 64), np.float32)})
+    assert re.search(r"matmul_mma_32x32\w* is left out", daemon.log())
+    assert set(re.findall(r"matmul [^:]*: runs as (\w+)", daemon.log())) == {"plain"}
+
+
+def test_a_candidate_that_lost_the_device_is_not_tried_again(start_on_mock, tmp_path):
+    model = dense_layer()
     daemon = start_on_mock({}, "force=mma_32x32", tmp_path / "cache", MOCK_CUDA_TRAP="mma_32x32")
     (daemon.folder / "net.onnx").write_bytes(model.SerializeToString())
     daemon.cli("load", "net", daemon.folder / "net.onnx", check=False)

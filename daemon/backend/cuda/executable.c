@@ -150,7 +150,7 @@ static gpud_status prepare_buckets(const struct preparation *p, gpud_error *err)
     struct executable *e = p->executable;
     const uint64_t start_ns = clock_now_ns();
     list_buckets(e);
-    e->kernels.wanted[SERVICE_FILL] = e->kernels.wanted[SERVICE_MOVE] = true;
+    e->kernels.needs[SERVICE_FILL] = e->kernels.needs[SERVICE_MOVE] = KERNEL_NEEDED;
     for (size_t i = 0; i < e->bucket_count; i++)
         choices_want_kernels(p, &e->buckets[i]);
     prefetch_start(p->prefetch);
@@ -173,7 +173,7 @@ static gpud_status prepare_quick_bucket(const struct preparation *p, gpud_error 
     struct executable *e = p->executable;
     const uint64_t start_ns = clock_now_ns();
     e->buckets[e->bucket_count++].units = e->plan->max_units;
-    e->kernels.wanted[SERVICE_FILL] = e->kernels.wanted[SERVICE_MOVE] = true;
+    e->kernels.needs[SERVICE_FILL] = e->kernels.needs[SERVICE_MOVE] = KERNEL_NEEDED;
     choices_want_kernels(p, e->buckets);
     gpud_status status = choices_make(p, e->buckets, err);
     if (status == GPUD_OK)

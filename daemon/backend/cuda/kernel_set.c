@@ -5,18 +5,19 @@
 #include <string.h>
 
 #include "backend/cuda/cubin.h"
+#include "common/log.h"
 #include "common/thread.h"
 
 #define MAX_COMPILERS 32
 
 gpud_status kernel_set_init(struct kernel_set *set, struct schedule *schedule, gpud_error *err)
 {
-    *set =
-        (struct kernel_set){schedule,
-                            (struct loaded_kernel **)region_alloc(
-                                &schedule->memory, schedule->kernel_count, sizeof(void *)),
-                            region_alloc(&schedule->memory, schedule->kernel_count, sizeof(bool))};
-    return set->loaded && set->wanted ? GPUD_OK : error_no_memory(err);
+    *set = (struct kernel_set){
+        schedule,
+        (struct loaded_kernel **)region_alloc(&schedule->memory, schedule->kernel_count,
+                                              sizeof(void *)),
+        region_alloc(&schedule->memory, schedule->kernel_count, sizeof *set->needs)};
+    return set->loaded && set->needs ? GPUD_OK : error_no_memory(err);
 }
 
 static void free_kernel(struct shared_cache_item *item)
@@ -75,7 +76,8 @@ struct compilation {
 
 static bool is_missing(const struct kernel_set *set, size_t index)
 {
-    return set->wanted[index] && !set->loaded[index];
+    return (set->needs[index] == KERNEL_OPTIONAL || set->needs[index] == KERNEL_NEEDED) &&
+           !set->loaded[index];
 }
 
 static bool take_loaded(struct gpu *gpu, const struct kernel_set *set, size_t index)
@@ -111,9 +113,14 @@ static void *compile_missing(void *argument)
     struct compilation *c = argument;
     for (size_t i; !c->failed && (i = c->next++) < c->set->schedule->kernel_count;) {
         gpud_error error;
-        if (is_missing(c->set, i) && compile_and_load(c, i, &error) != GPUD_OK &&
-            !atomic_exchange(&c->failed, true))
+        if (!is_missing(c->set, i) || compile_and_load(c, i, &error) == GPUD_OK)
+            continue;
+        if (error.status == GPUD_INTERNAL && c->set->needs[i] == KERNEL_OPTIONAL) {
+            log_warning("%s is left out: %s", c->set->schedule->kernels[i].name, error.message);
+            c->set->needs[i] = KERNEL_FAILED;
+        } else if (!atomic_exchange(&c->failed, true)) {
             c->error = error;
+        }
     }
     return NULL;
 }

@@ -13,11 +13,23 @@ struct loaded_kernel {
     cudaKernel_t kernel;
 };
 
+enum kernel_need {
+    KERNEL_UNWANTED,
+    KERNEL_OPTIONAL, /* It is one candidate among others, and may fail to compile. */
+    KERNEL_FAILED,   /* Such a one did. */
+    KERNEL_NEEDED,
+};
+
 struct kernel_set {
     const struct schedule *schedule;
     struct loaded_kernel **loaded; /* In the schedule's order. NULL until loaded. */
-    bool *wanted;
+    enum kernel_need *needs;
 };
+
+static inline void kernel_set_want(struct kernel_set *set, size_t index, enum kernel_need need)
+{
+    set->needs[index] = need > set->needs[index] ? need : set->needs[index];
+}
 
 gpud_status kernel_set_init(struct kernel_set *set, struct schedule *schedule, gpud_error *err);
 

@@ -41,7 +41,7 @@ gpud_status quick_tier_open(struct gpu *gpu, gpud_error *err)
     if (status == GPUD_OK)
         status = kernel_set_init(&tier->kernels, &tier->schedule, err);
     for (size_t i = 0; status == GPUD_OK && i < tier->schedule.kernel_count; i++)
-        tier->kernels.wanted[i] = true;
+        tier->kernels.needs[i] = KERNEL_NEEDED;
     if (status == GPUD_OK)
         status = thread_start(&tier->thread, "gpud-nvrtc", load_kernels, gpu, err);
     tier->has_thread = status == GPUD_OK;

@@ -76,8 +76,8 @@ static bool read_candidate(const struct gpu *gpu, const struct node *node, struc
 static void want_plain(struct executable *e, const struct node *node)
 {
     if (!node->children) {
-        e->kernels.wanted[node->own.kernel] = true;
-        e->kernels.wanted[own_launch(node, 1)->kernel] = true;
+        e->kernels.needs[node->own.kernel] = KERNEL_NEEDED;
+        e->kernels.needs[own_launch(node, 1)->kernel] = KERNEL_NEEDED;
         return;
     }
     for (size_t i = 0; i < node->child_count; i++)
@@ -88,9 +88,9 @@ static void want_candidate(struct executable *e, const struct node *node,
                            struct candidate candidate)
 {
     if (candidate.kind == CANDIDATE_VARIANT)
-        e->kernels.wanted[node->variants[candidate.index].kernel] = true;
+        e->kernels.needs[node->variants[candidate.index].kernel] = KERNEL_NEEDED;
     else if (candidate.kind == CANDIDATE_LIBRARY && node->finish)
-        e->kernels.wanted[node->finish->kernel] = true;
+        e->kernels.needs[node->finish->kernel] = KERNEL_NEEDED;
     else if (candidate.kind == CANDIDATE_PLAIN)
         want_plain(e, node);
 }
@@ -101,13 +101,16 @@ static bool want_candidates(struct executable *e, const struct node *node,
 {
     bool has_steps = c->count == 0;
     for (int i = 0; i < c->count; i++) {
-        want_candidate(e, node, c->list[i]);
+        if (c->list[i].kind == CANDIDATE_VARIANT && !e->gpu->switches.check_all)
+            kernel_set_want(&e->kernels, node->variants[c->list[i].index].kernel, KERNEL_OPTIONAL);
+        else
+            want_candidate(e, node, c->list[i]);
         has_steps |= c->list[i].kind == CANDIDATE_STEPS;
     }
     if (c->count > 1 || !has_steps || !node->children)
         want_plain(e, node);
     for (int i = SERVICE_FILL; i <= SERVICE_COMPARE && c->count > 0; i++)
-        e->kernels.wanted[i] = true;
+        e->kernels.needs[i] = KERNEL_NEEDED;
     return has_steps;
 }
 
@@ -123,7 +126,7 @@ static bool has_library(const struct candidates *c)
 static bool want_own_kernels(const struct preparation *p, const struct node *node, int64_t units)
 {
     struct executable *e = p->executable;
-    e->kernels.wanted[SERVICE_STEER] |= node->kind == NODE_LOOP;
+
     if (node->kind == NODE_LAUNCH)
         want_plain(e, node);
     if (node->kind == NODE_LAUNCH || node->kind == NODE_LOOP)
@@ -164,9 +167,10 @@ void choices_want_kernels(const struct preparation *p, const struct bucket *buck
     want_kernels(p, s->nodes, nodes_before_tail(s), bucket->units);
     if (s->tail)
         want_kernels(p, s->tail, 1, bucket->units);
-    for (size_t i = 0; i < p->executable->plan->program.step_count; i++)
-        p->executable->kernels.wanted[SERVICE_STEER] |=
-            p->executable->plan->program.steps[i].kind == STEP_LOOP;
+    for (size_t i = 0; i < p->executable->plan->program.step_count; i++) {
+        if (p->executable->plan->program.steps[i].kind == STEP_LOOP)
+            p->executable->kernels.needs[SERVICE_STEER] = KERNEL_NEEDED;
+    }
 }
 
 /* ---- Tuning ---- */
@@ -198,6 +202,9 @@ static struct digest ban_of(const struct autotune *t, struct candidate candidate
 
 static bool can_try(const struct autotune *t, struct candidate candidate)
 {
+    if (candidate.kind == CANDIDATE_VARIANT &&
+        !t->p->executable->kernels.loaded[t->node->variants[candidate.index].kernel])
+        return false;
     return !cache_has(t->p->gpu->cache, ban_of(t, candidate)) &&
            (candidate.kind != CANDIDATE_LIBRARY ||
             (t->library.algorithms >> candidate.index & 1 &&
