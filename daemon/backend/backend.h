@@ -23,6 +23,9 @@ struct target {
     unsigned attention_dtypes;
     int64_t max_head_bytes;
 
+    /* Unless 0, it has a kernel for a REGION_WIDE_ROWS, which this many rows keep busy. */
+    int64_t wide_rows;
+
     bool pads_evenly; /* It has no fast convolution that pads one side more than the other. */
 
     /* A weight may lie anywhere in host memory, and a matrix either way round. */

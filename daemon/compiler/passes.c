@@ -208,18 +208,33 @@ static void optimize(struct builder *b, struct outputs outputs, const struct tar
     }
 }
 
+/* Is most of the work in regions that so few units would not keep busy? */
+static bool starves_wide_rows(const struct plan *plan, const struct target *target, size_t units)
+{
+    double flops = 0;
+    for (const struct step *s = plan->program.steps;
+         s < plan->program.steps + plan->program.step_count; s++) {
+        if (s->kind == STEP_REGION && s->region.kind == REGION_WIDE_ROWS &&
+            s->region.rows * (int64_t)units < target->wide_rows)
+            flops += step_flops(s);
+    }
+    return flops > plan->unit_flops * 3 / 4;
+}
+
 static bool is_too_many(const struct plan *plan, const struct target *target, size_t transfer_bytes,
                         size_t units)
 {
     const size_t ample_bytes = target->tensor_cores ? AMPLE_GPU_ARENA_BYTES : AMPLE_ARENA_BYTES;
-    const size_t arena_bytes = units > (target->tensor_cores ? AMPLE_GPU_UNITS : AMPLE_UNITS)
-                                   ? ample_bytes
-                                   : MAX_BATCH_ARENA_BYTES;
+    const bool may_halve = !starves_wide_rows(plan, target, units / 2);
+    const size_t arena_bytes =
+        may_halve && units > (target->tensor_cores ? AMPLE_GPU_UNITS : AMPLE_UNITS)
+            ? ample_bytes
+            : MAX_BATCH_ARENA_BYTES;
     size_t piece_bytes = PIECE_BYTES + PIECE_BYTES_PER_STEP * plan->program.step_count;
     for (size_t i = 0; i < plan->weight_count; i++)
         piece_bytes += plan->weights[i].bytes / 8;
     if (target->tensor_cores && plan->unit_flops < FLOPS_PER_HIDDEN_BYTE * (double)transfer_bytes &&
-        transfer_bytes > piece_bytes / units)
+        transfer_bytes > piece_bytes / units && may_halve)
         return true;
     return plan->unit_flops * (double)units > target->batch_flops ||
            plan->program.arena_bytes > arena_bytes / units ||

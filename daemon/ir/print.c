@@ -80,7 +80,8 @@ static void print_conv(const struct conv *c, struct text *out)
 
 void step_print(const struct step *step, struct text *out)
 {
-    static const char *const regions[] = {"epilogue", "attention", "tower", "rows", "chain"};
+    static const char *const regions[] = {"epilogue", "attention", "tower",
+                                          "rows",     "wide rows", "chain"};
     const struct matmul *m = &step->matmul;
     switch (step->kind) {
     case STEP_KERNEL:

@@ -148,18 +148,27 @@ enum region_kind {
      * add that one's input, and only the last one's result is used outside. */
     REGION_TOWER,
     /* Narrow dense layers and kernels, which all work on the same rows. What one writes for another
-     * is written once and read in the same order, and rows are whole packets of 16 bytes. */
+     * is written once and read in the same order, and rows are whole packets of 16 bytes. The last
+     * step may be a scatter that adds those rows to float32 ones. */
     REGION_ROWS,
+    /* Likewise in a half type, with weights of any size. A layer of more than MAX_HELD_COLUMNS ends
+     * the region, or is the *hidden* layer of a pair: its result, after any epilogue, is only the
+     * left operand of the next, which is within that limit. Of what the region writes, such a layer
+     * reads only its left operand. */
+    REGION_WIDE_ROWS,
     /* Dense layers of one row and small kernels, or one or two loops of those. It either lies in
      * the middle of the program or runs to its end. */
     REGION_CHAIN,
 };
 
+#define MAX_HELD_COLUMNS 256
+#define MAX_WIDE_LAYERS 12
+
 /* A run of steps that a backend may claim as one kernel. Otherwise it runs them one by one. */
 struct step_region {
     enum region_kind kind;
     const struct attention *attention; /* Only of REGION_ATTENTION. */
-    int64_t rows;                      /* Only of REGION_ROWS. */
+    int64_t rows;                      /* Only of REGION_ROWS and REGION_WIDE_ROWS. */
 };
 
 /* Runs its body `trips` times, or until no unit's bool in `active` is true. A carried value is a

@@ -68,7 +68,9 @@ gpud_status launch_service(const struct launch_context *context, enum service_ke
                            int64_t blocks, void *const pointers[3], const void *more,
                            gpud_error *err);
 
-/* tensor_maps.c: describes a product's operands to the copy engine, in 256 bytes. */
+#define TENSOR_MAP_BYTES 128
+
+/* tensor_maps.c: describes a product's two operands, or a kernel's box maps, to the copy engine. */
 gpud_status tensor_maps_encode(const struct launch_context *context, const struct generated *kernel,
                                void *maps, gpud_error *err);
 

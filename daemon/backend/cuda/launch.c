@@ -43,11 +43,16 @@ struct mixed_arguments {
     struct unit_pointer pointers[MAX_POINTERS];
 };
 
+static bool uses_tensor_maps(const struct generated *kernel)
+{
+    return kernel->map_rows || kernel->box_map_count > 0;
+}
+
 /* A block keeps its unit's pointers in shared memory, before what the kernel asks for. That is
  * aligned to as much as 1 KiB. */
 bool can_launch_mixed(const struct gpu *gpu, const struct generated *kernel)
 {
-    return !kernel->map_rows &&
+    return !uses_tensor_maps(kernel) &&
            kernel->shared_bytes + (size_t)kernel->pointer_count * sizeof(void *) + 2 * KIB <=
                gpu->traits.shared_bytes;
 }
@@ -94,9 +99,10 @@ static gpud_status start_kernel(const struct launch_context *context,
 static gpud_status launch_mixed(const struct launch_context *context,
                                 const struct generated *kernel, gpud_error *err)
 {
-    assert(!kernel->map_rows);
+    assert(!uses_tensor_maps(kernel));
     struct mixed_arguments call;
     call.header = context->header;
+    call.header.first_fault = kernel->first_fault;
     call.weights = (struct weight_table){(char *const *)weight_table_of(context),
                                          (unsigned)context->executable->plan->weight_count};
     call.pointers[0] = (struct unit_pointer){.weight = -1}; /* A kernel has at least one. */
@@ -113,13 +119,14 @@ gpud_status launch_kernel(const struct launch_context *context, const struct gen
         return launch_mixed(context, kernel, err);
     struct kernel_arguments call;
     call.header = context->header;
+    call.header.first_fault = kernel->first_fault;
     for (int i = 0; i < kernel->pointer_count; i++)
         call.pointers[i] =
             buffer_address(context, kernel->pointers[i].buffer, kernel->pointers[i].offset);
-    alignas(128) char maps[256];
+    alignas(128) char maps[MAX_BOX_MAPS * TENSOR_MAP_BYTES];
     gpud_status status =
-        kernel->map_rows ? tensor_maps_encode(context, kernel, maps, err) : GPUD_OK;
-    void *arguments[] = {&call, (void *)kernel->product, maps};
+        uses_tensor_maps(kernel) ? tensor_maps_encode(context, kernel, maps, err) : GPUD_OK;
+    void *arguments[] = {&call, kernel->product ? (void *)kernel->product : maps, maps};
     struct product_call faulty;
     if (context->executable->gpu->switches.plant && kernel->product &&
         strncmp(kernel->name, "mma", 3) == 0) {

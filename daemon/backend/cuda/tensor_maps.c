@@ -1,4 +1,4 @@
-/* tensor_maps.c: describes the operands of kernels/tile_feed.cuh to the copy engine. */
+/* tensor_maps.c: describes a kernel's operands to the copy engine. */
 #include <cuda.h>
 
 #include "backend/cuda/executable.h"
@@ -9,6 +9,8 @@ struct element {
     CUtensorMapDataType type;
     cuuint32_t bytes;
 };
+
+static const struct element half = {CU_TENSOR_MAP_DATA_TYPE_UINT16, 2};
 
 static struct {
     __typeof__(cuTensorMapEncodeTiled) *tiled;
@@ -28,10 +30,13 @@ static CUresult encode_tiles(CUtensorMap *map, struct element element, void *dat
                              const cuuint64_t *sizes, const cuuint64_t *strides,
                              const cuuint32_t *box)
 {
+    const cuuint32_t line_bytes = box[0] * element.bytes;
     return encode.tiled(map, element.type, rank, data, sizes, strides, box,
                         (const cuuint32_t[]){1, 1, 1, 1, 1}, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                        CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                        line_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                        : line_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                           : CU_TENSOR_MAP_SWIZZLE_32B,
+                        CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
 static CUresult encode_rows(CUtensorMap *map, struct element element, void *data,
@@ -76,15 +81,25 @@ static CUresult encode_windows(CUtensorMap *map, struct element element, void *d
     return result;
 }
 
-gpud_status tensor_maps_encode(const struct launch_context *context, const struct generated *kernel,
-                               void *maps, gpud_error *err)
+static CUresult encode_boxes(CUtensorMap *map, const struct launch_context *context,
+                             const struct box_map *m)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, find_encoders);
-    if (!encode.tiled || !encode.windows)
-        return error_set(err, GPUD_UNSUPPORTED, "the driver cannot make tensor maps");
+    cuuint64_t sizes[BOX_AXES], strides[BOX_AXES];
+    cuuint32_t box[BOX_AXES];
+    for (int i = 0; i < BOX_AXES; i++) {
+        sizes[i] = m->sizes[i] ? (cuuint64_t)m->sizes[i] : context->header.facts.units;
+        strides[i] = m->strides[i] ? (cuuint64_t)m->strides[i] * half.bytes : 16;
+        box[i] = (cuuint32_t)m->box[i];
+    }
+    return encode_tiles(map, half, buffer_address(context, m->start.buffer, m->start.offset),
+                        BOX_AXES, sizes, strides + 1, box);
+}
+
+static CUresult encode_product(CUtensorMap *map, const struct launch_context *context,
+                               const struct generated *kernel)
+{
     const struct product_numbers *p = &kernel->product->product;
-    struct element element = {CU_TENSOR_MAP_DATA_TYPE_UINT16, 2};
+    struct element element = half;
     if (context->executable->plan->program.buffers[kernel->pointers[0].buffer].dtype ==
         GPUD_FLOAT32)
         element = (struct element){kernel->map_rounds ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
@@ -95,7 +110,7 @@ gpud_status tensor_maps_encode(const struct launch_context *context, const struc
     const cuuint64_t filter = (cuuint64_t)p->right_strides[3] * element.bytes;
     void *left = buffer_address(context, kernel->pointers[0].buffer, kernel->pointers[0].offset);
     void *right = buffer_address(context, kernel->pointers[1].buffer, kernel->pointers[1].offset);
-    CUtensorMap *map = maps;
+
     CUresult result = (product_axes(p) ? encode_windows : encode_rows)(
         map, element, left, p, rows, (cuuint32_t)kernel->map_rows);
     /* Of each 32 columns, shared memory gets 0, 1, 8, 9, 16, 17, 24, 25, 2, 3 and so on. Ragged
@@ -110,6 +125,19 @@ gpud_status tensor_maps_encode(const struct launch_context *context, const struc
             (const cuuint64_t[]){filter, 8 * filter, 2 * filter, 32 * filter},
             (const cuuint32_t[]){PANEL_BYTES / element.bytes, 2, 4, 4,
                                  is_ragged ? 1 : (cuuint32_t)kernel->map_columns / 32});
+    return result;
+}
+
+gpud_status tensor_maps_encode(const struct launch_context *context, const struct generated *kernel,
+                               void *maps, gpud_error *err)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, find_encoders);
+    if (!encode.tiled || !encode.windows)
+        return error_set(err, GPUD_UNSUPPORTED, "the driver cannot make tensor maps");
+    CUresult result = kernel->map_rows ? encode_product(maps, context, kernel) : CUDA_SUCCESS;
+    for (int i = 0; i < kernel->box_map_count && result == CUDA_SUCCESS; i++)
+        result = encode_boxes((CUtensorMap *)maps + i, context, &kernel->box_maps[i]);
     return result == CUDA_SUCCESS
                ? GPUD_OK
                : error_set(err, GPUD_UNSUPPORTED, "making a tensor map: CUDA error %d", result);

@@ -238,6 +238,7 @@ void arrange(struct arrangement *a)
     if (has_regions) {
         run_pass(a, find_epilogues);
         run_pass(a, find_towers);
+        recount(a);
         find_rows(a, &a->stages[STAGE_MIDDLE]);
         find_chains(a);
     }

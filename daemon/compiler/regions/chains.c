@@ -40,7 +40,8 @@ static bool admit(const struct program *program, struct item *item, struct tally
         return fits && is_dense_layer(program, &step->matmul);
     case STEP_REGION:
         tally->launches -= step->region.kind == REGION_EPILOGUE;
-        return fits && (step->region.kind == REGION_EPILOGUE || step->region.kind == REGION_ROWS);
+        return fits && (step->region.kind == REGION_EPILOGUE || step->region.kind == REGION_ROWS ||
+                        step->region.kind == REGION_WIDE_ROWS);
     default:
         return false;
     }

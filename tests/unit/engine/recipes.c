@@ -202,6 +202,18 @@ static void attention(struct canvas *c)
     attend(c, 1, 40, NULL);
 }
 
+/* Scores that rise from key to key, so that a softmax's base must leap again and again; that do so
+ * far from zero; and that fall. */
+static void steep_attention(struct canvas *c)
+{
+    struct builder *b = c->b;
+    struct value *keys = ir_cast(b, ir_iota(b, c->in[0]->shape.dims[1]), GPUD_FLOAT32);
+    struct value *ramp = map2(b, MAP_MUL, keys, ir_float(b, GPUD_FLOAT32, 0.125));
+    attend(c, 1, 64, ramp);
+    attend(c, 1, 128, map2(b, MAP_SUB, ramp, ir_float(b, GPUD_FLOAT32, 100)));
+    attend(c, 2, 24, map1(b, MAP_NEG, ramp));
+}
+
 /* Zeros for the keys within a distance before and after their query, and elsewhere `fill`. */
 static struct value *band_mask(struct canvas *c, int64_t before, int64_t after, double fill)
 {
@@ -279,6 +291,23 @@ static void token_layers(struct canvas *c)
     give(c, ir_move_axis(b, map1(b, MAP_TANH, dense_layer(c, x, 96)), 1, 2));
 }
 
+static struct value *centred(struct canvas *c, struct value *x)
+{
+    return map2(c->b, MAP_SUB, x, ir_reduce(c->b, MAP_MAX, x, 1 << 2));
+}
+
+/* Hidden layers that are too wide to hold and end within a chunk; and one that is deep. */
+static void feed_forward(struct canvas *c)
+{
+    struct builder *b = c->b;
+    struct value *x = centred(c, dense_layer(c, c->in[0], 200));
+    x = map2(b, MAP_ADD, x, dense_layer(c, swish(c, dense_layer(c, x, 344)), 200));
+    x = dense_layer(c, map1(b, MAP_RELU, dense_layer(c, centred(c, x), 296)), 40);
+    x = swish(c, dense_layer(c, x, 4136));
+    give(c, ir_reduce(b, MAP_MAX, x, 1 << 1));
+    give(c, swish(c, dense_layer(c, x, 72)));
+}
+
 /* A graph network's messages: gathers, narrow layers, a norm and a residual. */
 static void messages(struct canvas *c)
 {
@@ -294,6 +323,18 @@ static void messages(struct canvas *c)
     give(c, h);
 }
 
+/* Rows that are added to the nodes that they go to, with long and with short packets. */
+static void summed_messages(struct canvas *c)
+{
+    struct builder *b = c->b;
+    for (int64_t width = 136; width >= 40; width -= 96) {
+        struct value *h = dense_layer(c, swish(c, dense_layer(c, c->in[0], width)), width);
+        struct value *zeros =
+            ir_expand(b, ir_float(b, GPUD_FLOAT32, 0), SHAPE(h->shape.dims[0], 6, width));
+        give(c, dense_layer(c, ir_scatter(b, MAP_ADD, zeros, c->in[1], centred(c, h), 1), 8));
+    }
+}
+
 static void inverted_bottleneck(struct canvas *c)
 {
     struct builder *b = c->b;
@@ -305,6 +346,20 @@ static void inverted_bottleneck(struct canvas *c)
     give(c,
          swish(c, conv(c, h, 128, 3, (struct conv_geometry){1, {1, 2, 1}, {1, 1, 2}, {0, 1, 2}})));
     give(c, conv(c, swish(c, conv(c, x, 32, 3, same)), 64, 3, valid));
+}
+
+/* Filters that need one, two and three steps on the tensor cores, with any padding. */
+static void depthwise_layers(struct canvas *c)
+{
+    struct value *h = swish(c, conv(c, c->in[0], 40, 1, valid));
+    for (int64_t size = 2; size <= 11; size += 3)
+        h = swish(c,
+                  conv(c, h, 40, size,
+                       (struct conv_geometry){40, {1, 1, 1}, {1, 1, 1}, {0, size / 2, size / 3}}));
+    give(c, h);
+    h = ir_reshape(c->b, h, SHAPE(h->shape.dims[0], 1, 1, h->shape.dims[2] * h->shape.dims[3], 40));
+    give(c, ir_conv(c->b, h, weights(c, 31, SHAPE(40, 1, 1, 31, 1)),
+                    &(struct conv_geometry){40, {1, 1, 1}, {1, 1, 1}, {0, 0, 15}}));
 }
 
 /* Stride 1 with widths that no tower has, and with uneven filters and padding. */
@@ -493,6 +548,7 @@ const struct recipe network_recipes[] = {
     {"even attention", attention, {{3, {ROWS, 48, 16}}, {4, {ROWS, 1, 48, 48}}}},
     {"short attention", attention, {{3, {ROWS, 3, 16}}, {4, {ROWS, 1, 1, 3}}}},
     {"long attention", attention, {{3, {ROWS, 333, 16}}, {4, {ROWS, 1, 1, 333}}}},
+    {"steep attention", steep_attention, {{3, {ROWS, 250, 16}}}},
     {"banded attention", banded_attention, {{3, {ROWS, 333, 16}}}},
     {"shared attention", shared_heads, {{3, {ROWS, 39, 16}}}},
     {"ensemble", ensemble, {{2, {ROWS, 11}}}},
@@ -500,7 +556,13 @@ const struct recipe network_recipes[] = {
      messages,
      {{3, {ROWS, 53, 5}}, {3, {ROWS, 6, 7}}, {3, {ROWS, 53, 1}}},
      {GPUD_FLOAT32, GPUD_FLOAT32, GPUD_INT32}},
+    {"summed messages",
+     summed_messages,
+     {{3, {ROWS, 53, 5}}, {3, {ROWS, 53, 1}}},
+     {GPUD_FLOAT32, GPUD_INT32}},
     {"token layers", token_layers, {{3, {ROWS, 45, 72}}}},
+    {"feed forward", feed_forward, {{3, {ROWS, 45, 72}}}},
+    {"depthwise layers", depthwise_layers, {{5, {ROWS, 1, 21, 35, 3}}}},
     {"inverted bottleneck", inverted_bottleneck, {{5, {ROWS, 1, 23, 19, 3}}}},
     {"board layers", board_layers, {{5, {ROWS, 1, 11, 10, 4}}}},
     {"volume layers", volume_layers, {{5, {ROWS, 5, 9, 7, 3}}}},
@@ -523,8 +585,12 @@ const struct recipe network_recipes[] = {
 
 const struct recipe *recipe_named(const char *name)
 {
-    const struct recipe *recipe = network_recipes;
-    while (strcmp(recipe->name, name) != 0)
-        recipe = recipe[1].name ? recipe + 1 : rewrite_recipes;
-    return recipe;
+    const struct recipe *const lists[] = {network_recipes, rewrite_recipes};
+    for (size_t i = 0; i < ARRAY_LEN(lists); i++) {
+        for (const struct recipe *recipe = lists[i]; recipe->name; recipe++) {
+            if (strcmp(recipe->name, name) == 0)
+                return recipe;
+        }
+    }
+    return NULL;
 }

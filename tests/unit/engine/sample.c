@@ -113,7 +113,7 @@ struct sample *sample_open(const struct recipe *recipe, int64_t rows)
 {
     struct sample *s = calloc(1, sizeof *s);
     struct builder *b = builder_create(false);
-    if (!s || !b)
+    if (!recipe || !s || !b)
         abort();
     s->recipe = recipe;
     struct value *inputs[SAMPLE_INPUTS], *outputs[MAX_PORTS];

@@ -46,10 +46,10 @@ DEVICE float rough_log1p(float x)
     return fabsf(x) < 0x1p-10f ? x : quick_log2(1 + x) * (1 / LOG2_E);
 }
 
-// The form that GELU's tanh approximation uses.
-DEVICE float rough_erf(float x)
+// Of x times a constant, in the form that GELU's tanh approximation uses.
+DEVICE float rough_erf(float x, float by = 1)
 {
-    return rough_tanh(x * fmaf(x * x, 0.10091743f, 1.12837917f));
+    return rough_tanh(x * fmaf(x * x, 0.10091743f * by * by * by, 1.12837917f * by));
 }
 
 DEVICE float rough_div(float x, float y)

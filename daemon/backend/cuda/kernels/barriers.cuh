@@ -29,6 +29,20 @@ DEVICE void barrier_wait(uint32 barrier, int parity)
         : "memory");
 }
 
+// Stores 16 bytes in a block of the cluster, whose barrier counts them. Both addresses are given as
+// if they were this block's.
+DEVICE void send_to_block(int rank, uint32 address, uint32 barrier, const float *x)
+{
+#if ARCH >= 90
+    asm volatile("{ .reg .u32 to, full; mapa.shared::cluster.u32 to, %1, %0;"
+                 "  mapa.shared::cluster.u32 full, %2, %0;"
+                 "  st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+                 "  [to], {%3, %4, %5, %6}, [full]; }" ::"r"(rank),
+                 "r"(address), "r"(barrier), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3])
+                 : "memory");
+#endif
+}
+
 template <int BLOCKS> DEVICE void cluster_arrive()
 {
     if constexpr (BLOCKS > 1)
@@ -66,11 +80,28 @@ template <int SLOTS> struct Ring {
         }
     }
 
+    __device__ void await_empty() const
+    {
+        barrier_wait(empty(), parity ^ 1);
+    }
+
+    __device__ void await_full() const
+    {
+        barrier_wait(full(), parity);
+    }
+
     // Waits until a writer may add so many bytes to the slot.
     __device__ void claim(uint32 bytes) const
     {
-        barrier_wait(empty(), parity ^ 1);
+        await_empty();
         barrier_expect(full(), bytes);
+    }
+
+    // Each warp counts as one reader.
+    __device__ void release() const
+    {
+        if (threadIdx.x % 32 == 0)
+            barrier_arrive(empty());
     }
 
     __device__ void advance()

@@ -39,6 +39,7 @@ struct call_header {
     unsigned upcoming_bytes;
     unsigned sequence, turn;
     unsigned overflow_fault;
+    unsigned first_fault; /* Kernels that hold rows count their faults from it. */
     enum call_role role;
 };
 

@@ -81,6 +81,16 @@ template <class T> DEVICE void store(T *at, Wide<T> value)
     *at = narrow<T>(value);
 }
 
+DEVICE void add_atomically(float *at, const float (&x)[4])
+{
+    if constexpr (ARCH >= 90)
+        asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(at), "f"(x[0]),
+                     "f"(x[1]), "f"(x[2]), "f"(x[3])
+                     : "memory");
+    else
+        UNROLL for (int i = 0; i < 4; i++) atomicAdd(at + i, x[i]);
+}
+
 // For an array whose elements' size is known only at run time.
 DEVICE void store_bits(void *array, int64 i, int bytes, uint64 bits)
 {

@@ -71,10 +71,8 @@ DEVICE void scatter(const call_header &call, uint32 unit, uint32 thread, uint32 
     T *at = out + (line / S::COUNT * S::SIZE + index) * S::INNER + inner;
     if constexpr (HOW == REPLACES)
         store_packet(at, x);
-    else if constexpr (HOW == ADDS && is_same<T, float> && V == 4 && ARCH >= 90)
-        asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(at), "f"(x[0]),
-                     "f"(x[1]), "f"(x[2]), "f"(x[3])
-                     : "memory");
+    else if constexpr (HOW == ADDS && is_same<T, float> && V == 4)
+        add_atomically(at, x);
     else if constexpr (HOW == ADDS && (is_float<T> || is_same<T, int32>))
         EACH atomicAdd(at + v, x[v]);
     else if constexpr (HOW == ADDS && is_same<T, int64>)

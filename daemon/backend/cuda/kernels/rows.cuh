@@ -2,38 +2,13 @@
 // launch.
 //
 // The weights stay in shared memory, and a warp takes 16 rows at a time through all the steps, with
-// no barrier. Four lanes share a row, and each holds every fourth packet of it in registers. That
-// is how mma.sync gives its sums and takes its operand, once the weight's rows are permuted.
+// no barrier. mma.sync takes its operand from held rows as they are.
 #pragma once
 
+#include "held_rows.cuh"
 #include "mma.cuh"
 
 extern __shared__ __align__(16) char rows_memory[];
-
-// A thread's part of two rows of WIDTH elements. What lies past their ends is zero.
-template <class T, int V, int WIDTH> using Held = Packet<T, V>[2][(WIDTH + 4 * V - 1) / (4 * V)];
-
-// A thread's two rows. Those past the batch's end repeat its last.
-template <uint32 UNIT_ROWS> struct RowPair {
-    uint32 units[2], rows[2];
-
-    __device__ __forceinline__ RowPair(uint32 first, uint32 count)
-    {
-        UNROLL for (int i = 0; i < 2; i++)
-        {
-            const uint32 row = min(first + threadIdx.x % 32 / 4 + 8 * i, count - 1);
-            units[i] = row / UNIT_ROWS;
-            rows[i] = row % UNIT_ROWS;
-        }
-    }
-
-    // work(which of the two, unit, row within the unit)
-    template <class Work> __device__ __forceinline__ void each(Work work) const
-    {
-        work(0, units[0], rows[0]);
-        work(1, units[1], rows[1]);
-    }
-};
 
 // Calls work(pair, checks) until all the rows are done. Few rows are spread over all the blocks.
 template <uint32 UNIT_ROWS, class Work> DEVICE void take_rows(const call_header &call, Work work)
@@ -49,29 +24,7 @@ template <uint32 UNIT_ROWS, class Work> DEVICE void take_rows(const call_header 
         const RowPair<UNIT_ROWS> pair(first, count);
         Faults checks[2];
         work(pair, checks);
-        pair.each([&](int i, uint32 unit, uint32) { checks[i].report(call, unit); });
-    }
-}
-
-template <int WIDTH, class T, int V, int PACKETS>
-DEVICE void read_row(Packet<T, V> (&held)[PACKETS], const T *row)
-{
-    UNROLL for (int j = 0; j < PACKETS; j++)
-    {
-        const int column = (4 * j + threadIdx.x % 4) * V;
-        held[j] = read_packet<V>(row + column, (j + 1) * 4 * V <= WIDTH || column < WIDTH);
-    }
-}
-
-template <int WIDTH, class T, int V, int PACKETS>
-DEVICE void write_row(const Packet<T, V> (&held)[PACKETS], T *row)
-{
-    using Words = Packet<uint32, V * sizeof(T) / 4>;
-    UNROLL for (int j = 0; j < PACKETS; j++)
-    {
-        const int column = (4 * j + threadIdx.x % 4) * V;
-        if ((j + 1) * 4 * V <= WIDTH || column < WIDTH)
-            *reinterpret_cast<Words *>(row + column) = bits_as<Words>(held[j]);
+        pair.report(call, checks);
     }
 }
 

@@ -11,10 +11,7 @@
 
 #include "barriers.cuh"
 #include "frame.cuh"
-
-struct alignas(64) TensorMap {
-    char bytes[128];
-};
+#include "tensor_maps.cuh"
 
 struct TensorMaps {
     TensorMap left, right;
@@ -27,9 +24,9 @@ enum LeftOperand {
 };
 
 // AXES is the number of spatial axes. The result is RAGGED if a group's columns are not a multiple
-// of 32.
+// of 32. The BLOCKS of a cluster divide one tile's stages.
 template <class T, LeftOperand LEFT, int AXES, bool GROUPED, int ROWS, int COLUMNS, int STAGES,
-          bool KEEPS_WEIGHTS, bool RAGGED>
+          bool KEEPS_WEIGHTS, bool RAGGED, int BLOCKS>
 struct TileFeed {
     static constexpr bool IS_LINE = LEFT == LEFT_LINE, IS_3D = AXES == 3;
     static constexpr int DEPTH = 128 / sizeof(T), LEFT_BYTES = IS_LINE ? 0 : ROWS * 128,
@@ -45,8 +42,29 @@ struct TileFeed {
         int row, group, column;
     };
 
+    // Of a tile's stages, which go by panel and then by tap, this block's start at share(p, 0) and
+    // end at share(p, 1).
+    DEVICE int share(const product_numbers &p, int end)
+    {
+        const int panels = (p.channels.value + DEPTH - 1) / DEPTH;
+        return panels * quotient(p.depth, p.channels) * (blockIdx.x % BLOCKS + end) / BLOCKS;
+    }
+
+    // Calls work(channel, tap) for each of them.
+    template <class Work> DEVICE void each_stage(const product_numbers &p, Work work)
+    {
+        const int taps = quotient(p.depth, p.channels), first = share(p, 0);
+        int channel = first / taps * DEPTH, tap = first % taps;
+        for (int left = share(p, 1) - first; left > 0; left--) {
+            work(channel, tap);
+            channel += ++tap == taps ? DEPTH : 0;
+            tap = tap == taps ? 0 : tap;
+        }
+    }
+
     DEVICE Tile tile_at(const product_numbers &p, uint32 at)
     {
+        at /= BLOCKS;
         const int column = peel(at, p.column_tiles) * COLUMNS, groups = GROUPED ? p.groups : 1;
         return {int(at / groups) * ROWS, int(at % groups), column};
     }
@@ -79,11 +97,9 @@ struct TileFeed {
 
     DEVICE void copy_weights(uint32 to, uint32 full, const TensorMap &map, int k, int column)
     {
-        UNROLL for (int i = 0; i < (RAGGED ? COLUMNS : 32); i += 32) asm volatile(
-            "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-            " [%0], [%1, {%3, %4, %5, %4, %6}], [%2];" ::"r"(to + i * 128),
-            "l"(&map), "r"(full), "r"(k), "r"(0), "r"(RAGGED ? (column + i) / 8 : 0),
-            "r"(RAGGED ? 0 : column / 32) : "memory");
+        UNROLL for (int i = 0; i < (RAGGED ? COLUMNS : 32); i += 32)
+            copy_box(to + i * 128, full, map,
+                     {k, 0, RAGGED ? (column + i) / 8 : 0, 0, RAGGED ? 0 : column / 32});
     }
 
     // Where the window of a tile's first row starts.
@@ -131,23 +147,19 @@ struct TileFeed {
         for (int at = blockIdx.x; at < tiles; at += gridDim.x) {
             const Tile tile = tile_at(p, at);
             const Point corner = LEFT == LEFT_WINDOWS ? corner_of(p, tile.row) : Point{};
-            for (int channel = 0; channel < p.channels.value; channel += DEPTH) {
-                for (int k = channel, tap = 0; k < p.depth;
-                     k += p.channels.value, tap++, ring.advance()) {
-                    ring.claim(LEFT_BYTES);
-                    if constexpr (LEFT == LEFT_WINDOWS)
-                        copy_pixels(ring.address(), ring.full(), map,
-                                    tile.group * p.channels.value + channel, corner,
-                                    tap_at(p, tap));
-                    else
-                        asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::"
-                                     "complete_tx::bytes [%0], [%1, {%3, %4, %5}], [%2];" ::"r"(
-                                         ring.address()),
-                                     "l"(&map), "r"(ring.full()), "r"(channel), "r"(tile.row),
-                                     "r"(tile.group)
-                                     : "memory");
-                }
-            }
+            each_stage(p, [&](int channel, int tap) {
+                ring.claim(LEFT_BYTES);
+                if constexpr (LEFT == LEFT_WINDOWS)
+                    copy_pixels(ring.address(), ring.full(), map,
+                                tile.group * p.channels.value + channel, corner, tap_at(p, tap));
+                else
+                    asm volatile(
+                        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::"
+                        "complete_tx::bytes [%0], [%1, {%3, %4, %5}], [%2];" ::"r"(ring.address()),
+                        "l"(&map), "r"(ring.full()), "r"(channel), "r"(tile.row), "r"(tile.group)
+                        : "memory");
+                ring.advance();
+            });
         }
     }
 
@@ -157,13 +169,13 @@ struct TileFeed {
         for (int at = blockIdx.x; at < (KEEPS_WEIGHTS ? min(tiles, gridDim.x) : tiles);
              at += gridDim.x) {
             const Tile tile = tile_at(p, at);
-            for (int channel = 0; channel < p.channels.value; channel += DEPTH) {
-                for (int k = channel; k < p.depth; k += p.channels.value, ring.advance()) {
-                    ring.claim(COLUMNS * 128);
-                    copy_weights(ring.address() + LEFT_BYTES, ring.full(), map, k,
-                                 tile.group * p.columns + tile.column);
-                }
-            }
+            each_stage(p, [&](int channel, int tap) {
+                ring.claim(COLUMNS * 128);
+                copy_weights(ring.address() + LEFT_BYTES, ring.full(), map,
+                             tap * p.channels.value + channel,
+                             tile.group * p.columns + tile.column);
+                ring.advance();
+            });
         }
     }
 };

@@ -4,6 +4,9 @@
 // and two warpgroups multiply. Either they share each tile, or they take turns, so that one's
 // epilogue runs beside the other's products.
 //
+// Where there are too few tiles, the BLOCKS of a cluster divide the depth of one. Each then adds up
+// and finishes the rows of some of the warps.
+//
 // For EXACT floats, the warpgroups split the next stage into high and low parts, as in mma.cuh,
 // while they multiply this one.
 #pragma once
@@ -18,10 +21,11 @@ extern __shared__ __align__(1024) char ring_memory[];
 // rows. The channels come in panels of 128 bytes, the last of which has LAST_STEPS times 32.
 template <class T, bool EXACT, auto &PRODUCT, LeftOperand LEFT, int AXES, bool GROUPED, int M,
           int COLUMNS, bool TAKES_TURNS, int STAGES, bool KEEPS_WEIGHTS, int LAST_STEPS,
-          bool RAGGED>
+          bool RAGGED, int BLOCKS>
 struct WgmmaTile {
     static constexpr int ROWS = 64 * M * (TAKES_TURNS ? 1 : 2);
-    using Feed = TileFeed<T, LEFT, AXES, GROUPED, ROWS, COLUMNS, STAGES, KEEPS_WEIGHTS, RAGGED>;
+    using Feed =
+        TileFeed<T, LEFT, AXES, GROUPED, ROWS, COLUMNS, STAGES, KEEPS_WEIGHTS, RAGGED, BLOCKS>;
     static constexpr bool IS_LINE = Feed::IS_LINE;
     static constexpr int DEPTH = Feed::DEPTH, LEFT_BYTES = Feed::LEFT_BYTES,
                          STAGE_BYTES = Feed::STAGE_BYTES;
@@ -31,14 +35,16 @@ struct WgmmaTile {
         Ring<2> stretches;
         uint32 turns;  // A barrier for each warpgroup.
         uint32 splits; // A barrier for each stage.
+        uint32 inbox;  // A barrier, and then the sums from the cluster's other blocks.
     };
+    static constexpr int INBOX_BYTES = (BLOCKS - 1) * ROWS / BLOCKS * COLUMNS * 4;
 
     DEVICE void split(const Ring<STAGES> &ring, uint32 splits)
     {
         constexpr int PACKETS = STAGE_BYTES / 16 / 256;
         uint4 *high = static_cast<uint4 *>(__cvta_shared_to_generic(ring.address())) + threadIdx.x,
               x[PACKETS];
-        barrier_wait(ring.full(), ring.parity);
+        ring.await_full();
         UNROLL for (int i = 0; i < PACKETS; i++) x[i] = high[256 * i];
         UNROLL for (int i = 0; i < PACKETS; i++)
         {
@@ -75,8 +81,7 @@ struct WgmmaTile {
                 split(next, rings.splits);
             wgmma_wait<0>();
             keep_in_registers(part);
-            if (threadIdx.x % 32 == 0)
-                barrier_arrive(rings.stages.empty());
+            rings.stages.release();
             UNROLL for (int i = 0; i < COLUMNS / 2; i++) sums[0][i] += part[i];
         }
     }
@@ -100,7 +105,7 @@ struct WgmmaTile {
     {
         const uint32 own = TAKES_TURNS ? 0 : warpgroup * M * 64 * 128;
         if (IS_LINE)
-            barrier_wait(rings.stretches.full(), rings.stretches.parity);
+            rings.stretches.await_full();
 #pragma unroll 1
         for (int tap = 0; tap < (LEFT == LEFT_ROWS ? 1 : taps); tap++, rings.stages.advance()) {
             uint32 start = rings.stages.address();
@@ -146,6 +151,29 @@ struct WgmmaTile {
         reading.release();
     }
 
+    // Returns whether this warp has the totals.
+    DEVICE bool add_blocks(float (&sums)[COLUMNS / 2], uint32 inbox)
+    {
+        constexpr int PACKETS = COLUMNS / 8, THREADS = 2 * ROWS / BLOCKS;
+        const int rank = blockIdx.x % BLOCKS, owner = threadIdx.x / THREADS;
+        const uint32 parts = inbox + 16 + threadIdx.x % THREADS * 16;
+        if (rank != owner) {
+            UNROLL for (int i = 0; i < PACKETS; i++)
+                send_to_block(owner, parts + ((rank - (rank > owner)) * PACKETS + i) * THREADS * 16,
+                              inbox, sums + 4 * i);
+            return false;
+        }
+        barrier_wait(inbox, 0);
+        UNROLL for (int i = 0; i < (BLOCKS - 1) * PACKETS; i++)
+        {
+            const float4 part =
+                static_cast<const float4 *>(__cvta_shared_to_generic(parts))[i * THREADS];
+            float *s = sums + i % PACKETS * 4;
+            s[0] += part.x, s[1] += part.y, s[2] += part.z, s[3] += part.w;
+        }
+        return true;
+    }
+
     // The result's row at a tile's position, or one past them all.
     DEVICE int row_at(const product_numbers &p, uint32 position, int rows)
     {
@@ -167,8 +195,10 @@ struct WgmmaTile {
         constexpr int AHEAD = FETCHED > 40 ? 1 : PACKETS > 3 && FETCHED <= 16 ? 3 : 2;
         const int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0), lane = threadIdx.x % 32;
         const int rows = call.facts.units * p.unit_rows.value;
-        const int taps = quotient(p.depth, p.channels) / Feed::slices_of(p),
-                  panels = (p.channels.value + DEPTH - 1) / DEPTH * Feed::slices_of(p);
+        // A block of a cluster takes each of its stages for a panel.
+        const int taps = BLOCKS > 1 ? 1 : quotient(p.depth, p.channels) / Feed::slices_of(p),
+                  panels = BLOCKS > 1 ? Feed::share(p, 1) - Feed::share(p, 0)
+                                      : (p.channels.value + DEPTH - 1) / DEPTH * Feed::slices_of(p);
         const int skipped = TAKES_TURNS ? warpgroup : 0, stride = (TAKES_TURNS ? 2 : 1) * gridDim.x;
         auto skip_tiles = [&](int count) {
             rings.stages.skip(count * panels * taps);
@@ -202,6 +232,8 @@ struct WgmmaTile {
             else
                 multiply(sums, p, rings, warpgroup, panels, taps);
             skip_tiles(TAKES_TURNS);
+            if (BLOCKS > 1 && !add_blocks(sums[0], rings.inbox))
+                return;
 
             Faults checks[2 * M];
             UNROLL for (int j = 0; j < PACKETS; j++)
@@ -240,16 +272,17 @@ struct WgmmaTile {
         const Rings rings = {{memory, slot_bytes, barriers},
                              {stretches, stretch_bytes, barriers + 16 * STAGES},
                              barriers + 16 * (STAGES + 2),
-                             barriers + 16 * (STAGES + 3)};
+                             barriers + 16 * (STAGES + 3),
+                             barriers + 1008};
         uint32 positions = call.facts.units * p.unit_rows.value;
         if (IS_LINE)
             positions =
                 quotient(quotient(positions, p.axes[2].out), p.axes[1].out) * p.line_image.value;
-        const int tiles =
-            (positions + ROWS - 1) / ROWS * p.column_tiles.value * (GROUPED ? p.groups : 1);
+        const int tiles = (positions + ROWS - 1) / ROWS * p.column_tiles.value *
+                          (GROUPED ? p.groups : 1) * BLOCKS;
         if (threadIdx.x == 256) {
-            asm volatile("prefetch.tensormap [%0];" ::"l"(&maps.left) : "memory");
-            asm volatile("prefetch.tensormap [%0];" ::"l"(&maps.right) : "memory");
+            prefetch_map(maps.left);
+            prefetch_map(maps.right);
             rings.stages.initialize(IS_LINE ? 1 : 2, TAKES_TURNS ? 4 : 8);
             if (IS_LINE)
                 rings.stretches.initialize(1, TAKES_TURNS ? 4 : 8);
@@ -257,16 +290,22 @@ struct WgmmaTile {
                 barrier_init(rings.splits + 8 * stage, 256);
             barrier_init(rings.turns, 4);
             barrier_init(rings.turns + 8, 4);
+            if (BLOCKS > 1) {
+                barrier_init(rings.inbox, 1);
+                barrier_expect(rings.inbox, INBOX_BYTES);
+            }
             fence_for_async_reads();
         }
         __syncthreads();
+        cluster_arrive<BLOCKS>();
         if (threadIdx.x < 256) {
-            asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+            take_registers<2>();
+            cluster_wait<BLOCKS>();
             begin(call);
             consume(call, p, epilogue, rings, tiles);
             return;
         }
-        asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+        give_up_registers<2>();
         // The weights do not wait for the kernel before.
         if (threadIdx.x == 256)
             Feed::feed_weights(p, maps.right, rings.stages, tiles);

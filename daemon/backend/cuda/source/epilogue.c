@@ -162,16 +162,25 @@ static void write_pointer(struct writer *w, struct text *out, const struct instr
     text_printf(out, ";\n");
 }
 
-static bool depends_on_row(const struct epilogue_writer *ew, const struct instruction *in)
+/* Runs of this many rows read the same elements. It is 0 if all rows do. */
+static int64_t count_like_rows(const struct epilogue_writer *ew, const struct instruction *in)
 {
     struct term terms[MAX_TERMS];
-    bool depends = in->kind == OP_GATHER;
-    for (int i = find_terms(in->access, &in->access->at,
-                            buffer_unit_stride(&ew->e.program->buffers[in->buffer]),
-                            ew->job->columns, terms);
-         i-- > 0;)
-        depends |= terms[i].of_row && terms[i].stride != 0;
-    return depends;
+    const int count = find_terms(in->access, &in->access->at,
+                                 buffer_unit_stride(&ew->e.program->buffers[in->buffer]),
+                                 ew->job->columns, terms);
+    if (in->kind == OP_GATHER || in->access->guard_count > 0)
+        return 1;
+    for (int i = 0; i < count; i++) {
+        if (terms[i].of_row && terms[i].stride != 0)
+            return terms[i].place;
+    }
+    return 0;
+}
+
+static int64_t gcd(int64_t a, int64_t b)
+{
+    return b ? gcd(b, a % b) : a;
 }
 
 static void write_fetch(struct writer *w, struct epilogue_writer *ew, const bool *needed,
@@ -181,16 +190,21 @@ static void write_fetch(struct writer *w, struct epilogue_writer *ew, const bool
     const struct instruction *list = e->kernel->instructions;
     text_printf(&e->body, "struct Operands {\n    uint32 bad_index;\n");
     size_t bytes[2] = {0}; /* Those that all rows share, and the others. */
+    int64_t like_rows = 0;
     for (int i = 0; i < e->kernel->instruction_count; i++) {
         if (!needed[i] || !is_fetched(ew->job, &list[i]))
             continue;
         text_printf(&e->body, "    Packet<%s, %d> l%d;\n", stored_type(list[i].dtype),
                     packet_width(e, &list[i]), i);
-        bytes[depends_on_row(ew, &list[i])] +=
-            dtype_size(list[i].dtype) * (size_t)packet_width(e, &list[i]);
+        const int64_t run = count_like_rows(ew, &list[i]);
+        like_rows = gcd(like_rows, run);
+        bytes[run > 0] += dtype_size(list[i].dtype) * (size_t)packet_width(e, &list[i]);
     }
+    text_printf(&e->body, "};\n");
+    if (!ew->job->numbers)
+        text_printf(&e->body, "static constexpr int LIKE_ROWS = %d;\n", (int)like_rows);
     text_printf(&e->body,
-                "};\nstatic constexpr int COLUMN_BYTES = %zu, ROW_BYTES = %zu;\n"
+                "static constexpr int COLUMN_BYTES = %zu, ROW_BYTES = %zu;\n"
                 "__device__ __forceinline__ Operands fetch(uint32 row, uint32 column) const\n{\n"
                 "    Operands o;\n    Faults check;\n",
                 bytes[0], bytes[1]);
@@ -252,7 +266,8 @@ struct label write_epilogue(struct writer *w, const struct epilogue_job *job,
                                   job->width,
                                   1,
                                   write_sum,
-                                  write_argument},
+                                  write_argument,
+                                  .is_computed_once = job->result >= 0},
                                  job};
     bool *needed = find_needed(job);
     w->failed |= !needed;

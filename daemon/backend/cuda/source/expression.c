@@ -173,7 +173,11 @@ void write_read(struct expression *e, int number, const char *packet)
     const int width = !whole ? 1 : packet_width(e, in);
     if (gathers) {
         text_printf(&e->body, "gather<%d>(check, ", width);
-        write_number(e, in->gather.fault);
+        if (e->first_fault)
+            text_printf(&e->body, "call.first_fault + %d",
+                        (int)(in->gather.fault - e->first_fault));
+        else
+            write_number(e, in->gather.fault);
         text_printf(&e->body, ", r%d[%s], ", in->operands[0], whole ? "0" : "v");
         write_number(e, in->gather.size);
         text_printf(&e->body, ", %" PRId64 ", ", in->gather.stride);
@@ -270,17 +274,39 @@ static const char *prefix_of(const struct expression *e, const struct instructio
     }
 }
 
+static bool is_one(const struct instruction *in)
+{
+    return in->kind == OP_LITERAL && element_get_float(in->dtype, &in->literal, 0) == 1;
+}
+
+/* Writes the map together with that of one of its operands, if that saves an instruction. */
+static bool write_contracted(struct expression *e, const struct instruction *in, int operand)
+{
+    const struct instruction *list = e->kernel->instructions, *inner = &list[in->operands[operand]];
+    const int x = inner->operands[0], y = inner->operands[1], other = in->operands[1 - operand];
+    if (inner->kind != OP_MAP)
+        return false;
+    if (in->op == MAP_ADD && inner->op == MAP_MUL)
+        text_printf(&e->body, "fmaf(r%d[v], r%d[v], r%d[v]", x, y, other);
+    else if (in->op == MAP_MUL && inner->op == MAP_ADD && list[x].kind == OP_MAP &&
+             (list[x].op == MAP_ERF || list[x].op == MAP_TANH) && is_one(&list[y]))
+        text_printf(&e->body, "fmaf(r%d[v], r%d[v], r%d[v]", x, other, other);
+    else if (in->op == MAP_ERF && e->accuracy == ACCURACY_ROUGH &&
+             (inner->op == MAP_MUL || inner->op == MAP_DIV) && list[y].kind == OP_LITERAL)
+        text_printf(&e->body, "rough_erf(r%d[v], %sr%d[v]", x, inner->op == MAP_DIV ? "1 / " : "",
+                    y);
+    else
+        return false;
+    return true;
+}
+
 static void write_map(struct expression *e, const struct instruction *in)
 {
-    for (int i = 0; i < 2 && e->accuracy == ACCURACY_ROUGH && in->op == MAP_ADD &&
-                    computes_as_float(in->dtype);
-         i++) {
-        const struct instruction *product = &e->kernel->instructions[in->operands[i]];
-        if (product->kind == OP_MAP && product->op == MAP_MUL) {
-            text_printf(&e->body, "fmaf(r%d[v], r%d[v], r%d[v]", product->operands[0],
-                        product->operands[1], in->operands[1 - i]);
+    const bool contracts =
+        (e->accuracy == ACCURACY_ROUGH || e->is_computed_once) && computes_as_float(in->dtype);
+    for (int i = 0; contracts && i < min_i64(2, map_ops[in->op].operands); i++) {
+        if (write_contracted(e, in, i))
             return;
-        }
     }
     text_printf(&e->body, "%s_%s", prefix_of(e, in), map_ops[in->op].name);
     if (in->op == MAP_CAST)

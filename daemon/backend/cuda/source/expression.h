@@ -28,6 +28,9 @@ struct expression {
 
     /* May be NULL. Makes a number an argument, so that like kernels share their text. */
     bool (*write_argument)(struct expression *self, int64_t number);
+
+    uint32_t first_fault;  /* Unless 0, the launch's, so that like layers share their text. */
+    bool is_computed_once; /* No other kernel must get the same bits, so it may use FMAs. */
 };
 
 enum accuracy accuracy_of(const struct plan *plan, const struct kernel *kernel);

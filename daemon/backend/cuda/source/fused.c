@@ -17,7 +17,8 @@ struct fused_writer {
     struct expression e;
     struct thread_layout threads;
     const char *places; /* NULL, or as in `struct holding`. */
-    bool loads_first;   /* Then no pass waits for memory after the first. */
+    bool saves_registers;
+    bool loads_first; /* Then no pass waits for memory after the first. */
 
     /* By instruction: how many passes along the row must be over before it is known. */
     int *passes;
@@ -64,6 +65,8 @@ static bool is_loaded_first(const struct fused_writer *f, int number)
 static void write_value(struct fused_writer *f, int number)
 {
     const struct label packet = held_packet(number);
+    if (f->saves_registers && place_of(f, number) != IN_MEMORY)
+        text_printf(&f->e.body, "    disguise(%s);\n", packet.chars);
     write_instruction(
         &f->e, number,
         place_of(f, number) == IN_MEMORY && !is_loaded_first(f, number) ? NULL : packet.chars);
@@ -74,6 +77,7 @@ static void write_result(struct fused_writer *f, int number, const char *conditi
     if (place_of(f, number) != IN_MEMORY)
         text_printf(&f->e.body, "    hold(h%d[at], r%d, %s);\n", number,
                     stored_value(f->e.kernel, number), condition);
+
     if (place_of(f, number) == IN_REGISTERS)
         return;
     text_printf(&f->e.body, "    if (%s) ", condition);
@@ -323,6 +327,8 @@ void fused_call_holding(struct writer *w, const struct kernel *kernel,
     f.e.width = holding->width;
     f.e.apart = 1;
     f.threads = (struct thread_layout){holding->lanes, 1, 1};
+    f.e.first_fault = holding->first_fault;
     f.places = holding->places;
+    f.saves_registers = holding->saves_registers;
     write_function(w, &f, call);
 }

@@ -175,6 +175,13 @@ static bool join_epilogue(struct fused_product *p, const struct kernel *after)
     return true;
 }
 
+bool product_describe(struct writer *w, struct node *node, const struct step *step,
+                      const struct kernel *after, struct fused_product *out)
+{
+    *out = describe(w, node, step);
+    return join_epilogue(out, after);
+}
+
 /* Loads and stores of the result, where a library has left the bare product. */
 static void write_finish(struct fused_product *p)
 {

@@ -28,6 +28,11 @@ static inline int64_t inputs_along(const struct conv_axis *axis, int results)
            ((int64_t)axis->filter.value - 1) * axis->dilation + 1;
 }
 
+/* `after` is the kernel that follows the step in a REGION_EPILOGUE, or NULL. False if out of
+ * memory. */
+bool product_describe(struct writer *w, struct node *node, const struct step *step,
+                      const struct kernel *after, struct fused_product *out);
+
 /* Starts a variant: gives it the operands as its first pointers, and its numbers, which it returns.
  * NULL if out of memory. */
 struct product_call *product_begin(const struct fused_product *p, struct generated *launch);

@@ -146,6 +146,9 @@ static void write_region(struct writer *w, struct node *node)
     case REGION_ROWS:
         write_rows(w, node);
         break;
+    case REGION_WIDE_ROWS:
+        write_wide_rows(w, node);
+        break;
     case REGION_CHAIN:
         write_recurrences(w, node);
         if (node->variant_count == 0)

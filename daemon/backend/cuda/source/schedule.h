@@ -34,6 +34,17 @@ struct pointer {
     int64_t offset, turn_stride;
 };
 
+#define MAX_BOX_MAPS MAX_WIDE_LAYERS
+#define BOX_AXES 5
+
+/* How the copy engine sees an array of halves, innermost axis first. It copies a box at a time, to
+ * lines that are swizzled by their length. */
+struct box_map {
+    struct pointer start;
+    int64_t sizes[BOX_AXES], strides[BOX_AXES]; /* A size of 0 is the batch's units. */
+    int box[BOX_AXES];
+};
+
 /* A launch of a generated kernel. */
 struct generated {
     size_t kernel; /* Which of the schedule's. */
@@ -45,6 +56,12 @@ struct generated {
      * size. */
     int map_rows, map_columns;
     bool map_rounds; /* Floats are rounded to tf32 on their way. */
+
+    /* If there are any, they are the second argument. */
+    int box_map_count;
+    struct box_map *box_maps;
+
+    uint32_t first_fault; /* As in struct call_header. */
 
     /* Either parts, each with some threads for every unit; or some blocks for every tile. */
     int part_count;

@@ -22,6 +22,7 @@ struct target gpu_target(const struct gpu_traits *gpu, enum precision precision)
         .attention_dtypes =
             1U << GPUD_FLOAT16 | (gpu->arch >= 80 ? 1U << GPUD_BFLOAT16 | 1U << GPUD_FLOAT32 : 0),
         .max_head_bytes = gpu->shared_bytes >= 99 * KIB ? 512 : 256,
+        .wide_rows = gpu->arch == 90 ? INT64_C(96) * gpu->multiprocessors : 0,
         .pads_evenly = gpu->arch < 80,
     };
 }

@@ -166,9 +166,14 @@ static struct thread_layout share_rows(const struct expression *e, int most_thre
         l.lanes *= 2;
     if (packets > l.lanes && packets % l.lanes == l.lanes / 2 && packets < 64)
         l.lanes /= 2;
+    /* Among many short rows, a thread's few elements would not be worth its place and its shuffles.
+     */
+    while (l.lanes > 1 && rows * l.lanes >= 4 * MANY_THREADS &&
+           e->kernel->row_length <= (int64_t)FEW_ELEMENTS * l.lanes)
+        l.lanes /= 2;
     /* A unit's few rows would leave a small batch waiting for a few warps. */
     const int64_t most_packets = rows <= FEW_ROWS && packets > 128 ? 1 : FEW_PACKETS;
-    while (l.lanes < most_threads && packets > most_packets * l.lanes)
+    while (l.lanes >= 16 && l.lanes < most_threads && packets > most_packets * l.lanes)
         l.lanes *= 2;
     return l;
 }

@@ -11,6 +11,10 @@
 #define MAX_STAGES 56
 #define USUAL_STAGES 5
 
+/* A shorter row of a product is not worth dividing, nor a shorter share worth a block. */
+#define LEAST_DIVIDED_BYTES 1024
+#define LEAST_SHARE_BYTES 256
+
 /* A shape is timed for the batches that give it between `least` and `most` tiles, in percent of the
  * multiprocessors. */
 struct tile_range {
@@ -38,6 +42,7 @@ static const struct wgmma_shape {
     int strips, columns; /* A warpgroup has strips of 64 rows. */
     bool takes_turns;
     struct tile_range range;
+    int cluster_blocks; /* Unless 0, so many blocks divide a tile's depth. */
 } wgmma_shapes[] = {
     {1, 64, true, {20, 400}},
     {1, 128, true, {30, 800}},
@@ -47,6 +52,14 @@ static const struct wgmma_shape {
     {2, 128, true, {100, NEVER_TOO_MANY}},
     {1, 192, false, {50, NEVER_TOO_MANY}},
     {1, 256, false, {50, NEVER_TOO_MANY}},
+};
+
+/* For long products with too few tiles. The ranges count the blocks of all clusters. */
+static const struct wgmma_shape cluster_shapes[] = {
+    {1, 64, true, {30, 100}, 2},
+    {1, 64, true, {8, 100}, 4},
+    {1, 128, true, {50, 100}, 4},
+    {1, 64, true, {8, 80}, 8},
 };
 
 /* Exact floats take twice the shared memory, and a second set of sums. */
@@ -206,14 +219,17 @@ static bool lay_out_line(struct product_numbers *n, int rows)
 static bool write_wgmma_tile(const struct fused_product *p, const struct wgmma_shape *s,
                              bool on_line)
 {
-    const int rows = 64 * s->strips * (s->takes_turns ? 1 : 2);
+    const int rows = 64 * s->strips * (s->takes_turns ? 1 : 2),
+              blocks = s->cluster_blocks ? s->cluster_blocks : 1;
     struct product_numbers n = p->numbers;
     if (!suits_wgmma_columns(p, s) || (on_line && !lay_out_line(&n, rows)))
         return false;
     /* The rings are aligned to 1 KiB, and their barriers follow them. */
     const size_t stage_bytes =
                      (size_t)((on_line ? 0 : rows) + s->columns) * (is_exact(p) ? 256 : 128),
-                 other_bytes = 2 * align_up((size_t)n.line_reach * 128, KIB) + 2 * KIB;
+                 inbox_bytes = (size_t)((blocks - 1) * rows / blocks * s->columns) * sizeof(float),
+                 other_bytes =
+                     2 * align_up((size_t)n.line_reach * 128, KIB) + 2 * KIB + inbox_bytes;
     if (other_bytes + (on_line ? 4 : 3) * stage_bytes > p->w->gpu->shared_bytes)
         return false;
     const int64_t most_stages = min_i64(
@@ -231,12 +247,21 @@ static bool write_wgmma_tile(const struct fused_product *p, const struct wgmma_s
                                                      most_stages));
     const char *const kinds[2][2] = {{"wgmma", "wgmma_turns"}, {"line", "line_turns"}};
     struct generated launch =
-        tile_launch(p, kinds[on_line][s->takes_turns], rows, s->columns, s->range,
+        tile_launch(p, kinds[on_line][s->takes_turns], rows, s->columns,
+                    (struct tile_range){s->range.least / blocks, s->range.most / blocks},
                     on_line ? p->step->conv.images * n.axes[0].out.value * n.line_image.value
                             : n.unit_rows.value);
     launch.block_threads = 3 * 128;
     launch.shared_bytes = (size_t)stages * stage_bytes + other_bytes;
     launch.max_blocks = multiprocessors - (keeps_weights ? multiprocessors % across : 0);
+    if (blocks > 1) {
+        snprintf(launch.name, sizeof launch.name, "cluster_%dx%dx%d", rows, s->columns, blocks);
+        launch.cluster_blocks = blocks;
+        launch.tiling.tile_blocks *= blocks;
+        launch.max_blocks = 0;
+        if (launch.max_units < launch.min_units)
+            return false;
+    }
     launch.map_rows = rows;
     launch.map_columns = s->columns;
     launch.map_rounds = !is_exact(p);
@@ -247,17 +272,18 @@ static bool write_wgmma_tile(const struct fused_product *p, const struct wgmma_s
     call->product = n;
     struct text run = {0};
     writer_include(p->w, "tile_wgmma.cuh");
-    text_printf(
-        &run,
-        "    WgmmaTile<%s, %d, %s, LEFT_%s, %d, %d, %d, %d, %d, %d, %d, %d, %d>::run(call.header, "
-        "p.product, maps",
-        stored_type(p->dtype), is_exact(p),
-        write_wgmma(p->w, p->dtype, s->columns, WGMMA_LEFT_IN_SHARED_MEMORY).chars,
-        on_line            ? "LINE"
-        : product_axes(&n) ? "WINDOWS"
-                           : "ROWS",
-        product_axes(&n), n.groups > 1, s->strips, s->columns, s->takes_turns, stages,
-        keeps_weights, (channel_bytes(p) - 1) % 128 / 32 + 1, n.columns % 32 != 0);
+    text_printf(&run,
+                "    WgmmaTile<%s, %d, %s, LEFT_%s, %d, %d, %d, %d, %d, %d, %d, %d, %d, "
+                "%d>::run(call.header, "
+                "p.product, maps",
+                stored_type(p->dtype), is_exact(p),
+                write_wgmma(p->w, p->dtype, s->columns, WGMMA_LEFT_IN_SHARED_MEMORY).chars,
+                on_line            ? "LINE"
+                : product_axes(&n) ? "WINDOWS"
+                                   : "ROWS",
+                product_axes(&n), n.groups > 1, s->strips, s->columns, s->takes_turns, stages,
+                keeps_weights, blocks > 1 ? 4 : (channel_bytes(p) - 1) % 128 / 32 + 1,
+                n.columns % 32 != 0, blocks);
     product_end(p, &launch, &run, 8, 1);
     return true;
 }
@@ -281,6 +307,13 @@ void write_tiles(const struct fused_product *p)
     const size_t count = is_exact(p) ? ARRAY_LEN(exact_shapes) : ARRAY_LEN(wgmma_shapes);
     for (size_t i = 0; has_wgmma && i < count; i++)
         write_wgmma_tile(p, is_exact(p) ? &exact_shapes[i] : &wgmma_shapes[i], false);
+    const size_t row_bytes = (size_t)p->numbers.depth * dtype_size(p->dtype);
+    const bool is_long =
+        has_wgmma && !is_exact(p) && p->numbers.groups == 1 && row_bytes >= LEAST_DIVIDED_BYTES;
+    for (size_t i = 0; is_long && i < ARRAY_LEN(cluster_shapes); i++) {
+        if (row_bytes >= LEAST_SHARE_BYTES * (size_t)cluster_shapes[i].cluster_blocks)
+            write_wgmma_tile(p, &cluster_shapes[i], false);
+    }
     for (size_t i = 0; has_line && i < ARRAY_LEN(line_shapes); i++)
         write_wgmma_tile(p, &line_shapes[i], true);
 }

@@ -1,5 +1,6 @@
 #include "backend/cuda/source/writer.h"
 
+#include <assert.h>
 #include <inttypes.h>
 #include <search.h>
 #include <stdio.h>
@@ -100,9 +101,11 @@ void writer_add_kernel(struct writer *w, const char *job, const char *more, int 
     text_printf(text, "\nextern \"C\" __global__ void __launch_bounds__(%d", launch->block_threads);
     if (least_blocks)
         text_printf(text, ", %d", least_blocks);
-    text_printf(text,
-                ") KERNEL(const __grid_constant__ Call<%d> batch%s)\n{\n    ENTER(batch);\n%s}\n",
-                (int)max_i64(launch->pointer_count, 1), more, body->chars);
+    text_printf(text, ") KERNEL(const __grid_constant__ Call<%d> batch%s",
+                (int)max_i64(launch->pointer_count, 1), more);
+    if (launch->box_map_count > 0)
+        text_printf(text, ", const __grid_constant__ BoxMaps<%d> maps", launch->box_map_count);
+    text_printf(text, ")\n{\n    ENTER(batch);\n%s}\n", body->chars);
     w->failed |= body->failed || text->failed;
     struct label name = name_by_text(job, text);
     struct known_kernel *const *found = tfind(&name, &w->kernel_tree, compare_names);
@@ -156,6 +159,19 @@ int writer_add_pointer(struct writer *w, struct generated *launch, struct pointe
     launch->pointers = pointers;
     pointers[launch->pointer_count] = pointer;
     return launch->pointer_count++;
+}
+
+int writer_add_box_map(struct writer *w, struct generated *launch, struct box_map map)
+{
+    assert(launch->box_map_count < MAX_BOX_MAPS);
+    struct box_map *maps = region_grow(&w->schedule->memory, launch->box_maps,
+                                       (size_t)launch->box_map_count, sizeof map);
+    w->failed |= !maps;
+    if (!maps)
+        return 0;
+    launch->box_maps = maps;
+    maps[launch->box_map_count] = map;
+    return launch->box_map_count++;
 }
 
 void writer_pointer(struct writer *w, struct text *out, struct generated *launch,

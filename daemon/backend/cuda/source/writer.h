@@ -68,6 +68,9 @@ bool writer_end_variant(struct writer *w, struct node *node, int least_blocks, s
 /* Returns the pointer's number in the launch. */
 int writer_add_pointer(struct writer *w, struct generated *launch, struct pointer pointer);
 
+/* Returns the map's number in the launch. */
+int writer_add_box_map(struct writer *w, struct generated *launch, struct box_map map);
+
 /* Writes an expression for the pointer in unit `unit`, and adds it to the launch's. NO_BUFFER is
  * a null pointer to `dtype_if_null`. */
 void writer_pointer(struct writer *w, struct text *out, struct generated *launch,
@@ -101,7 +104,9 @@ enum place {
 struct holding {
     int width, lanes; /* Of a packet; and the threads for a row. */
     int64_t row_length;
-    char *places; /* By instruction. */
+    char *places;         /* By instruction. */
+    uint32_t first_fault; /* The launch's. */
+    bool saves_registers; /* Each pass widens the packets anew. */
 };
 
 /* After its pointers, this call takes the thread's packets for each instruction that has some,
@@ -142,6 +147,7 @@ void write_towers(struct writer *w, struct node *node);
 void write_chains(struct writer *w, struct node *node);
 void write_recurrences(struct writer *w, struct node *node);
 void write_rows(struct writer *w, struct node *node);
+void write_wide_rows(struct writer *w, struct node *node);
 
 /* wgmma.c: defines `void NAME(sums, left, right, adds)`, which multiplies 64 rows by `columns`. */
 enum wgmma_form {

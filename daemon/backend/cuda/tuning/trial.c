@@ -72,10 +72,15 @@ size_t trial_bytes(const struct plan *plan)
 
 /* ---- Laying out ---- */
 
+static bool is_scattering_index(const struct step *step, int buffer)
+{
+    return step->kind == STEP_SCATTER && buffer == step->scatter.indices.buffer;
+}
+
 static float scale_for(const struct program *program, const struct step *step, int buffer)
 {
     /* Updates that all met in two places would be far slower than real ones. */
-    if (step->kind == STEP_SCATTER && buffer == step->scatter.indices.buffer)
+    if (is_scattering_index(step, buffer))
         return (float)min_i64(step->scatter.size, 1 << 24);
     if (step_epilogue(step) && buffer == step_operand(step, true))
         return exp2f(-ceilf(log2f((float)product_numbers_of(program, step).depth) / 2));
@@ -118,7 +123,7 @@ static bool lay_out_step(struct trial *t, const struct step *step, void **weight
         struct trial_buffer *own = note_buffer(t, ids[i], &is_new);
         if (!own)
             return false;
-        if (is_new && i < reads)
+        if (i < reads && (is_new || (own->scale != 0 && is_scattering_index(step, ids[i]))))
             own->scale = scale_for(program, step, ids[i]);
         if (is_new && buffer->storage == STORAGE_WEIGHT)
             weights[buffer->index] = *free;
