@@ -161,6 +161,7 @@ enum region_kind {
     REGION_CHAIN,
 };
 
+/* What a wide region holds of a row on the chip: an operand, a result or a kernel's values. */
 #define MAX_HELD_COLUMNS 256
 #define MAX_WIDE_LAYERS 12
 

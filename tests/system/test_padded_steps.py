@@ -69,6 +69,7 @@ def test_values_of_a_zeroed_input_need_no_mask(start_daemon, tmp_path, values, i
     assert bool(masks) == is_masked, steps
 
 
+NORM_WEIGHTS = {"f": (8, 8, 3, 3), "scale": (8,), "bias": (8,)}
 IMAGES = [(1, 8, *sides) for sides in [(64, 64), (96, 96), (66, 90), (90, 70)]]
 
 
@@ -91,9 +92,7 @@ def test_a_padded_norm_reads_its_input_once_for_both_sums(start_daemon, tmp_path
         "(float[n, 8, h, w] u) => (float[n, 8, h, w] y) <float far = {3}> { "
         "c = Conv<pads=[1, 1, 1, 1]>(u, f)  x = Add(c, far) "
         "y = GroupNormalization<num_groups=2>(x, scale, bias) }",
-        f=(8, 8, 3, 3),
-        scale=(8,),
-        bias=(8,),
+        **NORM_WEIGHTS,
     )
     steps = padded_steps(start_daemon, tmp_path, model, IMAGES, precision)
     sums = [s for s in steps if "reduce_add" in s["operation"] and "where" in s["operation"]]
@@ -105,9 +104,7 @@ def test_a_padded_norm_is_stored_once_and_as_narrow_as_an_exact_one(start_daemon
         "(float[n, 8, h, w] u) => (float[n, 8, h, w] y) { c = Conv<pads=[1, 1, 1, 1]>(u, f) "
         "g = GroupNormalization<num_groups=2>(c, scale, bias)  a = Relu(g) "
         "d = Conv<pads=[1, 1, 1, 1]>(a, f)  s = Mul(d, a)  y = Conv<pads=[1, 1, 1, 1]>(s, f) }",
-        f=(8, 8, 3, 3),
-        scale=(8,),
-        bias=(8,),
+        **NORM_WEIGHTS,
     )
     padded = padded_steps(start_daemon, tmp_path, model, IMAGES, "fp16")
     daemon = start_daemon({"net": model}, device="gpu-plans", precision="fp16")

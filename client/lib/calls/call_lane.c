@@ -175,7 +175,11 @@ static size_t rows_to_hash(const struct client_call *call)
     return 0;
 }
 
-#define write_hashes(call, hashes) ((void)0)
+static void write_hashes(const struct client_call *call, struct row_hashes *hashes)
+{
+    (void)call;
+    (void)hashes;
+}
 #endif
 
 static void write_slot(struct client_call *call, const struct placement *places, struct area area)

@@ -11,9 +11,7 @@
 /* Fewer rows are scattered in order. */
 #define LEAST_SCATTERED_ROWS 33
 
-/* A wide run's operands and kernels are held too. It is worth a kernel if it has a layer with so
- * many weights. */
-#define MAX_WIDE_OPERAND_COLUMNS 256
+/* A wide run is worth a kernel if it has a layer with so many weights. */
 #define LEAST_WIDE_LAYER 8192
 
 struct run {
@@ -84,8 +82,7 @@ static bool fits_narrow_run(struct run *run, const struct matmul *m)
 static bool fits_wide_run(struct run *run, const struct matmul *m)
 {
     const bool ends_pair = run->is_streaming;
-    const bool has_operand =
-        ends_pair ? m->left.buffer == run->hidden : m->k <= MAX_WIDE_OPERAND_COLUMNS;
+    const bool has_operand = ends_pair ? m->left.buffer == run->hidden : m->k <= MAX_HELD_COLUMNS;
     run->is_streaming = m->n > MAX_HELD_COLUMNS;
     run->hidden = run->a->uses[m->epilogue.out].readers == 1 ? m->epilogue.out : NO_BUFFER;
     run->largest_layer = max_i64(run->largest_layer, m->n * m->k);
@@ -113,7 +110,6 @@ static bool admit_layer(struct run *run, const struct matmul *m)
 {
     const struct buffer *buffers = run->a->program->buffers, *left = &buffers[m->left.buffer],
                         *right = &buffers[m->right.buffer];
-
     return m->batches == 1 && m->m == run->rows && left->dtype == run->dtype &&
            buffers[m->epilogue.out].dtype == run->dtype && left->storage == STORAGE_ARENA &&
            right->storage == STORAGE_WEIGHT && m->left.column_stride == 1 &&
@@ -128,7 +124,7 @@ static bool admit_kernel(struct run *run, const struct kernel *kernel)
 {
     const int64_t columns = kernel->iterations / run->rows;
     bool fits = kernel->iterations % (run->rows * run->packet) == 0 &&
-                (run->is_wide ? run->is_streaming || columns <= MAX_WIDE_OPERAND_COLUMNS
+                (run->is_wide ? run->is_streaming || columns <= MAX_HELD_COLUMNS
                               : (size_t)columns * dtype_size(run->dtype) <= MAX_ROW_BYTES) &&
                 (kernel->row_length == 1 || kernel->row_length == columns);
     for (const struct instruction *in = kernel->instructions;
