@@ -1,5 +1,7 @@
 #include "rig.h"
 
+#include <string.h>
+
 #include "device/plans/handles.h"
 
 struct rig rig;
@@ -117,4 +119,22 @@ void rig_sync(void)
 {
     device_call(rig.device, do_nothing, NULL);
     device_call(rig.device, do_nothing, NULL);
+}
+
+struct rig_copy {
+    void *to;
+    const void *from;
+    size_t bytes;
+};
+
+static void copy_on_device_thread(void *argument)
+{
+    const struct rig_copy *copy = argument;
+    memcpy(copy->to, copy->from, copy->bytes);
+}
+
+void *rig_copy(void *to, const void *from, size_t bytes)
+{
+    device_call(rig.device, copy_on_device_thread, &(struct rig_copy){to, from, bytes});
+    return to;
 }

@@ -53,6 +53,14 @@ void rig_clear_model(uint32_t handle);
 /* Returns once the device thread has taken all that was posted, and has had a turn after it. */
 void rig_sync(void);
 
+/* The device thread may read or write its own data at any time, even while it is idle or after it
+ * has answered. So a test has that thread make the copy, unless the field is atomic. */
+void *rig_copy(void *to, const void *from, size_t bytes);
+#define RIG_SET(field, value) \
+    rig_copy(&(field), &(__typeof__(field)){value}, sizeof(__typeof__(field)))
+#define RIG_GET(field) \
+    (*(__typeof__(field) *)rig_copy(&(__typeof__(field)){0}, &(field), sizeof(__typeof__(field))))
+
 #define AWAIT(condition) \
     while (!(condition)) \
     sched_yield()

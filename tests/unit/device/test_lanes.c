@@ -381,7 +381,9 @@ static void a_wrong_hash_costs_a_hit_and_never_gives_a_wrong_answer(void **state
         {"another row's hash", 1, of_21, 22, false},
     };
     struct served_model *model = &rig.models[DOUBLER - 1];
-    assert_int_equal(result_cache_new(MIB, &model->result_cache, NULL), GPUD_OK);
+    struct result_cache *cache;
+    assert_int_equal(result_cache_new(MIB, &cache, NULL), GPUD_OK);
+    RIG_SET(model->result_cache, cache);
     expect_good_call();
     assert_int_equal(lanes[0]->slots[0].call.flags, SLOT_HASHED);
     for (size_t i = 0; i < ARRAY_LEN(cases); i++) {
@@ -405,8 +407,8 @@ static void a_wrong_hash_costs_a_hit_and_never_gives_a_wrong_answer(void **state
     }
     assert_int_equal(model->stats->cache_hits, hits + 1);
 
-    result_cache_free(model->result_cache);
-    model->result_cache = NULL;
+    RIG_SET(model->result_cache, NULL);
+    result_cache_free(cache);
     const struct slot *slot = fill_hashed(0, 21, 1, of_21);
     assert_int_equal(call(0), GPUD_OK);
     assert_int_equal(slot->call.flags, 0);

@@ -100,8 +100,8 @@ static int play_until_preparing(void)
         play(0, PLAYERS);
     rig_sync();
     int lender = 0;
-    while (
-        !CONTAINER_OF(players[lender].model.runners.next, struct runner, in_model)->open_requests)
+    while (!RIG_GET(
+        CONTAINER_OF(players[lender].model.runners.next, struct runner, in_model)->open_requests))
         lender++;
     return lender;
 }

@@ -102,13 +102,13 @@ static void any_allocation_of_a_swap_may_fail(void **state)
 
 static void a_models_priority_is_that_of_its_calls(void **state)
 {
-    rig.models[DOUBLER - 1].priority = GPUD_PRIORITY_HIGH;
+    RIG_SET(rig.models[DOUBLER - 1].priority, GPUD_PRIORITY_HIGH);
     gpu.hold_batches = true;
     submit();
     AWAIT(gpu.launches == 1);
     rig_sync();
-    const struct runner *runner = call.request.runner;
-    int running = runner->queues.joined[0].running_batches;
+    struct runner *runner = call.request.runner;
+    int running = RIG_GET(runner->queues.joined[0].running_batches);
     gpu.hold_batches = false;
     assert_int_equal(call_await(&call), GPUD_OK);
     assert_int_equal(running, 1);

@@ -175,23 +175,23 @@ static void a_quick_call_counts_for_every_plan_with_room_for_it(void **state)
         assert_true(ask(SEQUENCES, lengths[i]));
     assert_int_equal(model->plan_count, 3);
     LIST_EACH (link, &model->runners) {
-        const struct runner *runner = CONTAINER_OF(link, struct runner, in_model);
-        assert_int_equal(runner->tuning.calls, plan_is_padded(runner->plan) ? 4 : 1);
+        struct runner *runner = CONTAINER_OF(link, struct runner, in_model);
+        assert_int_equal(RIG_GET(runner->tuning.calls), plan_is_padded(runner->plan) ? 4 : 1);
     }
 }
 
 static void the_most_called_plan_is_tuned_without_waiting_for_others(void **state)
 {
     const long prepares = gpu.prepares;
-    rig.device->plans.compiler_count = 2;
+    RIG_SET(rig.device->plans.compiler_count, 2);
     for (int64_t length = 1; length <= 3; length++)
         ask(SEQUENCES, length);
-    assert_int_equal(rig.device->plans.running_tunings, 1);
+    assert_int_equal(RIG_GET(rig.device->plans.running_tunings), 1);
     ask(SEQUENCES, 3);
     AWAIT(gpu.prepares == prepares + 2);
     for (int i = 0; i < 5; i++)
         ask(SEQUENCES, 2);
-    assert_int_equal(rig.device->plans.running_tunings, 2);
+    assert_int_equal(RIG_GET(rig.device->plans.running_tunings), 2);
 }
 
 static void trials_and_batches_take_turns(void **state)
