@@ -99,6 +99,7 @@ struct device {
     struct task *drained;        /* To be run when nothing is open. */
     bool draining, lost, stopping;
     struct stream streams[MAX_STREAMS];
+    struct tensor *recent_tensors[RECENT_TENSORS]; /* By handle: a cache of the clients' trees. */
 };
 
 /* request_life.c */

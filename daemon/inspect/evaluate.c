@@ -105,7 +105,8 @@ static gpud_status allocate_tensors(struct evaluation *e, gpud_error *err)
             return error_no_memory(err);
     for (size_t i = 0; status == GPUD_OK && !plan->hidden_outputs && i < plan_output_count(plan);
          i++) {
-        struct shape shape = plan_output_shape(plan, i, e->fit);
+        struct shape shape;
+        plan_output_shape(plan, i, e->fit, &shape);
         gpud_tensor *added;
         status = tensors_add(e->outputs, plan->signature->outputs[i].name, plan->outputs[i].dtype,
                              &shape, &added, err);

@@ -65,21 +65,17 @@ struct plan_port plan_counted_output(const struct plan *plan, size_t output, con
     return port;
 }
 
-struct shape plan_output_shape(const struct plan *plan, size_t output, struct fit fit)
+void plan_output_shape(const struct plan *plan, size_t output, struct fit fit, struct shape *out)
 {
     const struct plan_port *port = plan_output(plan, output, fit);
-    struct shape shape = port->shape;
+    *out = port->shape;
     if (port->row_axis >= 0) {
-        shape.dims[port->row_axis] *= fit.units;
-    } else if (port->shared || fit.stacking == STACK_NONE) {
-        return shape;
-    } else if (fit.stacking == STACK_FIRST_AXIS && shape.rank > 0 && shape.dims[0] == 1) {
-        shape.dims[0] = fit.units;
-    } else {
-        memmove(shape.dims + 1, shape.dims, (size_t)shape.rank++ * sizeof(int64_t));
-        shape.dims[0] = fit.units;
+        out->dims[port->row_axis] *= fit.units;
+    } else if (!port->shared && fit.stacking != STACK_NONE) {
+        if (fit.stacking != STACK_FIRST_AXIS || out->rank == 0 || out->dims[0] != 1)
+            memmove(out->dims + 1, out->dims, (size_t)out->rank++ * sizeof(int64_t));
+        out->dims[0] = fit.units;
     }
-    return shape;
 }
 
 size_t plan_port_bytes(const struct plan_port *port, int64_t units)

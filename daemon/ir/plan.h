@@ -113,7 +113,7 @@ static inline const struct plan_port *plan_output(const struct plan *plan, size_
 struct plan_port plan_counted_output(const struct plan *plan, size_t output, const void *sizes);
 
 /* The shape of an output in a call that matched. Its rank may exceed GPUD_MAX_RANK. */
-struct shape plan_output_shape(const struct plan *plan, size_t output, struct fit fit);
+void plan_output_shape(const struct plan *plan, size_t output, struct fit fit, struct shape *out);
 
 /* The size of the port's tensor in a call of `units` units. */
 size_t plan_port_bytes(const struct plan_port *port, int64_t units);

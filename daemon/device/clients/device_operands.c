@@ -75,9 +75,10 @@ static gpud_status check_apart(struct request *request, const struct device_oper
     uint64_t end = output->offset + span_of(request, output)->bytes;
     for (size_t i = 0; i < request->device_operand_count; i++) {
         const struct device_operand *other = &request->device_operands[i];
+        if (other == output || other->tensor != output->tensor)
+            continue;
         uint64_t other_end = other->offset + span_of(request, other)->bytes;
-        if (other != output && other->tensor == output->tensor &&
-            max_size(other->offset, output->offset) < min_size(other_end, end))
+        if (max_size(other->offset, output->offset) < min_size(other_end, end))
             return error_set(err, GPUD_INVALID, "it overlaps another of the call's tensors");
     }
     return GPUD_OK;

@@ -33,11 +33,19 @@ static int compare_handles(const void *a, const void *b)
     return (ours > theirs) - (ours < theirs);
 }
 
+static struct tensor **recent_entry(struct device_client *client, uint64_t handle)
+{
+    return &client->device->recent_tensors[handle % RECENT_TENSORS];
+}
+
 static struct tensor *find(struct device_client *client, uint64_t handle, gpud_error *err)
 {
+    struct tensor **recent = recent_entry(client, handle);
+    if (*recent && (*recent)->handle == handle && (*recent)->client == client)
+        return *recent;
     struct tensor *const *found = tfind(&handle, &client->tensor_tree, compare_handles);
     if (found && !(*found)->maker)
-        return *found;
+        return *recent = *found;
     error_format(err, GPUD_INVALID,
                  "this client has no device tensor %" PRIu64 ": it was freed, or is another's",
                  handle);
@@ -78,6 +86,7 @@ void tensor_drop(struct tensor *tensor)
 
 static void take_handle(struct tensor *tensor)
 {
+    *recent_entry(tensor->client, tensor->handle) = NULL;
     tdelete(tensor, &tensor->client->tensor_tree, compare_handles);
     list_remove(&tensor->in_client);
 }

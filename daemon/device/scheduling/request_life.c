@@ -149,7 +149,7 @@ static bool size_output(struct request *request, const struct plan *plan,
     const struct plan_port *port = plan_output(plan, output->port, request->fit);
     const char *name = plan->signature->outputs[output->port].name;
     output->dtype = port->dtype;
-    output->shape = plan_output_shape(plan, output->port, request->fit);
+    plan_output_shape(plan, output->port, request->fit, &output->shape);
     output->span = (struct span){.bytes = plan_port_bytes(port, request->fit.units)};
     if (output->shape.rank > GPUD_MAX_RANK)
         return request_refuse(request, GPUD_UNSUPPORTED,

@@ -3,6 +3,7 @@
 
 #include "client.h"
 #include "device/clients/lanes.h"
+#include "device/state.h"
 #include "proto/memfd.h"
 
 #define PINNED_LIMIT_BYTES MIB
@@ -82,6 +83,24 @@ static void a_tensor_is_zeroed_before_it_can_be_named(void **state)
 
     download.client = rig.clients[1];
     assert_int_equal(run_order(download, NULL), GPUD_INVALID);
+}
+
+static void tensors_that_share_a_cache_entry_keep_their_own_bytes(void **state)
+{
+    struct placement places[2] = {{expect_tensor(rig.clients[0], CALL_BYTES)}};
+    RIG_SET(rig.device->last_tensor, places[0].handle + RECENT_TENSORS - 1);
+    places[1].handle = expect_tensor(rig.clients[0], CALL_BYTES);
+    assert_int_equal(places[1].handle - places[0].handle, RECENT_TENSORS);
+    char sent[2][CALL_BYTES] = {"first", "second"}, got[CALL_BYTES];
+    for (size_t i = 0; i < ARRAY_LEN(places); i++)
+        assert_int_equal(run_order(copying(ORDER_UPLOAD, places[i], sent[i]), NULL), GPUD_OK);
+    for (size_t i = 0; i < ARRAY_LEN(places); i++) {
+        const struct order download = copying(ORDER_DOWNLOAD, places[i], got);
+        assert_int_equal(run_order(download, NULL), GPUD_OK);
+        assert_memory_equal(got, sent[i], CALL_BYTES);
+        assert_int_equal(free_tensor(places[i].handle), GPUD_OK);
+        assert_int_equal(run_order(download, NULL), GPUD_INVALID);
+    }
 }
 
 static void freeing_a_tensor_in_use_takes_effect_when_the_work_ends(void **state)
@@ -286,6 +305,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         TEST(an_aligned_call_runs_where_it_lies_and_another_through_the_host),
         TEST(a_tensor_is_zeroed_before_it_can_be_named),
+        TEST(tensors_that_share_a_cache_entry_keep_their_own_bytes),
         TEST(freeing_a_tensor_in_use_takes_effect_when_the_work_ends),
         TEST(inference_and_new_plans_never_wait_behind_allocations),
         TEST(a_waiting_allocation_ends_however_it_is_given_up),
