@@ -14,7 +14,7 @@ add_custom_command(
   OUTPUT ${PROJECT_BINARY_DIR}/fuzz/seeds/frames/0
   COMMAND ${CMAKE_COMMAND} -E env PYTHONPATH=${PROJECT_SOURCE_DIR}/tests/system
           ${PYTHON} ${CMAKE_CURRENT_SOURCE_DIR}/seeds.py ${PROJECT_BINARY_DIR}/fuzz/seeds
-  DEPENDS seeds.py)
+  DEPENDS seeds.py ${PROJECT_SOURCE_DIR}/configs/gpud.ini)
 add_custom_target(fuzzers DEPENDS ${PROJECT_BINARY_DIR}/fuzz/seeds/frames/0)
 
 gpud_fuzzer(frames gpud_server gpud_backend PkgConfig::CMOCKA)
@@ -25,3 +25,4 @@ gpud_fuzzer(tensors gpud_cli_common)
 gpud_fuzzer(arrays gpud_http)
 gpud_fuzzer(config gpud_models gpud_backend PkgConfig::CMOCKA)
 target_sources(fuzz_config PRIVATE ../unit/onnx/wire.c)
+gpud_fuzzer(settings gpud_models gpud_backend)

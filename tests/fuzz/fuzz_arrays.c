@@ -1,5 +1,5 @@
 /* The JSON of an inference over HTTP, whose arrays gpud reads without jansson. The first two bytes
- * are the type and the count of elements. */
+ * are the type, or GPUD_NO_DTYPE for strings, and the count of elements. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -24,10 +24,11 @@ static void write_and_read(gpud_dtype dtype, void *elements, size_t count)
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)
 {
-    if (bytes < 2 || dtype_size(data[0]) == 0)
+    if (bytes < 2 || (data[0] != GPUD_NO_DTYPE && dtype_size(data[0]) == 0))
         return 0;
     const char *json = (const char *)data + 2, *end = (const char *)data + bytes;
     gpud_dtype dtype = data[0];
+    gpud_dtype stored = dtype == GPUD_NO_DTYPE ? GPUD_INT64 : dtype;
     size_t count = data[1];
     gpud_error err;
     struct blob outline = {&budget, MIB};
@@ -35,10 +36,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)
     blob_free(&outline);
 
     /* A client can write a stand-in of its own, so an array may be said to start anywhere. */
-    void *elements = malloc(count * dtype_size(dtype) + 1);
+    void *elements = malloc(count * dtype_size(stored) + 1);
     for (const char *at = json; elements && at < end && at < json + 64; at++) {
         if (array_read(at, end, dtype, elements, count, &err) == GPUD_OK)
-            write_and_read(dtype, elements, count);
+            write_and_read(stored, elements, count);
     }
     free(elements);
     return 0;

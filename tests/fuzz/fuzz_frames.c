@@ -1,5 +1,5 @@
 /* What a greeted client writes to its socket, served by the real server and device thread. The
- * first byte says how the rest is cut into writes, and whether a memfd comes with the first. */
+ * first byte has the flags below, and above them says how the rest is cut into writes. */
 #include <stdlib.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -13,11 +13,21 @@
 #include "server/native/connection.h"
 #include "tests/unit/onnx/wire.h"
 
+/* seeds.py has these too. The memfd comes with the first write. */
+enum {
+    WITH_MEMFD = 1,
+    AS_ADMIN = 2,
+    STEP_UNIT = 4
+};
+
 /* For each input: an allocation that waits for room would take a minute. */
 #define PATIENCE_NS (20 * NS_PER_MS)
+#define ADMIN_PATIENCE_NS (200 * NS_PER_MS)
 
 #define ROWS FLOATS("1{2'n'}" SIZE(4))
-#define NET MODEL(INPUT("x", ROWS) OUTPUT("y", ROWS) NODE("Neg", IN("x") OUT("y")))
+#define NET                                                             \
+    MODEL(INPUT("x", ROWS) OUTPUT("y", ROWS) WEIGHT("w", "1:1 2:1 4~2") \
+              NODE("Mul", IN("x") IN("w") OUT("y")))
 
 static uv_loop_t loop;
 static struct inbox inbox;
@@ -28,9 +38,9 @@ static struct access_rules rules;
 static struct server server;
 static int memfd;
 
-static void on_loaded(void *argument)
+static void set_flag(void *flag)
 {
-    server_serve(&server, device, &registry);
+    *(bool *)flag = true;
 }
 
 static void post_to_loop(void *unused, struct task *task)
@@ -38,28 +48,50 @@ static void post_to_loop(void *unused, struct task *task)
     inbox_post(&inbox, task);
 }
 
+static void start_daemon(void)
+{
+    static struct model_section cached = {"net", {.result_cache_bytes = MIB}};
+    static struct config config = {.model_sections = &cached, .model_section_count = 1};
+    struct device_options options = {
+        backend_open, {"cpu"}, .memory_limit_bytes = 32 * MIB, .queue_limit = 16};
+    stats = (struct stats){0};
+    REQUIRE(device_start(&options, &stats, &device, NULL) == GPUD_OK);
+    config.models = fuzz_folder();
+    registry = (struct registry){&config, &stats, post_to_loop};
+    REQUIRE(registry_open(&registry, -1, NULL) == GPUD_OK);
+    struct relay relay;
+    bool is_loaded = false;
+    struct task *loaded = relay_init(&relay, &inbox, set_flag, &is_loaded);
+    REQUIRE(registry_start(&registry, device, loaded, NULL) == GPUD_OK);
+    while (!is_loaded)
+        uv_run(&loop, UV_RUN_ONCE);
+    server_serve(&server, device, &registry);
+}
+
+static void stop_daemon(void)
+{
+    struct relay relay;
+    bool is_stopped = false;
+    registry_stop(&registry, relay_init(&relay, &inbox, set_flag, &is_stopped));
+    while (!is_stopped)
+        uv_run(&loop, UV_RUN_ONCE);
+    device_settle(device);
+    registry_free(&registry);
+    device_stop(device);
+    REQUIRE(stats.pool_used_bytes == 0 && stats.pinned_bytes == 0);
+}
+
 int LLVMFuzzerInitialize(int *argc, char ***argv)
 {
-    static struct relay loaded;
-    static struct config config;
     size_t bytes;
     uint8_t *model = wire_encode(NET, &bytes);
     fuzz_file("net.onnx", model, bytes);
     free(model);
     log_set_level(LOG_LEVEL_ERROR);
-    struct device_options options = {
-        backend_open, {"cpu"}, .memory_limit_bytes = 32 * MIB, .queue_limit = 16};
     REQUIRE(memfd_make("region", 64 * KIB, &memfd, NULL) == GPUD_OK);
     REQUIRE(uv_loop_init(&loop) == 0 && inbox_open(&inbox, &loop, NULL) == GPUD_OK);
-    REQUIRE(device_start(&options, &stats, &device, NULL) == GPUD_OK);
-    config.models = fuzz_folder();
-    registry = (struct registry){&config, &stats, post_to_loop};
-    REQUIRE(registry_open(&registry, -1, NULL) == GPUD_OK);
     server_init(&server, &inbox, &stats, &rules, 1, 2 * KIB);
-    REQUIRE(registry_start(&registry, device, relay_init(&loaded, &inbox, on_loaded, NULL), NULL) ==
-            GPUD_OK);
-    while (!server.device)
-        uv_run(&loop, UV_RUN_ONCE);
+    start_daemon();
     return 0;
 }
 
@@ -86,8 +118,7 @@ static void deliver(int client, struct iovec part, int descriptor)
         take_turn(client, UV_RUN_NOWAIT);
 }
 
-/* It may not administer, so that one input leaves nothing for the next. */
-static void greet(int client)
+static void greet(int client, bool may_administer)
 {
     Gpud__Hello hello = GPUD__HELLO__INIT;
     hello.protocol = PROTOCOL_VERSION;
@@ -100,7 +131,7 @@ static void greet(int client)
     deliver(client, head, -1);
     free(head.iov_base);
     REQUIRE(the_connection()->greeted);
-    the_connection()->may_administer = false;
+    the_connection()->may_administer = may_administer;
 }
 
 static bool has_jobs(void)
@@ -114,6 +145,15 @@ static void restart_handles(void *unused)
     device->last_tensor = 0;
 }
 
+static bool models_are_as_at_start(void)
+{
+    if (registry.count != 1)
+        return false;
+    const struct model_entry *net = registry.entries[0];
+    return net->version_count == 1 && net->versions[0]->from_start &&
+           net->numbering.last_version == 1;
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)
 {
     int ends[2];
@@ -122,9 +162,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)
     REQUIRE(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends) == 0);
     device_call(device, restart_handles, NULL);
     connection_open(&server, ends[1]);
-    greet(ends[0]);
-    size_t step = data[0] >> 1 ? 8U * (data[0] >> 1) - 1 : bytes;
-    uint64_t deadline_ns = clock_now_ns() + PATIENCE_NS;
+    greet(ends[0], data[0] & AS_ADMIN);
+    size_t step = data[0] >= STEP_UNIT ? 8U * (data[0] / STEP_UNIT) - 1 : bytes;
+    uint64_t deadline_ns = clock_now_ns() + (data[0] & AS_ADMIN ? ADMIN_PATIENCE_NS : PATIENCE_NS);
     for (size_t at = 1; at < bytes; at += step) {
         /* A later write may name what an earlier one made. */
         while (has_jobs() && clock_left_ns(deadline_ns) > 0) {
@@ -132,7 +172,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)
             take_turn(ends[0], UV_RUN_NOWAIT);
         }
         deliver(ends[0], (struct iovec){(void *)(data + at), min_size(step, bytes - at)},
-                at == 1 && data[0] & 1 ? memfd : -1);
+                at == 1 && data[0] & WITH_MEMFD ? memfd : -1);
     }
     /* A few turns, for answers. Whatever waits longer is cancelled by the close. */
     for (int i = 0; i < 64 && has_jobs(); i++) {
@@ -142,5 +182,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)
     close(ends[0]);
     while (the_connection())
         uv_run(&loop, UV_RUN_ONCE);
+    /* One input must leave nothing for the next. */
+    if (!models_are_as_at_start()) {
+        stop_daemon();
+        start_daemon();
+    }
     return 0;
 }

@@ -1,6 +1,8 @@
 """Writes each fuzzer's first inputs to FOLDER/NAME/. Usage: seeds.py FOLDER"""
 
 import io
+import json
+import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -9,20 +11,64 @@ from typing import Any
 import numpy as np
 import onnx
 
-from harness import frames
+from harness import frames, make_model, node, tensor
+from harness.programs import ROOT
 from onnx_cases import find_cases
 
 LARGEST_MODEL_BYTES = 4096
 CANCEL, ALLOC_TENSOR, FREE_TENSOR, UPLOAD, DOWNLOAD = range(9, 14)
+LOAD, PUSH_WEIGHTS, UNLOAD, SNAPSHOT, PROFILE = range(14, 19)
+WIDE_INPUTS = 20
 FIRST_REGION = 8192
 
 # The first byte of an input of fuzz_frames.
-WITH_MEMFD, IN_STEPS = 1, 2
+WITH_MEMFD, AS_ADMIN, IN_STEPS = 1, 2, 4
+
+# An input of fuzz_slots starts with a model, a placement, a call's flags and its copied steps.
+DOUBLER, SEQUENCES, LOOKUP, WIDE = range(4)
+DEVICE_INPUTS, DEVICE_OUTPUTS, LARGE_INPUT = 1, 2, 4
+SLOT_RETRIED, SLOT_SEEDED, SLOT_ALLOC_TENSOR, SLOT_FREE_TENSOR = 1, 2, 4, 8
+SLOT_STREAMED, SLOT_HASHED = 16, 32
 
 
 def message(*values: int | bytes) -> bytes:
     """Fields that are numbered from 1."""
     return b"".join(frames.field(number, value) for number, value in enumerate(values, 1))
+
+
+def wide_model() -> bytes:
+    """It has many inputs, one of them of strings, and gives a random number and a string."""
+    names = [f"x{i}" for i in range(WIDE_INPUTS - 1)]
+    labels = {"keys_strings": ["a", "b"], "values_strings": ["yes", "no"]}
+    nodes = [node("Sum", " ".join(names), "sum"), node("RandomUniformLike", "sum", "noise")]
+    nodes += [node("Add", "sum noise", "y")]
+    nodes += [node("LabelEncoder", "word", "label", domain="ai.onnx.ml", **labels)]
+    word, label = (tensor(name, ["n"], object) for name in ("word", "label"))
+    inputs = [*(tensor(name, ["n"]) for name in names), word]
+    return bytes(make_model(nodes, inputs, [tensor("y", ["n"]), label]).SerializeToString())
+
+
+def model_changes() -> Iterator[bytes]:
+    """Each follows an OpenModel of "net", so the next model that is opened has the handle 2."""
+    x = np.ones((2, 4), np.float32)
+    settings = message(b"fp16", 8, 100, 2, 3, b"x=2x4", 1 << 20, 1)
+    weight = message(b"w", message(1, bytes([2]), 0, 4))
+    push = frames.frame(PUSH_WEIGHTS, message(b"net", settings, 1, weight), x.tobytes()[:4])
+    yield push * 4 + frames.infer(x) + frames.frame(UNLOAD, message(b"net", 4))
+    for chosen in (b"", settings):
+        snapshot = frames.frame(SNAPSHOT, message(b"past", chosen, 1, b"net", 1))
+        calls = frames.frame(frames.OPEN_MODEL, message(b"past", 1)) + frames.infer(x, 2) * 2
+        yield snapshot + calls + frames.frame(UNLOAD, message(b"net"))
+    yield frames.frame(PROFILE, message(1, message(1, bytes([4, 8]), 0, x.nbytes)), x.tobytes())
+
+    # One row, with a seed. A string is sent as an int64.
+    tensors = [message(1, bytes([2]), 0, 4)] * (WIDE_INPUTS - 1) + [message(7, bytes([2]), 0, 8)]
+    call = message(2) + b"".join(frames.field(2, each) for each in tensors)
+    call += b"".join(frames.field(3, message(port, 8)) for port in (0, 1))
+    call += frames.field(6, 1) + frames.field(7, 99)
+    load = frames.frame(LOAD, message(b"wide", frames.field(7, 1 << 20), 1), wide_model())
+    opening = frames.frame(frames.OPEN_MODEL, message(b"wide"))
+    yield load + opening + frames.frame(frames.INFER, call, bytes(8))
 
 
 def device_tensor_calls() -> Iterator[bytes]:
@@ -60,16 +106,27 @@ def frame_seeds() -> Iterator[bytes]:
     for call in (frames.infer(x), *device_tensor_calls()):
         for first in (WITH_MEMFD, WITH_MEMFD | IN_STEPS):
             yield bytes([first]) + region + opening + call + removal
+    for change in model_changes():
+        for first in (0, AS_ADMIN, AS_ADMIN | IN_STEPS):
+            yield bytes([first]) + opening + change
 
 
 def slot_seeds() -> Iterator[bytes]:
-    for model in (0, 1, 2, 129, 130, 131):
-        for length in (220, 700):
-            yield bytes([model]) + bytes(length)
+    """The short ones reach the first two tensors, and the long ones the row hashes."""
+    on_device = DEVICE_INPUTS | DEVICE_OUTPUTS
+    choices = [(0, 0), (0, SLOT_RETRIED), (0, SLOT_SEEDED), (0, SLOT_HASHED)]
+    choices += [(DEVICE_OUTPUTS, 0), (on_device, SLOT_SEEDED), (0, SLOT_STREAMED)]
+    choices += [(0, SLOT_ALLOC_TENSOR), (on_device, SLOT_FREE_TENSOR)]
+    for model in (DOUBLER, SEQUENCES, LOOKUP, WIDE):
+        for placement, flags in choices:
+            for length in (260, 3640):
+                yield bytes([model, placement, flags, 0]) + bytes(length)
+    yield bytes([LOOKUP, LARGE_INPUT, SLOT_STREAMED, 40]) + bytes(260)
 
 
 def onnx_seeds() -> Iterator[bytes]:
     """ONNX's own cases. In a second form, all inputs but the first are initializers."""
+    yield wide_model()
     for case in find_cases(Path(sys.argv[1]) / "cases"):
         model = onnx.load(case.model)
         forms = [model.SerializeToString()]
@@ -115,7 +172,8 @@ def tensor_seeds() -> Iterator[bytes]:
 
 def array_seeds() -> Iterator[bytes]:
     arrays = ["[[1, 0], [0, 1]]", "[-2.5e3, NaN, -Infinity, 1]", "[true,false,1,0]"]
-    for dtype in range(1, 17):
+    arrays += [r'[["a", ""], ["\u00e9\"]", "\u0000"]]']
+    for dtype in range(17):
         for array in arrays:
             body = '{"inputs":[{"name":"\\"]","data":' + array + "}]}"
             yield bytes([dtype, 4]) + body.encode()
@@ -142,6 +200,21 @@ def config_seeds() -> Iterator[bytes]:
         yield f"{ports}\n{rest}".encode()
 
 
+def settings_seeds() -> Iterator[bytes]:
+    """The example file with every key in force, in pieces and whole, and a record."""
+    example = (ROOT / "configs/gpud.ini").read_text()
+    text = "".join(re.findall(r"^#?([\[\w].*\n)", example, re.MULTILINE))
+    yield from (section.encode() for section in re.findall(r"\[[^[]*", text))
+    yield text.encode()
+    yield '[Model a]\r\nwarm_up = "x=1x2" ; note\r\nresult-cache = 0\r\n'.encode("utf-16")
+
+    settings = {"precision": "fp16", "max_batch": 8, "batch_delay_us": 100, "priority": -1}
+    settings |= {"keep_versions": 2, "warm_up": "x=1", "result_cache": 2**20, "reproducible": True}
+    file = {"version": 1, "folder": 1, "fingerprint": "0f" * 16}
+    saved = {"version": 2, "fingerprint": "0f" * 16, "settings": settings}
+    yield json.dumps({"last_version": 2, "files": [file], "saved": [saved]}).encode()
+
+
 SEEDS = {
     "frames": frame_seeds,
     "slots": slot_seeds,
@@ -149,6 +222,7 @@ SEEDS = {
     "tensors": tensor_seeds,
     "arrays": array_seeds,
     "config": config_seeds,
+    "settings": settings_seeds,
 }
 
 if __name__ == "__main__":
