@@ -1,28 +1,18 @@
-"""What the Python package adds to a call: its median, less that of the same call from C.
+"""Times a tiny call on the CPU backend from C and from Python, to show what the package adds.
 
-PATH=build/bin:$PATH PYTHONPATH=build/python:tests/system python3 tests/bench/binding_overhead.py
+PATH=build/bin:$PATH PYTHONPATH=build/python python3 tests/bench/binding_overhead.py
 """
 
 import json
 import statistics
-import time
-from collections.abc import Callable
 
 import numpy as np
 
 import gpud
+from common import median_us
 from harness import Daemon, make_model, node, tensor
 
 ROUNDS, CALLS = 7, 5_000
-
-
-def median_us(call: Callable[[], object]) -> float:
-    times = []
-    for _ in range(CALLS):
-        start = time.perf_counter_ns()
-        call()
-        times.append(time.perf_counter_ns() - start)
-    return statistics.median(times) / 1000
 
 
 def main() -> None:
@@ -39,7 +29,7 @@ def main() -> None:
             report = json.loads(daemon.cli("bench", "net", "--seconds", 0.2, "--json").stdout)
             times["C"].append(report["latency_us"]["median"])
             for name, call in calls.items():
-                times[name].append(median_us(call))
+                times[name].append(median_us([call], CALLS))
     for name, rounds in times.items():
         print(f"{name}: {statistics.median(rounds):.1f} us")
 

@@ -3,9 +3,11 @@
 import argparse
 import json
 import multiprocessing
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -15,7 +17,7 @@ import numpy as np
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "system"))
 
-from harness import Arrays, Daemon, find_program
+from harness import Arrays, Daemon, Model, find_program, reference
 
 Record = dict[str, Any]
 
@@ -62,6 +64,23 @@ def run_callers(daemon: Daemon, model: str, inputs: Path, *options: object) -> R
     return dict(json.loads(done.stdout))
 
 
+def median_us(jobs: Sequence[Callable[[], object]], calls: int, seconds: float = 0) -> float:
+    """Calls them in turn, at least so many times and for so long."""
+    times: list[float] = []
+    end = time.perf_counter() + seconds
+    while len(times) < calls or time.perf_counter() < end:
+        job = jobs[len(times) % len(jobs)]
+        start = time.perf_counter()
+        job()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times) * 1e6
+
+
+def shapes_of(inputs: Arrays) -> str:
+    """One call, as the setting `warm-up` describes it."""
+    return " ".join(f"{name}={'x'.join(map(str, x.shape))}" for name, x in inputs.items() if x.ndim)
+
+
 def load_arrays(path: Path) -> Arrays:
     with np.load(path) as archive:
         return dict(archive)
@@ -72,6 +91,29 @@ def save_arrays(path: Path, arrays: dict[str, Any]) -> None:
     unfinished = path.with_suffix(".part.npz")
     np.savez(unfinished, **arrays)
     unfinished.rename(path)
+
+
+def find_model(word: str, work: Path) -> Path:
+    for path in (Path(word), Path(word) / "model.onnx", work / f"{word}.onnx"):
+        if path.is_file():
+            return path
+    import networks  # Only now is torch needed.
+
+    if word not in networks.NETWORKS:
+        sys.exit(f"{word} is neither a file nor one of {', '.join(networks.NETWORKS)}")
+    return networks.export(word, work)
+
+
+def write_cases(model: Model, path: Path, count: int, folder: Path) -> None:
+    """Random zeros and ones, which suit boards, tokens and measurements alike."""
+    rng, run = np.random.default_rng(0), reference(path)
+    inputs = {
+        port.name: (rng.random([count, *map(abs, port.shape or ())]) < 0.3).astype(port.dtype)
+        for port in model.inputs
+    }
+    answers = [run({name: x[i, ...] for name, x in inputs.items()}) for i in range(count)]
+    save_arrays(folder / "inputs.npz", inputs)
+    save_arrays(folder / "expected.npz", {n: np.stack([a[n] for a in answers]) for n in answers[0]})
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:

@@ -10,36 +10,24 @@ each time is the median of the turns' medians. gpud and gpud-callers must be on 
 import math
 import statistics
 import sys
-import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from cases import Cases
+from cases import CASE_COUNT, Cases
 from common import (
     Record,
     in_own_process,
     load_arrays,
     make_parser,
+    median_us,
     print_table,
     run_callers,
     write_json,
 )
-from harness import Arrays, Daemon, reference
+from harness import Daemon, reference
 from networks import NETWORKS
 
 TURNS = 4
-
-
-def median_us(run: Callable[[Arrays], Arrays], inputs: Arrays, calls: int, seconds: float) -> float:
-    times: list[float] = []
-    end = time.perf_counter() + seconds
-    while len(times) < calls or time.perf_counter() < end:
-        case = {name: cases[len(times) % len(cases)] for name, cases in inputs.items()}
-        start = time.perf_counter()
-        run(case)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times) * 1e6
 
 
 def take_turn(cases: Cases, calls: int, seconds: float) -> Record:
@@ -50,7 +38,9 @@ def take_turn(cases: Cases, calls: int, seconds: float) -> Record:
         own_us = run_callers(daemon, "net", inputs, *options)["latency_us"]["median"]
         check = cases.check(load_arrays(outputs), "fp32")
     peer(cases.first())
-    peer_us = median_us(peer, load_arrays(inputs), calls, seconds)
+    stacked = load_arrays(inputs)
+    jobs = [partial(peer, {name: x[i] for name, x in stacked.items()}) for i in range(CASE_COUNT)]
+    peer_us = median_us(jobs, calls, seconds)
     return {"gpud_us": own_us, "onnxruntime_us": peer_us, **check}
 
 

@@ -13,9 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-from common import Record, make_parser, print_table, write_json
+from common import Record, find_model, make_parser, print_table, write_json
 from harness import TOLERANCES, Client, Daemon, reference
-from throughput import find_model
 
 import five_failures as replay  # isort: skip
 

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from common import Record, make_parser, print_table, write_json
+from common import Record, make_parser, print_table, shapes_of, write_json
 from harness import Arrays, Daemon, find_program, make_model, tensor
 
 RANDOM = np.random.default_rng(0)
@@ -216,14 +216,13 @@ def follow(
 def measure(model: Path, calls: list[Arrays], warms_up: bool, arguments: Any) -> Record:
     names = [each.name for each in onnx.load(model, load_external_data=False).graph.input]
     calls = [dict(zip(names, call.values(), strict=True)) for call in calls]
-    shapes = " ".join(f"{name}={'x'.join(map(str, x.shape))}" for name, x in calls[0].items())
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(folder) / f"{i}.npz" for i in range(len(calls))]
         for file, call in zip(files, calls, strict=True):
             np.savez(file, allow_pickle=False, **call)
         with cold_daemon({} if warms_up else {"net": model}, arguments) as gpud:
             if warms_up:
-                gpud.client.load("net", model, persist=False, warm_up=shapes)
+                gpud.client.load("net", model, persist=False, warm_up=shapes_of(calls[0]))
             words = [find_program("gpud-mixed-callers"), gpud.socket, "net", OUTPUT_BYTES, *files]
             with subprocess.Popen(
                 list(map(str, words)), stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0

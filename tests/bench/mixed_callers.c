@@ -11,6 +11,7 @@
 
 #include "cli/files/file.h"
 #include "common/clock.h"
+#include "require.h"
 
 #define THREADS 32
 #define FIRST_FILE 4
@@ -29,26 +30,11 @@ struct caller {
     _Atomic uint64_t calls, longest_ns;
 };
 
-static void check(gpud_status status, const gpud_error *err)
-{
-    if (status == GPUD_OK)
-        return;
-    fprintf(stderr, "gpud-mixed-callers: %s\n", err->message);
-    _Exit(1);
-}
-
-static void *allocate(size_t count, size_t bytes)
-{
-    void *memory = calloc(count, bytes);
-    check(memory ? GPUD_OK : GPUD_NO_MEMORY, &(gpud_error){.message = "out of memory"});
-    return memory;
-}
-
 static void *call_repeatedly(void *argument)
 {
     struct caller *self = argument;
     const struct run *run = self->run;
-    void *data = allocate(1, run->output_bytes);
+    void *data = zeros(run->output_bytes);
     while (!run->has_ended) {
         const uint64_t start_ns = clock_now_ns();
         const struct tensors *call = &run->calls[(size_t)rand_r(&self->seed) % run->call_count];
@@ -86,20 +72,19 @@ int main(int argc, char **argv)
     gpud_client *client;
     struct run run = {.call_count = (size_t)argc - FIRST_FILE,
                       .output_bytes = strtoull(argv[3], NULL, 10)};
-    run.calls = allocate(run.call_count, sizeof *run.calls);
+    run.calls = zeros(run.call_count * sizeof *run.calls);
     for (size_t i = 0; i < run.call_count; i++)
         check(file_read(argv[FIRST_FILE + i], &run.calls[i], &err), &err);
     check(gpud_connect(argv[1], NULL, &client, &err), &err);
     check(gpud_model_open(client, argv[2], NULL, &run.model, &err), &err);
 
     const uint64_t start_ns = clock_now_ns();
-    struct caller *all = allocate(THREADS, sizeof *all);
+    struct caller *all = zeros(THREADS * sizeof *all);
     for (unsigned i = 0; i < THREADS; i++) {
         all[i].run = &run;
         all[i].seed = i;
-        check(pthread_create(&all[i].thread, NULL, call_repeatedly, &all[i]) ? GPUD_NO_MEMORY
-                                                                             : GPUD_OK,
-              &(gpud_error){.message = "cannot start a thread"});
+        require(pthread_create(&all[i].thread, NULL, call_repeatedly, &all[i]) == 0,
+                "cannot start a thread");
     }
     for (int c; (c = getchar()) != EOF;) {
         if (c == '\n')

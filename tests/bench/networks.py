@@ -8,8 +8,6 @@ import copy
 import functools
 import sys
 import warnings
-from collections.abc import Callable
-from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -17,7 +15,7 @@ from torch import Tensor, nn
 
 from spec import Network
 from variations import VARIATIONS
-from zoo import HEADS, ZOO
+from zoo import HEADS, ZOO, mlp
 
 
 class DenseTower(nn.Module):
@@ -84,11 +82,6 @@ class MiniLM(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.bert(input_ids=x).last_hidden_state.mean(1)
-
-
-def mlp(widths: list[int], activation: Callable[[], nn.Module]) -> nn.Module:
-    layers = [part for pair in pairwise(widths) for part in (nn.Linear(*pair), activation())]
-    return nn.Sequential(*layers[:-1])
 
 
 def resnet50() -> nn.Module:

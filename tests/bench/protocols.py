@@ -19,15 +19,24 @@ from pathlib import Path
 import grpc
 import numpy as np
 
-from common import Record, make_parser, print_table, run_callers, write_json
+from common import (
+    Record,
+    find_model,
+    make_parser,
+    print_table,
+    run_callers,
+    write_cases,
+    write_json,
+)
 from harness import TOLERANCES, Daemon, assert_close, find_program, free_address, reference
 from harness.compare import ROW_FACTOR
+from harness.frames import field, varint
 from oip import DATATYPES, answers, fetch, running
 from survival import wait_until
-from throughput import NAME, find_model, write_cases
 
 Measure = Callable[[int], Record]
-LENGTH_DELIMITED, RAW_OUTPUT_CONTENTS = 2, 6
+NAME = "model"
+RAW_OUTPUT_CONTENTS = 6
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -39,14 +48,6 @@ def parse_arguments() -> argparse.Namespace:
     add("--seconds", type=float, default=1.5, help="for each row of the table (default: 1.5)")
     add("--triton", type=Path, help="the folder that nvidia-pytriton is installed in")
     return parser.parse_args()
-
-
-def varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
-
-
-def field(number: int, value: bytes) -> bytes:
-    return varint(number << 3 | LENGTH_DELIMITED) + varint(len(value)) + value
 
 
 def raw_outputs(response: bytes) -> Iterator[bytes]:

@@ -12,12 +12,11 @@ from functools import partial
 
 import peer_process
 from cases import Cases
-from common import Record, attempt, in_own_process
+from common import Record, attempt, in_own_process, write_cases
 from floors import copied_bytes, flops_per_row
 from harness import Daemon
 from peer_process import PeerProcess
 from peers import PEERS
-from throughput import write_cases
 
 # These take so long to compile that each size has a process of its own.
 LARGE_NETWORKS = ("resnet50", "minilm")

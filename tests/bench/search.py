@@ -16,10 +16,9 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from common import attempt, make_parser
+from common import attempt, find_model, make_parser
 from harness import Arrays, Daemon, assert_outputs_close, find_program, make_model, node, tensor
 from harness.graphs import normal
-from throughput import find_model
 
 CALLERS = 128
 ROUNDS = 3
@@ -49,11 +48,6 @@ def timed_ms(work: Callable[[], object]) -> float:
     return 1e3 * (time.perf_counter() - start)
 
 
-def await_tuning(daemon: Daemon) -> None:
-    while any(model.get("tuning_plans") for model in daemon.client.report("models")["models"]):
-        time.sleep(0.05)
-
-
 class Bench:
     def __init__(self, daemon: Daemon, options: argparse.Namespace) -> None:
         self.daemon, self.client, self.options = daemon, daemon.client, options
@@ -67,7 +61,7 @@ class Bench:
     def load_all(self) -> None:
         def load_with_twins(network: str) -> None:
             self.load(network)
-            await_tuning(self.daemon)
+            self.daemon.await_tuning()
             if network == "go":
                 self.load("go.cached", result_cache=2**26)
 
@@ -79,7 +73,7 @@ class Bench:
                 loads.append(pool.submit(self.load, f"{network}.exact", reproducible=True))
         for load in loads:
             load.result()
-        await_tuning(self.daemon)
+        self.daemon.await_tuning()
 
     def rate(self, mode: str, names: Sequence[str]) -> float:
         carried = CARRIED.get(names[0].partition(".")[0], 0)
@@ -152,7 +146,7 @@ class Bench:
         network, kinds = LEAGUES[0], 10
         with start_daemon(self.options) as probe:
             Bench(probe, self.options).load(network)
-            await_tuning(probe)
+            probe.await_tuning()
             limit = probe.client.report("status")["pool"]["used_bytes"]
             limit += (OPPONENTS_THAT_FIT - 1) * probe.model_report(network)["weight_bytes"]
         with start_daemon(self.options, "--memory-limit", limit) as daemon:

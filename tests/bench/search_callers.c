@@ -3,7 +3,12 @@
  * inputs, and start from zeros in each episode.
  *
  * One thread first plays every episode alone and through the host. Each answer is compared with
- * that.
+ * that. The modes:
+ *
+ *   host     what is carried goes through the caller's memory, and no row comes twice
+ *   state    it stays on the daemon
+ *   repeats  each row is sent twice
+ *   exact    the rows are those of the first play, and the answers must be equal to its own
  */
 #include <math.h>
 #include <pthread.h>
@@ -15,8 +20,7 @@
 #include "common/clock.h"
 #include "common/macros.h"
 #include "common/splitmix.h"
-
-#include "gpud/gpud.h"
+#include "require.h"
 
 #define THREADS 128
 #define FIRST_MODEL 5
@@ -42,21 +46,6 @@ struct caller {
     pthread_t thread;
 };
 
-static void check(gpud_status status, const gpud_error *err)
-{
-    if (status == GPUD_OK)
-        return;
-    fprintf(stderr, "gpud-search-callers: %s\n", err->message);
-    _Exit(1);
-}
-
-static void *zeros(size_t bytes)
-{
-    void *memory = calloc(1, bytes + 1);
-    check(memory ? GPUD_OK : GPUD_NO_MEMORY, &(gpud_error){.message = "out of memory"});
-    return memory;
-}
-
 static bool mode_is(const char *name)
 {
     return strcmp(run.mode, name) == 0;
@@ -77,8 +66,8 @@ static void open_caller(struct caller *self, gpud_client *client, const char *na
     check(gpud_model_open(client, name, NULL, &self->model, &err), &err);
     self->input_count = gpud_model_input_count(self->model);
     self->output_count = gpud_model_output_count(self->model);
-    check(self->input_count <= PORTS && self->output_count <= PORTS ? GPUD_OK : GPUD_INVALID,
-          &(gpud_error){.message = "a model has too many ports"});
+    require(self->input_count <= PORTS && self->output_count <= PORTS,
+            "a model has too many ports");
     for (size_t i = 0; i < self->input_count; i++)
         self->in[i] = row_of(gpud_model_input(self->model, i));
     for (size_t i = 0; i < self->output_count; i++)
@@ -206,8 +195,8 @@ int main(int argc, char **argv)
     run.warm_ns = clock_now_ns() + (uint64_t)(seconds / 3 * NS_PER_S);
     run.end_ns = run.warm_ns + (uint64_t)(seconds * NS_PER_S);
     for (int i = 0; i < THREADS; i++) {
-        if (pthread_create(&all[i].thread, NULL, call_repeatedly, &all[i]) != 0)
-            check(GPUD_NO_MEMORY, &(gpud_error){.message = "cannot start a thread"});
+        require(pthread_create(&all[i].thread, NULL, call_repeatedly, &all[i]) == 0,
+                "cannot start a thread");
     }
     uint64_t calls = 0;
     for (int i = 0; i < THREADS; i++) {

@@ -5,35 +5,24 @@ Both get ordinary NumPy arrays by name. The models are those in $GPUD_SHARED/mod
 
 import argparse
 import sys
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from statistics import median
-from time import perf_counter
 
 import onnxruntime
 
-from common import load_arrays, print_table
+from common import load_arrays, median_us, print_table, shapes_of
 from harness import Arrays, Daemon, shared_models
 from harness.programs import find_python_package
 
-
-def median_us(call: Callable[[], object], seconds: float) -> float:
-    times: list[float] = []
-    end = perf_counter() + seconds
-    while len(times) < 10 or perf_counter() < end:
-        start = perf_counter()
-        call()
-        times.append(perf_counter() - start)
-    return median(times) * 1e6
+LEAST_CALLS = 10
 
 
 def time_onnxruntime(model: Path, inputs: Arrays, seconds: float) -> float:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    return median_us(lambda: session.run(None, inputs), seconds)
+    return median_us([lambda: session.run(None, inputs)], LEAST_CALLS, seconds)
 
 
 def main() -> None:
@@ -52,17 +41,17 @@ def main() -> None:
 
         def load(folder: Path) -> Arrays:
             inputs = load_arrays(folder / "inputs.npz")
-            sizes = " ".join(
-                f"{n}={'x'.join(map(str, x.shape))}" for n, x in inputs.items() if x.ndim
+            client.load(
+                folder.name, folder / "model.onnx", persist=False, warm_up=shapes_of(inputs)
             )
-            client.load(folder.name, folder / "model.onnx", persist=False, warm_up=sizes)
             client.model(folder.name).infer(inputs)
             return inputs
 
         with ThreadPoolExecutor(4) as pool:
             calls = list(pool.map(load, folders))
         for folder, inputs in zip(folders, calls, strict=True):
-            own = median_us(partial(client.model(folder.name).infer, inputs), arguments.seconds)
+            call = partial(client.model(folder.name).infer, inputs)
+            own = median_us([call], LEAST_CALLS, arguments.seconds)
             peer = time_onnxruntime(folder / "model.onnx", inputs, arguments.seconds)
             rows = str(len(next(iter(inputs.values()))))
             table.append([folder.name, rows, f"{peer:,.1f}", f"{own:,.1f}", f"{peer / own:.2f}"])

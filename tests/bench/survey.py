@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from common import (
     make_parser,
     print_table,
     save_arrays,
+    shapes_of,
     write_json,
 )
 from harness import Arrays, Daemon
@@ -116,11 +118,8 @@ class Gpud:
     def open(self, client: Any, cases: Cases) -> Any:
         """Loads the network for its sizes, unless the daemon has it. A restart loses them all."""
         if all(model["name"] != cases.network for model in client.models()):
-            calls = [
-                " ".join(f"{name}={'x'.join(map(str, x.shape))}" for name, x in inputs.items())
-                for rows in NETWORKS[cases.network].rows
-                for inputs in [Cases(cases.folder, cases.network, rows).first()]
-            ]
+            sizes = [replace(cases, rows=rows) for rows in NETWORKS[cases.network].rows]
+            calls = [shapes_of(each.first()) for each in sizes]
             client.load(cases.network, cases.model(), warm_up=", ".join(calls))
         return client.model(cases.network)
 

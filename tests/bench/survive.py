@@ -14,11 +14,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from common import Record, make_parser, print_table, write_json
+from common import Record, find_model, make_parser, print_table, write_cases, write_json
 from harness import TOLERANCES, Daemon, free_address
 from harness.compare import ROW_FACTOR
 from survival import Load, doubler, kill_clients, wait_until
-from throughput import find_model, write_cases
 
 CASES = 256
 

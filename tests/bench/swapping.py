@@ -23,10 +23,17 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from common import Record, make_parser, print_table, run_callers, save_arrays, write_json
+from common import (
+    Record,
+    find_model,
+    make_parser,
+    print_table,
+    run_callers,
+    save_arrays,
+    write_json,
+)
 from harness import TOLERANCES, Arrays, Daemon, GpudError, make_model, node, reference, tensor
 from harness.compare import ROW_FACTOR
-from throughput import find_model
 
 NAME = "connect4"
 CASES = 64

@@ -12,10 +12,16 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
-from common import Record, make_parser, print_table, run_callers, save_arrays, write_json
-from harness import TOLERANCES, Daemon, Model, reference
+from common import (
+    Record,
+    find_model,
+    make_parser,
+    print_table,
+    run_callers,
+    write_cases,
+    write_json,
+)
+from harness import TOLERANCES, Daemon
 from harness.compare import ROW_FACTOR
 
 ALLOCATIONS = "gpud_device_allocations_total"
@@ -38,29 +44,6 @@ def parse_arguments() -> argparse.Namespace:
     add("--cases", type=int, default=1024, help="different inputs (default: 1024)")
     add("--buffers", action="store_true", help="use library buffers, not malloc memory")
     return parser.parse_args()
-
-
-def find_model(word: str, work: Path) -> Path:
-    for path in (Path(word), Path(word) / "model.onnx", work / f"{word}.onnx"):
-        if path.is_file():
-            return path
-    import networks  # Only now is torch needed.
-
-    if word not in networks.NETWORKS:
-        sys.exit(f"{word} is neither a file nor one of {', '.join(networks.NETWORKS)}")
-    return networks.export(word, work)
-
-
-def write_cases(model: Model, path: Path, count: int, folder: Path) -> None:
-    """Random zeros and ones, which suit boards, tokens and measurements alike."""
-    rng, run = np.random.default_rng(0), reference(path)
-    inputs = {
-        port.name: (rng.random([count, *map(abs, port.shape or ())]) < 0.3).astype(port.dtype)
-        for port in model.inputs
-    }
-    answers = [run({name: x[i, ...] for name, x in inputs.items()}) for i in range(count)]
-    save_arrays(folder / "inputs.npz", inputs)
-    save_arrays(folder / "expected.npz", {n: np.stack([a[n] for a in answers]) for n in answers[0]})
 
 
 @dataclass(frozen=True)

@@ -20,18 +20,12 @@ from zoo import (
     Y,
     batch_norm,
     conv,
+    mlp,
     network,
     normal,
     normed_mlp,
     vision,
 )
-
-Activation = Callable[[], nn.Module]
-
-
-def mlp(widths: list[int], activation: Activation) -> nn.Sequential:
-    parts = [part for a, b in pairwise(widths) for part in (nn.Linear(a, b), activation())]
-    return nn.Sequential(*parts[:-1])
 
 
 class GruPolicy(nn.Module):

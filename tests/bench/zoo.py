@@ -22,6 +22,11 @@ def batch_norm(channels: int) -> nn.Module:
     return norm
 
 
+def mlp(widths: list[int], activation: Callable[[], nn.Module]) -> nn.Sequential:
+    parts = [part for a, b in pairwise(widths) for part in (nn.Linear(a, b), activation())]
+    return nn.Sequential(*parts[:-1])
+
+
 def normed_mlp(widths: list[int], activation: Callable[[], nn.Module]) -> nn.Module:
     return nn.Sequential(
         *(
