@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from common import Record, make_parser, write_json
-from lengths import cold_daemon, encoder, text
+from common import Record, cold_daemon, make_parser, write_json
+from workloads import encoder, text
 
 DYNAMIC_SIZE = 8
 

@@ -1,6 +1,7 @@
 """What the benchmarks share. Importing it makes `harness` importable."""
 
 import argparse
+import contextlib
 import json
 import multiprocessing
 import statistics
@@ -8,12 +9,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "system"))
 
@@ -54,6 +56,21 @@ def in_own_process(job: Callable[[], Any]) -> Any:
     """Its CUDA context and its crashes end with it."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
         return pool.submit(job).result()
+
+
+@contextlib.contextmanager
+def cold_daemon(models: dict[str, onnx.ModelProto | Path], arguments: Any) -> Iterator[Daemon]:
+    """It has both tiers, and an empty kernel cache. Its log is appended to `arguments.log`."""
+    with tempfile.TemporaryDirectory() as cache:
+        flags = ["--cache", cache, "--log-level", "debug"]
+        env = {"GPUD_CUDA_TEST": ""}
+        with Daemon(
+            models, device=arguments.device, precision="fp16", flags=flags, env=env
+        ) as gpud:
+            yield gpud
+            if arguments.log:
+                with arguments.log.open("a") as log:
+                    log.write(gpud.log())
 
 
 def run_callers(daemon: Daemon, model: str, inputs: Path, *options: object) -> Record:
