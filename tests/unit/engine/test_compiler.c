@@ -192,6 +192,21 @@ static void towers_and_attentions_are_found(void **state)
     assert_int_equal(take_census(recipe_named("stored constants")).attentions, 1);
 }
 
+static void rows_end_with_the_scatter_that_adds_them(void **state)
+{
+    struct sample *s = sample_open(recipe_named("summed messages"), 3);
+    struct plan *plan = sample_compile(s, gpu_like);
+    int found = 0;
+    for (size_t i = 0; i < plan->program.step_count; i++) {
+        const struct step *step = &plan->program.steps[i];
+        found += step->kind == STEP_REGION && step->region.kind == REGION_ROWS &&
+                 step[step->body_count].kind == STEP_SCATTER;
+    }
+    assert_int_equal(found, 2);
+    plan_free(plan);
+    sample_close(s);
+}
+
 static void attention_leaves_out_only_the_keys_that_a_band_hides(void **state)
 {
     assert_int_equal(take_census(recipe_named("banded attention")).attended_diagonals,
@@ -263,6 +278,29 @@ static void numbers_beyond_float16_stay_wide(void **state)
     sample_close(s);
 }
 
+static void wide_product(struct canvas *c)
+{
+    struct value *large = ir_expand(c->b, ir_float(c->b, GPUD_FLOAT16, 255), SHAPE(300, 2));
+    struct value *x = map2(c->b, MAP_MAX, ir_cast(c->b, c->in[0], GPUD_FLOAT16),
+                           ir_float(c->b, GPUD_FLOAT16, 127));
+    give(c, ir_matmul_wide(c->b, x, large));
+}
+
+static void a_product_of_halves_may_keep_its_float32_sums(void **state)
+{
+    static const struct recipe recipe = {"wide", wide_product, {{2, {ROWS, 300}}}};
+    struct sample *s = sample_open(&recipe, 2);
+    struct backend *cpu = NULL;
+    struct answer got;
+    assert_int_equal(backend_open(&(struct backend_options){"cpu"}, &cpu, NULL), GPUD_OK);
+    assert_int_equal(sample_run(s, cpu, (struct target){PRECISION_FP32, true, 1e9}, &got, NULL),
+                     GPUD_OK);
+    assert_int_equal(got.dtypes[0], GPUD_FLOAT32);
+    assert_true(((float *)got.data[0])[3] == 127 * 255 * 300);
+    cpu->ops->close(cpu);
+    sample_close(s);
+}
+
 static void a_builder_takes_bounded_memory(void **state)
 {
     struct builder *b = builder_create(false);
@@ -278,11 +316,13 @@ int main(void)
         cmocka_unit_test(rows_are_the_unit_only_when_proved_independent),
         cmocka_unit_test(steps_are_as_few_as_the_patterns_allow),
         cmocka_unit_test(towers_and_attentions_are_found),
+        cmocka_unit_test(rows_end_with_the_scatter_that_adds_them),
         cmocka_unit_test(attention_leaves_out_only_the_keys_that_a_band_hides),
         cmocka_unit_test(small_groups_and_ensembles_take_few_steps),
         cmocka_unit_test(rewrites_spare_passes_over_memory),
         cmocka_unit_test(no_work_is_repeated_for_each_column_or_point),
         cmocka_unit_test(numbers_beyond_float16_stay_wide),
+        cmocka_unit_test(a_product_of_halves_may_keep_its_float32_sums),
         cmocka_unit_test(a_builder_takes_bounded_memory),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

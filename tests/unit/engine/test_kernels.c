@@ -124,22 +124,6 @@ static void fast_kernels_are_offered(void **state)
     }
 }
 
-static void rows_end_with_the_scatter_that_adds_them(void **state)
-{
-    const struct gpu_traits gpu = gpu_traits_like(80, 108);
-    struct sample *s = sample_open(recipe_named("summed messages"), 3);
-    struct plan *plan = sample_compile(s, gpu_target(&gpu, PRECISION_FP16));
-    int found = 0;
-    for (size_t i = 0; i < plan->program.step_count; i++) {
-        const struct step *step = &plan->program.steps[i];
-        found += step->kind == STEP_REGION && step->region.kind == REGION_ROWS &&
-                 step[step->body_count].kind == STEP_SCATTER;
-    }
-    assert_int_equal(found, 2);
-    plan_free(plan);
-    sample_close(s);
-}
-
 static void the_quick_tier_takes_every_recipe_and_compiles_for_turing(void **state)
 {
     const struct gpu_traits gpu = gpu_traits_like(75, 40);
@@ -204,14 +188,13 @@ int main(int argc, char **argv)
         {"mixed_batches", network_recipes, PRECISION_FP16, 90, 1, true},
         {"blackwell", network_recipes, PRECISION_BF16, 120, 2},
     };
-    struct CMUnitTest tests[5 + ARRAY_LEN(generations)] = {
+    struct CMUnitTest tests[4 + ARRAY_LEN(generations)] = {
         cmocka_unit_test(the_quick_tier_takes_every_recipe_and_compiles_for_turing),
         cmocka_unit_test(a_compile_that_fails_or_is_cancelled_says_so),
         cmocka_unit_test(fast_kernels_are_offered),
-        cmocka_unit_test(rows_end_with_the_scatter_that_adds_them),
         cmocka_unit_test(known_faults_are_excluded_only_where_they_occur)};
     for (size_t i = 0; i < ARRAY_LEN(generations); i++)
-        tests[5 + i] = (struct CMUnitTest){generations[i].name, kernels_compile,
+        tests[4 + i] = (struct CMUnitTest){generations[i].name, kernels_compile,
                                            .initial_state = &generations[i]};
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);

@@ -1,5 +1,5 @@
-/* Loop steps against the same work unrolled, and the other parts of the IR that a batch's units see
- * apart. */
+/* Loop steps: against the same work unrolled, and in a batch whose units leave at different turns.
+ */
 #include <math.h>
 
 #include "backend/cpu/cpu.h"
@@ -136,30 +136,11 @@ static void each_unit_leaves_a_loop_by_itself_and_may_have_its_own_addresses(voi
     sample_close(s);
 }
 
-static void wide_product(struct canvas *c)
-{
-    struct value *large = ir_expand(c->b, ir_float(c->b, GPUD_FLOAT16, 255), SHAPE(300, 2));
-    struct value *x = map2(c->b, MAP_MAX, ir_cast(c->b, c->in[0], GPUD_FLOAT16),
-                           ir_float(c->b, GPUD_FLOAT16, 127));
-    give(c, ir_matmul_wide(c->b, x, large));
-}
-
-static void a_product_of_halves_may_keep_its_float32_sums(void **state)
-{
-    static const struct recipe recipe = {"wide", wide_product, {{2, {ROWS, 300}}}};
-    struct sample *s = sample_open(&recipe, 2);
-    struct answer got = answer_of(s, true);
-    assert_int_equal(got.dtypes[0], GPUD_FLOAT32);
-    assert_true(((float *)got.data[0])[3] == 127 * 255 * 300);
-    sample_close(s);
-}
-
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_loop_gives_what_its_unrolled_form_gives),
         cmocka_unit_test(each_unit_leaves_a_loop_by_itself_and_may_have_its_own_addresses),
-        cmocka_unit_test(a_product_of_halves_may_keep_its_float32_sums),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
