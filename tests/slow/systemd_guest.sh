@@ -41,7 +41,9 @@ override() {
 check_installing_starts_it_and_the_default_processor_computes() {
     dpkg -i /gpud.deb
     cp $INI /good.ini
-    systemctl is-active gpud.service gpud.socket
+    # Given two units, it would succeed if either were active.
+    systemctl is-active gpud.service
+    systemctl is-active gpud.socket
     answers
     gpud-cli infer digits $DIGITS/images.csv >/dev/null
     fails has_restarted 1
