@@ -66,27 +66,33 @@ class Actors:
         for _ in range(count):
             ours, theirs = PROCESSES.Pipe()
             remote = self.transport.client() if HAS_TORCHRL else None
-            PROCESSES.Process(target=self._act, args=(theirs, remote), daemon=True).start()
+            PROCESSES.Process(target=self._run, args=(theirs, remote), daemon=True).start()
             theirs.close()
             self.pipes.append(ours)
 
-    def _logits_by(self, way: str, model: Any, remote: Any) -> Callable[[Any], Any]:
-        if way == "gpud":
+    def _logits_by(self, backend: str, model: Any, remote: Any) -> Callable[[Any], Any]:
+        if backend == "gpud":
             return lambda obs: model(obs)[0]
-        if way == "own copy":
+        if backend == "own copy":
             return lambda obs: self.policy(torch.from_numpy(obs)[None])[0][0].numpy()
         from tensordict import TensorDict
 
         return lambda obs: remote(TensorDict(obs=torch.from_numpy(obs)))["logits"].numpy()
 
+    def _run(self, pipe: Any, remote: Any) -> None:
+        try:
+            self._act(pipe, remote)
+        finally:
+            self.together.abort()  # Or the others would wait for this one for ever.
+
     def _act(self, pipe: Any, remote: Any) -> None:
         torch.set_grad_enabled(False)
         expected = self._logits_by("own copy", None, None)(self.obs)
         while True:
-            way, model, seconds = pipe.recv()
-            logits = self._logits_by(way, model, remote)
+            backend, model, seconds = pipe.recv()
+            logits = self._logits_by(backend, model, remote)
             error = np.linalg.norm(logits(self.obs) - expected) / np.linalg.norm(expected)
-            assert error < 1e-2, f"{way} is wrong by {error}"
+            assert error < 1e-2, f"{backend} is wrong by {error}"
             for length in (WARM_UP_S, seconds):
                 self.together.wait()
                 steps, start = 0, time.perf_counter()
@@ -95,9 +101,9 @@ class Actors:
                     steps += 1
             pipe.send(steps / elapsed)
 
-    def rate(self, way: str, seconds: float, model: gpud.Model | None = None) -> float:
+    def rate(self, backend: str, seconds: float, model: gpud.Model | None = None) -> float:
         for pipe in self.pipes:
-            pipe.send((way, model, seconds))
+            pipe.send((backend, model, seconds))
         return float(sum(pipe.recv() for pipe in self.pipes))
 
 
@@ -131,12 +137,12 @@ def main() -> None:
     )
     options = parser.parse_args()
     torch.set_num_threads(1)
-    teams = {name: Actors(*make_network(name), options.actors) for name in options.networks}
+    by_network = {name: Actors(*make_network(name), options.actors) for name in options.networks}
 
     with gpud.serve(device=options.device) as client:
         print(f"{options.actors} actors, fp32, on {client.status()['device']['name']}\n")
         print("| Policy | gpud | Own CPU copy | TorchRL's server |\n|---|--:|--:|--:|")
-        for name, actors in teams.items():
+        for name, actors in by_network.items():
             client.push(name, actors.policy, actors.obs[None])
             client.model(name)(actors.obs[None])
             while any(model["tuning_plans"] for model in client.models()):

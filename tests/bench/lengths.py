@@ -45,9 +45,12 @@ def rate(first: Record, last: Record) -> float:
 def follow(
     gpud: Daemon, callers: subprocess.Popen[bytes], least_s: float, warm_s: float
 ) -> list[Record]:
-    """Prints the callers' progress, until nothing is compiled or tuned any more."""
+    """Prints the callers' progress, for `least_s` and until nothing is compiled or tuned any more.
+
+    After `warm_s` it no longer waits for the tuning, and says so.
+    """
     marks = [take_mark(gpud, callers, 0)]
-    while marks[-1]["ns"] < warm_s * 1e9:
+    while True:
         marks.append(take_mark(gpud, callers, TICK_S))
         before, now = marks[-2:]
         print(
@@ -58,9 +61,10 @@ def follow(
             flush=True,
         )
         is_tuned = not now["tuning_plans"] and 0 < before["compiles"] == now["compiles"]
-        if is_tuned and now["ns"] >= least_s * 1e9:
-            break
-    return marks
+        if now["ns"] >= 1e9 * (least_s if is_tuned else max(least_s, warm_s)):
+            if not is_tuned:
+                print("NOT TUNED YET: raise --warm", file=sys.stderr, flush=True)
+            return marks
 
 
 def measure(model: Path, calls: list[Arrays], warms_up: bool, arguments: Any) -> Record:

@@ -61,7 +61,7 @@ def raw_outputs(response: bytes) -> Iterator[bytes]:
 
 
 def check_answers(daemon: Daemon, path: Path, precision: str) -> None:
-    """perf_analyzer does not look at them."""
+    """The timed calls do not look at them."""
     with np.load(daemon.folder / "inputs.npz") as cases:
         inputs = {name: cases[name][0, ...] for name in cases}
     names = {np.dtype(dtype): name for name, dtype in DATATYPES.items()}
@@ -75,10 +75,11 @@ def check_answers(daemon: Daemon, path: Path, precision: str) -> None:
     by_http = fetch(daemon.http, f"/v2/models/{NAME}/infer", {"inputs": tensors}).json()["outputs"]
     with grpc.insecure_channel(daemon.grpc) as channel:
         by_grpc = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")(message)
-    expected = reference(path)(inputs)
+    expected, by_library = reference(path)(inputs), daemon.model(NAME).infer(inputs)
     for output, raw in zip(by_http, raw_outputs(by_grpc), strict=True):
         y = expected[output["name"]]
-        for got in (np.array(output["data"], y.dtype), np.frombuffer(raw, y.dtype)):
+        from_json, from_bytes = np.array(output["data"], y.dtype), np.frombuffer(raw, y.dtype)
+        for got in (by_library[output["name"]], from_json, from_bytes):
             assert_close(got.reshape(y.shape), y, ROW_FACTOR * TOLERANCES[precision])
 
 
@@ -142,7 +143,7 @@ def triton(site: Path, daemon: Daemon, path: Path) -> Iterator[dict[str, str]]:
 
 
 def list_paths(
-    daemon: Daemon, tcp: str, seconds: float, rival: dict[str, str]
+    daemon: Daemon, tcp: str, seconds: float, peer: dict[str, str]
 ) -> dict[str, Measure]:
     def analyzer(protocol: str, address: object, *options: object) -> Measure:
         return partial(analyze, daemon, seconds, ["-i", protocol, "-u", address, *options])
@@ -157,9 +158,9 @@ def list_paths(
         "gRPC, Unix socket": analyzer("grpc", f"unix:{daemon.grpc_socket}", "--sync"),
         "gRPC, stream": analyzer("grpc", daemon.grpc, "--streaming", "--async"),
     }
-    if rival:
-        paths["Triton, HTTP"] = analyzer("http", rival["http"], "--sync")
-        paths["Triton, gRPC"] = analyzer("grpc", rival["grpc"], "--sync")
+    if peer:
+        paths["Triton, HTTP"] = analyzer("http", peer["http"], "--sync")
+        paths["Triton, gRPC"] = analyzer("grpc", peer["grpc"], "--sync")
     return paths
 
 
@@ -176,11 +177,11 @@ def measure_model(word: str, arguments: argparse.Namespace) -> Iterator[Record]:
         device = daemon.client.report("status")["device"]["name"]
         write_cases(daemon.model(NAME), path, 16, daemon.folder)
         check_answers(daemon, path, arguments.precision)
-        rival = (
+        peer = (
             stack.enter_context(triton(arguments.triton, daemon, path)) if arguments.triton else {}
         )
         for callers in arguments.callers:
-            for name, measure in list_paths(daemon, tcp, arguments.seconds, rival).items():
+            for name, measure in list_paths(daemon, tcp, arguments.seconds, peer).items():
                 record = {
                     "model": Path(word).name,
                     "device": device,

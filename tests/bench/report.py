@@ -158,7 +158,7 @@ class Run:
                 self.record(["rows", str(cases), "gpud-fp16-malloc"], partial(job, False))
 
     def floors(self) -> None:
-        """A process that has made its graphs no longer needs its settings."""
+        """This changes PyTorch's settings in a peer's process, whose graphs are made by now."""
         if process := next(iter(self.rig.processes.values()), None):
             self.record(["floors"], partial(process.call, measure_floors))
 

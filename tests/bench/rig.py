@@ -1,4 +1,4 @@
-"""Does all that report.py does not time, side by side: exports, compiles and first calls."""
+"""Prepares report.py's daemons and peers in parallel: exports, compiles and first calls."""
 
 import argparse
 import contextlib

@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from common import attempt, find_model, make_parser
+from common import Record, attempt, find_model, make_parser, write_json
 from harness import Arrays, Daemon, assert_outputs_close, find_program, make_model, node, tensor
 from harness.graphs import normal
 
@@ -49,8 +49,13 @@ def timed_ms(work: Callable[[], object]) -> float:
 
 
 class Bench:
-    def __init__(self, daemon: Daemon, options: argparse.Namespace) -> None:
+    def __init__(self, daemon: Daemon, options: argparse.Namespace, results: Record) -> None:
         self.daemon, self.client, self.options = daemon, daemon.client, options
+        self.results = results
+
+    def note(self, title: str, result: str) -> None:
+        self.results[title] = result
+        print(f"{title}: {result}", flush=True)
 
     def load(self, name: str, **settings: int) -> None:
         """A name is a network's, and perhaps a dot and more."""
@@ -86,7 +91,7 @@ class Bench:
         pairs = [(self.rate("host", [network]), self.rate(mode, names)) for _ in range(ROUNDS)]
         before, after = sorted(pairs, key=lambda pair: pair[1] / pair[0])[ROUNDS // 2]
         ratio = after / before
-        print(f"{network}, {title}: {before:,.0f} -> {after:,.0f} calls/s, {ratio:.2f}", flush=True)
+        self.note(f"{network}, {title}", f"{before:,.0f} -> {after:,.0f} calls/s, {ratio:.2f}")
 
     def state(self) -> None:
         for network in CARRIED:
@@ -115,7 +120,7 @@ class Bench:
                 snapshot = functools.partial(self.client.snapshot, name, learner, persist=False)
                 times.append(timed_ms(snapshot))
         median, most = statistics.median(times), max(times)
-        print(f"{network}, a snapshot: {median:.2f} ms, at most {most:.2f}", flush=True)
+        self.note(f"{network}, a snapshot among {count}", f"{median:.2f} ms, at most {most:.2f}")
         return names
 
     def row_for(self, name: str) -> Arrays:
@@ -125,19 +130,22 @@ class Bench:
     def start_league(self, network: str) -> list[str]:
         names, row = self.make_league(network, OPPONENTS, OPPONENTS), self.row_for(network)
         times = [timed_ms(functools.partial(self.client.model(n).infer, row)) for n in names]
-        print(f"{network}, its first call: {statistics.median(times):.1f} ms", flush=True)
+        self.note(f"{network}, its first call", f"{statistics.median(times):.1f} ms")
         return names
+
+    def await_mixing(self, names: Sequence[str]) -> str:
+        start = time.monotonic()
+        while not self.daemon.model_report(names[0])["mixed_batches"]:
+            if time.monotonic() > start + self.options.patience:
+                return f"NOT within {self.options.patience:g} s"
+            self.rate("host", names)
+        return f"{time.monotonic() - start:.1f} s"
 
     def league(self) -> None:
         with ThreadPoolExecutor() as pool:
             leagues = list(pool.map(self.start_league, LEAGUES))
         for network, names in zip(LEAGUES, leagues, strict=True):
-            start = time.monotonic()
-            while not self.daemon.model_report(names[0])["mixed_batches"]:
-                self.rate("host", names[:16])
-                if time.monotonic() > start + self.options.patience:
-                    break
-            print(f"{network}, until batches mix: {time.monotonic() - start:.1f} s", flush=True)
+            self.note(f"{network}, until batches mix", self.await_mixing(names[:16]))
             for count in self.options.opponents:
                 self.compare(f"{count} opponents", network, "host", names[:count])
 
@@ -145,12 +153,12 @@ class Bench:
         """The limit is what a hundred opponents use. Their kernels are tuned by then."""
         network, kinds = LEAGUES[0], 10
         with start_daemon(self.options) as probe:
-            Bench(probe, self.options).load(network)
+            Bench(probe, self.options, self.results).load(network)
             probe.await_tuning()
             limit = probe.client.report("status")["pool"]["used_bytes"]
             limit += (OPPONENTS_THAT_FIT - 1) * probe.model_report(network)["weight_bytes"]
         with start_daemon(self.options, "--memory-limit", limit) as daemon:
-            bench = Bench(daemon, self.options)
+            bench = Bench(daemon, self.options, self.results)
             names = bench.make_league(network, MANY_OPPONENTS, kinds)
             models, row = [daemon.client.model(name) for name in names], bench.row_for(names[0])
             expected = [model.infer(row) for model in models[:kinds]]
@@ -163,7 +171,7 @@ class Bench:
                 seconds = timed_ms(lambda: list(pool.map(play, draws))) / 1e3
             fit = sum(model["plans"] for model in daemon.client.report("models")["models"])
             rate = MANY_OPPONENTS / seconds
-            print(f"{network}, {MANY_OPPONENTS} where {fit} fit: {rate:,.0f} calls/s", flush=True)
+            self.note(f"{network}, {MANY_OPPONENTS} where {fit} fit", f"{rate:,.0f} calls/s")
 
 
 def start_daemon(options: argparse.Namespace, *flags: object) -> Daemon:
@@ -182,9 +190,10 @@ def main() -> int:
     add("--patience", type=float, default=30, help="seconds to wait for mixing (default: 30)")
     options = parser.parse_args()
     with start_daemon(options) as daemon:
-        bench = Bench(daemon, options)
+        bench = Bench(daemon, options, {})
         print(f"loaded in {timed_ms(bench.load_all) / 1e3:.1f} s", flush=True)
         records = [attempt(part, getattr(bench, part)) for part in options.parts]
+    write_json(options.json, {"device": options.device, "results": bench.results})
     return any(records)
 
 

@@ -45,7 +45,7 @@ GROUPS = {
     "first": ["surrogate", "dense-tower", "connect4", "resnet50", "minilm"],
     "variations": list(VARIATIONS),
 }
-RIVALS = {"fp16": ("graph-fp16", "compiled"), "tf32": ("graph-tf32",), "fp32": ("graph-fp32",)}
+PEERS_AT = {"fp16": ("graph-fp16", "compiled"), "tf32": ("graph-tf32",), "fp32": ("graph-fp32",)}
 STARTED = time.monotonic()
 
 
@@ -261,7 +261,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar="NAME",
         help="networks or groups of them (default: zoo): %(choices)s",
     )
-    add("--precision", choices=RIVALS, default="fp16")
+    add("--precision", choices=PEERS_AT, default="fp16")
     add("--no-peers", action="store_true", help="time only gpud")
     add("--peers-from", type=Path, metavar="JSON", help="take the peers' times from an earlier run")
     add("--pageable", action="store_true", help="also time gpud from ordinary NumPy arrays")
@@ -273,17 +273,20 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def earlier_peers(arguments: argparse.Namespace) -> dict[str, Record]:
+def earlier_peers(arguments: argparse.Namespace, device: Record) -> dict[str, Record]:
     if arguments.peers_from is None:
         return {}
     earlier = json.loads(arguments.peers_from.read_text())
     if earlier["precision"] != arguments.precision:
         sys.exit(f"{arguments.peers_from} was measured at {earlier['precision']}")
+    if earlier["device"]["name"] != device["name"]:
+        sys.exit(f"{arguments.peers_from} was measured on {earlier['device']['name']}")
     return {title(row): row["peers"] for row in earlier["rows"]}
 
 
 def survey(arguments: argparse.Namespace, gpud: Gpud, torches: dict[str, Torch]) -> list[Record]:
-    earlier = earlier_peers(arguments)
+    device = gpud.daemon.client.report("status")["device"]
+    earlier = earlier_peers(arguments, device)
     jobs: dict[str, Callable[[], Any]] = {}
     for name, each in torches.items():
         jobs[f"preparing {name}"] = each.prepare
@@ -300,7 +303,7 @@ def survey(arguments: argparse.Namespace, gpud: Gpud, torches: dict[str, Torch])
     announce("timing")
     rows: list[Record] = []
     report = {
-        "device": gpud.daemon.connect().report("status")["device"],
+        "device": device,
         "torch": torch.__version__,
         "precision": arguments.precision,
         "loads": {name: load.result() for name, load in loads.items()},
@@ -341,7 +344,7 @@ def main() -> int:
     multiprocessing.set_forkserver_preload(["torch"])
 
     alone = arguments.no_peers or arguments.peers_from or arguments.device == "cpu"
-    peers = () if alone else RIVALS[arguments.precision]
+    peers = () if alone else PEERS_AT[arguments.precision]
     torches = {
         name: Torch([Cases(arguments.work, name, rows) for rows in NETWORKS[name].rows], peers)
         for word in arguments.networks

@@ -101,7 +101,7 @@ def measure_leftovers(arguments: argparse.Namespace) -> bool:
     print_table(
         [["", "Before", "After"], *([k, f"{before[k]:,}", f"{after[k]:,}"] for k in before)]
     )
-    return bool(before == after)
+    return bool(before == after and outcome["answers checked"] > 0)
 
 
 if __name__ == "__main__":

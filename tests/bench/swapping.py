@@ -124,7 +124,8 @@ class Bench:
         cost = 1 - self.note_calls("calls, a swap each second", swapping) / before
         self.results["cost of swapping"] = f"{cost:.1%}"
         self.results["swaps under load, ms"] = " ".join(f"{each:.1f}" for each in times_ms)
-        assert self.daemon.model_report(NAME)["reused_plans"] > 0
+        reused = self.daemon.model_report(NAME)["reused_plans"]
+        assert reused > 0, f"swap {len(times_ms)} reused no plan; the first two never do"
 
     def load(self) -> None:
         """One more caller covers the moments between two runs of the others."""
