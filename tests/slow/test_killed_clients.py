@@ -1,6 +1,6 @@
 """A thousand clients are killed: while they call, step states, fill caches and make snapshots.
 
-PATH=build/bin:$PATH PYTHONPATH=tests/system pytest tests/slow/test_killed_clients.py
+PATH=build/bin:$PATH pytest tests/slow/test_killed_clients.py
 """
 
 from harness import Daemon, free_address, has_gpu

@@ -1,7 +1,7 @@
 """perf_analyzer and KServe's Python client, unmodified. They are too heavy for ./run test.
 
 pip install kserve 'perf-analyzer>=2.60'
-PATH=build/bin:$PATH PYTHONPATH=tests/system pytest tests/slow/test_other_clients.py
+PATH=build/bin:$PATH pytest tests/slow/test_other_clients.py
 """
 
 import asyncio

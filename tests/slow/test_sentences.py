@@ -1,7 +1,7 @@
 """The trained all-MiniLM-L6-v2 answers sentences of natural lengths, in mixed batches and with no
 setting, as ONNX Runtime does for each alone. It needs huggingface_hub, and downloads 90 MB.
 
-PATH=build/bin:$PATH PYTHONPATH=tests/system pytest tests/slow/test_sentences.py
+PATH=build/bin:$PATH pytest tests/slow/test_sentences.py
 """
 
 from pathlib import Path

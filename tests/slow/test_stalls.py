@@ -1,6 +1,6 @@
 """HTTP's and gRPC's limit on stalls. It takes over a minute, which is too long for ./run test.
 
-PATH=build/bin:$PATH PYTHONPATH=tests/system pytest tests/slow/test_stalls.py
+PATH=build/bin:$PATH pytest tests/slow/test_stalls.py
 """
 
 import struct
