@@ -14,11 +14,14 @@ add_custom_command(
   OUTPUT ${PROJECT_BINARY_DIR}/fuzz/seeds/frames/0
   COMMAND ${CMAKE_COMMAND} -E env PYTHONPATH=${PROJECT_SOURCE_DIR}/tests/system
           ${PYTHON} ${CMAKE_CURRENT_SOURCE_DIR}/seeds.py ${PROJECT_BINARY_DIR}/fuzz/seeds
-  DEPENDS seeds.py ${PROJECT_SOURCE_DIR}/configs/gpud.ini)
+  DEPENDS seeds.py oip_seeds.py ${PROJECT_SOURCE_DIR}/configs/gpud.ini)
 add_custom_target(fuzzers DEPENDS ${PROJECT_BINARY_DIR}/fuzz/seeds/frames/0)
 
 gpud_fuzzer(frames gpud_server gpud_backend PkgConfig::CMOCKA)
-target_sources(fuzz_frames PRIVATE ../unit/onnx/wire.c)
+target_sources(fuzz_frames PRIVATE daemon.c ../unit/onnx/wire.c)
+gpud_fuzzer(oip gpud_http gpud_grpc gpud_backend)
+target_sources(fuzz_oip PRIVATE daemon.c)
+target_compile_definitions(fuzz_oip PRIVATE OIP_MODELS="${PROJECT_BINARY_DIR}/fuzz/seeds/models")
 gpud_fuzzer(slots gpud_device_rig)
 gpud_fuzzer(onnx gpud_onnx gpud_compiler)
 gpud_fuzzer(tensors gpud_cli_common)

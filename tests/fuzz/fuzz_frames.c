@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "common/clock.h"
-#include "common/log.h"
+#include "daemon.h"
 #include "device/state.h"
 #include "fuzz.h"
 #include "proto/lane.h"
@@ -29,57 +29,9 @@ enum {
     MODEL(INPUT("x", ROWS) OUTPUT("y", ROWS) WEIGHT("w", "1:1 2:1 4~2") \
               NODE("Mul", IN("x") IN("w") OUT("y")))
 
-static uv_loop_t loop;
-static struct inbox inbox;
-static struct stats stats;
-static struct registry registry;
-static struct device *device;
-static struct access_rules rules;
-static struct server server;
+static struct model_section cached = {"net", {.result_cache_bytes = MIB}};
+static struct fuzz_daemon d = {{.model_sections = &cached, .model_section_count = 1}};
 static int memfd;
-
-static void set_flag(void *flag)
-{
-    *(bool *)flag = true;
-}
-
-static void post_to_loop(void *unused, struct task *task)
-{
-    inbox_post(&inbox, task);
-}
-
-static void start_daemon(void)
-{
-    static struct model_section cached = {"net", {.result_cache_bytes = MIB}};
-    static struct config config = {.model_sections = &cached, .model_section_count = 1};
-    struct device_options options = {
-        backend_open, {"cpu"}, .memory_limit_bytes = 32 * MIB, .queue_limit = 16};
-    stats = (struct stats){0};
-    REQUIRE(device_start(&options, &stats, &device, NULL) == GPUD_OK);
-    config.models = fuzz_folder();
-    registry = (struct registry){&config, &stats, post_to_loop};
-    REQUIRE(registry_open(&registry, -1, NULL) == GPUD_OK);
-    struct relay relay;
-    bool is_loaded = false;
-    struct task *loaded = relay_init(&relay, &inbox, set_flag, &is_loaded);
-    REQUIRE(registry_start(&registry, device, loaded, NULL) == GPUD_OK);
-    while (!is_loaded)
-        uv_run(&loop, UV_RUN_ONCE);
-    server_serve(&server, device, &registry);
-}
-
-static void stop_daemon(void)
-{
-    struct relay relay;
-    bool is_stopped = false;
-    registry_stop(&registry, relay_init(&relay, &inbox, set_flag, &is_stopped));
-    while (!is_stopped)
-        uv_run(&loop, UV_RUN_ONCE);
-    device_settle(device);
-    registry_free(&registry);
-    device_stop(device);
-    REQUIRE(stats.pool_used_bytes == 0 && stats.pinned_bytes == 0);
-}
 
 int LLVMFuzzerInitialize(int *argc, char ***argv)
 {
@@ -87,26 +39,25 @@ int LLVMFuzzerInitialize(int *argc, char ***argv)
     uint8_t *model = wire_encode(NET, &bytes);
     fuzz_file("net.onnx", model, bytes);
     free(model);
-    log_set_level(LOG_LEVEL_ERROR);
     REQUIRE(memfd_make("region", 64 * KIB, &memfd, NULL) == GPUD_OK);
-    REQUIRE(uv_loop_init(&loop) == 0 && inbox_open(&inbox, &loop, NULL) == GPUD_OK);
-    server_init(&server, &inbox, &stats, &rules, 1, 2 * KIB);
-    start_daemon();
+    d.config.models = fuzz_folder();
+    fuzz_daemon_init(&d);
+    fuzz_daemon_start(&d);
     return 0;
 }
 
 /* NULL once it has been freed. */
 static struct connection *the_connection(void)
 {
-    if (list_is_empty(&server.connections))
+    if (list_is_empty(&d.server.connections))
         return NULL;
-    return CONTAINER_OF(server.connections.next, struct connection, in_server);
+    return CONTAINER_OF(d.server.connections.next, struct connection, in_server);
 }
 
 static void take_turn(int client, uv_run_mode mode)
 {
     static char replies[64 * KIB];
-    uv_run(&loop, mode);
+    uv_run(&d.loop, mode);
     while (recv(client, replies, sizeof replies, MSG_DONTWAIT) > 0)
         continue;
 }
@@ -142,14 +93,14 @@ static bool has_jobs(void)
 /* So that an input's first device tensor always has the handle 1. */
 static void restart_handles(void *unused)
 {
-    device->last_tensor = 0;
+    d.device->last_tensor = 0;
 }
 
 static bool models_are_as_at_start(void)
 {
-    if (registry.count != 1)
+    if (d.registry.count != 1)
         return false;
-    const struct model_entry *net = registry.entries[0];
+    const struct model_entry *net = d.registry.entries[0];
     return net->version_count == 1 && net->versions[0]->from_start &&
            net->numbering.last_version == 1;
 }
@@ -160,8 +111,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)
     if (bytes == 0)
         return 0;
     REQUIRE(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends) == 0);
-    device_call(device, restart_handles, NULL);
-    connection_open(&server, ends[1]);
+    device_call(d.device, restart_handles, NULL);
+    connection_open(&d.server, ends[1]);
     greet(ends[0], data[0] & AS_ADMIN);
     size_t step = data[0] >= STEP_UNIT ? 8U * (data[0] / STEP_UNIT) - 1 : bytes;
     uint64_t deadline_ns = clock_now_ns() + (data[0] & AS_ADMIN ? ADMIN_PATIENCE_NS : PATIENCE_NS);
@@ -181,11 +132,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)
     }
     close(ends[0]);
     while (the_connection())
-        uv_run(&loop, UV_RUN_ONCE);
+        uv_run(&d.loop, UV_RUN_ONCE);
     /* One input must leave nothing for the next. */
     if (!models_are_as_at_start()) {
-        stop_daemon();
-        start_daemon();
+        fuzz_daemon_stop(&d);
+        fuzz_daemon_start(&d);
     }
     return 0;
 }

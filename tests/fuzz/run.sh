@@ -7,7 +7,7 @@
 set -euo pipefail
 folder=$(realpath "$1")
 found=${FOUND:-$folder/found}
-names=(frames slots onnx tensors arrays config settings)
+names=(frames oip slots onnx tensors arrays config settings)
 mkdir -p "$found"
 export UBSAN_OPTIONS=print_stacktrace=1 OPENBLAS_NUM_THREADS=1
 

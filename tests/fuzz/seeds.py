@@ -1,4 +1,7 @@
-"""Writes each fuzzer's first inputs to FOLDER/NAME/. Usage: seeds.py FOLDER"""
+"""Writes each fuzzer's first inputs to FOLDER/NAME/, and fuzz_oip's models to FOLDER/models/.
+
+Usage: seeds.py FOLDER
+"""
 
 import io
 import json
@@ -12,7 +15,9 @@ import numpy as np
 import onnx
 
 from harness import frames, make_model, node, tensor
+from harness.frames import message
 from harness.programs import ROOT
+from oip_seeds import oip_seeds, write_models
 from onnx_cases import find_cases
 
 LARGEST_MODEL_BYTES = 4096
@@ -29,11 +34,6 @@ DOUBLER, SEQUENCES, LOOKUP, WIDE = range(4)
 DEVICE_INPUTS, DEVICE_OUTPUTS, LARGE_INPUT = 1, 2, 4
 SLOT_RETRIED, SLOT_SEEDED, SLOT_ALLOC_TENSOR, SLOT_FREE_TENSOR = 1, 2, 4, 8
 SLOT_STREAMED, SLOT_HASHED = 16, 32
-
-
-def message(*values: int | bytes) -> bytes:
-    """Fields that are numbered from 1."""
-    return b"".join(frames.field(number, value) for number, value in enumerate(values, 1))
 
 
 def wide_model() -> bytes:
@@ -223,9 +223,11 @@ SEEDS = {
     "arrays": array_seeds,
     "config": config_seeds,
     "settings": settings_seeds,
+    "oip": oip_seeds,
 }
 
 if __name__ == "__main__":
+    write_models(Path(sys.argv[1]) / "models")
     for name, make in SEEDS.items():
         folder = Path(sys.argv[1]) / name
         folder.mkdir(parents=True, exist_ok=True)

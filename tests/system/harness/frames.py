@@ -27,15 +27,20 @@ def field(number: int, value: int | bytes) -> bytes:
     return varint(number << 3 | 2) + varint(len(value)) + value
 
 
+def message(*values: int | bytes) -> bytes:
+    """Fields that are numbered from 1."""
+    return b"".join(field(number, value) for number, value in enumerate(values, 1))
+
+
 def read_varint(stream: Iterator[int]) -> int:
     byte = next(stream)
     return byte if byte < 128 else byte & 127 | read_varint(stream) << 7
 
 
-def fields(message: bytes) -> Fields:
+def fields(encoded: bytes) -> Fields:
     """The last value of each field."""
     found: Fields = {}
-    stream = iter(message)
+    stream = iter(encoded)
     with contextlib.suppress(StopIteration):
         while True:
             key, value = read_varint(stream), read_varint(stream)
@@ -44,8 +49,8 @@ def fields(message: bytes) -> Fields:
 
 
 def frame(command: int, body: bytes = b"", payload: bytes = b"", request_id: int = 1) -> bytes:
-    message = field(1, request_id) + field(command, body)
-    return HEADER.pack(len(message), 0, len(payload)) + message + payload
+    request = field(1, request_id) + field(command, body)
+    return HEADER.pack(len(request), 0, len(payload)) + request + payload
 
 
 def infer(
