@@ -1,6 +1,7 @@
 #include "daemon.h"
 
 #include "common/log.h"
+#include "device/state.h"
 #include "fuzz.h"
 
 static void set_flag(void *flag)
@@ -36,6 +37,30 @@ void fuzz_daemon_start(struct fuzz_daemon *d)
         uv_run(&d->loop, UV_RUN_ONCE);
     REQUIRE(d->registry.ready_count > 0 && d->registry.failed_count == 0);
     server_serve(&d->server, d->device, &d->registry);
+}
+
+struct rest {
+    const struct device *device;
+    bool is_idle;
+};
+
+static void look_at_device(void *argument)
+{
+    struct rest *rest = argument;
+    rest->is_idle =
+        rest->device->open_requests + rest->device->compiles + rest->device->copies == 0;
+}
+
+void fuzz_daemon_await_rest(struct fuzz_daemon *d)
+{
+    for (struct rest rest = {d->device}; !rest.is_idle;)
+        device_call(d->device, look_at_device, &rest);
+    /* The pinner frees clients, and takes its tasks in order. */
+    struct relay relay;
+    bool has_run = false;
+    device_post_to_pinner(d->device, relay_init(&relay, &d->inbox, set_flag, &has_run));
+    while (!has_run)
+        uv_run(&d->loop, UV_RUN_ONCE);
 }
 
 void fuzz_daemon_stop(struct fuzz_daemon *d)

@@ -23,5 +23,10 @@ void fuzz_daemon_init(struct fuzz_daemon *d);
 /* Returns when the models are served. */
 void fuzz_daemon_start(struct fuzz_daemon *d);
 
+/* Returns when no other thread is still at work for a client that has gone. Restarts make thread
+ * ids wrap, and LeakSanitizer then overlooks a thread with an old id, and reports what only it
+ * holds. */
+void fuzz_daemon_await_rest(struct fuzz_daemon *d);
+
 /* Checks that the device's memory has all come back. */
 void fuzz_daemon_stop(struct fuzz_daemon *d);

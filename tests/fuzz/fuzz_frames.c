@@ -138,5 +138,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)
         fuzz_daemon_stop(&d);
         fuzz_daemon_start(&d);
     }
+    fuzz_daemon_await_rest(&d);
     return 0;
 }

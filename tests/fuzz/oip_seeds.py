@@ -20,7 +20,7 @@ GRPC_QUESTIONS = range(2, 6)
 
 # A state of this width stays on the device, and a narrow one on the host.
 STATE_WIDTH = 100
-X = np.float32([[1, -2.5, 3]])
+X = np.array([[1, -2.5, 3]], np.float32)
 
 Json = dict[str, Any]
 

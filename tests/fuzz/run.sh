@@ -2,8 +2,8 @@
 # Usage: run.sh FOLDER [SECONDS [WORKERS]]
 #
 # Runs the fuzzers in FOLDER, each on WORKERS cores of its own, and goes on past a finding. Inputs
-# that fail are left in FOLDER/found, or in $FOUND. Without SECONDS, each makes the same short pass
-# every time.
+# that fail are left in FOLDER/found, or in $FOUND. Without SECONDS, each makes a short pass from a
+# fixed seed.
 set -euo pipefail
 folder=$(realpath "$1")
 found=${FOUND:-$folder/found}
