@@ -167,6 +167,8 @@ static bool holds_for_all_rows(const struct builder *b, const struct value *v, s
     case MAP_CAST:
     case MAP_ABS:
         return is_rows(b, v, i) && result == left;
+    case MAP_NEG:
+        return is_rows(b, v, i);
     case MAP_ADD:
         return !__builtin_add_overflow(left, right, &exact) && exact == result && (both || !other);
     case MAP_SUB:

@@ -19,6 +19,13 @@ STRIDED = (
     " f = Reshape(x, last) y = Gather(f, i)}}"
 )
 
+# h has three blocks of n rows each, and m is 2 * n.
+BLOCKS = (
+    X + "<int64[1] zero={0}, int64[1] one={1}, int64[1] two={2}, int64[1] three={3},"
+    " int64[1] end={9223372036854775807}> {n = Shape<end=1>(x) m = Mul(n, two) s = Sin(x)"
+    " c = Cos(x) j = Concat<axis=0>(x, s) k = Concat<axis=0>(j, c) h = Softmax(k) "
+)
+
 # name: (opset, graph). The rows of these are independent, and gpud must see it.
 BY_ROWS = {
     "slice_attributes": (9, X + "{y = Slice<starts=[1,-3], ends=[9,-1], axes=[1,2]>(x)}"),
@@ -108,6 +115,15 @@ BY_ROWS = {
     "flat_gather_from_own_row": (
         13,
         NUMBERED + "m = Mul(r, three) i = Add(k, m) f = Flatten<axis=2>(x) y = Gather(f, i)}",
+    ),
+    "blocks_joined": (18, BLOCKS + "y = Identity(h)}"),
+    "blocks_sliced": (18, BLOCKS + "a = Slice(h, zero, m) b = Slice(h, n, end) y = Sub(a, b)}"),
+    "last_block": (18, BLOCKS + "a = Neg(n) b = Slice(h, a, end) y = Sub(b, x)}"),
+    "blocks_split": (18, BLOCKS + "a, b, d = Split<num_outputs=3>(h) y = Sub(d, b)}"),
+    "blocks_split_by_sizes": (18, BLOCKS + "l = Concat<axis=0>(n, m) a, y = Split(h, l)}"),
+    "blocks_chunked": (
+        18,
+        BLOCKS + "l = Shape<end=1>(h) a = Add(l, two) d = Div(a, three) y = Slice(h, d, m)}",
     ),
     "as_strided": (13, NUMBERED + STRIDED.format(shift="one")),
     "one_hot": (
@@ -239,6 +255,20 @@ BY_REQUESTS = {
     "more_empty_rows": (
         13,
         "(float[N,0] x, float[1,0] w) => (float[] y) {y = Concat<axis=0>(x, w)}",
+    ),
+    "block_from_second_row": (18, BLOCKS + "y = Slice(h, one, m)}"),
+    "blocks_halved": (18, BLOCKS + "y, a = Split<num_outputs=2>(h)}"),
+    "chunk_of_a_block_and_a_half": (
+        18,
+        BLOCKS + "l = Shape<end=1>(h) a = Add(l, one) d = Div(a, two) y = Slice(h, zero, d)}",
+    ),
+    "block_of_repeated_rows": (
+        18,
+        BLOCKS + "r = Concat<axis=1>(x, s) l = Shape(j) p = Reshape(r, l) y = Slice(p, zero, n)}",
+    ),
+    "blocks_beside_repeated_rows": (
+        18,
+        BLOCKS + "r = Concat<axis=1>(x, s) l = Shape(j) p = Reshape(r, l) y = Add(p, j)}",
     ),
     "row_numbers": (13, NUMBERED + "f = Cast<to=1>(r) y = Add(x, f)}"),
     "gather_from_earlier_row": (

@@ -3,6 +3,7 @@
 
 #include "onnx/formula.h"
 #include "onnx/operators.h"
+#include "onnx/row_blocks.h"
 
 #define FIRST_NUMPY_OPSET 7
 
@@ -19,6 +20,12 @@ static struct value *second(struct builder *b, const struct node *node)
 static struct value *lower_binary(struct builder *b, const struct node *node)
 {
     return map2(b, node->op->map, node_input(b, node, 0), second(b, node));
+}
+
+static struct value *lower_div(struct builder *b, const struct node *node)
+{
+    struct value *divisor = second(b, node);
+    return divide(b, row_blocks_dividend(b, node_input(b, node, 0), divisor), divisor);
 }
 
 static struct value *lower_swapped(struct builder *b, const struct node *node)
@@ -185,7 +192,7 @@ const struct op_def elementwise_ops[] = {
     {"Clip", .inputs = {1, 3}, .attributes = "min max", .lower = lower_clip},
     {"Cos", UNARY(COS)},
     {"Cosh", UNARY(COSH)},
-    {"Div", BINARY(DIV, lower_binary)},
+    {"Div", BINARY(DIV, lower_div)},
     {"Equal", BINARY(EQ, lower_binary)},
     {"Erf", UNARY(ERF)},
     {"Exp", UNARY(EXP)},

@@ -6,6 +6,7 @@
 #include "onnx/computed.h"
 #include "onnx/formula.h"
 #include "onnx/operators.h"
+#include "onnx/row_blocks.h"
 
 /* No size is near this, so sums of a few such amounts cannot overflow. */
 #define MAX_AMOUNT (INT64_C(1) << 58)
@@ -45,6 +46,12 @@ static void note_start(struct builder *b, const struct value *x, int axis, int64
     counts_note(b, note);
 }
 
+/* Is this edge of a slice at the same block of rows, however many rows there are? */
+static bool is_between_blocks(const struct builder *b, int64_t edge)
+{
+    return edge == 0 || builder_counts_rows(b, edge);
+}
+
 /* Python's x[start:end:step] on one axis. */
 static struct value *slice_axis(struct builder *b, struct value *x, int axis, int64_t start,
                                 int64_t end, int64_t step)
@@ -55,8 +62,14 @@ static struct value *slice_axis(struct builder *b, struct value *x, int axis, in
         note_start(b, x, axis, 0, size);
         return slice_front(b, x, axis, size);
     }
-    builder_require_fixed(b, size);
-    builder_require_fixed(b, end);
+    const bool takes_blocks = builder_counts_rows(b, size) && step == 1 &&
+                              is_between_blocks(b, start) &&
+                              (is_between_blocks(b, end) || end >= max_i64(size, OPEN_END));
+    if (!takes_blocks) {
+        builder_require_fixed(b, size);
+        builder_require_fixed(b, start);
+        builder_require_fixed(b, end);
+    }
     if (step == 0)
         return builder_fail(b, GPUD_INVALID, "a step is 0");
 
@@ -67,7 +80,8 @@ static struct value *slice_axis(struct builder *b, struct value *x, int axis, in
     int64_t count = step > 0 ? ceil_div(max_i64(end - start, 0), step)
                              : ceil_div(max_i64(start - end, 0), -step);
     note_start(b, x, axis, start, count);
-    return ir_slice(b, x, axis, start, count, step);
+    return takes_blocks ? row_blocks_slice(b, x, axis, start, count)
+                        : ir_slice(b, x, axis, start, count, step);
 }
 
 /* Where a slice starts or ends, between `least` and `top`. */
@@ -160,6 +174,18 @@ static struct value *lower_computed_slice(struct builder *b, const struct node *
     return x;
 }
 
+/* As node_ints(), for numbers that may count rows. */
+static int listed_sizes(struct builder *b, const struct node *node, const char *name, size_t index,
+                        int64_t *out, int capacity)
+{
+    if (node_optional(node, index))
+        return fold_sizes(b, node->inputs[index], out, capacity);
+    const int count = node_ints(b, node, name, index, out, capacity);
+    for (int i = 0; i < count; i++)
+        builder_require_fixed(b, out[i]);
+    return count;
+}
+
 static struct value *lower_slice(struct builder *b, const struct node *node)
 {
     struct value *x = node_input(b, node, 0), *sizes = node_optional(node, 2);
@@ -170,9 +196,8 @@ static struct value *lower_slice(struct builder *b, const struct node *node)
         return lower_computed_slice(b, node);
     int64_t starts[MAX_RANK], ends[MAX_RANK], steps[MAX_RANK];
     int axes[MAX_RANK];
-    int count = node_ints(b, node, "starts", 1, starts, MAX_RANK);
-    int end_count = sizes ? fold_sizes(b, sizes, ends, MAX_RANK)
-                          : node_ints(b, node, "ends", 2, ends, MAX_RANK);
+    int count = listed_sizes(b, node, "starts", 1, starts, MAX_RANK);
+    int end_count = listed_sizes(b, node, "ends", 2, ends, MAX_RANK);
     int step_count = node_ints(b, node, "steps", 4, steps, MAX_RANK);
     if (end_count != count || listed_axes(b, node, 3, count, axes) != count ||
         (step_count && step_count != count))
@@ -196,7 +221,7 @@ static struct value *lower_concat(struct builder *b, const struct node *node)
     }
     if (count == 0)
         return node->inputs[0];
-    return ir_concat(b, parts, count, attr_axis(b, node, "axis", 0, parts[0]->shape.rank));
+    return row_blocks_join(b, parts, count, attr_axis(b, node, "axis", 0, parts[0]->shape.rank));
 }
 
 static struct value *lower_split(struct builder *b, const struct node *node)
@@ -205,24 +230,26 @@ static struct value *lower_split(struct builder *b, const struct node *node)
     int axis = attr_axis(b, node, "axis", 0, x->shape.rank), count = (int)node->output_count;
     int64_t size = x->shape.dims[axis], start = 0;
     int64_t *parts = builder_alloc(b, node->output_count, sizeof *parts);
-    if (!parts || !builder_require_fixed(b, size))
+    if (!parts)
         return x;
     struct value *sizes = node_optional(node, 1);
     if (sizes && value_count(sizes) == count && (is_computed(b, sizes) || node->deferred_axes)) {
         split_computed(b, node, x, axis, sizes, node->outputs);
         return node->outputs[0];
     }
-    int given = node_ints(b, node, "split", 1, parts, count);
+    int given = listed_sizes(b, node, "split", 1, parts, count);
     if ((given ? given : attr_int(b, node, "num_outputs", count)) != count)
         return builder_fail(b, GPUD_INVALID, "the number of parts is not that of the %d outputs",
                             count);
+    if (!given && size % count != 0)
+        builder_require_fixed(b, size);
     if (!given && size % count != 0 && !attr_find(node, "num_outputs"))
         return builder_fail(b, GPUD_INVALID, "%" PRId64 " does not divide into %d equal parts",
                             size, count);
 
     for (int i = 0; i < count && !builder_failed(b); i++) {
         int64_t part = given ? parts[i] : min_i64(ceil_div(size, count), size - start);
-        node_set_output(node, (size_t)i, ir_slice(b, x, axis, start, part, 1));
+        node_set_output(node, (size_t)i, row_blocks_slice(b, x, axis, start, part));
         start += builder_failed(b) ? 0 : part;
     }
     if (start != size)
