@@ -51,6 +51,10 @@ BY_ROWS = {
     " k = SequenceInsert(l, r)}>(three, go, x, e) y = ConcatFromSequence<axis=1>(s)",
     "joining": f"y = Loop<{BODY} => (bool more, float[] r) {{more = Identity(on) t = Cast<to=1>(i)"
     " u = Add(x, t) r = Concat<axis=1>(h, u)}>(three, go, x)",
+    "over_uneven_parts": "p = SplitToSequence<axis=1>(x, three) n = SequenceLength(p)"
+    " e = SequenceEmpty() s = Loop<body = g (int64 i, bool on, seq(float) l) => (bool more,"
+    " seq(float) k) {more = Identity(on) a = SequenceAt(p, i) r = Softmax(a)"
+    " k = SequenceInsert(l, r)}>(n, go, e) y = ConcatFromSequence<axis=1>(s)",
     "nested": f"y = Loop<{BODY} => (bool more, float[] r) {{more = Identity(on)"
     " r = Loop<body = k (int64 j, bool up, float[] v) => (bool again, float[] w)"
     " {again = Identity(up) w = Cos(v)}>(i, go, h)}>(three, go, x)",

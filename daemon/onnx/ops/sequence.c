@@ -59,12 +59,26 @@ static struct value *stacked(struct builder *b, const struct container *c, int a
     return parts ? ir_concat(b, parts, c->count, axis) : c->items[0];
 }
 
+/* The status lets a loop over such items be unrolled. */
+static void require_one_shape(struct builder *b, const struct container *c)
+{
+    for (size_t i = 1; !c->stack && i < c->count; i++) {
+        if (!shape_equal(&c->items[i]->shape, &c->items[0]->shape))
+            builder_fail(b, GPUD_UNSUPPORTED,
+                         "the position depends on data, and the items are both %s and %s",
+                         shape_label(&c->items[0]->shape).chars,
+                         shape_label(&c->items[i]->shape).chars);
+    }
+}
+
 static struct value *lower_at(struct builder *b, const struct node *node)
 {
     const struct container *c = sequence_input(b, node);
     struct value *at = require_tensor(b, node_input(b, node, 1));
-    if (c->count > 0 && !fold_is_decidable(b, at))
+    if (c->count > 0 && !fold_is_decidable(b, at)) {
+        require_one_shape(b, c);
         return take(b, stacked(b, c, 0), ir_reshape(b, node_indices(b, node, 1), SCALAR_SHAPE), 0);
+    }
     size_t index = position(b, node, 1, c->count);
     return builder_failed(b) ? container_handle(b, NULL) : c->items[index];
 }
