@@ -81,7 +81,7 @@ struct value *ir_trim(struct builder *b, struct value *x, int axis, struct value
 
     struct counts *counts = builder_counts(b);
     count = ir_reshape(b, ir_cast(b, count, GPUD_INT64), SCALAR_SHAPE);
-    size_t at = 0;
+    size_t at = counts_deferral(b) && counts->deferrals->keeps_apart ? counts->count : 0;
     while (at < counts->count && counts->values[at] != count)
         at++;
     if (at == MAX_COUNTS)

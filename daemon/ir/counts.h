@@ -55,6 +55,10 @@ struct deferrals {
     } nodes[MAX_DEFERRALS];
     size_t count;
     bool is_coarse; /* Probes then start from LEAST_COARSE_SIZE, and all below it are edges. */
+
+    /* The counts of deferred nodes are made of other sizes, and those may be equal by chance in
+     * one probe. With this, such a node never shares a count. */
+    bool keeps_apart;
 };
 
 /* Sizes that a node arrived at, and the branches that had been decided by then. */

@@ -40,10 +40,10 @@ static struct value *counted_mask(struct builder *b, struct value *x)
 {
     while (x->prim == PRIM_RESHAPE || (value_is_map(x, MAP_CAST) && is_index(x->operands[0])))
         x = x->operands[0];
-    if (x->prim != PRIM_REDUCE || x->attr.op != MAP_ADD || !is_index(x))
-        return NULL;
-    x = x->operands[0];
-    if (!value_is_map(x, MAP_CAST) || x->operands[0]->dtype != GPUD_BOOL)
+    /* The sum of one element is that element, with no reduction. */
+    if (x->prim == PRIM_REDUCE && x->attr.op == MAP_ADD)
+        x = x->operands[0];
+    if (!is_index(x) || !value_is_map(x, MAP_CAST) || x->operands[0]->dtype != GPUD_BOOL)
         return NULL;
     return ir_reshape(b, x->operands[0], SHAPE(value_count(x)));
 }
@@ -59,6 +59,12 @@ static int64_t selected_size(struct builder *b, struct value *size)
     return -1;
 }
 
+static bool is_selected_size(struct builder *b, struct value *v)
+{
+    return (v->prim == PRIM_REDUCE || value_is_map(v, MAP_CAST)) && value_count(v) == 1 &&
+           selected_size(b, v) >= 0;
+}
+
 /* Whatever follows a trimmed axis is computed too, and its count comes from a scan or a loop. */
 bool is_computed(struct builder *b, struct value *v)
 {
@@ -68,8 +74,7 @@ bool is_computed(struct builder *b, struct value *v)
     bool computed = false;
     for (size_t i = 0; i < walk.count; i++) {
         struct value *part = walk.values[i];
-        computed |=
-            part->prim == PRIM_REDUCE && value_count(part) == 1 && selected_size(b, part) >= 0;
+        computed |= is_selected_size(b, part);
         computed |= part->prim == PRIM_RANDOM || part->prim == PRIM_TURN ||
                     (part->prim == PRIM_SCAN && part->varies) ||
                     (part->prim == PRIM_INPUT && !part->offered);
@@ -110,12 +115,16 @@ static struct value *find_element(struct builder *b, struct value *v, int64_t in
 {
     struct value *x = v->operand_count ? v->operands[0] : NULL;
     const bool is_list = v->shape.rank == 1;
-    if (x && v->varies && !v->data && depth-- > 0 && !builder_failed(b)) {
+    /* Two counts may be equal in one probe, which then folds what only one of them needed folded.
+     * An element of a shape is therefore read from the shape itself. */
+    const bool moves_sizes =
+        builder_counts(b)->count > 0 && !v->varies && !v->is_weight && value_only_moves(v);
+    if (x && (moves_sizes || (v->varies && !v->data)) && depth-- > 0 && !builder_failed(b)) {
         if (v->prim == PRIM_RESHAPE || (v->prim == PRIM_EXPAND && value_count(x) == 1))
             return find_element(b, x, v->prim == PRIM_RESHAPE ? index : 0, depth);
         if (v->prim == PRIM_SLICE || v->prim == PRIM_PERMUTE)
             return find_element(b, x, moved_from(v, index), depth);
-        if (v->prim == PRIM_MAP && value_count(v) <= MAX_LIST)
+        if (v->prim == PRIM_MAP && value_count(v) <= MAX_LIST && !is_selected_size(b, v))
             return mapped_element(b, v, index, depth);
         for (int i = 0; v->prim == PRIM_CONCAT && is_list; index -= value_count(v->operands[i++]))
             if (index < value_count(v->operands[i]))

@@ -13,7 +13,7 @@ CONSTANTS = (
     "<float zero={0}, int64[2] lead={0,1}, float[3] double={1,1,2}, int64[1] last={-1},"
     " int64[1] end={99}, int64[1] start={-99}, int64[1] back={-2}, int64[1] near={-11},"
     " int64[1] k301={301}, int64[2] column={-1,1}, int64[2] pair={1,2}, "
-    + ", ".join(f"int64[1] k{i}={{{i}}}" for i in (0, 1, 2, 3, 5, 8))
+    + ", ".join(f"int64[1] k{i}={{{i}}}" for i in range(9))
     + ">"
 )
 EITHER = (
@@ -21,6 +21,17 @@ EITHER = (
 )
 SIN_OR_NEG = EITHER.format("r = Sin(x)", "r = Neg(x)") + "(c)"
 AGAIN = "five = Cast<to=1>(k5) q = Greater(x, five) w = Compress(x, q) "
+
+
+def assignment(step):
+    """PyTorch's t[mask] = sin(t[mask]), for the rows whose x is over `step`."""
+    return (
+        "b# = Cast<to=1>(k#) p# = Greater(x, b#) r# = Compress<axis=0>(t#, p#) h# = Sin(r#)"
+        " u# = Reshape(p#, column) q# = Tile(u#, pair) i# = NonZero(q#) j# = Transpose(i#)"
+        " s# = Shape(j#) m# = Gather(s#, k0) f# = Reshape(h#, last) g# = Slice(f#, k0, m#)"
+        f" t{step + 1} = ScatterND(t#, j#, g#) "
+    ).replace("#", str(step))
+
 
 # `v` has the positive elements of `x`, and `n` is their number.
 SERVED = {
@@ -76,13 +87,46 @@ SERVED = {
     "rows_assigned": "u = Reshape(x, column) t = Tile(u, pair) r = Compress<axis=0>(t, p)"
     " q = Greater(t, zero) i = NonZero(q) j = Transpose(i) m = Shape<end=1>(j)"
     " f = Reshape(r, last) g = Slice(f, k0, m) h = Sin(g) y = ScatterND(t, j, h)",
+    "rows_assigned_often": "u = Reshape(x, column) t0 = Tile(u, pair) "
+    + "".join(map(assignment, range(6)))
+    + "y = Identity(t6)",
     "first_of_two_lists": AGAIN + "j = Concat<axis=0>(v, w) y = Slice(j, k0, k3)",
     "branch_on_two_lists": AGAIN
     + "j = Concat<axis=0>(v, w) m = Shape(j) c = Equal(m, k0) "
     + SIN_OR_NEG,
     "selected_by_an_equal_mask": "m = Neg(x) q = Less(m, zero) w = Compress(m, q) y = Mul(v, w)",
 }
-GRAPHS = SERVED | {
+
+# name: (graph, the counts at which it is valid)
+FITTED = {
+    "reshaped": ("s = Concat<axis=0>(k2, k3) y = Reshape(v, s)", [6]),
+    "in_three_rows": ("s = Concat<axis=0>(k3, last) y = Reshape(v, s)", range(0, LENGTH, 3)),
+    "in_pairs": ("s = Concat<axis=0>(last, k2) w = Reshape(v, s) y = Softmax(w)", range(0, 81, 2)),
+    "two_lists_in_pairs": (
+        "s = Concat<axis=0>(last, k2) q = Not(p) w = Compress(x, q) a = Reshape(v, s)"
+        " b = Reshape(w, s) y = Concat<axis=0>(b, a)",
+        range(0, 81, 2),
+    ),
+    "expanded": ("u = Reshape(v, column) s = Concat<axis=0>(k3, k2) y = Expand(u, s)", [3]),
+    "multiplied": ("y = MatMul(v, double)", [3]),
+    "multiplied_in_batches": (
+        "a = Concat<axis=0>(last, k1, k1) u = Reshape(v, a) w = Reshape(double, a)"
+        " y = MatMul(u, w)",
+        [3],
+    ),
+    "stacked_with_one": (
+        "u = Reshape(v, column) f = Slice(x, k0, k1) w = Reshape(f, column)"
+        " y = Concat<axis=1>(u, w)",
+        [1],
+    ),
+    "an_index_for_each_row": (
+        "u = Reshape(v, column) i = Cast<to=7>(u) s = Concat<axis=0>(k2, last) t = Reshape(x, s)"
+        " y = GatherElements<axis=1>(t, i)",
+        [2],
+    ),
+}
+GRAPHS = SERVED | {name: nodes for name, (nodes, _) in FITTED.items()}
+GRAPHS |= {
     "sixth": "y = Gather(v, k5)",
     "branch_on_one_count": "c = Equal(n, k301) " + SIN_OR_NEG,
     "branch_on_a_remainder": "m = Mod(n, end) c = Equal(m, k3) " + SIN_OR_NEG,
@@ -147,6 +191,32 @@ def test_a_model_that_works_at_one_count_is_served_there(daemon, name, served, f
     assert_outputs_close(daemon.model(name).infer(inputs), reference(model(name))(inputs))
     with pytest.raises(GpudError, match=message):
         daemon.model(name).infer(with_positives(failed))
+
+
+@pytest.mark.parametrize("name", FITTED)
+def test_a_count_that_must_fit_a_shape_is_served_where_it_does(daemon, name):
+    served, expected = daemon.model(name), reference(model(name))
+    for count in range(LENGTH + 1):
+        inputs = with_positives(count)
+        if count in FITTED[name][1]:
+            assert_outputs_close(served.infer(inputs), expected(inputs))
+        else:
+            with pytest.raises(GpudError, match="a size that depends on data"):
+                served.infer(inputs)
+
+
+@pytest.mark.parametrize("width", [2, 70])
+def test_the_sum_of_a_mask_of_one_row_is_its_count(daemon, width):
+    net = parse(
+        18,
+        f"(float[N,{width}] x) => (float[] y) {CONSTANTS} {{m = ReduceMin<keepdims=0>(x, k1)"
+        " p = Greater(m, zero) v = Compress<axis=0>(x, p) f = Cast<to=7>(p) n = ReduceSum(f)"
+        " s = Concat<axis=0>(n, k1) y = Expand(v, s)}",
+    )
+    daemon.client.load("one_row", net)
+    for sign in (1, -1):
+        inputs = {"x": sign * np.arange(1, width + 1, dtype=np.float32)[None]}
+        assert_outputs_close(daemon.model("one_row").infer(inputs), reference(net)(inputs))
 
 
 def test_padding_that_follows_from_a_remainder_of_a_count_is_refused(daemon):

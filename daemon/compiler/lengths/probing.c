@@ -10,6 +10,8 @@ bool probing_add(struct probing *p, const struct lowering_request *request)
     if (p->has_branches) {
         p->branches = builder_counts(probe->builder)->branches;
         p->trends = builder_counts(probe->builder)->trends;
+        p->counts_differ |=
+            builder_counts(probe->builder)->count != builder_counts(p->probes[0].builder)->count;
     }
     if (!p->has_branches ||
         (p->count > 0 && template_match(p->probes, p->count + 1, &t, &p->refusal) != GPUD_OK)) {

@@ -9,6 +9,7 @@ struct probing {
     struct size_template *t; /* Of all the probes, once there are two. */
     gpud_error refusal;      /* Why the last probe was not taken. */
     uint32_t unmatched; /* A bit for each probe of counts that lowered, but to another graph. */
+    bool counts_differ; /* A probe had more or fewer counts than the first. */
 
     /* Those of the latest probe, if it could be lowered, even if it did not match. */
     bool has_branches;

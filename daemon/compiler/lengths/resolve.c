@@ -274,6 +274,7 @@ static gpud_status resolve(const struct lowering_request *request, struct loweri
     *bound = p->probes[0];
     if (status == GPUD_UNSUPPORTED)
         edges_find_obstacle(*request, bound, &r->suspects);
+    r->suspects.keeps_apart |= status != GPUD_OK && p->counts_differ && r->suspects.count > 0;
     return status;
 }
 
@@ -288,7 +289,8 @@ static void lower_deferring(const struct source *source, struct builder *b,
 
 static bool are_same(const struct deferrals *x, const struct deferrals *y)
 {
-    bool same = x->count == y->count && x->is_coarse == y->is_coarse;
+    bool same =
+        x->count == y->count && x->is_coarse == y->is_coarse && x->keeps_apart == y->keeps_apart;
     for (size_t i = 0; same && i < x->count; i++)
         same = x->nodes[i].axes == y->nodes[i].axes &&
                memcmp(x->nodes[i].leaders, y->nodes[i].leaders, MAX_RANK) == 0;
@@ -348,7 +350,8 @@ gpud_status lengths_resolve_counts(const struct lowering_request *request, struc
         else
             edges_add_misfit(&other, &r->suspects);
         /* Each layer of a network may have one, and they are found one by one. */
-        round -= count_misfits(&r->suspects) > misfits;
+        round -= count_misfits(&r->suspects) > misfits ||
+                 (outcome != GPUD_OK && r->suspects.count > d.deferrals.count);
         if (outcome == GPUD_OK && r->flaws < flaws) {
             const struct lowering worse = *bound;
             *bound = other;

@@ -1,6 +1,7 @@
 /* Operators that read a shape, or give the same elements another one. */
 #include <inttypes.h>
 
+#include "onnx/agreement.h"
 #include "onnx/formula.h"
 #include "onnx/operators.h"
 
@@ -39,8 +40,11 @@ static struct value *lower_reshape(struct builder *b, const struct node *node)
         }
     }
     size_t known;
-    if (shape_bytes(&shape, 1, &known, NULL) != GPUD_OK ||
-        (free_axis >= 0 && (known == 0 || value_count(x) % (int64_t)known != 0)))
+    const bool is_valid =
+        shape_bytes(&shape, 1, &known, NULL) == GPUD_OK && (free_axis < 0 || known > 0);
+    if (is_valid && agreement_is_needed(b))
+        return agreement_reshape(b, node, x, shape, free_axis);
+    if (!is_valid || (free_axis >= 0 && value_count(x) % (int64_t)known != 0))
         return builder_fail(b, GPUD_INVALID, "cannot reshape %s to %s",
                             shape_label(&x->shape).chars, shape_label(&asked).chars);
     if (free_axis >= 0)
@@ -99,7 +103,10 @@ static struct value *lower_transpose(struct builder *b, const struct node *node)
 static struct value *lower_expand(struct builder *b, const struct node *node)
 {
     struct value *x = node_input(b, node, 0);
-    return ir_expand(b, x, ir_broadcast(b, x->shape, node_sizes(b, node, 1)));
+    const struct shape shape = node_sizes(b, node, 1);
+    if (agreement_is_needed(b))
+        x = agreement_broadcast(b, node, x, shape);
+    return ir_expand(b, x, ir_broadcast(b, x->shape, shape));
 }
 
 static struct value *lower_tile(struct builder *b, const struct node *node)
