@@ -36,7 +36,7 @@ static int axis_to_agree(const struct node *node, size_t input, int from_end)
 static int64_t size_to_agree(const struct node *node, size_t input, int from_end)
 {
     const int axis = axis_to_agree(node, input, from_end);
-    if (axis < 0)
+    if (axis < 0 || !node->inputs[input])
         return ANY_SIZE;
     const int64_t size = node->inputs[input]->shape.dims[axis];
     const bool broadcasts = node_is(node, ELEMENTWISE) || (node_is(node, "MatMul") && from_end > 0);

@@ -13,7 +13,7 @@ struct value *row_blocks_join(struct builder *b, struct value **parts, size_t co
     int64_t block = 0;
     for (size_t i = 0; i < count; i++)
         block = common_divisor(block, axis < parts[i]->shape.rank ? parts[i]->shape.dims[axis] : 1);
-    if (count == 1 || !builder_counts_rows(b, block))
+    if (count == 1 || block == 0 || !builder_counts_rows(b, block))
         return ir_concat(b, parts, count, axis);
     for (size_t i = 0; i < count; i++)
         parts[i] = split_axis(b, parts[i], axis, parts[i]->shape.dims[axis] / block, block);
