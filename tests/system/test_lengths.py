@@ -70,6 +70,15 @@ CASES = {
         "(float[n, 3, t, 700] x) => (float[n, 3, t, 700] y) { y = Softmax<axis=2>(x) }",
         lambda size: {"x": floats(1 + size % 2, 3, size, 700)},
     ),
+    "loop-as-keras-writes-it": (
+        "(float[t, n, 2] x) => (float[t, n, 2] y) <int64 zero = {0}, int64 one = {1},"
+        " bool go = {1}> { s = Shape(x)  t = Gather(s, zero)  first = Gather(x, zero)"
+        "  k, last, y = Loop<body = g (int64 i, bool on, int64 at, float[] h) =>"
+        " (bool more, int64 next, float[] r, float[] o) { c = Gather(x, at)  a = Add(h, c)"
+        '  r = Tanh(a)  o = Identity(r)  next = Add(at, one)  more = Less(next, t) }>("", go, zero,'
+        " first) }",
+        lambda size: {"x": floats(size, 2, 2)},
+    ),
     "time-first": (
         "(float[t, n, 2] x) => (float[t, n, 2] y) { y = Softmax<axis=0>(x) }",
         lambda size: {"x": floats(size, 2, 2)},

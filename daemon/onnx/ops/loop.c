@@ -145,6 +145,11 @@ static bool is_outside_loops(const struct value *v)
     return !v->turn;
 }
 
+static bool is_fixed(const struct value *v)
+{
+    return !v->varies;
+}
+
 static void swap(struct value **list, size_t i, size_t k)
 {
     struct value *first = list[i];
@@ -157,12 +162,12 @@ static void swap(struct value **list, size_t i, size_t k)
 static bool isolate_control(struct builder *b, struct trace *t)
 {
     size_t count = OWN_COUNT, before = 0;
-    bool is_fixed = true;
-    while (count > before && is_fixed) {
+    bool is_alike = true;
+    while (count > before && is_alike) {
         struct walk walk = graph_walk(b, t->next, before = count, is_outside_loops);
         for (size_t i = 0; i < walk.count; i++) {
             const struct value *v = walk.values[i];
-            is_fixed &= v->turn ? v->turn == t->turn : !v->varies;
+            is_alike &= v->turn ? v->turn == t->turn : !v->varies;
             for (size_t k = count; k < t->body.carried_count; k++) {
                 if (t->carried[k] != v)
                     continue;
@@ -175,7 +180,7 @@ static bool isolate_control(struct builder *b, struct trace *t)
     }
     t->body.carried_count = count;
     t->body.stacked_count = 0;
-    return is_fixed && !t->carried[OWN_ACTIVE]->operands[1]->varies;
+    return is_alike && !t->carried[OWN_ACTIVE]->operands[1]->varies;
 }
 
 /* The number of turns if it is the same for every call, and otherwise -1. This uses up the trace.
@@ -200,7 +205,8 @@ static int64_t count_trips(struct builder *b, const struct loop_node *l, struct 
         map2(b, MAP_LE, t->next[OWN_TURNS], ir_int(b, GPUD_INT64, MAX_UNWATCHED_TRIPS));
     t->next[OWN_ACTIVE] = both(b, t->next[OWN_ACTIVE], is_short);
     struct value *turns = ir_loop_final(b, ir_loop_end(b, t->turn, &t->body), OWN_TURNS);
-    struct walk walk = graph_walk(b, &turns, 1, value_is_known);
+    /* Only what the loop reads is folded, since a length may come from a shape that has rows. */
+    struct walk walk = graph_walk(b, &turns, 1, is_fixed);
     struct value **parts = walk.values;
     for (size_t i = 0; i < walk.count; i++)
         if (!parts[i]->varies)
