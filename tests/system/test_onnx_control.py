@@ -137,6 +137,12 @@ FROM_DATA = {
     " a = ReduceMean(h) k = Greater(h, a) r = Compress(h, k)}>(three, go, f)",
     "replaced_by_an_input": f"s = Sin(x) a = Loop<{BODY} => (bool more, float[] r)"
     " {more = Identity(on) r = Identity(x)}>(three, go, s) y = CumSum(a, zero)",
+    "crop_from_data": "w = Unsqueeze(x, lead) c = ReduceMean<keepdims=0>(x, first)"
+    " a = Slice(c, first, two) e = Gather(a, second) b = Gather(a, first) t = Sigmoid(e)"
+    " z = Constant<value_floats=[0.0,0.0,0.0]>() o = Constant<value_floats=[1.0,1.0,1.0]>()"
+    " r = Concat<axis=0>(z, b, o, t) l = Shape<end=3>(w) n = Constant<value_ints=[9]>()"
+    ' s = Concat<axis=0>(l, n) y = Resize<mode="linear", extrapolation_value=7.0,'
+    ' coordinate_transformation_mode="tf_crop_and_resize">(w, r, "", s)',
     "computed_position": "s = SplitToSequence<axis=1>(x) a = Reshape(x, last)"
     " b = ArgMax<keepdims=0>(a) c = Mod(b, three) y = SequenceAt(s, c)",
 }

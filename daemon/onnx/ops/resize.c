@@ -50,6 +50,9 @@ struct axis {
     float scale, start, end;
     bool is_stretched; /* The scale is to / from. */
     bool may_change;   /* Its lengths may come from data, and be equal only by chance. */
+
+    /* Scalars that replace `start` and `end` if a crop comes from data, or NULL. */
+    struct value *computed_start, *computed_end;
 };
 
 struct resize {
@@ -61,10 +64,10 @@ struct resize {
     struct axis axes[MAX_RANK];
 };
 
-/* A table as a constant, unless a size may still change when the model runs. */
+/* A table as a constant, unless a size or a crop may still change when the model runs. */
 static struct value *settled(struct builder *b, struct value *table)
 {
-    void *data = builder_counts(b)->count == 0 && !builder_failed(b)
+    void *data = builder_counts(b)->count == 0 && !table->varies && !builder_failed(b)
                      ? builder_alloc(b, value_bytes(table), 1)
                      : NULL;
     if (!data)
@@ -120,10 +123,13 @@ static struct value *sources(struct builder *b, const struct resize *r, const st
         return divide(b, x, scale);
     case TF_HALF_PIXEL:
         return shifted;
-    case CROP:
-        x = divide(b, multiply(b, scaled(b, x, a->end - a->start), last), steps);
-        return ir_where(b, is_long, add(b, scaled(b, last, a->start), x),
-                        scaled(b, last, (a->start + a->end) / 2));
+    case CROP: {
+        struct value *start = a->computed_start ? a->computed_start : like(b, x, a->start),
+                     *end = a->computed_end ? a->computed_end : like(b, x, a->end);
+        x = divide(b, multiply(b, multiply(b, x, subtract(b, end, start)), last), steps);
+        return ir_where(b, is_long, add(b, multiply(b, last, start), x),
+                        multiply(b, last, scaled(b, add(b, start, end), 0.5)));
+    }
     default:
         return centred;
     }
@@ -224,8 +230,8 @@ static struct value *interpolate(struct builder *b, const struct resize *r, stru
 
 static bool changes(const struct resize *r, const struct axis *a)
 {
-    return a->may_change || a->to != a->from || a->scale != 1 ||
-           (r->mapping == CROP && (a->start != 0 || a->end != 1));
+    return a->may_change || a->computed_start || a->computed_end || a->to != a->from ||
+           a->scale != 1 || (r->mapping == CROP && (a->start != 0 || a->end != 1));
 }
 
 /* Puts `fill` where a crop's outputs lie outside the input. */
@@ -400,6 +406,28 @@ static void refuse_unclear_corners(struct builder *b, const struct chosen *c)
     }
 }
 
+/* Sets `*edge` to an element of the region, or returns that element if it comes from data. */
+static struct value *read_edge(struct builder *b, struct value *region, int index, float *edge)
+{
+    struct value *element = ir_cast(b, element_of(b, region, index), GPUD_FLOAT32);
+    if (is_computed(b, element))
+        return element;
+    const float *number = fold_data(b, element);
+    if (number)
+        *edge = *number;
+    return NULL;
+}
+
+static void set_region(struct builder *b, const struct chosen *c, struct value *region)
+{
+    check_count(b, "values in roi", value_count(region), 2 * c->count);
+    for (int i = 0; i < c->count && !builder_failed(b); i++) {
+        struct axis *a = c->axes[i];
+        a->computed_start = read_edge(b, region, i, &a->start);
+        a->computed_end = read_edge(b, region, c->count + i, &a->end);
+    }
+}
+
 static struct value *lower_resize(struct builder *b, const struct node *node)
 {
     if (node->opset < 11)
@@ -414,13 +442,6 @@ static struct value *lower_resize(struct builder *b, const struct node *node)
         .cubic_a = attr_float(b, node, "cubic_coeff_a", -0.75),
     };
     const struct chosen c = choose_axes(b, node, &r, &x->shape);
-    const float *region = r.mapping == CROP && given(node, 1)
-                              ? fold_floats(b, given(node, 1), "values in roi", 2 * c.count)
-                              : NULL;
-    for (int i = 0; region && i < c.count; i++) {
-        c.axes[i]->start = region[i];
-        c.axes[i]->end = region[c.count + i];
-    }
     if (given(node, 3)) {
         set_sizes(b, node, &c);
     } else {
@@ -428,6 +449,8 @@ static struct value *lower_resize(struct builder *b, const struct node *node)
         if (r.mapping == CORNERS && node->opset >= 19 && given(node, 2) && given(node, 2)->varies)
             refuse_unclear_corners(b, &c);
     }
+    if (r.mapping == CROP && given(node, 1))
+        set_region(b, &c, given(node, 1));
     return apply(b, node, &r, x);
 }
 
