@@ -5,6 +5,7 @@
 /* Exporters use a few of each; the bounds keep lowering linear. */
 #define MAX_MOVEMENTS 16
 #define MAX_TERMS 8
+#define MAX_CHOICES 6
 
 static bool keeps_every_element(const struct value *v)
 {
@@ -35,10 +36,18 @@ static const struct value *follow_axis(const struct value *v, int *axis)
     return v;
 }
 
+static bool is_index_cast(const struct value *v, gpud_dtype from, gpud_dtype to)
+{
+    return value_is_map(v, MAP_CAST) && v->dtype == to && v->operands[0]->dtype == from;
+}
+
 /* Is every element its own position along the axis? */
 static bool is_position(const struct value *v, int axis)
 {
-    return follow_axis(v, &axis)->prim == PRIM_IOTA && axis >= 0;
+    v = follow_axis(v, &axis);
+    if (is_index_cast(v, GPUD_INT64, GPUD_INT32) && value_count(v) <= INT32_MAX)
+        v = follow_axis(v->operands[0], &axis);
+    return v->prim == PRIM_IOTA && axis >= 0;
 }
 
 static struct value *elements_of(struct value *v)
@@ -52,6 +61,8 @@ int numbering_peel_tuples(struct builder *b, const struct value *x, struct value
                           int first)
 {
     const struct value *tuples = *indices;
+    if (builder_is_symbolic(b) && is_index_cast(tuples, GPUD_INT32, GPUD_INT64))
+        tuples = tuples->operands[0];
     int last = tuples->shape.rank - 1, count = 0;
     if (tuples->prim != PRIM_CONCAT || tuples->attr.axis != last)
         return first;
@@ -62,8 +73,9 @@ int numbering_peel_tuples(struct builder *b, const struct value *x, struct value
             !is_position(part, axis))
             break;
     }
-    *indices =
-        ir_concat(b, tuples->operands + count, (size_t)(tuples->operand_count - count), last);
+    if (count > 0)
+        *indices =
+            ir_concat(b, tuples->operands + count, (size_t)(tuples->operand_count - count), last);
     return first + count;
 }
 
@@ -80,10 +92,31 @@ static bool is_start(struct builder *b, const struct value *v, int64_t width)
            fold_sizes(b, factor, &number, 1) == 1 && number == width;
 }
 
-/* The greatest of v's elements, if they are fixed and in [0, limit); otherwise -1. */
-static int64_t greatest_offset(struct builder *b, struct value *v, int64_t limit)
+static int64_t greatest_offset(struct builder *b, struct value *v, int64_t limit, int depth);
+
+/* The same for elements that data chooses among offsets, as ArgMax and TopK do. */
+static int64_t greatest_choice(struct builder *b, struct value *v, int64_t limit, int depth)
+{
+    if (v->prim == PRIM_SORT) {
+        const int64_t length = v->shape.dims[v->shape.rank - 1];
+        return length <= limit && !builder_counts_rows(b, length) ? length - 1 : -1;
+    }
+    const bool picks = v->prim == PRIM_REDUCE && (v->attr.op == MAP_MIN || v->attr.op == MAP_MAX);
+    if (picks || v->prim == PRIM_SLICE || v->prim == PRIM_GATHER)
+        return greatest_offset(b, v->operands[0], limit, depth);
+    if (!value_is_map(v, MAP_WHERE))
+        return -1;
+    const int64_t first = greatest_offset(b, v->operands[1], limit, depth),
+                  second = greatest_offset(b, v->operands[2], limit, depth);
+    return min_i64(first, second) < 0 ? -1 : max_i64(first, second);
+}
+
+/* A bound on v's elements, if they are surely in [0, limit); otherwise -1. */
+static int64_t greatest_offset(struct builder *b, struct value *v, int64_t limit, int depth)
 {
     v = elements_of(v);
+    if (v->varies)
+        return depth > 0 && builder_is_symbolic(b) ? greatest_choice(b, v, limit, depth - 1) : -1;
     int64_t count = value_count(v), greatest = -1;
     if (count > limit || v->counts_rows || builder_counts_rows(b, count))
         return -1;
@@ -109,8 +142,8 @@ struct value *numbering_peel_flat(struct builder *b, struct value *indices, int6
     /* Takes offsets off the sum, one term at a time, until only the rows' starts are left. */
     struct value *rest = indices, *offsets = NULL;
     for (int i = 0; i < MAX_TERMS && value_is_map(rest, MAP_ADD); i++) {
-        int side = greatest_offset(b, rest->operands[1], room) >= 0;
-        int64_t greatest = greatest_offset(b, rest->operands[side], room);
+        int side = greatest_offset(b, rest->operands[1], room, MAX_CHOICES) >= 0;
+        int64_t greatest = greatest_offset(b, rest->operands[side], room, MAX_CHOICES);
         if (greatest < 0)
             break;
         room -= greatest;

@@ -14,6 +14,7 @@ NUMBERED = (
     " r = Unsqueeze(a, last) k = Range(zero, three, one) "
 )
 TUPLES = "e = Expand(r, s) f = Expand(j, s) u = Unsqueeze(e, last) v = Unsqueeze(f, last) "
+CHOSEN = "m = Mul(r, three) i = Add(j, m) f = Reshape(x, last) y = Gather(f, i)}"
 STRIDED = (
     "m = Mul(r, three) c = Constant<value_ints=[1,0]>() j = Add(m, c) i = Add(j, {shift})"
     " f = Reshape(x, last) y = Gather(f, i)}}"
@@ -115,6 +116,18 @@ BY_ROWS = {
     "flat_gather_from_own_row": (
         13,
         NUMBERED + "m = Mul(r, three) i = Add(k, m) f = Flatten<axis=2>(x) y = Gather(f, i)}",
+    ),
+    "flat_gather_at_the_greatest": (13, NUMBERED + "j = ArgMax<axis=1>(x) " + CHOSEN),
+    "flat_gather_at_the_top": (
+        13,
+        NUMBERED + "c = Constant<value_ints=[2]>() t, j = TopK(x, c) " + CHOSEN,
+    ),
+    "gather_from_own_row_in_int32": (
+        13,
+        "(float[N,3] x) => (float[] y) <int32 zero={0}, int32 one={1}, int64[1] last={-1}>"
+        " {s = Shape(x) c = Cast<to=6>(s) n = Gather(c, zero) a = Range(zero, n, one)"
+        " r = Unsqueeze(a, last) m = ArgMin<axis=1>(x) j = Cast<to=6>(m) t = Concat<axis=1>(r, j)"
+        " i = Cast<to=7>(t) y = GatherND(x, i)}",
     ),
     "blocks_joined": (18, BLOCKS + "y = Identity(h)}"),
     "blocks_sliced": (18, BLOCKS + "a = Slice(h, zero, m) b = Slice(h, n, end) y = Sub(a, b)}"),
@@ -255,6 +268,14 @@ BY_REQUESTS = {
     "more_empty_rows": (
         13,
         "(float[N,0] x, float[1,0] w) => (float[] y) {y = Concat<axis=0>(x, w)}",
+    ),
+    "flat_gather_at_the_greatest_less_one": (
+        13,
+        NUMBERED + "g = ArgMax<axis=1>(x) j = Sub(g, one) " + CHOSEN,
+    ),
+    "flat_gather_at_the_greatest_across_rows": (
+        13,
+        NUMBERED + "j = ArgMax<axis=1>(x) " + CHOSEN.replace("three", "two"),
     ),
     "block_from_second_row": (18, BLOCKS + "y = Slice(h, one, m)}"),
     "blocks_halved": (18, BLOCKS + "y, a = Split<num_outputs=2>(h)}"),

@@ -100,14 +100,17 @@ static struct value *lower_range(struct builder *b, const struct node *node)
     struct value *bounds[3];
     for (size_t i = 0; i < 3; i++)
         bounds[i] = ir_reshape(b, widened(b, node_input(b, node, i)), SCALAR_SHAPE);
-    if (dtype == GPUD_INT64 && !is_computed(b, bounds[0]) && !is_computed(b, bounds[2]) &&
+    /* TensorFlow numbers the rows in int32. */
+    const bool may_number = dtype == GPUD_INT64 || (dtype == GPUD_INT32 && builder_is_symbolic(b) &&
+                                                    !is_computed(b, bounds[1]));
+    if (may_number && !is_computed(b, bounds[0]) && !is_computed(b, bounds[2]) &&
         node_int(b, node, 0) == 0 && node_int(b, node, 2) == 1) {
         int64_t limit = 0; /* It may count rows. */
         if (node->deferred_axes || is_computed(b, bounds[1]))
             limit = computed_size(b, node, bounds[1], -1);
         else
             fold_sizes(b, bounds[1], &limit, 1);
-        return ir_iota(b, max_i64(limit, 0));
+        return ir_cast(b, ir_iota(b, max_i64(limit, 0)), dtype);
     }
     int64_t count = count_steps(b, node, bounds);
     if (count < 0)
