@@ -231,6 +231,7 @@ int64_t guess_bound_in_loop(struct builder *b, struct value *v)
 struct value *checked(struct builder *b, const struct node *node, struct value *x,
                       struct value *holds, enum check kind, const char *message)
 {
+    node->lowering->has_checks = true;
     if (node->taken)
         holds = map2(b, MAP_OR, holds, map1(b, MAP_NOT, node->taken));
     return ir_where(b, ir_check(b, holds, kind, message), x, like(b, x, 0));

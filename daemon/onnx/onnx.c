@@ -22,6 +22,39 @@
 #define STRUCTURE_KEY "gpud.structure"
 #define MAX_STRUCTURE_BYTES (64 * KIB)
 
+static bool is_check(const struct value *v)
+{
+    return v->prim == PRIM_GATHER && v->attr.index == CHECK_VALID && !v->turn;
+}
+
+/* A value's shape may be right only if a check within that value holds. If only its shape is used,
+ * nothing would compute the check, so it becomes a requirement of the call. */
+static void require_unused_checks(struct builder *b, const struct graph *graph,
+                                  struct model_lowering *lowering, struct value **outputs)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < graph->node_count; i++)
+        count += graph->nodes[i]->node.output_count;
+    struct value **results = builder_alloc(b, count + 1, sizeof *results);
+    count = 0;
+    for (size_t i = 0; results && i < graph->node_count; i++) {
+        const struct graph_node *n = graph->nodes[i];
+        for (size_t k = 0; k < n->node.output_count; k++)
+            results[count++] = n->outputs[k] ? lowering->slots[n->outputs[k]->number] : NULL;
+    }
+    struct walk all = graph_walk(b, results, count, value_is_known);
+    struct walk used = graph_walk(b, outputs, graph->output_count, value_is_known);
+    for (size_t i = 0; i < all.count; i++) {
+        struct value *v = all.values[i];
+        const bool is_used = v->position < used.count && used.values[v->position] == v;
+        if (is_check(v) && !is_used)
+            lowering->requirements =
+                both(b, lowering->requirements, ir_reshape(b, v, SCALAR_SHAPE));
+    }
+    walk_free(&all);
+    walk_free(&used);
+}
+
 static void lower_once(const struct onnx_model *model, struct builder *b,
                        struct model_lowering *lowering, struct value *const *inputs,
                        struct value **outputs)
@@ -39,6 +72,8 @@ static void lower_once(const struct onnx_model *model, struct builder *b,
             slot->narrow ? narrow_cast(b, x, slot->narrow, false, MAP_ROUND) : x;
     }
     graph_lower(b, graph, lowering, NULL, outputs);
+    if (lowering->has_checks && !builder_failed(b))
+        require_unused_checks(b, graph, lowering, outputs);
     for (size_t i = 0; lowering->requirements && i < graph->output_count; i++) {
         struct value *y = require_tensor(b, outputs[i]);
         outputs[i] = ir_where(b, lowering->requirements, y, ir_int(b, y->dtype, 0));

@@ -235,6 +235,18 @@ def test_a_loop_that_never_ends_fails_only_its_own_call(daemon):
     assert daemon.model_report("doubling")["state"] == "ready"
 
 
+def test_a_window_of_which_only_the_shape_is_used_is_checked(daemon):
+    text = (
+        "(float[70] x) => (int64[1] y) <int64[1] two={2}>"
+        " {i = ArgMax(x) e = Add(i, two) w = Slice(x, i, e) y = Shape(w)}"
+    )
+    daemon.client.load("window", parse(18, text))
+    peaks = np.eye(70, dtype=np.float32)
+    assert daemon.model("window").infer({"x": peaks[68]})["y"].tolist() == [2]
+    with pytest.raises(GpudError, match="must lie within its axis"):
+        daemon.model("window").infer({"x": peaks[69]})
+
+
 def test_a_computed_width_must_fit_the_input(daemon):
     inputs = {"x": np.ones((40, 6), np.float32), "lengths": np.arange(40) % 7}
     expected = reference(parse(18, GRAPHS["mask"]))(inputs)

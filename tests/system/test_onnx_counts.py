@@ -108,6 +108,7 @@ FITTED = {
         range(0, 81, 2),
     ),
     "expanded": ("u = Reshape(v, column) s = Concat<axis=0>(k3, k2) y = Expand(u, s)", [3]),
+    "only_measured": ("a = Add(v, double) s = Size(a) f = Cast<to=1>(s) y = Add(x, f)", [3]),
     "multiplied": ("y = MatMul(v, double)", [3]),
     "multiplied_in_batches": (
         "a = Concat<axis=0>(last, k1, k1) u = Reshape(v, a) w = Reshape(double, a)"
