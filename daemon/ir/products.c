@@ -53,6 +53,14 @@ static struct value *transposed(struct builder *b, struct value *x)
     return ir_move_axis(b, x, x->shape.rank - 1, x->shape.rank - 2);
 }
 
+static bool holds_positions(const struct value *x)
+{
+    while (value_only_moves(x))
+        x = x->operands[0];
+    return value_is_map(x, MAP_CAST) && x->dtype == GPUD_FLOAT32 &&
+           (x->operands[0]->dtype == GPUD_INT64 || x->operands[0]->dtype == GPUD_INT32);
+}
+
 static struct value *multiply(struct builder *b, struct value *x, struct value *y, bool wide)
 {
     if (!graph_can_add(b, (struct value *[]){x, y}, 2))
@@ -71,6 +79,9 @@ static struct value *multiply(struct builder *b, struct value *x, struct value *
     ir_expand(b, ir_int(b, x->dtype, 0), with_matrix(leading, m, n));
     if (builder_failed(b))
         return graph_failure(b);
+    /* A rotary embedding's angles are such an outer product, and need all of float32's digits. */
+    if (k == 1 && (holds_positions(x) || holds_positions(y)))
+        return map2(b, MAP_MUL, x, y);
     gpud_dtype dtype = wide && dtype_is_half(x->dtype) ? GPUD_FLOAT32 : x->dtype;
     int64_t batches = shape_count(&leading);
     bool one_x = shape_count(&x_leading) == 1, one_y = shape_count(&y_leading) == 1;

@@ -44,6 +44,18 @@ def folded_scale(scale):
     return rows_model(nodes, 16, 8, weights), {"x": normal(2, 4, 16)}
 
 
+def rotary_angles():
+    nodes = [
+        node("Cast", "positions", "p", to=1),
+        node("MatMul", "frequencies p", "angles"),
+        node("Sin", "angles", "y"),
+    ]
+    inputs = [tensor("positions", ["rows", 1, 8], np.int64)]
+    weights = {"frequencies": np.array([[1], [0.3], [0.01]], np.float32)}
+    model = make_model(nodes, inputs, [tensor("y", ["rows", 3, 8])], weights)
+    return model, {"positions": np.arange(3001, 3017).reshape(2, 1, 8)}
+
+
 def shared_operand():
     """The sine needs digits that the product does not."""
     nodes = [
@@ -62,6 +74,7 @@ CASES = {
     "small_scale": folded_scale(1e-7),
     "large_scale": folded_scale(1e6),
     "shared_operand": shared_operand(),
+    "rotary_angles": rotary_angles(),
 }
 
 
