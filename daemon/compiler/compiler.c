@@ -107,7 +107,7 @@ static gpud_status run_passes(struct attempt *a, const int *row_axes, struct pla
     struct lowering lowering;
     gpud_status status = lower_call(&request, &lowering, err);
     a->keyed |= lowering.keyed;
-    if (status == GPUD_OK && a->pads) {
+    if (a->pads && (status == GPUD_OK || lengths_has_counts(&lowering))) {
         status = lengths_widen(&request, &lowering, &a->padding);
         err = &a->padding;
     } else if (!a->pads && lengths_has_counts(&lowering)) {
