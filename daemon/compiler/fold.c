@@ -200,8 +200,10 @@ static bool multiplies_sizes(const struct builder *b, const struct value *v)
 /* Having evaluated a value made from the row count, checks that it is right for any. */
 static void follow_rows(struct builder *b, struct value *v)
 {
+    const bool indexes =
+        v->prim == PRIM_GATHER || (v->prim == PRIM_SCATTER && v->attr.op == MAP_NONE);
     bool sound = value_only_moves(v) || v->prim == PRIM_CONCAT || v->prim == PRIM_MAP ||
-                 (v->prim == PRIM_GATHER && !v->operands[1]->counts_rows) ||
+                 (indexes && !v->operands[1]->counts_rows) ||
                  (v->prim == PRIM_REDUCE && multiplies_sizes(b, v));
     for (size_t i = 0; v->prim == PRIM_MAP && sound && i < (size_t)value_count(v); i++)
         sound = holds_for_all_rows(b, v, i);

@@ -156,6 +156,11 @@ BY_ROWS = {
         " {s = Shape(x) n = Gather(s, zero) m = Mul(n, three) t = Concat<axis=0>(m, rest)"
         " lines = Reshape(x, t) p = Softmax(lines) y = Reshape(p, s)}",
     ),
+    "shape_with_one_size_replaced": (
+        13,
+        X + "<int64[1] one={1}, float w={2}> {s = Shape(x) t = ScatterElements(s, one, one)"
+        " e = Expand(w, t) y = Concat<axis=1>(x, e)}",
+    ),
     "class_token": (
         15,
         X + "<float[1,1,4] w={1,2,3,4}, int64[2] ones={1,1}>"
