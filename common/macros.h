@@ -38,6 +38,12 @@ static inline int64_t ceil_div(int64_t a, int64_t b)
     return a / b + (a % b != 0);
 }
 
+/* The greatest common divisor, for a >= 0 and b >= 0. */
+static inline int64_t gcd(int64_t a, int64_t b)
+{
+    return b ? gcd(b, a % b) : a;
+}
+
 static inline size_t align_up(size_t bytes, size_t alignment)
 {
     return (bytes + alignment - 1) / alignment * alignment;

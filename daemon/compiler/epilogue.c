@@ -118,7 +118,7 @@ static bool suits_as_addend(const struct epilogues *e, const struct value *old,
                             const struct value *now)
 {
     bool is_shared = e->usage[old->position].users > 1;
-    for (; old->prim == PRIM_RESHAPE || old->prim == PRIM_PERMUTE; old = old->operands[0])
+    for (; value_rearranges(old); old = old->operands[0])
         is_shared |= e->usage[old->operands[0]->position].users > 1;
     now = now->prim == PRIM_RESHAPE ? now->operands[0] : now;
     return !e->ranges[old->position].precise && !value_only_moves(now) &&

@@ -29,8 +29,7 @@ static void note_value(struct head_note *notes, const struct value *v)
         }
         own->scorer = v;
     }
-    const bool keeps_elements =
-        v->prim == PRIM_MAP || v->prim == PRIM_RESHAPE || v->prim == PRIM_PERMUTE;
+    const bool keeps_elements = v->prim == PRIM_MAP || value_rearranges(v);
     for (int i = 0; keeps_elements && i < v->operand_count; i++) {
         const struct head_note *from = &notes[v->operands[i]->position];
         /* Of two products, such as scores and a bias for relative positions, either will do. */

@@ -59,7 +59,7 @@ static struct value *sink_into_reshape(struct builder *b, struct value *x, struc
 /* A broadcast or a constant takes any layout for free. */
 static bool has_no_layout(const struct value *v)
 {
-    for (int i = 0; i < MAX_LIFTS && (v->prim == PRIM_RESHAPE || v->prim == PRIM_PERMUTE); i++)
+    for (int i = 0; i < MAX_LIFTS && value_rearranges(v); i++)
         v = v->operands[0];
     return !v->varies || v->prim == PRIM_EXPAND;
 }

@@ -31,7 +31,7 @@ static bool is_stored_narrow(const struct narrowing *n, const struct value *v)
 
 static bool is_broadcast(const struct value *v)
 {
-    while (v->prim == PRIM_RESHAPE || v->prim == PRIM_PERMUTE)
+    while (value_rearranges(v))
         v = v->operands[0];
     return v->prim == PRIM_EXPAND;
 }

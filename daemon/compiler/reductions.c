@@ -70,8 +70,7 @@ struct value *reduce_in_source_layout(struct builder *b, const struct value *old
 {
     struct access access = access_identity(value_count(x));
     struct value *source = x;
-    for (int i = 0;
-         i < MAX_MOVEMENTS && (source->prim == PRIM_RESHAPE || source->prim == PRIM_PERMUTE); i++) {
+    for (int i = 0; i < MAX_MOVEMENTS && value_rearranges(source); i++) {
         const struct view view = view_of_movement(source);
         if (!access_through(&access, &view))
             return NULL;
@@ -226,8 +225,7 @@ struct squares {
  * element to be measured from. */
 static bool masks_ends(const struct value *mask, int depth)
 {
-    while (mask->prim == PRIM_RESHAPE || mask->prim == PRIM_PERMUTE || mask->prim == PRIM_EXPAND)
-        mask = mask->operands[0];
+    mask = value_elements(mask);
     if (depth > 0 && value_is_map(mask, MAP_AND))
         return masks_ends(mask->operands[0], depth - 1) && masks_ends(mask->operands[1], depth - 1);
     return value_is_map(mask, MAP_LT) && mask->operands[0]->prim == PRIM_IOTA;

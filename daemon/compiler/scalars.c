@@ -5,7 +5,6 @@
 #include "compiler/rewrite.h"
 
 #define MAX_MOVEMENTS 4
-#define MAX_BROADCAST_MOVEMENTS 8
 #define MODEST_SCALE 32.0
 #define SCALE_TOLERANCE 1e-6
 
@@ -14,10 +13,7 @@
  * that training would not give. */
 double broadcast_number(const struct value *v)
 {
-    for (int i = 0; i < MAX_BROADCAST_MOVEMENTS && !v->data &&
-                    (v->prim == PRIM_RESHAPE || v->prim == PRIM_PERMUTE || v->prim == PRIM_EXPAND);
-         i++)
-        v = v->operands[0];
+    v = value_elements(v);
     return v->data && value_count(v) == 1 ? element_get_float(v->dtype, v->data, 0) : NAN;
 }
 
@@ -56,7 +52,7 @@ static bool is_usual_scale(double scale, int64_t head_size)
 static struct value *unscaled(struct builder *b, struct value *v, int64_t head_size, double *factor,
                               int depth)
 {
-    if ((v->prim == PRIM_RESHAPE || v->prim == PRIM_PERMUTE) && depth > 0)
+    if (value_rearranges(v) && depth > 0)
         return graph_copy(
             b, v, (struct value *[]){unscaled(b, v->operands[0], head_size, factor, depth - 1)});
     if (!value_is_map(v, MAP_MUL) && !value_is_map(v, MAP_DIV))

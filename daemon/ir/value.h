@@ -141,6 +141,29 @@ static inline bool value_only_moves(const struct value *v)
     return v->prim >= PRIM_RESHAPE && v->prim <= PRIM_PAD;
 }
 
+/* Does it have its operand's elements, each once? */
+static inline bool value_rearranges(const struct value *v)
+{
+    return v->prim == PRIM_RESHAPE || v->prim == PRIM_PERMUTE;
+}
+
+static inline bool value_keeps_every_element(const struct value *v)
+{
+    return value_rearranges(v) || v->prim == PRIM_EXPAND;
+}
+
+/* Exporters write a few movements in a row. A bound on looking past them keeps compiling linear. */
+#define MAX_MOVEMENTS_IN_A_ROW 16
+
+/* The value whose elements v rearranges or repeats, or the first on the way that has been folded.
+ * It may be v itself. */
+static inline struct value *value_elements(const struct value *v)
+{
+    for (int i = 0; i < MAX_MOVEMENTS_IN_A_ROW && !v->data && value_keeps_every_element(v); i++)
+        v = v->operands[0];
+    return (struct value *)v;
+}
+
 static inline bool value_is_product(const struct value *v)
 {
     return v->prim == PRIM_MATMUL || v->prim == PRIM_CONV;

@@ -34,8 +34,7 @@ static const char *verify_value(const struct value *v)
 {
     if (value_only_moves(v) && v->dtype != v->operands[0]->dtype)
         return "a movement changes the type";
-    if ((v->prim == PRIM_RESHAPE || v->prim == PRIM_PERMUTE) &&
-        value_count(v) != value_count(v->operands[0]))
+    if (value_rearranges(v) && value_count(v) != value_count(v->operands[0]))
         return "a reshape or a permute changes the size";
     if (v->prim == PRIM_MAP)
         return verify_map(v);

@@ -3,14 +3,8 @@
 #include "compiler/fold.h"
 
 /* Exporters use a few of each; the bounds keep lowering linear. */
-#define MAX_MOVEMENTS 16
 #define MAX_TERMS 8
 #define MAX_CHOICES 6
-
-static bool keeps_every_element(const struct value *v)
-{
-    return v->prim == PRIM_RESHAPE || v->prim == PRIM_PERMUTE || v->prim == PRIM_EXPAND;
-}
 
 /* The operand's axis that such a movement carries to `axis` unchanged, or -1. */
 static int source_axis(const struct value *v, int axis)
@@ -29,7 +23,7 @@ static int source_axis(const struct value *v, int axis)
 /* The value behind v's movements, in which `*axis` is then found. It is -1 if they lose it. */
 static const struct value *follow_axis(const struct value *v, int *axis)
 {
-    for (int i = 0; i < MAX_MOVEMENTS && *axis >= 0 && keeps_every_element(v); i++) {
+    for (int i = 0; i < MAX_MOVEMENTS_IN_A_ROW && *axis >= 0 && value_keeps_every_element(v); i++) {
         *axis = source_axis(v, *axis);
         v = v->operands[0];
     }
@@ -50,9 +44,10 @@ static bool is_position(const struct value *v, int axis)
     return v->prim == PRIM_IOTA && axis >= 0;
 }
 
+/* Unlike value_elements(), it looks behind folded values too. */
 static struct value *elements_of(struct value *v)
 {
-    for (int i = 0; i < MAX_MOVEMENTS && keeps_every_element(v); i++)
+    for (int i = 0; i < MAX_MOVEMENTS_IN_A_ROW && value_keeps_every_element(v); i++)
         v = v->operands[0];
     return v;
 }

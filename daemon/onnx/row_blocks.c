@@ -3,16 +3,11 @@
 #include "compiler/fold.h"
 #include "onnx/formula.h"
 
-static int64_t common_divisor(int64_t x, int64_t y)
-{
-    return y == 0 ? x : common_divisor(y, x % y);
-}
-
 struct value *row_blocks_join(struct builder *b, struct value **parts, size_t count, int axis)
 {
     int64_t block = 0;
     for (size_t i = 0; i < count; i++)
-        block = common_divisor(block, axis < parts[i]->shape.rank ? parts[i]->shape.dims[axis] : 1);
+        block = gcd(block, axis < parts[i]->shape.rank ? parts[i]->shape.dims[axis] : 1);
     if (count == 1 || block == 0 || !builder_counts_rows(b, block))
         return ir_concat(b, parts, count, axis);
     for (size_t i = 0; i < count; i++)
@@ -28,7 +23,7 @@ struct value *row_blocks_slice(struct builder *b, struct value *x, int axis, int
         builder_require_fixed(b, count);
         return ir_slice(b, x, axis, start, count, 1);
     }
-    const int64_t block = common_divisor(size, common_divisor(start, count));
+    const int64_t block = gcd(size, gcd(start, count));
     if (!builder_counts_rows(b, block))
         builder_require_fixed(b, size);
     x = ir_slice(b, split_axis(b, x, axis, size / block, block), axis, start / block, count / block,

@@ -178,11 +178,6 @@ static int64_t count_like_rows(const struct epilogue_writer *ew, const struct in
     return 0;
 }
 
-static int64_t gcd(int64_t a, int64_t b)
-{
-    return b ? gcd(b, a % b) : a;
-}
-
 static void write_fetch(struct writer *w, struct epilogue_writer *ew, const bool *needed,
                         struct generated *launch)
 {
