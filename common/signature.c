@@ -21,7 +21,7 @@ struct label port_label(const struct port *port)
     return label;
 }
 
-static bool is_fixed(const struct port *port)
+bool port_is_fixed(const struct port *port)
 {
     for (int axis = 0; axis < port->shape.rank; axis++) {
         if (port->shape.dims[axis] < 0)
@@ -57,7 +57,7 @@ static struct fit find_stacking(const struct signature *signature, const struct 
                                           : STACK_FIRST_AXIS};
     for (size_t i = 0; i < signature->input_count; i++) {
         const struct port *port = &signature->inputs[i];
-        if (!is_fixed(port))
+        if (!port_is_fixed(port))
             return plain;
         if (fit.stacking == STACK_FIRST_AXIS && (port->shape.rank == 0 || port->shape.dims[0] != 1))
             return plain;

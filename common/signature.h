@@ -56,6 +56,9 @@ struct fit {
 gpud_status signature_check(const struct signature *signature, const struct argument *arguments,
                             struct fit *fit, gpud_error *err);
 
+/* Does it declare all of its sizes? */
+bool port_is_fixed(const struct port *port);
+
 /* Such as "float32 [batch, 2, 6, 7]". */
 struct label port_label(const struct port *port);
 

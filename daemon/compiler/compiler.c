@@ -278,15 +278,14 @@ static bool find_rows(struct attempt *a, const char *message, struct plan **out)
     return false;
 }
 
-/* Does a very different call fail in the very same words? Then every call would. */
-static bool fails_alike(struct attempt *a, const gpud_error *first)
+/* Compiles for a call that is very different from the first trial's. */
+static gpud_status try_other_call(struct attempt *a, gpud_error *err)
 {
     struct plan *plan = NULL;
-    gpud_error second;
     invent_arguments(a, (struct trial){OTHER_TRIAL_SIZE, OTHER_TRIAL_SIZE, 1}, &(bool){false});
-    gpud_status status = try_requests(a, &plan, &second);
+    gpud_status status = try_requests(a, &plan, err);
     plan_free(plan);
-    return status != GPUD_OK && strcmp(first->message, second.message) == 0;
+    return status;
 }
 
 static gpud_status run_trial(struct attempt *a, struct plan **out, bool *guessed, gpud_error *err)
@@ -295,8 +294,19 @@ static gpud_status run_trial(struct attempt *a, struct plan **out, bool *guessed
     *out = try_rows(a);
     gpud_status status = *out ? GPUD_OK : try_requests(a, out, err);
     *guessed |= a->keyed || (later_axes > 0 && !(*out && (*out)->batching == BATCH_ROWS));
-    if (status == GPUD_OK || status == GPUD_NO_MEMORY || (status != GPUD_INVALID && !a->keyed) ||
-        fails_alike(a, err))
+    if (status == GPUD_OK || status == GPUD_NO_MEMORY)
+        return status;
+    const bool may_depend_on_call = status == GPUD_INVALID || a->keyed;
+    gpud_error other;
+    const bool takes_other =
+        (may_depend_on_call || status == GPUD_UNSUPPORTED) && try_other_call(a, &other) == GPUD_OK;
+    /* Some sizes are unsupported too, such as a recurrent layer with no steps. */
+    if (!may_depend_on_call) {
+        *guessed |= takes_other;
+        return takes_other ? GPUD_OK : status;
+    }
+    /* If both fail in the very same words, every call would. */
+    if (!takes_other && strcmp(err->message, other.message) == 0)
         return status;
 
     /* The made-up sizes or values may be what is wrong. If the model broke with a symbolic number

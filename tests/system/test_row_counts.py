@@ -78,6 +78,16 @@ PICKY = {
         " {u = Unsqueeze(x, a) y = MaxPool<kernel_shape=[400], strides=[160]>(u)}",
         16000,
     ),
+    "steps_after_the_first": (
+        "(float[N,1,1] x) => (float[] y) <int64[1] a={1}, int64[1] z={99}, float[1,1,1] w={0.5}>"
+        " {u = Slice(x, a, z) y = RNN<hidden_size=1>(u, w, w)}",
+        5,
+    ),
+    "constant_indices": (
+        "(float[N,2] x) => (float[] y) <int64[2] i={3,0}, int64[4] p={0,1,0,1}>"
+        ' {s = Softmax<axis=0>(x) g = Gather(s, i) y = Pad<mode="edge">(g, p)}',
+        5,
+    ),
 }
 
 
@@ -94,6 +104,7 @@ def test_a_model_that_takes_only_some_rows_is_valid(daemon, name):
     [
         "(float[N,3] x) => (float[] y) <float[2,1] w={1,2}> {y = MatMul(x, w)}",
         "(float[N,T] x) => (float[] y) <int64 i={1}> {y = Add(x, i)}",
+        "(float[N,1,1,1,1,1] x) => (float[] y) {y = MaxPool<kernel_shape=[1,1,1,1]>(x)}",
         '(float[N] x, int64[1] s) => (float[] y) {e = Expand(x, s) y = Pad<mode="odd">(e, s)}',
     ],
 )

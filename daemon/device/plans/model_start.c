@@ -145,6 +145,16 @@ static gpud_status add_plan(struct start *s, struct plan *plan, struct wanted_pl
     return GPUD_OK;
 }
 
+/* Its weights may then be wrong for that size alone, as a table of indices that lie beyond it is.
+ */
+static bool has_made_up_size(const struct plan *plan)
+{
+    bool has_dynamic_axis = false;
+    for (size_t i = 0; i < plan_input_count(plan); i++)
+        has_dynamic_axis |= !port_is_fixed(&plan->signature->inputs[i]);
+    return has_dynamic_axis && plan->batching == BATCH_REQUESTS;
+}
+
 static gpud_status add_trial(struct start *s, gpud_error *err)
 {
     struct served_model *model = s->model;
@@ -160,8 +170,11 @@ static gpud_status add_trial(struct start *s, gpud_error *err)
     if (status != GPUD_OK || !plan)
         return status;
     model_fit_plan(model, plan);
-    if (!guessed)
-        return add_plan(s, plan, (struct wanted_plan){.is_resident = true}, err);
+    if (!guessed) {
+        const bool may_be_invalid = has_made_up_size(plan);
+        status = add_plan(s, plan, (struct wanted_plan){.is_resident = true}, err);
+        return status == GPUD_INVALID && may_be_invalid ? GPUD_OK : status;
+    }
     bool has_key = false;
     for (size_t i = 0; i < plan_input_count(plan); i++)
         has_key |= plan->inputs[i].key != NULL;
