@@ -296,17 +296,16 @@ static gpud_status run_trial(struct attempt *a, struct plan **out, bool *guessed
     *guessed |= a->keyed || (later_axes > 0 && !(*out && (*out)->batching == BATCH_ROWS));
     if (status == GPUD_OK || status == GPUD_NO_MEMORY)
         return status;
-    const bool may_depend_on_call = status == GPUD_INVALID || a->keyed;
     gpud_error other;
-    const bool takes_other =
-        (may_depend_on_call || status == GPUD_UNSUPPORTED) && try_other_call(a, &other) == GPUD_OK;
-    /* Some sizes are unsupported too, such as a recurrent layer with no steps. */
-    if (!may_depend_on_call) {
-        *guessed |= takes_other;
-        return takes_other ? GPUD_OK : status;
+    if (status != GPUD_INVALID && !a->keyed) {
+        /* Some sizes are unsupported too, such as a recurrent layer with no steps. */
+        if (status != GPUD_UNSUPPORTED || try_other_call(a, &other) != GPUD_OK)
+            return status;
+        *guessed = true;
+        return GPUD_OK;
     }
     /* If both fail in the very same words, every call would. */
-    if (!takes_other && strcmp(err->message, other.message) == 0)
+    if (try_other_call(a, &other) != GPUD_OK && strcmp(err->message, other.message) == 0)
         return status;
 
     /* The made-up sizes or values may be what is wrong. If the model broke with a symbolic number

@@ -271,14 +271,9 @@ static bool evaluate(struct builder *b, struct value *v)
     return !builder_failed(b);
 }
 
-static bool is_fixed(const struct value *v)
-{
-    return !v->varies;
-}
-
 bool fold_is_decidable(struct builder *b, struct value *v)
 {
-    struct walk walk = graph_walk(b, &v, 1, is_fixed);
+    struct walk walk = graph_walk(b, &v, 1, value_is_fixed);
     bool decidable = walk.count > 0;
     for (size_t i = 0; i < walk.count; i++) {
         const struct value *part = walk.values[i];

@@ -58,3 +58,8 @@ static inline bool value_is_known(const struct value *v)
 {
     return v->data != NULL;
 }
+
+static inline bool value_is_fixed(const struct value *v)
+{
+    return !v->varies;
+}

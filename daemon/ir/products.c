@@ -57,8 +57,7 @@ static bool holds_positions(const struct value *x)
 {
     while (value_only_moves(x))
         x = x->operands[0];
-    return value_is_map(x, MAP_CAST) && x->dtype == GPUD_FLOAT32 &&
-           (x->operands[0]->dtype == GPUD_INT64 || x->operands[0]->dtype == GPUD_INT32);
+    return value_is_map(x, MAP_CAST) && x->dtype == GPUD_FLOAT32 && value_is_index(x->operands[0]);
 }
 
 static struct value *multiply(struct builder *b, struct value *x, struct value *y, bool wide)

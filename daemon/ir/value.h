@@ -136,6 +136,11 @@ static inline size_t value_bytes(const struct value *v)
     return (size_t)value_count(v) * dtype_size(v->dtype);
 }
 
+static inline bool value_is_index(const struct value *v)
+{
+    return v->dtype == GPUD_INT64 || v->dtype == GPUD_INT32;
+}
+
 static inline bool value_only_moves(const struct value *v)
 {
     return v->prim >= PRIM_RESHAPE && v->prim <= PRIM_PAD;

@@ -25,8 +25,10 @@ static int axis_to_agree(const struct node *node, size_t input, int from_end)
 {
     const struct value *x = node->inputs[input];
     const int axis = x ? x->shape.rank - 1 - from_end : -1;
-    if (axis < 0 || node_is(node, ELEMENTWISE) || (node_is(node, "ScatterElements") && input > 0))
-        return axis < 0 ? -1 : axis;
+    if (axis < 0)
+        return -1;
+    if (node_is(node, ELEMENTWISE) || (node_is(node, "ScatterElements") && input > 0))
+        return axis;
     if (node_is(node, "MatMul") && from_end != 1)
         return from_end == 0 && input == 1 && axis > 0 ? axis - 1 : axis;
     return node_is(node, "Concat GatherElements") && !is_own_axis(node, x, axis) ? axis : -1;

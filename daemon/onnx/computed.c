@@ -19,16 +19,6 @@
 #define LEAST_GUESS_IN_LOOP 64
 #define GUESS_PER_INPUT_ELEMENT 4
 
-static bool is_fixed(const struct value *v)
-{
-    return !v->varies;
-}
-
-static bool is_index(const struct value *v)
-{
-    return v->dtype == GPUD_INT64 || v->dtype == GPUD_INT32;
-}
-
 static struct value *count_true(struct builder *b, struct value *mask)
 {
     struct value *sum = ir_reduce(b, MAP_ADD, ir_cast(b, mask, GPUD_INT32), 1);
@@ -38,12 +28,12 @@ static struct value *count_true(struct builder *b, struct value *mask)
 /* The bool vector whose true elements this scalar counts, or NULL. */
 static struct value *counted_mask(struct builder *b, struct value *x)
 {
-    while (x->prim == PRIM_RESHAPE || (value_is_map(x, MAP_CAST) && is_index(x->operands[0])))
+    while (x->prim == PRIM_RESHAPE || (value_is_map(x, MAP_CAST) && value_is_index(x->operands[0])))
         x = x->operands[0];
     /* The sum of one element is that element, with no reduction. */
     if (x->prim == PRIM_REDUCE && x->attr.op == MAP_ADD)
         x = x->operands[0];
-    if (!is_index(x) || !value_is_map(x, MAP_CAST) || x->operands[0]->dtype != GPUD_BOOL)
+    if (!value_is_index(x) || !value_is_map(x, MAP_CAST) || x->operands[0]->dtype != GPUD_BOOL)
         return NULL;
     return ir_reshape(b, x->operands[0], SHAPE(value_count(x)));
 }
@@ -70,7 +60,7 @@ bool is_computed(struct builder *b, struct value *v)
 {
     if (!v || !v->varies)
         return false;
-    struct walk walk = graph_walk(b, &v, 1, is_fixed);
+    struct walk walk = graph_walk(b, &v, 1, value_is_fixed);
     bool computed = false;
     for (size_t i = 0; i < walk.count; i++) {
         struct value *part = walk.values[i];
@@ -172,7 +162,7 @@ static void add_terms(struct builder *b, struct linear_form *form, struct value 
         add_terms(b, form, y, op == MAP_ADD ? factor : -factor, depth);
     } else if (op == MAP_MUL && !(x->varies && y->varies)) {
         add_terms(b, form, x->varies ? x : y, factor * fixed_number(b, x->varies ? y : x), depth);
-    } else if (op == MAP_CAST && is_index(x) && is_index(v)) {
+    } else if (op == MAP_CAST && value_is_index(x) && value_is_index(v)) {
         add_terms(b, form, x, factor, depth);
     } else {
         int at = 0;
@@ -203,7 +193,7 @@ bool constant_difference(struct builder *b, struct value *x, struct value *y, in
 
 static int64_t longest_input_axis(struct builder *b, struct value *v)
 {
-    struct walk walk = graph_walk(b, &v, 1, is_fixed);
+    struct walk walk = graph_walk(b, &v, 1, value_is_fixed);
     int64_t longest = 0;
     for (size_t i = 0; i < walk.count; i++) {
         const struct value *part = walk.values[i];
@@ -283,7 +273,7 @@ int64_t computed_size(struct builder *b, const struct node *node, struct value *
 {
     /* Nodes that use one size must arrive at one count. */
     size = element_of(b, ir_cast(b, size, GPUD_INT64), 0);
-    while (value_is_map(size, MAP_CAST) && is_index(size->operands[0]))
+    while (value_is_map(size, MAP_CAST) && value_is_index(size->operands[0]))
         size = size->operands[0];
     size = ir_cast(b, size, GPUD_INT64);
     if (limit < 0 && selected_size(b, size) >= 0)

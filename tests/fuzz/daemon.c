@@ -4,9 +4,27 @@
 #include "device/state.h"
 #include "fuzz.h"
 
-static void set_flag(void *flag)
+/* A task that any thread may run, and that the fuzzer waits for. */
+struct event {
+    struct relay relay;
+    bool has_happened;
+};
+
+static void note_event(void *event)
 {
-    *(bool *)flag = true;
+    ((struct event *)event)->has_happened = true;
+}
+
+static struct task *event_task(struct fuzz_daemon *d, struct event *event)
+{
+    event->has_happened = false;
+    return relay_init(&event->relay, &d->inbox, note_event, event);
+}
+
+static void event_await(struct fuzz_daemon *d, const struct event *event)
+{
+    while (!event->has_happened)
+        uv_run(&d->loop, UV_RUN_ONCE);
 }
 
 static void post_to_loop(void *inbox, struct task *task)
@@ -29,12 +47,9 @@ void fuzz_daemon_start(struct fuzz_daemon *d)
     REQUIRE(device_start(&options, &d->stats, &d->device, NULL) == GPUD_OK);
     d->registry = (struct registry){&d->config, &d->stats, post_to_loop, &d->inbox};
     REQUIRE(registry_open(&d->registry, -1, NULL) == GPUD_OK);
-    struct relay relay;
-    bool is_loaded = false;
-    struct task *loaded = relay_init(&relay, &d->inbox, set_flag, &is_loaded);
-    REQUIRE(registry_start(&d->registry, d->device, loaded, NULL) == GPUD_OK);
-    while (!is_loaded)
-        uv_run(&d->loop, UV_RUN_ONCE);
+    struct event loaded;
+    REQUIRE(registry_start(&d->registry, d->device, event_task(d, &loaded), NULL) == GPUD_OK);
+    event_await(d, &loaded);
     REQUIRE(d->registry.ready_count > 0 && d->registry.failed_count == 0);
     server_serve(&d->server, d->device, &d->registry);
 }
@@ -56,20 +71,16 @@ void fuzz_daemon_await_rest(struct fuzz_daemon *d)
     for (struct rest rest = {d->device}; !rest.is_idle;)
         device_call(d->device, look_at_device, &rest);
     /* The pinner frees clients, and takes its tasks in order. */
-    struct relay relay;
-    bool has_run = false;
-    device_post_to_pinner(d->device, relay_init(&relay, &d->inbox, set_flag, &has_run));
-    while (!has_run)
-        uv_run(&d->loop, UV_RUN_ONCE);
+    struct event reached;
+    device_post_to_pinner(d->device, event_task(d, &reached));
+    event_await(d, &reached);
 }
 
 void fuzz_daemon_stop(struct fuzz_daemon *d)
 {
-    struct relay relay;
-    bool is_stopped = false;
-    registry_stop(&d->registry, relay_init(&relay, &d->inbox, set_flag, &is_stopped));
-    while (!is_stopped)
-        uv_run(&d->loop, UV_RUN_ONCE);
+    struct event stopped;
+    registry_stop(&d->registry, event_task(d, &stopped));
+    event_await(d, &stopped);
     device_settle(d->device);
     registry_free(&d->registry);
     device_stop(d->device);

@@ -145,11 +145,6 @@ static bool is_outside_loops(const struct value *v)
     return !v->turn;
 }
 
-static bool is_fixed(const struct value *v)
-{
-    return !v->varies;
-}
-
 static void swap(struct value **list, size_t i, size_t k)
 {
     struct value *first = list[i];
@@ -206,7 +201,7 @@ static int64_t count_trips(struct builder *b, const struct loop_node *l, struct 
     t->next[OWN_ACTIVE] = both(b, t->next[OWN_ACTIVE], is_short);
     struct value *turns = ir_loop_final(b, ir_loop_end(b, t->turn, &t->body), OWN_TURNS);
     /* Only what the loop reads is folded, since a length may come from a shape that has rows. */
-    struct walk walk = graph_walk(b, &turns, 1, is_fixed);
+    struct walk walk = graph_walk(b, &turns, 1, value_is_fixed);
     struct value **parts = walk.values;
     for (size_t i = 0; i < walk.count; i++)
         if (!parts[i]->varies)
