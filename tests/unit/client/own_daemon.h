@@ -19,7 +19,8 @@ void own_daemon_start(struct own_daemon *d);
 /* Returns once it has stopped running, for SIGCONT to undo. */
 void own_daemon_freeze(const struct own_daemon *d);
 
-/* Sends the signal and waits. After SIGTERM it must exit with 0. */
+/* Sends the signal and waits. After SIGTERM it must exit with 0. A frozen daemon is resumed
+ * first, unless the signal is SIGKILL. */
 void own_daemon_end(struct own_daemon *d, int signal);
 
 void own_daemon_remove(struct own_daemon *d);
