@@ -1,9 +1,5 @@
 /* along_axis.c: the primitives that reduce, index, sort or sum along an axis. */
-#include <stdio.h>
-
 #include "ir/graph.h"
-
-#define MAX_CHECK_MESSAGE 384
 
 static bool is_combiner(enum map_op op)
 {
@@ -69,26 +65,6 @@ struct value *ir_gather(struct builder *b, struct value *x, struct value *indice
                                         .attr.axis = axis,
                                         .operand_count = 2,
                                         .operands = operands});
-}
-
-struct value *ir_check(struct builder *b, struct value *holds, enum check kind, const char *message)
-{
-    const char *origin = builder_set_origin(b, NULL);
-    char *text = builder_alloc(b, MAX_CHECK_MESSAGE, 1);
-    if (text)
-        (void)snprintf(text, MAX_CHECK_MESSAGE, "%.200s: %s", origin ? origin : "the model",
-                       message);
-    holds = ir_reshape(b, holds, SHAPE(1));
-    struct value *operands[] = {holds, ir_cast(b, map1(b, MAP_NOT, holds), GPUD_INT32)};
-    builder_set_origin(b, text);
-    struct value *checked = graph_add(b, &(struct value){.prim = PRIM_GATHER,
-                                                         .dtype = GPUD_BOOL,
-                                                         .shape = SHAPE(1),
-                                                         .attr.index = kind,
-                                                         .operand_count = 2,
-                                                         .operands = operands});
-    builder_set_origin(b, origin);
-    return ir_reshape(b, checked, SCALAR_SHAPE);
 }
 
 struct value *ir_scatter(struct builder *b, enum map_op op, struct value *x, struct value *indices,

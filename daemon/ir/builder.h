@@ -137,7 +137,8 @@ enum check {
 };
 
 /* Returns the bool scalar `holds`. A unit that computes it fails with `message` if it is false.
- * This is a gather, whose `index` attribute is the kind and whose origin is the message. */
+ * This is a gather, whose `index` attribute is the kind and whose origin is the message. One of
+ * kind CHECK_VALID is computed even if no output needs it (checks.h). */
 struct value *ir_check(struct builder *b, struct value *holds, enum check kind,
                        const char *message);
 

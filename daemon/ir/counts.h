@@ -9,6 +9,7 @@
 #pragma once
 
 #include "ir/builder.h"
+#include "ir/checks.h"
 
 #define MAX_COUNTS 64
 
@@ -95,6 +96,9 @@ struct counts {
         misfit; /* Of the first node whose inputs failed to agree, if it has an origin. */
     struct shape_note *notes;
     size_t note_count, note_room;
+
+    /* They are here so that restoring this struct drops those of a lowering that was only tried. */
+    struct checks checks;
 };
 
 struct counts *builder_counts(struct builder *b);

@@ -1,6 +1,7 @@
 /* loops.c: loops, whose bodies are ordinary values that depend on the loop's turn. */
 #include <inttypes.h>
 
+#include "ir/counts.h"
 #include "ir/graph.h"
 
 static struct value *add_in_loop(struct builder *b, struct value sketch, struct value *turn,
@@ -60,7 +61,10 @@ static struct value *next_of(struct builder *b, const struct loop_body *body, si
 
 struct value *ir_loop_end(struct builder *b, struct value *turn, const struct loop_body *body)
 {
-    size_t count = LOOP_FIRST_CARRIED + 2 * body->carried_count + body->stacked_count;
+    struct value *holds = builder_counts(b)->checks.leave_loops ? checks_take(b, turn) : NULL;
+    const size_t carried_count = body->carried_count + (holds != NULL);
+    const size_t count = LOOP_FIRST_CARRIED + 2 * carried_count + body->stacked_count;
+
     struct value **operands = builder_alloc(b, count, sizeof(struct value *));
     if (!operands || !graph_can_add(b, body->carried, body->carried_count) ||
         !graph_can_add(b, body->next, body->carried_count) ||
@@ -78,13 +82,20 @@ struct value *ir_loop_end(struct builder *b, struct value *turn, const struct lo
         *at++ = body->carried[i];
         *at++ = next_of(b, body, i);
     }
+    if (holds) {
+        struct value *held = *at++ = ir_carried(b, turn, ir_int(b, GPUD_BOOL, 1));
+        *at++ = map2(b, MAP_AND, held, holds);
+    }
     for (size_t i = 0; i < body->stacked_count; i++)
         *at++ = body->stacked[i];
-    return graph_add(b, &(struct value){.prim = PRIM_LOOP,
-                                        .dtype = GPUD_BOOL,
-                                        .attr.index = (int64_t)body->carried_count,
-                                        .operand_count = (int)count,
-                                        .operands = operands});
+    struct value *loop = graph_add(b, &(struct value){.prim = PRIM_LOOP,
+                                                      .dtype = GPUD_BOOL,
+                                                      .attr.index = (int64_t)carried_count,
+                                                      .operand_count = (int)count,
+                                                      .operands = operands});
+    if (holds)
+        checks_add(b, ir_loop_final(b, loop, body->carried_count));
+    return loop;
 }
 
 static struct value *add_result(struct builder *b, struct value *loop, struct value sketch)

@@ -218,22 +218,26 @@ int64_t guess_bound_in_loop(struct builder *b, struct value *v)
 
 /* ---- Counts ---- */
 
+static struct value *check_if_taken(struct builder *b, const struct node *node, struct value *holds,
+                                    enum check kind, const char *message)
+{
+    if (node->taken)
+        holds = map2(b, MAP_OR, holds, map1(b, MAP_NOT, node->taken));
+    return ir_check(b, holds, kind, message);
+}
+
 struct value *checked(struct builder *b, const struct node *node, struct value *x,
                       struct value *holds, enum check kind, const char *message)
 {
-    node->lowering->has_checks = true;
-    if (node->taken)
-        holds = map2(b, MAP_OR, holds, map1(b, MAP_NOT, node->taken));
-    return ir_where(b, ir_check(b, holds, kind, message), x, like(b, x, 0));
+    return ir_where(b, check_if_taken(b, node, holds, kind, message), x, like(b, x, 0));
 }
 
 void require_of_call(struct builder *b, const struct node *node, struct value *holds,
                      const char *message)
 {
-    struct value **all = &node->lowering->requirements;
     if (holds->turn)
         builder_fail(b, GPUD_UNSUPPORTED, "a size within a loop depends on data");
-    *all = checked(b, node, *all ? *all : ir_int(b, GPUD_BOOL, 1), holds, CHECK_VALID, message);
+    check_if_taken(b, node, holds, CHECK_VALID, message);
 }
 
 struct value *keep_first(struct builder *b, struct value *x, int axis, struct value *count)

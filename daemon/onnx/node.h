@@ -65,9 +65,8 @@ struct turn_counter {
 struct model_lowering {
     struct value **slots; /* The values so far, by slot number. A nested graph may read them. */
     int64_t pinned_size;  /* If not 0, every computed size is taken to be this. See onnx.c. */
-    struct value *requirements;         /* NULL, or a bool scalar whose computation checks that. */
     const struct turn_counter *counter; /* Of the innermost Loop, or NULL. */
-    bool has_checks, has_computed_sizes;
+    bool has_computed_sizes;
     bool has_counted_branches; /* An If was decided after a count. */
     bool avoids_odd_branches;  /* See control.c. */
 };

@@ -22,42 +22,9 @@
 #define STRUCTURE_KEY "gpud.structure"
 #define MAX_STRUCTURE_BYTES (64 * KIB)
 
-static bool is_check(const struct value *v)
-{
-    return v->prim == PRIM_GATHER && v->attr.index == CHECK_VALID && !v->turn;
-}
-
-/* A value's shape may be right only if a check within that value holds. If only its shape is used,
- * nothing would compute the check, so it becomes a requirement of the call. */
-static void require_unused_checks(struct builder *b, const struct graph *graph,
-                                  struct model_lowering *lowering, struct value **outputs)
-{
-    size_t count = 0;
-    for (size_t i = 0; i < graph->node_count; i++)
-        count += graph->nodes[i]->node.output_count;
-    struct value **results = builder_alloc(b, count + 1, sizeof *results);
-    count = 0;
-    for (size_t i = 0; results && i < graph->node_count; i++) {
-        const struct graph_node *n = graph->nodes[i];
-        for (size_t k = 0; k < n->node.output_count; k++)
-            results[count++] = n->outputs[k] ? lowering->slots[n->outputs[k]->number] : NULL;
-    }
-    struct walk all = graph_walk(b, results, count, value_is_known);
-    struct walk used = graph_walk(b, outputs, graph->output_count, value_is_known);
-    for (size_t i = 0; i < all.count; i++) {
-        struct value *v = all.values[i];
-        const bool is_used = v->position < used.count && used.values[v->position] == v;
-        if (is_check(v) && !is_used)
-            lowering->requirements =
-                both(b, lowering->requirements, ir_reshape(b, v, SCALAR_SHAPE));
-    }
-    walk_free(&all);
-    walk_free(&used);
-}
-
-static void lower_once(const struct onnx_model *model, struct builder *b,
-                       struct model_lowering *lowering, struct value *const *inputs,
-                       struct value **outputs)
+static void lower_graph(const struct onnx_model *model, struct builder *b,
+                        struct model_lowering *lowering, struct value *const *inputs,
+                        struct value **outputs)
 {
     const struct graph *graph = &model->graph;
     lowering->slots = builder_alloc(b, model->slot_count, sizeof *lowering->slots);
@@ -72,12 +39,8 @@ static void lower_once(const struct onnx_model *model, struct builder *b,
             slot->narrow ? narrow_cast(b, x, slot->narrow, false, MAP_ROUND) : x;
     }
     graph_lower(b, graph, lowering, NULL, outputs);
-    if (lowering->has_checks && !builder_failed(b))
-        require_unused_checks(b, graph, lowering, outputs);
-    for (size_t i = 0; lowering->requirements && i < graph->output_count; i++) {
-        struct value *y = require_tensor(b, outputs[i]);
-        outputs[i] = ir_where(b, lowering->requirements, y, ir_int(b, y->dtype, 0));
-    }
+    for (size_t i = 0; i < graph->output_count; i++)
+        outputs[i] = require_tensor(b, outputs[i]);
 }
 
 static void start_again(struct builder *b)
@@ -85,7 +48,24 @@ static void start_again(struct builder *b)
     builder_retract_error(b);
     builder_counts(b)->count = builder_counts(b)->note_count = 0;
     builder_counts(b)->branches = builder_counts(b)->trends = (struct digest){0};
+    builder_counts(b)->checks = (struct checks){0};
     *graph_open_loop(b) = NULL;
+}
+
+/* Lowers the graph a second time only if a loop has a check that no output needs. */
+static void lower_with_checks(const struct onnx_model *model, struct builder *b,
+                              struct model_lowering *lowering, struct value *const *inputs,
+                              struct value **outputs)
+{
+    lower_graph(model, b, lowering, inputs, outputs);
+    if (builder_failed(b) || checks_require(b, outputs, model->graph.output_count))
+        return;
+    start_again(b);
+    graph_forget_folds(b, 0);
+    builder_counts(b)->checks.leave_loops = true;
+    lower_graph(model, b, lowering, inputs, outputs);
+    if (!builder_failed(b))
+        checks_require(b, outputs, model->graph.output_count);
 }
 
 /* Counts are lowered at their bounds, where a model may take a branch that few calls reach and that
@@ -98,7 +78,8 @@ static void avoid_odd_branches(const struct onnx_model *model, struct builder *b
     builder_status(b, &first);
     start_again(b);
     graph_forget_folds(b, 0);
-    lower_once(model, b, &(struct model_lowering){.avoids_odd_branches = true}, inputs, outputs);
+    lower_with_checks(model, b, &(struct model_lowering){.avoids_odd_branches = true}, inputs,
+                      outputs);
     if (builder_failed(b) && builder_retract_refusal(b))
         builder_fail(b, first.status, "%s", first.message);
 }
@@ -124,7 +105,7 @@ static void pin_computed_sizes(const struct onnx_model *model, struct builder *b
                 continue;
             count++;
             start_again(b);
-            lower_once(model, b, &lowering, inputs, outputs);
+            lower_with_checks(model, b, &lowering, inputs, outputs);
             if (builder_status(b, NULL) != GPUD_INVALID)
                 return;
         }
@@ -147,7 +128,7 @@ static void lower(const struct source *source, struct builder *b, struct value *
     const struct onnx_model *model = CONTAINER_OF(source, struct onnx_model, source);
     const struct graph *graph = &model->graph;
     struct model_lowering lowering = {0};
-    lower_once(model, b, &lowering, inputs, outputs);
+    lower_with_checks(model, b, &lowering, inputs, outputs);
     if (!lowering.slots)
         return;
     if (lowering.has_counted_branches && builder_status(b, NULL) == GPUD_INVALID)
@@ -157,7 +138,6 @@ static void lower(const struct source *source, struct builder *b, struct value *
 
     for (size_t i = 0; i < graph->output_count; i++) {
         const struct port *port = &source->signature.outputs[i];
-        outputs[i] = require_tensor(b, outputs[i]);
         if (outputs[i]->dtype != port->dtype)
             builder_fail(b, GPUD_INVALID, "output '%s' is declared as %s, but is computed as %s",
                          port->name, dtype_name(port->dtype), dtype_name(outputs[i]->dtype));

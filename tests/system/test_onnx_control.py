@@ -235,16 +235,53 @@ def test_a_loop_that_never_ends_fails_only_its_own_call(daemon):
     assert daemon.model_report("doubling")["state"] == "ready"
 
 
-def test_a_window_of_which_only_the_shape_is_used_is_checked(daemon):
-    text = (
-        "(float[70] x) => (int64[1] y) <int64[1] two={2}>"
-        " {i = ArgMax(x) e = Add(i, two) w = Slice(x, i, e) y = Shape(w)}"
-    )
-    daemon.client.load("window", parse(18, text))
+# A window starts at the peak of x, and each turn moves it on by one. Only its shape is used.
+MEASURE = "a = Add(peak, {}) e = Add(a, two) w = Slice(x, a, e) {} = Shape(w)"
+THREE_TURNS = (
+    "Loop<body = g (int64 {0}, bool on{0}, int64[1] h{0}) => (bool more{0}, int64[1] r{0})"
+    " {{more{0} = Identity(on{0}) {1} r{0} = Add(h{0}, s{0})}}>({2}, go, first)"
+)
+IN_TURNS = THREE_TURNS.format("i", MEASURE.format("i", "si"), "three")
+IN_INNER_TURNS = THREE_TURNS.format("k", "ik = Add(i, k) " + MEASURE.format("ik", "sk"), "three")
+MEASURED_WINDOWS = {
+    "plain": (MEASURE.format("zero", "y"), 68),
+    "in_a_branch": (
+        "c = Greater(peak, one) y = If<then_branch = t () => (int64[1] s) {"
+        + MEASURE.format("one", "s")
+        + "}, else_branch = f () => (int64[1] u) {u = Identity(first)}>(c)",
+        67,
+    ),
+    "in_a_loop": ("y = " + IN_TURNS, 66),
+    "in_nested_loops": ("y = " + THREE_TURNS.format("i", "si = " + IN_INNER_TURNS, "three"), 64),
+    "in_a_loop_that_data_ends": (
+        "n = Min(peak, three) m = Squeeze(n) y = "
+        + THREE_TURNS.format("i", MEASURE.format("i", "si"), "m"),
+        66,
+    ),
+    "in_a_loop_that_is_only_measured": (
+        "z = Loop<body = g (int64 i, bool on) => (bool more, float[] w) {more = Identity(on)"
+        " a = Add(peak, i) e = Add(a, two) w = Slice(x, a, e)}>(three, go) y = Shape<start=1>(z)",
+        66,
+    ),
+    "in_a_scan": (
+        "at = Range(zero, three, one) y = Scan<num_scan_inputs=1, body = g (int64[1] h, int64 i) =>"
+        " (int64[1] r) {" + MEASURE.format("i", "s") + " r = Add(h, s)}>(first, at)",
+        66,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", MEASURED_WINDOWS)
+def test_a_window_of_which_only_the_shape_is_used_is_checked(daemon, case):
+    nodes, last_peak = MEASURED_WINDOWS[case]
+    proto = parse(18, f"(float[70] x) => (int64[1] y) {CONSTANTS} {{peak = ArgMax(x) {nodes}}}")
+    daemon.client.load("window", proto)
     peaks = np.eye(70, dtype=np.float32)
-    assert daemon.model("window").infer({"x": peaks[68]})["y"].tolist() == [2]
+    for peak in (0, last_peak):
+        inputs = {"x": peaks[peak]}
+        assert_outputs_close(daemon.model("window").infer(inputs), reference(proto)(inputs))
     with pytest.raises(GpudError, match="must lie within its axis"):
-        daemon.model("window").infer({"x": peaks[69]})
+        daemon.model("window").infer({"x": peaks[last_peak + 1]})
 
 
 def test_a_computed_width_must_fit_the_input(daemon):
