@@ -7,7 +7,6 @@
 #include "backend/cpu/cpu.h"
 
 #define DEVICE_BIT ((uintptr_t)1 << 60)
-#define PORTS 2
 #define WEIGHTS 16
 #define POISONED_BYTES (256 * KIB)
 
@@ -25,8 +24,8 @@ static struct backend *cpu;
 static struct {
     struct executable *executable;
     struct launch launch;
-    void *inputs[PORTS], *outputs[PORTS];
-    void *const *unit_inputs[PORTS], *const *unit_outputs[PORTS];
+    void *inputs[MAX_PORTS], *outputs[MAX_PORTS];
+    void *const *unit_inputs[MAX_PORTS], *const *unit_outputs[MAX_PORTS];
 } streams[MAX_STREAMS];
 
 static bool allocation_fails(void)

@@ -4,6 +4,7 @@ target_compile_options(engine_samples PRIVATE -Wno-unused-parameter)
 
 gpud_unit_test(backends LIBRARIES engine_samples)
 gpud_unit_test(compiler LIBRARIES engine_samples)
+gpud_unit_test(known_faults LIBRARIES gpud_cuda_reuse)
 gpud_unit_test(loops LIBRARIES engine_samples)
 gpud_unit_test(placement LIBRARIES engine_samples)
 gpud_unit_test(reuse LIBRARIES gpud_cuda_reuse)

@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "backend/cuda/cubin.h"
-#include "backend/cuda/libraries/known_faults.h"
 #include "backend/cuda/source/quick.h"
 #include "sample.h"
 #include "tests/unit/unit.h"
@@ -165,18 +164,6 @@ static void a_compile_that_fails_or_is_cancelled_says_so(void **state)
     assert_null(cubin);
 }
 
-static void known_faults_are_excluded_only_where_they_occur(void **state)
-{
-    const struct library_versions hopper = {90, 130100, 91300}, blackwell = {100, 130100, 91600};
-    assert_true(blas_is_faulty(hopper, (struct blas_algorithm){66, 4, 11528}));
-    assert_false(blas_is_faulty(hopper, (struct blas_algorithm){66, 4, 11520}));
-    assert_false(blas_is_faulty(hopper, (struct blas_algorithm){66, 1, 11528}));
-    assert_true(blas_is_faulty(blackwell, (struct blas_algorithm){66, 1, 64}));
-    assert_true(dnn_is_faulty(hopper, 23, true));
-    assert_false(dnn_is_faulty(hopper, 23, false));
-    assert_false(dnn_is_faulty(blackwell, 23, true));
-}
-
 int main(int argc, char **argv)
 {
     static struct generation generations[] = {
@@ -188,13 +175,12 @@ int main(int argc, char **argv)
         {"mixed_batches", network_recipes, PRECISION_FP16, 90, 1, true},
         {"blackwell", network_recipes, PRECISION_BF16, 120, 2},
     };
-    struct CMUnitTest tests[4 + ARRAY_LEN(generations)] = {
+    struct CMUnitTest tests[3 + ARRAY_LEN(generations)] = {
         cmocka_unit_test(the_quick_tier_takes_every_recipe_and_compiles_for_turing),
         cmocka_unit_test(a_compile_that_fails_or_is_cancelled_says_so),
-        cmocka_unit_test(fast_kernels_are_offered),
-        cmocka_unit_test(known_faults_are_excluded_only_where_they_occur)};
+        cmocka_unit_test(fast_kernels_are_offered)};
     for (size_t i = 0; i < ARRAY_LEN(generations); i++)
-        tests[4 + i] = (struct CMUnitTest){generations[i].name, kernels_compile,
+        tests[3 + i] = (struct CMUnitTest){generations[i].name, kernels_compile,
                                            .initial_state = &generations[i]};
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);
