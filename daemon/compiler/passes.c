@@ -327,9 +327,12 @@ gpud_status lower_call(const struct lowering_request *request, struct lowering *
     if (!out->builder)
         return error_no_memory(err);
     builder_watch(out->builder, request->target->watch);
-    *builder_counts(out->builder) = (struct counts){
-        request->probe,          request->forced_count,         request->forced_size,
-        request->target->growth, .at_bound = request->at_bound, .emptied = request->emptied};
+    *builder_counts(out->builder) = (struct counts){request->probe,
+                                                    request->forced_count,
+                                                    request->forced_size,
+                                                    request->target->growth,
+                                                    .at_bound = request->at_bound,
+                                                    .given_sizes = request->given_sizes};
     lower(request, out);
     return builder_status(out->builder, err);
 }

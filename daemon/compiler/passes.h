@@ -14,7 +14,7 @@ struct lowering_request {
     size_t forced_count;
     int64_t forced_size;
     const struct counts *at_bound;
-    uint64_t emptied;
+    const int64_t *given_sizes;
 };
 
 /* The graph of one unit, before it is optimized. Its arrays belong to the builder, and have room

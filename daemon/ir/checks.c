@@ -29,14 +29,20 @@ struct value *ir_check(struct builder *b, struct value *holds, enum check kind, 
     return ir_reshape(b, checked, SCALAR_SHAPE);
 }
 
-void checks_add(struct builder *b, struct value *holds)
+static void list_check(struct builder *b, struct value *holds, const struct value *turn)
+
 {
     struct checks *checks = &builder_counts(b)->checks;
     struct listed_check *added = builder_alloc(b, 1, sizeof *added);
     if (added) {
-        *added = (struct listed_check){holds, checks->last};
+        *added = (struct listed_check){holds, turn, checks->last};
         checks->last = added;
     }
+}
+
+void checks_add(struct builder *b, struct value *holds)
+{
+    list_check(b, holds, counts_loop_of(b, holds));
 }
 
 static struct value *conjoin(struct builder *b, struct value *all, struct value *holds)
@@ -52,27 +58,32 @@ struct value *checks_take(struct builder *b, const struct value *turn)
     struct value *all = NULL;
     /* The others are listed anew, since a saved copy of the list may still be restored. */
     for (checks->last = NULL; check; check = check->earlier) {
-        if (check->holds->turn == turn)
+        if (check->turn == turn)
             all = conjoin(b, all, check->holds);
         else
-            checks_add(b, check->holds);
+            list_check(b, check->holds, check->turn);
     }
     return all;
 }
 
 bool checks_require(struct builder *b, struct value **outputs, size_t count)
 {
-    const struct listed_check *check = builder_counts(b)->checks.last;
-    if (!check)
+    const struct counts *counts = builder_counts(b);
+    const struct listed_check *check = counts->checks.last;
+    struct value **roots = check ? builder_alloc(b, count + counts->count, sizeof *roots) : NULL;
+    if (!roots)
         return true;
-    struct walk needed = graph_walk(b, outputs, count, value_is_known);
+    for (size_t i = 0; i < count + counts->count; i++)
+        roots[i] = i < count ? outputs[i] : counts->values[i - count];
+    struct walk needed = graph_walk(b, roots, count + counts->count, value_is_known);
+
     struct value *all = NULL;
     bool is_in_loop = false;
     for (; check && !is_in_loop; check = check->earlier) {
         struct value *v = check->holds;
         if (v->position < needed.count && needed.values[v->position] == v)
             continue;
-        is_in_loop = v->turn;
+        is_in_loop = check->turn;
         all = conjoin(b, all, v);
     }
     walk_free(&needed);

@@ -9,6 +9,8 @@
 
 struct listed_check {
     struct value *holds;
+    const struct value *turn; /* Of the loop that it belongs to, or NULL. */
+
     const struct listed_check *earlier;
 };
 
@@ -26,6 +28,7 @@ void checks_add(struct builder *b, struct value *holds);
 /* Removes those that belong to the loop of `turn`. Returns their conjunction, or NULL for none. */
 struct value *checks_take(struct builder *b, const struct value *turn);
 
-/* Makes the outputs depend on the checks that they do not need. Returns false and changes nothing
- * if one of those is within a loop. The model must then be lowered again, with `leave_loops`. */
+/* Makes the outputs depend on the checks that neither they nor the counts need. Returns false and
+ * changes nothing if one of those is within a loop. The model must then be lowered again, with
+ * `leave_loops`. */
 bool checks_require(struct builder *b, struct value **outputs, size_t count);

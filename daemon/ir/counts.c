@@ -6,16 +6,33 @@
 
 #define SMALL_SPREAD 13
 
-/* The first probes lie at the ends of the range, where a size that is clamped shows.
- * `origin` is NULL within a loop. */
-static int64_t choose_size(const struct counts *counts, const char *origin, int64_t bound)
+void counts_choose_probe(struct builder *b, int probe)
 {
-    const size_t index = counts->count;
+    struct counts *counts = builder_counts(b);
+    counts->probe = probe;
+    counts->forced = 0;
+    counts->given_sizes = NULL;
+}
+
+int counts_find_twin(const struct counts *own, size_t count, const struct counts *other)
+{
+    size_t earlier = 0;
+    for (size_t i = 0; i < count; i++)
+        earlier += own->origins[i] == own->origins[count];
+    for (size_t i = 0; i < other->count; i++)
+        if (other->origins[i] == own->origins[count] && earlier-- == 0)
+            return (int)i;
+    return -1;
+}
+
+/* The first probes lie at the ends of the range, where a size that is clamped shows. */
+static int64_t choose_size(const struct counts *counts, size_t index, int64_t bound)
+{
     if (counts->forced == index + 1)
         return counts->forced_size;
-    for (size_t i = 0; counts->emptied && i < counts->at_bound->count; i++)
-        if (counts->emptied >> i & 1 && counts->at_bound->origins[i] == origin)
-            return 0;
+    const int twin = counts->given_sizes ? counts_find_twin(counts, index, counts->at_bound) : -1;
+    if (twin >= 0 && counts->given_sizes[twin] != SIZE_AT_BOUND)
+        return counts->given_sizes[twin];
     const bool is_coarse = counts->deferrals && counts->deferrals->is_coarse;
     const int64_t least = is_coarse ? LEAST_COARSE_SIZE : LEAST_PROBED_SIZE;
     bound = max_i64(bound, LEAST_BOUND / LEAST_PROBED_SIZE * least);
@@ -53,9 +70,7 @@ static const char *current_origin(struct builder *b)
     return origin;
 }
 
-/* The open loop, if the count may change with its turns. It may do so through the size of an
- * earlier count, which is a constant here. */
-static const struct value *loop_of(struct builder *b, const struct value *count)
+const struct value *counts_loop_of(struct builder *b, const struct value *v)
 {
     const struct counts *counts = builder_counts(b);
     const struct value *open = *graph_open_loop(b);
@@ -63,7 +78,7 @@ static const struct value *loop_of(struct builder *b, const struct value *count)
     for (const struct value *turn = open; turn; turn = turn->operands[0])
         if (turn == last)
             return open;
-    return count->turn ? open : NULL;
+    return v->turn ? open : NULL;
 }
 
 struct value *ir_trim(struct builder *b, struct value *x, int axis, struct value *count)
@@ -72,7 +87,7 @@ struct value *ir_trim(struct builder *b, struct value *x, int axis, struct value
         return graph_failure(b);
     if (builder_is_symbolic(b))
         return builder_fail(b, GPUD_UNSUPPORTED, "the size of its result depends on data");
-    const struct value *turn = loop_of(b, count);
+    const struct value *turn = counts_loop_of(b, count);
     if (turn && turn->operands[0])
         return builder_fail(b, GPUD_UNSUPPORTED, "a size within nested loops depends on data");
     const int64_t bound = x->shape.dims[axis];
@@ -88,9 +103,9 @@ struct value *ir_trim(struct builder *b, struct value *x, int axis, struct value
         return builder_fail(b, GPUD_UNSUPPORTED, "more than %d sizes depend on data", MAX_COUNTS);
     if (at == counts->count) {
         counts->turns[at] = turn;
-        counts->sizes[at] = choose_size(counts, turn ? NULL : current_origin(b), bound);
         counts->values[at] = count;
         counts->origins[counts->count++] = current_origin(b);
+        counts->sizes[at] = choose_size(counts, at, bound);
     }
     x = resized(b, PRIM_PAD, x, axis, max_i64(bound, counts->sizes[at]));
     return resized(b, PRIM_SLICE, x, axis, counts->sizes[at]);

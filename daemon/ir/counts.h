@@ -38,6 +38,8 @@ struct value *ir_trim(struct builder *b, struct value *x, int axis, struct value
  * and their bounds to the rest. */
 #define FIRST_CODED_PROBE 65536
 
+#define SIZE_AT_BOUND (-1)
+
 #define MAX_DEFERRALS 32
 #define DEFERRED_BRANCH (1U << MAX_RANK)
 #define DEFERRED_UNFITTED (2U << MAX_RANK) /* No formula gives the size of its result. */
@@ -80,7 +82,7 @@ struct counts {
     int growth;                        /* The target's. */
     const struct deferrals *deferrals; /* Or NULL. */
     const struct counts *at_bound;     /* At an edge, those of probe 0. Otherwise NULL. */
-    uint64_t emptied;                  /* A bit for each of those whose node's count is 0 here. */
+    const int64_t *given_sizes;        /* NULL, or for each of those a size or SIZE_AT_BOUND. */
 
     size_t count;
     struct value *values[MAX_COUNTS]; /* int64 scalars. */
@@ -102,6 +104,17 @@ struct counts {
 };
 
 struct counts *builder_counts(struct builder *b);
+
+/* The open loop, if the value may change with its turns; or NULL. It may do so through the size of
+ * an earlier count, which is a constant here. */
+const struct value *counts_loop_of(struct builder *b, const struct value *v);
+
+/* Later counts get the sizes of this probe, and none is forced or given. */
+void counts_choose_probe(struct builder *b, int probe);
+
+/* The number that a count of one lowering has in another, or -1. An edge may lack some counts, so
+ * they are matched by their nodes, and then in order. */
+int counts_find_twin(const struct counts *own, size_t count, const struct counts *other);
 
 /* Once there are counts, notes sizes of the node at hand, for the compiler to compare. */
 void counts_note(struct builder *b, struct shape shape);

@@ -66,7 +66,7 @@ struct value *counts_end_loop(struct masking *m, const struct template_node *nod
     struct builder *b = m->b;
     struct formulas *known = m->formulas;
     const int first_stacked = loop_first_stacked(node->sample);
-    const size_t room = 2 * ((size_t)known->count + 2 * (size_t)MAX_STACKED_SIZES);
+    const size_t room = 4 * ((size_t)known->count + MAX_STACKED_SIZES);
     struct loop_ending e = {
         b, operands[LOOP_TURN].value, is_live,
         builder_alloc(b, (size_t)node->operand_count + room, sizeof(struct value *))};
@@ -81,7 +81,10 @@ struct value *counts_end_loop(struct masking *m, const struct template_node *nod
         if (!count_value(m, k) || count_value(m, k)->turn != e.turn)
             continue;
         own[own_count++] = k;
+        struct value *least = ir_carried(b, e.turn, ir_int(b, GPUD_INT64, INT32_MAX));
+        carry(&e, least, map2(b, MAP_MIN, least, count_value(m, k)));
         if (known->wrong_at[k])
+
             carry_in_all_turns(&e, count_is_served(m, k));
     }
     const int sizes = own_count ? carry_stacked_sizes(m, node, &e) : 0;
@@ -94,9 +97,12 @@ struct value *counts_end_loop(struct masking *m, const struct template_node *nod
     builder_set_origin(b, sketch.origin);
     struct value *loop = graph_copy(b, &sketch, e.operands);
 
-    for (const int *k = own; k < own + own_count; k++)
+    for (const int *k = own; k < own + own_count; k++) {
+        known->least[*k] = ir_loop_final(b, loop, next++);
         known->was_right[*k] =
             known->wrong_at[*k] ? ir_loop_final(b, loop, next++) : ir_int(b, GPUD_BOOL, 1);
+    }
+
     for (int i = 0; i < sizes; i++) {
         struct stacked_size *s = &known->stacked[known->stacked_count++];
         struct value *last = ir_loop_final(b, loop, next++);

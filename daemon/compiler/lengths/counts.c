@@ -258,9 +258,10 @@ struct value *counts_size(struct masking *m, int size)
             m->formulas->unfitted = size;
         return counts_refuse(m);
     }
-    if (!m->t->sizes[size].is_extent)
-        return value;
-    return apply(m->b, (struct formula){1, 0, 1, 0, INT64_MAX}, value);
+    if (m->t->sizes[size].is_extent)
+        value = apply(m->b, (struct formula){1, 0, 1, 0, INT64_MAX}, value);
+    written_sizes_add(m, size, value);
+    return value;
 }
 
 struct value *counts_table(struct masking *m, int node)

@@ -122,6 +122,8 @@ static int64_t predict(const struct probing *p, const struct counts *edge, size_
         return seen[size] - 1;
     if (size != NO_INDEX)
         seen[size] = actual + 1;
+    if (edge->given_sizes && size != NO_INDEX)
+        return written_sizes_evaluate(p->masking, size, edge, actual);
     if (!edge->forced)
         return -1;
     probing_sizes_of_count(p, edge->forced - 1, sizes);
@@ -151,9 +153,8 @@ static bool has_predicted_shapes(const struct probing *p, const struct counts *e
     return true;
 }
 
-/* With `may_fail`, a size at which the model cannot be lowered is not held against the template. */
-static bool is_right(struct lowering_request request, const struct probing *p, bool may_fail,
-                     struct deferrals *suspects)
+bool edges_is_right(struct lowering_request request, const struct probing *p, bool may_fail,
+                    struct deferrals *suspects)
 {
     const struct lowering *bound = &p->probes[0];
     struct lowering edge;
@@ -173,12 +174,17 @@ static bool is_right(struct lowering_request request, const struct probing *p, b
     return alike;
 }
 
+int64_t edges_affordable(const struct probing *p)
+{
+    return SURVEYED_VALUES / graph_serial(p->probes[1].builder);
+}
+
 /* How many sizes of a count are all tried, from 0 up. */
 static int64_t affordable_sizes(const struct probing *p, size_t count)
 {
     const struct counts *counts = builder_counts(p->probes[0].builder);
-    const int64_t cost = graph_serial(p->probes[1].builder) * (int64_t)counts->count;
-    return min_i64(min_i64(SURVEYED_VALUES / cost, MAX_SURVEYED_SIZES), counts->sizes[count]);
+    const int64_t share = edges_affordable(p) / (int64_t)counts->count;
+    return min_i64(min_i64(share, MAX_SURVEYED_SIZES), counts->sizes[count]);
 }
 
 /* The size after a wrong one is tried too, since all are wrong up to an index that the model takes.
@@ -197,26 +203,9 @@ uint32_t edges_check(struct lowering_request request, const struct probing *p, s
     for (int size = 0; size < MAX_EDGE_SIZES; size++) {
         request.forced_size = size;
         if ((unprobed | wrong << 1) >> size & 1)
-            wrong |= (uint32_t)!is_right(request, p, false, suspects) << size;
+            wrong |= (uint32_t)!edges_is_right(request, p, false, suspects) << size;
     }
     return wrong;
-}
-
-uint64_t edges_check_together(struct lowering_request request, const struct probing *p,
-                              uint64_t counts, struct deferrals *suspects)
-{
-    request.emptied = counts;
-    if (__builtin_popcountll(counts) < 2 || is_right(request, p, false, suspects))
-        return 0;
-    /* Those are involved that are enough, on their own, to put it right. */
-    uint64_t involved = 0;
-    struct deferrals ignored = {0};
-    for (int k = 0; k < MAX_COUNTS; k++) {
-        request.emptied = counts & ~(UINT64_C(1) << k);
-        if (request.emptied != counts && is_right(request, p, false, &ignored))
-            involved |= UINT64_C(1) << k;
-    }
-    return involved ? involved : counts;
 }
 
 static bool has_wrong_count(const struct counts *counts, const uint32_t *wrong_at)
@@ -251,7 +240,7 @@ bool edges_hold_beyond(struct lowering_request request, const struct probing *p,
     request.forced_count = count + 1;
     for (request.forced_size = MAX_EDGE_SIZES; holds && request.forced_size < end;
          request.forced_size++)
-        holds = is_right(request, p, true, suspects);
+        holds = edges_is_right(request, p, true, suspects);
     return holds;
 }
 

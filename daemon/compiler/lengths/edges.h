@@ -18,11 +18,13 @@ void edges_add_noted_sizes(const struct probing *p);
 uint32_t edges_check(struct lowering_request request, const struct probing *p, size_t count,
                      uint32_t unprobed, struct deferrals *suspects);
 
-/* The first three of two joined lists are three in every probe, and at the edges of either list.
- * So this tries a set of counts, a bit for each, all at 0. It returns the set of those that the
- * template is then wrong for, and adds to `suspects` likewise. */
-uint64_t edges_check_together(struct lowering_request request, const struct probing *p,
-                              uint64_t counts, struct deferrals *suspects);
+/* Lowers the model as asked, and compares its shapes and branches with the template's. With
+ * `may_fail`, it is also right if it cannot be lowered. Adds to `suspects` likewise. */
+bool edges_is_right(struct lowering_request request, const struct probing *p, bool may_fail,
+                    struct deferrals *suspects);
+
+/* How many lowerings a survey of the sizes may take. */
+int64_t edges_affordable(const struct probing *p);
 
 /* Does each unmatched probe have the template's fixed sizes, or a count at which calls fail anyway?
  * `wrong_at` has what edges_check() gave for each count. Adds to `suspects` likewise. */

@@ -5,6 +5,7 @@
 
 #define MAX_STACKED_SIZES 16
 #define MAX_EDGE_SIZES 32
+#define MAX_JOINT_LIMITS 32
 #define MAX_FITTED_ELEMENTS 64 /* Of a table. */
 
 /* A size of what a loop stacks, which follows from a count within the loop. */
@@ -15,6 +16,13 @@ struct stacked_size {
     const char *origin;
 };
 
+/* A call fails unless the sum of some counts, a bit for each, is at least this. A count in
+ * a loop adds its least value. */
+struct joint_limit {
+    uint64_t counts;
+    int64_t least_sum;
+};
+
 struct formulas {
     int count_sizes[MAX_COUNTS], count;
     int first_root; /* That of the first count. */
@@ -23,11 +31,14 @@ struct formulas {
     /* A bit for each small value of a count at which the plan does not give the model's answer. */
     uint32_t wrong_at[MAX_COUNTS];
 
-    /* A bit for each count of a set whose sum must be as large as it is in the least probe. */
-    uint64_t wrong_together;
+    struct joint_limit limits[MAX_JOINT_LIMITS];
+    int limit_count;
 
-    /* Set once a count's loop has ended: a bool scalar that says if no turn had such a value. */
-    struct value *was_right[MAX_COUNTS];
+    const struct written_size *written[MAX_SIZES]; /* A list for each size. */
+
+    /* Set once a count's loop has ended: a bool scalar that says if no turn had such a value, and
+     * the count's least value in any turn. */
+    struct value *was_right[MAX_COUNTS], *least[MAX_COUNTS];
 
     struct stacked_size stacked[MAX_STACKED_SIZES];
     int stacked_count;
@@ -56,6 +67,15 @@ uint32_t counts_find_steep_lines(const struct size_template *t, const int64_t *c
 /* A value of a count at which two formulas that both fit a size's probes disagree, or -1. `count`
  * has its value in each probe, and `ignored` a bit for each small value that is not to be given. */
 int64_t counts_find_doubt(const struct size_template *t, const int64_t *count, uint32_t ignored);
+
+/* written_sizes.c: keeps each value that the plan computes a size as. The formula may differ from
+ * one use to the next, as more counts become known. */
+void written_sizes_add(struct masking *m, int size, struct value *value);
+
+/* What the plan makes of a size at the counts of an edge. It is `actual` unless some formula is
+ * known to give another number. */
+int64_t written_sizes_evaluate(const struct masking *m, int size, const struct counts *edge,
+                               int64_t actual);
 
 /* Fails the builder, for a size that no formula gives. */
 struct value *counts_refuse(struct masking *m);

@@ -14,8 +14,8 @@
  *
  * Sizes that depend on data (ir/counts.h) use steps 1 to 3, with each size computed from the counts
  * by the formula that fits all the probes (counts.c). Such a plan has exact input shapes. Where the
- * model departs from the formulas (edges.h), the node at fault is deferred, or else the call fails
- * (resolve.c).
+ * model departs from the formulas (edges.h, joint_edges.h), the node at fault is deferred, or else
+ * the call fails (resolve.c).
  *
  * Thread: any. A template does not change once its plan is made.
  */

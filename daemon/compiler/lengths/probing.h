@@ -6,8 +6,9 @@
 struct probing {
     struct lowering probes[MAX_PROBES];
     int count;
-    struct size_template *t; /* Of all the probes, once there are two. */
-    gpud_error refusal;      /* Why the last probe was not taken. */
+    struct size_template *t;       /* Of all the probes, once there are two. */
+    const struct masking *masking; /* While the template is written out, for counts. */
+    gpud_error refusal;            /* Why the last probe was not taken. */
     uint32_t unmatched; /* A bit for each probe of counts that lowered, but to another graph. */
     bool counts_differ; /* A probe had more or fewer counts than the first. */
 

@@ -5,6 +5,7 @@
 
 #include "compiler/lengths/edges.h"
 #include "compiler/lengths/formulas.h"
+#include "compiler/lengths/joint_edges.h"
 #include "compiler/rewrite.h"
 
 #define COUNT_PROBES 12
@@ -33,28 +34,30 @@ struct resolution {
 };
 
 #define WRONG_THEN ", for which the model fails, takes another branch or gives other shapes"
+#define VERY_FEW "it gave very few elements" WRONG_THEN
 
 static const char *edge_message(uint32_t wrong_at)
 {
     if (wrong_at == 1)
         return "it gave no elements" WRONG_THEN;
-    return wrong_at == 2 ? "it gave one element" WRONG_THEN
-                         : "it gave very few elements" WRONG_THEN;
+    return wrong_at == 2 ? "it gave one element" WRONG_THEN : VERY_FEW;
 }
 
-static struct value *check_sum_of_counts(struct masking *m)
+static struct value *check_limit(struct masking *m, struct joint_limit limit)
 {
     struct builder *b = m->b;
-    struct value *spare = ir_int(b, GPUD_INT64, 0),
-                 *least = ir_int(b, GPUD_INT64, LEAST_PROBED_SIZE);
+    struct value *sum = ir_int(b, GPUD_INT64, 0);
     for (int k = 0; k < m->formulas->count; k++) {
-        if (!(m->formulas->wrong_together >> k & 1))
+        if (!(limit.counts >> k & 1))
             continue;
         builder_set_origin(b, builder_counts(b)->origins[k]);
-        spare = map2(b, MAP_ADD, spare, map2(b, MAP_SUB, count_value(m, k), least));
+        sum = map2(b, MAP_ADD, sum,
+                   m->formulas->least[k] ? m->formulas->least[k] : count_value(m, k));
     }
-    return ir_check(b, map2(b, MAP_LE, ir_int(b, GPUD_INT64, 0), spare), CHECK_VALID,
-                    "it and other nodes gave very few elements" WRONG_THEN);
+    return ir_check(b, map2(b, MAP_LE, ir_int(b, GPUD_INT64, limit.least_sum), sum), CHECK_VALID,
+                    __builtin_popcountll(limit.counts) > 1
+                        ? "it and other nodes gave very few elements" WRONG_THEN
+                        : VERY_FEW);
 }
 
 /* An int64 1, whose computation fails the call at the counts that the plan is not right for. */
@@ -71,8 +74,8 @@ static struct value *check_counts(struct masking *m)
         all = map2(b, MAP_AND, all,
                    ir_check(b, holds, CHECK_VALID, edge_message(known->wrong_at[k])));
     }
-    if (known->wrong_together)
-        all = map2(b, MAP_AND, all, check_sum_of_counts(m));
+    for (int i = 0; i < known->limit_count; i++)
+        all = map2(b, MAP_AND, all, check_limit(m, known->limits[i]));
     for (int i = 0; i < known->stacked_count; i++) {
         builder_set_origin(b, known->stacked[i].origin);
         all = map2(b, MAP_AND, all,
@@ -83,27 +86,22 @@ static struct value *check_counts(struct masking *m)
     return ir_cast(b, all, GPUD_INT64);
 }
 
-/* The hidden output has the size of each padded axis of each output, and then the checks. */
-static void add_sizes_output(struct masking *m, struct lowering *lowering, struct value *checks)
+/* The sizes of the outputs' padded axes, with room for one more value. NULL on failure. */
+static struct value **output_sizes(struct masking *m, const struct lowering *lowering,
+                                   size_t *count)
 {
-    struct value **parts =
+    struct value **sizes =
         builder_alloc(m->b, lowering->result_count * MAX_RANK + 1, sizeof(struct value *));
-    size_t count = 0;
-    for (size_t i = 0; parts && i < lowering->result_count; i++) {
+    for (size_t i = 0; sizes && i < lowering->result_count && !builder_failed(m->b); i++) {
         const struct template_node *node = &m->t->nodes[m->t->roots[i]];
         builder_set_origin(m->b, node->sample->origin);
         for (int axis = 0; axis < node->rank; axis++) {
             if (lowering->outputs[i].padded_axes >> axis & 1)
-                parts[count++] = ir_reshape(m->b, size_value(m, node->dims[axis]), SHAPE(1));
+                sizes[(*count)++] = ir_reshape(m->b, size_value(m, node->dims[axis]), SHAPE(1));
         }
     }
     builder_set_origin(m->b, NULL);
-    if (!parts)
-        return;
-    parts[count++] = ir_reshape(m->b, checks, SHAPE(1));
-    struct value *sizes = ir_concat(m->b, parts, count, 0);
-    lowering->results[lowering->result_count++] = sizes;
-    add_hidden_port(m, lowering, true, sizes);
+    return sizes;
 }
 
 static void name_counts(struct masking *m, const struct probing *p)
@@ -202,13 +200,29 @@ static void refuse_count(struct builder *b, int count)
     builder_fail(b, GPUD_UNSUPPORTED, NO_FORMULA);
 }
 
-/* A bit for each count outside the loops at whose 0 the plan is right. */
-static uint64_t counts_served_empty(struct builder *b, const struct formulas *known)
+/* Adds a hidden output, which has the outputs' sizes and then the checks. */
+static void write_plan(const struct lowering_request *request, struct resolution *r,
+                       struct masking *m)
 {
-    uint64_t set = 0;
-    for (int k = 0; k < known->count; k++)
-        set |= (uint64_t)(!(known->wrong_at[k] & 1) && !builder_counts(b)->turns[k]) << k;
-    return set;
+    struct lowering *bound = &r->probing.probes[0];
+    size_t count = 0;
+    mask_lowering(m, bound);
+    struct value **parts = output_sizes(m, bound, &count);
+
+    r->probing.masking = m;
+    if (!joint_edges_check(*request, &r->probing, &r->suspects))
+        refuse_count(m->b, 0);
+
+    r->probing.masking = NULL;
+    r->flaws += m->formulas->limit_count;
+
+    if (builder_failed(m->b))
+        return;
+
+    parts[count++] = ir_reshape(m->b, check_counts(m), SHAPE(1));
+    struct value *hidden = ir_concat(m->b, parts, count, 0);
+    bound->results[bound->result_count++] = hidden;
+    add_hidden_port(m, bound, true, hidden);
 }
 
 static gpud_status mask_counts(const struct lowering_request *request, struct resolution *r,
@@ -232,14 +246,8 @@ static gpud_status mask_counts(const struct lowering_request *request, struct re
     if (!builder_failed(b) &&
         !edges_explain_unmatched(*request, p, formulas.wrong_at, &r->suspects))
         refuse_count(b, 0);
-    if (!builder_failed(b)) {
-        formulas.wrong_together =
-            edges_check_together(*request, p, counts_served_empty(b, &formulas), &r->suspects);
-        r->flaws += formulas.wrong_together != 0;
-        mask_lowering(&m, bound);
-    }
     if (!builder_failed(b))
-        add_sizes_output(&m, bound, check_counts(&m));
+        write_plan(request, r, &m);
     if (formulas.unfitted != NO_INDEX)
         edges_find_source(p, formulas.unfitted, &r->suspects);
     /* A loop that gives nothing but a size is never ended. */

@@ -195,7 +195,7 @@ static struct value *lower_if(struct builder *b, const struct node *node)
         builder_counts(b)->trends = earlier;
         struct value **outputs = lower_branch(b, node, taken, node->taken);
         digest_add(&builder_counts(b)->trends, &trends, sizeof trends);
-        if (outputs && (builder_counts(b)->forced || builder_counts(b)->emptied) &&
+        if (outputs && (builder_counts(b)->forced || builder_counts(b)->given_sizes) &&
             !condition->varies)
             excuse_empty_shortcut(b, node, taken, outputs, before);
         for (size_t i = 0; outputs && i < node->output_count; i++)

@@ -257,8 +257,7 @@ static bool lower_rolled(struct builder *b, const struct loop_node *l)
     struct trace t;
     const struct counts before = *builder_counts(b);
     const int64_t serial = graph_serial(b);
-    builder_counts(b)->forced = builder_counts(b)->emptied = 0;
-    builder_counts(b)->probe = PROBE_BELOW_BOUND;
+    counts_choose_probe(b, PROBE_BELOW_BOUND);
     const bool traced = trace_body(b, l, INT32_MAX, true, &t);
     *builder_counts(b) = before;
     if (l->buffers)

@@ -157,8 +157,7 @@ static bool run_trial(struct builder *b, struct loop_buffers *s, enum trial tria
     struct counts *counts = builder_counts(b);
     const struct counts saved = *counts;
     const int64_t serial = graph_serial(b);
-    counts->forced = counts->emptied = 0;
-    counts->probe = probes[trial];
+    counts_choose_probe(b, probes[trial]);
     struct value *outer = *graph_open_loop(b), *turn = ir_loop_begin(b, INT32_MAX);
     l->inputs[IN_TRIPS] = ir_carried(b, turn, int64_of(b, 0));
     l->inputs[IN_CONDITION] = ir_int(b, GPUD_BOOL, 1);

@@ -80,8 +80,10 @@ static struct value *slice_axis(struct builder *b, struct value *x, int axis, in
     int64_t count = step > 0 ? ceil_div(max_i64(end - start, 0), step)
                              : ceil_div(max_i64(start - end, 0), -step);
     note_start(b, x, axis, start, count);
-    return takes_blocks ? row_blocks_slice(b, x, axis, start, count)
-                        : ir_slice(b, x, axis, start, count, step);
+    if (takes_blocks)
+        return row_blocks_slice(b, x, axis, start, count);
+    return start == 0 && step == 1 ? slice_front(b, x, axis, count)
+                                   : ir_slice(b, x, axis, start, count, step);
 }
 
 /* Where a slice starts or ends, between `least` and `top`. */
@@ -139,7 +141,11 @@ static struct value *slice_computed(struct builder *b, const struct node *node, 
             checked(b, node, first, map2(b, MAP_EQ, distance, ir_int(b, GPUD_INT64, width)),
                     CHECK_VALID, "a window whose position is computed must lie within its axis");
 
-    struct value *at = ir_iota(b, ceil_div(is_window ? width : size, step > 0 ? step : -step));
+    /* A deferred slice's bound is the whole axis, since a quotient would need a formula that no
+     * node's shape could check. */
+    const int64_t most = ceil_div(is_window ? width : size, step > 0 ? step : -step);
+    struct value *at = ir_iota(b, is_deferred ? size : most);
+
     if (!is_window) {
         distance = add(b, distance, ir_int(b, GPUD_INT64, step > 0 ? step - 1 : step + 1));
         at = (is_deferred ? ir_trim : keep_first)(b, at, 0,
