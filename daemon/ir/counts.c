@@ -40,6 +40,9 @@ static int64_t choose_size(const struct counts *counts, size_t index, int64_t bo
         return bound;
     if (counts->probe >= FIRST_CODED_PROBE)
         return (index + 1) >> (counts->probe - FIRST_CODED_PROBE) & 1 ? least : bound;
+    if (counts->probe >= FIRST_STEPPED_PROBE)
+        return min_i64(least + (counts->probe - FIRST_STEPPED_PROBE + 1 + (int)index % 2) / 2,
+                       bound);
     if (counts->probe == PROBE_OF_LEAST_SIZES)
         return least;
     if (counts->probe == PROBE_BELOW_BOUND)

@@ -38,6 +38,9 @@ struct value *ir_trim(struct builder *b, struct value *x, int axis, struct value
  * and their bounds to the rest. */
 #define FIRST_CODED_PROBE 65536
 
+/* From this probe on, the even and the odd counts take turns to grow by 1 from the least size. */
+#define FIRST_STEPPED_PROBE 32768
+
 #define SIZE_AT_BOUND (-1)
 
 #define MAX_DEFERRALS 32

@@ -9,6 +9,7 @@
 #include "compiler/rewrite.h"
 
 #define COUNT_PROBES 12
+#define STEPPED_PROBES 8
 #define MAX_ROUNDS 6
 
 /* A probe may fail only because the other counts happen to be small. */
@@ -162,6 +163,17 @@ static void tell_counts_apart(struct lowering_request probe, struct probing *p)
     }
 }
 
+/* Doubts are found only in the formulas of one count. Those of a sum of counts, which may be
+ * clamped or divided, are settled by probes whose sums are small and consecutive. */
+static void step_through_sums(struct lowering_request probe, struct probing *p)
+{
+    for (int step = 0; builder_counts(p->probes[0].builder)->count > 1 && step < STEPPED_PROBES;
+         step++) {
+        probe.probe = FIRST_STEPPED_PROBE + step;
+        probing_add(p, &probe);
+    }
+}
+
 /* Adds probes where the formulas are in doubt. A small value that cannot be probed becomes an edge.
  */
 static gpud_status settle_doubts(struct lowering_request probe, struct resolution *r,
@@ -170,6 +182,8 @@ static gpud_status settle_doubts(struct lowering_request probe, struct resolutio
     struct probing *p = &r->probing;
     const struct counts *bound = builder_counts(p->probes[0].builder);
     tell_counts_apart(probe, p);
+    step_through_sums(probe, p);
+
     probe.probe = COUNT_PROBES;
     edges_add_noted_sizes(p);
     for (size_t k = 0, failures = 0; k < bound->count; probe.probe++) {

@@ -8,7 +8,7 @@
 #include "compiler/lengths/lengths.h"
 #include "ir/graph.h"
 
-#define MAX_PROBES 24
+#define MAX_PROBES 32
 #define MAX_SIZES 4096
 #define NO_INDEX (-1)
 
