@@ -30,7 +30,6 @@ struct value *ir_check(struct builder *b, struct value *holds, enum check kind, 
 }
 
 static void list_check(struct builder *b, struct value *holds, const struct value *turn)
-
 {
     struct checks *checks = &builder_counts(b)->checks;
     struct listed_check *added = builder_alloc(b, 1, sizeof *added);
@@ -76,7 +75,6 @@ bool checks_require(struct builder *b, struct value **outputs, size_t count)
     for (size_t i = 0; i < count + counts->count; i++)
         roots[i] = i < count ? outputs[i] : counts->values[i - count];
     struct walk needed = graph_walk(b, roots, count + counts->count, value_is_known);
-
     struct value *all = NULL;
     bool is_in_loop = false;
     for (; check && !is_in_loop; check = check->earlier) {

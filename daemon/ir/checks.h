@@ -10,7 +10,6 @@
 struct listed_check {
     struct value *holds;
     const struct value *turn; /* Of the loop that it belongs to, or NULL. */
-
     const struct listed_check *earlier;
 };
 

@@ -64,7 +64,6 @@ struct value *ir_loop_end(struct builder *b, struct value *turn, const struct lo
     struct value *holds = builder_counts(b)->checks.leave_loops ? checks_take(b, turn) : NULL;
     const size_t carried_count = body->carried_count + (holds != NULL);
     const size_t count = LOOP_FIRST_CARRIED + 2 * carried_count + body->stacked_count;
-
     struct value **operands = builder_alloc(b, count, sizeof(struct value *));
     if (!operands || !graph_can_add(b, body->carried, body->carried_count) ||
         !graph_can_add(b, body->next, body->carried_count) ||

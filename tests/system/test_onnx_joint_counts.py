@@ -9,6 +9,8 @@ from harness import GpudError, assert_outputs_close, reference
 from onnx_text import parse
 
 LENGTH = 70
+SHORT = 12
+
 COUNTS = [*range(8), LENGTH]
 CONSTANTS = (
     "<float zero={0}, int64[1] end={999}, int64 three={3}, bool go={1}, float[1] one={1},"
@@ -42,6 +44,17 @@ SERVED = {
     ),
 }
 
+# These read at a position that follows from the sum of the sizes, and are served from some sum on.
+# The first two are invalid below it. For the last, the probes leave the position in doubt.
+INDEXED = {
+    "fourth_from_the_end": ("l = Slice(j, m5, end) t = Gather(l, m4)", 4),
+    "third_last_of_every_third": ("l = Slice(j, k2, m1, k0, k3) t = Gather(l, m3)", 10),
+    "half_of_a_quarter": (
+        "m = Shape(j) d = Div(m, k4) l = Slice(j, k0, d) o, t = Split<num_outputs=2>(l)",
+        20,
+    ),
+}
+
 # Calls fail if the lists together are this short, though the model would take some of them.
 LIMITED = {
     "joined_to_its_tail": (JOIN + "l = Slice(j, k3, end) t = Concat<axis=0>(l, j)", 4),
@@ -49,24 +62,42 @@ LIMITED = {
 }
 
 
-def model(nodes, is_in_loop=False):
+def model(nodes, is_in_loop=False, length=LENGTH):
     flat = f"a = Identity(x) b = Identity(z) {nodes} y = Identity(t)"
     body = IN_A_LOOP.format(nodes) if is_in_loop else flat
     return parse(
-        18, f"(float[{LENGTH}] x, float[{LENGTH}] z) => (float[] y) {CONSTANTS} {{{body}}}"
+        18, f"(float[{length}] x, float[{length}] z) => (float[] y) {CONSTANTS} {{{body}}}"
     )
 
 
-def with_positives(*counts):
+def with_positives(*counts, length=LENGTH):
     random = np.random.default_rng(counts)
-    signs = [np.where(random.permutation(LENGTH) < count, 1, -1) for count in counts]
-    x, z = (np.array(signs) * random.uniform(1, 9, (2, LENGTH))).astype(np.float32)
+    signs = [np.where(random.permutation(length) < count, 1, -1) for count in counts]
+    x, z = (np.array(signs) * random.uniform(1, 9, (2, length))).astype(np.float32)
     return {"x": x, "z": z}
+
+
+def check_served_from(daemon, net, sizes, least_sum):
+    daemon.client.load("net", net)
+    served, expected = daemon.model("net"), reference(net)
+    for counts in itertools.product(sizes, repeat=2):
+        inputs = with_positives(*counts, length=max(sizes))
+        if sum(counts) >= least_sum:
+            assert_outputs_close(served.infer(inputs), expected(inputs))
+        else:
+            with pytest.raises(GpudError, match="very few elements"):
+                served.infer(inputs)
 
 
 @pytest.fixture(scope="module")
 def daemon(start_module_daemon, device):
     return start_module_daemon({}, device=device)
+
+
+@pytest.mark.parametrize("name", INDEXED)
+def test_a_position_is_right_unless_short_lists_fail_the_call(daemon, name):
+    nodes, least_sum = INDEXED[name]
+    check_served_from(daemon, model(JOIN + nodes, length=SHORT), range(SHORT + 1), least_sum)
 
 
 @pytest.mark.parametrize("is_in_loop", [False, True], ids=["plain", "in_a_loop"])
@@ -87,17 +118,7 @@ def test_all_small_counts_give_what_onnx_runtime_gives(daemon, name, is_in_loop)
 )
 def test_counts_that_no_formula_fits_fail_the_call(daemon, name, is_in_loop):
     nodes, least_sum = LIMITED[name]
-    net = model(nodes, is_in_loop)
-    daemon.client.load("net", net)
-    served, expected = daemon.model("net"), reference(net)
-
-    for counts in itertools.product(COUNTS, COUNTS):
-        inputs = with_positives(*counts)
-        if sum(counts) >= least_sum:
-            assert_outputs_close(served.infer(inputs), expected(inputs))
-        else:
-            with pytest.raises(GpudError, match="it and other nodes gave very few elements"):
-                served.infer(inputs)
+    check_served_from(daemon, model(nodes, is_in_loop), COUNTS, least_sum)
 
 
 def test_lists_that_a_loop_carries_may_be_short_together(daemon):

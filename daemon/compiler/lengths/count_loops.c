@@ -84,7 +84,6 @@ struct value *counts_end_loop(struct masking *m, const struct template_node *nod
         struct value *least = ir_carried(b, e.turn, ir_int(b, GPUD_INT64, INT32_MAX));
         carry(&e, least, map2(b, MAP_MIN, least, count_value(m, k)));
         if (known->wrong_at[k])
-
             carry_in_all_turns(&e, count_is_served(m, k));
     }
     const int sizes = own_count ? carry_stacked_sizes(m, node, &e) : 0;
@@ -102,7 +101,6 @@ struct value *counts_end_loop(struct masking *m, const struct template_node *nod
         known->was_right[*k] =
             known->wrong_at[*k] ? ir_loop_final(b, loop, next++) : ir_int(b, GPUD_BOOL, 1);
     }
-
     for (int i = 0; i < sizes; i++) {
         struct stacked_size *s = &known->stacked[known->stacked_count++];
         struct value *last = ir_loop_final(b, loop, next++);

@@ -238,6 +238,36 @@ static struct value *fit_number(struct masking *m, const int64_t *at)
     return fit_pair(m, at);
 }
 
+static struct value *as_size(struct masking *m, int size, struct value *value)
+{
+    if (m->t->sizes[size].is_extent)
+        value = apply(m->b, (struct formula){1, 0, 1, 0, INT64_MAX}, value);
+    written_sizes_add(m, size, value);
+    return value;
+}
+
+/* Several formulas may fit a number that follows from a sum of counts, and only those of noted
+ * sizes are checked. So another number, such as a last index, is made from a noted size if it can
+ * be. */
+static struct value *fit_unnoted(struct masking *m, const int64_t *at)
+{
+    const struct size_template *t = m->t;
+    struct formula f;
+    for (int k = 0; k < m->formulas->count; k++) {
+        if (find_formula(t, t->sizes[m->formulas->count_sizes[k]].at, at, false, &f))
+            return fit_number(m, at);
+    }
+    for (int size = 0; size < t->size_count; size++) {
+        const int64_t *base = t->sizes[size].at;
+        const bool is_fit =
+            t->sizes[size].is_noted && find_formula(t, base, at, false, &f) && f.divisor == 1;
+        struct value *value = is_fit ? fit_number(m, base) : NULL;
+        if (value)
+            return apply(m->b, f, as_size(m, size, value));
+    }
+    return fit_number(m, at);
+}
+
 struct value *counts_refuse(struct masking *m)
 {
     return builder_fail(
@@ -247,7 +277,8 @@ struct value *counts_refuse(struct masking *m)
 
 struct value *counts_size(struct masking *m, int size)
 {
-    struct value *value = fit_number(m, m->t->sizes[size].at);
+    struct value *value =
+        (m->t->sizes[size].is_noted ? fit_number : fit_unnoted)(m, m->t->sizes[size].at);
     for (int i = 0; !value && i < m->t->equation_count; i++) {
         const struct equation e = m->t->equations[i];
         if (e.product == size && varies(m, e.inner))
@@ -258,10 +289,7 @@ struct value *counts_size(struct masking *m, int size)
             m->formulas->unfitted = size;
         return counts_refuse(m);
     }
-    if (m->t->sizes[size].is_extent)
-        value = apply(m->b, (struct formula){1, 0, 1, 0, INT64_MAX}, value);
-    written_sizes_add(m, size, value);
-    return value;
+    return as_size(m, size, value);
 }
 
 struct value *counts_table(struct masking *m, int node)
@@ -288,7 +316,7 @@ struct value *counts_table(struct masking *m, int node)
             /* The size of an axis stops at 0. */
             const int size = template_size(m->t, at);
             element = size != NO_INDEX && m->t->sizes[size].is_extent ? counts_size(m, size)
-                                                                      : fit_number(m, at);
+                                                                      : fit_unnoted(m, at);
         }
         if (!element)
             return counts_refuse(m);

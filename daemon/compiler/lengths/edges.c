@@ -104,7 +104,7 @@ void edges_add_noted_sizes(const struct probing *p)
             int64_t at[MAX_PROBES] = {0};
             const int size = noted_size(p, note, axis, at) ? template_size(p->t, at) : NO_INDEX;
             if (size != NO_INDEX)
-                p->t->sizes[size].is_extent = true;
+                p->t->sizes[size].is_extent = p->t->sizes[size].is_noted = true;
         }
     }
 }

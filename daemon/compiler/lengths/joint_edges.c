@@ -5,7 +5,8 @@
 
 #define MAX_DRAWN_POINTS 256
 
-/* The range from which sizes are drawn grows by 1 after this many points. */
+/* Sizes are drawn from a range that starts small, and grows by 1 after so many points. */
+#define LEAST_SPREAD 3
 #define POINTS_PER_SPREAD 16
 
 /* The points after these are drawn. */
@@ -15,24 +16,34 @@ enum {
     FIRST_DRAWN_POINT
 };
 
+/* By how much a count exceeds its least size at a point, or SIZE_AT_BOUND. One point in four steps
+ * through the sums of neighbouring counts. In another, some counts are large, since a size may
+ * depart only then. */
+static int64_t choose_excess(int point, size_t count)
+{
+    if (point < FIRST_DRAWN_POINT)
+        return 0;
+    if (point % 4 == 0)
+        return (point / 4 + (int)count % 2) / 2;
+    struct digest draw = {0};
+    digest_add_word(&draw, (uint64_t)point * MAX_COUNTS + count);
+    if (point % 4 == 1 && draw.low % 3 == 0)
+        return SIZE_AT_BOUND;
+    return (int64_t)(draw.high % (LEAST_SPREAD + (uint64_t)point / POINTS_PER_SPREAD));
+}
+
 static void choose_point(const struct probing *p, int point, int64_t *sizes)
 {
     const struct counts *counts = builder_counts(p->probes[0].builder);
-    const uint64_t spread = point < FIRST_DRAWN_POINT ? 1 : 3 + (uint64_t)point / POINTS_PER_SPREAD;
     for (size_t k = 0; k < counts->count; k++) {
         const uint32_t wrong_at = p->masking->formulas->wrong_at[k];
-        struct digest draw = {0};
-        digest_add_word(&draw, (uint64_t)point * MAX_COUNTS + k);
-
-        int64_t size = __builtin_ctzll(~(uint64_t)wrong_at) + (int64_t)(draw.high % spread);
+        const int64_t excess = choose_excess(point, k);
+        int64_t size = __builtin_ctzll(~(uint64_t)wrong_at) + max_i64(excess, 0);
         while (size < MAX_EDGE_SIZES && wrong_at >> size & 1)
             size++;
-        /* A size may also depart only while some other count is large. */
-        const bool is_large = point >= FIRST_DRAWN_POINT && point % 3 == 0 && draw.low % 3 == 0;
-        const bool is_left_out =
-            point == POINT_OUTSIDE_LOOPS ? size > 0 || counts->turns[k] : is_large;
-
-        sizes[k] = is_left_out || size > counts->sizes[k] ? SIZE_AT_BOUND : size;
+        const bool is_left_out = point == POINT_OUTSIDE_LOOPS && (size > 0 || counts->turns[k]);
+        sizes[k] = is_left_out || excess == SIZE_AT_BOUND || size > counts->sizes[k] ? SIZE_AT_BOUND
+                                                                                     : size;
     }
 }
 
@@ -106,14 +117,12 @@ static struct joint_limit find_limit(struct lowering_request request, const stru
     }
     limit.least_sum = max_i64(sum + 1, least_probed_sum(p, limit.counts));
     raise_limit(request, p, sizes, sum, &limit);
-
     return limit;
 }
 
 static bool add_limit(struct formulas *known, struct joint_limit limit)
 {
     int at = 0;
-
     while (at < known->limit_count && known->limits[at].counts != limit.counts)
         at++;
     if (!limit.counts || at == MAX_JOINT_LIMITS)
@@ -139,7 +148,6 @@ bool joint_edges_check(struct lowering_request request, const struct probing *p,
     const int64_t points = FIRST_DRAWN_POINT + min_i64(edges_affordable(p), MAX_DRAWN_POINTS);
     int64_t sizes[MAX_COUNTS];
     struct digest tried[FIRST_DRAWN_POINT + MAX_DRAWN_POINTS] = {0};
-
     request.given_sizes = sizes;
     for (int point = 0; point < points; point++) {
         /* Few of the other points could come about, so the model need not accept them. */
@@ -148,7 +156,6 @@ bool joint_edges_check(struct lowering_request request, const struct probing *p,
         digest_add(&tried[point], sizes, (size_t)known->count * sizeof *sizes);
         if (is_repeat(tried, point))
             continue;
-
         while (obey_limits(known, sizes) && !edges_is_right(request, p, may_fail, suspects)) {
             if (!add_limit(known, find_limit(request, p, may_fail, sizes)))
                 return false;

@@ -183,7 +183,6 @@ static gpud_status settle_doubts(struct lowering_request probe, struct resolutio
     const struct counts *bound = builder_counts(p->probes[0].builder);
     tell_counts_apart(probe, p);
     step_through_sums(probe, p);
-
     probe.probe = COUNT_PROBES;
     edges_add_noted_sizes(p);
     for (size_t k = 0, failures = 0; k < bound->count; probe.probe++) {
@@ -226,10 +225,8 @@ static void write_plan(const struct lowering_request *request, struct resolution
     r->probing.masking = m;
     if (!joint_edges_check(*request, &r->probing, &r->suspects))
         refuse_count(m->b, 0);
-
     r->probing.masking = NULL;
     r->flaws += m->formulas->limit_count;
-
     if (builder_failed(m->b))
         return;
 

@@ -16,6 +16,7 @@ struct size {
     int64_t at[MAX_PROBES];
     bool varies;
     bool is_extent; /* Of an axis, so a call's must not exceed the capacity. */
+    bool is_noted;  /* A node's shape shows it, so its formula can be checked at the edges. */
     int slot;       /* Its place in the hidden input of integers, or NO_INDEX. */
 };
 

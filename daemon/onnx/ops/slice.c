@@ -145,7 +145,6 @@ static struct value *slice_computed(struct builder *b, const struct node *node, 
      * node's shape could check. */
     const int64_t most = ceil_div(is_window ? width : size, step > 0 ? step : -step);
     struct value *at = ir_iota(b, is_deferred ? size : most);
-
     if (!is_window) {
         distance = add(b, distance, ir_int(b, GPUD_INT64, step > 0 ? step - 1 : step + 1));
         at = (is_deferred ? ir_trim : keep_first)(b, at, 0,
@@ -255,6 +254,7 @@ static struct value *lower_split(struct builder *b, const struct node *node)
 
     for (int i = 0; i < count && !builder_failed(b); i++) {
         int64_t part = given ? parts[i] : min_i64(ceil_div(size, count), size - start);
+        note_start(b, x, axis, start, part);
         node_set_output(node, (size_t)i, row_blocks_slice(b, x, axis, start, part));
         start += builder_failed(b) ? 0 : part;
     }

@@ -78,12 +78,11 @@ void own_daemon_freeze(const struct own_daemon *d)
 void own_daemon_end(struct own_daemon *d, int signal)
 {
     static char log[64 * 1024];
-        /* SIGCONT must come first. At the daemon's exit, it would discard the SIGSTOP with which
+    /* SIGCONT must come first. At the daemon's exit, it would discard the SIGSTOP with which
      * LeakSanitizer stops each thread, and the leak check would wait for ever. */
     if (signal != SIGKILL)
         kill(d->pid, SIGCONT);
     kill(d->pid, signal);
-
     size_t length = 0;
     for (ssize_t count; (count = read(d->log, log + length, sizeof log - 1 - length)) > 0;)
         length += (size_t)count;
