@@ -44,14 +44,13 @@ SERVED = {
     ),
 }
 
-# These read at a position that follows from the sum of the sizes, and are served from some sum on.
-# The first two are invalid below it. For the last, the probes leave the position in doubt.
+# These read at a position that follows from the sum of the sizes. Each is valid from some sum on.
 INDEXED = {
     "fourth_from_the_end": ("l = Slice(j, m5, end) t = Gather(l, m4)", 4),
     "third_last_of_every_third": ("l = Slice(j, k2, m1, k0, k3) t = Gather(l, m3)", 10),
     "half_of_a_quarter": (
         "m = Shape(j) d = Div(m, k4) l = Slice(j, k0, d) o, t = Split<num_outputs=2>(l)",
-        20,
+        0,
     ),
 }
 
@@ -95,7 +94,7 @@ def daemon(start_module_daemon, device):
 
 
 @pytest.mark.parametrize("name", INDEXED)
-def test_a_position_is_right_unless_short_lists_fail_the_call(daemon, name):
+def test_a_position_is_right_wherever_it_is_valid(daemon, name):
     nodes, least_sum = INDEXED[name]
     check_served_from(daemon, model(JOIN + nodes, length=SHORT), range(SHORT + 1), least_sum)
 
@@ -119,6 +118,18 @@ def test_all_small_counts_give_what_onnx_runtime_gives(daemon, name, is_in_loop)
 def test_counts_that_no_formula_fits_fail_the_call(daemon, name, is_in_loop):
     nodes, least_sum = LIMITED[name]
     check_served_from(daemon, model(nodes, is_in_loop), COUNTS, least_sum)
+
+
+def test_a_quotient_of_a_sum_is_right_between_the_probes(daemon):
+    net = model(
+        JOIN + "m = Shape(j) d = Div(m, k4) l = Slice(j, k0, d) s = Concat<axis=0>(k0, k1)"
+        " o = Unsqueeze(l, s) t = AveragePool<kernel_shape=[2], strides=[4], pads=[1,1]>(o)"
+    )
+    daemon.client.load("net", net)
+    served, expected = daemon.model("net"), reference(net)
+    for counts in itertools.product([10, LENGTH], range(10, LENGTH + 1)):
+        inputs = with_positives(*counts)
+        assert_outputs_close(served.infer(inputs), expected(inputs))
 
 
 def test_lists_that_a_loop_carries_may_be_short_together(daemon):

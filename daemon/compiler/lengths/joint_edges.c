@@ -103,7 +103,7 @@ static struct joint_limit find_limit(struct lowering_request request, const stru
     const int count = p->masking->formulas->count;
     struct joint_limit limit = {0};
     struct deferrals ignored = {0};
-    int64_t sizes[MAX_COUNTS], sum = 0;
+    int64_t sizes[MAX_COUNTS] = {0}, sum = 0;
     for (int k = 0; k < count; k++)
         sizes[k] = wrong[k];
     request.given_sizes = sizes;
@@ -132,6 +132,29 @@ static bool add_limit(struct formulas *known, struct joint_limit limit)
     return true;
 }
 
+/* Is there a probe in which none of these counts is larger than at the point? */
+static bool is_beyond_a_probe(const struct probing *p, uint64_t counts, const int64_t *sizes)
+{
+    for (int i = 0; i < p->count; i++) {
+        bool is_beyond = true;
+        for (int k = 0; k < MAX_COUNTS; k++)
+            is_beyond &=
+                !(counts >> k & 1) || builder_counts(p->probes[i].builder)->sizes[k] <= sizes[k];
+        if (is_beyond)
+            return true;
+    }
+    return false;
+}
+
+static void add_missed(struct missed_points *missed, uint64_t counts, const int64_t *sizes)
+{
+    if (missed->count == MAX_MISSED_POINTS)
+        return;
+    for (int k = 0; k < MAX_COUNTS; k++)
+        missed->sizes[missed->count][k] = counts >> k & 1 ? sizes[k] : SIZE_AT_BOUND;
+    missed->count++;
+}
+
 /* With few counts, most draws repeat an earlier one. */
 static bool is_repeat(const struct digest *tried, int point)
 {
@@ -142,11 +165,11 @@ static bool is_repeat(const struct digest *tried, int point)
 }
 
 bool joint_edges_check(struct lowering_request request, const struct probing *p,
-                       struct deferrals *suspects)
+                       struct deferrals *suspects, struct missed_points *missed)
 {
     struct formulas *known = p->masking->formulas;
     const int64_t points = FIRST_DRAWN_POINT + min_i64(edges_affordable(p), MAX_DRAWN_POINTS);
-    int64_t sizes[MAX_COUNTS];
+    int64_t sizes[MAX_COUNTS] = {0};
     struct digest tried[FIRST_DRAWN_POINT + MAX_DRAWN_POINTS] = {0};
     request.given_sizes = sizes;
     for (int point = 0; point < points; point++) {
@@ -157,7 +180,12 @@ bool joint_edges_check(struct lowering_request request, const struct probing *p,
         if (is_repeat(tried, point))
             continue;
         while (obey_limits(known, sizes) && !edges_is_right(request, p, may_fail, suspects)) {
-            if (!add_limit(known, find_limit(request, p, may_fail, sizes)))
+            const struct joint_limit limit = find_limit(request, p, may_fail, sizes);
+            if (is_beyond_a_probe(p, limit.counts, sizes)) {
+                add_missed(missed, limit.counts, sizes);
+                return false;
+            }
+            if (!add_limit(known, limit))
                 return false;
         }
     }

@@ -32,6 +32,7 @@ struct resolution {
     struct deferrals suspects;     /* Those that are deferred already, and more. */
     int flaws;                     /* Weighs the values of the counts at which calls fail. */
     uint32_t unprobed[MAX_COUNTS]; /* A bit for each small value in doubt. */
+    struct missed_points missed;
 };
 
 #define WRONG_THEN ", for which the model fails, takes another branch or gives other shapes"
@@ -174,6 +175,15 @@ static void step_through_sums(struct lowering_request probe, struct probing *p)
     }
 }
 
+static void add_missed_points(struct lowering_request probe, struct resolution *r)
+{
+    probe.at_bound = builder_counts(r->probing.probes[0].builder);
+    for (int i = 0; i < r->missed.count; i++) {
+        probe.given_sizes = r->missed.sizes[i];
+        probing_add(&r->probing, &probe);
+    }
+}
+
 /* Adds probes where the formulas are in doubt. A small value that cannot be probed becomes an edge.
  */
 static gpud_status settle_doubts(struct lowering_request probe, struct resolution *r,
@@ -183,6 +193,7 @@ static gpud_status settle_doubts(struct lowering_request probe, struct resolutio
     const struct counts *bound = builder_counts(p->probes[0].builder);
     tell_counts_apart(probe, p);
     step_through_sums(probe, p);
+    add_missed_points(probe, r);
     probe.probe = COUNT_PROBES;
     edges_add_noted_sizes(p);
     for (size_t k = 0, failures = 0; k < bound->count; probe.probe++) {
@@ -223,7 +234,7 @@ static void write_plan(const struct lowering_request *request, struct resolution
     struct value **parts = output_sizes(m, bound, &count);
 
     r->probing.masking = m;
-    if (!joint_edges_check(*request, &r->probing, &r->suspects))
+    if (!joint_edges_check(*request, &r->probing, &r->suspects, &r->missed))
         refuse_count(m->b, 0);
     r->probing.masking = NULL;
     r->flaws += m->formulas->limit_count;
@@ -277,8 +288,8 @@ static gpud_status mask_counts(const struct lowering_request *request, struct re
     return builder_status(b, err);
 }
 
-static gpud_status resolve(const struct lowering_request *request, struct lowering *bound,
-                           struct resolution *r, gpud_error *err)
+static gpud_status resolve_once(const struct lowering_request *request, struct lowering *bound,
+                                struct resolution *r, gpud_error *err)
 {
     struct probing *p = memset(&r->probing, 0, sizeof r->probing);
     r->flaws = 0;
@@ -295,6 +306,22 @@ static gpud_status resolve(const struct lowering_request *request, struct loweri
         edges_find_obstacle(*request, bound, &r->suspects);
     r->suspects.keeps_apart |= status != GPUD_OK && p->counts_differ && r->suspects.count > 0;
     return status;
+}
+
+/* Starts again for each point that the probes turn out to have missed. */
+static gpud_status resolve(const struct lowering_request *request, struct lowering *bound,
+                           struct resolution *r, gpud_error *err)
+{
+    for (r->missed.count = 0;;) {
+        const int known = r->missed.count;
+        gpud_status status = resolve_once(request, bound, r, err);
+        if (r->missed.count == known)
+            return status;
+        lowering_free(bound);
+        status = lower_call(request, bound, err);
+        if (status != GPUD_OK)
+            return status;
+    }
 }
 
 static void lower_deferring(const struct source *source, struct builder *b,
