@@ -44,12 +44,6 @@ void checks_add(struct builder *b, struct value *holds)
     list_check(b, holds, counts_loop_of(b, holds));
 }
 
-static struct value *conjoin(struct builder *b, struct value *all, struct value *holds)
-{
-    holds = ir_reshape(b, holds, SCALAR_SHAPE);
-    return all ? map2(b, MAP_AND, holds, all) : holds;
-}
-
 struct value *checks_take(struct builder *b, const struct value *turn)
 {
     struct checks *checks = &builder_counts(b)->checks;
@@ -58,7 +52,7 @@ struct value *checks_take(struct builder *b, const struct value *turn)
     /* The others are listed anew, since a saved copy of the list may still be restored. */
     for (checks->last = NULL; check; check = check->earlier) {
         if (check->turn == turn)
-            all = conjoin(b, all, check->holds);
+            all = both(b, all, ir_reshape(b, check->holds, SCALAR_SHAPE));
         else
             list_check(b, check->holds, check->turn);
     }
@@ -82,7 +76,7 @@ bool checks_require(struct builder *b, struct value **outputs, size_t count)
         if (v->position < needed.count && needed.values[v->position] == v)
             continue;
         is_in_loop = check->turn;
-        all = conjoin(b, all, v);
+        all = both(b, all, ir_reshape(b, v, SCALAR_SHAPE));
     }
     walk_free(&needed);
     for (size_t i = 0; all && !is_in_loop && i < count; i++)

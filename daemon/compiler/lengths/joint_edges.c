@@ -125,7 +125,7 @@ static bool add_limit(struct formulas *known, struct joint_limit limit)
     int at = 0;
     while (at < known->limit_count && known->limits[at].counts != limit.counts)
         at++;
-    if (!limit.counts || at == MAX_JOINT_LIMITS)
+    if (at == MAX_JOINT_LIMITS)
         return false;
     known->limit_count += at == known->limit_count;
     known->limits[at] = limit;
