@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 from harness import GpudError, assert_outputs_close, reference
 from onnx_text import parse
@@ -78,11 +79,13 @@ def with_positives(*counts, length=LENGTH):
 
 def check_served_from(daemon, net, sizes, least_sum):
     daemon.client.load("net", net)
-    served, expected = daemon.model("net"), reference(net)
+    # Some releases of ONNX Runtime refuse to split an empty tensor.
+    served, peer = daemon.model("net"), ReferenceEvaluator(net)
     for counts in itertools.product(sizes, repeat=2):
         inputs = with_positives(*counts, length=max(sizes))
         if sum(counts) >= least_sum:
-            assert_outputs_close(served.infer(inputs), expected(inputs))
+            expected = dict(zip(peer.output_names, peer.run(None, inputs), strict=True))
+            assert_outputs_close(served.infer(inputs), expected)
         else:
             with pytest.raises(GpudError, match="very few elements"):
                 served.infer(inputs)
