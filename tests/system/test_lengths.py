@@ -121,6 +121,24 @@ def test_many_sizes_need_few_compiles(daemon):
     assert 0 < daemon.metric("gpud_padding_bytes_total") < daemon.metric("gpud_input_bytes_total")
 
 
+def test_only_a_busy_model_gets_a_closer_plan(start_daemon):
+    net = parse(17, "(float[1, t, 512] x) => (float[1, 1, 512] y) { y = ReduceMax<axes=[1]>(x) }")
+    daemon = start_daemon({"net": net})
+    model, rows = daemon.model("net"), np.ones((1, 128, 512), np.float32)
+
+    def padded_to(lengths):
+        before = daemon.model_report("net")["input_bytes"]
+        for length in lengths:
+            model.infer({"x": rows[:, :length]})
+        daemon.await_tuning()
+        return (daemon.model_report("net")["input_bytes"] - before) / len(lengths) / (512 * 4)
+
+    padded_to([128, 127])
+    assert [padded_to(range(70, 90)) for _ in range(2)] == [128, 128]
+    padded_to([*range(70, 90)] * 220)
+    assert padded_to(range(70, 90)) == 96
+
+
 def test_the_largest_of_the_waiting_calls_is_compiled_for_first(start_daemon):
     steps = " ".join(f"v{i + 1} = Tanh(v{i})" for i in range(2000))
     model = parse(18, f"(float[n, t] v0) => (float[n, t] v2000) {{ {steps} }}")

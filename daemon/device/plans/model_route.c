@@ -19,6 +19,11 @@
 /* A tighter plan is compiled once a call is less than this share of the one that serves it. */
 #define LEAST_FILL 0.5
 
+/* After this many calls, any plan that is this much smaller is worth compiling, up to a count. */
+#define BUSY_CALLS 4096
+#define CLOSE_FILL 0.8
+#define MAX_CLOSE_PLANS 10
+
 /* After this many padded plans have refused a shape, it gets an exact one. */
 #define MAX_REFUSALS 2
 
@@ -155,6 +160,16 @@ static double tightest_bytes(const struct plan *plan, const struct plan_sizes *s
     return total;
 }
 
+static bool is_too_roomy(const struct served_model *model, const struct plan *plan,
+                         const struct plan_sizes *sizes)
+{
+    const double bytes = (double)plan_input_bytes(plan), tightest = tightest_bytes(plan, sizes);
+    if (model->calls >= BUSY_CALLS && model->plan_count < MAX_CLOSE_PLANS)
+        return tightest <= CLOSE_FILL * bytes;
+    return (double)sizes->input_bytes < LEAST_FILL * bytes &&
+           tightest <= bytes * (1 + LEAST_FILL) / 2;
+}
+
 static void ask_for_better_plans(const struct request *request, struct choice_of_plan choice)
 {
     struct shape_binding *binding = choice.binding;
@@ -172,12 +187,10 @@ static void ask_for_better_plans(const struct request *request, struct choice_of
     if (binding->has_tightest_plan || is_only_shape)
         return;
 
-    const struct plan *plan = choice.padded->plan;
-    const double bytes = (double)plan_input_bytes(plan);
-    binding->has_tightest_plan =
-        (double)binding->sizes->input_bytes >= LEAST_FILL * bytes ||
-        tightest_bytes(plan, binding->sizes) > bytes * (1 + LEAST_FILL) / 2 ||
-        (!is_cheap(choice.padded, choice.fit) && compile_ahead(request, true));
+    if (!is_too_roomy(request->model, choice.padded->plan, binding->sizes))
+        binding->has_tightest_plan = request->model->calls >= BUSY_CALLS;
+    else if (!is_cheap(choice.padded, choice.fit))
+        binding->has_tightest_plan = compile_ahead(request, true);
 }
 
 /* Tuning any plan that has room for the call would take it off the quick tier. */
