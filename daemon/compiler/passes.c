@@ -30,6 +30,10 @@
 #define PIECE_BYTES (3 * MIB)
 #define PIECE_BYTES_PER_STEP (80 * KIB)
 
+/* A state that stays on the device is not copied, and its actors need batches of this many to pay
+ * for their launches. */
+#define LEAST_STATE_UNITS 32
+
 /* The builder is kept until plan_drop_graph(), since its graph computes the weights. */
 struct compiled_plan {
     struct plan plan;
@@ -221,6 +225,19 @@ static bool starves_wide_rows(const struct plan *plan, const struct target *targ
     return flops > plan->unit_flops * 3 / 4;
 }
 
+/* Could one of several inputs be an output of the call before? */
+static bool may_carry_state(const struct plan *plan)
+{
+    for (size_t i = 0; plan->signature->input_count > 1 && i < plan->signature->input_count; i++) {
+        for (size_t j = 0; j < plan->signature->output_count; j++) {
+            if (plan->inputs[i].dtype == plan->outputs[j].dtype &&
+                shape_equal(&plan->inputs[i].shape, &plan->outputs[j].shape))
+                return true;
+        }
+    }
+    return false;
+}
+
 static bool is_too_many(const struct plan *plan, const struct target *target, size_t transfer_bytes,
                         size_t units)
 {
@@ -234,7 +251,8 @@ static bool is_too_many(const struct plan *plan, const struct target *target, si
     for (size_t i = 0; i < plan->weight_count; i++)
         piece_bytes += plan->weights[i].bytes / 8;
     if (target->tensor_cores && plan->unit_flops < FLOPS_PER_HIDDEN_BYTE * (double)transfer_bytes &&
-        transfer_bytes > piece_bytes / units && may_halve)
+        transfer_bytes > piece_bytes / units && may_halve &&
+        (units > LEAST_STATE_UNITS || !may_carry_state(plan)))
         return true;
     return plan->unit_flops * (double)units > target->batch_flops ||
            plan->program.arena_bytes > arena_bytes / units ||

@@ -93,6 +93,9 @@ static inline bool conv_is_flat(const struct conv *c)
            c->geometry.pads[0] == 0;
 }
 
+/* A GPU applies up to this many of a scatter's updates in order. More get a thread each. */
+#define MAX_ORDERED_UPDATES 32
+
 /* As ir_scatter(), in place: `out` is [outer, size, inner]; `updates` are
  * [outer, count, inner], perhaps in a half type where `out` is float32. The int64 `indices` have
  * that shape too, with any strides. A bad index sets the unit's fault, and is skipped. */

@@ -1,6 +1,7 @@
 """`gpud-cli inspect --plan` and `--after` show the compiler's work."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -67,6 +68,31 @@ def test_it_says_why_a_region_was_declined(explain):
     ports = [[tensor(name, ["batch", 32, 2048])] for name in "xy"]
     text = explain(make_model(nodes, *ports), "--plan", "--precision", "fp16")
     assert "declined: no attention for" in text
+
+
+def test_the_zeros_of_a_scatter_lie_beside_an_earlier_kernel(explain):
+    nodes = [
+        node("MatMul", "x w", "p"),
+        node("Softmax", "p", "nodes"),
+        node("Transpose", "nodes", "turned"),
+        node("MatMul", "nodes turned", "messages"),
+        node("Shape", "messages", "shape"),
+        node("ConstantOfShape", "shape", "zeros"),
+        node("ScatterElements", "zeros ends messages", "y", reduction="add"),
+    ]
+    inputs = [tensor("x", [4000, 64]), tensor("ends", [4000, 4000], np.int64)]
+    model = make_model(nodes, inputs, [tensor("y", None)], W, 18)
+    steps = "\n".join(explain(model, "--plan", "--json")["plan"]["steps"])
+    order = re.findall(r"\d+: (kernel 16000000$|matmul 4000x4000|scatter)", steps, re.MULTILINE)
+    assert order[order.index("scatter") - 2 :][:2] == ["kernel 16000000", "matmul 4000x4000"]
+
+
+@pytest.mark.parametrize(("result", "units"), [("sum", 32), ("doubled", 8)])
+def test_copies_bound_a_batch_less_if_they_may_be_a_state(explain, result, units):
+    nodes = [node("Add", "x h", "sum"), node("Concat", "sum sum", "doubled", axis=1)]
+    inputs = [tensor("x", ["n", 1]), tensor("h", ["n", 32768])]
+    model = make_model(nodes, inputs, [tensor(result, None)])
+    assert explain(model, "--plan", "--json")["plan"]["max_batch"] == units
 
 
 def test_mistakes_are_explained(explain):

@@ -241,6 +241,7 @@ void arrange(struct arrangement *a)
         recount(a);
         find_rows(a, &a->stages[STAGE_MIDDLE]);
         find_chains(a);
+        hoist_fills(&a->stages[STAGE_MIDDLE]);
     }
     program->steps = arrange_alloc(a, a->memory, recount(a), sizeof(struct step));
     for (int stage = 0; stage < STAGE_COUNT && !builder_failed(a->b); stage++)

@@ -86,3 +86,7 @@ void find_epilogues(struct arrangement *a, struct list *block);
 void find_towers(struct arrangement *a, struct list *block);
 void find_rows(struct arrangement *a, struct list *block); /* Not in loops. */
 void find_chains(struct arrangement *a);                   /* On the middle, with the exit. */
+
+/* Moves a kernel that reads nothing, such as the zeros that a scatter adds to, beside an earlier
+ * kernel, whose launch it then shares. */
+void hoist_fills(struct list *block);

@@ -9,6 +9,9 @@
 #define MAX_ITEMS_SEARCHED 128
 #define MAX_ITEMS_RESHAPED 4
 
+/* A fill that moves further would hold its memory for too long. */
+#define MAX_ITEMS_HOISTED 8
+
 /* Elementwise work would lose too many threads by joining a longer row. */
 #define MAX_JOINED_ROW 8192
 
@@ -260,5 +263,30 @@ void drop_unread_stores(struct arrangement *a, struct list *block)
         kernel->instruction_count = kept;
         if (kept == first)
             list_remove(link);
+    }
+}
+
+static bool is_fill(const struct step *step)
+{
+    int reads[MAX_STEP_READS];
+    return step->kind == STEP_KERNEL && step_reads(step, reads) == 0;
+}
+
+static bool is_kernel_at(const struct list *block, struct list *link)
+{
+    return link != block && item_at(link)->step.kind == STEP_KERNEL;
+}
+
+void hoist_fills(struct list *block)
+{
+    LIST_EACH (link, block) {
+        if (!is_fill(&item_at(link)->step) || is_kernel_at(block, link->next))
+            continue;
+        struct list *earlier = link->previous;
+        for (int i = 0; i < MAX_ITEMS_HOISTED && earlier != block && !is_kernel_at(block, earlier);
+             i++)
+            earlier = earlier->previous;
+        if (is_kernel_at(block, earlier))
+            items_bring_together(item_at(earlier), item_at(link));
     }
 }

@@ -8,9 +8,6 @@
 #define MAX_WEIGHT_BYTES (200 * KIB)
 #define MAX_BUFFERS 192
 
-/* Fewer rows are scattered in order. */
-#define LEAST_SCATTERED_ROWS 33
-
 /* A wide run is worth a kernel if it has a layer with so many weights. */
 #define LEAST_WIDE_LAYER 8192
 
@@ -163,7 +160,7 @@ static bool admit_scatter(struct run *run, const struct scatter *s)
 {
     const struct run_buffer *updates = find_buffer(run, s->updates);
     return s->op == MAP_ADD && s->outer == 1 && s->count == run->rows &&
-           s->count >= LEAST_SCATTERED_ROWS && s->indices.column_stride == 0 &&
+           s->count > MAX_ORDERED_UPDATES && s->indices.column_stride == 0 &&
            run->a->program->buffers[s->out].dtype == GPUD_FLOAT32 && updates &&
            updates->is_in_order && !run->is_streaming && !find_buffer(run, s->out) &&
            !is_written(run, s->indices.buffer);

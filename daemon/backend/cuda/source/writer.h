@@ -7,9 +7,6 @@
 
 #include "backend/cuda/source/schedule.h"
 
-/* A thread takes up to this many updates in order. Longer scatters give each update a thread. */
-#define MAX_ORDERED_UPDATES 32
-
 struct writer {
     const struct plan *plan;
     const struct gpu_traits *gpu;
@@ -51,6 +48,9 @@ struct label writer_define(struct writer *w, const char *prefix, struct text *bo
 
 /* Adds one of the files in kernels/ to the prelude. */
 void writer_include(struct writer *w, const char *file);
+
+/* Starts a kernel of a kind that may run outside the graph, and so touch inputs and outputs. */
+void writer_begin(struct writer *w, struct text *body);
 
 /* Ends a kernel, which takes the prelude, and frees `body`. Its arguments are `call` and `more`.
  * With `least_blocks`, that many blocks must fit on a multiprocessor. */
