@@ -18,17 +18,19 @@ static bool futex_wake(_Atomic uint32_t *word)
 
 /* The daemon sets `asleep` and then reads the lane's maps, so either it sees this call or this
  * thread sees it asleep. */
-static void wake_daemon(struct lane *lane, int bell)
+static bool wake_daemon(struct lane *lane, int bell)
 {
-    if (atomic_load(&lane->asleep) && atomic_exchange(&lane->asleep, 0))
+    const bool was_asleep = atomic_load(&lane->asleep) && atomic_exchange(&lane->asleep, 0);
+    if (was_asleep)
         bell_ring(bell);
+    return was_asleep;
 }
 
-void lane_submit(struct lane *lane, size_t index, enum slot_state state, int bell)
+bool lane_submit(struct lane *lane, size_t index, enum slot_state state, int bell)
 {
     atomic_store_explicit(&lane->slots[index].state, state, memory_order_relaxed);
     atomic_fetch_xor(&lane->doorbell, slot_bit(index));
-    wake_daemon(lane, bell);
+    return wake_daemon(lane, bell);
 }
 
 void lane_note_steps(struct lane *lane, size_t index, uint32_t steps, int bell)

@@ -149,8 +149,9 @@ static inline size_t take_lowest_bit(uint64_t *map)
     return index;
 }
 
-/* Client: hands a filled slot to the daemon. `bell` is the socket that came with the Welcome. */
-void lane_submit(struct lane *lane, size_t index, enum slot_state state, int bell);
+/* Client: hands a filled slot to the daemon. `bell` is the socket that came with the Welcome.
+ * Returns whether the daemon had to be woken. */
+bool lane_submit(struct lane *lane, size_t index, enum slot_state state, int bell);
 
 /* Client: tells how far the inputs of a streamed call have been copied. */
 void lane_note_steps(struct lane *lane, size_t index, uint32_t steps, int bell);

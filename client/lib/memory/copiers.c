@@ -17,7 +17,6 @@
 #define QUICK_NS (300 * NS_PER_US)
 #define SPIN_NS (500 * NS_PER_US)
 #define QUICK_COPIES 2
-#define CRAMPED_CORES 2
 #define SPINS_BEFORE_YIELD 2000
 
 /* A smaller copy gains nothing from bypassing the caches. */

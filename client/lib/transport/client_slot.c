@@ -11,8 +11,10 @@
 /* Sleeping adds about 7 us to a call, so a caller spins if the host has a core to spare for it. */
 #define SPIN_NS NS_PER_MS
 #define CRAMPED_SPIN_NS (3 * NS_PER_US)
-#define CRAMPED_CORES 2
 #define SPINS_PER_CLOCK_READ 32
+
+/* A daemon that has just been woken may be waiting for this very core. */
+#define WAKING_SPIN_NS (150 * NS_PER_US)
 
 #define ALL_TAKEN UINT64_MAX
 
@@ -148,9 +150,9 @@ static bool should_spin(const struct client_slot *client_slot)
 }
 
 /* Returns whether the answer came. */
-static bool spin(const struct client_slot *client_slot, uint64_t deadline_ns)
+static bool spin(const struct client_slot *client_slot, uint64_t spin_ns, uint64_t deadline_ns)
 {
-    uint64_t until_ns = min_size(clock_now_ns() + client_slot->link->spin_ns, deadline_ns);
+    uint64_t until_ns = min_size(clock_now_ns() + spin_ns, deadline_ns);
     do {
         for (int i = 0; i < SPINS_PER_CLOCK_READ; i++) {
             if (client_slot->shared->state == SLOT_DONE)
@@ -181,13 +183,13 @@ static bool abandon(struct client_slot *client_slot)
     return abandoned;
 }
 
-static gpud_status await_answer(struct client_slot **client_slot, bool spins, uint64_t deadline_ns,
-                                gpud_error *err)
+static gpud_status await_answer(struct client_slot **client_slot, uint64_t spin_ns,
+                                uint64_t deadline_ns, gpud_error *err)
 {
     struct link *link = (*client_slot)->link;
     struct lane *lane = (*client_slot)->lane->shared;
     size_t index = (*client_slot)->index;
-    if (spins && spin(*client_slot, deadline_ns))
+    if (spin_ns > 0 && spin(*client_slot, spin_ns, deadline_ns))
         return GPUD_OK;
 
     uint64_t ask_ns = interrupt_due_ns(link->interrupt);
@@ -212,16 +214,17 @@ gpud_status client_slot_call(struct client_slot **client_slot, uint64_t deadline
                              gpud_error *err)
 {
     const struct client_slot *own = *client_slot;
-    bool spins = should_spin(own);
-    lane_submit(own->lane->shared, own->index, spins ? SLOT_SPINNING : SLOT_SLEEPING,
-                own->link->bell);
-    return await_answer(client_slot, spins, deadline_ns, err);
+    uint64_t spin_ns = should_spin(own) ? own->link->spin_ns : 0;
+    if (lane_submit(own->lane->shared, own->index, spin_ns ? SLOT_SPINNING : SLOT_SLEEPING,
+                    own->link->bell))
+        spin_ns = min_size(spin_ns, WAKING_SPIN_NS);
+    return await_answer(client_slot, spin_ns, deadline_ns, err);
 }
 
 gpud_status client_slot_await(struct client_slot **client_slot, uint64_t deadline_ns,
                               gpud_error *err)
 {
-    return await_answer(client_slot, true, deadline_ns, err);
+    return await_answer(client_slot, (*client_slot)->link->spin_ns, deadline_ns, err);
 }
 
 void client_slots_evacuate(struct link *link)
