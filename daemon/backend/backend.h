@@ -178,6 +178,22 @@ struct backend_ops {
      * that the device is lost. */
     gpud_status (*poll)(struct backend *self, int stream, bool *done, gpud_error *err);
 
+    /* Device thread: these three may be NULL. The first puts a batch behind the one that the stream
+     * runs, so that the cost of its launch is paid before its inputs are there. It has no tables
+     * of addresses. It returns false if it declines. The batch then waits at a gate, and touches no
+     * input, output or fault.
+     *
+     * Once the one before has ended, the second must open the gate or withdraw the batch. Either
+     * way it becomes the stream's batch, which poll() follows. A withdrawn one may still use the
+     * executable, and launch() need not wait for its end.
+     *
+     * A batch withdraws by itself after `gate_wait_ns`, since freeing memory waits for it.
+     * The third says whether the one that has just ended did so. */
+    bool (*launch_ahead)(struct backend *self, struct executable *executable, int stream,
+                         const struct launch *launch);
+    void (*decide_gate)(struct backend *self, int stream, bool opens);
+    bool (*missed_gate)(struct backend *self, int stream);
+
     /* Any thread, and it does not call the device: has an operation found it lost? May be NULL. */
     bool (*is_lost)(const struct backend *self);
 
@@ -196,8 +212,9 @@ struct backend {
     size_t memory_bytes;
     struct target target;
     double peak_flops,
-        peak_bytes_per_s; /* By the data sheet, at the target's precision. 0 if unknown. */
-    bool launch_blocks;   /* launch() returns only when the batch has ended. */
+        peak_bytes_per_s;  /* By the data sheet, at the target's precision. 0 if unknown. */
+    uint64_t gate_wait_ns; /* See launch_ahead(). */
+    bool launch_blocks;    /* launch() returns only when the batch has ended. */
 };
 
 static inline size_t backend_scratch_bytes(const struct backend *self, const struct plan *plan)

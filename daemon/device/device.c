@@ -12,6 +12,7 @@
 
 #include "common/clock.h"
 #include "device/clients/lanes.h"
+#include "device/idle_spin.h"
 #include "device/plans/handles.h"
 #include "device/state.h"
 #include "proto/lane.h"
@@ -19,10 +20,9 @@
 /* See struct scheduler. With two, one batch runs while the next is launched. */
 #define EAGER_BATCHES 2
 
-/* How long the thread goes on polling after its last work. With few cores, callers need them. */
+/* How long the thread goes on polling after its last work. */
 #define SPIN_NS (300 * NS_PER_US)
-#define CRAMPED_SPIN_NS (10 * NS_PER_US)
-#define CRAMPED_CORES 2
+#define SHORT_SPIN_NS (10 * NS_PER_US)
 
 /* Waking a row helper takes about as long as its copies, so with cores to spare it polls from one
  * batch to the next. */
@@ -151,6 +151,7 @@ static bool take_turn(struct device *device)
     /* A launch may take long, and refusals should not wait for it. */
     lanes_publish(device);
     busy |= streams_advance_copies(device);
+    launch_ahead_tend(device);
     if (!pause_holds_batches(device))
         busy |= streams_launch(device);
     /* Nothing would wake the thread when a pause begins or ends. */
@@ -161,7 +162,8 @@ static bool take_turn(struct device *device)
     tend_memory(device);
 
     struct task *drained = device->drained;
-    if (drained && device->open_requests == 0 && device->compiles == 0 && device->copies == 0) {
+    if (drained && device->open_requests == 0 && device->compiles == 0 && device->copies == 0 &&
+        !device->ahead.runner) {
         device->drained = NULL;
         drained->run(drained);
     }
@@ -219,9 +221,9 @@ static void sleep_until_work(struct device *device)
 
 static void serve(struct device *device)
 {
-    uint64_t spin_ns = core_count() > CRAMPED_CORES ? SPIN_NS : CRAMPED_SPIN_NS;
+    struct idle_spin spin = idle_spin_make(SPIN_NS, SHORT_SPIN_NS);
     uint64_t busy_ns = 0;
-    bool busy = true;
+    bool busy = true, spins_idly = false;
     while (!device->stopping) {
         device->now_ns = clock_now_ns();
         if (busy) {
@@ -229,13 +231,20 @@ static void serve(struct device *device)
             set_heartbeat(device, busy_ns);
         }
         busy = take_turn(device);
+        if (busy && spins_idly)
+            idle_spin_note_success(&spin);
+        spins_idly = !busy && device->running_batches == 0;
         if (busy)
             continue;
-        if (device->running_batches > 0 || device->now_ns - busy_ns < spin_ns ||
-            device->now_ns >= delay_alarm_ns(device))
+        if (device->running_batches > 0 || device->ahead.runner ||
+            device->now_ns - busy_ns < idle_spin_limit_ns(&spin) ||
+            device->now_ns >= delay_alarm_ns(device)) {
             spin_pause();
-        else
+        } else {
             sleep_until_work(device);
+            idle_spin_note_sleep(&spin, clock_now_ns() - device->now_ns);
+            spins_idly = false;
+        }
     }
 }
 
@@ -287,6 +296,8 @@ static void *run_device(void *argument)
     gpud_status status = options->open_backend(&options->backend, &device->backend, opening->err);
     if (status == GPUD_OK) {
         scheduler_init(&device->scheduler, EAGER_BATCHES, device->backend->streams);
+        if (core_count() > CRAMPED_CORES)
+            launch_ahead_init(&device->ahead, device->backend->gate_wait_ns);
         device->batch_timeout_ns = batch_timeout_ns(device);
         init_memory(device);
     }

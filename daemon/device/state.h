@@ -13,6 +13,7 @@
 #include "device/plans/pause.h"
 #include "device/plans/tensor_room.h"
 #include "device/scheduling/copy_list.h"
+#include "device/scheduling/launch_ahead.h"
 #include "device/scheduling/plan_groups.h"
 #include "device/scheduling/request.h"
 #include "device/workers.h"
@@ -33,10 +34,13 @@ struct stream {
     int64_t launched_share_units[MAX_MIXED_UNITS];
     bool has_device_operands, uses_cache;
     bool staged_outputs[MAX_PORTS];
-    bool is_copying; /* Its inputs are still on their way to the staging. */
+    bool is_copying;  /* Its inputs are still on their way to the staging. */
+    bool is_emptying; /* The device is done, and its outputs are on their way from there. */
+    bool was_ahead;   /* Its batch was launched ahead, and has been let through the gate. */
     struct batch batch;
     struct staged_launch staged;
-    struct copy_list copies; /* To the staging, and after the launch to result caches. */
+    struct copy_list copies; /* To the staging, after the launch to result caches, and at last from
+                                the staging. */
     struct result_pin pins[MAX_MIXED_UNITS]; /* For each share, the entries that it fills. */
 };
 
@@ -80,6 +84,7 @@ struct device {
     struct list arenas;
     struct pause pause;
     struct scheduler scheduler;
+    struct launch_ahead ahead;
     struct plan_cache plans;
     struct plan_groups groups;
     struct list requests; /* The open ones. */
@@ -101,6 +106,11 @@ struct device {
     struct stream streams[MAX_STREAMS];
     struct tensor *recent_tensors[RECENT_TENSORS]; /* By handle: a cache of the clients' trees. */
 };
+
+static inline int stream_index(const struct device *device, const struct stream *stream)
+{
+    return (int)(stream - device->streams);
+}
 
 /* request_life.c */
 
@@ -156,6 +166,9 @@ bool arrivals_poll(struct device *device);
 bool streams_launch(struct device *device);
 bool streams_advance_copies(struct device *device);
 bool streams_poll(struct device *device);
+
+/* Has the backend ended what it began on the stream at `since_ns`? This may lose the device. */
+bool stream_has_ended(struct device *device, const struct stream *stream, uint64_t since_ns);
 
 /* Gives the device up. What it was running fails as GPUD_INTERNAL, and all that comes after as
  * GPUD_UNAVAILABLE, so that a caller can tell whether its request may be the cause. */

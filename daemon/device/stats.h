@@ -29,6 +29,7 @@ struct model_stats {
     _Atomic uint64_t requests[STATUS_COUNT]; /* Those that have ended, by outcome. */
     _Atomic uint64_t batches, units;
     _Atomic uint64_t mixed_batches; /* Those of them that it shared with other weights. */
+    _Atomic uint64_t batches_ahead; /* Those that were launched before their calls came. */
     _Atomic uint64_t overflows;     /* Requests that left fp16's range, and were run again. */
     _Atomic uint64_t cache_hits, cache_misses; /* Units that the result cache spared, or did not. */
     _Atomic uint64_t request_run_ns;           /* Each batch's time, once for each request in it. */

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "common/uncached_copy.h"
+
 /* `*rows` is 0 until an input has set it. */
 static bool shape_matches(const struct plan_port *port, const struct shape *shape, int64_t *rows)
 {
@@ -157,10 +159,12 @@ static void next_run(struct padded_runs *r)
     }
 }
 
-/* Copies one unit, in parts that are contiguous both in the batch and in the call's tensor. Packing
- * fills the gaps between them. */
+/* Copies one unit, in parts that are contiguous both in the batch and in the call's tensor. With a
+ * `packer`, they go to the batch, with the gaps between them filled. Otherwise they come from
+ * `batch`. */
 static void copy_padded_unit(const struct plan_port *port, const struct plan_port *actual,
-                             char *tensor, char *batch, int64_t units, int64_t unit, bool packing)
+                             char *tensor, const char *batch, int64_t units, int64_t unit,
+                             struct uncached_writer *packer)
 {
     struct padded_runs run = first_run(port, actual);
     const size_t piece_bytes = actual->unit_bytes / (size_t)actual->outer;
@@ -169,9 +173,9 @@ static void copy_padded_unit(const struct plan_port *port, const struct plan_por
     for (size_t done = 0, bytes; done < actual->unit_bytes; done += bytes) {
         bytes = min_size(run.bytes - in_run, piece_bytes - in_piece);
         const size_t offset = run.offset + in_run;
-        if (packing) {
-            memset(batch + filled, port->padding, offset - filled);
-            memcpy(batch + offset, tensor + in_piece, bytes);
+        if (packer) {
+            uncached_write(packer, NULL, port->padding, offset - filled);
+            uncached_write(packer, tensor + in_piece, 0, bytes);
         } else {
             memcpy(tensor + in_piece, batch + offset, bytes);
         }
@@ -185,17 +189,20 @@ static void copy_padded_unit(const struct plan_port *port, const struct plan_por
             tensor += actual->shared ? 0 : (size_t)units * piece_bytes;
         }
     }
-    if (packing)
-        memset(batch + filled, port->padding, port->unit_bytes - filled);
+    if (packer)
+        uncached_write(packer, NULL, port->padding, port->unit_bytes - filled);
 }
 
 void plan_port_pack_padded(const struct plan_port *port, const struct plan_port *actual,
                            const void *tensor, int64_t units, int64_t first, int64_t count,
                            void *batch)
 {
+    struct uncached_writer packer;
+    packer.to = batch;
+    packer.used = 0;
     for (int64_t i = 0; i < count; i++)
-        copy_padded_unit(port, actual, (char *)tensor, (char *)batch + (size_t)i * port->unit_bytes,
-                         units, first + i, true);
+        copy_padded_unit(port, actual, (char *)tensor, NULL, units, first + i, &packer);
+    uncached_flush(&packer);
 }
 
 void plan_port_unpack_padded(const struct plan_port *port, const struct plan_port *actual,
@@ -203,6 +210,6 @@ void plan_port_unpack_padded(const struct plan_port *port, const struct plan_por
                              void *tensor)
 {
     for (int64_t i = 0; i < count && (!actual->shared || first + i == 0); i++)
-        copy_padded_unit(port, actual, tensor, (char *)batch + (size_t)i * port->unit_bytes, units,
-                         first + i, false);
+        copy_padded_unit(port, actual, tensor, (const char *)batch + (size_t)i * port->unit_bytes,
+                         units, first + i, NULL);
 }

@@ -129,6 +129,7 @@ gpud_status __wrap_backend_open(const struct backend_options *options, struct ba
         return GPUD_OK;
     }
     ops.launch = launch;
+    ops.launch_ahead = NULL; /* Every batch must pass through launch(). */
     ops.poll = poll_stream;
     ops.is_lost = is_lost;
     signal(SIGUSR1, on_signal);

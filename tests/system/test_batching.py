@@ -54,6 +54,17 @@ def test_requests_of_different_sizes_are_joined(daemon):
     assert_right("rows", calls, daemon.infer_together("rows", calls))
 
 
+@pytest.mark.threaded
+@pytest.mark.parametrize("sides", [[(100, 130)] * 9, [(100 + i, 130 - 3 * i) for i in range(9)]])
+def test_helpers_copy_the_large_rows_of_a_batch_both_ways(start_daemon, device, sides):
+    ports = [tensor("x", ["n", 3, "h", "w"])], [tensor("y", ["n", 3, "h", "w"])]
+    daemon = start_daemon({"net": make_model([node("Neg", "x", "y")], *ports)}, device=device)
+    calls = draw(*((1 + i % 2, 3, *side) for i, side in enumerate(sides)))
+    for call, answer in zip(calls, daemon.infer_together("net", calls), strict=True):
+        assert np.array_equal(answer["y"], -call["x"])
+    assert sides[0] == sides[1] or daemon.model_report("net")["padding_bytes"] > 0
+
+
 def test_an_output_may_overwrite_its_input_in_a_buffer(daemon):
     """The first batch's results would land on rows that the second reads."""
     rows = more_rows_than_a_batch(daemon)

@@ -46,13 +46,18 @@ def test_draws_depend_only_on_the_seed_and_the_row(daemon):
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_runs_with_different_numbers_of_threads_give_the_same_bits(daemon, precision):
     nodes = [
-        node("Conv", "x k", "c", pads=[1] * 4),
-        node("Flatten", "c", "f"),
+        node("Conv", "x k", "a0", pads=[1] * 4),
+        node("Conv", "a0 t0", "p1", pads=[1] * 4),
+        node("Relu", "p1", "a1"),
+        node("Conv", "a1 t1", "p2", pads=[1] * 4),
+        node("Relu", "p2", "a2"),
+        node("Flatten", "a2", "f"),
         node("MatMul", "f w", "h"),
         node("RandomNormalLike", "h", "noise"),
         node("Add", "h noise", "y"),
     ]
-    weights = {"k": RANDOM.normal(size=(16, 8, 3, 3)), "w": RANDOM.normal(size=(16 * 42, 33))}
+    weights = {"k": RANDOM.normal(size=(64, 8, 3, 3)), "w": RANDOM.normal(size=(64 * 42, 33))}
+    weights |= {f"t{i}": RANDOM.normal(size=(64, 64, 3, 3)) / 24 for i in range(2)}
     weights = {name: value.astype(np.float32) for name, value in weights.items()}
     net = make_model(nodes, [tensor("x", ["n", 8, 6, 7])], [tensor("y", ["n", 33])], weights)
     daemon.client.load("exact", net, reproducible=True, precision=precision)

@@ -13,6 +13,12 @@
 
 #define MAX_PREFETCH_BYTES (8 * MIB)
 
+/* In a crowd, the batches of the other streams fill the GPU as this one's units would. */
+static int64_t units_on_gpu(const struct launch_context *context)
+{
+    return (int64_t)context->header.facts.units * (context->is_crowded ? MAX_STREAMS : 1);
+}
+
 gpud_status enqueue_candidate(const struct launch_context *context, const struct node *node,
                               struct candidate candidate, void *state, gpud_error *err)
 {
@@ -24,7 +30,7 @@ gpud_status enqueue_candidate(const struct launch_context *context, const struct
     case CANDIDATE_STEPS:
         return enqueue_nodes(context, node->children, node->child_count, err);
     default:
-        return launch_kernel(context, own_launch(node, context->header.facts.units), err);
+        return launch_kernel(context, own_launch(node, units_on_gpu(context)), err);
     }
 }
 
@@ -134,10 +140,12 @@ static gpud_status enqueue_node(const struct launch_context *context, const stru
     if (node->kind == NODE_LAUNCH || context->runs_plainly)
         return enqueue_candidate(context, node, plain_candidate(node), NULL, err);
     struct choice *choice = context->bucket->choices[node->id];
-    if (choice->candidate.kind != CANDIDATE_LIBRARY)
-        return enqueue_candidate(context, node, choice->candidate, NULL, err);
+    const struct candidate candidate =
+        context->is_crowded ? choice->winners.crowded : choice->winners.alone;
+    if (candidate.kind != CANDIDATE_LIBRARY)
+        return enqueue_candidate(context, node, candidate, NULL, err);
     pthread_mutex_lock(&choice->lock);
-    gpud_status status = enqueue_candidate(context, node, choice->candidate, choice->state, err);
+    gpud_status status = enqueue_candidate(context, node, candidate, choice->state, err);
     pthread_mutex_unlock(&choice->lock);
     return status;
 }

@@ -122,26 +122,41 @@ static gpud_status enqueue_middle(void *argument, gpud_error *err)
     return enqueue_nodes(&m->context, m->start, (size_t)(m->end - m->start), err);
 }
 
-static gpud_status capture_graphs(const struct preparation *p, struct bucket *bucket,
-                                  gpud_error *err)
+/* The others' kernels find the batch's size for themselves, and are the same in a crowd. */
+static bool is_tuned_for_one_model(const struct executable *e)
+{
+    return !e->is_quick && !e->plan->is_mixed;
+}
+
+static gpud_status capture_graph(const struct preparation *p, const struct bucket *bucket,
+                                 int stream, bool is_crowded, cudaGraphExec_t *graph,
+                                 gpud_error *err)
 {
     const struct executable *e = p->executable;
     const struct schedule *s = &e->schedule;
     struct middle m = {s->nodes + s->entry_count,
-                       bucket->tail ? s->tail->children : s->nodes + s->node_count - s->exit_count};
+                       bucket->tail ? s->tail->children : s->nodes + s->node_count - s->exit_count,
+                       {e, bucket, p->libraries->stream, e->arenas[stream], e->weights,
+                        .overlaps = true, .libraries = p->libraries, .is_crowded = is_crowded}};
+    m.context.header =
+        (struct call_header){.facts.units = (unsigned)bucket->units,
+                             .stream = p->gpu->streams[stream].memory,
+                             .overflow_fault = e->plan->program.overflow_fault,
+                             .role = ROLE_IN_GRAPH,
+                             .trims = bucket->units > 1 && is_tuned_for_one_model(e)};
+    return m.start < m.end ? library_context_capture(p->libraries, enqueue_middle, &m, graph, err)
+                           : GPUD_OK;
+}
+
+static gpud_status capture_graphs(const struct preparation *p, struct bucket *bucket,
+                                  gpud_error *err)
+{
+    const bool knows_crowds = is_tuned_for_one_model(p->executable);
     gpud_status status = GPUD_OK;
-    for (int stream = 0; m.start < m.end && stream < p->gpu->backend.streams && status == GPUD_OK;
-         stream++) {
-        m.context = (struct launch_context){
-            e,          bucket,           p->libraries->stream,     e->arenas[stream],
-            e->weights, .overlaps = true, .libraries = p->libraries};
-        m.context.header = (struct call_header){.facts.units = (unsigned)bucket->units,
-                                                .stream = p->gpu->streams[stream].memory,
-                                                .overflow_fault = e->plan->program.overflow_fault,
-                                                .role = ROLE_IN_GRAPH};
-        status =
-            library_context_capture(p->libraries, enqueue_middle, &m, &bucket->graphs[stream], err);
-    }
+    for (int stream = 0; stream < p->gpu->backend.streams && status == GPUD_OK; stream++)
+        status = capture_graph(p, bucket, stream, knows_crowds, &bucket->graphs[stream], err);
+    if (status == GPUD_OK && knows_crowds)
+        status = capture_graph(p, bucket, 0, false, &bucket->lone_graph, err);
     return status;
 }
 
@@ -246,6 +261,8 @@ void gpu_destroy(struct backend *self, struct executable *e)
             if (e->buckets[i].graphs[stream])
                 cudaGraphExecDestroy(e->buckets[i].graphs[stream]);
         }
+        if (e->buckets[i].lone_graph)
+            cudaGraphExecDestroy(e->buckets[i].lone_graph);
         choices_drop(e, &e->buckets[i]);
     }
     if (e->tuned_mark)

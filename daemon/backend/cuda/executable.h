@@ -18,6 +18,7 @@ struct bucket {
     const struct generated
         *tail; /* If set, this chain ends the batch instead of the exit kernels. */
     cudaGraphExec_t graphs[MAX_STREAMS]; /* NULL if nothing lies in the middle. */
+    cudaGraphExec_t lone_graph;          /* If set, the first stream's while the others are idle. */
 };
 
 struct executable {
@@ -52,6 +53,7 @@ struct launch_context {
 
     /* While a graph is captured. */
     struct library_context *libraries;
+    bool is_crowded;   /* Other batches will share the GPU. */
     bool runs_plainly; /* Every node runs as its reference does. */
     unsigned loop_depth;
     int64_t repeats; /* How often the loops around have been unrolled, less one. */

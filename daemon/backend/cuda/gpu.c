@@ -13,10 +13,11 @@
 #include "backend/cuda/monitor.h"
 #include "backend/cuda/quick_tier.h"
 #include "backend/module.h"
+#include "common/clock.h"
 
 #define OLDEST_ARCH 75
 #define OLDEST_BFLOAT16_ARCH 80
-#define CACHE_LINE_BYTES 128
+#define GATE_WAIT_NS (500 * NS_PER_US)
 
 static atomic_bool context_is_poisoned;
 
@@ -148,7 +149,7 @@ static void gpu_close(struct backend *self)
         if (stream->handle)
             cudaStreamDestroy(stream->handle);
         cudaFree(stream->memory);
-        cudaFreeHost(stream->done);
+        cudaFreeHost(stream->signals);
     }
     library_contexts_free(gpu);
     monitor_close(gpu->monitor);
@@ -175,6 +176,9 @@ static const struct backend_ops gpu_ops = {
     .destroy = gpu_destroy,
     .launch = gpu_launch,
     .poll = gpu_poll,
+    .launch_ahead = gpu_launch_ahead,
+    .decide_gate = gpu_decide_gate,
+    .missed_gate = gpu_missed_gate,
     .is_lost = gpu_is_lost,
     .read_device = gpu_read_device,
     .close = gpu_close,
@@ -234,9 +238,10 @@ static cudaError_t open_stream(struct gpu_stream *stream)
     if (error == cudaSuccess)
         error = cudaMemsetAsync(stream->memory, 0, sizeof *stream->memory, stream->handle);
     if (error == cudaSuccess)
-        error = cudaHostAlloc((void **)&stream->done, CACHE_LINE_BYTES, cudaHostAllocMapped);
+        error =
+            cudaHostAlloc((void **)&stream->signals, sizeof *stream->signals, cudaHostAllocMapped);
     if (error == cudaSuccess)
-        *stream->done = 0;
+        *stream->signals = (struct stream_signals){0};
     return error;
 }
 
@@ -277,6 +282,9 @@ static void describe(struct gpu *gpu, const struct cudaDeviceProp *properties,
         /* An integrated GPU's memory is also all that the host has. */
         .memory_bytes = properties->totalGlobalMem / (properties->integrated ? 2 : 1),
         .target = gpu_target(&gpu->traits, precision),
+        .gate_wait_ns = gpu->switches.gate_wait_ms
+                            ? (uint64_t)gpu->switches.gate_wait_ms * NS_PER_MS
+                            : GATE_WAIT_NS,
         .peak_flops = peak_flops(properties, gpu->ordinal, precision),
         .peak_bytes_per_s = 2e3 * attribute(cudaDevAttrMemoryClockRate, gpu->ordinal) *
                             properties->memoryBusWidth / 8,

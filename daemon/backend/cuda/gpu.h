@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 #include <pthread.h>
+#include <stdalign.h>
 
 #include "backend/backend.h"
 #include "backend/cuda/shared_cache.h"
@@ -20,15 +21,29 @@ enum library_context_use {
     LIBRARY_CONTEXT_USES,
 };
 
+/* What a stream's kernels and the host tell each other, in pinned memory. Each polls one line. */
+struct stream_signals {
+    alignas(128) unsigned done; /* A batch's last kernel sets it to its sequence number. */
+    alignas(128) struct gate gate;
+};
+
 /* Device thread only. */
 struct gpu_stream {
     cudaStream_t handle;
     struct stream_memory *memory; /* On the device. */
-    unsigned *done;               /* Pinned. A batch's last kernel sets it to `sequence`. */
-    unsigned sequence;
+    struct stream_signals *signals;
+    unsigned sequence;     /* Of its batch. One that waits at the gate has the next. */
+    uint64_t gate_number;  /* Of the last batch that was let through the gate or withdrawn. */
+    uint64_t gate_numbers; /* How many have been used up. */
     unsigned polls;
     uint64_t checked_ns;
 };
+
+/* A batch that has given up at the gate may have ended too. */
+static inline bool stream_is_done(const struct gpu_stream *s)
+{
+    return (int)(__atomic_load_n(&s->signals->done, __ATOMIC_ACQUIRE) - s->sequence) >= 0;
+}
 
 struct gpu {
     struct backend backend;
@@ -77,4 +92,8 @@ gpud_status gpu_profile(struct backend *self, struct executable *e, int64_t unit
 /* launch.c */
 gpud_status gpu_launch(struct backend *self, struct executable *e, int stream,
                        const struct launch *launch, gpud_error *err);
+bool gpu_launch_ahead(struct backend *self, struct executable *e, int stream,
+                      const struct launch *launch);
+void gpu_decide_gate(struct backend *self, int stream, bool opens);
+bool gpu_missed_gate(struct backend *self, int stream);
 gpud_status gpu_poll(struct backend *self, int stream, bool *done, gpud_error *err);

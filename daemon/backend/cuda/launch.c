@@ -75,7 +75,7 @@ static gpud_status start_kernel(const struct launch_context *context,
                                 const struct generated *kernel, int64_t blocks, unsigned copies,
                                 void **arguments, gpud_error *err)
 {
-    cudaLaunchAttribute attributes[2];
+    cudaLaunchAttribute attributes[3];
     cudaLaunchConfig_t config = {
         .gridDim = {(unsigned)blocks, copies, 1},
         .blockDim = {(unsigned)kernel->block_threads, 1, 1},
@@ -91,6 +91,13 @@ static gpud_status start_kernel(const struct launch_context *context,
         attributes[config.numAttrs++] =
             (cudaLaunchAttribute){cudaLaunchAttributeClusterDimension,
                                   .val.clusterDim = {(unsigned)kernel->cluster_blocks, 1, 1}};
+    /* A multiprocessor must be idle to trade its L1 for shared memory, which in a crowd would keep
+     * another batch's product waiting. A kernel of one wave gains little from L1. */
+    if (context->is_crowded &&
+        blocks * copies <= 2 * (int64_t)context->executable->gpu->traits.multiprocessors)
+        attributes[config.numAttrs++] =
+            (cudaLaunchAttribute){cudaLaunchAttributePreferredSharedMemoryCarveout,
+                                  .val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared};
     const void *function = context->executable->kernels.loaded[kernel->kernel]->kernel;
     return cuda_check(cudaLaunchKernelExC(&config, function, arguments), "launching a kernel", err);
 }
@@ -120,6 +127,8 @@ gpud_status launch_kernel(const struct launch_context *context, const struct gen
     struct kernel_arguments call;
     call.header = context->header;
     call.header.first_fault = kernel->first_fault;
+    if (call.header.trims)
+        call.header.order = generated_block_order(kernel);
     for (int i = 0; i < kernel->pointer_count; i++)
         call.pointers[i] =
             buffer_address(context, kernel->pointers[i].buffer, kernel->pointers[i].offset);
@@ -188,10 +197,18 @@ static gpud_status launch_end(struct launch_context *context, const struct launc
     return status == GPUD_OK && sends ? transfers_send_outputs(context, launch, done, err) : status;
 }
 
-gpud_status gpu_launch(struct backend *self, struct executable *e, int stream,
-                       const struct launch *launch, gpud_error *err)
+static cudaGraphExec_t graph_for(const struct gpu *gpu, const struct bucket *bucket, int stream)
 {
-    struct gpu_stream *s = &gpu_of(self)->streams[stream];
+    bool is_alone = stream == 0 && bucket->lone_graph;
+    for (int other = 1; is_alone && other < gpu->backend.streams; other++)
+        is_alone = stream_is_done(&gpu->streams[other]);
+    return is_alone ? bucket->lone_graph : bucket->graphs[stream];
+}
+
+static gpud_status enqueue_batch(struct executable *e, int stream, const struct launch *launch,
+                                 bool is_ahead, gpud_error *err)
+{
+    struct gpu_stream *s = &e->gpu->streams[stream];
     const struct bucket *bucket = e->buckets;
     while (bucket->units < launch->units)
         bucket++;
@@ -210,33 +227,78 @@ gpud_status gpu_launch(struct backend *self, struct executable *e, int stream,
         .header = {{launch->seed, (const unsigned long long *)launch->unit_seeds, time_left_ns,
                     launch->faults, (unsigned)launch->units},
                    s->memory,
+                   .gate = is_ahead ? &s->signals->gate : NULL,
+                   .gate_number = s->gate_numbers + 1,
+                   .gate_wait_ns =
+                       e->gpu->switches.gate_misses ? 0 : (unsigned)e->gpu->backend.gate_wait_ns,
                    .sequence = s->sequence + 1,
                    .overflow_fault = e->plan->program.overflow_fault},
+        .overlaps = is_ahead,
     };
     bool all_chained = bucket->tail && e->schedule.tail->children == e->schedule.nodes;
 
     gpud_status status = transfers_fetch_inputs(&context, launch, inputs, err);
     if (status == GPUD_OK && !all_chained)
-        status = launch_start(&context, bucket->graphs[stream], err);
-    if (status == GPUD_OK)
-        status = launch_end(&context, launch, outputs, s->done, err);
-    if (status != GPUD_OK) {
-        /* The caller is about to reuse memory that the part already started may be reading. */
-        if (status == GPUD_UNAVAILABLE)
-            return status;
-        gpud_status waited =
-            cuda_check_wait(cudaStreamSynchronize(s->handle), "running a batch", err);
-        return waited == GPUD_OK ? status : waited;
-    }
+        status = launch_start(&context, graph_for(e->gpu, bucket, stream), err);
+    return status == GPUD_OK ? launch_end(&context, launch, outputs, &s->signals->done, err)
+                             : status;
+}
+
+static void follow_next_batch(struct gpu_stream *s)
+{
     s->sequence++;
     s->checked_ns = 0;
-    return GPUD_OK;
+}
+
+gpud_status gpu_launch(struct backend *self, struct executable *e, int stream,
+                       const struct launch *launch, gpud_error *err)
+{
+    struct gpu_stream *s = &gpu_of(self)->streams[stream];
+    const gpud_status status = enqueue_batch(e, stream, launch, false, err);
+    if (status == GPUD_OK)
+        follow_next_batch(s);
+    if (status == GPUD_OK || status == GPUD_UNAVAILABLE)
+        return status;
+    /* The caller is about to reuse memory that the part already started may be reading. */
+    gpud_status waited = cuda_check_wait(cudaStreamSynchronize(s->handle), "running a batch", err);
+    return waited == GPUD_OK ? status : waited;
+}
+
+/* The quick tier's kernels do not wait at the gate, and a loop's time limit counts from its launch.
+ */
+bool gpu_launch_ahead(struct backend *self, struct executable *e, int stream,
+                      const struct launch *launch)
+{
+    if (e->is_quick || e->plan->program.loop_fault || !transfers_can_wait(e->plan, launch->units))
+        return false;
+    if (enqueue_batch(e, stream, launch, true, &(gpud_error){0}) == GPUD_OK)
+        return true;
+    /* The part already started gives up at the gate. If the device is lost, a poll will say so. */
+    struct gpu_stream *s = &gpu_of(self)->streams[stream];
+    cudaStreamSynchronize(s->handle);
+    s->gate_numbers += 2;
+    return false;
+}
+
+void gpu_decide_gate(struct backend *self, int stream, bool opens)
+{
+    struct gpu_stream *s = &gpu_of(self)->streams[stream];
+    s->gate_number = ++s->gate_numbers;
+    __atomic_store_n(&s->signals->gate.verdict, 2 * s->gate_number + opens, __ATOMIC_RELEASE);
+    follow_next_batch(s);
+}
+
+bool gpu_missed_gate(struct backend *self, int stream)
+{
+    const struct gpu_stream *s = &gpu_of(self)->streams[stream];
+    return __atomic_load_n(&s->signals->gate.missed[s->gate_number % 2], __ATOMIC_RELAXED) ==
+           s->gate_number;
 }
 
 gpud_status gpu_poll(struct backend *self, int stream, bool *done, gpud_error *err)
 {
     struct gpu_stream *s = &gpu_of(self)->streams[stream];
-    *done = __atomic_load_n(s->done, __ATOMIC_ACQUIRE) == s->sequence;
+    *done = stream_is_done(s);
     if (*done || ++s->polls % POLLS_PER_CLOCK_READ != 0)
         return GPUD_OK;
     uint64_t now_ns = clock_now_ns();

@@ -81,17 +81,17 @@ static CUresult encode_windows(CUtensorMap *map, struct element element, void *d
     return result;
 }
 
-static CUresult encode_boxes(CUtensorMap *map, const struct launch_context *context,
-                             const struct box_map *m)
+static CUresult encode_boxes(CUtensorMap *map, struct element element,
+                             const struct launch_context *context, const struct box_map *m)
 {
     cuuint64_t sizes[BOX_AXES], strides[BOX_AXES];
     cuuint32_t box[BOX_AXES];
     for (int i = 0; i < BOX_AXES; i++) {
         sizes[i] = m->sizes[i] ? (cuuint64_t)m->sizes[i] : context->header.facts.units;
-        strides[i] = m->strides[i] ? (cuuint64_t)m->strides[i] * half.bytes : 16;
+        strides[i] = m->strides[i] ? (cuuint64_t)m->strides[i] * element.bytes : 16;
         box[i] = (cuuint32_t)m->box[i];
     }
-    return encode_tiles(map, half, buffer_address(context, m->start.buffer, m->start.offset),
+    return encode_tiles(map, element, buffer_address(context, m->start.buffer, m->start.offset),
                         BOX_AXES, sizes, strides + 1, box);
 }
 
@@ -105,27 +105,15 @@ static CUresult encode_product(CUtensorMap *map, const struct launch_context *co
         element = (struct element){kernel->map_rounds ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
                                                       : CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
                                    4};
-    const cuuint64_t rows = (cuuint64_t)context->header.facts.units * p->unit_rows.value,
-                     depth = (cuuint64_t)p->depth;
-    const cuuint64_t filter = (cuuint64_t)p->right_strides[3] * element.bytes;
+    const cuuint64_t rows = (cuuint64_t)context->header.facts.units * p->unit_rows.value;
     void *left = buffer_address(context, kernel->pointers[0].buffer, kernel->pointers[0].offset);
-    void *right = buffer_address(context, kernel->pointers[1].buffer, kernel->pointers[1].offset);
-
-    CUresult result = (product_axes(p) ? encode_windows : encode_rows)(
+    const struct weights_shape shape = {p->depth, (int64_t)p->columns * p->groups,
+                                        p->right_strides[3], p->columns % 32 != 0};
+    const struct box_map right = box_map_in_packets(
+        kernel->pointers[1], shape, (int)(PANEL_BYTES / element.bytes), kernel->map_columns);
+    const CUresult result = (product_axes(p) ? encode_windows : encode_rows)(
         map, element, left, p, rows, (cuuint32_t)kernel->map_rows);
-    /* Of each 32 columns, shared memory gets 0, 1, 8, 9, 16, 17, 24, 25, 2, 3 and so on. Ragged
-     * columns are copied 32 at a time, so that the engine knows where they end. */
-    const cuuint64_t columns = (cuuint64_t)p->columns * (cuuint64_t)p->groups;
-    const bool is_ragged = p->columns % 32 != 0;
-    if (result == CUDA_SUCCESS)
-        result = encode_tiles(
-            map + 1, element, right, 5,
-            (const cuuint64_t[]){depth, 2, is_ragged ? columns / 8 : 4, 4,
-                                 is_ragged ? 1 : columns / 32},
-            (const cuuint64_t[]){filter, 8 * filter, 2 * filter, 32 * filter},
-            (const cuuint32_t[]){PANEL_BYTES / element.bytes, 2, 4, 4,
-                                 is_ragged ? 1 : (cuuint32_t)kernel->map_columns / 32});
-    return result;
+    return result == CUDA_SUCCESS ? encode_boxes(map + 1, element, context, &right) : result;
 }
 
 gpud_status tensor_maps_encode(const struct launch_context *context, const struct generated *kernel,
@@ -137,7 +125,7 @@ gpud_status tensor_maps_encode(const struct launch_context *context, const struc
         return error_set(err, GPUD_UNSUPPORTED, "the driver cannot make tensor maps");
     CUresult result = kernel->map_rows ? encode_product(maps, context, kernel) : CUDA_SUCCESS;
     for (int i = 0; i < kernel->box_map_count && result == CUDA_SUCCESS; i++)
-        result = encode_boxes((CUtensorMap *)maps + i, context, &kernel->box_maps[i]);
+        result = encode_boxes((CUtensorMap *)maps + i, half, context, &kernel->box_maps[i]);
     return result == CUDA_SUCCESS
                ? GPUD_OK
                : error_set(err, GPUD_UNSUPPORTED, "making a tensor map: CUDA error %d", result);

@@ -49,13 +49,29 @@ static void *const *table_of(void *const *const *tables, size_t port)
     return tables ? tables[port] : NULL;
 }
 
-static bool suits_a_kernel(const struct gpu *gpu, size_t bytes)
+static bool suits_a_kernel(const struct launch_context *context, size_t bytes)
 {
+    const struct gpu *gpu = context->executable->gpu;
     bool is_busy = false;
     for (const struct gpu_stream *s = gpu->streams;
          bytes > MAX_KERNEL_BYTES_IF_BUSY && s < gpu->streams + gpu->backend.streams; s++)
-        is_busy |= __atomic_load_n(s->done, __ATOMIC_RELAXED) != s->sequence;
-    return bytes <= MAX_KERNEL_BYTES && !is_busy;
+        is_busy |= !stream_is_done(s);
+    return bytes <= MAX_KERNEL_BYTES && (!is_busy || context->header.gate);
+}
+
+static bool suit_kernels(const struct plan_port *ports, size_t count, int64_t units)
+{
+    for (size_t i = 0; i < count; i++) {
+        if (ports[i].unit_bytes * (size_t)units > MAX_KERNEL_BYTES)
+            return false;
+    }
+    return true;
+}
+
+bool transfers_can_wait(const struct plan *plan, int64_t units)
+{
+    return suit_kernels(plan->inputs, plan->signature->input_count, units) &&
+           suit_kernels(plan->outputs, plan->signature->output_count, units);
 }
 
 gpud_status transfers_fetch_inputs(struct launch_context *context, const struct launch *launch,
@@ -77,7 +93,7 @@ gpud_status transfers_fetch_inputs(struct launch_context *context, const struct 
         if (!table && e->input_read_bytes[i] * units <= MAX_DIRECT_READ_BYTES)
             continue;
         inputs[i] = context->arena + e->input_offsets[i];
-        status = table || suits_a_kernel(e->gpu, unit_bytes * units)
+        status = table || suits_a_kernel(context, unit_bytes * units)
                      ? add_move(&mover, table, launch->inputs[i], inputs[i], unit_bytes, err)
                      : copy(context, inputs[i], launch->inputs[i], unit_bytes * units, err);
     }
@@ -97,7 +113,7 @@ bool transfers_place_outputs(const struct launch_context *context, const struct 
     bool any = false;
     for (size_t i = 0; i < e->plan->signature->output_count; i++) {
         const size_t bytes = e->plan->outputs[i].unit_bytes * (size_t)launch->units;
-        const bool is_sent = table_of(launch->unit_outputs, i) || !suits_a_kernel(e->gpu, bytes);
+        const bool is_sent = table_of(launch->unit_outputs, i) || !suits_a_kernel(context, bytes);
         outputs[i] = is_sent ? context->arena + e->output_offsets[i] : launch->outputs[i];
         any |= is_sent;
     }

@@ -15,6 +15,9 @@ static inline void *weight_table_of(const struct launch_context *context)
     return context->arena + context->executable->workspace_offset;
 }
 
+/* Can the batch go without the copy engine, which would not wait at a gate? */
+bool transfers_can_wait(const struct plan *plan, int64_t units);
+
 /* Gives the addresses at which the kernels find the inputs, and says in `context` whether the first
  * of them may start early. */
 gpud_status transfers_fetch_inputs(struct launch_context *context, const struct launch *launch,

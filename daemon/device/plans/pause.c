@@ -23,7 +23,7 @@ static bool has_batches_to_await(const struct device *device)
                           device->now_ns - s->launched_ns < OLDEST_LOOP_NS))
             return true;
     }
-    return false;
+    return device->ahead.runner != NULL;
 }
 
 static void open_pause(struct pause *p, uint64_t now_ns)

@@ -292,7 +292,7 @@ void cached_rows_keep_inputs(struct stream *stream, struct workers *helpers)
             }
         }
     }
-    copy_list_start(&stream->copies, helpers, KEEPING_HELPERS);
+    copy_list_start(&stream->copies, helpers, KEEPING_HELPERS, false);
 }
 
 static void keep_value(const struct stream *stream, const struct piece *piece, int64_t unit)

@@ -232,7 +232,23 @@ static void scatter_counted(const struct stream *stream, size_t index, struct re
     plan_port_unpack_padded(&plan->outputs[index], &actual, unit_data, 1, 0, 1, output->span.host);
 }
 
-static void scatter_output(const struct stream *stream, size_t index)
+static void unpack_piece(struct stream *stream, const struct piece *piece, size_t index,
+                         const char *from)
+{
+    const struct plan_port *port = &stream->runner->plan->outputs[index];
+    const struct request *request = piece_request(piece);
+    const struct plan_port *own = port->padded_axes ? &request->fit.sizes->outputs[index] : port;
+    char *to = span_of(request, true, index)->host;
+    if (plan_port_is_dense(own))
+        copy_list_add_output(&stream->copies, port, port->padded_axes ? own : NULL, from,
+                             piece->count, to + (size_t)piece->first * own->unit_bytes);
+    else if (port->padded_axes)
+        plan_port_unpack_padded(port, own, from, request->units, piece->first, piece->count, to);
+    else
+        plan_port_unpack(port, from, request->units, piece->first, piece->count, to);
+}
+
+static void scatter_output(struct stream *stream, size_t index)
 {
     const struct plan_port *port = &stream->runner->plan->outputs[index];
     const char *next = stream->staging.host + stream->runner->output_offsets[index];
@@ -245,11 +261,8 @@ static void scatter_output(const struct stream *stream, size_t index)
             span && span->host && request->error.status == GPUD_OK && !request->overflowed;
         if (is_due && port->padded_axes && !request->fit.sizes)
             scatter_counted(stream, index, piece_request(piece), next, i);
-        else if (is_due && port->padded_axes)
-            plan_port_unpack_padded(port, &request->fit.sizes->outputs[index], next, request->units,
-                                    piece->first, piece->count, span->host);
         else if (is_due)
-            plan_port_unpack(port, next, request->units, piece->first, piece->count, span->host);
+            unpack_piece(stream, piece, index, next);
         next += (size_t)piece->count * port->unit_bytes;
     }
 }

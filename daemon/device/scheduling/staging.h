@@ -31,5 +31,6 @@ static inline void **staged_weights(const struct stream *stream, int64_t unit)
  * list. */
 void staging_fill(struct stream *stream, uint64_t seed, struct staged_launch *out);
 
-/* Once the batch has ended: gives each request its outputs, or its fault. */
+/* Once the batch has ended: gives each request its outputs, or its fault. Large copies are left on
+ * the list too. */
 void staging_empty(struct stream *stream);

@@ -13,7 +13,7 @@ static void end_batch(struct device *device, struct stream *stream, const gpud_e
 {
     while (!copy_list_advance(&stream->copies))
         continue;
-    stream->is_copying = false;
+    stream->is_copying = stream->is_emptying = false;
     cached_rows_release(stream);
     stream->runner = NULL;
     if (stream->mixer)
@@ -21,6 +21,7 @@ static void end_batch(struct device *device, struct stream *stream, const gpud_e
     device->running_batches--;
     if (device->isolated == stream)
         device->isolated = NULL;
+    stream->was_ahead = false;
     scheduler_done(&device->scheduler, &stream->batch, device->now_ns);
     for (size_t i = 0; i < stream->batch.piece_count; i++) {
         struct request *request = piece_request(&stream->batch.pieces[i]);
@@ -41,6 +42,12 @@ static uint64_t loop_deadline_ns(const struct stream *stream)
     return min_size(latest_ns, stream->launched_ns + MAX_LOOPING_NS);
 }
 
+static bool start_copies(struct device *device, struct stream *stream)
+{
+    return copy_list_start(&stream->copies, device->row_helpers, MAX_COPY_HELPERS,
+                           device->running_batches > 1);
+}
+
 static void stage(struct device *device, struct stream *stream)
 {
     device->seed += SPLITMIX_STEP;
@@ -51,7 +58,7 @@ static void stage(struct device *device, struct stream *stream)
     if (stream->uses_cache)
         stream->staged.work.units = cached_rows_remove(stream, ++device->batches_made);
     stream->launched_units = stream->staged.work.units;
-    stream->is_copying = copy_list_start(&stream->copies, device->row_helpers, MAX_COPY_HELPERS);
+    stream->is_copying = start_copies(device, stream);
 }
 
 static gpud_status launch(struct device *device, struct stream *stream, gpud_error *err)
@@ -62,8 +69,13 @@ static gpud_status launch(struct device *device, struct stream *stream, gpud_err
         stream->staged.work.deadline_ns = loop_deadline_ns(stream);
     struct executable *executable =
         stream->mixer ? mixer_executable(stream->mixer) : stream->runner->executable;
-    gpud_status status = device->backend->ops->launch(
-        device->backend, executable, (int)(stream - device->streams), &stream->staged.work, err);
+    gpud_status status =
+        launch_ahead_claim(device, stream)
+            ? GPUD_OK
+            : device->backend->ops->launch(device->backend, executable,
+                                           stream_index(device, stream), &stream->staged.work, err);
+    if (status == GPUD_OK)
+        launch_ahead_follow(device, stream);
     if (status == GPUD_OK && stream->uses_cache)
         cached_rows_keep_inputs(stream, device->row_helpers);
     return status;
@@ -95,7 +107,8 @@ static void count_launch(const struct stream *stream)
         plan_group_note_batch(stream->runner, stream->batch.units);
 }
 
-static void launch_batch(struct device *device, struct stream *stream)
+/* Ends the batch if it cannot be launched, and then returns false. */
+static bool try_launch(struct device *device, struct stream *stream)
 {
     gpud_error err;
     gpud_status status = device->lost ? GPUD_OK : launch(device, stream, &err);
@@ -105,7 +118,12 @@ static void launch_batch(struct device *device, struct stream *stream)
         streams_lose(device, &err);
     else if (status != GPUD_OK)
         end_batch(device, stream, &err);
-    else
+    return stream->runner != NULL;
+}
+
+static void launch_batch(struct device *device, struct stream *stream)
+{
+    if (try_launch(device, stream))
         count_launch(stream);
 }
 
@@ -113,7 +131,7 @@ static void start_batch(struct device *device, struct stream *stream)
 {
     stream->runner = share_runner(&stream->batch.shares[0]);
     stream->mixer = stream->batch.share_count > 1 ? mixer_hold(stream->runner) : NULL;
-    stream->staging = stream->runner->staging[stream - device->streams];
+    stream->staging = stream->runner->staging[stream_index(device, stream)];
     stream->launched_ns = device->now_ns;
     device->running_batches++;
     if (!device->lost)
@@ -127,11 +145,15 @@ bool streams_advance_copies(struct device *device)
     bool any = false;
     for (struct stream *stream = device->streams; stream < device->streams + MAX_STREAMS;
          stream++) {
-        if (!stream->is_copying)
+        if (!stream->is_copying && !stream->is_emptying)
             continue;
         any = true;
-        stream->is_copying = !copy_list_advance(&stream->copies);
-        if (!stream->is_copying)
+        if (!copy_list_advance(&stream->copies))
+            continue;
+        stream->is_copying = false;
+        if (stream->is_emptying)
+            end_batch(device, stream, NULL);
+        else
             launch_batch(device, stream);
     }
     return any;
@@ -150,11 +172,9 @@ bool streams_launch(struct device *device)
 {
     if (device->isolated)
         return start_isolated(device);
-    if (device->running_batches == device->backend->streams)
+    struct stream *stream = launch_ahead_choose_stream(device);
+    if (!stream)
         return false;
-    struct stream *stream = device->streams;
-    while (stream->runner)
-        stream++;
 
     struct list expired;
     list_init(&expired);
@@ -182,7 +202,9 @@ static void finish_batch(struct device *device, struct stream *stream)
             histogram_add(&stats->run_time, run_ns, NS_PER_US);
         counter_add(&stats->request_run_ns, run_ns * share->piece_count);
     }
-    end_batch(device, stream, NULL);
+    stream->is_emptying = start_copies(device, stream);
+    if (!stream->is_emptying)
+        end_batch(device, stream, NULL);
 }
 
 void streams_lose(struct device *device, const gpud_error *cause)
@@ -203,35 +225,36 @@ void streams_lose(struct device *device, const gpud_error *cause)
     device->options.on_lost->run(device->options.on_lost);
 }
 
-static gpud_status poll_stream(struct device *device, int index, bool *done, gpud_error *err)
+bool stream_has_ended(struct device *device, const struct stream *stream, uint64_t since_ns)
 {
-    *done = device->streams[index].launched_units == 0;
-    if (*done)
-        return GPUD_OK;
-    gpud_status status = device->backend->ops->poll(device->backend, index, done, err);
-    if (status == GPUD_OK && !*done &&
-        device->now_ns - device->streams[index].launched_ns > device->batch_timeout_ns)
-        return error_set(err, GPUD_UNAVAILABLE,
-                         "a batch has run for over %" PRIu64 " ms, which is the batch-timeout",
-                         device->batch_timeout_ns / NS_PER_MS);
-    return status;
+    bool done = false;
+    gpud_error err;
+    gpud_status status =
+        device->backend->ops->poll(device->backend, stream_index(device, stream), &done, &err);
+    if (status == GPUD_OK && !done && device->now_ns - since_ns > device->batch_timeout_ns)
+        status = error_set(&err, GPUD_UNAVAILABLE,
+                           "a batch has run for over %" PRIu64 " ms, which is the batch-timeout",
+                           device->batch_timeout_ns / NS_PER_MS);
+    if (status != GPUD_OK)
+        streams_lose(device, &err);
+    return status == GPUD_OK && done;
 }
 
 bool streams_poll(struct device *device)
 {
     bool any = false;
-    for (int i = 0; device->running_batches > 0 && i < device->backend->streams; i++) {
-        if (!device->streams[i].runner || device->streams[i].is_copying)
+    for (struct stream *stream = device->streams;
+         device->running_batches > 0 && stream < device->streams + device->backend->streams;
+         stream++) {
+        if (!stream->runner || stream->is_copying || stream->is_emptying)
             continue;
-        bool done = false;
-        gpud_error err;
-        if (poll_stream(device, i, &done, &err) != GPUD_OK) {
-            streams_lose(device, &err);
-            return true;
-        }
-        if (done && copy_list_advance(&device->streams[i].copies))
-            finish_batch(device, &device->streams[i]);
-        any |= done;
+        const bool done =
+            stream->launched_units == 0 || stream_has_ended(device, stream, stream->launched_ns);
+        if (done && !launch_ahead_confirm(device, stream))
+            try_launch(device, stream);
+        else if (done && copy_list_advance(&stream->copies))
+            finish_batch(device, stream);
+        any |= done || device->lost;
     }
     return any;
 }

@@ -26,7 +26,16 @@ static struct {
     struct launch launch;
     void *inputs[MAX_PORTS], *outputs[MAX_PORTS];
     void *const *unit_inputs[MAX_PORTS], *const *unit_outputs[MAX_PORTS];
+    bool has_missed;
 } streams[MAX_STREAMS];
+
+/* The batch that was launched ahead. */
+static struct {
+    struct executable *executable;
+    int stream;
+    struct launch launch;
+    void *inputs[MAX_PORTS], *outputs[MAX_PORTS];
+} gate;
 
 static bool allocation_fails(void)
 {
@@ -211,7 +220,7 @@ static gpud_status launch(struct backend *self, struct executable *executable, i
                           const struct launch *work, gpud_error *err)
 {
     const struct program_on_gpu *program = (struct program_on_gpu *)executable;
-    if (streams[index].executable)
+    if (streams[index].executable || (gate.executable && gate.stream == index))
         abort();
     for (size_t i = 0; i < program->signature->input_count; i++)
         streams[index].inputs[i] = checked_address(work->inputs[i]);
@@ -232,12 +241,45 @@ static gpud_status launch(struct backend *self, struct executable *executable, i
                          &weights);
     streams[index].launch.unit_weights = work->unit_weights;
     gpu.last_units = work->units;
+    gpu.last_stream = index;
     gpu.last_input = streams[index].inputs[0];
     gpu.last_output = streams[index].outputs[0];
     gpu.quick_launches += program->is_quick;
     gpu.running_batches++;
     gpu.launches++;
     return GPUD_OK;
+}
+
+static bool launch_ahead(struct backend *self, struct executable *executable, int index,
+                         const struct launch *work)
+{
+    const struct signature *signature = ((struct program_on_gpu *)executable)->signature;
+    if (gate.executable)
+        abort();
+    gate.executable = executable;
+    gate.stream = index;
+    gate.launch = (struct launch){work->units, gate.inputs, gate.outputs, work->faults};
+    memcpy(gate.inputs, work->inputs, signature->input_count * sizeof(void *));
+    memcpy(gate.outputs, work->outputs, signature->output_count * sizeof(void *));
+    gpu.launches_ahead++;
+    return true;
+}
+
+static void decide_gate(struct backend *self, int index, bool opens)
+{
+    struct executable *executable = gate.executable;
+    if (!executable || gate.stream != index || streams[index].executable)
+        abort();
+    gate.executable = NULL;
+    gpu.withdrawals += !opens;
+    streams[index].has_missed = gpu.misses_gates;
+    if (opens && !streams[index].has_missed)
+        launch(self, executable, index, &gate.launch, NULL);
+}
+
+static bool missed_gate(struct backend *self, int index)
+{
+    return streams[index].has_missed;
 }
 
 static gpud_status poll_stream(struct backend *self, int index, bool *done, gpud_error *err)
@@ -252,6 +294,8 @@ static gpud_status poll_stream(struct backend *self, int index, bool *done, gpud
         sched_yield();
         return GPUD_OK;
     }
+    if (!executable)
+        return GPUD_OK;
     streams[index].executable = NULL;
     gpu.running_batches--;
     return cpu->ops->launch(cpu, executable, 0, &streams[index].launch, err);
@@ -260,6 +304,7 @@ static gpud_status poll_stream(struct backend *self, int index, bool *done, gpud
 static void close_gpu(struct backend *self)
 {
     cpu->ops->close(cpu);
+    gate.executable = NULL;
     for (size_t i = 0; i < MAX_STREAMS; i++)
         streams[i].executable = NULL;
 }
@@ -285,6 +330,9 @@ gpud_status pretend_gpu_open(const struct backend_options *options, struct backe
     ops.prepare_quick = prepare_quick;
     ops.destroy = destroy;
     ops.launch = launch;
+    ops.launch_ahead = launch_ahead;
+    ops.decide_gate = decide_gate;
+    ops.missed_gate = missed_gate;
     ops.poll = poll_stream;
     ops.close = close_gpu;
     backend = *cpu;

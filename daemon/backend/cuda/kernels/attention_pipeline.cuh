@@ -134,7 +134,7 @@ template <class Item, class Products, int STAGES> struct AttentionPipeline {
         const uint32 memory = shared_address(attention_memory),
                      stages = memory + 2 * Queries::BYTES,
                      barriers = stages + STAGES * (Keys::BYTES + Values::BYTES);
-        const uint32 items = call.facts.units * Item::UNIT_ITEMS;
+        const uint32 items = units_of(call) * Item::UNIT_ITEMS;
         AttentionPipeline self = {{memory, Queries::BYTES, barriers},
                                   {stages, Keys::BYTES + Values::BYTES, barriers + 32}};
         if (threadIdx.x == 0) {

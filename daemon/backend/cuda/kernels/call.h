@@ -5,6 +5,11 @@
 #define CHAIN_THREADS 512
 #define MAX_LOOP_DEPTH 8
 
+/* In a block with a multiprocessor to itself, the warpgroup that only copies leaves most of its
+ * registers to the 2 to 4 that multiply. These are a thread's. */
+#define COPIER_REGISTERS(workers) ((workers) == 2 ? 40 : 32)
+#define WORKER_REGISTERS(workers) ((workers) == 2 ? 232 : (workers) == 3 ? 160 : 112)
+
 /* What differs from one batch to the next, and so cannot be baked into a graph. */
 struct batch_facts {
     unsigned long long seed;
@@ -24,15 +29,38 @@ enum call_role {
 struct stream_memory {
     struct batch_facts facts;
     unsigned long long started_ns;
+    unsigned long long verdict; /* A copy of the gate's, or the kernel's own if none came. */
     unsigned finished_blocks;
     unsigned turns[MAX_LOOP_DEPTH];
+};
+
+/* In host memory, one for each stream. A batch that was launched ahead waits here. Such batches are
+ * numbered from 1, and at most two of them have yet to be seen to end. */
+struct gate {
+    unsigned long long verdict;   /* Twice a batch's number, and 1 more if it is to run. */
+    unsigned long long missed[2]; /* By parity: the number of the last that gave up waiting. */
+};
+
+/* Divides a number below 2^31 by `value`: (the high word of x * multiplier + x) >> shift. */
+struct divisor {
+    unsigned value, multiplier, shift;
+};
+
+/* Each tile of `tile_items` has the next `tile_blocks` blocks. All zeros if that is not so. */
+struct block_order {
+    unsigned long long unit_items;
+    unsigned tile_items;
+    struct divisor tile_blocks;
 };
 
 /* The first argument of every kernel is this, and then the kernel's pointers. */
 struct call_header {
     struct batch_facts facts;
     struct stream_memory *stream;
-    unsigned *done; /* If set, it is in host memory, and gets `sequence` when the kernel ends. */
+    unsigned *done;    /* If set, it is in host memory, and gets `sequence` when the kernel ends. */
+    struct gate *gate; /* If set, the batch was launched ahead, and the next two hold. */
+    unsigned long long gate_number;
+    unsigned gate_wait_ns;
     const unsigned
         *turn_counter;    /* If set, it counts the innermost loop's turns in place of `turn`. */
     const char *upcoming; /* The weight that the next kernel reads, to be fetched into L2. */
@@ -41,6 +69,9 @@ struct call_header {
     unsigned overflow_fault;
     unsigned first_fault; /* Kernels that hold rows count their faults from it. */
     enum call_role role;
+    int trims; /* The grid is for a bucket, and the kernel works only on the saved count of units.
+                */
+    struct block_order order; /* Only if it trims. */
 };
 
 /* In a mixed batch, these two take the place of a kernel's pointers. See frame.cuh. */
@@ -53,11 +84,6 @@ struct unit_pointer {
     long long start;  /* An address; or, with a `weight`, an offset in it. */
     long long stride; /* From unit to unit. Both are in bytes. */
     int weight;       /* Its place in a unit's part of the table, or -1. */
-};
-
-/* Divides a number below 2^31 by `value`: (the high word of x * multiplier + x) >> shift. */
-struct divisor {
-    unsigned value, multiplier, shift;
 };
 
 /* One of a convolution's spatial axes. */

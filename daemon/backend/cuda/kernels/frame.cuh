@@ -66,6 +66,21 @@ DEVICE batch_facts facts_of(const call_header &call)
             __ldcg(&saved->units)};
 }
 
+// The units that need work. A kernel with a block for each tile need not ask, since its other
+// blocks leave in ENTER(). The count does not change while a graph runs, so L1 may hold it. A
+// withdrawn batch has none, but some block must still wait for the kernel before.
+DEVICE uint32 units_of(const call_header &call)
+{
+    return call.trims ? max(__ldg(&call.stream->facts.units), 1u) : call.facts.units;
+}
+
+DEVICE bool is_beyond_batch(const call_header &call)
+{
+    const block_order &order = call.order;
+    return order.tile_items && uint64(quotient(blockIdx.x, order.tile_blocks)) * order.tile_items >=
+                                   units_of(call) * order.unit_items;
+}
+
 // Every kernel starts with ENTER(), which declares `call`. In a mixed batch, where each unit has
 // its own weights, blockIdx.y is the unit, and `call` describes a batch of that unit alone.
 #ifdef MIXED
@@ -104,7 +119,10 @@ template <int POINTERS> DEVICE UnitCall unit_call(const Call<POINTERS> &batch)
     if (call.is_idle)                       \
     return
 #else
-#define ENTER(batch) const auto &call = batch
+#define ENTER(batch)                  \
+    const auto &call = batch;         \
+    if (is_beyond_batch(call.header)) \
+    return
 #endif
 
 // The units that only fill a graph's bucket hold stale data, and their faults mean nothing.
@@ -190,7 +208,7 @@ DEVICE void end(const call_header &call, uint32 blocks)
 template <class Index, Index THREADS, class Work>
 DEVICE void run_part(const call_header &call, uint32 &block, Work work)
 {
-    Index all = call.facts.units * THREADS, index = Index(block) * BLOCK_THREADS + threadIdx.x;
+    Index all = units_of(call) * THREADS, index = Index(block) * BLOCK_THREADS + threadIdx.x;
     uint32 blocks = uint32((all + BLOCK_THREADS - 1) / BLOCK_THREADS);
     if (block < blocks && index < all)
         work(uint32(index / THREADS), index % THREADS);

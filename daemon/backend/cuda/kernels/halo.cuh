@@ -124,7 +124,7 @@ struct Halo {
     DEVICE void run(const call_header &call, const product_numbers &p, const T *left,
                     const T *right, const Epilogue &epilogue)
     {
-        const int lane = threadIdx.x % 32, rows = call.facts.units * p.unit_rows.value;
+        const int lane = threadIdx.x % 32, rows = units_of(call) * p.unit_rows.value;
         uint32 patches = AXES ? rows : (rows + Across::OUT - 1) / Across::OUT;
         UNROLL for (int a = 3 - AXES; a < 3; a++) patches =
             quotient(patches, p.axes[a].out) * p.strips[a].value;

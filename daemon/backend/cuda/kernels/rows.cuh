@@ -13,7 +13,7 @@ extern __shared__ __align__(16) char rows_memory[];
 // Calls work(pair, checks) until all the rows are done. Few rows are spread over all the blocks.
 template <uint32 UNIT_ROWS, class Work> DEVICE void take_rows(const call_header &call, Work work)
 {
-    const uint32 count = call.facts.units * UNIT_ROWS;
+    const uint32 count = units_of(call) * UNIT_ROWS;
     commit_copies();
     begin(call);
     await_copies<0>();

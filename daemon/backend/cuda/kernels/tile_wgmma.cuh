@@ -274,7 +274,7 @@ struct WgmmaTile {
                              barriers + 16 * (STAGES + 2),
                              barriers + 16 * (STAGES + 3),
                              barriers + 1008};
-        uint32 positions = call.facts.units * p.unit_rows.value;
+        uint32 positions = (BLOCKS > 1 ? call.facts.units : units_of(call)) * p.unit_rows.value;
         if (IS_LINE)
             positions =
                 quotient(quotient(positions, p.axes[2].out), p.axes[1].out) * p.line_image.value;

@@ -35,18 +35,14 @@ DEVICE void warpgroup_sync(int warpgroup)
     asm volatile("bar.sync %0, 128;" ::"r"(1 + warpgroup) : "memory");
 }
 
-// In a block with a multiprocessor to itself, the warpgroup that only copies leaves its registers
-// to the WORKERS that multiply.
 template <int WORKERS> DEVICE void give_up_registers()
 {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(WORKERS == 2 ? 40 : 32));
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COPIER_REGISTERS(WORKERS)));
 }
 
 template <int WORKERS> DEVICE void take_registers()
 {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(WORKERS == 2   ? 232
-                                                             : WORKERS == 3 ? 160
-                                                                            : 112));
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(WORKER_REGISTERS(WORKERS)));
 }
 
 // Between a thread's writes to shared memory and the barrier after which wgmma reads them.

@@ -240,7 +240,7 @@ template <class T, uint32 UNIT_ROWS, int WORKERS, int SLOTS, int OPERAND_BYTES, 
 DEVICE void take_tiles(const call_header &call, Send send, Work work)
 {
     const uint32 memory = shared_address(wide_memory), operands = memory + SLOTS * SLOT_BYTES;
-    const uint32 count = call.facts.units * UNIT_ROWS, stride = 64 * WORKERS * gridDim.x;
+    const uint32 count = units_of(call) * UNIT_ROWS, stride = 64 * WORKERS * gridDim.x;
     Ring<SLOTS> ring = {memory, SLOT_BYTES, operands + WORKERS * OPERAND_BYTES};
     if (threadIdx.x == 0) {
         ring.initialize(1, 4 * WORKERS);

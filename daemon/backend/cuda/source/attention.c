@@ -279,7 +279,8 @@ static void write_pipeline(const struct attention_writer *aw, struct attention_s
     const struct attention *a = aw->a;
     const struct gpu_traits *gpu = aw->w->gpu;
     const size_t other_bytes = 2 * (size_t)s.rows * line_bytes(aw, a->depth) + KIB;
-    const int64_t registers = s.rows == 128 ? 232 : s.rows == 192 ? 164 : 116;
+    /* Narrower workers are better off spilling a few registers than with fewer keys. */
+    const int64_t registers = WORKER_REGISTERS(s.rows / 64) + (s.rows > 128 ? 4 : 0);
     /* An item needs several tiles, and few of its warpgroups may be without queries. */
     if (!aw->has_warpgroups || a->keys <= 128 || !has_even_heads(aw) ||
         4 * ceil_div(a->queries, s.rows) * s.rows > 5 * ceil_div(a->queries, 64) * 64)

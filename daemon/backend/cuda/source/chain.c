@@ -308,7 +308,7 @@ static int64_t write_chain(struct chain *c, struct node *node, int tile_units, i
     text_printf(&c->body, "    const Tile<%d, %d, %d> tile(call.header);\n", tile_units,
                 c->cluster_blocks, c->pitch);
     fetch_next(c, c->steps);
-    text_printf(&c->body, "    begin(call.header);\n");
+    writer_begin(c->w, &c->body);
     write_transfers(c, true);
     write_steps(c, write_entry(c), c->end, false);
     if (!ends_program(c))

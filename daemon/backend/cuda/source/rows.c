@@ -67,6 +67,7 @@ static void write_variant(struct rows_writer *r, struct node *node)
 {
     const struct gpu_traits *gpu = r->w->gpu;
     r->launch = (struct generated){.tiling = {r->rows, 64, 1},
+                                   .spreads_tiles = true,
                                    .name = "rows",
                                    .min_units = ceil_div(LEAST_ROWS, r->rows),
                                    .max_units = INT32_MAX / 8 / r->rows};

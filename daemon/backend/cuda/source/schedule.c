@@ -21,7 +21,8 @@ static struct parts begin_parts(struct writer *w, struct generated *launch)
     struct parts parts = {.launch = launch};
     *launch = (struct generated){.block_threads = BLOCK_THREADS};
     writer_include(w, "instructions.cuh");
-    text_printf(&parts.body, "    uint32 block = blockIdx.x;\n    begin(call.header);\n");
+    text_printf(&parts.body, "    uint32 block = blockIdx.x;\n");
+    writer_begin(w, &parts.body);
     return parts;
 }
 
@@ -285,4 +286,13 @@ int64_t generated_blocks(const struct generated *launch, int64_t units)
     for (int i = 0; i < launch->part_count; i++)
         blocks += ceil_div(units * launch->part_threads[i], BLOCK_THREADS);
     return max_i64(blocks, 1);
+}
+
+struct block_order generated_block_order(const struct generated *launch)
+{
+    if (!launch->tiling.tile_items || launch->spreads_tiles)
+        return (struct block_order){0};
+    return (struct block_order){(uint64_t)launch->tiling.unit_items,
+                                (unsigned)launch->tiling.tile_items,
+                                divisor_of(launch->tiling.tile_blocks)};
 }

@@ -45,6 +45,17 @@ struct box_map {
     int box[BOX_AXES];
 };
 
+struct weights_shape {
+    int64_t depth, columns, column_stride;
+    bool is_ragged;
+};
+
+/* Orders the weights such that a thread of wgmma gets 8 neighbouring columns:
+ * of each 32, shared memory has 0, 1, 8, 9, 16, 17, 24, 25, 2, 3 and so on. Ragged columns are
+ * copied 32 at a time, so that the engine knows where they end. */
+struct box_map box_map_in_packets(struct pointer start, struct weights_shape shape, int box_depth,
+                                  int box_columns);
+
 /* A launch of a generated kernel. */
 struct generated {
     size_t kernel; /* Which of the schedule's. */
@@ -70,6 +81,7 @@ struct generated {
         int64_t unit_items, tile_items, tile_blocks;
     } tiling;
     int64_t max_blocks; /* Unless 0, this many blocks take the tiles in turn. */
+    bool spreads_tiles; /* Every block takes a part of the work, however few tiles there are. */
     int block_threads, cluster_blocks;
     size_t shared_bytes;
 
@@ -150,6 +162,7 @@ void schedule_drop_sources(struct schedule *schedule);
 void schedule_free(struct schedule *schedule);
 
 int64_t generated_blocks(const struct generated *launch, int64_t units);
+struct block_order generated_block_order(const struct generated *launch);
 
 /* The sizes of a product step, without those that depend on a kernel's tiles. */
 struct product_numbers product_numbers_of(const struct program *program, const struct step *step);

@@ -22,10 +22,11 @@ void write_service_kernels(struct writer *w)
     for (size_t i = 0; i < ARRAY_LEN(kernels); i++) {
         struct text body = {0};
         writer_include(w, "service.cuh");
-        text_printf(&body,
-                    "    void *const *p = call.pointers;\n    begin(call.header);\n    %s;\n    "
-                    "end(call.header, gridDim.x);\n",
-                    kernels[i].body);
+        writer_begin(w, &body);
+        text_printf(
+            &body,
+            "    void *const *p = call.pointers;\n    %s;\n    end(call.header, gridDim.x);\n",
+            kernels[i].body);
         writer_add_kernel(w, kernels[i].job, kernels[i].more, 0, &body,
                           &(struct generated){.pointer_count = kernels[i].pointers,
                                               .block_threads = BLOCK_THREADS});

@@ -1,5 +1,5 @@
 /* wgmma.c: writes a warpgroup's product. The instruction names each of its sums, so it cannot be a
- * template. */
+ * template. It also says how the instruction wants its weights. */
 #include "backend/cuda/source/writer.h"
 
 struct label write_wgmma(struct writer *w, gpud_dtype dtype, int columns, enum wgmma_form form)
@@ -29,4 +29,15 @@ struct label write_wgmma(struct writer *w, gpud_dtype dtype, int columns, enum w
     text_printf(&body, "\n        : \"r\"(int(adds)), \"l\"(b), %s);\n}\n",
                 in_registers ? "\"r\"(a.x), \"r\"(a.y), \"r\"(a.z), \"r\"(a.w)" : "\"l\"(a)");
     return writer_define(w, "DEVICE void", &body);
+}
+
+struct box_map box_map_in_packets(struct pointer start, struct weights_shape shape, int box_depth,
+                                  int box_columns)
+{
+    const int64_t stride = shape.column_stride;
+    return (struct box_map){start,
+                            {shape.depth, 2, shape.is_ragged ? shape.columns / 8 : 4, 4,
+                             shape.is_ragged ? 1 : shape.columns / 32},
+                            {1, stride, 8 * stride, 2 * stride, 32 * stride},
+                            {box_depth, 2, 4, 4, shape.is_ragged ? 1 : box_columns / 32}};
 }

@@ -24,8 +24,6 @@ struct wide_writer {
     bool fits;
 };
 
-/* Of each 32 columns, the ring gets 0, 1, 8, 9, 16, 17, 24, 25, 2, 3 and so on for `in_packets`.
- * Ragged columns are then copied 32 at a time, so that the engine knows where they end. */
 static struct box_map map_weights(const struct matmul *m, int columns, bool in_packets)
 {
     const int depth = columns > 128 ? 32 : 64;
@@ -33,11 +31,8 @@ static struct box_map map_weights(const struct matmul *m, int columns, bool in_p
     const struct pointer start = {m->right.buffer, m->right.offset};
     if (!in_packets)
         return (struct box_map){start, {m->k, m->n, 1, 1, 1}, {1, row}, {depth, columns, 1, 1, 1}};
-    const bool is_ragged = m->n % 32 != 0;
-    return (struct box_map){start,
-                            {m->k, 2, is_ragged ? m->n / 8 : 4, 4, is_ragged ? 1 : m->n / 32},
-                            {1, row, 8 * row, 2 * row, 32 * row},
-                            {depth, 2, 4, 4, is_ragged ? 1 : columns / 32}};
+    return box_map_in_packets(start, (struct weights_shape){m->k, m->n, row, m->n % 32 != 0}, depth,
+                              columns);
 }
 
 /* Declares the step's WideLayer, and returns its number, which is that of its map. */
@@ -164,7 +159,7 @@ static void write_steps(struct wide_writer *ww, struct text *types)
 static void write_variant(struct rows_writer rows, struct node *node, int workers)
 {
     const struct gpu_traits *gpu = rows.w->gpu;
-    struct wide_writer ww = {rows, node, workers, (workers == 2 ? 232 : 160) - WORKING_REGISTERS,
+    struct wide_writer ww = {rows, node, workers, WORKER_REGISTERS(workers) - WORKING_REGISTERS,
                              .fits = true};
     struct rows_writer *r = &ww.r;
     const int64_t tile_rows = INT64_C(64) * workers;

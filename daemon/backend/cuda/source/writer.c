@@ -65,6 +65,12 @@ void writer_include(struct writer *w, const char *file)
         text_printf(&w->prelude, "#include \"%s\"\n", file);
 }
 
+void writer_begin(struct writer *w, struct text *body)
+{
+    writer_include(w, "gate.cuh");
+    text_printf(body, "    begin(call.header);\n    if (!passes_gate(call.header)) return;\n");
+}
+
 struct known_kernel {
     struct label name; /* First, so that a name can be searched for. */
     size_t number;

@@ -9,6 +9,8 @@
 /* cuDNN takes long to start and to plan, and our tiles win below this much work. */
 #define LEAST_DNN_FLOPS 1e9
 
+#define SPARING_REACH 3
+
 static void add(struct candidates *c, enum candidate_kind kind, int index)
 {
     if (c->count < MAX_CANDIDATES)
@@ -44,6 +46,18 @@ static void add_variants(struct candidates *c, const struct node *node, int64_t 
     }
     if (c->count == 0 && node->variant_count > 0 && product_of(node))
         add(c, CANDIDATE_VARIANT, nearest);
+}
+
+/* Those for somewhat larger batches have fewer blocks, and may win on a crowded GPU. */
+static void add_sparing_variants(struct candidates *c, const struct node *node, int64_t units)
+{
+    /* The nearest one may be listed already, for want of any that suits the batch. */
+    const int first = c->count > 0 && c->list[0].kind == CANDIDATE_VARIANT ? c->list[0].index : -1;
+    for (int i = 0; i < node->variant_count; i++) {
+        const int64_t least = node->variants[i].min_units;
+        if (units < least && least <= SPARING_REACH * units && i != first)
+            add(c, CANDIDATE_VARIANT, i);
+    }
 }
 
 static void add_others(struct candidates *c, const struct node *node)
@@ -82,7 +96,9 @@ static bool holds(const struct node *node, const char *name)
 static struct candidates reproducible(const struct node *node, int64_t most_units)
 {
     struct candidates c = {0};
-    if (product_of(node) || !node->children)
+    const bool is_tower =
+        node->steps->kind == STEP_REGION && node->steps->region.kind == REGION_TOWER;
+    if (product_of(node) || is_tower || !node->children)
         add_variants(&c, node, (most_units + 7) / 8);
     c.count = c.count > 0;
     return c;
@@ -139,5 +155,15 @@ struct candidates candidates_of(const struct executable *e, const struct node *n
         add_others(&c, node);
     if (first && !c.is_timed)
         c.count = 1;
+    else if (node != e->schedule.tail)
+        add_sparing_variants(&c, node, units);
     return c;
+}
+
+bool candidates_have_library(const struct candidates *c)
+{
+    bool found = false;
+    for (int i = 0; i < c->count; i++)
+        found |= c->list[i].kind == CANDIDATE_LIBRARY;
+    return found;
 }

@@ -12,3 +12,4 @@ struct candidates {
 };
 
 struct candidates candidates_of(const struct executable *e, const struct node *node, int64_t units);
+bool candidates_have_library(const struct candidates *c);

@@ -27,9 +27,15 @@ static inline struct candidate plain_candidate(const struct node *node)
     return (struct candidate){node->children ? CANDIDATE_STEPS : CANDIDATE_PLAIN};
 }
 
+/* The fastest candidate often takes every multiprocessor, and keeps other batches waiting. So
+ * where they share the GPU, a variant with fewer blocks may run in its place. */
+struct winners {
+    struct candidate alone, crowded;
+};
+
 struct choice {
     struct shared_cache_item shared;
-    struct candidate candidate;
+    struct winners winners;
     const struct library *library;
     void *state;          /* The library's. */
     pthread_mutex_t lock; /* Enqueueing writes to the state. */

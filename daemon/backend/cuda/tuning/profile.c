@@ -14,7 +14,7 @@ static gpud_status profile_node(const struct profiling *pr, const struct node *n
 {
     const struct executable *e = pr->p.executable;
     struct choice *choice = pr->bucket->choices[node->id];
-    const struct candidate candidate = choice ? choice->candidate : plain_candidate(node);
+    const struct candidate candidate = choice ? choice->winners.alone : plain_candidate(node);
     gpud_status status = GPUD_OK;
     if (candidate.kind == CANDIDATE_STEPS) {
         trips *= node->kind == NODE_LOOP && node->steps->loop.active == NO_BUFFER

@@ -224,9 +224,11 @@ static float precision_of(const struct trial *t)
     return precision;
 }
 
-static struct array_call comparison_of(const struct trial *t, const struct trial_buffer *own)
+static struct array_call comparison_of(const struct trial *t, const struct trial_buffer *own,
+                                       int64_t units)
 {
     struct array_call a = array_of(t, own);
+    a.count = batch_bytes(buffer_of(t, own), units) / (size_t)a.element_bytes;
     const float precision = precision_of(t);
     if (a.kind == ARRAY_INTEGERS) {
         a.count *= (unsigned)a.element_bytes;
@@ -274,6 +276,7 @@ struct run {
     struct candidate candidate;
     void *state;
     int repeats, rounds;
+    int64_t units; /* Of a check. They may be fewer than the bucket's. */
     cudaGraphExec_t graph;
     cudaEvent_t marks[TIMED_ROUNDS + 1];
     cudaError_t error;
@@ -330,9 +333,11 @@ static gpud_status enqueue_check(void *argument, gpud_error *err)
 {
     const struct run *r = argument;
     const struct trial *t = r->t;
+    struct launch_context context = t->context;
+    context.header.trims = r->units < context.bucket->units;
     gpud_status status = enqueue_fills(t, err);
     if (status == GPUD_OK)
-        status = enqueue_candidate(&t->context, t->node, r->candidate, r->state, err);
+        status = enqueue_candidate(&context, t->node, r->candidate, r->state, err);
     for (size_t i = 0; i < t->buffer_count && status == GPUD_OK; i++) {
         const struct trial_buffer *own = &t->buffers[i];
         if (own->expected)
@@ -343,7 +348,7 @@ static gpud_status enqueue_check(void *argument, gpud_error *err)
             status = launch_on_array(t, SERVICE_COMPARE,
                                      (void *[3]){buffer_address(&t->context, own->id, 0),
                                                  own->expected, &t->comparisons[i]},
-                                     comparison_of(t, own), err);
+                                     comparison_of(t, own, r->units), err);
     }
     return status;
 }
@@ -406,15 +411,12 @@ gpud_status trial_time(struct trial *t, struct candidate candidate, void *state,
     return status;
 }
 
-gpud_status trial_check(struct trial *t, struct candidate candidate, void *state, bool *is_right,
-                        gpud_error *err)
+static gpud_status check_units(struct trial *t, struct candidate candidate, void *state,
+                               int64_t units, bool *is_right, gpud_error *err)
 {
     struct comparison results[MAX_TRIAL_BUFFERS];
-    gpud_status status = t->has_reference ? GPUD_OK : run(&(struct run){t}, enqueue_reference, err);
-    t->has_reference = status == GPUD_OK;
-    t->is_filled |= t->has_reference;
-    if (status == GPUD_OK)
-        status = run(&(struct run){t, candidate, state}, enqueue_check, err);
+    gpud_status status =
+        run(&(struct run){t, candidate, state, .units = units}, enqueue_check, err);
     if (status == GPUD_OK)
         status = t->p->gpu->backend.ops->download(&t->p->gpu->backend, results, t->comparisons,
                                                   t->buffer_count * sizeof *results, err);
@@ -425,4 +427,24 @@ gpud_status trial_check(struct trial *t, struct candidate candidate, void *state
                     results[i].mismatches <=
                         (may_flip ? array_of(t, &t->buffers[i]).count / ELEMENTS_PER_FLIP : 0);
     return status;
+}
+
+gpud_status trial_check(struct trial *t, struct candidate candidate, void *state, bool *is_right,
+                        gpud_error *err)
+{
+    struct gpu *gpu = t->p->gpu;
+    const int64_t units = t->context.bucket->units;
+    gpud_status status = t->has_reference ? GPUD_OK : run(&(struct run){t}, enqueue_reference, err);
+    t->has_reference = status == GPUD_OK;
+    t->is_filled |= t->has_reference;
+    *is_right = false;
+    if (status == GPUD_OK)
+        status = check_units(t, candidate, state, units, is_right, err);
+    if (!*is_right || !gpu->switches.check_all || units == 1 || t->p->executable->plan->is_mixed)
+        return status;
+    const unsigned fewer = (unsigned)(units + 1) / 2 - (units >= 4);
+    *is_right = false;
+    status = gpu->backend.ops->upload(&gpu->backend, &t->context.header.stream->facts.units, &fewer,
+                                      sizeof fewer, err);
+    return status == GPUD_OK ? check_units(t, candidate, state, fewer, is_right, err) : status;
 }
