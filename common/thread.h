@@ -21,10 +21,10 @@ void semaphore_wait(sem_t *semaphore, uint64_t spin_ns);
 
 /* The cores and the memory that this process may use, within its control groups' limits. */
 int core_count(void);
-
-/* With so few, a thread that polls takes a core that others need. */
-#define CRAMPED_CORES 2
 size_t host_memory_bytes(void);
+
+/* With so few cores, a thread that polls takes one that others need. */
+#define CRAMPED_CORES 2
 
 /* One turn of a spinning loop. */
 static inline void spin_pause(void)
