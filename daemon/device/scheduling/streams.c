@@ -218,8 +218,9 @@ void streams_lose(struct device *device, const gpud_error *cause)
     device->lost = true;
     alloc_queue_dismiss_all(&device->alloc_queue, &device_lost);
     for (int i = 0; i < device->backend->streams; i++) {
-        if (device->streams[i].runner)
-            end_batch(device, &device->streams[i], &blame);
+        struct stream *stream = &device->streams[i];
+        if (stream->runner)
+            end_batch(device, stream, stream->is_emptying ? NULL : &blame);
     }
     lanes_publish(device);
     device->options.on_lost->run(device->options.on_lost);

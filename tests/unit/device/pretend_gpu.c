@@ -298,6 +298,8 @@ static gpud_status poll_stream(struct backend *self, int index, bool *done, gpud
         return GPUD_OK;
     streams[index].executable = NULL;
     gpu.running_batches--;
+    if (gpu.is_failing)
+        gpu.lost = true;
     return cpu->ops->launch(cpu, executable, 0, &streams[index].launch, err);
 }
 

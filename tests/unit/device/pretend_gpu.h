@@ -15,6 +15,7 @@
 struct pretend_gpu {
     /* Commands. */
     atomic_bool hold_batches, hold_prepares, hold_copies, lost;
+    atomic_bool is_failing; /* It is lost once one more batch has ended. */
     atomic_bool has_tiers, declines_quick;
     atomic_bool misses_gates; /* A batch that was launched ahead has given up when it is opened. */
     atomic_bool makes_trials, hold_trials; /* It makes them while prepares are held. */

@@ -108,15 +108,22 @@ static void waiting_requests_share_a_batch_and_keep_their_answers(void **state)
     assert_int_equal(stats->batch_units.counts[7], 1);
 }
 
+/* Trial 0, too large for its own room. The caller frees its `x`. */
+static struct trial *fill_large(struct shape shape)
+{
+    struct trial *large = fill(0, shape);
+    large->x = calloc(2 * large->count, sizeof(float));
+    assert_non_null(large->x);
+    large->y = large->x + large->count;
+    for (size_t i = 0; i < large->count; i++)
+        large->x[i] = (float)i;
+    return large;
+}
+
 static void a_large_request_is_spread_over_the_streams(void **state)
 {
     int64_t rows = 6 * rig.models[DOUBLER - 1].summary->max_units + 5;
-    struct trial *large = fill(0, SHAPE(rows, WIDTH));
-    float *memory = large->x = calloc(2 * large->count, sizeof(float));
-    assert_non_null(memory);
-    large->y = memory + large->count;
-    for (size_t i = 0; i < large->count; i++)
-        large->x[i] = (float)i;
+    struct trial *large = fill_large(SHAPE(rows, WIDTH));
     gpu.hold_batches = true;
     send_filled(large, 0, DOUBLER, SHAPE(rows, WIDTH));
     AWAIT(gpu.launches == MAX_STREAMS);
@@ -127,7 +134,7 @@ static void a_large_request_is_spread_over_the_streams(void **state)
     expect_doubled(&trials[1]);
     assert_int_equal(gpu.launches, 8);
     assert_int_equal(gpu.last_units, 5); /* So the small one did not wait for the end. */
-    free(memory);
+    free(large->x);
 }
 
 static void a_fault_fails_only_its_own_request(void **state)
@@ -267,6 +274,27 @@ static void a_lost_device_blames_only_the_requests_that_it_ran(void **state)
     assert_int_equal(gpu.launches, 2);
 }
 
+/* On the device thread, so that it next polls the streams in order. */
+static void fail_after_one_batch(void *unused)
+{
+    gpu.is_failing = true;
+    gpu.hold_batches = false;
+}
+
+static void a_lost_device_keeps_the_answers_that_helpers_are_copying(void **state)
+{
+    const struct shape shape = SHAPE(1, 32768, WIDTH);
+    gpu.hold_batches = true;
+    struct trial *large = send_filled(fill_large(shape), 0, SEQUENCES, shape);
+    AWAIT(gpu.launches == 1);
+    send_rows(1, 0, 1);
+    AWAIT(gpu.launches == 2);
+    device_call(rig.device, fail_after_one_batch, NULL);
+    expect_end(&trials[1], GPUD_INTERNAL);
+    expect_doubled(large);
+    free(large->x);
+}
+
 static void send_retried(size_t index)
 {
     struct trial *t = fill(index, SHAPE(1, WIDTH));
@@ -372,6 +400,7 @@ int main(void)
         RIG_TEST(the_plan_cache_is_bounded_and_its_plans_share_weights),
         RIG_TEST(draining_refuses_new_requests_and_finishes_open_ones),
         RIG_TEST(a_lost_device_blames_only_the_requests_that_it_ran),
+        RIG_TEST(a_lost_device_keeps_the_answers_that_helpers_are_copying),
         RIG_TEST(a_retried_request_runs_with_nothing_beside_it),
         RIG_TEST(requests_that_only_say_they_are_retried_cannot_keep_the_streams_empty),
         RIG_TEST(any_allocation_of_a_first_call_may_fail),
