@@ -34,6 +34,10 @@ struct target {
     bool reports_overflow; /* A plan in fp16 gets an overflow_fault, so its caller must be able to
                               answer otherwise. */
 
+    /* Padding is zeroed wherever it may cease to be finite, as in x / norm(x), which would pass for
+     * an overflow. That takes more masks than right answers do. */
+    bool zeroes_padding;
+
     /* Copied to the plan, whose results must then have the same bits for a unit in any batch, at
      * any place in it, and in any run on this kind of device. So the backend keeps one algorithm
      * for all batch sizes, does not choose it by timing, and adds in a fixed order. */

@@ -411,6 +411,7 @@ gpud_status finish_plan(struct lowering *lowering, const struct target *target, 
         .precision = target->precision,
         .growth = target->growth,
         .reproducible = target->reproducible,
+        .zeroes_padding = target->zeroes_padding && lowering->size_template,
     };
     lowering->builder = NULL;
     lowering->size_template = NULL;

@@ -60,10 +60,11 @@ struct plan {
 
     struct program program;
     enum precision precision;
-    int growth;        /* Its target's. */
-    bool reproducible; /* As in struct target. */
-    bool is_mixed;     /* Each unit of a batch has its own weights: see struct launch. */
-    int64_t max_units; /* The most that a batch may hold. A larger call is split. */
+    int growth;          /* Its target's. */
+    bool reproducible;   /* As in struct target. */
+    bool zeroes_padding; /* Likewise, but false without a template. */
+    bool is_mixed;       /* Each unit of a batch has its own weights: see struct launch. */
+    int64_t max_units;   /* The most that a batch may hold. A larger call is split. */
     double unit_flops;
 
     size_t weight_count;

@@ -185,7 +185,7 @@ struct digest plan_digest(const struct plan *plan)
 {
     struct digest d = {0};
     ADD(&d, plan->batching, plan->precision, plan->max_units, (int64_t)plan->weight_count,
-        (int64_t)plan->fault_count, plan->reproducible, plan->is_mixed);
+        (int64_t)plan->fault_count, plan->reproducible, plan->zeroes_padding, plan->is_mixed);
     add_ports(&d, plan->inputs, plan->signature->input_count);
     add_ports(&d, plan->outputs, plan->signature->output_count);
     add_program(&d, &plan->program);

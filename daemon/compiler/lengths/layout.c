@@ -109,15 +109,27 @@ struct value *layout_fill(struct masking *m, const struct padded *x, unsigned ax
     return ir_where(m->b, mask, x->value, ir_constant(m->b, x->value->dtype, SCALAR_SHAPE, &fill));
 }
 
+static unsigned uniform_padded_axes(const struct masking *m, const struct padded *x)
+{
+    unsigned axes = 0;
+    for (int axis = 0; axis < x->value->shape.rank; axis++)
+        axes |= (unsigned)(x->axes[axis].is_uniform && is_padded(m, &x->axes[axis])) << axis;
+    return axes;
+}
+
+struct value *layout_zero_varying(struct masking *m, const struct padded *x, unsigned axes)
+{
+    return layout_fill(m, x, axes & ~uniform_padded_axes(m, x), 0);
+}
+
 void layout_zero(struct masking *m, struct padded *x)
 {
-    bool is_kept = x->softmax.stage != SOFTMAX_NONE;
-    for (int axis = 0; axis < x->value->shape.rank; axis++)
-        is_kept |= x->axes[axis].is_uniform && is_padded(m, &x->axes[axis]);
-    if (is_kept)
+    const bool is_uniform = uniform_padded_axes(m, x) != 0;
+    if (x->softmax.stage != SOFTMAX_NONE || (is_uniform && !m->zeroes_padding))
         return;
-    x->value = layout_fill(m, x, ALL_AXES, 0);
-    x->padding = PADDING_ZERO;
+    x->value = layout_zero_varying(m, x, ALL_AXES);
+    if (!is_uniform)
+        x->padding = PADDING_ZERO;
 }
 
 /* Gathers an axis that has the factors `from` into one that has the factors `to`. The true elements

@@ -48,6 +48,7 @@ struct padded {
 struct masking {
     struct builder *b;
     struct size_template *t;
+    bool zeroes_padding; /* The target's. */
     struct padded *made; /* For each node. */
     bool *is_zeroed;     /* Likewise: its padding is zeroed as soon as it is made. */
     struct value *hidden[HIDDEN_INPUTS];
@@ -109,6 +110,9 @@ struct value *layout_mask(struct masking *m, const struct padded *x, unsigned ax
 
 /* x, with the element `fill` in the padding of these axes. */
 struct value *layout_fill(struct masking *m, const struct padded *x, unsigned axes, uint64_t fill);
+
+/* x, with zeros in the padding of those of these axes along which it is not uniform. */
+struct value *layout_zero_varying(struct masking *m, const struct padded *x, unsigned axes);
 
 /* Zeroes all of x's padding, unless more use can be made of what it holds. */
 void layout_zero(struct masking *m, struct padded *x);

@@ -256,7 +256,7 @@ static gpud_status mask_counts(const struct lowering_request *request, struct re
     struct formulas formulas = {.first_root = (int)bound->signature->output_count,
                                 .node_limit = p->t->node_count,
                                 .unfitted = NO_INDEX};
-    struct masking m = {b, p->t, .formulas = &formulas};
+    struct masking m = {b, p->t, request->target->zeroes_padding, .formulas = &formulas};
     name_counts(&m, p);
     for (int k = 0; k < formulas.count && !builder_failed(b); k++) {
         const uint32_t wrong = formulas.wrong_at[k] =

@@ -155,6 +155,10 @@ static void mask_reduce(struct rule *r)
     agree(r, 1, axes);
     r->y.softmax.source = x->value;
     r->y.softmax.axes = axes;
+    /* The model's own mask may hide all of a line that is only padding, and a softmax of that is
+     * NaN. */
+    if (r->m->zeroes_padding && (op == MAP_MAX || op == MAP_MIN) && !is_window_of_padded(x->value))
+        x->value = layout_zero_varying(r->m, x, ~axes);
     if (op == MAP_ADD && layout_mask(r->m, x, axes))
         x->value = unshared_square(r->b, x->value);
     x->value = op == MAP_ADD ? zeroed(r->m, x, axes)

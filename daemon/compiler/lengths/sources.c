@@ -3,6 +3,8 @@
  * A mask on the way into a product may need a kernel of its own, or a second copy of a value that
  * has other users. At the source, it joins the kernel that computes the value. The choice is only a
  * guess, since each rule still masks what is not known to be harmless.
+ *
+ * A target may also ask for padding that stays finite.
  */
 #include "compiler/lengths/layout.h"
 
@@ -58,6 +60,22 @@ static int wanted_by(const struct masking *m, const struct template_node *node)
     return NO_INDEX;
 }
 
+/* Can padding that is finite, and of an ordinary size, be otherwise after it? */
+static bool may_spoil_padding(const struct value *v)
+{
+    static const bool is_singular[MAP_OP_COUNT] = {
+        [MAP_SQRT] = true,  [MAP_EXP] = true,  [MAP_EXPM1] = true, [MAP_LOG] = true,
+        [MAP_LOG1P] = true, [MAP_TAN] = true,  [MAP_ASIN] = true,  [MAP_ACOS] = true,
+        [MAP_SINH] = true,  [MAP_COSH] = true, [MAP_ACOSH] = true, [MAP_ATANH] = true,
+        [MAP_DIV] = true,   [MAP_REM] = true,  [MAP_POW] = true,
+    };
+    /* A scatter leaves the infinities that it began with in the elements that get no update. */
+    const bool chooses =
+        v->prim == PRIM_SCATTER && (v->attr.op == MAP_MAX || v->attr.op == MAP_MIN);
+    return dtype_is_float(v->dtype) &&
+           (v->prim == PRIM_INPUT || chooses || (v->prim == PRIM_MAP && is_singular[v->attr.op]));
+}
+
 bool *choose_zeroed_sources(struct masking *m)
 {
     bool *chosen = builder_alloc(m->b, (size_t)m->t->node_count, sizeof *chosen);
@@ -72,6 +90,8 @@ bool *choose_zeroed_sources(struct masking *m)
             chosen[node->operands[k]] = true;
         chosen[i] &= node->kind == NODE_PRIMITIVE &&
                      (node->prim == PRIM_MAP || value_is_product(node->sample));
+        chosen[i] |=
+            m->zeroes_padding && node->kind == NODE_PRIMITIVE && may_spoil_padding(node->sample);
     }
     return chosen;
 }

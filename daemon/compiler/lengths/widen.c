@@ -225,7 +225,8 @@ static gpud_status widen(struct widening *w, gpud_error *err)
                          p->refusal.status == GPUD_NO_MEMORY ? GPUD_NO_MEMORY : GPUD_UNSUPPORTED,
                          "%s", p->refusal.status ? p->refusal.message : "its sizes are too small");
     mark_padded_inputs(w, &p->probes[0]);
-    mask_lowering(&(struct masking){p->probes[0].builder, p->t}, &p->probes[0]);
+    mask_lowering(&(struct masking){p->probes[0].builder, p->t, w->request.target->zeroes_padding},
+                  &p->probes[0]);
     return builder_status(p->probes[0].builder, err);
 }
 

@@ -91,7 +91,7 @@ void compile_forget_failures(struct served_model *model);
 
 /* Compiles and counts it. `watch` gets its deadline. Thread: any that may block. */
 gpud_status compile_counted(struct served_model *model, const struct argument *call,
-                            bool needs_range, int growth, bool pads, struct compile_watch *watch,
+                            struct plan_needs needs, bool pads, struct compile_watch *watch,
                             struct plan **out, gpud_error *err);
 
 /* ---- model_bindings.c ---- */

@@ -15,6 +15,7 @@
 #include "common/list.h"
 #include "compiler/compiler.h"
 #include "device/device.h"
+#include "device/plans/needs.h"
 #include "device/plans/tuning.h"
 #include "device/scheduling/scheduler.h"
 
@@ -82,7 +83,8 @@ struct served_model {
     size_t peak_bytes; /* The most device memory that making one of its plans has needed. */
     uint64_t unpadded_compiles; /* Those in a row that wanted a padded plan and got none. */
     bool is_in_cache, is_retired, has_many_shapes, has_logged_exact, has_overflowed;
-    void *weights; /* A tree, by id. */
+    bool zeroes_padding; /* That has cured an overflow, in this version or an earlier one. */
+    void *weights;       /* A tree, by id. */
 };
 
 /* What a new version starts from. A zeroed struct is nothing. */
@@ -99,21 +101,38 @@ struct model_origin {
 gpud_status model_start(struct served_model *model, const struct model_origin *origin,
                         gpud_error *err);
 
-/* What the model's plans are compiled for. A call that has left fp16's range `needs_range`. */
-static inline struct target model_target(const struct served_model *model, bool needs_range)
+/* What a call starts with. */
+static inline struct plan_needs model_usual_needs(const struct served_model *model)
+{
+    return (struct plan_needs){.zeroed_padding = model->zeroes_padding};
+}
+
+/* What the model's plans are compiled for. */
+static inline struct target model_target(const struct served_model *model, struct plan_needs needs)
 {
     struct target target = model->target;
     target.reports_overflow = true;
-    if (needs_range)
+    target.growth = needs.growth;
+    target.zeroes_padding = needs.zeroed_padding;
+    if (needs.range)
         target.precision = PRECISION_TF32;
     return target;
 }
 
-/* Is the plan one for such calls? It serves no others. */
-static inline bool model_plan_has_more_range(const struct served_model *model,
-                                             const struct plan *plan)
+/* Those that the plan was compiled for. */
+static inline struct plan_needs model_plan_needs(const struct served_model *model,
+                                                 const struct plan *plan)
 {
-    return plan->precision != model->target.precision;
+    return (struct plan_needs){plan->growth, plan->precision != model->target.precision,
+                               plan->zeroes_padding};
+}
+
+/* A plan serves no calls that need less, since it is slower. */
+static inline bool model_plan_is_for(const struct served_model *model, const struct plan *plan,
+                                     struct plan_needs needs)
+{
+    needs.zeroed_padding &= plan->size_template != NULL;
+    return plan_needs_equal(model_plan_needs(model, plan), needs);
 }
 
 /* Only a thread that knows the model to be held, or not yet retired, may take a hold. */

@@ -33,8 +33,8 @@ struct compile_job {
     struct served_model *model;
     struct digest digest;
     struct fit fit;
-    int growth;
-    bool needs_range, pads, is_first_shape;
+    struct plan_needs needs;
+    bool pads, is_first_shape;
     bool is_ahead, persists; /* No request waits for it; it goes on even if none does. */
     struct compile_watch watch;
 
@@ -48,7 +48,8 @@ struct compile_job {
 static struct digest digest_call(const struct request *request)
 {
     struct digest d = {0};
-    digest_add_word(&d, (uint64_t)request->growth << 1 | request->needs_range);
+    const struct plan_needs *needs = &request->needs;
+    digest_add_word(&d, (uint64_t)needs->growth << 2 | needs->range << 1 | needs->zeroed_padding);
     for (size_t i = 0; i < request_signature(request)->input_count; i++) {
         const struct shape *shape = &request->arguments[i].shape;
         const struct span *input = &request->inputs[i];
@@ -115,13 +116,12 @@ void compile_forget_failures(struct served_model *model)
 /* ---- On a compiler ---- */
 
 gpud_status compile_counted(struct served_model *model, const struct argument *call,
-                            bool needs_range, int growth, bool pads, struct compile_watch *watch,
+                            struct plan_needs needs, bool pads, struct compile_watch *watch,
                             struct plan **out, gpud_error *err)
 {
-    struct target target = model_target(model, needs_range);
+    struct target target = model_target(model, needs);
     watch->deadline_ns = clock_now_ns() + model->device->plans.compile_timeout_ns;
     target.watch = watch;
-    target.growth = growth;
     gpud_status status = (pads ? compile_padded : compile)(model->source, &target, call, out, err);
     model->stats->compiles += status == GPUD_OK || !pads;
     if (status == GPUD_OK)
@@ -135,7 +135,7 @@ static struct plan *make_padded_plan(struct compile_job *job)
     struct served_model *model = job->model;
     struct plan *plan = NULL;
     struct fit fit = job->fit;
-    if (compile_counted(model, job->call, job->needs_range, job->growth, true, &job->watch, &plan,
+    if (compile_counted(model, job->call, job->needs, true, &job->watch, &plan,
                         &job->padding_refusal) == GPUD_OK &&
         plan_match(plan, job->call, &fit) &&
         plan_bind(plan, model->source, &model->target, job->call, &job->sizes,
@@ -150,8 +150,7 @@ static gpud_status make_runner(struct compile_job *job, bool pads, gpud_error *e
     struct plan *plan = NULL;
     gpud_status status = GPUD_OK;
     if (!pads)
-        status = compile_counted(job->model, job->call, job->needs_range, job->growth, false,
-                                 &job->watch, &plan, err);
+        status = compile_counted(job->model, job->call, job->needs, false, &job->watch, &plan, err);
     else if (!(plan = make_padded_plan(job)))
         status = GPUD_UNSUPPORTED;
     struct fit fit = job->fit;
@@ -255,9 +254,11 @@ static struct compile_job *new_job(const struct request *request)
     struct compile_job *job = malloc(sizeof *job + count * (sizeof *job->call + MAX_KEY_BYTES));
     if (!job)
         return NULL;
-    *job = (struct compile_job){{.run = run_compile}, request->model,
-                                digest_call(request), {request->fit.units, request->fit.stacking},
-                                request->growth,      request->needs_range};
+    *job = (struct compile_job){{.run = run_compile},
+                                request->model,
+                                digest_call(request),
+                                {request->fit.units, request->fit.stacking},
+                                request->needs};
     char *keys = (char *)(job->call + count);
     for (size_t i = 0; i < count; i++) {
         const struct span *input = &request->inputs[i];
@@ -316,7 +317,7 @@ static struct request *next_to_compile(const struct device *device)
 /* Would a padded plan for `roomy` have room for the request? */
 static bool has_room_for(const struct request *roomy, const struct request *request)
 {
-    bool has_room = roomy->needs_range == request->needs_range && roomy->growth == request->growth;
+    bool has_room = plan_needs_equal(roomy->needs, request->needs);
     for (size_t i = 0; has_room && i < request_signature(request)->input_count; i++) {
         const struct shape *room = &roomy->arguments[i].shape, *own = &request->arguments[i].shape;
         has_room = room->rank == own->rank;

@@ -69,15 +69,10 @@ static bool is_better(const struct runner *runner, const struct runner *other, s
            (is_cheap(runner, fit) && is_cheap(other, fit));
 }
 
-static bool has_precision_for(const struct runner *runner, const struct request *request)
-{
-    return model_plan_has_more_range(runner->model, runner->plan) == request->needs_range;
-}
-
 static bool has_room(const struct runner *runner, const struct request *request, struct fit *fit)
 {
     *fit = (struct fit){request->fit.units, request->fit.stacking};
-    return has_precision_for(runner, request) && runner->plan->growth == request->growth &&
+    return model_plan_is_for(runner->model, runner->plan, request->needs) &&
            plan_match(runner->plan, request->arguments, fit);
 }
 

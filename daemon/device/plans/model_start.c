@@ -20,6 +20,7 @@ struct wanted_plan {
 /* The plans of the version before. */
 struct inheritance {
     const struct served_model *from;
+    bool zeroes_padding;
     size_t count;
     struct wanted_plan plans[MAX_PLANS];
     struct digest digests[MAX_PLANS];
@@ -55,16 +56,21 @@ static struct argument *call_of(const struct runner *runner, struct region *memo
 static void note_plans(void *argument)
 {
     struct inheritance *h = argument;
+    h->zeroes_padding = h->from->zeroes_padding;
     LIST_EACH (link, &h->from->runners) {
         const struct runner *runner = CONTAINER_OF(link, struct runner, in_model);
         if (h->count == MAX_PLANS)
             return;
         if (runner->tuning.is_quick && runner->tuning.state == TUNING_IDLE && !runner->tuning.calls)
             continue;
+        struct plan_needs needs = model_plan_needs(h->from, runner->plan);
+        needs.zeroed_padding = h->zeroes_padding && !needs.range;
+        if (!model_plan_is_for(h->from, runner->plan, needs))
+            continue;
         h->digests[h->count] = runner->digest;
-        h->plans[h->count] = (struct wanted_plan){
-            call_of(runner, &h->memory), model_plan_has_more_range(h->from, runner->plan),
-            plan_is_padded(runner->plan), .is_provisional = runner->use.is_provisional};
+        h->plans[h->count] = (struct wanted_plan){call_of(runner, &h->memory), needs.range,
+                                                  plan_is_padded(runner->plan),
+                                                  .is_provisional = runner->use.is_provisional};
         h->out_of_memory |= !h->plans[h->count++].call;
     }
 }
@@ -160,7 +166,7 @@ static gpud_status add_trial(struct start *s, gpud_error *err)
     struct served_model *model = s->model;
     struct plan *plan = NULL;
     bool guessed = false;
-    struct target target = model_target(model, false);
+    struct target target = model_target(model, model_usual_needs(model));
     const uint64_t start_ns = clock_now_ns();
     s->watch.deadline_ns = start_ns + model->device->plans.compile_timeout_ns;
     target.watch = &s->watch;
@@ -203,16 +209,16 @@ static gpud_status add_call(struct start *s, struct wanted_plan wanted, gpud_err
     gpud_status status = signature_check(&model->source->signature, call, &fit, err);
     if (status != GPUD_OK || model->plan_count == MAX_PLANS)
         return status;
+    const struct plan_needs needs =
+        wanted.needs_range ? (struct plan_needs){.range = true} : model_usual_needs(model);
     LIST_EACH (link, &model->runners) {
         const struct plan *known = CONTAINER_OF(link, struct runner, in_model)->plan;
-        if (!wanted.pads && model_plan_has_more_range(model, known) == wanted.needs_range &&
-            serves(known, call, fit))
+        if (!wanted.pads && model_plan_is_for(model, known, needs) && serves(known, call, fit))
             return GPUD_OK;
     }
     struct plan *plan;
     const uint64_t start_ns = clock_now_ns();
-    status =
-        compile_counted(model, call, wanted.needs_range, 0, wanted.pads, &s->watch, &plan, err);
+    status = compile_counted(model, call, needs, wanted.pads, &s->watch, &plan, err);
     model->stats->compile_ns += clock_now_ns() - start_ns;
     return status == GPUD_OK ? add_plan(s, plan, wanted, err) : status;
 }
@@ -296,6 +302,8 @@ static gpud_status add_plans(struct start *s, const struct model_origin *origin,
     if (s->inheritance.out_of_memory)
         return error_no_memory(err);
 
+    s->model->zeroes_padding =
+        s->inheritance.zeroes_padding && s->model->target.precision == PRECISION_FP16;
     s->patience_ns = first_patience_ns(s, origin);
     gpud_status status = add_trial(s, err);
     for (size_t i = 0; status == GPUD_OK && i < origin->call_count; i++) {

@@ -8,6 +8,7 @@
 
 #include "common/signature.h"
 #include "device/clients/tensors.h"
+#include "device/plans/needs.h"
 #include "device/scheduling/cached_calls.h"
 #include "device/scheduling/scheduler.h"
 #include "device/task.h"
@@ -95,12 +96,12 @@ struct request {
     struct fit fit;
     int64_t units; /* Those that it runs. */
     struct job job;
-    int copies;       /* Those under way, for its device tensors or the result cache. */
-    bool overflowed;  /* In its present run, a value left the range of fp16. */
-    bool needs_range; /* So it is in its second run, on a plan with fp32's range. */
+    int copies;            /* Those under way, for its device tensors or the result cache. */
+    bool overflowed;       /* In its present run, a value left the range of fp16. */
+    bool follows_overflow; /* That was so in the run before. */
     bool awaits_compile;
     bool outgrew; /* With `overflowed`: it was a size that exceeded its bound instead. */
-    int growth;   /* That of the plans that may serve it. */
+    struct plan_needs needs;
     uint64_t arrival_ns;
 
     gpud_error error;

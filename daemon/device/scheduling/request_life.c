@@ -53,14 +53,15 @@ static void open_request(struct device *device, struct request *request)
     request->runner = NULL;
     request->copies = 0;
     request->awaits_compile = false;
-    request->overflowed = request->needs_range = request->outgrew = false;
-    request->growth = 0;
+    request->overflowed = request->follows_overflow = request->outgrew = false;
     request->arrival_ns = device->now_ns - device->unseen_ns;
     request->job = (struct job){.deadline_ns = NEVER};
     if (request->timeout_us)
         request->job.deadline_ns = clock_after_us(device->now_ns, request->timeout_us);
-    if (request->model)
+    if (request->model) {
         model_hold(request->model);
+        request->needs = model_usual_needs(request->model);
+    }
     device->expiry_ns = min_size(device->expiry_ns, request->job.deadline_ns);
     list_init(&request->in_model);
     list_init(&request->in_arriving);
@@ -177,8 +178,8 @@ static bool runs_alone(const struct request *request, const struct runner *runne
 
 static bool place(struct request *request, const struct plan *plan)
 {
-    /* The outputs have kept their sizes and places from the first run. */
-    if (request->needs_range && !plan->program.bound_fault)
+    /* The outputs have kept their sizes and places from the run before. */
+    if (request->follows_overflow && !plan->program.bound_fault)
         return device_operands_place(request, plan);
     for (size_t i = 0; i < request->output_count; i++) {
         if (!size_output(request, plan, &request->outputs[i]))
@@ -290,7 +291,7 @@ void request_fail(struct request *request, const gpud_error *err)
 void request_fault(struct request *request, uint32_t fault)
 {
     const struct plan *plan = request->runner->plan;
-    request->outgrew = fault == plan->program.bound_fault && request->growth < MAX_GROWTH;
+    request->outgrew = fault == plan->program.bound_fault && request->needs.growth < MAX_GROWTH;
     if (fault == plan->program.overflow_fault || request->outgrew) {
         request->overflowed = true;
         list_remove(&request->in_arriving);
@@ -303,23 +304,29 @@ void request_fault(struct request *request, uint32_t fault)
     request_fail(request, &err);
 }
 
+/* Until a value of its own has overflowed, a model's padding is the likelier cause. */
 static void note_overflow(struct request *request)
 {
     struct served_model *model = request->model;
+    const struct plan *plan = request->runner->plan;
+    request->needs.zeroed_padding =
+        plan->size_template && !plan->zeroes_padding && !model->has_overflowed;
+    if (request->needs.zeroed_padding)
+        return;
     counter_add(&model->stats->overflows, 1);
     if (!model->has_overflowed)
         log_warning("model '%s' version %" PRIu64 ": a value is beyond the range of fp16, so such "
                     "calls are run again in tf32; if they are many, load it in bf16 or tf32",
                     model->stats->name, model->version);
     model->has_overflowed = true;
-    request->needs_range = true;
+    request->needs.range = true;
 }
 
-/* On a plan with larger bounds, or with more range. */
+/* On a plan with larger bounds, zeroed padding or more range. */
 static void run_again(struct request *request)
 {
     if (request->outgrew)
-        request->growth++;
+        request->needs.growth++;
     else
         note_overflow(request);
     device_operands_unplace(request);
@@ -327,6 +334,7 @@ static void run_again(struct request *request)
     request->runner->open_requests--;
     request->runner = NULL;
     request->job = (struct job){.deadline_ns = request->job.deadline_ns};
+    request->follows_overflow = !request->outgrew;
     request->overflowed = request->outgrew = false;
     model_route(request);
 }
@@ -339,8 +347,10 @@ void request_settle(struct request *request)
         run_again(request);
         return;
     }
-    if (request->error.status == GPUD_OK)
+    if (request->error.status == GPUD_OK) {
+        request->model->zeroes_padding |= request->needs.zeroed_padding;
         device_operands_store(request);
+    }
     if (request->copies == 0)
         close_request(request->client->device, request);
 }

@@ -93,7 +93,7 @@ static void count_share(const struct stream *stream, const struct share *share, 
     }
     for (size_t i = 0; i < share->piece_count; i++) {
         const struct piece *piece = &share->pieces[i];
-        if (piece->first == 0 && !piece_request(piece)->needs_range)
+        if (piece->first == 0 && !piece_request(piece)->follows_overflow)
             histogram_add(&stats->queue_time,
                           stream->launched_ns - piece_request(piece)->arrival_ns, NS_PER_US);
     }
