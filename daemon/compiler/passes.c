@@ -192,6 +192,7 @@ static const struct {
     {"patches", deepen_convolutions, true},
     {"gathers", commute_gathers},
     {"groups", group_products, true},
+    {"orientation", orient_heads, true},
     {"layout", sink_movements},
     {"broadcasts", commute_broadcasts},
     {"heads", ready_heads, true},

@@ -56,7 +56,9 @@ double broadcast_number(const struct value *v);
  * where they lie. */
 struct value *sink_scales(struct builder *b, const struct value *old, struct value **operands);
 
-/* heads.c: marks and pads the products of attentions. */
+/* heads.c: the first transposes the products of attentions, with permutes that layout.c cancels.
+ * The second marks and pads them. */
+void orient_heads(struct builder *b, struct outputs outputs, const struct target *target);
 void ready_heads(struct builder *b, struct outputs outputs, const struct target *target);
 
 /* epilogue.c: folds scales, biases, residuals and ReLU into the products before them. */

@@ -222,10 +222,13 @@ struct value *arg_extreme(struct builder *b, enum map_op op, struct value *x, in
     return ir_reduce(b, last ? MAP_MAX : MAP_MIN, ir_where(b, hit, at, miss), 1U << axis);
 }
 
-/* x less its greatest element, so that e^x cannot overflow. */
+/* x less its greatest element, so that e^x cannot overflow. Some models have done that already. */
 static struct value *below_zero(struct builder *b, struct value *x, unsigned axes)
 {
     x = widened(b, x);
+    if (value_is_map(x, MAP_SUB) &&
+        x->operands[1] == ir_expand(b, ir_reduce(b, MAP_MAX, x->operands[0], axes), x->shape))
+        return x;
     return subtract(b, x, ir_reduce(b, MAP_MAX, x, axes));
 }
 

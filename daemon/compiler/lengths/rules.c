@@ -198,8 +198,12 @@ static void mask_line(struct rule *r)
 
 static void mask_permute(struct rule *r)
 {
-    for (int axis = 0; axis < r->node->rank; axis++)
+    for (int axis = 0; axis < r->node->rank; axis++) {
         r->y.axes[axis] = r->x->axes[r->sketch.attr.order[axis]];
+        r->y.softmax.axes |= (r->x->softmax.axes >> r->sketch.attr.order[axis] & 1) << axis;
+    }
+    if (r->x->softmax.stage == SOFTMAX_WEIGHTS)
+        r->y.softmax.stage = SOFTMAX_WEIGHTS;
     r->y.padding = r->x->padding;
     emit(r);
 }
