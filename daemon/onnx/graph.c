@@ -5,6 +5,7 @@
 #include "ir/counts.h"
 #include "onnx/agreement.h"
 #include "onnx/container.h"
+#include "onnx/masked_updates.h"
 
 /* A node needs its inputs and its captures. */
 static size_t need_count(const struct graph_node *n)
@@ -104,15 +105,6 @@ struct value *graph_lower_tensor(struct builder *b, const struct tensor *tensor)
     return weight;
 }
 
-static struct value *slot_value(struct builder *b, const struct slot *slot,
-                                struct model_lowering *lowering)
-{
-    if (slot->initializer)
-        return graph_lower_tensor(b, slot->initializer);
-    struct value *value = lowering->slots[slot->number];
-    return value ? value : builder_fail(b, GPUD_INVALID, "nothing gives a branch its input");
-}
-
 static struct value *lower_map(struct builder *b, const struct node *node)
 {
     struct value *x = node_input(b, node, 0);
@@ -122,6 +114,11 @@ static struct value *lower_map(struct builder *b, const struct node *node)
 static void lower_node(struct builder *b, const struct graph_node *n,
                        struct model_lowering *lowering, struct value *taken)
 {
+    struct value *updated = masked_update_lower(b, n, lowering, taken);
+    if (updated) {
+        lowering->slots[n->outputs[0]->number] = updated;
+        return;
+    }
     struct node node = n->node;
     node.lowering = lowering;
     node.taken = taken;
@@ -132,7 +129,7 @@ static void lower_node(struct builder *b, const struct graph_node *n,
         return;
     node.outputs = node.inputs + node.input_count;
     for (size_t i = 0; i < node.input_count; i++) {
-        node.inputs[i] = n->inputs[i] ? slot_value(b, n->inputs[i], lowering) : NULL;
+        node.inputs[i] = n->inputs[i] ? graph_slot_value(b, n->inputs[i], lowering, taken) : NULL;
         if (!node.op->takes_containers)
             require_tensor(b, node.inputs[i]);
     }
@@ -152,16 +149,37 @@ static void lower_node(struct builder *b, const struct graph_node *n,
     }
 }
 
+static void lower_in_origin(struct builder *b, const struct graph_node *n,
+                            struct model_lowering *lowering, struct value *taken)
+{
+    const char *outer = builder_set_origin(b, n->origin);
+    lower_node(b, n, lowering, taken);
+    builder_set_origin(b, outer);
+}
+
+struct value *graph_slot_value(struct builder *b, const struct slot *slot,
+                               struct model_lowering *lowering, struct value *taken)
+{
+    if (slot->initializer)
+        return graph_lower_tensor(b, slot->initializer);
+    if (slot_is_lazy(slot) && !lowering->slots[slot->number] && !builder_failed(b))
+        lower_in_origin(b, slot->producer, lowering, taken);
+    struct value *value = lowering->slots[slot->number];
+    return value ? value : builder_fail(b, GPUD_INVALID, "nothing gives a branch its input");
+}
+
 void graph_lower(struct builder *b, const struct graph *graph, struct model_lowering *lowering,
                  struct value *taken, struct value **outputs)
 {
     for (size_t i = 0; i < graph->node_count && !builder_failed(b); i++) {
-        const char *outer = builder_set_origin(b, graph->nodes[i]->origin);
-        lower_node(b, graph->nodes[i], lowering, taken);
-        builder_set_origin(b, outer);
+        const struct graph_node *n = graph->nodes[i];
+        if (n->lazy_depth > 0)
+            lowering->slots[n->outputs[0]->number] = NULL;
+        else
+            lower_in_origin(b, n, lowering, taken);
     }
     for (size_t i = 0; i < graph->output_count; i++)
-        outputs[i] = slot_value(b, graph->outputs[i], lowering);
+        outputs[i] = graph_slot_value(b, graph->outputs[i], lowering, taken);
 }
 
 void graph_call(struct builder *b, const struct graph *graph, struct model_lowering *lowering,

@@ -26,6 +26,7 @@ struct graph_node {
     struct slot **inputs, **outputs;
     size_t capture_count;
     struct slot **captures; /* What its nested graphs read from the graph that it is in. */
+    int lazy_depth;         /* 0 unless it is lowered only when it is read; see masked_updates.h. */
 
     /* For sorting. */
     enum {
@@ -48,6 +49,11 @@ struct graph {
     struct slot **captures;
 };
 
+static inline bool slot_is_lazy(const struct slot *slot)
+{
+    return slot && slot->producer && slot->producer->lazy_depth > 0;
+}
+
 /* Puts each node after those that it needs, and drops what no output needs. Fails on a cycle. */
 gpud_status graph_sort(struct graph *graph, gpud_error *err);
 
@@ -59,7 +65,11 @@ size_t graph_use_count(const struct graph *graph, const struct slot *slot);
 void graph_lower(struct builder *b, const struct graph *graph, struct model_lowering *lowering,
                  struct value *taken, struct value **outputs);
 
-/* The same for a nested graph, with a value for each of its inputs. */
+/* While its graph is being lowered. This lowers a lazy node. */
+struct value *graph_slot_value(struct builder *b, const struct slot *slot,
+                               struct model_lowering *lowering, struct value *taken);
+
+/* As graph_lower(), for a nested graph, with a value for each of its inputs. */
 void graph_call(struct builder *b, const struct graph *graph, struct model_lowering *lowering,
                 struct value *taken, struct value *const *inputs, struct value **outputs);
 

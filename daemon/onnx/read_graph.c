@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "onnx/masked_updates.h"
 #include "onnx/operators.h"
 #include "onnx/reader.h"
 
@@ -477,7 +478,11 @@ static gpud_status read_graph(struct onnx_reader *r, const Pb__Graph *proto, str
     for (size_t i = 0; status == GPUD_OK && i < proto->n_output; i++)
         status = resolve_output(r, scope, proto->output[i]->name, &graph->outputs[i]);
     names_free(&scope->slots);
-    return status == GPUD_OK ? graph_sort(graph, r->err) : status;
+    if (status == GPUD_OK)
+        status = graph_sort(graph, r->err);
+    if (status == GPUD_OK && r->model->lack_count == 0)
+        masked_updates_mark(graph);
+    return status;
 }
 
 gpud_status read_main_graph(struct onnx_reader *r, const Pb__Model *proto)
