@@ -1,5 +1,7 @@
 #include "ir/graph.h"
 
+#include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -52,6 +54,20 @@ struct value *graph_failure(struct builder *b)
     return &b->failure;
 }
 
+/* Writes the sizes that count rows as N, 2N and so on. The message only gets shorter. */
+static void name_row_counts(const struct builder *b, char *message)
+{
+    for (char *end; *(message += strcspn(message, "123456789")); message = end) {
+        const int64_t size = strtoll(message, &end, 10);
+        if (!builder_counts_rows(b, size))
+            continue;
+        if (size != SYMBOLIC_ROWS)
+            message += snprintf(message, (size_t)(end - message), "%" PRId64, size / SYMBOLIC_ROWS);
+        *message++ = 'N';
+        end = memmove(message, end, strlen(end) + 1);
+    }
+}
+
 struct value *builder_fail(struct builder *b, gpud_status status, const char *format, ...)
 {
     if (!builder_failed(b)) {
@@ -59,6 +75,7 @@ struct value *builder_fail(struct builder *b, gpud_status status, const char *fo
         va_start(args, format);
         error_vformat(&b->error, status, format, args);
         va_end(args);
+        name_row_counts(b, b->error.message);
         if (b->origin)
             error_prefix(&b->error, "%s", b->origin);
     }

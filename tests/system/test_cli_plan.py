@@ -95,6 +95,21 @@ def test_copies_bound_a_batch_less_if_they_may_be_a_state(explain, result, units
     assert explain(model, "--plan", "--json")["plan"]["max_batch"] == units
 
 
+def test_a_reason_calls_the_number_of_rows_n(explain, tmp_path):
+    """The exporter has built the example's length into a shape."""
+    nodes = [
+        node("Shape", "x", "rows", end=1),
+        node("Mul", "rows two", "heads"),
+        node("Concat", "heads rest", "shape", axis=0),
+        node("Reshape", "x shape", "y"),
+    ]
+    sizes = {"two": np.array([2]), "rest": np.array([21, 4])}
+    model = make_model(nodes, [tensor("x", ["n", "t", 8])], [tensor("y", None)], sizes)
+    np.save(tmp_path / "x.npy", np.ones((2, 21, 8), np.float32))
+    text = explain(model, tmp_path / "x.npy")
+    assert re.search(r"cannot reshape \[N, \d+, 8\] to \[2N, 21, 4\]", text), text
+
+
 def test_mistakes_are_explained(explain):
     assert "expected one of lower, batch" in explain(DENSE, "--after", "nothing", code=3)
     assert "--device needs" in explain(DENSE, "--device", "cpu", code=2)
