@@ -18,6 +18,12 @@ START = (
     "s = NonZero(spread)  si = Transpose(s) "
 )
 ADDED = "g = GatherND(x, ei)  u = Add(g, half) "
+IN_LOOP = (
+    "turns = Constant<value_int=3>()  y = Loop<body = b (int64 i, bool on, float[] h) => "
+    "(bool more, float[] next) {{ more = Identity(on)  m = Less(h, half)  o = NonZero(m) "
+    "j = Transpose(o)  g = GatherND(h, j)  u = Add(g, half)  next = ScatterND{}(h, j, u) }}>"
+    '(turns, "", x)'
+)
 
 UPDATES = {
     "elements": ADDED + "y = ScatterND(x, ei, u)",
@@ -31,11 +37,13 @@ UPDATES = {
     "y = ScatterND(x, ri, u)",
     "rows-as-elements": "l = Squeeze(ri, one)  m = Max(l)  k = Shape(m)  v = Expand(l, k) "
     "i = Unsqueeze(v, last)  g = GatherND(z, i)  u = Reshape(g, last)  y = ScatterND(x, si, u)",
+    "in-a-loop": IN_LOOP.format(""),
     "twice": ADDED + "w = ScatterND(x, ei, u)  h = GatherND(w, ri)  v = Tanh(h) "
     "y = ScatterND(w, ri, v)",
 }
 LOOKALIKES = {
     "adds": ADDED + 'y = ScatterND<reduction="add">(x, ei, u)',
+    "adds-in-a-loop": IN_LOOP.format('<reduction="add">'),
     "reversed": ADDED + "v = Slice(u, last, end, zero, last)  y = ScatterND(x, ei, v)",
     "another-mask": "p = Transpose<perm=[0, 2, 1]>(each)  q = Reshape(p, shape)  o = NonZero(q) "
     "oi = Transpose(o)  g = GatherND(x, oi)  y = ScatterND(x, ei, g)",
