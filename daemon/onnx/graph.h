@@ -49,6 +49,13 @@ struct graph {
     struct slot **captures;
 };
 
+/* The node that makes the slot if its operator is one of `names`, or NULL. Accepts NULL. */
+static inline const struct graph_node *slot_made_by(const struct slot *slot, const char *names)
+{
+    const struct graph_node *n = slot ? slot->producer : NULL;
+    return n && n->node.op && node_is(&n->node, names) ? n : NULL;
+}
+
 static inline bool slot_is_lazy(const struct slot *slot)
 {
     return slot && slot->producer && slot->producer->lazy_depth > 0;

@@ -1,5 +1,7 @@
 #include "onnx/masked_updates.h"
 
+#include <string.h>
+
 #include "ir/counts.h"
 #include "onnx/container.h"
 #include "onnx/formula.h"
@@ -74,10 +76,8 @@ struct masked_update {
 /* An input of the node that makes the slot, if that node is lazy and has this operator. */
 static const struct slot *input_of(const struct slot *slot, const char *name, size_t index)
 {
-    return slot_is_lazy(slot) && node_is(&slot->producer->node, name) &&
-                   index < slot->producer->node.input_count
-               ? slot->producer->inputs[index]
-               : NULL;
+    const struct graph_node *n = slot_is_lazy(slot) ? slot_made_by(slot, name) : NULL;
+    return n && index < n->node.input_count ? n->inputs[index] : NULL;
 }
 
 static struct value *eager_value(const struct masked_update *u, const struct slot *slot)
@@ -93,8 +93,7 @@ static bool is_number(const struct masked_update *u, const struct slot *slot, in
     return v && v->data && value_count(v) == 1 && element_get_int(v->dtype, v->data, 0) == number;
 }
 
-/* The default exporter takes a column of indices apart, broadcasts it with itself and rejoins it.
- */
+/* The default exporter squeezes a column of indices, broadcasts it to itself and restores it. */
 static const struct slot *behind_column(const struct masked_update *u, const struct slot *indices)
 {
     const struct slot *spread = input_of(indices, "Unsqueeze", 0),
@@ -179,10 +178,9 @@ static const struct slot *behind_reshaping(const struct slot *updates)
 struct value *masked_update_lower(struct builder *b, const struct graph_node *n,
                                   struct model_lowering *lowering, struct value *taken)
 {
-    /* After a size from data, shapes could agree in one lowering of the model and not in another.
-     */
+    /* After a size from data, shapes could agree in one lowering and not in another. */
     if (!node_is(&n->node, "ScatterND") || builder_counts(b)->count > 0 ||
-        attr_choice(b, &n->node, "reduction", "none add mul max min") != 0)
+        strcmp(attr_string(b, &n->node, "reduction", "none"), "none") != 0)
         return NULL;
     struct masked_update u = {b, lowering, taken};
     u.x = eager_value(&u, n->inputs[SCATTER_DATA]);

@@ -16,8 +16,8 @@ static const char *lacks_type(const Pb__Type *type)
 
 static bool is_made_by(const struct slot *slot, const char *name)
 {
-    const struct op_def *op = slot && slot->producer ? slot->producer->node.op : NULL;
-    return op && strcmp(op->name, name) == 0 && slot->producer->node.input_count == 1;
+    const struct graph_node *n = slot_made_by(slot, name);
+    return n && n->node.input_count == 1;
 }
 
 /* How many labels the ZipMap that makes this output has; 0 if none does. */
