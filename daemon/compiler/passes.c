@@ -9,6 +9,7 @@
 #include "compiler/lengths/lengths.h"
 #include "compiler/rewrite.h"
 #include "ir/print.h"
+#include "ir/traffic.h"
 #include "ir/verify.h"
 
 /* What bounds a batch, besides the target's flops. Larger calls gain more by being pipelined. */
@@ -260,6 +261,22 @@ static bool is_too_many(const struct plan *plan, const struct target *target, si
            transfer_bytes > MAX_BATCH_TRANSFER_BYTES / units;
 }
 
+static bool estimate_costs(struct plan *plan)
+{
+    const struct program *program = &plan->program;
+    struct traffic *traffic = traffic_new(program);
+    if (!traffic)
+        return false;
+    for (const struct step *s = program->steps; s < program->steps + program->step_count;
+         s = step_after(s)) {
+        plan->unit_flops += step_flops(s);
+        plan->unit_traffic += traffic_bytes(traffic, s, 1 + s->body_count, 1);
+        plan->launches++;
+    }
+    free(traffic);
+    return true;
+}
+
 static void size_batches(struct plan *plan, const struct target *target)
 {
     size_t transfer_bytes = 0;
@@ -267,10 +284,6 @@ static void size_batches(struct plan *plan, const struct target *target)
         transfer_bytes += plan->inputs[i].unit_bytes;
     for (size_t i = 0; i < plan->signature->output_count; i++)
         transfer_bytes += plan->outputs[i].unit_bytes;
-    const struct program *program = &plan->program;
-    for (const struct step *s = program->steps; s < program->steps + program->step_count;
-         s = step_after(s))
-        plan->unit_flops += step_flops(s);
 
     size_t units = target->tensor_cores ? MAX_GPU_UNITS : MAX_UNITS;
     while (units > 1 && is_too_many(plan, target, transfer_bytes, units))
@@ -392,7 +405,10 @@ static void build(struct compiled_plan *c, const struct lowering *l, const struc
     if (builder_failed(b))
         return;
     adopt_program(c, &fused);
-    size_batches(plan, target);
+    if (estimate_costs(plan))
+        size_batches(plan, target);
+    else
+        builder_fail(b, GPUD_NO_MEMORY, "out of host memory");
 }
 
 gpud_status finish_plan(struct lowering *lowering, const struct target *target, const char *reason,

@@ -66,6 +66,8 @@ struct plan {
     bool is_mixed;       /* Each unit of a batch has its own weights: see struct launch. */
     int64_t max_units;   /* The most that a batch may hold. A larger call is split. */
     double unit_flops;
+    double unit_traffic; /* The bytes that a batch of one unit moves, with its weights. */
+    size_t launches;     /* About how many kernels a batch takes. */
 
     size_t weight_count;
     struct plan_weight *weights;

@@ -4,6 +4,7 @@ import json
 import re
 
 import numpy as np
+import onnx
 import pytest
 
 from harness import GpudError, assert_outputs_close, reference, run_cli
@@ -137,6 +138,31 @@ def test_only_a_busy_model_gets_a_closer_plan(start_daemon):
     assert [padded_to(range(70, 90)) for _ in range(2)] == [128, 128]
     padded_to([*range(70, 90)] * 220)
     assert padded_to(range(70, 90)) == 96
+
+
+@pytest.mark.parametrize(
+    ("target", "longer", "capacity"),
+    [("gpu-plans", 128, 128), ("gpu-plans", 1024, 32), ("cpu", 128, 32)],
+)
+def test_a_call_joins_a_slightly_longer_batch_on_a_gpu(start_daemon, target, longer, capacity):
+    net = parse(17, "(float[1, t, 4] x) => (float[] y) { h = MatMul(x, w)  y = ReduceMax(h) }")
+    net.graph.initializer.append(onnx.numpy_helper.from_array(floats(4, 1024), "w"))
+    daemon = start_daemon({"net": net}, device=target, env={"GPUD_POISON_PADDING": "1"})
+    model = daemon.model("net")
+    full, long, short = ({"x": floats(1, t, 4)} for t in (longer, longer - 1, 20))
+    for call in (full, long, short, short):
+        model.infer(call)
+    daemon.await_tuning()
+
+    def padded_together(*calls):
+        before = daemon.model_report("net")["input_bytes"]
+        answers = daemon.call_together([(model, model.make_call(call, None, 0)) for call in calls])
+        for answer, call in zip(answers, calls, strict=True):
+            assert_outputs_close(answer, reference(net)(call))
+        return (daemon.model_report("net")["input_bytes"] - before) / (4 * 4)
+
+    assert padded_together(short) == 32
+    assert padded_together(long, short) == longer + capacity
 
 
 def test_the_largest_of_the_waiting_calls_is_compiled_for_first(start_daemon):

@@ -11,8 +11,7 @@
 #define WINDOW_CALLS 512
 #define FREQUENT_CALLS 64
 
-/* A unit is cheap if a batch may hold this many. Sharing a launch then matters more than padding.
- */
+/* A unit is cheap if a batch may hold this many. A launch then costs more than its padding. */
 #define CHEAP_UNITS 200
 #define CHEAP_ARENA_BYTES (256 * KIB)
 
@@ -23,6 +22,11 @@
 #define BUSY_CALLS 4096
 #define CLOSE_FILL 0.8
 #define MAX_CLOSE_PLANS 10
+
+/* To share a batch, a call may take on this much padding for each kernel that the batch launches.
+ * Moving a byte counts as FLOPS_PER_BYTE. */
+#define SPARE_FLOPS_PER_LAUNCH 6.5e7
+#define FLOPS_PER_BYTE 100
 
 /* After this many padded plans have refused a shape, it gets an exact one. */
 #define MAX_REFUSALS 2
@@ -188,6 +192,43 @@ static void ask_for_better_plans(const struct request *request, struct choice_of
         binding->has_tightest_plan = compile_ahead(request, true);
 }
 
+static double unit_work(const struct runner *runner)
+{
+    return runner->plan->unit_flops + FLOPS_PER_BYTE * runner->plan->unit_traffic;
+}
+
+static bool has_calls_waiting(struct runner *runner, const struct request *request)
+{
+    return plan_queue(&runner->queues, request_priority(request), false)->waiting_units > 0;
+}
+
+/* A call that would start a batch of its own joins one that is forming for a slightly larger plan.
+ * Only a shape that has come before is worth proving against that plan too. */
+static void join_forming_batch(const struct request *request, struct choice_of_plan *choice)
+{
+    const struct runner *own = choice->padded;
+    if (!request->model->target.tensor_cores || has_calls_waiting(choice->padded, request))
+        return;
+    const bool is_repeated = choice->binding->calls > 1;
+    double most_work = unit_work(own) + SPARE_FLOPS_PER_LAUNCH * (double)own->plan->launches /
+                                            (double)choice->fit.units;
+    LIST_EACH (link, &request->model->runners) {
+        struct runner *runner = CONTAINER_OF(link, struct runner, in_model);
+        struct fit fit;
+        if (!has_calls_waiting(runner, request) || runner->tuning.is_quick ||
+            !plan_is_padded(runner->plan) || unit_work(runner) >= most_work ||
+            !has_room(runner, request, &fit))
+            continue;
+        struct shape_binding *binding = binding_find(runner, request->arguments);
+        if (!binding && is_repeated)
+            binding_start(runner, request);
+        if (binding && binding->state == BINDING_PROVED) {
+            *choice = (struct choice_of_plan){.padded = runner, binding, .fit = fit};
+            most_work = unit_work(runner);
+        }
+    }
+}
+
 /* Tuning any plan that has room for the call would take it off the quick tier. */
 static void ask_for_tunings(const struct request *request)
 {
@@ -232,9 +273,10 @@ void model_route(struct request *request)
     if (choice.padded && !choice.binding && !binding_start(choice.padded, request))
         choice.padded = NULL;
     if (is_bound) {
-        choice.fit.sizes = choice.binding->sizes;
         if (!choice.awaits_tuning)
             ask_for_better_plans(request, choice);
+        join_forming_batch(request, &choice);
+        choice.fit.sizes = choice.binding->sizes;
         enqueue(request, choice.padded, choice.fit);
     } else if (choice.exact) {
         if (choice.exact->use.is_provisional && ++choice.exact->use.calls >= FREQUENT_CALLS)
