@@ -22,6 +22,12 @@ template <int V, class T> DEVICE Packet<T, V> read_packet(const T *at, bool insi
         return inside ? *reinterpret_cast<const Packet<T, V> *>(at) : Packet<T, V>{};
 }
 
+template <int WHOLE, int V, class T>
+DEVICE void set_part(Packet<T, WHOLE> &packet, int first, const Packet<T, V> &part)
+{
+    EACH packet.elements[first + v] = part.elements[v];
+}
+
 template <int V, class T> DEVICE void unpack(Wide<T> (&values)[V], const Packet<T, V> &packet)
 {
     EACH values[v] = widen(packet.elements[v]);

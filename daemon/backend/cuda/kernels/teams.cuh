@@ -6,10 +6,16 @@
 #include "elements.cuh"
 
 // The packet that a thread takes, where threads go down a tile's lines before they go along them.
+// The last tile is narrower if RUN does not divide PACKETS.
 template <int RUN, int LINES, int PACKETS> DEVICE uint32 place_in_tiles(uint32 thread)
 {
-    const uint32 line = thread / (LINES * PACKETS) * LINES + thread / RUN % LINES;
-    return line * PACKETS + thread / (RUN * LINES) % (PACKETS / RUN) * RUN + thread % RUN;
+    constexpr int REST = PACKETS % RUN, WHOLE = PACKETS - REST;
+    const uint32 own = thread % (LINES * PACKETS), start = thread - own;
+    if constexpr (REST > 0) {
+        if (own >= LINES * WHOLE)
+            return start + (own - LINES * WHOLE) / REST * PACKETS + WHOLE + (own - LINES * WHOLE) % REST;
+    }
+    return start + own / RUN % LINES * PACKETS + own / (RUN * LINES) * RUN + own % RUN;
 }
 
 template <class T> DEVICE T from_lane(uint32 mask, T x, int lane)

@@ -163,15 +163,28 @@ static void write_number(struct expression *e, int64_t number)
         text_printf(&e->body, "%" PRId64, number);
 }
 
+/* How many of a packet's elements one instruction reads. Rows of 36 allow 4, for example. */
+static int read_width(const struct expression *e, const struct instruction *in)
+{
+    if (in->kind == OP_GATHER ? !is_uniform(e, in->operands[0], 6) : load_width(e, in) == 1)
+        return 1;
+    struct expression narrower = *e;
+    while (!is_packet(&narrower, in))
+        narrower.width /= 2;
+    return narrower.width;
+}
+
 void write_read(struct expression *e, int number, const char *packet)
 {
     const struct instruction *in = &e->kernel->instructions[number];
-    const bool gathers = in->kind == OP_GATHER;
-    const bool whole = gathers ? is_packet(e, in) && is_uniform(e, in->operands[0], 6)
-                               : is_packet(e, in) || load_width(e, in) == 1;
-    text_printf(&e->body, whole ? "%s = " : "EACH %s.elements[v] = ", packet);
-    const int width = !whole ? 1 : packet_width(e, in);
-    if (gathers) {
+    const int width = read_width(e, in);
+    const bool whole = width == packet_width(e, in);
+    if (whole)
+        text_printf(&e->body, "%s = ", packet);
+    else
+        text_printf(&e->body, "UNROLL for (int v = 0; v < V; v += %d) set_part(%s, v, ", width,
+                    packet);
+    if (in->kind == OP_GATHER) {
         text_printf(&e->body, "gather<%d>(check, ", width);
         if (e->first_fault)
             text_printf(&e->body, "call.first_fault + %d",
@@ -187,7 +200,7 @@ void write_read(struct expression *e, int number, const char *packet)
     write_address(e, number, !whole);
     text_printf(&e->body, ", ");
     write_guards(e, in->access, !whole);
-    text_printf(&e->body, whole ? "); " : ").elements[0]; ");
+    text_printf(&e->body, whole ? "); " : ")); ");
 }
 
 static void write_load(struct expression *e, int number, const char *packet)

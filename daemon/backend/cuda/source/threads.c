@@ -128,7 +128,9 @@ static struct transposition find_transposition(const struct expression *e)
             }
         }
     }
-    while (t.apart / e->width % t.run != 0)
+    /* Lines of an odd length, as on a 19 x 19 board, end in a shorter run. */
+    const bool is_ragged = e->width == 1 && e->kernel->row_length == 1;
+    while (t.apart / e->width % t.run != 0 && !is_ragged)
         t.run /= 2;
     return t;
 }
