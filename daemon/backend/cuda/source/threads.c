@@ -35,6 +35,14 @@ static int64_t last_stride(const struct instruction *in)
     return llabs(in->access->at.strides[in->access->loop_dims - 1]);
 }
 
+/* Up to how many units a load reads host memory, or 0. */
+static int64_t units_in_host(const struct expression *e, const struct instruction *in)
+{
+    if (in->kind != OP_LOAD || storage_of(e, in) != STORAGE_INPUT)
+        return 0;
+    return (int64_t)(MAX_DIRECT_READ_BYTES / dtype_size(in->dtype)) / e->kernel->iterations;
+}
+
 /* In host memory, only neighbouring threads' reads are merged. Returns up to how many units an
  * input lies there that is not read so, or 0. */
 static int64_t count_host_units(const struct expression *e)
@@ -42,10 +50,9 @@ static int64_t count_host_units(const struct expression *e)
     int64_t units = 0;
     for (int i = 0; i < e->kernel->instruction_count; i++) {
         const struct instruction *in = &e->kernel->instructions[i];
-        if (in->kind == OP_LOAD && storage_of(e, in) == STORAGE_INPUT &&
-            in->access->at.strides[in->access->loop_dims - 1] == 1 && !is_packet(e, in))
-            units = max_i64(units, (int64_t)(MAX_DIRECT_READ_BYTES / dtype_size(in->dtype)) /
-                                       e->kernel->iterations);
+        if (in->kind == OP_LOAD && in->access->at.strides[in->access->loop_dims - 1] == 1 &&
+            !is_packet(e, in))
+            units = max_i64(units, units_in_host(e, in));
     }
     return units;
 }
@@ -104,6 +111,7 @@ static int64_t choose_packets(struct expression *e, struct thread_goal goal)
 /* An access whose neighbours in memory are `apart` iterations apart, `count` in a line. */
 struct transposition {
     int64_t apart, count;
+    int64_t host_units; /* The access's. */
     int run; /* How many packets fill a sector of the other accesses, or a message to the host. */
 };
 
@@ -111,12 +119,14 @@ struct transposition {
 static struct transposition find_transposition(const struct expression *e)
 {
     struct transposition t = {.run = 1};
+    bool sends = false;
     for (const struct instruction *in = e->kernel->instructions;
          in < e->kernel->instructions + e->kernel->instruction_count; in++) {
         if (!moves_activations(e, in) || (in->per_row && e->kernel->row_length > 1))
             continue;
         const int64_t size = (int64_t)dtype_size(in->dtype);
         const int64_t wanted = is_port(e, in) ? 4 * SECTOR_BYTES : SECTOR_BYTES;
+        sends |= in->kind == OP_STORE && is_port(e, in) && last_stride(in) == 1;
         if (last_stride(in) == 1)
             t.run = (int)max_i64(t.run, min_i64(wanted / size / e->width, WARP));
         int64_t place = 1;
@@ -125,27 +135,31 @@ static struct transposition find_transposition(const struct expression *e)
             if (in->access->at.strides[d] == 1 && place % e->width == 0) {
                 t.apart = place;
                 t.count = in->access->sizes[d];
+                t.host_units = units_in_host(e, in);
             }
         }
     }
-    /* Lines of an odd length, as on a 19 x 19 board, end in a shorter run. */
-    const bool is_ragged = e->width == 1 && e->kernel->row_length == 1;
+    /* Runs are shortened until they divide a line, unless that would leave single elements, as on
+     * a 19 x 19 board, or short messages. A line then ends in a shorter run. */
+    const bool is_ragged = sends || (e->width == 1 && e->kernel->row_length == 1);
     while (t.apart / e->width % t.run != 0 && !is_ragged)
         t.run /= 2;
     return t;
 }
 
-/* A warp then fills whole sectors both ways. */
-static struct thread_layout tile_elements(const struct expression *e)
+/* A warp then fills whole sectors both ways, or reads host memory in one long message. */
+static struct thread_layout tile_elements(const struct expression *e, struct thread_goal goal)
 {
-    const struct transposition t = find_transposition(e);
+    struct transposition t = find_transposition(e);
+    const int64_t host_units = goal.is_few && t.run < WARP ? t.host_units : 0;
+    t.run = host_units ? 1 : t.run;
     const int64_t packets = t.apart / e->width;
     if (packets <= t.run || t.run == WARP)
         return (struct thread_layout){1, 1, 1};
     int64_t lines = min_i64(t.count, WARP / t.run);
     while (t.count % lines != 0)
         lines++;
-    return (struct thread_layout){1, 1, t.run, lines, packets};
+    return (struct thread_layout){1, 1, t.run, lines, packets, host_units};
 }
 
 static struct thread_layout share_rows(const struct expression *e, int most_threads)
@@ -232,7 +246,7 @@ static struct thread_layout share(struct expression *e, struct thread_goal goal)
     const struct kernel *kernel = e->kernel;
     const int most_threads = tile_units ? WARP : BLOCK_THREADS;
     if (kernel->row_length == 1)
-        return tile_units ? (struct thread_layout){1, 1, 1} : tile_elements(e);
+        return tile_units ? (struct thread_layout){1, 1, 1} : tile_elements(e, goal);
     if (goal.is_few)
         return spread(e);
     if (runs_along(e))
@@ -252,7 +266,7 @@ struct thread_layout lay_out_threads(struct expression *e, struct thread_goal go
 {
     const int64_t host_units = choose_packets(e, goal);
     struct thread_layout layout = share(e, goal);
-    layout.host_units = host_units;
+    layout.host_units = max_i64(layout.host_units, host_units);
     return layout;
 }
 

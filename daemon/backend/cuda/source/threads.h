@@ -13,8 +13,8 @@ struct thread_layout {
      * that are `line_packets` long, `run` packets of each line in turn. */
     int64_t tile_lines, line_packets;
 
-    /* Unless 0, its packets are narrow for the sake of an input that a batch of up to this many
-     * units leaves in host memory. */
+    /* Unless 0, its packets or runs are short for the sake of an input that a batch of up to this
+     * many units leaves in host memory. */
     int64_t host_units;
 };
 
@@ -26,6 +26,5 @@ static inline bool runs_along(const struct expression *e)
     return e->apart < e->kernel->row_length;
 }
 
-/* Defines `lane`, and `row` as the thread's first iteration. Returns how many threads a unit has.
- */
+/* Defines `lane`, and `row` as the thread's first iteration. Returns a unit's thread count. */
 int64_t write_thread_place(struct expression *e, const struct thread_layout *layout);
