@@ -3,8 +3,8 @@
  * Thread: one at a time. Everything is copied, so the files may change afterwards.
  *
  * The model's folder is the one that its path names and, if the path is a link, the one that it
- * leads to. That admits a Hugging Face cache, where the model and its data are links to one folder.
- */
+ * leads to. That admits a Hugging Face cache, where the model and its data are links to
+ * one folder. */
 #pragma once
 
 #include "common/digest.h"

@@ -29,8 +29,8 @@
 #define REGION_ROOM UINT32_MAX /* An output that the daemon is to place in the call's room. */
 #define REGION_DEVICE (UINT32_MAX - 1) /* The device tensor whose handle is `device`. */
 
-/* An answer's status is a gpud_status, or this: nothing ran, and `needed_bytes` of room would do.
- */
+/* An answer's status is a gpud_status, or this: nothing ran, and `needed_bytes` of room
+ * would do. */
 #define ANSWER_NEEDS_ROOM 0xffff
 
 enum slot_state {

@@ -68,8 +68,8 @@ static void end_row(struct csv_writer *w)
     w->starts_row = true;
 }
 
-/* The outputs' first axis, if they share it. Otherwise they are of one example, and make one row.
- */
+/* The outputs' first axis, if they share it. Otherwise they are of one example, and make
+ * one row. */
 static gpud_status count_rows(const struct mapped_results *results, size_t *rows, gpud_error *err)
 {
     const gpud_tensor *first = results->outputs, *end = first + results->count;

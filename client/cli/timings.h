@@ -1,7 +1,7 @@
 /* timings.h: how long calls took, in fixed memory and to within 0.2%.
  *
- * Thread: one at a time. A zeroed struct is empty. It holds no pointers, so processes may share it.
- */
+ * Thread: one at a time. A zeroed struct is empty. It holds no pointers, so processes may
+ * share it. */
 #pragma once
 
 #include <jansson.h>

@@ -57,8 +57,8 @@ struct gpud_model {
     const char *structure; /* Or NULL. */
     remote_id handle;
 
-    /* On each route's link: twice the highest version that answered, plus one if it is ephemeral.
-     */
+    /* On each route's link: twice the highest version that answered, plus one if it
+     * is ephemeral. */
     _Atomic uint64_t answered[MAX_ROUTES];
     _Atomic float room_ratio;     /* Bytes of output for each byte of input, as last seen. */
     atomic_bool has_result_cache; /* As last seen. */

@@ -45,8 +45,8 @@ struct target {
 
     const struct compile_watch *watch; /* May be NULL. It lasts as long as the plan's graph. */
 
-    int growth; /* Each step makes the guessed bounds of sizes that come from data 4 times larger.
-                 */
+    int growth; /* Each step makes the guessed bounds of sizes that come from data 4
+                 * times larger. */
 
     /* May be NULL. It is given the graph as text after each pass, for `inspect`. */
     void (*trace)(void *context, const char *pass, const char *graph);
@@ -96,8 +96,8 @@ struct launch {
     const uint64_t *unit_seeds;
 
     /* Only for a plan that is_mixed: the addresses of all of the first unit's weights, then those
-     * of the second, and so on, in memory like the tables'. The binding's weights serve no batch.
-     */
+     * of the second, and so on, in memory like the tables'. The binding's weights serve
+     * no batch. */
     void *const *unit_weights;
 
     /* When loops give up: see `struct loop`. On clock_now_ns()'s clock; 0 for never. */

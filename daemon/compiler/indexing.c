@@ -189,8 +189,8 @@ static bool split_at_axes(struct access *a, const struct view *dense)
     return true;
 }
 
-/* Where the guards can hold: each loop dimension's range, and one iteration at which they all do.
- */
+/* Where the guards can hold: each loop dimension's range, and one iteration at which they
+ * all do. */
 struct domain {
     int64_t low[MAX_LOOP_DIMS], high[MAX_LOOP_DIMS], iteration[MAX_LOOP_DIMS];
 };

@@ -64,6 +64,6 @@ bool access_is_identity_but_for_guards(const struct access *a);
 /* Sets the strides and offset of `view` so that it visits what the access does, if it can. */
 bool access_as_view(const struct access *a, struct view *view);
 
-/* For an access that visits each of the first elements once: the iteration at which it visits each.
- */
+/* For an access that visits each of the first elements once: the iteration at which it
+ * visits each. */
 bool access_invert(const struct access *a, struct access *inverse);

@@ -25,8 +25,8 @@
 #define AMPLE_GPU_ARENA_BYTES (96 * MIB)
 
 /* Where copies take a fair part of a GPU's time, one piece's copy should run beside another's
- * steps. A piece must still be large enough to pay for its launches, and for reading the weights.
- */
+ * steps. A piece must still be large enough to pay for its launches, and for reading
+ * the weights. */
 #define FLOPS_PER_HIDDEN_BYTE 40000
 #define PIECE_BYTES (3 * MIB)
 #define PIECE_BYTES_PER_STEP (80 * KIB)

@@ -35,8 +35,8 @@ struct lowering {
 gpud_status lower_call(const struct lowering_request *request, struct lowering *out,
                        gpud_error *err);
 
-/* Takes the builder and the template. `reason` is why the rows are not the unit, if they are not.
- */
+/* Takes the builder and the template. `reason` is why the rows are not the unit, if they
+ * are not. */
 gpud_status finish_plan(struct lowering *lowering, const struct target *target, const char *reason,
                         struct plan **out, gpud_error *err);
 

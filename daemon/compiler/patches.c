@@ -22,8 +22,8 @@ static bool find_patch(const struct value *v, int64_t patch[CONV_AXES])
     return pixels > 1 && g->groups == 1 && filters->dims[CONV_AXES + 1] <= FEW_CHANNELS;
 }
 
-/* Pads or cuts each axis that has patches to hold `counts` of them, and folds those into channels.
- */
+/* Pads or cuts each axis that has patches to hold `counts` of them, and folds those
+ * into channels. */
 static struct value *fold_patches(struct builder *b, struct value *x, const int64_t *patch,
                                   const int64_t *pads, const int64_t *counts)
 {

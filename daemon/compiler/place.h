@@ -1,5 +1,5 @@
-/* place.h: gives each arena buffer an offset, so that those alive at the same time never overlap.
- */
+/* place.h: gives each arena buffer an offset, so that those alive at the same time
+ * never overlap. */
 #pragma once
 
 #include "ir/step.h"

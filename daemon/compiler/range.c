@@ -5,8 +5,8 @@
 #include "backend/cpu/registers.h"
 #include "compiler/rewrite.h"
 
-/* Beside an offset of more than this, a half type keeps too few bits of a signal of ordinary size.
- */
+/* Beside an offset of more than this, a half type keeps too few bits of a signal of
+ * ordinary size. */
 #define LARGE_OFFSET 64.0F
 
 /* As integers, the bits are in the order of the magnitudes, and the loop is vectorised. */

@@ -89,8 +89,8 @@ void split_reductions(struct builder *b, struct outputs outputs, const struct ta
 /* `old`, of x, as a reduction of what x is a permutation of; or NULL. */
 struct value *reduce_in_source_layout(struct builder *b, const struct value *old, struct value *x);
 
-/* lines.c: the running sums of x; and `slice` of x, if that is the start of a long sort, or NULL.
- */
+/* lines.c: the running sums of x; and `slice` of x, if that is the start of a long sort,
+ * or NULL. */
 struct value *scan_in_stages(struct builder *b, struct value *x);
 struct value *top_in_stages(struct builder *b, const struct value *slice, struct value *x);
 

@@ -1,8 +1,8 @@
 /* checks.h: makes sure that every check of a call's validity is computed.
  *
  * A value's shape may be right only if a check within that value holds. If only its shape is used,
- * no output needs the check. So ir_check() keeps a list, from which the missing ones are added.
- */
+ * no output needs the check. So ir_check() keeps a list, from which the missing ones
+ * are added. */
 #pragma once
 
 #include "ir/builder.h"

@@ -55,8 +55,8 @@ struct deferrals {
         unsigned axes;         /* Of its result, whose sizes are deferred; and the flags above. */
         unsigned varying_axes; /* Of a branch's result. They are deferred as a last resort. */
 
-        /* For each axis from the last, 0 or 1 more than the input whose size the others must have.
-         */
+        /* For each axis from the last, 0 or 1 more than the input whose size the others
+         * must have. */
         uint8_t leaders[MAX_RANK];
     } nodes[MAX_DEFERRALS];
     size_t count;

@@ -19,8 +19,8 @@ bool graph_has_axis(struct builder *b, struct value *x, int axis);
 /* Forgets the error, so that a lowering can try another way. The values made before it stand. */
 void builder_retract_error(struct builder *b);
 
-/* The same, but only if the model is at fault. Returns whether the builder is now free of errors.
- */
+/* The same, but only if the model is at fault. Returns whether the builder is now free
+ * of errors. */
 bool builder_retract_refusal(struct builder *b);
 
 /* What functions return once the builder has failed. */

@@ -1,8 +1,8 @@
 /* kernel.h: a fused expression of maps, gathers and reductions, with one or more stores.
  *
  * A kernel runs once for each unit of a batch. Its iteration space is numbered from 0, and forms
- * rows of `row_length` consecutive iterations. Each instruction gives a value at every iteration.
- */
+ * rows of `row_length` consecutive iterations. Each instruction gives a value at
+ * every iteration. */
 #pragma once
 
 #include <stdbool.h>

@@ -19,8 +19,8 @@ void entries_tidy(struct model_entry *entry);
 /* After an entry's versions or failure changed: aims its handle, and counts and lists anew. */
 void entries_publish(struct model_entry *entry);
 
-/* Calls that are pinned to a number go on to the version that takes it, if its ports are the same.
- */
+/* Calls that are pinned to a number go on to the version that takes it, if its ports are
+ * the same. */
 void entries_pass_handle(struct model_version *from, struct model_version *to);
 
 gpud_status entries_refuse_name(const struct registry *registry, const char *name, gpud_error *err);

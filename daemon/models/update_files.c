@@ -138,8 +138,8 @@ static struct file_verdict judge(const struct reading *r, const struct model_fil
     struct file_verdict verdict = {{file->folder, file->folder, fingerprint, file->stamp, true}};
     uint64_t number = file->folder;
     if (number > 0) {
-        /* An older record may have given a folder a higher number, which tells what it came after.
-         */
+        /* An older record may have given a folder a higher number, which tells what it
+         * came after. */
         verdict.last_displaced = leads                      ? MAX_VERSION
                                  : known && is_top(r, file) ? known->version
                                                             : 0;

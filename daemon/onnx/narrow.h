@@ -1,8 +1,8 @@
 /* narrow.h: floats of under 16 bits and integers of under 8. Thread: any.
  *
  * The IR has no such types. A narrow tensor is held, computed and served as float32, int8 or
- * uint8, with only values that its own type has. read_narrow.c works out which tensors are narrow.
- */
+ * uint8, with only values that its own type has. read_narrow.c works out which tensors
+ * are narrow. */
 #pragma once
 
 #include "ir/builder.h"

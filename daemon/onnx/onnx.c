@@ -69,8 +69,8 @@ static void lower_with_checks(const struct onnx_model *model, struct builder *b,
 }
 
 /* Counts are lowered at their bounds, where a model may take a branch that few calls reach and that
- * the rest of it cannot work with. The first error stands if avoiding such branches does not help.
- */
+ * the rest of it cannot work with. The first error stands if avoiding such branches does
+ * not help. */
 static void avoid_odd_branches(const struct onnx_model *model, struct builder *b,
                                struct value *const *inputs, struct value **outputs)
 {
@@ -85,8 +85,8 @@ static void avoid_odd_branches(const struct onnx_model *model, struct builder *b
 }
 
 /* A computed size may have to equal an input's, as the greatest of some lengths must equal the
- * width of what it masks. So if the shapes do not fit, each of those sizes is tried in its place.
- */
+ * width of what it masks. So if the shapes do not fit, each of those sizes is tried in
+ * its place. */
 static void pin_computed_sizes(const struct onnx_model *model, struct builder *b,
                                struct value *const *inputs, struct value **outputs)
 {

@@ -1,8 +1,8 @@
 /* quantized.h: exact products of 8-bit integers, and what the quantized operators share.
  *
  * An 8-bit integer less its zero point is exact in float16, and a sum of products of those is exact
- * in float32 below 2^24. So an integer product is a few float products, over chunks that short.
- */
+ * in float32 below 2^24. So an integer product is a few float products, over chunks
+ * that short. */
 #pragma once
 
 #include "onnx/formula.h"

@@ -1,8 +1,8 @@
 /* numbers.h: collects the numbers of a text file, whose type is known only at the end.
  *
  * They make an int64 tensor if all are integers, so that large ones stay exact, and otherwise a
- * float64 one. A zeroed struct is empty. A failed allocation is reported by numbers_to_tensor().
- */
+ * float64 one. A zeroed struct is empty. A failed allocation is reported
+ * by numbers_to_tensor(). */
 #pragma once
 
 #include "cli/files/tensors.h"

@@ -55,8 +55,8 @@ struct copiers {
 void copiers_init(struct copiers *copiers);
 void copiers_stop(struct copiers *copiers);
 
-/* How many threads help with a copy. The daemon's recent `callers` get equal shares of the cores.
- */
+/* How many threads help with a copy. The daemon's recent `callers` get equal shares of
+ * the cores. */
 int copiers_wanted(size_t bytes, bool polls, int cores, int callers);
 
 /* Returns when all is copied. */

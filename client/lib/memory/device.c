@@ -1,5 +1,5 @@
-/* Device tensors. The daemon keeps them; the library only knows which link each handle came from.
- */
+/* Device tensors. The daemon keeps them; the library only knows which link each handle
+ * came from. */
 #include <inttypes.h>
 #include <string.h>
 

@@ -1,5 +1,5 @@
-/* protobuf-c keeps the fields that our schema leaves out, so packing a model again loses nothing.
- */
+/* protobuf-c keeps the fields that our schema leaves out, so packing a model again
+ * loses nothing. */
 #include "lib/models/onnx_file.h"
 
 #include <stdlib.h>

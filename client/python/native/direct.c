@@ -1,7 +1,7 @@
 /* Blocking calls whose arrays need no conversion, which is most of them. They are made here from
  * start to end, because the same steps take several microseconds in Python. Any other call gives
- * None before anything is sent, and model.py then converts its arguments or explains the mistake.
- */
+ * None before anything is sent, and model.py then converts its arguments or explains
+ * the mistake. */
 #include "native.h"
 
 #define DIRECT "gpud.direct"

@@ -21,8 +21,8 @@
 /* A row shorter than this does not fill the vector registers. */
 #define SHORT_ROW 16
 
-/* A transposing kernel visits this many iterations of this many lines before it moves along them.
- */
+/* A transposing kernel visits this many iterations of this many lines before it moves
+ * along them. */
 #define PATCH_ITERATIONS 64
 #define PATCH_LINES 128
 

@@ -2,8 +2,8 @@
 
 #include "common/macros.h"
 
-/* Adds a more significant loop dimension, merged with the one before it if it only continues that.
- */
+/* Adds a more significant loop dimension, merged with the one before it if it only
+ * continues that. */
 static void append(struct walk *walk, const struct walk_dim *dim)
 {
     if (dim->size == 1)

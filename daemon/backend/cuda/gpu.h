@@ -13,8 +13,8 @@
 /* What cuBLASLt and cuDNN may use, on each stream. */
 #define WORKSPACE_BYTES (32 * MIB)
 
-/* Library contexts are kept apart by use, or in time every one would get handles, and their memory.
- */
+/* Library contexts are kept apart by use, or in time every one would get handles, and
+ * their memory. */
 enum library_context_use {
     FOR_COPIES,
     FOR_GRAPHS,
@@ -34,7 +34,7 @@ struct gpu_stream {
     struct stream_signals *signals;
     unsigned sequence;     /* Of its batch. One that waits at the gate has the next. */
     uint64_t gate_number;  /* Of the last batch that was let through the gate or withdrawn. */
-    uint64_t gate_numbers; /* How many have been used up. */
+    uint64_t gate_numbers; /* How many are used up, also by launches that failed halfway. */
     unsigned polls;
     uint64_t checked_ns;
 };

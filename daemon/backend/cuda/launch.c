@@ -264,8 +264,8 @@ gpud_status gpu_launch(struct backend *self, struct executable *e, int stream,
     return waited == GPUD_OK ? status : waited;
 }
 
-/* The quick tier's kernels do not wait at the gate, and a loop's time limit counts from its launch.
- */
+/* The quick tier's kernels do not wait at the gate, and a loop's time limit counts from
+ * its launch. */
 bool gpu_launch_ahead(struct backend *self, struct executable *e, int stream,
                       const struct launch *launch)
 {

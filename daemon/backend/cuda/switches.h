@@ -25,8 +25,8 @@ struct switches {
 
     int gate_wait_ms; /* gate-wait=N: a batch that was launched ahead waits N ms, so that slow
                          callers get such batches too. */
-    int gate_misses;  /* gate-misses: it gives up at once, and the device thread expects it to wait.
-                       */
+    int gate_misses;  /* gate-misses: it gives up at once, and the device thread expects it
+                       * to wait. */
 };
 
 gpud_status switches_read(struct switches *out, gpud_error *err);

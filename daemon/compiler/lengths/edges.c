@@ -187,8 +187,8 @@ static int64_t affordable_sizes(const struct probing *p, size_t count)
     return min_i64(min_i64(share, MAX_SURVEYED_SIZES), counts->sizes[count]);
 }
 
-/* The size after a wrong one is tried too, since all are wrong up to an index that the model takes.
- */
+/* The size after a wrong one is tried too: a model that takes element k is wrong at every size up
+ * to k. */
 uint32_t edges_check(struct lowering_request request, const struct probing *p, size_t count,
                      uint32_t unprobed, struct deferrals *suspects)
 {

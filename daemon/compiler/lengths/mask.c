@@ -87,8 +87,8 @@ static bool has_outgrown_axis(const struct masking *m, int index, bool may_be_un
     return false;
 }
 
-/* Such a size is harmless only for a filler, which is alike all along it, on its way to be joined.
- */
+/* Such a size is harmless only for a filler, which is alike all along it, on its way to
+ * be joined. */
 static void check_capacities(struct masking *m, int index)
 {
     const struct template_node *node = &m->t->nodes[index];

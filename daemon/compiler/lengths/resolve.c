@@ -184,8 +184,8 @@ static void add_missed_points(struct lowering_request probe, struct resolution *
     }
 }
 
-/* Adds probes where the formulas are in doubt. A small value that cannot be probed becomes an edge.
- */
+/* Adds probes where the formulas are in doubt. A small value that cannot be probed becomes
+ * an edge. */
 static gpud_status settle_doubts(struct lowering_request probe, struct resolution *r,
                                  gpud_error *err)
 {

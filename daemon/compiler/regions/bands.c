@@ -35,8 +35,8 @@ static uint64_t mask_at(const struct view *view, const char *data, size_t bytes,
     return bits;
 }
 
-/* The first query's own key tells what is inside, and the first row and column how far that goes.
- */
+/* The first query's own key tells what is inside, and the first row and column how far
+ * that goes. */
 static bool is_band(const struct view *view, const char *data, size_t bytes, struct mask *m)
 {
     const int64_t heads = view->strides[0] ? view->shape.dims[0] : 1, queries = view->shape.dims[1],

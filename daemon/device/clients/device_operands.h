@@ -7,8 +7,8 @@
  * State that is carried from call to call is two tensors for each value: a request reads one and
  * writes the other, and its origin swaps them only if it succeeds.
  *
- * Thread: the device thread. A function that returns false has left its failure in the request.
- */
+ * Thread: the device thread. A function that returns false has left its failure in
+ * the request. */
 #pragma once
 
 #include "device/scheduling/request.h"
@@ -20,8 +20,8 @@
 bool device_operands_hold(struct request *request);
 void device_operands_drop(struct request *request);
 
-/* Once the outputs have sizes: gives each one's span an address on the device, or a bounce buffer.
- */
+/* Once the outputs have sizes: gives each one's span an address on the device, or a
+ * bounce buffer. */
 bool device_operands_place(struct request *request, const struct plan *plan);
 
 /* After that: adds to the request's `copies` for each blank tensor that must first be zeroed. */

@@ -13,8 +13,8 @@
 #define MAX_TENSORS 262144
 #define MAX_WAITING_ALLOCATIONS 4096
 
-/* Handles are consecutive, so this many tensors that were made together do not displace each other.
- */
+/* Handles are consecutive, so this many tensors that were made together do not displace
+ * each other. */
 #define RECENT_TENSORS 4096
 
 #define DEFAULT_ORDER_TIMEOUT_US (UINT64_C(60) * 1000 * 1000)

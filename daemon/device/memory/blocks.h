@@ -1,7 +1,7 @@
 /* blocks.h: memory of one size for each stream, which plans share.
  *
- * A plan takes a block that is large enough, or adds a larger one. A block goes with its last user.
- */
+ * A plan takes a block that is large enough, or adds a larger one. A block goes with its
+ * last user. */
 #pragma once
 
 #include "device/memory/pool.h"

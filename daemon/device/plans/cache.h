@@ -36,8 +36,8 @@ gpud_status plan_cache_start(struct plan_cache *cache, const struct device_optio
                              gpud_error *err);
 void plan_cache_stop(struct plan_cache *cache);
 
-/* From the first until the second, others may evict the model's plans. Thread: any that may block.
- */
+/* From the first until the second, others may evict the model's plans. Thread: any that
+ * may block. */
 void plan_cache_enter(struct served_model *model);
 void plan_cache_leave(struct served_model *model);
 

@@ -35,8 +35,8 @@ struct runner_use {
     size_t host_bytes;
     bool is_resident; /* It was asked for at load, so it is the last to be evicted. */
 
-    /* The exact plan for a model's first shape yields to a padded one, until it has had many calls.
-     */
+    /* The exact plan for a model's first shape yields to a padded one, until it has had
+     * many calls. */
     bool is_provisional;
     uint64_t calls;
 

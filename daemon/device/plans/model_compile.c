@@ -212,8 +212,8 @@ static void add_runner(struct compile_job *job)
     }
 }
 
-/* Requests that a cancelled compile would have served, and came too late to save it, start another.
- */
+/* Requests that a cancelled compile would have served, and came too late to save it,
+ * start another. */
 static void install(void *argument)
 {
     struct compile_job *job = argument;

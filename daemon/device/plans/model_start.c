@@ -151,8 +151,7 @@ static gpud_status add_plan(struct start *s, struct plan *plan, struct wanted_pl
     return GPUD_OK;
 }
 
-/* Its weights may then be wrong for that size alone, as a table of indices that lie beyond it is.
- */
+/* Such a plan may fail for its made-up size alone, as when constant indices lie beyond it. */
 static bool has_made_up_size(const struct plan *plan)
 {
     bool has_dynamic_axis = false;

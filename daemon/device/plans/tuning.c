@@ -56,8 +56,8 @@ static void begin(struct tuning *t)
     workers_post(cache->tuners, &t->task);
 }
 
-/* One more than the limit may run, if it would spare more calls the quick tier than any that runs.
- */
+/* One tuning beyond the limit may start, if its plan has had more calls than any that is being
+ * tuned. */
 static void dispatch(struct plan_cache *cache)
 {
     const int64_t limit = max_i64(cache->compiler_count / CORES_PER_TUNING, 1);

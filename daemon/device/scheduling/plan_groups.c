@@ -10,8 +10,8 @@
 #include "device/state.h"
 
 /* In a mixed batch, every unit reads its weights anew and gets tiles of its own. So a model has a
- * batch to itself once mixing its units would cost about as much as a launch, in bytes or in work.
- */
+ * batch to itself once mixing its units would cost about as much as a launch, in bytes or
+ * in work. */
 #define MAX_SMALL_UNITS 16
 #define LAUNCH_BYTES (32 * MIB)
 #define LAUNCHES_PER_BATCH_FLOPS 128
@@ -44,8 +44,8 @@ struct mixer {
     size_t holds; /* One for its preparation, and one for each batch. */
     sem_t unused; /* For a lender that leaves. */
 
-    /* A shallow copy of the lender's, which stays valid when the lender passes to another version.
-     */
+    /* A shallow copy of the lender's, which stays valid when the lender passes to
+     * another version. */
     struct plan plan;
     struct signature signature;
 

@@ -9,8 +9,8 @@
 #include "device/state.h"
 
 /* A request in pinned memory that is at least this large runs alone, where it lies. Copying it
- * into a shared batch would cost more than a launch does, and it keeps the device busy by itself.
- */
+ * into a shared batch would cost more than a launch does, and it keeps the device busy
+ * by itself. */
 #define ALONE_BYTES (64 * KIB)
 #define ALONE_UNITS 32
 

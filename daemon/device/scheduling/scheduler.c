@@ -296,8 +296,8 @@ static void fill(struct batch *batch, struct queue *queue, uint64_t now_ns, stru
                            batch->units - first_unit};
 }
 
-/* Adds the small queues of the first one's group, longest waiting first. Returns whether all fit.
- */
+/* Adds the small queues of the first one's group, longest waiting first. Returns whether
+ * all fit. */
 static bool mix(struct scheduler *s, struct batch *batch, uint64_t now_ns, struct list *expired)
 {
     const struct queue *first = batch->shares[0].queue;

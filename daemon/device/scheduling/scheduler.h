@@ -7,8 +7,8 @@
  * batch, which is then *mixed*.
  *
  * Thread: device thread only. Time arrives as an argument, so tests never sleep.
- * Ownership: the caller owns every struct here, and keeps it while it has jobs waiting or running.
- */
+ * Ownership: the caller owns every struct here, and keeps it while it has jobs waiting
+ * or running. */
 #pragma once
 
 #include "common/choices.h"

@@ -13,8 +13,8 @@ gpud_status triton_model_make(struct triton_config *config, const struct onnx_mo
                               struct ensemble_context *context, struct triton_model **out,
                               gpud_error *err);
 
-/* Sets the model's `ensemble`, even on failure, its signature and the labels that its steps have.
- */
+/* Sets the model's `ensemble`, even on failure, its signature and the labels that its
+ * steps have. */
 gpud_status ensemble_load(struct triton_model *model, struct ensemble_context *context,
                           gpud_error *err);
 

@@ -2,8 +2,8 @@
  * shorter ones.
  *
  * The last axis holds a number's real part and, if it has size 2, its imaginary part. Products are
- * in float64, which no precision setting narrows, since weak frequencies lie beside strong ones.
- */
+ * in float64, which no precision setting narrows, since weak frequencies lie beside
+ * strong ones. */
 #include <inttypes.h>
 #include <math.h>
 

@@ -1,8 +1,8 @@
 /* Loop and Scan.
  *
  * Each becomes a loop of the IR if its body lowers the same way in every turn. One whose shapes
- * change from turn to turn is unrolled if its trip count is known, and otherwise carries buffers.
- */
+ * change from turn to turn is unrolled if its trip count is known, and otherwise
+ * carries buffers. */
 #include <inttypes.h>
 
 #include "compiler/fold.h"
@@ -178,8 +178,8 @@ static bool isolate_control(struct builder *b, struct trace *t)
     return is_alike && !t->carried[OWN_ACTIVE]->operands[1]->varies;
 }
 
-/* The number of turns if it is the same for every call, and otherwise -1. This uses up the trace.
- */
+/* The number of turns if it is the same for every call, and otherwise -1. This uses up
+ * the trace. */
 static int64_t count_trips(struct builder *b, const struct loop_node *l, struct trace *t)
 {
     int64_t flags[2] = {0}, trips = -1;

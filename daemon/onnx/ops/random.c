@@ -6,8 +6,8 @@
 #include "onnx/formula.h"
 #include "onnx/operators.h"
 
-/* A hash has this many bits, so that its products fit an int64. A float32 takes the first of them.
- */
+/* A hash has this many bits, so that its products fit an int64. A float32 takes the first
+ * of them. */
 #define HASH_BITS 31
 #define DRAW_BITS 23
 

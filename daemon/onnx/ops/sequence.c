@@ -22,8 +22,8 @@ static const struct container *sequence_input(struct builder *b, const struct no
     return &empty;
 }
 
-/* An input that may count from the end, as a position below `limit`; the last, if it is left out.
- */
+/* An input that may count from the end, as a position below `limit`; the last, if it is
+ * left out. */
 static size_t position(struct builder *b, const struct node *node, size_t index, size_t limit)
 {
     const int64_t count = (int64_t)sequence_input(b, node)->count;

@@ -1,7 +1,7 @@
 /* spatial.h: what convolutions and pools share: their window, and images with channels last.
  *
- * Both always have CONV_AXES spatial axes here. An operator with fewer gets leading ones of size 1.
- */
+ * Both always have CONV_AXES spatial axes here. An operator with fewer gets leading ones of
+ * size 1. */
 #pragma once
 
 #include "onnx/formula.h"
@@ -52,6 +52,6 @@ void window_pad_same(struct builder *b, struct window *w);
 struct value *to_image(struct builder *b, struct value *x);
 struct value *from_image(struct builder *b, struct value *image, int rank);
 
-/* Lowers the standard operator `name` for a node whose first input and output have channels last.
- */
+/* Lowers the standard operator `name` for a node whose first input and output have
+ * channels last. */
 struct value *lower_channels_last(struct builder *b, const struct node *node, const char *name);

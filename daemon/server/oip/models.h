@@ -7,8 +7,7 @@
 
 #include "server/oip/service.h"
 
-/* One version of a model; or the failure of its files, and then only the name is set beside that.
- */
+/* One version of a model. If its files failed to load, only `name` and `failure` are set. */
 struct model_view {
     const char *name;
     const char *failure;

@@ -36,8 +36,8 @@ struct rig {
 
 extern struct rig rig;
 
-/* `*state` may point to device options that set limits. Stopping checks that all memory came back.
- */
+/* `*state` may point to device options that set limits. Stopping checks that all memory
+ * came back. */
 int rig_start(void **state);
 int rig_stop(void **state);
 

@@ -98,8 +98,8 @@ static void shift_register(struct canvas *c)
     give(c, ir_loop_final(b, ir_loop_end(b, turn, &(struct loop_body){1, 0, &state, &next}), 0));
 }
 
-/* As an LSTM's, its turn stores two states and a result, after values that merging makes needless.
- */
+/* As an LSTM's, its turn stores two states and a result, after values that merging
+ * makes needless. */
 static void two_states(struct canvas *c)
 {
     struct builder *b = c->b;

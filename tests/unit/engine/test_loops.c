@@ -1,5 +1,5 @@
-/* Loop steps: against the same work unrolled, and in a batch whose units leave at different turns.
- */
+/* Loop steps: against the same work unrolled, and in a batch whose units leave at
+ * different turns. */
 #include <math.h>
 
 #include "backend/cpu/cpu.h"

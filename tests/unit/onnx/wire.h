@@ -1,7 +1,7 @@
 /* wire.h: writes ONNX files, well-formed or not, from a notation for protobuf's fields.
  *
- * A field is its number and then  :integer  or  ~float  or  'text'  or  <hex bytes>  or  {fields}.
- */
+ * A field is its number and then  :integer  or  ~float  or  'text'  or  <hex bytes>  or
+ *  {fields}. */
 #pragma once
 
 #include "onnx/onnx.h"

@@ -1,10 +1,10 @@
 // attention.cuh: softmax(score(query times key transposed)) times value, without storing the
 // scores.
 //
-// A warp takes 16 queries of one head through the keys, a tile at a time. softmax.cuh has
-// the weights. The score is a generated function,
-// so any mask, bias or cap will do. Where there are too few queries to fill the GPU, several warps
-// split each tile of keys for the same queries, and join their sums at the end.
+// A warp takes 16 queries of one head through the keys, a tile at a time. softmax.cuh has the
+// weights. The score is a generated function, so any mask, bias or cap will do. Where there are too
+// few queries to fill the GPU, several warps split each tile of keys for the same queries, and join
+// their sums at the end.
 #pragma once
 
 #include "panels.cuh"

@@ -69,8 +69,8 @@ struct call_header {
     unsigned overflow_fault;
     unsigned first_fault; /* Kernels that hold rows count their faults from it. */
     enum call_role role;
-    int trims; /* The grid is for a bucket, and the kernel works only on the saved count of units.
-                */
+    int trims; /* The grid is for a bucket, and the kernel works only on the saved count
+                * of units. */
     struct block_order order; /* Only if it trims. */
 };
 

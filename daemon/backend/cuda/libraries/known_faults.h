@@ -1,6 +1,6 @@
 /* known_faults.h: the library algorithms whose faults one trial cannot show, from NVIDIA's release
- * notes. They are never tried. Versions are as the libraries report them, and `arch` is 90 for 9.0.
- */
+ * notes. They are never tried. Versions are as the libraries report them, and `arch` is 90
+ * for 9.0. */
 #pragma once
 
 #include <stdbool.h>

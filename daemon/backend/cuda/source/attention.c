@@ -32,7 +32,6 @@ static const struct attention_shape split_shapes[] = {
     {BY_WARPS, 16, 256, 4},
     {BY_WARPS, 32, 256, 4},
     {BY_WARPGROUPS, 64, 256, 2},
-
 };
 
 static const struct attention_shape pipeline_shapes[] = {
@@ -256,8 +255,8 @@ static void write_variant(const struct attention_writer *aw, struct attention_sh
     char run[200];
     snprintf(run, sizeof run, "Item{blockIdx.x, threadIdx.x}.run<%s>",
              write_products(aw, &s).chars);
-    /* Other blocks' products hide a block's softmax, so as many as the registers allow should fit.
-     */
+    /* Other blocks' products hide a block's softmax, so as many as the registers allow
+     * should fit. */
     const int64_t threads = s.splits > 1 ? 0 : min_i64(1024, 65536 / count_registers(aw, &s));
     write_kernel(aw, &s, run, (int)max_i64(1, threads / launch.block_threads), &launch);
     writer_add_variant(aw->w, aw->node, &launch);
@@ -279,7 +278,7 @@ static void write_pipeline(const struct attention_writer *aw, struct attention_s
     const struct attention *a = aw->a;
     const struct gpu_traits *gpu = aw->w->gpu;
     const size_t other_bytes = 2 * (size_t)s.rows * line_bytes(aw, a->depth) + KIB;
-    /* Narrower workers are better off spilling a few registers than with fewer keys. */
+    /* The count of registers is rough, so many workers may exceed their share by a few. */
     const int64_t registers = WORKER_REGISTERS(s.rows / 64) + (s.rows > 128 ? 4 : 0);
     /* An item needs several tiles, and few of its warpgroups may be without queries. */
     if (!aw->has_warpgroups || a->keys <= 128 || !has_even_heads(aw) ||

@@ -285,8 +285,8 @@ static void write_transfers(struct chain *c, bool inwards)
 }
 
 /* A variant is timed from where the one before it fills the GPU, up to a few waves of blocks:
- * every tile reads all the weights. Returns the units of its first wave, or 0 if it does not fit.
- */
+ * every tile reads all the weights. Returns the units of its first wave, or 0 if it does
+ * not fit. */
 static int64_t write_chain(struct chain *c, struct node *node, int tile_units, int64_t min_units)
 {
     /* A cluster lies within one group of multiprocessors, which leaves some of them over. */

@@ -18,8 +18,8 @@ struct term {
 
 #define MAX_TERMS (MAX_LOOP_DIMS + 2)
 
-/* Returns how many terms there are, or -1 if a loop dimension straddles the end of a row unevenly.
- */
+/* Returns how many terms there are, or -1 if a loop dimension straddles the end of a
+ * row unevenly. */
 static int find_terms(const struct access *a, const struct affine *sum, int64_t unit_stride,
                       int64_t columns, struct term *terms)
 {

@@ -124,8 +124,8 @@ static struct fused_product describe(struct writer *w, struct node *node, const 
                                   writer_buffer(w, step_operand(step, false))->dtype};
 }
 
-/* The product's own bias, addend and ReLU as instructions, followed by those of `after` or a store.
- */
+/* The product's own bias, addend and ReLU as instructions, followed by those of `after` or
+ * a store. */
 static bool join_epilogue(struct fused_product *p, const struct kernel *after)
 {
     const struct epilogue *fixed = step_epilogue(p->step);

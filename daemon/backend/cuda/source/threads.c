@@ -89,8 +89,8 @@ static int64_t choose_packets(struct expression *e, struct thread_goal goal)
     }
     const bool along =
         kernel->row_length > 1 && (votes >= 0 || kernel->row_length == kernel->iterations);
-    /* A wider packet takes two instructions, and each would send half-empty messages to the host.
-     */
+    /* A wider packet takes two instructions, and each would send half-empty messages to
+     * the host. */
     e->width = (int)min_size(16 / max_size(narrowest, widest_port), 8);
     e->apart = along ? 1 : kernel->row_length;
     /* A chain's time is its longest thread's. */
@@ -182,8 +182,8 @@ static struct thread_layout share_rows(const struct expression *e, int most_thre
         l.lanes *= 2;
     if (packets > l.lanes && packets % l.lanes == l.lanes / 2 && packets < 64)
         l.lanes /= 2;
-    /* Among many short rows, a thread's few elements would not be worth its place and its shuffles.
-     */
+    /* Among many short rows, a thread's few elements would not be worth its place and
+     * its shuffles. */
     while (l.lanes > 1 && rows * l.lanes >= 4 * MANY_THREADS &&
            e->kernel->row_length <= (int64_t)FEW_ELEMENTS * l.lanes)
         l.lanes /= 2;

@@ -42,8 +42,8 @@ const char *stored_type(gpud_dtype dtype);
 
 struct divisor divisor_of(int64_t value);
 
-/* Adds `prefix NAME body` to the prelude, unless it is there, and frees `body`. Returns the name.
- */
+/* Adds `prefix NAME body` to the prelude, unless it is there, and frees `body`. Returns
+ * the name. */
 struct label writer_define(struct writer *w, const char *prefix, struct text *body);
 
 /* Adds one of the files in kernels/ to the prelude. */

@@ -161,8 +161,8 @@ static float crowded_cost(const struct autotune *t, int index)
 }
 
 /* Only a variant replaces the winner in a crowd, since a choice holds one library's algorithm.
- * Steps that won stay steps, each with its own choice: a region's one kernel is far slower there.
- */
+ * Steps that won stay steps, each with its own choice: a region's one kernel is far
+ * slower there. */
 static gpud_status find_winners(struct autotune *t, gpud_error *err)
 {
     const struct candidates *c = &t->candidates;

@@ -53,8 +53,8 @@ struct preparation {
 /* Adds all that a choice depends on beside its steps: the GPU, the libraries and gpud itself. */
 void choices_digest_gpu(const struct gpu *gpu, struct digest *key);
 
-/* Marks the kernels and the libraries that choosing will need, so that they can be made together.
- */
+/* Marks the kernels and the libraries that choosing will need, so that they can be
+ * made together. */
 void choices_want_kernels(const struct preparation *p, const struct bucket *bucket);
 
 /* Fills in the bucket's choices and its tail, and loads their kernels. */
