@@ -141,12 +141,19 @@ def test_only_a_busy_model_gets_a_closer_plan(start_daemon):
 
 
 @pytest.mark.parametrize(
-    ("target", "longer", "capacity"),
-    [("gpu-plans", 128, 128), ("gpu-plans", 1024, 32), ("cpu", 128, 32)],
+    ("target", "width", "longer", "capacity"),
+    [
+        ("gpu-plans", 2048, 64, 64),
+        ("gpu-plans", 2048, 96, 32),
+        ("gpu-plans", 32768, 64, 32),
+        ("cpu", 2048, 64, 32),
+    ],
 )
-def test_a_call_joins_a_slightly_longer_batch_on_a_gpu(start_daemon, target, longer, capacity):
+def test_a_call_joins_a_longer_batch_if_that_is_cheap(
+    start_daemon, target, width, longer, capacity
+):
     net = parse(17, "(float[1, t, 4] x) => (float[] y) { h = MatMul(x, w)  y = ReduceMax(h) }")
-    net.graph.initializer.append(onnx.numpy_helper.from_array(floats(4, 1024), "w"))
+    net.graph.initializer.append(onnx.numpy_helper.from_array(floats(4, width), "w"))
     daemon = start_daemon({"net": net}, device=target, env={"GPUD_POISON_PADDING": "1"})
     model = daemon.model("net")
     full, long, short = ({"x": floats(1, t, 4)} for t in (longer, longer - 1, 20))

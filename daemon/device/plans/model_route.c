@@ -23,10 +23,11 @@
 #define CLOSE_FILL 0.8
 #define MAX_CLOSE_PLANS 10
 
-/* To share a batch, a call may take on this much padding for each kernel that the batch launches.
- * Moving a byte counts as FLOPS_PER_BYTE. */
-#define SPARE_FLOPS_PER_LAUNCH 6.5e7
+/* To share a batch, a call may take on this much padding for each kernel that the batch launches,
+ * where moving a byte counts as FLOPS_PER_BYTE. Its inputs may grow by at most MAX_JOIN_GROWTH. */
+#define SPARE_FLOPS_PER_LAUNCH 7e7
 #define FLOPS_PER_BYTE 100
+#define MAX_JOIN_GROWTH 2
 
 /* After this many padded plans have refused a shape, it gets an exact one. */
 #define MAX_REFUSALS 2
@@ -217,6 +218,7 @@ static void join_forming_batch(const struct request *request, struct choice_of_p
         struct fit fit;
         if (!has_calls_waiting(runner, request) || runner->tuning.is_quick ||
             !plan_is_padded(runner->plan) || unit_work(runner) >= most_work ||
+            plan_input_bytes(runner->plan) > MAX_JOIN_GROWTH * plan_input_bytes(own->plan) ||
             !has_room(runner, request, &fit))
             continue;
         struct shape_binding *binding = binding_find(runner, request->arguments);
