@@ -13,7 +13,8 @@ template <int RUN, int LINES, int PACKETS> DEVICE uint32 place_in_tiles(uint32 t
     const uint32 own = thread % (LINES * PACKETS), start = thread - own;
     if constexpr (REST > 0) {
         if (own >= LINES * WHOLE)
-            return start + (own - LINES * WHOLE) / REST * PACKETS + WHOLE + (own - LINES * WHOLE) % REST;
+            return start + (own - LINES * WHOLE) / REST * PACKETS + WHOLE +
+                   (own - LINES * WHOLE) % REST;
     }
     return start + own / RUN % LINES * PACKETS + own / (RUN * LINES) * RUN + own % RUN;
 }
