@@ -240,6 +240,15 @@ void require_of_call(struct builder *b, const struct node *node, struct value *h
     check_if_taken(b, node, holds, CHECK_VALID, message);
 }
 
+struct value *computed_edge(struct builder *b, struct value *at, int64_t size, int64_t least,
+                            int64_t top)
+{
+    at = ir_cast(b, at, GPUD_INT64);
+    at = ir_where(b, map2(b, MAP_LT, at, like(b, at, 0)), add(b, at, ir_int(b, GPUD_INT64, size)),
+                  at);
+    return clamp(b, at, ir_int(b, GPUD_INT64, least), ir_int(b, GPUD_INT64, top));
+}
+
 struct value *keep_first(struct builder *b, struct value *x, int axis, struct value *count)
 {
     if (count->varies)

@@ -31,6 +31,10 @@ struct value *checked(struct builder *b, const struct node *node, struct value *
 void require_of_call(struct builder *b, const struct node *node, struct value *holds,
                      const char *message);
 
+/* Where a slice of an axis of this size starts or ends, between `least` and `top`. */
+struct value *computed_edge(struct builder *b, struct value *at, int64_t size, int64_t least,
+                            int64_t top);
+
 /* The first `count` elements of an axis. `count` is an integer scalar from 0 to its size. */
 struct value *keep_first(struct builder *b, struct value *x, int axis, struct value *count);
 

@@ -409,7 +409,8 @@ static struct value *lower_loop(struct builder *b, const struct node *node)
         return graph_failure(b);
 
     gpud_error refusal;
-    if (!try_form(b, &l, lower_rolled) && builder_status(b, &refusal) == GPUD_UNSUPPORTED) {
+    if (!try_form(b, &l, loop_lower_segments) && builder_retract_refusal(b) &&
+        !try_form(b, &l, lower_rolled) && builder_status(b, &refusal) == GPUD_UNSUPPORTED) {
         builder_retract_error(b);
         lower_changing(b, &l, refusal);
     }

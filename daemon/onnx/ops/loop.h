@@ -38,3 +38,6 @@ const struct node *loop_appender(const struct loop_node *l, size_t index);
 /* The ConcatFromSequence that alone uses a carried list after the loop, if it adds no axis; or
  * NULL. */
 const struct node *loop_joiner(const struct loop_node *l, size_t index);
+
+/* Sets the results, if each turn only reduces its own segment of some tensors. */
+bool loop_lower_segments(struct builder *b, const struct loop_node *l);

@@ -86,16 +86,6 @@ static struct value *slice_axis(struct builder *b, struct value *x, int axis, in
                                    : ir_slice(b, x, axis, start, count, step);
 }
 
-/* Where a slice starts or ends, between `least` and `top`. */
-static struct value *computed_edge(struct builder *b, struct value *at, int64_t size, int64_t least,
-                                   int64_t top)
-{
-    at = ir_cast(b, at, GPUD_INT64);
-    at = ir_where(b, map2(b, MAP_LT, at, like(b, at, 0)), add(b, at, ir_int(b, GPUD_INT64, size)),
-                  at);
-    return clamp(b, at, ir_int(b, GPUD_INT64, least), ir_int(b, GPUD_INT64, top));
-}
-
 static bool is_zero(struct builder *b, struct value *x)
 {
     int64_t number;

@@ -12,7 +12,7 @@ from .compare import TOLERANCES, assert_close, assert_outputs_close, relative_er
 from .daemon import Daemon, free_address
 from .graphs import make_model, node, normal, reference, tensor
 from .library import Arrays, Client, GpudError, Model, Queue, refusal
-from .programs import find_program, has_gpu, run_cli, shared_models
+from .programs import find_program, has_gpu, plan_steps, run_cli, shared_models
 
 __all__ = [
     "TOLERANCES",
@@ -30,6 +30,7 @@ __all__ = [
     "make_model",
     "node",
     "normal",
+    "plan_steps",
     "reference",
     "refusal",
     "relative_error",

@@ -1,9 +1,17 @@
 """Finds the programs, the library, the GPU and the third-party models."""
 
+import json
 import os
 import shutil
 import subprocess
+import tempfile
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import ModelProto
 
 ROOT = Path(__file__).resolve().parents[3]
 
@@ -47,6 +55,16 @@ def run_cli(
     if crashed or (check and done.returncode != 0):
         raise AssertionError(f"{' '.join(command)} exited with {done.returncode}:\n{err}")
     return subprocess.CompletedProcess(command, done.returncode, out, err)
+
+
+def plan_steps(model: ModelProto, call: Mapping[str, NDArray[Any]], precision: str) -> str:
+    """What `gpud-cli inspect --plan` prints of a GPU's steps for this call."""
+    with tempfile.TemporaryDirectory() as folder:
+        path, inputs = Path(folder, "model.onnx"), Path(folder, "inputs.npz")
+        path.write_bytes(model.SerializeToString())
+        np.savez(inputs, allow_pickle=False, **call)
+        done = run_cli("inspect", path, inputs, "--plan", "--precision", precision, "--json")
+    return "\n".join(json.loads(done.stdout)["plan"]["steps"])
 
 
 def find_python_package() -> Path:
