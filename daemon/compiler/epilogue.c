@@ -159,13 +159,13 @@ static struct value *fuse_map(void *context, struct builder *b, const struct val
     return graph_copy(b, old, operands);
 }
 
-static void fuse_once(struct builder *b, struct outputs outputs, enum precision precision,
+static void fuse_once(struct builder *b, struct outputs outputs, const struct target *target,
                       struct folding **foldings)
 {
     struct walk walk;
     struct epilogues e = {rewrite_prepare(b, outputs, &walk, sizeof *e.usage),
                           .foldings = *foldings};
-    e.ranges = find_ranges(b, &walk, precision);
+    e.ranges = find_ranges(b, &walk, target);
     if (e.usage && e.ranges) {
         for (size_t i = 0; i < outputs.count; i++)
             e.usage[outputs.values[i]->position].users++;
@@ -193,6 +193,6 @@ void fuse_epilogues(struct builder *b, struct outputs outputs, const struct targ
     do {
         checked = foldings;
         memcpy((void *)outputs.values, (void *)before, outputs.count * sizeof(struct value *));
-        fuse_once(b, outputs, target->precision, &foldings);
+        fuse_once(b, outputs, target, &foldings);
     } while (target->precision == PRECISION_FP16 && refuse_scales(b, foldings, checked));
 }

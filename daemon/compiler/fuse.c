@@ -138,6 +138,8 @@ static void visit(struct fusion *f, struct value *v)
         loop_compute(f, v);
     if (demand->transposed_buffer != NO_BUFFER && v->varies)
         steps_transpose(f, v, demand->transposed_buffer);
+    if (demand->concat.place)
+        concat_fill_host(f, v);
     if (demand->buffer == NO_BUFFER)
         kernel_inline(f, v);
     if (demand->requests && fusion_store(f, v) != demand->buffer)
@@ -230,6 +232,8 @@ void fuse(struct builder *b, struct value *const *roots, size_t root_count,
     f.demands = fusion_alloc(&f, &f.scratch, walk.count, sizeof *f.demands);
     for (size_t i = 0; f.demands && i < walk.count; i++)
         f.demands[i].buffer = f.demands[i].transposed_buffer = NO_BUFFER;
+    if (f.demands)
+        concats_prepare(&f, &walk);
 
     for (size_t i = 0; i < root_count && !builder_failed(b); i++) {
         int64_t count = value_count(roots[i]);

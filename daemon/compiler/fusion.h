@@ -40,10 +40,19 @@ struct request {
     struct request *next;
 };
 
+struct concat_note {
+    struct value *latest_started; /* The latest concatenation whose first part is this value. */
+    struct value *prefix;         /* An earlier concatenation of this one's first parts. */
+    bool is_multiplied;           /* It is a product's left operand. */
+    struct view *place;           /* NULL, or where it lies within the buffer `host`. */
+    int host;
+};
+
 struct demand {
     struct request *requests;
     int buffer;            /* NO_BUFFER until the value is to be stored. */
     int transposed_buffer; /* Of a weight or of keys on the right of a matmul. */
+    struct concat_note concat;
 
     /* Of a loop: whether any result is used, and the list of the stacked ones that are. */
     bool is_needed;
@@ -86,6 +95,10 @@ void kernel_copy_buffer(struct fusion *f, const struct value *like, int from, in
  * cheap. Otherwise it leaves some, and the value must be stored. */
 void kernel_inline(struct fusion *f, struct value *v);
 
+/* Does it only join a few views of one value, as a roll, a circular padding or a rotary embedding
+ * does? That value is stored anyway, so a kernel may as well read it there. */
+bool is_rearrangement(const struct value *v);
+
 /* Answers a request with a load. */
 void kernel_load(struct fusion *f, struct request *request, int buffer);
 
@@ -105,6 +118,15 @@ void steps_transpose(struct fusion *f, struct value *v, int buffer);
  * before it allow that and `accept`, unless NULL, likes the result. */
 int steps_view(struct fusion *f, struct value *v, struct view *view,
                bool (*accept)(const struct view *view, int64_t buffer_count));
+
+/* concats.c: takes its notes, before any value is visited. */
+void concats_prepare(struct fusion *f, const struct walk *walk);
+
+/* Has a concatenation's parts written to `place`, which is a view of the buffer. */
+void concat_write(struct fusion *f, const struct value *v, int buffer, struct view place);
+
+/* Writes a concatenation that has a place, and answers the requests that can read it there. */
+void concat_fill_host(struct fusion *f, const struct value *v);
 
 /* loops.c. The buffer that a loop's result is in already, or NO_BUFFER. */
 int loop_result_buffer(struct fusion *f, struct value *result);

@@ -249,9 +249,7 @@ static const struct value *viewed_by(const struct value *part)
     return part;
 }
 
-/* Does it only join a few views of one value, as a roll, a circular padding or a rotary embedding
- * does? That value is stored anyway, so a kernel may as well read it there. */
-static bool is_rearrangement(const struct value *v)
+bool is_rearrangement(const struct value *v)
 {
     if (v->prim != PRIM_CONCAT || !v->varies || v->operand_count > MAX_REARRANGED_PARTS)
         return false;

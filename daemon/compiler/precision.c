@@ -92,13 +92,32 @@ static struct value *on_halves(struct builder *b, const struct value *old, struc
     return ir_cast(b, graph_copy(b, &sketch, operands), GPUD_FLOAT32);
 }
 
-static bool are_halves(const struct narrowing *n, struct value *const *values, int count)
+static bool is_half(const struct narrowing *n, const struct value *v)
 {
+    return value_is_widened(v) && v->operands[0]->dtype == n->half;
+}
+
+/* A mean or an extreme of halves has their range, and loses no more by rounding than they have. */
+static bool is_pool_of_halves(const struct narrowing *n, const struct value *v)
+{
+    v = past_movements(v);
+    if (is_mean(v))
+        v = past_movements(v->operands[0]);
+    else if (v->prim != PRIM_REDUCE || !selects_from(v, 0))
+        return false;
+    return !v->data && is_half(n, past_movements(v->operands[0]));
+}
+
+static bool joins_halves(const struct narrowing *n, struct value *const *parts, int count)
+{
+    bool has_half = false;
     for (int i = 0; i < count; i++) {
-        if (!value_is_widened(values[i]) || values[i]->operands[0]->dtype != n->half)
+        if (is_half(n, parts[i]))
+            has_half = true;
+        else if (!is_pool_of_halves(n, parts[i]))
             return false;
     }
-    return true;
+    return has_half;
 }
 
 /* Every value keeps its type, so a narrow one appears as a half type widened. Users that want the
@@ -109,13 +128,13 @@ static struct value *narrow(void *context, struct builder *b, const struct value
     const struct narrowing *n = context;
     const bool marked = is_stored_narrow(n, old);
     if (is_narrowed_product(n, old) ||
-        (old->prim == PRIM_CONCAT && (marked || are_halves(n, operands, old->operand_count))))
+        (old->prim == PRIM_CONCAT && (marked || joins_halves(n, operands, old->operand_count))))
         return on_halves(b, old, operands, n->half);
     const bool adds_numbers = old->prim == PRIM_PAD && old->attr.fill != 0;
     struct value *source = value_only_moves(old) || old->prim == PRIM_GATHER ? operands[0]
                            : old->prim == PRIM_AT_TURN                       ? operands[1]
                                                                              : NULL;
-    if (source && are_halves(n, &source, 1) && (marked || !adds_numbers))
+    if (source && is_half(n, source) && (marked || !adds_numbers))
         return on_halves(b, old, operands, n->half);
     struct value *copy = graph_copy(b, old, operands);
     if (marked && !value_only_moves(old) && old->prim != PRIM_INPUT && old->prim != PRIM_CARRIED)
@@ -130,7 +149,7 @@ void narrow_products(struct builder *b, struct outputs outputs, const struct tar
     struct walk walk;
     struct narrowing n = {target->precision == PRECISION_FP16 ? GPUD_FLOAT16 : GPUD_BFLOAT16};
     n.demands = rewrite_prepare(b, outputs, &walk, sizeof *n.demands);
-    n.ranges = find_ranges(b, &walk, target->precision);
+    n.ranges = find_ranges(b, &walk, target);
     if (n.demands && n.ranges) {
         find_demands(&n, &walk, outputs);
         rewrite(b, &walk, outputs, narrow, &n);

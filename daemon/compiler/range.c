@@ -4,6 +4,7 @@
 
 #include "backend/cpu/registers.h"
 #include "compiler/rewrite.h"
+#include "ir/infinities.h"
 
 /* Beside an offset of more than this, a half type keeps too few bits of a signal of
  * ordinary size. */
@@ -40,7 +41,22 @@ static double greatest_magnitude(const struct value *v)
     return *v->magnitude;
 }
 
-static bool is_wide_map(const struct value *v, const struct range *ranges)
+static bool is_narrow_constant(const struct value *v, const struct range *ranges)
+{
+    return !v->varies && !ranges[v->position].wide;
+}
+
+/* Does the maximum or minimum bound its operand on the side that the one before it left open? */
+static bool is_clamp(const struct value *v, const struct range *ranges)
+{
+    const struct value *inner = v->operands[0];
+    return !inner->data && value_is_map(inner, v->attr.op == MAP_MAX ? MAP_MIN : MAP_MAX) &&
+           is_narrow_constant(v->operands[1], ranges) &&
+           is_narrow_constant(inner->operands[1], ranges);
+}
+
+/* With `reruns`, a call that overflows runs again. */
+static bool is_wide_map(const struct value *v, const struct range *ranges, bool reruns)
 {
     const struct value *x = v->operands[0], *y = v->operands[v->operand_count - 1];
     const bool x_wide = ranges[x->position].wide, y_wide = ranges[y->position].wide;
@@ -57,41 +73,48 @@ static bool is_wide_map(const struct value *v, const struct range *ranges)
         return x_wide && !y_wide;
     case MAP_MAX:
     case MAP_MIN: /* A large constant here is a bound that is not reached. */
-        return (x->varies && x_wide) || (y->varies && y_wide);
-    case MAP_WHERE:
-        return ranges[v->operands[1]->position].wide || y_wide;
+        return !is_clamp(v, ranges) && ((x->varies && x_wide) || (y->varies && y_wide));
+    case MAP_WHERE: /* What stands in for an infinity is as rare as one. */
+        return y_wide ||
+               (ranges[v->operands[1]->position].wide && !(reruns && tested_for_infinity(x)));
     default:
         return x_wide || y_wide;
     }
 }
 
-static const struct value *past_movements(const struct value *v)
+const struct value *past_movements(const struct value *v)
 {
     while (!v->data && value_only_moves(v))
         v = v->operands[0];
     return v;
 }
 
-/* What a maximum or a minimum chooses from, without the infinities that mask parts of it. */
-static const struct value *unmasked(const struct value *x)
+/* A finite fill is the result only of a line that is all masked, and then overflows. */
+static bool is_fill(const struct value *v, bool reruns)
 {
-    for (x = past_movements(x); !x->data && value_is_map(x, MAP_WHERE);
-         x = past_movements(x->operands[1])) {
-        const struct value *fill = past_movements(x->operands[2]);
-        if (!fill->data || value_count(fill) != 1 || !isinf(greatest_magnitude(fill)))
+    const double size = fabs(broadcast_number(v));
+    return isinf(size) || (reruns && size > FLOAT16_MAX);
+}
+
+/* What a maximum or a minimum chooses from, without the fills that mask parts of it. */
+static const struct value *unmasked(const struct value *x, bool reruns)
+{
+    for (x = past_movements(x); !x->data && value_is_map(x, MAP_WHERE);) {
+        const bool fills_first = is_fill(x->operands[1], reruns);
+        if (!fills_first && !is_fill(x->operands[2], reruns))
             break;
+        x = past_movements(x->operands[fills_first ? 2 : 1]);
     }
     return x;
 }
 
-/* A sum over one number, which in a padded plan is an input. */
-static bool is_mean(const struct value *v)
+bool is_mean(const struct value *v)
 {
     return value_is_map(v, MAP_DIV) && past_movements(v->operands[0])->prim == PRIM_REDUCE &&
            value_count(past_movements(v->operands[1])) == 1;
 }
 
-static struct range range_of(const struct value *v, const struct range *ranges)
+static struct range range_of(const struct value *v, const struct range *ranges, bool reruns)
 {
     if (v->data) {
         const double most = greatest_magnitude(v);
@@ -105,19 +128,22 @@ static struct range range_of(const struct value *v, const struct range *ranges)
                                      v->prim == PRIM_CARRIED};
     const bool chooses = v->prim == PRIM_REDUCE && (v->attr.op == MAP_MAX || v->attr.op == MAP_MIN);
     const bool adds = value_is_map(v, MAP_ADD) || value_is_map(v, MAP_SUB);
-    const bool maps_wide = v->prim == PRIM_MAP && is_wide_map(v, ranges);
+    const bool maps_wide = v->prim == PRIM_MAP && is_wide_map(v, ranges, reruns);
     if (value_only_moves(v) || value_is_product(v))
         range.tiny = ranges[v->operands[value_is_product(v) ? PRODUCT_RIGHT : 0]->position].tiny;
     for (int i = 0; i < v->operand_count; i++) {
         const struct value *x = v->operands[i];
         const struct range from = x ? ranges[x->position] : (struct range){0};
-        range.wide |= x && chooses ? ranges[unmasked(x)->position].wide : from.wide;
+        range.wide |= x && chooses ? ranges[unmasked(x, reruns)->position].wide : from.wide;
         range.large |= from.large && !v->varies;
         range.precise |= from.precise || (from.large && adds && v->varies);
         range.precise |=
             x && value_is_map(v, MAP_CAST) && !dtype_is_float(x->dtype) && x->dtype != GPUD_BOOL;
     }
 
+    /* Its users may cancel such a fill, as a product with a mask does. */
+    if (chooses)
+        range.precise |= unmasked(v->operands[0], reruns) != unmasked(v->operands[0], false);
     if (v->prim == PRIM_MAP)
         range.wide = maps_wide;
     if (is_mean(v))
@@ -128,14 +154,16 @@ static struct range range_of(const struct value *v, const struct range *ranges)
     return range;
 }
 
-struct range *find_ranges(struct builder *b, const struct walk *walk, enum precision precision)
+struct range *find_ranges(struct builder *b, const struct walk *walk, const struct target *target)
 {
+    const enum precision precision = target->precision;
+    const bool reruns = precision == PRECISION_FP16 && target->reports_overflow;
     struct range *ranges = builder_alloc(b, walk->count, sizeof *ranges);
     for (size_t at = 0;
          ranges && at < walk->count && (precision == PRECISION_FP16 || precision == PRECISION_BF16);
          at++) {
         if (dtype_is_float(walk->values[at]->dtype))
-            ranges[at] = range_of(walk->values[at], ranges);
+            ranges[at] = range_of(walk->values[at], ranges, reruns);
     }
     return ranges;
 }

@@ -188,16 +188,6 @@ static void compute_conv(struct fusion *f, const struct value *v, int out)
     fusion_add_step(f, (struct step){STEP_CONV, .conv = conv});
 }
 
-static void compute_concat(struct fusion *f, const struct value *v, int out)
-{
-    struct view place = view_dense(&v->shape);
-    for (int i = 0; i < v->operand_count; i++) {
-        place.shape = v->operands[i]->shape;
-        kernel_copy(f, v->operands[i], out, access_of_view(&place));
-        place.offset += place.shape.dims[v->attr.axis] * place.strides[v->attr.axis];
-    }
-}
-
 static void compute_scatter(struct fusion *f, const struct value *v, int out)
 {
     int axis = v->attr.axis;
@@ -243,7 +233,7 @@ void steps_compute(struct fusion *f, struct value *v, int buffer)
         compute_conv(f, v, buffer);
         break;
     case PRIM_CONCAT:
-        compute_concat(f, v, buffer);
+        concat_write(f, v, buffer, view_dense(&v->shape));
         break;
     case PRIM_SCATTER:
         compute_scatter(f, v, buffer);

@@ -1,12 +1,10 @@
 """However an attention is transposed, a GPU's plan has it as one region, with the same answers."""
 
-import json
 import re
 
-import numpy as np
 import pytest
 
-from harness import assert_outputs_close, normal, reference, run_cli
+from harness import assert_outputs_close, normal, plan_steps, reference
 from onnx_text import parse
 
 TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}
@@ -22,6 +20,9 @@ FORMS = {
     'y = Einsum<equation="nhdk,nqkh->nqhd">(v, w)',
     "shifted-twice": "s = MatMul(qt, k)  m = ReduceMax(s, last)  z = Sub(s, m)  w = Softmax(z) "
     "y = MatMul(w, vt)",
+    "nan-to-num": "s = MatMul(qt, k)  m = ReduceMax(q, second)  mt = SWAP(m)  h = Less(mt, most) "
+    "z = Where(h, low, s)  p = Softmax(z)  a = IsNaN(p)  o = Where(a, zero, p)  i = IsInf(o) "
+    "g = Greater(o, zero)  e = And(i, g)  w = Where(e, high, o)  y = MatMul(w, vt)",
 }
 LOOKALIKES = {
     "softmax-over-queries": "s = MatMul(qt, k)  w = Softmax<axis=2>(s)  y = MatMul(w, vt)",
@@ -35,7 +36,8 @@ LOOKALIKES = {
 
 def build(nodes):
     text = (
-        "(float[n, 2, 16, t] x) => (float[] y) <int64[1] last = {-1}, int64[1] second = {2}> "
+        "(float[n, 2, 16, t] x) => (float[] y) <int64[1] last = {-1}, int64[1] second = {2}, "
+        "float zero = {0}, float most = {0.9}, float low = {-inf}, float high = {3e38}> "
         "{ q = Tanh(x)  k = Sin(x)  v = Cos(x)  qt = SWAP(q)  kt = SWAP(k)  vt = SWAP(v) "
         f"{nodes} }}"
     )
@@ -43,11 +45,8 @@ def build(nodes):
 
 
 @pytest.mark.parametrize("name", FORMS)
-def test_it_is_one_region(tmp_path, name):
-    (path := tmp_path / "model.onnx").write_bytes(build(FORMS[name]).SerializeToString())
-    np.save(tmp_path / "x.npy", normal(0, 1, 2, 16, 70))
-    words = ["inspect", path, tmp_path / "x.npy", "--plan", "--precision", "fp16", "--json"]
-    steps = "\n".join(json.loads(run_cli(*words).stdout)["plan"]["steps"])
+def test_it_is_one_region(name):
+    steps = plan_steps(build(FORMS[name]), {"x": normal(0, 1, 2, 16, 70)}, "fp16")
     assert re.findall(r"^\d+: (attention|matmul)", steps, re.MULTILINE) == ["attention"], steps
 
 

@@ -1,6 +1,7 @@
 /* Arithmetic, comparisons, logic and casts. */
 #include <math.h>
 
+#include "ir/infinities.h"
 #include "onnx/formula.h"
 #include "onnx/operators.h"
 #include "onnx/row_blocks.h"
@@ -138,9 +139,12 @@ static struct value *lower_clip(struct builder *b, const struct node *node)
                  clip_bound(b, node, "max", 2));
 }
 
+/* A select that never applies would hide an attention's softmax. */
 static struct value *lower_where(struct builder *b, const struct node *node)
 {
-    return ir_where(b, node_input(b, node, 0), node_input(b, node, 1), node_input(b, node, 2));
+    struct value *condition = node_input(b, node, 0), *otherwise = node_input(b, node, 2);
+    struct value *y = ir_where(b, condition, node_input(b, node, 1), otherwise);
+    return is_softmax(tested_for_infinity(condition)) ? ir_expand(b, otherwise, y->shape) : y;
 }
 
 static struct value *cast_to_narrow(struct builder *b, const struct node *node)
