@@ -60,7 +60,11 @@ def piper(path: Path) -> Arrays:
 
 
 def kokoro(path: Path) -> Arrays:
-    """It takes the phases of silent frequencies, which rounding decides. So they are zeroed."""
+    """It takes the phases of silent frequencies, which rounding decides. So they are zeroed.
+
+    It also takes sines of thousands of radians, so ONNX Runtime's own answer moves by about the
+    tolerance when its optimiser is turned off.
+    """
     model = onnx.load(download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
     (angle,) = (node for node in model.graph.node if node.op_type == "Atan")
     (phase,) = (n for n in model.graph.node if n.op_type == "Where" and angle.output[0] in n.input)
