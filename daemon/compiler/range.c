@@ -4,7 +4,6 @@
 
 #include "backend/cpu/registers.h"
 #include "compiler/rewrite.h"
-#include "ir/infinities.h"
 
 /* Beside an offset of more than this, a half type keeps too few bits of a signal of
  * ordinary size. */
@@ -55,8 +54,7 @@ static bool is_clamp(const struct value *v, const struct range *ranges)
            is_narrow_constant(inner->operands[1], ranges);
 }
 
-/* With `reruns`, a call that overflows runs again. */
-static bool is_wide_map(const struct value *v, const struct range *ranges, bool reruns)
+static bool is_wide_map(const struct value *v, const struct range *ranges)
 {
     const struct value *x = v->operands[0], *y = v->operands[v->operand_count - 1];
     const bool x_wide = ranges[x->position].wide, y_wide = ranges[y->position].wide;
@@ -74,9 +72,8 @@ static bool is_wide_map(const struct value *v, const struct range *ranges, bool 
     case MAP_MAX:
     case MAP_MIN: /* A large constant here is a bound that is not reached. */
         return !is_clamp(v, ranges) && ((x->varies && x_wide) || (y->varies && y_wide));
-    case MAP_WHERE: /* What stands in for an infinity is as rare as one. */
-        return y_wide ||
-               (ranges[v->operands[1]->position].wide && !(reruns && tested_for_infinity(x)));
+    case MAP_WHERE:
+        return ranges[v->operands[1]->position].wide || y_wide;
     default:
         return x_wide || y_wide;
     }
@@ -89,21 +86,14 @@ const struct value *past_movements(const struct value *v)
     return v;
 }
 
-/* A finite fill is the result only of a line that is all masked, and then overflows. */
-static bool is_fill(const struct value *v, bool reruns)
+/* What a maximum or a minimum chooses from, without the infinities that mask parts of it. */
+static const struct value *unmasked(const struct value *x)
 {
-    const double size = fabs(broadcast_number(v));
-    return isinf(size) || (reruns && size > FLOAT16_MAX);
-}
-
-/* What a maximum or a minimum chooses from, without the fills that mask parts of it. */
-static const struct value *unmasked(const struct value *x, bool reruns)
-{
-    for (x = past_movements(x); !x->data && value_is_map(x, MAP_WHERE);) {
-        const bool fills_first = is_fill(x->operands[1], reruns);
-        if (!fills_first && !is_fill(x->operands[2], reruns))
+    for (x = past_movements(x); !x->data && value_is_map(x, MAP_WHERE);
+         x = past_movements(x->operands[1])) {
+        const struct value *fill = past_movements(x->operands[2]);
+        if (!fill->data || value_count(fill) != 1 || !isinf(greatest_magnitude(fill)))
             break;
-        x = past_movements(x->operands[fills_first ? 2 : 1]);
     }
     return x;
 }
@@ -114,6 +104,18 @@ bool is_mean(const struct value *v)
            value_count(past_movements(v->operands[1])) == 1;
 }
 
+/* Does it bring the wide operand in as a mask is: as a fill, or as a term beside an activation? */
+static bool masks_with(const struct value *v, int operand, const struct range *ranges)
+{
+    if (value_is_map(v, MAP_WHERE) || v->prim == PRIM_SCATTER)
+        return !v->operands[operand]->varies;
+    if (!value_is_map(v, MAP_ADD) && !value_is_map(v, MAP_SUB))
+        return false;
+    const struct value *other = v->operands[1 - operand];
+    return other->varies && !ranges[other->position].wide;
+}
+
+/* With `reruns`, a call that overflows runs again. */
 static struct range range_of(const struct value *v, const struct range *ranges, bool reruns)
 {
     if (v->data) {
@@ -125,25 +127,26 @@ static struct range range_of(const struct value *v, const struct range *ranges, 
     if (v->prim == PRIM_RESULT)
         return ranges[v->operands[0]->operands[v->attr.start]->position];
     struct range range = {.precise = v->prim == PRIM_INPUT || v->prim == PRIM_RANDOM ||
-                                     v->prim == PRIM_CARRIED};
+                                     v->prim == PRIM_CARRIED,
+                          .masked = reruns};
     const bool chooses = v->prim == PRIM_REDUCE && (v->attr.op == MAP_MAX || v->attr.op == MAP_MIN);
     const bool adds = value_is_map(v, MAP_ADD) || value_is_map(v, MAP_SUB);
-    const bool maps_wide = v->prim == PRIM_MAP && is_wide_map(v, ranges, reruns);
+    const bool maps_wide = v->prim == PRIM_MAP && is_wide_map(v, ranges);
     if (value_only_moves(v) || value_is_product(v))
         range.tiny = ranges[v->operands[value_is_product(v) ? PRODUCT_RIGHT : 0]->position].tiny;
     for (int i = 0; i < v->operand_count; i++) {
         const struct value *x = v->operands[i];
         const struct range from = x ? ranges[x->position] : (struct range){0};
-        range.wide |= x && chooses ? ranges[unmasked(x, reruns)->position].wide : from.wide;
+        const bool is_factor = value_is_product(v) && i <= PRODUCT_RIGHT && x->varies;
+        range.wide |= x && chooses ? ranges[unmasked(x)->position].wide
+                                   : from.wide && !(is_factor && from.masked);
+        range.masked &= !from.wide || from.masked || masks_with(v, i, ranges);
         range.large |= from.large && !v->varies;
         range.precise |= from.precise || (from.large && adds && v->varies);
         range.precise |=
             x && value_is_map(v, MAP_CAST) && !dtype_is_float(x->dtype) && x->dtype != GPUD_BOOL;
     }
 
-    /* Its users may cancel such a fill, as a product with a mask does. */
-    if (chooses)
-        range.precise |= unmasked(v->operands[0], reruns) != unmasked(v->operands[0], false);
     if (v->prim == PRIM_MAP)
         range.wide = maps_wide;
     if (is_mean(v))

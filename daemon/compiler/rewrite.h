@@ -102,6 +102,9 @@ struct range {
     /* A constant beyond float16's range, such as a mask's 1e8, may have made it too large to
      * narrow. */
     bool wide;
+    /* If it is wide, that comes from a mask's fill. Models remove those before a product, so one
+     * may narrow it, and a call in which a fill remains runs again. */
+    bool masked;
     /* It has bits that rounding would lose: it comes from the caller's numbers, a loop's state or a
      * large offset, by way of no narrowed product. */
     bool precise;

@@ -266,6 +266,28 @@ class ShapeDecoder(nn.Module):
         return self.decode(torch.cat([code, x], 2))
 
 
+def sparse_board() -> nn.Module:
+    """Sums the embeddings of the pieces on a board, as a chess engine's evaluator does."""
+    bag = nn.EmbeddingBag(40960, 256, mode="sum")
+    return nn.Sequential(bag, nn.Hardtanh(0, 1), mlp([256, 32, 32, 1], nn.ReLU))
+
+
+def pieces(n: int) -> tuple[Tensor]:
+    return (torch.randint(0, 40960, (n, 30)),)
+
+
+class Entities(nn.Module):
+    """Pools the visible units of a game, from observations that may not be finite."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.encode, self.decide = mlp([24, 128, 256], nn.ReLU), mlp([256, 512, 512, 20], nn.ReLU)
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = self.encode(x.nan_to_num())
+        return self.decide(h.masked_fill(x[..., :1] > 1, torch.finfo(h.dtype).min).amax(1))
+
+
 def words(n: int) -> tuple[Tensor]:
     return (torch.randint(0, 4000, (n, 160)),)
 
@@ -305,6 +327,8 @@ VARIATIONS = {
     "points": plain(points, (3, 1024), 1, 128),
     "painter": plain(painter, (230,), 1, 128),
     "ensemble": plain(Ensemble, (23,), 1, 4096),
+    "sparse-board": network(sparse_board, pieces, Y, (1, 4096)),
+    "entities": plain(Entities, (48, 24), 1, 512),
     "efficientnet": network(vision("efficientnet_b0"), IMAGES, Y, (1, 32)),
     "regnet": network(vision("regnet_y_800mf"), IMAGES, Y, (1, 32)),
     "densenet": network(vision("densenet121"), IMAGES, Y, (1, 32)),

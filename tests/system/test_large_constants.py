@@ -14,17 +14,16 @@ START = (
     "float top = {10}, float bottom = {-10}, int64[1] items = {1}> { "
 )
 END = " z = MatMul(h, w)  y = Tanh(z) }"
-NO_INFINITY = "i = IsInf(x)  h = Where(i, high, x)"
 
 # Each makes `h`, and says whether it fits fp16.
 CASES = {
-    "no-infinity": (NO_INFINITY, True),
+    "no-infinity": ("i = IsInf(x)  h = Where(i, high, x)", True),
     "no-positive-infinity": (
         "d = Cast<to=11>(x)  i = IsInf(d)  p = Greater(x, zero)  c = And(i, p) "
         "h = Where(c, high, x)",
         True,
     ),
-    "clamped": ("m = Where(hidden, low, x)  h = Clip(m, bottom, top)", True),
+    "clamped": ("m = Mul(x, low)  h = Clip(m, bottom, top)", True),
     "masked-pool": ("m = Where(hidden, low, x)  h = ReduceMax(m, items)", True),
     "pool-of-the-visible": (
         "s = Not(hidden)  m = Where(s, x, lowest)  p = ReduceMax(m, items)  h = Relu(p)",
@@ -35,9 +34,20 @@ CASES = {
         "a = ReduceMax(f, items)  h = Mul(p, a)",
         True,
     ),
-    "masked": ("h = Where(hidden, low, x)", False),
-    "bounded-above": ("m = Where(hidden, low, x)  h = Min(m, top)", False),
-    "infinite-or-hidden": ("i = IsInf(x)  c = Or(i, hidden)  h = Where(c, low, x)", False),
+    "added-mask": (
+        "f = Cast<to=1>(hidden)  a = Mul(f, low)  m = Add(x, a)  h = ReduceMax(m, items)",
+        True,
+    ),
+    "scattered-maximum": (
+        "s = Shape(x)  e = Expand(low, s)  f = Cast<to=7>(hidden)  i = Expand(f, s) "
+        'm = ScatterElements<axis=1, reduction="max">(e, i, x)  h = Relu(m)',
+        True,
+    ),
+    "fill-remains": ("h = Where(hidden, low, x)", True),
+    "scaled": ("h = Mul(x, low)", False),
+    "scaled-and-pooled": ("m = Mul(x, low)  h = ReduceMax(m, items)", False),
+    "scaled-and-chosen": ("m = Mul(x, low)  h = Where(hidden, m, x)", False),
+    "bounded-above": ("m = Mul(x, low)  h = Min(m, top)", False),
 }
 MODELS = {name: parse(18, START + nodes + END) for name, (nodes, _) in CASES.items()}
 

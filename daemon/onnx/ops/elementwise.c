@@ -1,8 +1,8 @@
 /* Arithmetic, comparisons, logic and casts. */
 #include <math.h>
 
-#include "ir/infinities.h"
 #include "onnx/formula.h"
+#include "onnx/infinities.h"
 #include "onnx/operators.h"
 #include "onnx/row_blocks.h"
 
@@ -144,7 +144,7 @@ static struct value *lower_where(struct builder *b, const struct node *node)
 {
     struct value *condition = node_input(b, node, 0), *otherwise = node_input(b, node, 2);
     struct value *y = ir_where(b, condition, node_input(b, node, 1), otherwise);
-    return is_softmax(tested_for_infinity(condition)) ? ir_expand(b, otherwise, y->shape) : y;
+    return tests_softmax_for_infinity(condition) ? ir_expand(b, otherwise, y->shape) : y;
 }
 
 static struct value *cast_to_narrow(struct builder *b, const struct node *node)

@@ -1,4 +1,4 @@
-#include "ir/infinities.h"
+#include "onnx/infinities.h"
 
 #include <math.h>
 
@@ -12,6 +12,7 @@ static double number_in(const struct value *v, double otherwise)
     return v->data && value_count(v) == 1 ? element_get_float(v->dtype, v->data, 0) : otherwise;
 }
 
+/* A value that is infinite wherever the condition holds, or NULL. */
 static const struct value *tested_within(const struct value *condition, int depth)
 {
     const struct value *v = value_elements(condition);
@@ -29,13 +30,10 @@ static const struct value *tested_within(const struct value *condition, int dept
     return x == y ? x : NULL;
 }
 
-const struct value *tested_for_infinity(const struct value *condition)
+/* The softmax's NaN may have been replaced already. */
+bool tests_softmax_for_infinity(const struct value *condition)
 {
-    return tested_within(condition, 0);
-}
-
-bool is_softmax(const struct value *v)
-{
+    const struct value *v = tested_within(condition, 0);
     for (int i = 0; v && i < MAX_DEPTH && !v->data && dtype_is_float(v->dtype); i++) {
         if (value_is_map(v, MAP_DIV)) {
             const struct value *sum =
