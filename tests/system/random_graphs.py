@@ -230,6 +230,18 @@ def concat(g: RandomGraph, x: Value) -> Value:
     return g.apply("Concat", x, *(g.pick(others) for _ in range(g.between(1, 3))), axis=axis)
 
 
+def lengthen(g: RandomGraph, x: Value) -> Value:
+    """Again and again, joins a part that is made of the earlier ones, as a DenseNet does."""
+    axis, parts, nests = g.axis(x), [x], g.chance(0.5)
+    for _ in range(g.between(2, 4)):
+        y = g.pick([unary, unary, normalize, along_axis])(g, x)
+        require(y.shape == x.shape)
+        new = sliced(g, y, axis, 0, g.between(1, min(8, x.shape[axis])))
+        parts = [x, new][:: g.pick([1, -1])] if nests else [*parts, new]
+        x = g.apply("Concat", *parts, axis=axis)
+    return x
+
+
 def rearrange(g: RandomGraph, x: Value) -> Value:
     """Joins views of one value, as a roll or a rotary embedding does."""
     axis = g.axis(x)
@@ -367,5 +379,5 @@ def residual(g: RandomGraph, x: Value) -> Value:
 OPERATIONS: list[Callable[[RandomGraph, Value], Value]] = [
     *(binary, reshape, transpose, slice_, pad, reduce, matmul, conv, residual) * 2,
     *(unary, binary, where, concat, repeat, along_axis, normalize, gather, pool),
-    *(rearrange, gate, join_summary),
+    *(rearrange, gate, join_summary, lengthen),
 ]
