@@ -101,11 +101,13 @@ static bool is_half(const struct narrowing *n, const struct value *v)
 static bool is_pool_of_halves(const struct narrowing *n, const struct value *v)
 {
     v = past_movements(v);
-    if (is_mean(v))
-        v = past_movements(v->operands[0]);
-    else if (v->prim != PRIM_REDUCE || !selects_from(v, 0))
+    const bool divides = value_is_map(v, MAP_DIV);
+    const struct value *pool = divides ? past_movements(v->operands[0]) : v;
+    if (pool->data || pool->prim != PRIM_REDUCE || !is_half(n, past_movements(pool->operands[0])))
         return false;
-    return !v->data && is_half(n, past_movements(v->operands[0]));
+    const double terms = (double)value_count(pool->operands[0]) / (double)value_count(pool);
+    return divides ? pool->attr.op == MAP_ADD && broadcast_number(v->operands[1]) == terms
+                   : selects_from(pool, 0);
 }
 
 static bool joins_halves(const struct narrowing *n, struct value *const *parts, int count)

@@ -98,7 +98,8 @@ static const struct value *unmasked(const struct value *x)
     return x;
 }
 
-bool is_mean(const struct value *v)
+/* A sum over one number, which in a padded plan is an input. */
+static bool is_mean(const struct value *v)
 {
     return value_is_map(v, MAP_DIV) && past_movements(v->operands[0])->prim == PRIM_REDUCE &&
            value_count(past_movements(v->operands[1])) == 1;
@@ -137,7 +138,7 @@ static struct range range_of(const struct value *v, const struct range *ranges, 
     for (int i = 0; i < v->operand_count; i++) {
         const struct value *x = v->operands[i];
         const struct range from = x ? ranges[x->position] : (struct range){0};
-        const bool is_factor = value_is_product(v) && i <= PRODUCT_RIGHT && x->varies;
+        const bool is_factor = x && x->varies && value_is_product(v) && i <= PRODUCT_RIGHT;
         range.wide |= x && chooses ? ranges[unmasked(x)->position].wide
                                    : from.wide && !(is_factor && from.masked);
         range.masked &= !from.wide || from.masked || masks_with(v, i, ranges);

@@ -115,8 +115,5 @@ struct range {
 /* range.c: what the value is a view of. */
 const struct value *past_movements(const struct value *v);
 
-/* Is it a sum over one number? In a padded plan, that number is an input. */
-bool is_mean(const struct value *v);
-
 /* By position, and all false unless the precision has 16 bits. NULL on failure. */
 struct range *find_ranges(struct builder *b, const struct walk *walk, const struct target *target);

@@ -68,6 +68,20 @@ def shared_operand():
     return rows_model(nodes, 8, 8, weights), {"x": normal(2, 4, 8)}
 
 
+def joined_fraction():
+    """A sum that is divided by more than its count is too small to join the others in fp16."""
+    nodes = [
+        node("MatMul", "x w", "h"),
+        node("ReduceSum", "h last", "total"),
+        node("Div", "total many", "fraction"),
+        node("Concat", "h fraction", "joined", axis=1),
+        node("Mul", "joined gains", "y"),
+    ]
+    weights = {"w": normal(1, 8, 8), "last": [1], "many": np.float32(1e9)}
+    weights["gains"] = np.float32([1] * 8 + [1e9])
+    return rows_model(nodes, 8, 9, weights), {"x": normal(2, 4, 8)}
+
+
 CASES = {
     "large_residual": large_residual(),
     "mask_input": mask_input(),
@@ -75,6 +89,7 @@ CASES = {
     "large_scale": folded_scale(1e6),
     "shared_operand": shared_operand(),
     "rotary_angles": rotary_angles(),
+    "joined_fraction": joined_fraction(),
 }
 
 
