@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "compiler/fusion.h"
-#include "compiler/rewrite.h"
 
 static struct concat_note *note_of(const struct fusion *f, const struct value *v)
 {
@@ -29,7 +28,7 @@ void concats_prepare(struct fusion *f, const struct walk *walk)
                 note_of(f, v)->prefix = *latest;
             *latest = v;
         } else if (value_is_product(v)) {
-            note_of(f, past_movements(v->operands[PRODUCT_LEFT]))->is_multiplied = true;
+            note_of(f, value_viewed(v->operands[PRODUCT_LEFT]))->is_multiplied = true;
         }
     }
 }

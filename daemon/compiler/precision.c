@@ -100,10 +100,10 @@ static bool is_half(const struct narrowing *n, const struct value *v)
 /* A mean or an extreme of halves has their range, and loses no more by rounding than they have. */
 static bool is_pool_of_halves(const struct narrowing *n, const struct value *v)
 {
-    v = past_movements(v);
+    v = value_viewed(v);
     const bool divides = value_is_map(v, MAP_DIV);
-    const struct value *pool = divides ? past_movements(v->operands[0]) : v;
-    if (pool->data || pool->prim != PRIM_REDUCE || !is_half(n, past_movements(pool->operands[0])))
+    const struct value *pool = divides ? value_viewed(v->operands[0]) : v;
+    if (pool->data || pool->prim != PRIM_REDUCE || !is_half(n, value_viewed(pool->operands[0])))
         return false;
     const double terms = (double)value_count(pool->operands[0]) / (double)value_count(pool);
     return divides ? pool->attr.op == MAP_ADD && broadcast_number(v->operands[1]) == terms

@@ -79,19 +79,12 @@ static bool is_wide_map(const struct value *v, const struct range *ranges)
     }
 }
 
-const struct value *past_movements(const struct value *v)
-{
-    while (!v->data && value_only_moves(v))
-        v = v->operands[0];
-    return v;
-}
-
 /* What a maximum or a minimum chooses from, without the infinities that mask parts of it. */
 static const struct value *unmasked(const struct value *x)
 {
-    for (x = past_movements(x); !x->data && value_is_map(x, MAP_WHERE);
-         x = past_movements(x->operands[1])) {
-        const struct value *fill = past_movements(x->operands[2]);
+    for (x = value_viewed(x); !x->data && value_is_map(x, MAP_WHERE);
+         x = value_viewed(x->operands[1])) {
+        const struct value *fill = value_viewed(x->operands[2]);
         if (!fill->data || value_count(fill) != 1 || !isinf(greatest_magnitude(fill)))
             break;
     }
@@ -101,8 +94,8 @@ static const struct value *unmasked(const struct value *x)
 /* A sum over one number, which in a padded plan is an input. */
 static bool is_mean(const struct value *v)
 {
-    return value_is_map(v, MAP_DIV) && past_movements(v->operands[0])->prim == PRIM_REDUCE &&
-           value_count(past_movements(v->operands[1])) == 1;
+    return value_is_map(v, MAP_DIV) && value_viewed(v->operands[0])->prim == PRIM_REDUCE &&
+           value_count(value_viewed(v->operands[1])) == 1;
 }
 
 /* Does it bring the wide operand in as a mask is: as a fill, or as a term beside an activation? */

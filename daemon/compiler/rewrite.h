@@ -112,8 +112,5 @@ struct range {
     bool tiny;  /* It is a weight too small for float16, or a product by one. */
 };
 
-/* range.c: what the value is a view of. */
-const struct value *past_movements(const struct value *v);
-
-/* By position, and all false unless the precision has 16 bits. NULL on failure. */
+/* range.c: by position, and all false unless the precision has 16 bits. NULL on failure. */
 struct range *find_ranges(struct builder *b, const struct walk *walk, const struct target *target);

@@ -13,8 +13,7 @@
  * that training would not give. */
 double broadcast_number(const struct value *v)
 {
-    v = value_elements(v);
-    return v->data && value_count(v) == 1 ? element_get_float(v->dtype, v->data, 0) : NAN;
+    return value_number(v, NAN);
 }
 
 /* Masks are recognised by their zeros and infinities. */

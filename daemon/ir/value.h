@@ -169,6 +169,21 @@ static inline struct value *value_elements(const struct value *v)
     return (struct value *)v;
 }
 
+/* The one number that the value broadcasts, or `otherwise`. */
+static inline double value_number(const struct value *v, double otherwise)
+{
+    v = value_elements(v);
+    return v->data && value_count(v) == 1 ? element_get_float(v->dtype, v->data, 0) : otherwise;
+}
+
+/* What the value is a view of, or the first on the way that has been folded. */
+static inline const struct value *value_viewed(const struct value *v)
+{
+    while (!v->data && value_only_moves(v))
+        v = v->operands[0];
+    return v;
+}
+
 static inline bool value_is_product(const struct value *v)
 {
     return v->prim == PRIM_MATMUL || v->prim == PRIM_CONV;

@@ -5,13 +5,6 @@
 /* Bounds the work on conditions that share their parts. */
 #define MAX_DEPTH 4
 
-/* The one number that the value broadcasts, or `otherwise`. */
-static double number_in(const struct value *v, double otherwise)
-{
-    v = value_elements(v);
-    return v->data && value_count(v) == 1 ? element_get_float(v->dtype, v->data, 0) : otherwise;
-}
-
 /* A value that is infinite wherever the condition holds, or NULL. */
 static const struct value *tested_within(const struct value *condition, int depth)
 {
@@ -20,7 +13,7 @@ static const struct value *tested_within(const struct value *condition, int dept
         return NULL;
     /* Nothing equals a NaN, so a comparison with one does no harm. */
     if (v->attr.op == MAP_EQ)
-        return isfinite(number_in(v->operands[1], 0)) ? NULL : v->operands[0];
+        return isfinite(value_number(v->operands[1], 0)) ? NULL : v->operands[0];
     if (v->attr.op != MAP_AND && v->attr.op != MAP_OR)
         return NULL;
     const struct value *x = tested_within(v->operands[0], depth + 1),
@@ -41,7 +34,7 @@ bool tests_softmax_for_infinity(const struct value *condition)
             return sum && sum->prim == PRIM_REDUCE && sum->attr.op == MAP_ADD &&
                    sum->operands[0] == v->operands[0] && value_is_map(v->operands[0], MAP_EXP);
         }
-        if (value_is_map(v, MAP_WHERE) && number_in(v->operands[1], 1) == 0)
+        if (value_is_map(v, MAP_WHERE) && value_number(v->operands[1], 1) == 0)
             v = v->operands[2];
         else
             v = value_is_map(v, MAP_CAST) ? v->operands[0] : NULL;

@@ -2,7 +2,7 @@
  *
  * Each becomes a loop of the IR if its body lowers the same way in every turn. One whose shapes
  * change from turn to turn is unrolled if its trip count is known, and otherwise
- * carries buffers. */
+ * carries buffers. One whose turns only reduce their own segments needs no loop. */
 #include <inttypes.h>
 
 #include "compiler/fold.h"
